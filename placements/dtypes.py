@@ -1,0 +1,92 @@
+"""Element types: their names as people write them, and the reductions that each allows."""
+
+import re
+from typing import Any
+
+import numpy as np
+
+from placements.errors import PlacementError, brief
+
+_NUMPY = frozenset(
+    ["bool", "float16", "float32", "float64", "complex64", "complex128"]
+    + [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+    + [np.dtype(np.longdouble).name, np.dtype(np.clongdouble).name]
+)
+# "float" is 32 bits as in PyTorch and C, and the digits of "i8" or "f16" count bits as in XLA.
+_ALIASES = {
+    "bf16": "bfloat16",
+    "half": "float16",
+    "float": "float32",
+    "double": "float64",
+    "int": "int32",
+    "long": "int64",
+    "pred": "bool",
+    "float8": "float8_e4m3fn",
+    "f8_e4m3": "float8_e4m3fn",
+    "fp8": "float8_e4m3fn",
+}
+_PREFIXES = {"f": "float", "fp": "float", "i": "int", "s": "int", "u": "uint", "c": "complex"}
+
+
+def as_dtype(value: Any) -> np.dtype[Any]:
+    """Return the numpy dtype for a dtype, a scalar type or a name such as "bf16"."""
+    try:
+        name = _standard_name(value) if isinstance(value, str) else _name_of(value)
+        if name in _NUMPY:
+            return np.dtype(name)
+        if name.startswith(("bfloat16", "float8_")):
+            import ml_dtypes
+
+            scalar: type[np.generic] = getattr(ml_dtypes, name)
+            return np.dtype(scalar)
+    except (TypeError, ValueError, AttributeError):
+        pass
+    raise PlacementError(
+        f"unknown dtype {brief(value)}; use a numeric type such as float32, bfloat16, "
+        "float8_e4m3fn, int64, complex64 or bool"
+    )
+
+
+def _name_of(value: Any) -> str:
+    if type(value).__module__.startswith(("torch", "paddle")):
+        return _standard_name(str(value))
+    return "" if value is None else str(np.dtype(value).name)
+
+
+def _standard_name(text: str) -> str:
+    name = re.sub(r"^(numpy|np|torch|paddle|jnp|ml_dtypes)\.", "", text.strip().lower())
+    if name in _ALIASES:
+        return _ALIASES[name]
+    if match := re.fullmatch(r"(?:float|fp?)8_?(e\dm\d\w*)", name):
+        return f"float8_{match[1]}"
+    if match := re.fullmatch(r"(fp|[fisuc])(\d+)", name):
+        return _PREFIXES[match[1]] + match[2]
+    return name
+
+
+def is_float(dtype: np.dtype[Any]) -> bool:
+    """Tell whether `dtype` is a real float. numpy's own test misses bfloat16 and float8."""
+    return dtype.kind in "fV"
+
+
+def float_limits(dtype: np.dtype[Any]) -> Any:
+    """Return `numpy.finfo`, for bfloat16 and float8 too."""
+    import ml_dtypes
+
+    finfo: Any = ml_dtypes.finfo
+    return finfo(dtype)
+
+
+def check_op(op: str, dtype: np.dtype[Any]) -> None:
+    """Refuse a reduction that has no meaning on `dtype`."""
+    if op == "avg" and not (is_float(dtype) or dtype.kind == "c"):
+        needs = "a float or complex dtype"
+    elif op in ("any", "all") and dtype.kind != "b":
+        needs = "dtype bool"
+    elif op in ("max", "min") and dtype.kind == "c":
+        needs = "a real dtype"
+    elif op == "sum" and dtype.kind == "V" and dtype.name == "float8_e8m0fnu":
+        needs = "a dtype that has a zero"
+    else:
+        return
+    raise PlacementError(f"Partial({op!r}) needs {needs}, not {dtype}")

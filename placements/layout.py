@@ -1,0 +1,211 @@
+"""A layout: which part of a tensor each rank of a mesh holds."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from placements import reading
+from placements.dtypes import as_dtype, check_op
+from placements.errors import PlacementError, brief
+from placements.holdings import hold_the_same
+from placements.mesh import ProcessMesh
+from placements.placement import Partial, Placement, Replicate, Shard, StridedShard
+from placements.split import DimSplit, Region
+from placements.text.writing import layout_text
+
+Axis = int | str
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Layout:
+    """A tensor of one shape and dtype, spread over a mesh.
+
+    >>> mesh = ProcessMesh.from_shape({"x": 2, "y": 2})
+    >>> Layout(mesh, [Shard(0), Partial()], shape=(8, 6)).owned(3)
+    (((4, 8),), ((0, 6),))
+    """
+
+    mesh: ProcessMesh
+    dtype: np.dtype[Any]
+    _dims: tuple[DimSplit, ...]
+    _partials: reading.Partials
+
+    def __init__(
+        self,
+        mesh: ProcessMesh,
+        placements: Sequence[Placement] = (),
+        *,
+        shape: Sequence[int],
+        dtype: Any = "float32",
+        split: str = "chunk",
+        sizes: Mapping[int, Sequence[int]] | None = None,
+    ) -> None:
+        dtype = as_dtype(dtype)
+        lengths = reading.read_shape(shape, dtype.itemsize)
+        cuts, partials = reading.read_placements(mesh, placements, lengths)
+        for _, op in partials:
+            check_op(op, dtype)
+        self.__dict__.update(
+            mesh=mesh,
+            dtype=dtype,
+            _dims=reading.read_splits(lengths, cuts, split, sizes),
+            _partials=tuple((axis, op) for axis, op in partials if mesh.shape[axis] > 1),
+        )
+
+    @classmethod
+    def from_dims_mapping(
+        cls,
+        mesh: ProcessMesh,
+        dims_mapping: Sequence[Axis | Sequence[Axis] | None],
+        *,
+        shape: Sequence[int],
+        dtype: Any = "float32",
+        partial: Mapping[Any, str] | Sequence[Axis] | None = None,
+        split_factor: Mapping[Any, int] | None = None,
+        strided: bool = False,
+        split: str = "chunk",
+        sizes: Mapping[int, Sequence[int]] | None = None,
+    ) -> Layout:
+        """Build a layout from the mesh axes on each dim, by index or name, major first.
+
+        -1, None and [] leave a dim whole. `partial` maps axes to ops, or lists sum axes.
+        """
+        lengths = reading.read_shape(shape, 1)
+        placements = reading.read_mapping(
+            mesh, dims_mapping, lengths, partial, split_factor, strided
+        )
+        return cls(mesh, placements, shape=lengths, dtype=dtype, split=split, sizes=sizes)
+
+    @staticmethod
+    def _of(
+        mesh: ProcessMesh,
+        dtype: np.dtype[Any],
+        dims: tuple[DimSplit, ...],
+        partials: reading.Partials,
+    ) -> Layout:
+        """Build a layout from its canonical form, unchecked."""
+        layout = object.__new__(Layout)
+        layout.__dict__.update(mesh=mesh, dtype=dtype, _dims=dims, _partials=partials)
+        return layout
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the whole tensor."""
+        return tuple([dim.length for dim in self._dims])
+
+    @property
+    def ndim(self) -> int:
+        """The number of dims."""
+        return len(self._dims)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the whole tensor."""
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def split(self) -> str:
+        """The rule by which uneven dims are cut."""
+        return self._dims[0].rule if self._dims else "chunk"
+
+    @property
+    def sizes(self) -> dict[int, tuple[int, ...]]:
+        """The explicit block sizes, by dim."""
+        return {index: dim.sizes for index, dim in enumerate(self._dims) if dim.sizes is not None}
+
+    @property
+    def placements(self) -> tuple[Placement, ...]:
+        """One placement for each axis. Shard orders appear only where mesh order is not enough."""
+        found: list[Placement] = [Replicate()] * self.mesh.ndim
+        for index, dim in enumerate(self._dims):
+            in_mesh_order = list(dim.cuts) == sorted(dim.cuts)
+            for order, cut in enumerate(dim.cuts):
+                found[cut.axis] = (StridedShard if cut.strided else Shard)(
+                    index, shard_order=None if in_mesh_order else order, split_factor=cut.factor
+                )
+        for axis, op in self._partials:
+            found[axis] = Partial(op)
+        return tuple(found)
+
+    @property
+    def multi_dims_mapping(self) -> tuple[tuple[int, ...], ...]:
+        """The mesh axes on each dim, major first."""
+        return tuple(tuple(cut.axis for cut in dim.cuts) for dim in self._dims)
+
+    @property
+    def dims_mapping(self) -> tuple[int, ...]:
+        """The mesh axis on each dim, or -1. Refused where that form would lose something."""
+        mapping = self.multi_dims_mapping
+        if self.split_factors or any(len(axes) > 1 for axes in mapping):
+            raise PlacementError(
+                f"a flat dims_mapping cannot hold {self}, as it has room for one axis a dim and "
+                "no split factor; use multi_dims_mapping and split_factors"
+            )
+        return tuple(axes[0] if axes else -1 for axes in mapping)
+
+    @property
+    def sharding_specs(self) -> tuple[str | tuple[str, ...] | None, ...]:
+        """The axis name on each dim, as in Paddle's DistAttr; a tuple of names for several."""
+        if self.split_factors:
+            raise PlacementError(
+                f"axis names cannot hold the split factor of {self}; "
+                "use multi_dims_mapping and split_factors"
+            )
+        named = [tuple(self.mesh.dim_names[a] for a in axes) for axes in self.multi_dims_mapping]
+        return tuple(names[0] if len(names) == 1 else names or None for names in named)
+
+    @property
+    def partial_status(self) -> dict[int, str]:
+        """The op of each Partial axis."""
+        return dict(self._partials)
+
+    @property
+    def split_factors(self) -> dict[int, int]:
+        """The split factor of each axis that has one."""
+        return {cut.axis: cut.factor for dim in self._dims for cut in dim.cuts if cut.factor > 1}
+
+    def owned(self, rank: int) -> Region:
+        """Return, for each dim, the [start, stop) runs that `rank` holds, in storage order."""
+        coords = self.mesh.coords(rank)
+        region = []
+        for dim in self._dims:
+            block = 0
+            for cut in dim.cuts:
+                block = block * cut.size + coords[cut.axis]
+            region.append(dim.runs(block))
+        return tuple(region)
+
+    def local_shape(self, rank: int) -> tuple[int, ...]:
+        """Return the shape of the array that `rank` holds."""
+        return region_shape(self.owned(rank))
+
+    @property
+    def _largest_shape(self) -> tuple[int, ...]:
+        return tuple([dim.largest for dim in self._dims])
+
+    def equivalent(self, other: Layout) -> bool:
+        """Tell whether every rank holds the same data in both, however they are described."""
+        if not isinstance(other, Layout):
+            raise PlacementError(f"a Layout can be compared with a Layout, not {brief(other)}")
+        return self == other or hold_the_same(self, other)
+
+    def __str__(self) -> str:
+        return layout_text(self)
+
+    def __repr__(self) -> str:
+        options = "" if self.split == "chunk" else f", split={self.split!r}"
+        options += f", sizes={self.sizes}" if self.sizes else ""
+        return (
+            f"Layout({self.mesh!r}, {list(self.placements)}, shape={self.shape}, "
+            f"dtype={self.dtype.name!r}{options})"
+        )
+
+
+def region_shape(region: Region) -> tuple[int, ...]:
+    """Return the shape of the array that holds a region."""
+    return tuple([sum([stop - start for start, stop in runs]) for runs in region])

@@ -1,0 +1,121 @@
+"""What one mesh axis does to a tensor: cut it, copy it, or hold its addends."""
+
+from __future__ import annotations
+
+from dataclasses import KW_ONLY, dataclass
+
+from placements.errors import PlacementError, brief, whole
+
+OPS = ("sum", "avg", "max", "min", "prod", "any", "all")
+OP_ALIASES = {"product": "prod", "mean": "avg"}
+
+
+def op_name(op: object) -> str:
+    """Return the standard name of a reduction."""
+    name = OP_ALIASES.get(op.lower(), op.lower()) if isinstance(op, str) else None
+    if name not in OPS:
+        raise PlacementError(f"unknown Partial op {brief(op)}; the ops are {', '.join(OPS)}")
+    return name
+
+
+class Placement:
+    """The base of Shard, StridedShard, Replicate and Partial, with Paddle's predicates."""
+
+    def is_shard(self, dim: int | None = None) -> bool:
+        """Tell whether this cuts `dim`, or any dim if none is given."""
+        return False
+
+    def is_replicated(self) -> bool:
+        """Tell whether the ranks along the axis hold copies."""
+        return isinstance(self, Replicate)
+
+    def is_partial(self) -> bool:
+        """Tell whether the ranks along the axis hold addends."""
+        return isinstance(self, Partial)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Shard(Placement):
+    """Cut `dim` along the axis.
+
+    Several axes on one dim cut it in turn, by ascending `shard_order` and then in mesh order.
+    With `split_factor` f on an axis of size k, the dim is cut into f*k chunks, dealt out in turn.
+    """
+
+    dim: int
+    _: KW_ONLY
+    shard_order: int | None = None
+    split_factor: int = 1
+
+    def __post_init__(self) -> None:
+        order = self.shard_order
+        self.__dict__.update(
+            dim=whole(self.dim, "a Shard's dim"),
+            shard_order=None if order is None else whole(order, "shard_order", 0),
+            split_factor=whole(self.split_factor, "split_factor", 1),
+        )
+
+    def is_shard(self, dim: int | None = None) -> bool:
+        return dim is None or dim == self.dim
+
+    def get_dim(self) -> int:
+        """Return the dim that is cut."""
+        return self.dim
+
+    def _key(self) -> tuple[int, int, int, bool]:
+        strided = isinstance(self, StridedShard) and self.split_factor > 1
+        return self.dim, self.shard_order or 0, self.split_factor, strided
+
+    def __eq__(self, other: object) -> bool:
+        return self._key() == other._key() if isinstance(other, Shard) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    def _arguments(self, order: str, factor: str) -> str:
+        text = str(self.dim)
+        if self.split_factor > 1:
+            text += f"{factor}{self.split_factor}"
+        return text if self.shard_order is None else f"{text}{order}{self.shard_order}"
+
+    def __str__(self) -> str:
+        return f"S({self._arguments(',order=', ',factor=')})"
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._arguments(', shard_order=', ', split_factor=')})"
+
+
+class StridedShard(Shard):
+    """PyTorch's strided shard: cut into f chunks, cut each into k, take piece i of each."""
+
+    def __str__(self) -> str:
+        return f"_S({self._arguments(',order=', ',')})"
+
+
+@dataclass(frozen=True)
+class Replicate(Placement):
+    """Every rank along the axis holds the same array."""
+
+    def __str__(self) -> str:
+        return "R"
+
+
+@dataclass(frozen=True, repr=False)
+class Partial(Placement):
+    """The tensor is the reduction, by `op`, of the arrays along the axis."""
+
+    op: str = "sum"
+
+    def __post_init__(self) -> None:
+        self.__dict__["op"] = op_name(self.op)
+
+    @property
+    def reduce_type(self) -> str:
+        """Paddle's name for `op`."""
+        return self.op
+
+    def __str__(self) -> str:
+        return f"P({self.op})"
+
+    def __repr__(self) -> str:
+        return f"Partial({self.op!r})"

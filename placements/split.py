@@ -1,0 +1,192 @@
+"""How one dim is cut into blocks: the split rules, split factors and explicit sizes."""
+
+from __future__ import annotations
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from placements.mesh import Ints
+
+RULES = ("chunk", "balanced", "padded")
+
+Run = tuple[int, int]
+Runs = tuple[Run, ...]
+Region = tuple[Runs, ...]
+
+
+class Cut(NamedTuple):
+    """One mesh axis, of `size` ranks, cutting a dim."""
+
+    axis: int
+    size: int
+    factor: int = 1
+    strided: bool = False
+
+
+class Segments(NamedTuple):
+    """A dim as non-empty segments: block `owner[i]` holds `bounds[i]` to `bounds[i + 1]`."""
+
+    bounds: Ints
+    owner: Ints
+
+
+class DimSplit(NamedTuple):
+    """A dim and the cuts on it, major first. Blocks are numbered row-major over the cuts."""
+
+    length: int
+    cuts: tuple[Cut, ...] = ()
+    rule: str = "chunk"
+    sizes: tuple[int, ...] | None = None
+
+    @property
+    def blocks(self) -> int:
+        """The number of different shards of this dim."""
+        return math.prod([cut.size for cut in self.cuts])
+
+    @property
+    def cells(self) -> int:
+        """The least length that every cut divides exactly. `sizes` has one size for each cell."""
+        above = cells = 1
+        for cut in self.cuts:
+            above *= cut.size
+            cells = math.lcm(cells, above * cut.factor)
+        return cells
+
+    @property
+    def is_even(self) -> bool:
+        """Whether all cells are equally long."""
+        if self.sizes is not None:
+            return min(self.sizes) == max(self.sizes)
+        return self.length % self.cells == 0
+
+    @property
+    def largest(self) -> int:
+        """The length of the longest block."""
+        return self.length // self.blocks if self.is_even else int(self.lengths().max())
+
+    def cell_bounds(self) -> Ints | None:
+        """Return the `cells + 1` cut points, or None where blocks are not made of whole cells.
+
+        That happens when an uneven split factor is followed by another cut.
+        """
+        if self.sizes is not None:
+            return np.concatenate([[0], np.cumsum(self.sizes, dtype=np.int64)])
+        if self.rule == "padded" or self.is_even:
+            return _cut_points(np.array([self.length]), self.cells, "chunk").ravel()
+        if any(cut.factor > 1 for cut in self.cuts[:-1]):
+            return None
+        bounds = np.array([0, self.length])
+        for cut in self.cuts:
+            bounds = np.append(_piece_starts(np.diff(bounds), cut, self.rule), self.length)
+        return bounds
+
+    def segments(self) -> Segments:
+        """Return who holds each part of the dim."""
+        return _segments(self)
+
+    def lengths(self) -> Ints:
+        """Return the length of every block."""
+        bounds, owner = self.segments()
+        return totals(owner, np.diff(bounds), self.blocks)
+
+    def runs(self, block: int) -> Runs:
+        """Return the [start, stop) runs of one block, in storage order."""
+        starts, stops, first = _runs_by_block(self)
+        mine = slice(first[block], first[block + 1])
+        return tuple(zip(starts[mine].tolist(), stops[mine].tolist()))
+
+
+def totals(index: Ints, values: Ints, count: int) -> Ints:
+    """Add up `values` by `index`. Unlike `bincount`, this is exact for large integers."""
+    found = np.zeros(count, dtype=values.dtype)
+    np.add.at(found, index, values)
+    return found
+
+
+def merged(*points: Ints) -> Ints:
+    """Return the distinct values in order. `np.unique` would import `numpy.ma`, which is slow."""
+    values = np.sort(np.concatenate(points))
+    return values[np.diff(values, prepend=-1) > 0]
+
+
+def containing(starts: Ints, points: Ints) -> Ints:
+    """Return, for each point, the index of the last start that is not past it."""
+    return np.searchsorted(starts, points, side="right") - 1
+
+
+def _cut_points(lengths: Ints, parts: int, rule: str) -> Ints:
+    """Return a row of `parts + 1` cut points for each length."""
+    index, length = np.arange(parts + 1), lengths[:, None]
+    points: Ints
+    if rule == "balanced":
+        points = index * (length // parts) + np.minimum(index, length % parts)
+    else:
+        points = np.minimum(index * -(-length // parts), length)
+    return points
+
+
+def _piece_starts(lengths: Ints, cut: Cut, rule: str) -> Ints:
+    """Lay arrays end to end, cut each into factor * size pieces, and return where they start."""
+    parts = cut.factor * cut.size
+    if cut.strided:
+        lengths, parts = np.diff(_cut_points(lengths, cut.factor, rule)).ravel(), cut.size
+    offsets: Ints = np.cumsum(lengths) - lengths
+    return (offsets[:, None] + _cut_points(lengths, parts, rule)[:, :-1]).ravel()
+
+
+def _cut_in_turn(length: int, cuts: tuple[Cut, ...], rule: str) -> Segments:
+    """Apply each cut to the arrays that the cuts before it left."""
+    starts, lengths, owner = np.array([0]), np.array([length]), np.array([0])
+    blocks = 1
+    for cut in cuts:
+        order = np.argsort(owner, kind="stable")
+        starts, lengths, owner = starts[order], lengths[order], owner[order]
+        stored = np.cumsum(lengths) - lengths
+        pieces = _piece_starts(totals(owner, lengths, blocks), cut, rule)
+        edges = merged(stored, pieces, np.array([length]))
+        piece, segment = containing(pieces, edges[:-1]), containing(stored, edges[:-1])
+        starts = starts[segment] + edges[:-1] - stored[segment]
+        lengths = np.diff(edges)
+        owner = owner[segment] * cut.size + piece % cut.size
+        blocks *= cut.size
+    order = np.argsort(starts)
+    return Segments(np.append(starts[order], length), owner[order])
+
+
+@lru_cache(maxsize=256)
+def _segments(dim: DimSplit) -> Segments:
+    if dim.length == 0:
+        return Segments(np.zeros(1, np.int64), np.zeros(0, np.int64))
+    if dim.sizes is None and dim.rule != "padded":
+        bounds, owner = _cut_in_turn(dim.length, dim.cuts, dim.rule)
+    else:
+        cell_bounds = dim.cell_bounds()
+        assert cell_bounds is not None
+        cells, owner = _cut_in_turn(dim.cells, dim.cuts, "chunk")
+        bounds = cell_bounds[cells]
+    filled = np.diff(bounds) > 0
+    starts, owner = bounds[:-1][filled], owner[filled]
+    changes = np.diff(owner, prepend=-1) != 0
+    return Segments(np.append(starts[changes], dim.length), owner[changes])
+
+
+@lru_cache(maxsize=256)
+def _runs_by_block(dim: DimSplit) -> tuple[Ints, Ints, Ints]:
+    bounds, owner = dim.segments()
+    order = np.argsort(owner, kind="stable")
+    first = np.searchsorted(owner[order], np.arange(dim.blocks + 1))
+    return bounds[:-1][order], bounds[1:][order], first
+
+
+def overlay(a: DimSplit, b: DimSplit) -> tuple[Ints, Ints, Ints]:
+    """Lay two splits of a dim over each other: each common segment's length and two owners."""
+    first, second = a.segments(), b.segments()
+    bounds = merged(first.bounds, second.bounds)
+    return (
+        np.diff(bounds),
+        first.owner[containing(first.bounds, bounds[:-1])],
+        second.owner[containing(second.bounds, bounds[:-1])],
+    )
