@@ -1,0 +1,76 @@
+"""Figures for common GPU servers. `python -m benchmarks.fit_presets` makes and checks them.
+
+Inside a node they are fitted to the NCCL timings that NVIDIA publishes with aiconfigurator
+(github.com/ai-dynamo/aiconfigurator, Apache-2.0). Between nodes the latencies are fitted to
+Argonne's timings of Polaris (github.com/argonne-lcf/alcf-nccl-tests), and the bandwidth is that of
+the DGX data sheets: one card for each GPU, of 200 Gbit/s for the A100 and 400 Gbit/s after it.
+"""
+
+from collections.abc import Mapping
+
+from placements.errors import brief
+from planner.cost.topology import Link
+from planner.errors import PlanError
+
+Figures = tuple[float, float, float]  # latency in us, us for each further peer, GB/s
+
+INSIDE_A_NODE: dict[str, dict[str, Figures]] = {
+    "a100": {
+        "all_gather": (11.6, 0.97, 140),
+        "reduce_scatter": (11.1, 0.82, 154),
+        "all_reduce": (12.2, 1.94, 172),
+        "all_to_all": (13.1, 0.34, 155),
+    },
+    "h100": {
+        "all_gather": (6.2, 0.95, 242),
+        "reduce_scatter": (6.2, 0.78, 244),
+        "all_reduce": (7.1, 1.72, 291),
+        "all_to_all": (9.2, 0.22, 258),
+    },
+    "h200": {
+        "all_gather": (6.1, 1.12, 250),
+        "reduce_scatter": (5.9, 0.97, 248),
+        "all_reduce": (7.1, 1.81, 295),
+        "all_to_all": (9.3, 0.15, 267),
+    },
+    "b200": {
+        "all_gather": (9.9, 1.41, 436),
+        "reduce_scatter": (9.8, 1.27, 416),
+        "all_reduce": (11.0, 2.63, 502),
+        "all_to_all": (12.1, 0.14, 378),
+    },
+}
+CARD_GB_PER_S = {"a100": 25, "h100": 50, "h200": 50, "b200": 50}
+NETWORK_LATENCY_US = 40.0
+NETWORK_PEER_LATENCY_US = 20.0
+
+
+def link_of(figures: Figures, collectives: Mapping[str, Figures] | None = None) -> Link:
+    """Return the Link for figures in microseconds and GB/s."""
+    latency, per_peer, rate = figures
+    return Link(
+        latency_s=latency / 1e6,
+        peer_latency_s=per_peer / 1e6,
+        bytes_per_s=rate * 1e9,
+        collectives={kind: link_of(own) for kind, own in (collectives or {}).items()},
+    )
+
+
+def node_link(fitted: Mapping[str, Figures]) -> Link:
+    """Return the link inside a node, given the figures of the four collectives.
+
+    No timings cover permute and exchange. They get the worst of the one-pass collectives'
+    figures, so an exchange is never chosen only for having kinder constants.
+    """
+    latency, per_peer, rate = zip(*(own for kind, own in fitted.items() if kind != "all_reduce"))
+    return link_of((max(latency), max(per_peer), min(rate)), fitted)
+
+
+def preset_links(name: str, ranks_per_node: int) -> list[Link]:
+    """Return the link inside a node and the link out of it."""
+    key = name.strip().lower() if isinstance(name, str) else ""
+    if key not in INSIDE_A_NODE:
+        raise PlanError(f"unknown preset {brief(name)}; the presets are {', '.join(INSIDE_A_NODE)}")
+    rate = CARD_GB_PER_S[key] * ranks_per_node
+    network = link_of((NETWORK_LATENCY_US, NETWORK_PEER_LATENCY_US, rate))
+    return [node_link(INSIDE_A_NODE[key]), network]

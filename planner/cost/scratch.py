@@ -1,0 +1,144 @@
+"""The memory that a plan needs beyond its two ends, and the rounds that bring it under a limit."""
+
+import bisect
+import math
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+
+from placements import Layout
+from placements.dtypes import is_float
+from planner.cost.rounds import DimRounds, Rounds, dim_tiles
+from planner.errors import PlanError
+from planner.steps.spans import group_size
+from planner.steps.step import Step
+
+_UFUNC_BUFFER = 8192  # elements of each operand that numpy copies to cast it or make it contiguous
+
+
+class Buffer(IntEnum):
+    """The arrays that a rank uses. All but the first two are flat scratch."""
+
+    SOURCE = 0
+    TARGET = 1
+    EVEN = 2  # layouts between steps take turns in EVEN and ODD
+    ODD = 3
+    STAGING = 4  # messages that are not contiguous where they start or end, and addends
+    WIDE = 5  # float32 partial results of a narrower float
+
+
+class Home(NamedTuple):
+    """Where the data lies between two steps: in `buffer`, which is shaped as layout `stage`."""
+
+    buffer: Buffer
+    stage: int
+
+
+def homes(steps: Sequence[Step]) -> list[Home]:
+    """Return a home for the source and for the result of each step.
+
+    A slice is a view of its input, and an all_gather fills in around its input, so neither needs
+    a buffer of its own.
+    """
+    found = [Home(Buffer.SOURCE, 0)]
+    for stage, step in enumerate(steps, 1):
+        in_place = step.kind == "slice" or found[-1].stage >= stage
+        if in_place and (stage < len(steps) or found[-1].buffer == Buffer.TARGET):
+            found.append(found[-1])
+            continue
+        last = stage
+        while last < len(steps) and steps[last].kind == "all_gather":
+            last += 1
+        spare = Buffer.ODD if found[-1].buffer == Buffer.EVEN else Buffer.EVEN
+        found.append(Home(Buffer.TARGET if last == len(steps) else spare, last))
+    return found
+
+
+def accumulates_wide(dtype: np.dtype[np.generic]) -> bool:
+    """Tell whether addends of this type are combined in float32."""
+    return is_float(dtype) and dtype.itemsize < 4
+
+
+class _Memory:
+    """Scratch as a function of the rounds. It holds for inputs in any memory order."""
+
+    def __init__(self, src: Layout, steps: Sequence[Step]) -> None:
+        self._steps = steps
+        self.layouts = [src, *(step.layout for step in steps)]
+        self._shards = [math.prod(layout._largest_shape) for layout in self.layouts]
+
+    def whole(self) -> int:
+        return self._bytes(self._shards)
+
+    def tiled(self, rounds: Rounds) -> int:
+        dims = dim_tiles(self.layouts)
+        return self._bytes(
+            [
+                math.prod(d.longest(split, r) for d, split, r in zip(dims, layout._dims, rounds))
+                for layout in self.layouts
+            ]
+        )
+
+    def _bytes(self, shards: list[int]) -> int:
+        dtype = self.layouts[0].dtype
+        need = dict.fromkeys(Buffer, 0)
+        for home in homes(self._steps):
+            need[home.buffer] = max(need[home.buffer], shards[home.stage])
+        reduced = 0
+        for index, step in enumerate(self._steps):
+            before, after = shards[index : index + 2]
+            if step.kind == "all_reduce":
+                members = group_size(step._action.over)
+                result = min(after, -(-self._shards[index] // members))
+                staged = after + members * result
+            else:
+                result, staged = after, _staged(step, before, after)
+            need[Buffer.STAGING] = max(need[Buffer.STAGING], staged)
+            if step.reduce or step.kind == "scale":
+                reduced = max(reduced, result)
+        total = (need[Buffer.EVEN] + need[Buffer.ODD] + need[Buffer.STAGING]) * dtype.itemsize
+        total += 4 * reduced * accumulates_wide(dtype)
+        return total + 3 * min(reduced, _UFUNC_BUFFER) * max(dtype.itemsize, 4)
+
+
+def _staged(step: Step, before: int, after: int) -> int:
+    """Return the most elements that a rank packs and unpacks in one step."""
+    if step.is_local:
+        return 0
+    traffic = step.traffic_bytes // step.layout.dtype.itemsize
+    operands = group_size(step._action.over) if step.reduce else 1
+    # A piece is packed whole and once, though in an exchange only a share of it may be sent.
+    packed = before if step.kind == "exchange" else min(before, traffic)
+    return packed + min(operands * after, traffic)
+
+
+def scratch_bytes(src: Layout, steps: Sequence[Step], rounds: Rounds) -> int:
+    """Return the most scratch that any rank needs."""
+    memory = _Memory(src, steps)
+    return memory.tiled(rounds) if rounds else memory.whole()
+
+
+def rounds_within(src: Layout, steps: Sequence[Step], limit: int) -> Rounds:
+    """Return few rounds that keep scratch within `limit`. Leading dims are cut first."""
+    memory = _Memory(src, steps)
+    if memory.whole() <= limit:
+        return ()
+    finest = [dim.finest for dim in dim_tiles(memory.layouts)]
+    if (least := memory.tiled(tuple(finest))) > limit:
+        raise PlanError(
+            f"max_scratch of {limit} bytes cannot be met; the least that can is {least} bytes"
+        )
+    rounds = [DimRounds()] * src.ndim
+    for field in DimRounds._fields:
+        for index in range(src.ndim):
+
+            def fits(count: int, index: int = index, field: str = field) -> bool:
+                rounds[index] = rounds[index]._replace(**{field: count})
+                return memory.tiled(tuple(rounds)) <= limit
+
+            most = getattr(finest[index], field)
+            if fits(1 + bisect.bisect_left(range(1, most), True, key=fits)):
+                return tuple(rounds)
+    raise AssertionError("the finest rounds fit, and the loop ends on them")

@@ -1,0 +1,101 @@
+"""Read small TOML and JSON files as people save them, with errors that name the cause."""
+
+import codecs
+import json
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from placements.errors import brief
+from planner.errors import PlanError
+
+MAX_FILE_BYTES = 2**27
+
+
+def read_text(path: str | os.PathLike[str], what: str) -> str:
+    """Return a file's text, from UTF-8 with or without a BOM, or from UTF-16 with one."""
+    try:
+        with open(path, "rb") as file:
+            data = b"".join(file.read(2**20) for _ in range(MAX_FILE_BYTES // 2**20))
+            if file.read(1):
+                raise PlanError(
+                    f"{what} {os.fspath(path)} is past the limit, {MAX_FILE_BYTES} bytes"
+                )
+    except OSError as error:
+        raise PlanError(f"cannot read {what} {os.fspath(path)}: {error.strerror}") from None
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise PlanError(
+            f"{what} {os.fspath(path)} is not UTF-8 text (byte {error.start}); save it as UTF-8"
+        ) from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    table: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in table:
+            raise ValueError(f"key {brief(key)} is given twice")
+        table[key] = value
+    return table
+
+
+def parse_json(text: str | bytes, what: str) -> Any:
+    """Return the value of a JSON text in which no key is repeated."""
+    try:
+        plain = text.removeprefix("\ufeff") if isinstance(text, str) else text
+        return json.loads(plain, object_pairs_hook=_no_repeats)
+    except RecursionError:
+        raise PlanError(f"{what} is nested too deeply") from None
+    except (TypeError, ValueError) as error:
+        raise PlanError(f"{what} is not valid JSON: {error}") from None
+
+
+def parse_document(text: str, what: str) -> Any:
+    """Return the contents of a JSON object or of a TOML text."""
+    if text.lstrip().startswith("{"):
+        return parse_json(text, what)
+    import tomllib
+
+    try:
+        return tomllib.loads(text)
+    except RecursionError:
+        raise PlanError(f"{what} is nested too deeply") from None
+    except ValueError as error:
+        raise PlanError(f"{what} is not valid TOML: {error}") from None
+
+
+def read_document(path: str | os.PathLike[str], what: str) -> Any:
+    """Return the contents of a TOML or JSON file."""
+    return parse_document(read_text(path, what), f"{what} {os.fspath(path)}")
+
+
+def check_keys(
+    table: object, what: str, required: Sequence[str], optional: Sequence[str] = ()
+) -> dict[str, Any]:
+    """Return a table with its keys in lower case, refusing missing and unknown ones."""
+    if not isinstance(table, dict):
+        raise PlanError(f"{what} must be a table of keys and values, not {brief(table)}")
+    found: dict[str, Any] = {}
+    for key, value in table.items():
+        name = key.strip().lower()
+        if name in found:
+            raise PlanError(f"{what} has the key {brief(name)} twice")
+        if name not in required and name not in optional:
+            known = ", ".join([*required, *optional])
+            raise PlanError(f"{what} has an unknown key {brief(key)}; its keys are {known}")
+        found[name] = value
+    for name in required:
+        if name not in found:
+            raise PlanError(f"{what} lacks the key {name!r}")
+    return found
+
+
+def check_version(version: object, what: str, newest: int) -> None:
+    """Refuse a format version that this release cannot read."""
+    if type(version) is not int or not 1 <= version <= newest:
+        raise PlanError(
+            f"{what} format version {brief(version)} is unknown; this release reads up to {newest}"
+        )

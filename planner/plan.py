@@ -1,0 +1,130 @@
+"""A plan: the steps from one layout to another, and what they cost."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
+
+from placements import Layout
+from placements.errors import brief
+from planner.cost.estimate import TICKS_PER_SECOND, step_ticks
+from planner.cost.floor import floor_bytes
+from planner.cost.rounds import Rounds
+from planner.cost.scratch import scratch_bytes
+from planner.cost.topology import Topology
+from planner.errors import PlanError
+from planner.steps.step import Step, Transfer
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """The steps that turn `src` into `dst`. Get one from `plan_reshard` or `Plan.from_json`.
+
+    `stopped_early` is true if the search ran out of its budget, so a cheaper plan may exist.
+    """
+
+    src: Layout
+    dst: Layout
+    steps: tuple[Step, ...]
+    _: KW_ONLY
+    topology: Topology | None = None
+    stopped_early: bool = False
+    _rounds: Rounds = ()
+
+    @property
+    def _layouts(self) -> list[Layout]:
+        return [self.src, *(step.layout for step in self.steps)]
+
+    @property
+    def traffic_bytes(self) -> int:
+        """The sum, over the steps, of the most bytes that any one rank sends or receives."""
+        return sum([step.traffic_bytes for step in self.steps])
+
+    @cached_property
+    def floor_bytes(self) -> int:
+        """A proven lower bound on the traffic of any plan that uses only these ranks."""
+        return floor_bytes(self.src, self.dst)
+
+    @cached_property
+    def largest_shard_bytes(self) -> int:
+        """The biggest array that a rank holds between steps, the two ends included."""
+        largest = max([math.prod(layout._largest_shape) for layout in self._layouts])
+        return largest * self.src.dtype.itemsize
+
+    @cached_property
+    def scratch_bytes(self) -> int:
+        """The most memory that a rank needs beyond its two shards, in any memory order."""
+        return scratch_bytes(self.src, self.steps, self._rounds)
+
+    @property
+    def rounds(self) -> int:
+        """The most rounds that the plan runs in: 1 unless `max_scratch` asked for more."""
+        return math.prod(parts * batches for parts, batches in self._rounds)
+
+    @cached_property
+    def estimated_seconds(self) -> float | None:
+        """An estimate of the time on the plan's topology, or None without one."""
+        if self.topology is None:
+            return None
+        total = sum(step_ticks(step, self.topology, self.rounds) for step in self.steps)
+        return total / TICKS_PER_SECOND
+
+    def transfers(self) -> Iterator[Transfer]:
+        """Yield the direct messages between different ranks, step by step."""
+        for index, step in enumerate(self.steps):
+            yield from step._transfers(index)
+
+    @cached_property
+    def _checked(self) -> Plan:
+        """This plan, once it is known that valid steps lead from `src` to `dst`."""
+        check_pair(self.src, self.dst)
+        current = self.src
+        for number, step in enumerate(self.steps, 1):
+            if step.before != current:
+                raise PlanError(f"step {number} starts from {step.before}, not from {current}")
+            check_pair(current, step.layout)
+            try:
+                _ = step._action
+            except PlanError as error:
+                raise PlanError(f"step {number}: {error}") from None
+            current = step.layout
+        if current != self.dst:
+            raise PlanError(f"the steps end at {current}, not at the target, {self.dst}")
+        return self
+
+    def to_json(self) -> str:
+        """Return the plan as versioned JSON, which `from_json` reads."""
+        from planner.plan_json import write_plan
+
+        return write_plan(self)
+
+    @staticmethod
+    def from_json(text: str | bytes) -> Plan:
+        """Read a plan and check every step of it."""
+        from planner.plan_json import read_plan
+
+        return read_plan(text)
+
+    def __str__(self) -> str:
+        from planner.plan_text import plan_text
+
+        return plan_text(self)
+
+    def __repr__(self) -> str:
+        kinds = ", ".join(step.kind for step in self.steps) or "no steps"
+        return f"<Plan {self.src} -> {self.dst}: {kinds}; {self.traffic_bytes} bytes>"
+
+
+def check_pair(src: Layout, dst: Layout) -> None:
+    """Refuse two things that are not layouts of one tensor."""
+    for name, layout in (("src", src), ("dst", dst)):
+        if not isinstance(layout, Layout):
+            raise PlanError(
+                f"{name} must be a Layout, not {brief(layout)}; parse_layout reads text"
+            )
+    if src.shape != dst.shape:
+        raise PlanError(f"the layouts need one shape, and have {src.shape} and {dst.shape}")
+    if src.dtype != dst.dtype:
+        raise PlanError(f"the layouts need one dtype, and have {src.dtype} and {dst.dtype}")

@@ -1,0 +1,107 @@
+"""A plan as text that is plain enough to paste into a bug report."""
+
+from collections.abc import Mapping
+
+from placements import Layout
+from planner.cost.estimate import TICKS_PER_SECOND, step_ticks
+from planner.plan import Plan
+from planner.units import bytes_text, seconds_text, table_text
+
+
+def plan_text(plan: Plan) -> str:
+    """Return the problem, the steps and the figures."""
+    return "\n\n".join([_problem(plan), steps_text(plan), _figures(plan)])
+
+
+def tensor_text(layout: Layout) -> str:
+    """Return a tensor's dtype, shape and size."""
+    return f"{layout.dtype.name}{list(layout.shape)} ({bytes_text(layout.nbytes)})"
+
+
+def _problem(plan: Plan) -> str:
+    src, dst = plan.src, plan.dst
+    if src.mesh == dst.mesh:
+        return f"{tensor_text(src)} on mesh {src.mesh}\nfrom  {src}\nto    {dst}"
+    return f"{tensor_text(src)}\nfrom  {src} on mesh {src.mesh}\nto    {dst} on mesh {dst.mesh}"
+
+
+def steps_text(plan: Plan) -> str:
+    """Return the table of steps. `local` is the largest shard's shape."""
+    if not plan.steps:
+        return "no steps: the layouts are the same"
+    steps, topology = plan.steps, plan.topology
+    columns = {
+        "#": [str(number) for number in range(1, len(steps) + 1)],
+        "step": [step.kind for step in steps],
+        "over": [",".join(step.axes) or "-" for step in steps],
+        "layout after": [str(step.layout) for step in steps],
+        "on mesh": [str(step.layout.mesh) for step in steps],
+        "local": ["x".join(map(str, step.layout._largest_shape)) or "scalar" for step in steps],
+        "traffic": [bytes_text(step.traffic_bytes) for step in steps],
+    }
+    if all(step.layout.mesh == plan.src.mesh for step in steps):
+        del columns["on mesh"]
+    if topology is not None:
+        times = [step_ticks(step, topology, plan.rounds) / TICKS_PER_SECOND for step in steps]
+        columns["est. time"] = [seconds_text(time) for time in times]
+    figures = range(list(columns).index("traffic"), len(columns))
+    return table_text([list(columns), *zip(*columns.values())], right=figures)
+
+
+def _figures(plan: Plan) -> str:
+    if plan.traffic_bytes == plan.floor_bytes:
+        floor = "no plan can do with less"
+    elif plan.floor_bytes:
+        floor = f"no plan can do with less than {bytes_text(plan.floor_bytes)}"
+    else:
+        floor = "no floor is proven for a Partial target"
+    rounds = f" in up to {plan.rounds} rounds" if plan.rounds > 1 else ""
+    rows = [
+        ["traffic", f"{bytes_text(plan.traffic_bytes)} a rank ({floor})"],
+        ["largest shard", bytes_text(plan.largest_shard_bytes)],
+        ["scratch", f"at most {bytes_text(plan.scratch_bytes)}{rounds}"],
+    ]
+    if plan.estimated_seconds is not None:
+        rows.append(["estimated time", seconds_text(plan.estimated_seconds)])
+    if plan.stopped_early:
+        rows.append(["search", "stopped early, so a cheaper plan may exist"])
+    return table_text(rows)
+
+
+def ratio_text(cost: float, best: float) -> str:
+    """Return how many times dearer one cost is than another."""
+    if not best:
+        return "-" if cost else "1.0x"
+    return f"{cost / best:.{2 if cost != best and cost < 1.1 * best else 1}f}x"
+
+
+def _cost(plan: Plan) -> float:
+    return plan.traffic_bytes if plan.estimated_seconds is None else plan.estimated_seconds
+
+
+def summary_text(plan: Plan, best: Plan) -> str:
+    """Return a plan's cost in a few words, beside that of the best."""
+    seconds = plan.estimated_seconds
+    time = "" if seconds is None else f", estimated {seconds_text(seconds)}"
+    return f"{bytes_text(plan.traffic_bytes)}{time} ({ratio_text(_cost(plan), _cost(best))})"
+
+
+def comparison_text(best: Plan, others: Mapping[str, Plan | None]) -> str:
+    """Return a table of plans for one problem, all priced alike."""
+    timed = best.topology is not None
+    rows = [["plan", "traffic", *["est. time"] * timed, "ratio", "largest shard", "collectives"]]
+    for name, plan in {"this plan": best, **others}.items():
+        if plan is None:
+            rows.append([name, *["-"] * (len(rows[0]) - 2), "does not cover this case"])
+            continue
+        rows.append(
+            [
+                name,
+                bytes_text(plan.traffic_bytes),
+                *[seconds_text(plan.estimated_seconds or 0)] * timed,
+                ratio_text(_cost(plan), _cost(best)),
+                bytes_text(plan.largest_shard_bytes),
+                ", ".join(step.kind for step in plan.steps if not step.is_local) or "none",
+            ]
+        )
+    return table_text(rows, right=range(1, len(rows[0]) - 1))

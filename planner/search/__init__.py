@@ -1,0 +1,1 @@
+"""Find cheap plans. `reshard.plan_reshard` is the way in."""

@@ -1,0 +1,90 @@
+"""Sequences of layouts that lead away from a source, or up to a target, by regular steps."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+from placements import Layout
+from planner.search.pricing import span_levels
+from planner.search.scatter import replicated, scattered
+from planner.steps.inference import roles
+from planner.steps.spans import Span, common_spans, edges_of, prime_spans, shared_spans
+
+
+class _Factors:
+    """The prime spans of a layout's mesh that cut no dim."""
+
+    def __init__(self, layout: Layout, other: Layout, tiers: tuple[int, ...]) -> None:
+        shared = shared_spans(layout.mesh, other.mesh)
+        spans = prime_spans(shared or common_spans(edges_of(layout.mesh)) or [])
+        own = roles(layout, spans)
+        theirs = roles(other, spans) if shared else [None] * len(spans)
+        self.replicas = [span for span, role in zip(spans, own) if role.letter == "R"]
+        self.ops = {span: role.op for span, role in zip(spans, own) if role.op}
+        self.in_both = {s for s, role, same in zip(spans, own, theirs) if role.op and role == same}
+        levels = span_levels(layout.mesh.mesh.ravel(), tuple(spans), tiers) if tiers else None
+        self._levels = dict(zip(spans, levels or itertools.repeat(0)))
+
+    def by_level(self, spans: list[Span]) -> list[list[Span]]:
+        """Group spans by the links that they cross, innermost first."""
+        level = self._levels.__getitem__
+        return [list(same) for _, same in itertools.groupby(sorted(spans, key=level), key=level)]
+
+    def op_runs(self, keep: bool) -> Iterator[tuple[str, list[Span]]]:
+        """Yield the Partial spans op by op. With `keep`, leave out those that both ends share."""
+        for op, run in itertools.groupby(self.ops, key=self.ops.__getitem__):
+            if spans := [span for span in run if not (keep and span in self.in_both)]:
+                yield op, spans
+
+    @property
+    def keeps(self) -> tuple[bool, ...]:
+        """The choices for `op_runs` that differ."""
+        return (True, False) if self.in_both else (False,)
+
+
+def _dims_to_try(layout: Layout) -> list[int | None]:
+    lengths = layout._largest_shape
+    return [None, *sorted(range(layout.ndim), key=lambda dim: -lengths[dim])[:2]]
+
+
+def _scatter_in_turn(
+    layouts: list[Layout], groups: list[list[Span]], dim: int | None
+) -> list[Layout]:
+    layouts = list(layouts)
+    for spans in filter(None, groups):
+        if (after := scattered(layouts[-1], spans, dim)) is None:
+            break
+        layouts.append(after)
+    return layouts
+
+
+def departures(src: Layout, dst: Layout, tiers: tuple[int, ...]) -> Iterator[list[Layout]]:
+    """Yield ways to reduce the source on its own mesh, each starting with the source."""
+    factors = _Factors(src, dst, tiers)
+    for keep in factors.keeps if src._partials else ():
+        runs = [spans for _, spans in factors.op_runs(keep)]
+        yield list(itertools.accumulate(runs, replicated, initial=src))
+        groups = [group for spans in runs for group in factors.by_level(spans)]
+        for dim in _dims_to_try(src):
+            yield _scatter_in_turn([src], groups, dim)
+            yield _scatter_in_turn([src], [factors.replicas, *groups], dim)
+
+
+def arrivals(src: Layout, dst: Layout, tiers: tuple[int, ...]) -> Iterator[list[Layout]]:
+    """Yield ways to finish by gathers and new Partials, each backwards from the target.
+
+    The last gathers stay inside the nodes, so a node takes in each byte once.
+    """
+    factors = _Factors(dst, src, tiers)
+    for keep in factors.keeps:
+        runs = list(factors.op_runs(keep))
+        yield list(itertools.accumulate([spans for _, spans in runs], replicated, initial=dst))
+        averaged = [spans for op, spans in runs if op == "avg"]
+        filled = [spans for op, spans in runs if op != "avg"]
+        last = list(itertools.accumulate(averaged, replicated, initial=dst))
+        copies = sorted(itertools.chain(factors.replicas, *averaged))
+        for dim in _dims_to_try(dst):
+            yield _scatter_in_turn(last, [*filled, *factors.by_level(copies)], dim)
+            if tiers:
+                yield _scatter_in_turn(last, [*filled, copies], dim)

@@ -1,0 +1,108 @@
+"""The search for pairs that are uneven or on two meshes.
+
+A route is a head of regular steps from the source, a bridge of at most one step, and a tail of
+regular steps to the target. The bridge may be an exchange, which can join any two layouts. Every
+step is checked against the real cut points and priced exactly.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+from placements import Layout
+from planner.cost.estimate import step_cost
+from planner.errors import PlanError
+from planner.search.approaches import arrivals, departures
+from planner.search.request import Request, Route
+from planner.search.twin import twin_stops
+from planner.steps.inference import exchange_action
+from planner.steps.step import Step, regular_step
+
+
+class BridgeSearch:
+    """The heads and tails of one pair, and the routes that they make."""
+
+    def __init__(self, src: Layout, dst: Layout, request: Request, *, twin: bool = True) -> None:
+        self._request = request
+        self._heads = {src: [Route(0, ())]}
+        self._tails = {dst: [Route(0, ())]}
+        self._stopped_early = False
+        for layouts in departures(src, dst, request.tiers):
+            self._add(self._heads, layouts, [], backwards=False)
+        for layouts in arrivals(src, dst, request.tiers):
+            self._add(self._tails, layouts, [], backwards=True)
+        for exchange in sorted({False, request.exchange}) if twin else ():
+            if stops := twin_stops(src, dst, request._replace(exchange=exchange)):
+                self._stopped_early |= stops.stopped_early
+                self._add(self._heads, stops.from_src, stops.kinds, backwards=False)
+                self._add(self._tails, stops.to_dst[::-1], stops.kinds[::-1], backwards=True)
+
+    def _add(
+        self,
+        found: dict[Layout, list[Route]],
+        layouts: Sequence[Layout],
+        kinds: Sequence[str],
+        *,
+        backwards: bool,
+    ) -> None:
+        """Record the way along `layouts` to each of them, as far as regular steps go."""
+        cost, steps = 0, []
+        for (near, far), kind in zip(itertools.pairwise(layouts), [*kinds, *[""] * len(layouts)]):
+            step = self._regular(*((far, near) if backwards else (near, far)), kind)
+            if step is None:
+                return
+            cost += step_cost(step, self._request.topology)
+            steps.append(step)
+            route = Route(cost, tuple(reversed(steps) if backwards else steps))
+            if route not in found.setdefault(far, []):
+                found[far].append(route)
+
+    def _regular(self, before: Layout, after: Layout, kind: str = "") -> Step | None:
+        if kind == "all_to_all":  # the twin knows of those that stay within a dim
+            try:
+                step = Step(kind, before, after, self._request.tiers)
+                if step.traffic_bytes:
+                    return step
+            except PlanError:
+                pass
+        return regular_step(before, after, self._request.tiers)
+
+    def _bridges(self, before: Layout, after: Layout) -> Iterator[tuple[Step, ...]]:
+        if before == after:
+            yield ()
+            return
+        if step := self._regular(before, after):
+            yield (step,)
+        # In bytes, an exchange never beats the one collective that does the same.
+        wanted = step is None or (self._request.topology is not None and not step.is_local)
+        if self._request.exchange and wanted and exchange_action(before, after):
+            yield (Step("exchange", before, after, self._request.tiers),)
+
+    def _least(self, before: Layout, after: Layout) -> int:
+        """Return a quick lower bound on the cost of a bridge."""
+        if self._request.topology or after._partials:
+            return 0
+        old, new = (math.prod(side._largest_shape) for side in (before, after))
+        return (new if before._partials else max(new - old, 0)) * before.dtype.itemsize
+
+    def routes(self, *, every: bool = False) -> list[Route]:
+        """Return routes, best first. Unless `every`, only the first is sure to be in its place."""
+        pairs = [
+            (head.cost + tail.cost + self._least(before, after), before, after, head, tail)
+            for before, heads in self._heads.items()
+            for after, tails in self._tails.items()
+            for head, tail in itertools.product(heads, tails)
+        ]
+        found: list[Route] = []
+        best = None
+        for least, before, after, head, tail in sorted(pairs, key=lambda pair: pair[0]):
+            if best is not None and least > best and not every:
+                break
+            for bridge in self._bridges(before, after):
+                cost = head.cost + tail.cost
+                cost += sum(step_cost(step, self._request.topology) for step in bridge)
+                found.append(Route(cost, head.steps + bridge + tail.steps, self._stopped_early))
+                best = cost if best is None else min(best, cost)
+        return sorted(found, key=lambda route: route.merit)

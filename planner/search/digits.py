@@ -1,0 +1,205 @@
+"""The states of the search: what each prime factor of a mesh does.
+
+An index into a dim is a mixed-radix number. The digit (dim, lo, hi) has lo blocks above it and
+radix hi / lo. A state gives each prime factor of the mesh one digit, or makes it replicated or
+partial. Shard order and split factors are then plain states:
+
+    [S(0), S(0)] on 2x2           x: (0, 1, 2)   y: (0, 2, 4)
+    [S(0,factor=2), R] on 2x2     x: (0, 2, 4)   y: replicated
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from placements import Layout, ProcessMesh
+from placements.limits import MAX_BLOCKS
+from placements.placement import OPS
+from placements.split import Cut, DimSplit
+from planner.steps.spans import Span, common_spans, edges_of, prime_spans, refined
+
+State = tuple[int, ...]  # for each factor: 0 if replicated, a digit's number, or an op's code
+REPLICATED = 0
+OP_CODES = {op: -1 - index for index, op in enumerate(OPS)}
+
+
+class Digit(NamedTuple):
+    """Part of the index into a dim."""
+
+    dim: int
+    lo: int
+    hi: int
+
+
+Atom = tuple[Span, Digit]  # a span of the mesh, and the digit of the same radix that it holds
+
+
+def nest(a: Digit, b: Digit) -> bool:
+    """Tell whether two digits can be held at once: each value of one meets all of the other."""
+    return a.dim != b.dim or b.lo % a.hi == 0 or a.lo % b.hi == 0
+
+
+def dim_atoms(index: int, dim: DimSplit, edges: Sequence[int]) -> list[Atom] | None:
+    """Return the digits that a dim's cuts take, or None if its split factors do not nest."""
+    free = [(1, 0)]  # the digits that a rank still has in full, major first; 0 is open-ended
+    atoms = []
+    for cut in dim.cuts:
+        skipped: list[tuple[int, int]] = []
+        taken: list[tuple[int, int]] = []
+        for count, into in ((cut.factor, skipped), (cut.size, taken)):
+            while count > 1:
+                lo, hi = free.pop(0)
+                if hi == 0 or hi // lo % count == 0:
+                    if lo * count != hi:
+                        free.insert(0, (lo * count, hi))
+                    hi = lo * count
+                elif count % (hi // lo):
+                    return None
+                count //= hi // lo
+                into.append((into.pop()[0] if into and into[-1][1] == lo else lo, hi))
+        if skipped and free[0][0] == skipped[-1][1]:
+            free[0] = (skipped.pop()[0], free[0][1])
+        free[:0] = skipped
+        start = edges[cut.axis]
+        for lo, hi in taken:
+            atoms.append(((start, start * hi // lo), Digit(index, lo, hi)))
+            start = start * hi // lo
+    return atoms
+
+
+def atoms_of(layout: Layout) -> list[Atom] | None:
+    """Return all the digits of a layout, or None if it is not even."""
+    edges = edges_of(layout.mesh)
+    atoms = []
+    for index, dim in enumerate(layout._dims):
+        if dim.cuts:
+            if not dim.is_even or (found := dim_atoms(index, dim, edges)) is None:
+                return None
+            atoms += found
+    return atoms
+
+
+def digit_cuts(held: Iterable[tuple[Digit, int]]) -> tuple[Cut, ...]:
+    """Return the cuts by which axes take digits of one dim, given as (digit, axis)."""
+    cuts = []
+    above = 1
+    for (_, lo, hi), axis in sorted(held):
+        cuts.append(Cut(axis, hi // lo, lo // above))
+        above *= hi // lo
+    return tuple(cuts)
+
+
+@lru_cache(maxsize=256)
+def _factors(edges: frozenset[int]) -> tuple[Span, ...] | None:
+    spans = common_spans(edges)
+    return None if spans is None else tuple(prime_spans(spans))
+
+
+class Space:
+    """The states of one tensor on one mesh. Sets of digits are bit masks over their numbers."""
+
+    def __init__(self, like: Layout, mesh: ProcessMesh, spans: tuple[Span, ...]) -> None:
+        self.mesh, self.spans = mesh, spans
+        self.shape, self.dtype = like.shape, like.dtype
+        self.elements = math.prod(self.shape)
+        self.radices = [hi // lo for lo, hi in spans]
+        self.digits = [Digit(-1, 1, 1)]
+        self.clashes = [0]  # for each digit, those that do not nest with it, itself included
+        self._numbers: dict[Digit, int] = {}
+        self._edges = edges_of(mesh)
+
+    @classmethod
+    def around(cls, *layouts: Layout) -> tuple[Space, list[State]] | None:
+        """Return a space and the layouts' states in it, if they are even and on one mesh."""
+        mesh = layouts[0].mesh
+        edges: set[int] = set()
+        atoms = []
+        for layout in layouts:
+            if layout.mesh._ranks != mesh._ranks or (found := atoms_of(layout)) is None:
+                return None
+            atoms.append(found)
+            edges.update(edges_of(layout.mesh), [span[1] for span, _ in found])
+        if (spans := _factors(frozenset(edges))) is None:
+            return None
+        space = cls(layouts[0], mesh, spans)
+        return space, [space._state(layout, found) for layout, found in zip(layouts, atoms)]
+
+    def _state(self, layout: Layout, atoms: list[Atom]) -> State:
+        state = [REPLICATED] * len(self.spans)
+        edges = edges_of(layout.mesh)
+        for factor, (lo, hi) in enumerate(self.spans):
+            for (start, stop), (dim, above, _) in atoms:
+                if start <= lo < stop:
+                    state[factor] = self.number(dim, above * lo // start, above * hi // start)
+                    break
+            for axis, op in layout._partials:
+                if edges[axis] <= lo < edges[axis + 1]:
+                    state[factor] = OP_CODES[op]
+        return tuple(state)
+
+    def number(self, dim: int, lo: int, hi: int) -> int:
+        """Return a digit's number, giving it one if it is new."""
+        digit = Digit(dim, lo, hi)
+        found = self._numbers.get(digit)
+        if found is None:
+            found = self._numbers[digit] = len(self.digits)
+            clashing = 1 << found
+            for other, (other_dim, other_lo, other_hi) in enumerate(self.digits):
+                if other_dim == dim and other_lo % hi and lo % other_hi:
+                    clashing |= 1 << other
+                    self.clashes[other] |= 1 << found
+            self.digits.append(digit)
+            self.clashes.append(clashing)
+        return found
+
+    def has_room(self, dim: int, hi: int) -> bool:
+        """Tell whether a dim can be cut evenly into `hi` blocks."""
+        return self.shape[dim] % hi == 0 and hi <= MAX_BLOCKS
+
+    def digits_in(self, mask: int) -> list[Digit]:
+        """Return the digits of a mask."""
+        return [digit for number, digit in enumerate(self.digits) if mask >> number & 1]
+
+    def shard(self, state: State) -> int:
+        """Return the elements that each rank holds."""
+        return self.elements // math.prod([r for r, held in zip(self.radices, state) if held > 0])
+
+    def layout(self, state: State) -> Layout:
+        """Return a state as a Layout, splitting only the axes whose factors part ways."""
+        starts: list[int] = []
+        roles: list[Digit | int] = []
+        for (lo, _), held in zip(self.spans, state):
+            role = self.digits[held] if held > 0 else held
+            if lo not in self._edges:
+                last = roles[-1]
+                if isinstance(role, int) or isinstance(last, int):
+                    if role == last:
+                        continue
+                elif last.dim == role.dim and last.hi == role.lo:
+                    roles[-1] = Digit(role.dim, last.lo, role.hi)
+                    continue
+            starts.append(lo)
+            roles.append(role)
+        mesh = refined(self.mesh, starts)
+        axes = [axis for axis, size in enumerate(mesh.shape) if size > 1]
+        on_dim: list[list[tuple[Digit, int]]] = [[] for _ in self.shape]
+        partials = []
+        for axis, role in zip(axes, roles):
+            if not isinstance(role, int):
+                on_dim[role.dim].append((role, axis))
+            elif role:
+                partials.append((axis, OPS[-1 - role]))
+        dims = [DimSplit(length, digit_cuts(held)) for length, held in zip(self.shape, on_dim)]
+        return Layout._of(mesh, self.dtype, tuple(dims), tuple(partials))
+
+
+def mask_of(state: Iterable[int]) -> int:
+    """Return the set of digits that a state holds."""
+    mask = 0
+    for held in state:
+        if held > 0:
+            mask |= 1 << held
+    return mask

@@ -1,0 +1,110 @@
+"""Every regular move from a state. This is the move set by which plans are "cheapest"."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Collection, Iterator, Sequence
+
+from placements.limits import MAX_BLOCKS
+from planner.search.digits import REPLICATED, Digit, Space, State, mask_of
+from planner.search.moves import Move, applied
+from planner.search.partials import SUM, can_become, one_fill, reducible, scalable
+from planner.search.placing import Choice, covered
+from planner.steps.inference import can_scale
+from planner.steps.spans import prime_factors
+
+
+def _subsets(factors: Sequence[int]) -> Iterator[tuple[int, ...]]:
+    for size in range(1, len(factors) + 1):
+        yield from itertools.combinations(factors, size)
+
+
+def _divisors(number: int, most: int) -> list[int]:
+    """Return the divisors up to `most` that are made of small primes, or are all that is left."""
+    found = {1}
+    for prime in prime_factors(number if number <= 2**40 else math.gcd(number, 30030**4)):
+        found |= {divisor * prime for divisor in found if divisor * prime <= most}
+    return sorted(found)
+
+
+class EveryMove:
+    """The moves of a space in which factors may be made Partial with the ops in `ops`."""
+
+    def __init__(self, space: Space, ops: Collection[int], finest: int = MAX_BLOCKS) -> None:
+        self.space, self._ops = space, sorted(ops)
+        self._digits = {
+            radix: [
+                space.number(dim, hi // radix, hi)
+                for dim, length in enumerate(space.shape)
+                for hi in _divisors(length, finest)
+                if hi % radix == 0
+            ]
+            for radix in sorted(set(space.radices))
+        }
+
+    def most_states(self) -> int:
+        """Return an upper bound on the number of states."""
+        return math.prod(len(self._digits[r]) + 1 + len(self._ops) for r in self.space.radices)
+
+    def _placings(self, factors: Sequence[int], busy: int) -> Iterator[Choice]:
+        if not factors:
+            yield {}
+            return
+        for digit in self._digits[self.space.radices[factors[0]]]:
+            if not self.space.clashes[digit] & busy:
+                for rest in self._placings(factors[1:], busy | 1 << digit):
+                    yield {factors[0]: digit, **rest}
+
+    def regular(self, state: State) -> Iterator[Move]:
+        """Yield every move but exchange."""
+        for kind, choice in self._choices(state):
+            yield Move(kind, applied(state, choice), tuple(choice))
+        for after in self._same_blocks(state):
+            if after != state:
+                yield Move("permute", after, ())
+
+    def _choices(self, state: State) -> Iterator[tuple[str, Choice]]:
+        busy = mask_of(state)
+        for some in _subsets([f for f, held in enumerate(state) if held == REPLICATED]):
+            yield from (("slice", choice) for choice in self._placings(some, busy))
+        for some in _subsets([f for f, held in enumerate(state) if held > 0]):
+            yield "all_gather", dict.fromkeys(some, REPLICATED)
+            yield from (("all_to_all", choice) for choice in self._placings(some, busy))
+        for some in itertools.chain.from_iterable(map(_subsets, reducible(state))):
+            yield "all_reduce", dict.fromkeys(some, REPLICATED)
+            yield from (("reduce_scatter", choice) for choice in self._placings(some, busy))
+        for op in self._ops:
+            for some in _subsets([f for f, held in enumerate(state) if can_become(held, op)]):
+                if len(one_fill(state, some, [op] * len(state))) == len(some):
+                    yield "to_partial", dict.fromkeys(some, op)
+        if SUM in self._ops and can_scale(self.space.dtype):
+            yield from (("scale", dict.fromkeys(some, SUM)) for some in _subsets(scalable(state)))
+
+    def _same_blocks(self, state: State) -> Iterator[State]:
+        """Yield each way to factor the blocks again and to share out the roles."""
+        space = self.space
+        mixed = len({held for held in state if held < 0}) > 1
+        movable = [f for f, held in enumerate(state) if held >= 0 or not mixed]
+        others = [(space.radices[f], state[f]) for f in movable if state[f] <= 0]
+        order = sorted(movable, key=space.radices.__getitem__)
+        runs = covered(space.digits_in(mask_of(state)))
+        for parts in itertools.product(*map(self._factorings, runs)):
+            roles = sorted(itertools.chain(others, *parts))
+            by_radix = [
+                sorted(set(itertools.permutations([role for _, role in alike])))
+                for _, alike in itertools.groupby(roles, key=lambda pair: pair[0])
+            ]
+            for dealt in itertools.product(*by_radix):
+                yield applied(state, dict(zip(order, itertools.chain(*dealt))))
+
+    def _factorings(self, run: Digit) -> list[list[tuple[int, int]]]:
+        """Return each way to cut a run into prime digits, as (radix, digit) pairs."""
+        dim, lo, hi = run
+        if lo == hi:
+            return [[]]
+        return [
+            [(prime, self.space.number(dim, lo, lo * prime)), *rest]
+            for prime in sorted(set(prime_factors(hi // lo)))
+            for rest in self._factorings(Digit(dim, lo * prime, hi))
+        ]

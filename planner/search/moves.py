@@ -1,0 +1,187 @@
+"""The moves that the search tries from a state.
+
+All possible moves are far too many, and most differ only in the choice of a spare digit. These
+act on whole classes of factors at once. `every_move` has the full set, and the tests check on
+small meshes that these reach the same costs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from planner.search.digits import REPLICATED, State, mask_of
+from planner.search.goal import Goal
+from planner.search.partials import SUM, can_become, one_fill, reducible, scalable
+from planner.search.placing import Choice, Placer
+from planner.steps.inference import can_scale
+
+Option = tuple[str, Choice]
+
+
+class Move(NamedTuple):
+    """A step to `state` that acts on `factors`."""
+
+    kind: str
+    state: State
+    factors: tuple[int, ...]
+
+
+def applied(state: State, choice: Choice) -> State:
+    """Return a state with some entries replaced."""
+    after = list(state)
+    for factor, held in choice.items():
+        after[factor] = held
+    return tuple(after)
+
+
+class Moves:
+    """The moves toward one goal. `levels` has the outermost link that each factor crosses."""
+
+    def __init__(self, goal: Goal, levels: Sequence[int]) -> None:
+        self.goal, self.space, self.target = goal, goal.space, goal.target
+        self.place = Placer(goal)
+        self._levels = levels
+        self._cuts = sorted(set(levels))[1:]
+
+    def regular(self, state: State) -> Iterator[Move]:
+        """Yield moves of every kind but exchange."""
+        busy = mask_of(state)
+        idle = [factor for factor, held in enumerate(state) if held == REPLICATED]
+        if ready := self.place.own(idle, busy):  # this slice only makes later steps smaller
+            yield Move("slice", applied(state, ready), tuple(ready))
+            return
+        generators = [self._slices, self._reductions, self._all_to_alls, self._gathers]
+        if self.goal.is_partial:
+            generators.append(self._new_partials)
+        seen = {state}
+        for generate in generators:
+            for kind, whole in generate(state, busy):
+                for choice in self._by_level(whole) if self._cuts else (whole,):
+                    after = applied(state, choice)
+                    if after not in seen:
+                        seen.add(after)
+                        yield Move(kind, after, tuple(choice))
+        if (after := self.place.permuted(state)) != state:
+            yield Move("permute", after, ())
+
+    def _by_level(self, choice: Choice) -> Iterator[Choice]:
+        """Yield a choice, and its parts inside and across each level of links."""
+        yield choice
+        for cut in self._cuts:
+            yield {f: held for f, held in choice.items() if self._levels[f] < cut}
+            yield {f: held for f, held in choice.items() if self._levels[f] >= cut}
+
+    def _blocks(self, held: int) -> bool:
+        return bool(self.space.clashes[held] & self.goal.mask)
+
+    def _slices(self, state: State, busy: int) -> Iterator[Option]:
+        """R -> S. Slicing idle replicas shrinks every step until they are gathered again."""
+        place, target = self.place, self.target
+        idle = [factor for factor, held in enumerate(state) if held == REPLICATED]
+        if not idle:
+            return
+        waiting = [factor for factor in idle if target[factor] > 0]
+        free = [factor for factor in idle if target[factor] <= 0]
+        filled = place.filling(waiting + free, state)
+        yield "slice", place.spare(idle, busy, filled)
+        yield "slice", filled
+        yield "slice", place.spare(idle, busy)
+        if waiting and free:
+            yield "slice", place.spare(free, busy)
+            yield "slice", place.spare(waiting, busy)
+            yield "slice", {factor: filled[factor] for factor in waiting if factor in filled}
+        if self.goal.is_partial:
+            yield "slice", place.spare([f for f in free if target[f] < 0], busy)
+
+    def _reductions(self, state: State, busy: int) -> Iterator[Option]:
+        """P -> S and P -> R."""
+        place, target = self.place, self.target
+        for factors in reducible(state):
+            due = [factor for factor in factors if target[factor] != state[factor]]
+            for some in (due, factors) if len(due) < len(factors) else (due,):
+                own = place.own(some, busy)
+                yield "reduce_scatter", own
+                if len(own) < len(some):
+                    unblocked = [f for f in some if f in own or target[f] <= 0]
+                    yield "reduce_scatter", place.spare(some, busy, own)
+                    yield "reduce_scatter", place.spare(unblocked, busy, own)
+                    yield "reduce_scatter", place.spare(some, busy, place.filling(some, state, own))
+                    yield "all_reduce", {f: REPLICATED for f in some if target[f] <= 0}
+                    yield "all_reduce", {f: REPLICATED for f in some if f not in own}
+                    yield "all_reduce", dict.fromkeys(some, REPLICATED)
+
+    def _all_to_alls(self, state: State, busy: int) -> Iterator[Option]:
+        """S -> S: to the target, out of another factor's way, or to get ready for a permute."""
+        place, target = self.place, self.target
+        astray = [f for f, held in enumerate(state) if 0 < held != target[f]]
+        if not astray:
+            return
+        own = place.own(astray, busy)
+        yield "all_to_all", own
+        blockers = [factor for factor in astray if self._blocks(state[factor])]
+        if blockers:
+            leaving = {factor: own[factor] for factor in blockers if factor in own}
+            yield "all_to_all", leaving
+            yield "all_to_all", place.spare(blockers, busy, own)
+            yield "all_to_all", place.spare(blockers, busy, leaving)
+            yield "all_to_all", place.spare([f for f in blockers if target[f] <= 0], busy, own)
+            yield "all_to_all", place.filling(place.surplus(state), state)
+
+    def _gathers(self, state: State, busy: int) -> Iterator[Option]:
+        """S -> R: last of all, or early to clear the way."""
+        target = self.target
+        astray = [f for f, held in enumerate(state) if 0 < held != target[f]]
+        leaving = [factor for factor in astray if target[factor] <= 0]
+        blockers = [factor for factor in astray if self._blocks(state[factor])]
+        sets = [leaving, [factor for factor in leaving if factor in blockers], blockers, astray]
+        if self.goal.is_partial:
+            sets.append([f for f in leaving if not target[f] < 0 or not can_become(1, target[f])])
+        for factors in sets:
+            yield "all_gather", dict.fromkeys(factors, REPLICATED)
+
+    def _new_partials(self, state: State, busy: int) -> Iterator[Option]:
+        """R -> P and S -> P, and avg -> sum."""
+        target = self.target
+        ready = [f for f, want in enumerate(target) if want < 0 and can_become(state[f], want)]
+        blockers = [factor for factor in ready if self._blocks(state[factor])]
+        for factors in (ready, blockers):
+            yield "to_partial", {f: target[f] for f in one_fill(state, factors, target)}
+        if SUM in target and can_scale(self.space.dtype):
+            averaged = scalable(state)
+            yield "scale", {factor: SUM for factor in averaged if target[factor] == SUM}
+            yield "scale", dict.fromkeys(averaged, SUM)
+
+    def exchanges(self, state: State) -> Iterator[Move]:
+        """Yield exchanges to the target, or to it with replicas sliced, to be gathered next."""
+        target = self.target
+        addends = [factor for factor, held in enumerate(state) if held < 0]
+        due = [factor for factor in addends if state[factor] != target[factor]]
+        seen = {state}
+        for reduced in (due, addends) if len(due) < len(addends) else (due,):
+            if reduced and not any(set(reduced) <= set(some) for some in reducible(state)):
+                continue
+            kept = set(addends) - set(reduced)
+            plain = tuple([want if want > 0 or f in kept else 0 for f, want in enumerate(target)])
+            options: list[Choice] = [{}]
+            if reduced or self._cuts or self.goal.is_partial:
+                scatter = self._scatter(state, [f for f, held in enumerate(plain) if not held])
+                options += self._by_level(scatter)
+                options.append({f: held for f, held in scatter.items() if target[f] < 0})
+            for choice in options:
+                if (after := applied(plain, choice)) not in seen:
+                    seen.add(after)
+                    yield Move("exchange", after, ())
+
+    def _scatter(self, state: State, free: list[int]) -> Choice:
+        """Give digits beside the target's to free factors, keeping those that they already have."""
+        chosen = {f: state[f] for f in free if state[f] > 0 and not self._blocks(state[f])}
+        taken = self.goal.mask | mask_of(chosen.values())
+        for factor in free:
+            if factor not in chosen:
+                radix = self.space.radices[factor]
+                digit = self.place.free_digit(radix, taken | mask_of(state))
+                if digit := digit or self.place.free_digit(radix, taken):
+                    chosen[factor] = digit
+                    taken |= 1 << digit
+        return chosen

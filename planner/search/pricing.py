@@ -1,0 +1,136 @@
+"""The cost of a move, and a lower bound on the cost that remains: in bytes, or in time."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from planner.cost.estimate import busiest_links, rates, ticks
+from planner.cost.topology import Topology
+from planner.search.digits import State
+from planner.search.goal import Goal, exchange_traffic, product
+from planner.search.moves import Move
+from planner.steps.all_reduce import busiest_in_all_reduce
+from planner.steps.inference import KINDS, LOCAL_KINDS
+from planner.steps.routing import Grouping, in_unit
+from planner.steps.spans import Span, split_positions
+
+
+class Price(NamedTuple):
+    """A move's cost. Unless `final`, it is a lower bound, and the step must be built to know."""
+
+    cost: int
+    final: bool = True
+
+
+class ByTraffic:
+    """Prices in bytes, all in closed form."""
+
+    def __init__(self, goal: Goal) -> None:
+        self.goal, self.space = goal, goal.space
+        self.itemsize = goal.space.dtype.itemsize
+        self.levels = [0] * len(goal.target)
+
+    def traffic(self, before: State, move: Move) -> Price:
+        """Return a move's traffic in bytes."""
+        kind = move.kind
+        if kind in LOCAL_KINDS:
+            return Price(0)
+        if kind == "exchange":
+            elements, final = exchange_traffic(self.space, before, move.state)
+            return Price(elements * self.itemsize, final)
+        shard, members = self.space.shard(before), product(self.space.radices, move.factors)
+        if kind == "all_gather":
+            shard *= members - 1
+        elif kind == "all_reduce":
+            shard = busiest_in_all_reduce(shard, members)
+        elif kind != "permute":
+            shard -= shard // members
+        return Price(shard * self.itemsize)
+
+    price = traffic
+
+    def remaining(self, state: State) -> tuple[int, int]:
+        """Bound the cost to the goal, and the collectives in a plan that meets that bound."""
+        gap = self.goal.gap(state, self.goal.factors)
+        least = self.goal.least_traffic(gap)
+        return least * self.itemsize, max(least > 0, self.goal.least_steps(state, gap))
+
+
+def _spread(ranks: np.ndarray, span: Span, unit: int) -> bool:
+    """Tell whether any group along a span has ranks in more than one unit."""
+    lo, hi = span
+    units = (ranks // unit).reshape(lo, hi // lo, -1)
+    return bool((units != units[:, :1]).any())
+
+
+def span_levels(ranks: np.ndarray, spans: tuple[Span, ...], units: tuple[int, ...]) -> list[int]:
+    """Return, for each span, the outermost level of links that its groups cross."""
+    return [sum(_spread(ranks, span, unit) for unit in units) for span in spans]
+
+
+class ByTime(ByTraffic):
+    """Prices in ticks on a topology."""
+
+    def __init__(self, goal: Goal, topology: Topology) -> None:
+        super().__init__(goal)
+        self._topology = topology
+        self._ranks = self.space.mesh.mesh.ravel()
+        self.levels = span_levels(self._ranks, self.space.spans, topology.units)
+        self._pairs: dict[tuple[int, ...], list[int]] = {}
+        by_level = list(zip(*(rates(topology, kind) for kind in KINDS)))
+        self._latency = [min(rate.latency for rate in level) for level in by_level]
+        self._per_byte = [min(rate.per_byte for rate in level) for level in by_level]
+        self._outer = self._aligned_levels()
+
+    def _aligned_levels(self) -> list[tuple[int, list[int]]]:
+        """Return the levels whose units act as the ranks of a smaller mesh, with its factors."""
+        found = []
+        for level, unit in enumerate(self._topology.units, 1):
+            outer = [factor for factor, own in enumerate(self.levels) if own >= level]
+            count = len(Grouping(self._ranks // unit, self._ranks).keys)
+            if outer and count == product(self.space.radices, outer):
+                found.append((level, outer))
+        return found
+
+    def _pairs_on_links(self, factors: tuple[int, ...]) -> list[int]:
+        """Return how many of a collective's equal messages cross each level's busiest link."""
+        if factors not in self._pairs:
+            ranks, units = self._ranks, self._topology.units
+            group, _ = split_positions(len(ranks), [self.space.spans[f] for f in factors])
+            near = [Grouping(in_unit(group, ranks, unit), ranks) for unit in (1, *units, None)]
+            peers = np.diff([grouping.counts[grouping.group] for grouping in near], axis=0)
+            self._pairs[factors] = busiest_links(list(peers), ranks, units)
+        return self._pairs[factors]
+
+    def price(self, before: State, move: Move) -> Price:
+        if move.kind in LOCAL_KINDS:
+            return Price(0)
+        if move.kind in ("permute", "exchange"):
+            return Price(self._least(Goal(self.space, move.state), before), final=False)
+        shard, members = self.space.shard(before), product(self.space.radices, move.factors)
+        piece = shard if move.kind == "all_gather" else shard // members
+        piece *= self.itemsize * (2 if move.kind == "all_reduce" else 1)
+        loads = [piece * pairs for pairs in self._pairs_on_links(tuple(sorted(move.factors)))]
+        final = move.kind != "all_reduce" or shard % members == 0
+        return Price(ticks(self._topology, move.kind, loads, members - 1), final)
+
+    def _least(self, goal: Goal, state: State) -> int:
+        """Bound the time by what a rank must receive, and by what a whole node must."""
+        least = goal.least_traffic(goal.gap(state, goal.factors)) * self.itemsize
+        if not least:
+            return 0
+        reach = max(self.levels)
+        per_byte = self._per_byte[0]
+        if reach:  # a rank can receive over both of its links at once
+            per_byte = per_byte * self._per_byte[1] // (per_byte + self._per_byte[1])
+        time: int = min(self._latency[: reach + 1]) + least * per_byte
+        for level, outer in self._outer:
+            if crossing := goal.least_traffic(goal.gap(state, outer)) * self.itemsize:
+                time = max(time, self._latency[level] + crossing * self._per_byte[level])
+        return time
+
+    def remaining(self, state: State) -> tuple[int, int]:
+        least = self._least(self.goal, state)
+        return least, int(least > 0)

@@ -1,0 +1,32 @@
+"""What a search is asked for, and what it gives back."""
+
+from typing import NamedTuple
+
+from planner.cost.topology import Topology
+from planner.steps.step import Step
+
+
+class Request(NamedTuple):
+    """The options that decide which plan is the cheapest."""
+
+    exchange: bool
+    topology: Topology | None = None
+
+    @property
+    def tiers(self) -> tuple[int, ...]:
+        """The unit sizes by which senders are chosen near their receivers."""
+        return self.topology.units if self.topology else ()
+
+
+class Route(NamedTuple):
+    """Steps from the source to the target. Routes compare by `merit`: least is best."""
+
+    cost: int
+    steps: tuple[Step, ...]
+    stopped_early: bool = False
+
+    @property
+    def merit(self) -> tuple[int, bool, int, int]:
+        """Cost, then no exchange, then few communicating steps, then few steps."""
+        kinds = [step.kind for step in self.steps if not step.is_local]
+        return self.cost, "exchange" in kinds, len(kinds), len(self.steps)

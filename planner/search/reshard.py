@@ -1,0 +1,170 @@
+"""Plan a reshard: check the request, pick the search that suits the pair, and cache the answer."""
+
+from __future__ import annotations
+
+import itertools
+import numbers
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Literal
+
+from placements import Layout
+from placements.errors import brief
+from planner.cost.estimate import step_cost
+from planner.cost.scratch import rounds_within
+from planner.cost.topology import Topology
+from planner.errors import PlanError
+from planner.plan import Plan, check_pair
+from planner.search.astar import EvenSearch
+from planner.search.bridge import BridgeSearch
+from planner.search.request import Request, Route
+from planner.search.scatter import gathered
+from planner.search.twin import awkward_dims
+from planner.steps.step import Step, regular_step
+from planner.units import parse_bytes
+
+CACHE_SIZE = 1024
+MAX_ALTERNATIVES = 100
+Ops = Literal["any", "regular"]
+
+
+def plan_reshard(
+    src: Layout,
+    dst: Layout,
+    *,
+    ops: Ops = "any",
+    topology: Topology | None = None,
+    max_scratch: int | str | None = None,
+) -> Plan:
+    """Return the cheapest plan from `src` to `dst`: least traffic, or least time on a topology.
+
+    `ops="regular"` leaves out `exchange`. `max_scratch`, in bytes or as text such as "1GiB", makes
+    the plan run in as many rounds as that limit needs.
+    """
+    check_pair(src, dst)
+    return cached_plan(src, dst, checked_request(ops, topology), checked_limit(max_scratch))
+
+
+def plan_alternatives(
+    src: Layout,
+    dst: Layout,
+    count: int,
+    *,
+    ops: Ops = "any",
+    topology: Topology | None = None,
+    max_scratch: int | str | None = None,
+) -> list[Plan]:
+    """Return up to `count` plans: that of `plan_reshard`, then the next cheapest that differ.
+
+    Plans differ if their communicating steps differ in kind, in axes or in cost.
+    """
+    if not _is_whole(count) or not 1 <= count <= MAX_ALTERNATIVES:
+        raise PlanError(f"the number of plans must be 1 to {MAX_ALTERNATIVES}, not {brief(count)}")
+    best = plan_reshard(src, dst, ops=ops, topology=topology, max_scratch=max_scratch)
+    if not best.traffic_bytes:
+        return [best]
+    request, limit = checked_request(ops, topology), checked_limit(max_scratch)
+    routes: Iterable[Route]
+    if search := EvenSearch.between(src, dst, request):
+        routes = itertools.islice(search.routes(visits=count), 20 * count)
+    else:
+        routes = BridgeSearch(src, dst, request).routes(every=True)
+    found = {_outline(best.steps, request): best}
+    for route in routes:
+        if len(found) == count:
+            break
+        if (outline := _outline(route.steps, request)) not in found:
+            found[outline] = _plan_of(src, dst, route, request, limit)
+    return [found[outline] for outline in sorted(found, key=lambda steps: sum(s[2] for s in steps))]
+
+
+def _outline(steps: Iterable[Step], request: Request) -> tuple[tuple[str, object, int], ...]:
+    return tuple((s.kind, s.axes, step_cost(s, request.topology)) for s in steps if not s.is_local)
+
+
+def _is_whole(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def checked_request(ops: str, topology: Topology | None) -> Request:
+    """Check the options that decide which plan is the cheapest."""
+    if not isinstance(ops, str) or ops not in ("any", "regular"):
+        raise PlanError(f"ops must be 'any' or 'regular', not {brief(ops)}")
+    if topology is not None and not isinstance(topology, Topology):
+        raise PlanError(
+            f"topology must be a Topology, not {brief(topology)}; "
+            "see Topology.preset, Topology.load and Topology.two_level"
+        )
+    return Request(ops == "any", topology)
+
+
+def checked_limit(max_scratch: int | str | None) -> int | None:
+    """Return a scratch limit in bytes."""
+    if max_scratch is None:
+        return None
+    if isinstance(max_scratch, str):
+        return parse_bytes(max_scratch)
+    if not _is_whole(max_scratch) or max_scratch < 0:
+        raise PlanError(f"max_scratch must be a whole number of bytes, not {brief(max_scratch)}")
+    return int(max_scratch)
+
+
+@lru_cache(maxsize=CACHE_SIZE)
+def cached_plan(src: Layout, dst: Layout, request: Request, limit: int | None) -> Plan:
+    """Return the plan for checked arguments."""
+    route, floor = _best_route(src, dst, request)
+    if route is None:
+        raise PlanError(
+            f"found no plan of regular collectives from {src} on mesh {brief(str(src.mesh))} "
+            f'to {dst} on mesh {brief(str(dst.mesh))}; use ops="any", which allows an exchange'
+        )
+    plan = _plan_of(src, dst, route, request, limit)
+    if floor is not None:
+        plan.__dict__["floor_bytes"] = floor
+    return plan
+
+
+def _plan_of(src: Layout, dst: Layout, route: Route, request: Request, limit: int | None) -> Plan:
+    return Plan(
+        src,
+        dst,
+        route.steps,
+        topology=request.topology,
+        stopped_early=route.stopped_early,
+        _rounds=() if limit is None else rounds_within(src, route.steps, limit),
+    )
+
+
+def _best_route(src: Layout, dst: Layout, request: Request) -> tuple[Route | None, int | None]:
+    """Return the best route, and the floor if the search has it in closed form."""
+    if src == dst:
+        return Route(0, ()), 0
+    if not src.nbytes:
+        return Route(0, (Step("slice", src, dst, request.tiers),)), 0
+    routes = []
+    search = EvenSearch.between(src, dst, request)
+    floor = search.floor_bytes if search else None
+    if search and (route := search.best()):
+        # Where digits run out, an uneven scatter may still share the work better.
+        if not (request.exchange and search.cramped) or route.cost in (0, floor):
+            return route, floor
+        routes.append(route)
+    routes += BridgeSearch(src, dst, request, twin=search is None).routes()[:1]
+    if not routes and (route := _by_way_of_whole_dims(src, dst, request)):
+        routes.append(route)
+    return min(routes, key=lambda route: route.merit, default=None), floor
+
+
+def _by_way_of_whole_dims(src: Layout, dst: Layout, request: Request) -> Route | None:
+    """Without an exchange, a dim whose cut points do not nest must be gathered and cut again."""
+    for dims in (awkward_dims(src, dst), range(src.ndim)):
+        start, end = gathered(src, dims), gathered(dst, dims)
+        if (start, end) != (src, dst) and (middle := _best_route(start, end, request)[0]):
+            first, last = (
+                [step for step in [regular_step(a, b, request.tiers)] if step and a != b]
+                for a, b in ((src, start), (end, dst))
+            )
+            steps = (*first, *middle.steps, *last)
+            cost = sum(step_cost(step, request.topology) for step in steps)
+            return Route(cost, steps, middle.stopped_early)
+    return None

@@ -1,0 +1,95 @@
+"""Change what the replicated and Partial axes of any layout do, even or not."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from placements import Layout
+from placements.limits import MAX_BLOCKS
+from placements.split import Cut, DimSplit
+from planner.steps.routing import shares
+from planner.steps.spans import Span, edges_of, refined
+
+
+def _freed(layout: Layout, spans: Sequence[Span]) -> tuple[Layout, list[int]]:
+    """Make each span, which cuts no dim, a replicated axis of its own. Return those axes too."""
+    mesh = refined(layout.mesh, [edge for span in spans for edge in span])
+    old, new = edges_of(layout.mesh), edges_of(mesh)
+    parents: list[int] = []
+    axis = 0
+    for hi in new[1:]:
+        parents.append(axis)
+        axis += hi == old[axis + 1]
+    axes = [new.index(hi) - 1 for _, hi in spans]
+    ops = layout.partial_status
+    partials = tuple((a, ops[was]) for a, was in enumerate(parents) if was in ops and a not in axes)
+    dims = tuple(
+        dim._replace(cuts=tuple(cut._replace(axis=parents.index(cut.axis)) for cut in dim.cuts))
+        for dim in layout._dims
+    )
+    return Layout._of(mesh, layout.dtype, dims, partials), axes
+
+
+def _by_axis(
+    layout: Layout, spans: Sequence[Span], labels: Sequence[int]
+) -> list[tuple[Span, int]]:
+    """Join neighbouring spans of one axis that have the same label."""
+    edges = edges_of(layout.mesh)
+    joined: list[tuple[Span, int]] = []
+    for (lo, hi), label in zip(spans, labels):
+        if joined and joined[-1][0][1] == lo and joined[-1][1] == label and lo not in edges:
+            lo = joined.pop()[0][0]
+        joined.append(((lo, hi), label))
+    return joined
+
+
+def replicated(layout: Layout, spans: Sequence[Span]) -> Layout:
+    """Return the layout with Partial spans replicated."""
+    return _freed(layout, [span for span, _ in _by_axis(layout, spans, [0] * len(spans))])[0]
+
+
+def _cut_further(dim: DimSplit, axis: int, size: int) -> DimSplit:
+    """Add a most minor cut, leaving the other cut points where they are."""
+    if not dim.cuts or (dim.sizes is None and dim.rule != "padded"):
+        return dim._replace(cuts=(*dim.cuts, Cut(axis, size)))
+    bounds = dim.cell_bounds()
+    assert bounds is not None
+    sizes = shares(np.diff(bounds)[:, None], size, np.arange(size)).ravel()
+    cut = Cut(axis, size, dim.cells // dim.blocks)
+    return dim._replace(cuts=(*dim.cuts, cut), sizes=tuple(sizes.tolist()))
+
+
+def scattered(layout: Layout, spans: Sequence[Span], dim: int | None) -> Layout | None:
+    """Return the layout with replicated or Partial spans cutting `dim`.
+
+    With no dim, each span cuts the one that leaves the largest shard smallest.
+    """
+    if not layout.ndim:
+        return None
+    lengths = list(layout._largest_shape)
+    chosen = []
+    for lo, hi in spans:
+        cut = [-(-length // (hi // lo)) for length in lengths]
+        left = [math.prod(lengths) // old * new for old, new in zip(lengths, cut)]
+        chosen.append(left.index(min(left)) if dim is None else dim)
+        lengths[chosen[-1]] = cut[chosen[-1]]
+    parts = _by_axis(layout, spans, chosen)
+    layout, axes = _freed(layout, [span for span, _ in parts])
+    dims = list(layout._dims)
+    for axis, (_, index) in zip(axes, parts):
+        if dims[index].cells * layout.mesh.shape[axis] > MAX_BLOCKS:
+            return None
+        dims[index] = _cut_further(dims[index], axis, layout.mesh.shape[axis])
+    return Layout._of(layout.mesh, layout.dtype, tuple(dims), layout._partials)
+
+
+def gathered(layout: Layout, dims: Collection[int]) -> Layout:
+    """Return the layout with `dims` whole."""
+    kept = tuple(
+        DimSplit(dim.length, (), dim.rule) if index in dims else dim
+        for index, dim in enumerate(layout._dims)
+    )
+    return Layout._of(layout.mesh, layout.dtype, kept, layout._partials)

@@ -1,0 +1,148 @@
+"""Plan an uneven pair, or one on two meshes of a size, through an even twin on one mesh.
+
+The twin has the same cuts on dims that they divide. Its cut points map to the real ones, so its
+layouts become real layouts with explicit sizes. Where the two ends' cut points do not nest there
+is no one such map, and each end gets its own.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from placements import Layout
+from placements.mesh import Ints
+from placements.split import DimSplit, containing, merged
+from planner.search.astar import EvenSearch
+from planner.search.digits import Space, dim_atoms
+from planner.search.request import Request
+from planner.steps.spans import edges_of, prime_factors
+
+
+class Stops(NamedTuple):
+    """A route of the twin: its kinds, and its layouts as each end of the real pair sees them."""
+
+    kinds: list[str]
+    from_src: list[Layout]
+    to_dst: list[Layout]
+    stopped_early: bool
+
+
+class _Stretch(NamedTuple):
+    """A rising map from a twin dim to the real one, straight between known points."""
+
+    twin: Ints
+    real: Ints
+
+    def __call__(self, points: Ints) -> Ints:
+        at = np.minimum(containing(self.twin, points), len(self.twin) - 2)
+        part = (points - self.twin[at]) / np.diff(self.twin)[at]
+        width = np.diff(self.real)[at]
+        offset = np.minimum(np.ceil(part * width).astype(np.int64), width)
+        real: Ints = np.where(part < 1, self.real[at] + offset, self.real[at + 1])
+        return real
+
+
+def _stretch(dim: DimSplit, length: int) -> _Stretch | None:
+    bounds = dim.cell_bounds()
+    return (
+        None if bounds is None else _Stretch(np.arange(len(bounds)) * (length // dim.cells), bounds)
+    )
+
+
+def _joined(a: _Stretch, b: _Stretch) -> _Stretch | None:
+    """Return one map through the points of both, if they nest."""
+    twin = merged(a.twin, b.twin)
+    real = np.zeros_like(twin)
+    real[containing(twin, a.twin)] = a.real
+    real[containing(twin, b.twin)] = b.real
+    nests = (np.diff(real) >= 0).all() and (real[containing(twin, a.twin)] == a.real).all()
+    return _Stretch(twin, real) if nests else None
+
+
+def _twin_length(old: DimSplit, new: DimSplit, ranks: int) -> int:
+    """Return a length near the real one that both splits divide, with room to cut it further."""
+    if old.is_even and new.is_even:
+        return old.length
+    unit = math.lcm(old.cells, new.cells)
+    for prime in prime_factors(ranks):
+        if unit * prime <= old.length:
+            unit *= prime
+    return -(-old.length // unit) * unit
+
+
+def awkward_dims(src: Layout, dst: Layout) -> list[int]:
+    """Return the dims on which no sequence of collectives leads from one cut to the other."""
+    found = []
+    for index, (old, new) in enumerate(zip(src._dims, dst._dims)):
+        length = math.lcm(old.cells, new.cells)
+        ends = [(old, src), (new, dst)]
+        a, b = (_stretch(dim, length) for dim, _ in ends)
+        nested = all(dim_atoms(index, dim, edges_of(end.mesh)) is not None for dim, end in ends)
+        if not (nested and a and b and _joined(a, b)):
+            found.append(index)
+    return found
+
+
+def _with_lengths(layout: Layout, lengths: list[int]) -> Layout:
+    dims = tuple(DimSplit(length, dim.cuts) for length, dim in zip(lengths, layout._dims))
+    return Layout._of(layout.mesh, layout.dtype, dims, layout._partials)
+
+
+def _moved(layout: Layout, home: Layout) -> Layout | None:
+    """Return an even layout on the mesh of `home`, matching the two meshes' factors by size."""
+    if Space.around(layout, home):
+        return layout
+    here, there = Space.around(layout), Space.around(home)
+    if here is None or there is None:
+        return None
+    (old, [state]), (new, _) = here, there
+    moved = list(state)
+    by_size = (sorted(range(len(state)), key=space.radices.__getitem__) for space in (old, new))
+    for mine, theirs in zip(*by_size):
+        held = state[mine]
+        moved[theirs] = new.number(*old.digits[held]) if held > 0 else held
+    return new.layout(tuple(moved))
+
+
+def _real(layout: Layout, stretches: list[_Stretch], rule: str) -> Layout:
+    dims = []
+    for dim, stretch in zip(layout._dims, stretches):
+        real = DimSplit(int(stretch.real[-1]), dim.cuts, rule)
+        bounds = stretch(np.arange(dim.cells + 1) * (dim.length // dim.cells))
+        by_rule = real.cell_bounds()
+        if by_rule is None or (by_rule != bounds).any():
+            real = real._replace(sizes=tuple(np.diff(bounds).tolist()))
+        dims.append(real)
+    return Layout._of(layout.mesh, layout.dtype, tuple(dims), layout._partials)
+
+
+def twin_stops(src: Layout, dst: Layout, request: Request) -> Stops | None:
+    """Return the cheapest route of the pair's twin, if it has a twin."""
+    if src.mesh.size != dst.mesh.size:
+        return None
+    lengths = [_twin_length(old, new, src.mesh.size) for old, new in zip(src._dims, dst._dims)]
+    forward, backward = [], []
+    for old, new, length in zip(src._dims, dst._dims, lengths):
+        a, b = _stretch(old, length), _stretch(new, length)
+        if a is None or b is None:
+            return None
+        both = _joined(a, b)
+        forward.append(both or a)
+        backward.append(both or b)
+    start, end = _with_lengths(src, lengths), _with_lengths(dst, lengths)
+    target = _moved(end, start)
+    search = EvenSearch.between(start, target, request) if target else None
+    route = search.best() if search else None
+    if route is None:
+        return None
+    layouts = [start, *(step.layout for step in route.steps)]
+    at_end = [_moved(layout, end) or layout for layout in layouts[:-1]]
+    return Stops(
+        [step.kind for step in route.steps],
+        [src] + [_real(layout, forward, src.split) for layout in layouts[1:]],
+        [_real(layout, backward, src.split) for layout in at_end] + [dst],
+        route.stopped_early,
+    )

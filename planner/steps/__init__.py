@@ -1,0 +1,1 @@
+"""Steps: the kinds, when each is valid, and the messages that it sends."""

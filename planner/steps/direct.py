@@ -1,0 +1,160 @@
+"""Routing for steps that send each piece straight to the ranks that need it."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from placements import Layout
+from placements.holdings import Overlaps, index_along
+from placements.mesh import Ints
+from placements.split import merged, overlay
+from planner.steps.inference import Action
+from planner.steps.routing import Grouping, Load, Message, Routing, in_unit, share_start, shares
+from planner.steps.spans import edges_of, group_size, split_positions
+
+_PAIRS_AT_ONCE = 2**20
+
+
+class Direct(Routing):
+    """An all_gather, reduce_scatter, all_to_all or exchange.
+
+    Ranks trade only within a family: a collective's group, or in an exchange the ranks that hold
+    the same addend of a Partial that stays. Ranks with the same source hold the same array.
+    All the pieces wanted from a source are laid end to end, and its holders send equal shares.
+    """
+
+    def __init__(
+        self, before: Layout, after: Layout, tiers: tuple[int, ...], action: Action
+    ) -> None:
+        super().__init__(before, after, tiers)
+        group, member = split_positions(before.mesh.size, action.over)
+        members = group_size(action.over)
+        self._overlap = Overlaps(self.old, self.new)
+        self._operands = members if action.op else 1
+        self._operand = member * (action.op is not None)
+        self._members = None if action.kind == "exchange" else members
+        if action.kind == "exchange":
+            edges = edges_of(after.mesh)
+            kept = [(edges[axis], edges[axis + 1]) for axis, _ in after._partials]
+            self._old_family = split_positions(before.mesh.size, kept)[1]
+            self._new_family = index_along(after.mesh, after.partial_status)
+            self._source = self.old.block * self.old.addends + self.old.addend
+            self._copies = self.new.replicas
+        else:
+            self._old_family = self._new_family = group
+            self._source = np.arange(before.mesh.size)
+            self._copies = members if action.kind == "all_gather" else 1
+        self._holders = Grouping(self._source, self.old.ranks)
+        self._senders = Grouping(self._old_family[self._holders.first], self._holders.keys)
+        self._receivers = Grouping(self._new_family, self.new.ranks)
+
+    def _from_source(self, position: int, only: int | None = None) -> Iterator[Message]:
+        """Yield the messages that carry the array at `position`, to all ranks or to `only`."""
+        holders = self.old.ranks[self._holders.members(self._source[position])]
+        wanting = self._receivers.members(self._old_family[position])
+        sizes = self._overlap(np.full(len(wanting), position), wanting).astype(self.exact)
+        receivers = self.new.ranks[wanting]
+        waiting = (sizes > 0) & ~np.isin(receivers, holders)
+        operand = int(self._operand[position])
+        for tier in (*self.tiers, 2**31):
+            units = holders // tier
+            for unit in merged(units).tolist() if only is None else {only // tier}:
+                near = holders[units == unit].tolist()
+                line = waiting & (receivers // tier == unit)
+                if near and line.any():
+                    yield from _deal(near, receivers[line], sizes[line], operand, only)
+            waiting &= ~np.isin(receivers // tier, units)
+
+    def messages(self) -> Iterator[Message]:
+        for position in self._holders.first.tolist():
+            yield from self._from_source(position)
+
+    def outgoing(self, rank: int) -> list[Message]:
+        position = self.before.mesh._position(rank)
+        return [message for message in self._from_source(position) if message.sender == rank]
+
+    def incoming(self, rank: int) -> list[Message]:
+        position = self.after.mesh._position(rank)
+        sources = self._senders.members(self._new_family[position])
+        first = self._holders.first[sources]
+        sizes = self._overlap(first, np.full(len(first), position))
+        own = self._source[self.before.mesh._position(rank)] if rank in self.before.mesh else -1
+        found = []
+        for holder, size in zip(first[sizes > 0].tolist(), sizes[sizes > 0].tolist()):
+            operand = int(self._operand[holder])
+            if self._source[holder] == own:
+                found.append(Message(rank, rank, 0, size, operand))
+            elif self._holders.counts[0] == 1:
+                found.append(Message(int(self.old.ranks[holder]), rank, 0, size, operand))
+            else:
+                found.extend(self._from_source(holder, rank))
+        return found
+
+    def _met_within(self, unit: int, holders: Grouping) -> tuple[Ints, Ints]:
+        """Return what each unit wants of each source that it holds, and what each rank finds."""
+        receivers = Grouping(in_unit(self._new_family, self.new.ranks, unit), self.new.ranks)
+        first = holders.first
+        starts, counts = receivers.find(in_unit(self._old_family, self.old.ranks, unit)[first])
+        wanted = np.zeros(len(first), self.exact)
+        found = np.zeros(self.after.mesh.size, self.exact)
+        batch = max(1, _PAIRS_AT_ONCE // max(1, int(counts.max())))
+        for begin in range(0, len(first), batch):
+            some = counts[begin : begin + batch]
+            source = np.repeat(np.arange(begin, begin + len(some)), some)
+            offset = np.arange(len(source)) - np.repeat(np.cumsum(some) - some, some)
+            receiver = receivers.order[starts[source] + offset]
+            shared = self._overlap(first[source], receiver).astype(self.exact)
+            np.add.at(wanted, source, shared)
+            np.add.at(found, receiver, shared)
+        return wanted, found
+
+    def loads(self) -> list[Load]:
+        inner = Grouping(in_unit(self._source, self.old.ranks, 1), self.old.ranks)
+        served, have = self._met_within(1, inner)
+        loads = []
+        for unit in (*self.tiers, None):
+            if unit is None:
+                holders = self._holders
+                wanted = self.old.size[holders.first].astype(self.exact) * self._copies
+                found = self.new.size.astype(self.exact) * self._operands
+            else:
+                holders = Grouping(in_unit(self._source, self.old.ranks, unit), self.old.ranks)
+                wanted, found = self._met_within(unit, holders)
+            line = wanted.copy()
+            np.subtract.at(line, holders.group[inner.first], served)
+            sent = shares(line[holders.group], holders.counts[holders.group], holders.index)
+            loads.append(Load(sent, found - have))
+            inner, served, have = holders, wanted, found
+        return loads
+
+    def peers(self) -> int:
+        if self._members is not None:
+            return self._members - 1
+        fan_out, fan_in = self._copies / self.old.replicas, float(self._operands)
+        for old, new in zip(self.old.dims, self.new.dims):
+            _, first, second = overlay(old, new)
+            pairs = merged(first * new.blocks + second)
+            fan_out *= int(np.bincount(pairs // new.blocks).max(initial=0))
+            fan_in *= int(np.bincount(pairs % new.blocks).max(initial=0))
+        return math.ceil(max(fan_out, fan_in, 1 / fan_out if fan_out else 0))
+
+
+def _deal(
+    holders: list[int], receivers: Ints, sizes: Ints, operand: int, only: int | None
+) -> Iterator[Message]:
+    """Lay the receivers' pieces end to end, and give each holder an equal share to send."""
+    ends = np.cumsum(sizes)
+    cuts = [share_start(int(ends[-1]), len(holders), i) for i in range(len(holders) + 1)]
+    chosen = slice(None) if only is None else receivers == only
+    at = 0
+    for receiver, size, end in zip(
+        *(column[chosen].tolist() for column in (receivers, sizes, ends))
+    ):
+        begin = done = end - size
+        while done < end:
+            while cuts[at + 1] <= done:
+                at += 1
+            stop = min(end, cuts[at + 1])
+            yield Message(holders[at], receiver, done - begin, stop - begin, operand)
+            done = stop

@@ -1,0 +1,156 @@
+"""Work out which step, if any, turns one layout into another.
+
+This is the one definition of a valid step. It reads the cut points themselves, so it does not
+assume that uneven cuts nest.
+"""
+
+import functools
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+
+from placements import Layout
+from placements.holdings import op_runs
+from placements.split import overlay
+from planner.steps.spans import Span, edges_of, shared_spans
+
+LOCAL_KINDS = ("slice", "to_partial", "scale")
+GROUP_KINDS = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all")
+KINDS = (*LOCAL_KINDS, *GROUP_KINDS, "permute", "exchange")
+
+_KIND_OF_CHANGE = {
+    "RS": "slice",
+    "SR": "all_gather",
+    "SS": "all_to_all",
+    "PS": "reduce_scatter",
+    "PR": "all_reduce",
+    "RP": "to_partial",
+    "SP": "to_partial",
+    "PP": "scale",
+}
+
+
+class Role(NamedTuple):
+    """What a span does in a layout. A shard's coordinate is `block // stride % radix`."""
+
+    letter: str
+    op: str = ""
+    dim: int = -1
+    stride: int = 1
+
+
+class Action(NamedTuple):
+    """A kind of step, the spans that it acts on, and the op that it reduces or introduces."""
+
+    kind: str
+    over: tuple[Span, ...] = ()
+    op: str | None = None
+
+
+def commute(a: str, b: str) -> bool:
+    """Tell whether two reductions give the same result in either order."""
+    return a == b or {a, b} == {"sum", "avg"}
+
+
+def roles(layout: Layout, spans: list[Span]) -> list[Role]:
+    """Return the role of each span, given spans that refine the layout's mesh."""
+    edges = edges_of(layout.mesh)
+    by_axis = {axis: Role("P", op) for axis, op in layout._partials}
+    for index, dim in enumerate(layout._dims):
+        stride = dim.blocks
+        for cut in dim.cuts:
+            stride //= cut.size
+            by_axis[cut.axis] = Role("S", "", index, stride)
+    found = []
+    axis = 0
+    for _, hi in spans:
+        while edges[axis + 1] < hi:
+            axis += 1
+        role = by_axis.get(axis, Role("R"))
+        if role.letter == "S":
+            role = role._replace(stride=role.stride * (edges[axis + 1] // hi))
+        found.append(role)
+    return found
+
+
+def group_action(before: Layout, after: Layout) -> Action | None:
+    """Return the local step or the collective that turns `before` into `after`, if there is one."""
+    spans = shared_spans(before.mesh, after.mesh)
+    if spans is None:
+        return None
+    old, new = roles(before, spans), roles(after, spans)
+    owners = functools.cache(lambda dim: overlay(before._dims[dim], after._dims[dim])[1:])
+    changed = defaultdict(list)
+    for index, ((lo, hi), was, now) in enumerate(zip(spans, old, new)):
+        if was.letter == now.letter == "S" and was.dim == now.dim:
+            first, second = owners(was.dim)
+            same = not ((first // was.stride - second // now.stride) % (hi // lo)).any()
+        else:
+            same = was == now
+        if not same:
+            changed[_KIND_OF_CHANGE[was.letter + now.letter]].append(index)
+    if not changed:
+        return Action("slice")
+    if len(changed) > 1:
+        return None
+    [(kind, moved)] = changed.items()
+    if not _keeps_the_value(kind, moved, old, new):
+        return None
+    op = new[moved[0]].op if kind == "to_partial" else old[moved[0]].op
+    return Action(kind, tuple(spans[index] for index in moved), op or None)
+
+
+def _keeps_the_value(kind: str, moved: list[int], old: list[Role], new: list[Role]) -> bool:
+    if kind in ("reduce_scatter", "all_reduce"):
+        return _can_reduce(moved, [role.op for role in old])
+    if kind == "to_partial":
+        # One fill value serves a rank only if no other op lies between the new axes.
+        ops = {role.op for role in new[moved[0] : moved[-1] + 1]} - {""}
+        from_shard = any(old[index].letter == "S" for index in moved)
+        return len(ops) == 1 and not (from_shard and ops == {"avg"})
+    if kind == "scale":
+        avg_to_sum = all((old[index].op, new[index].op) == ("avg", "sum") for index in moved)
+        return avg_to_sum and all(role.op != "prod" for role in old[: moved[-1]])
+    return True
+
+
+def _can_reduce(reduced: list[int], ops: list[str]) -> bool:
+    """A step applies one op, and may go ahead of an earlier op only if the two commute."""
+    op = ops[reduced[0]]
+    return all(ops[index] == op for index in reduced) and all(
+        commute(op, other) for other in ops[: reduced[-1]] if other
+    )
+
+
+def is_true_all_to_all(before: Layout, after: Layout, over: tuple[Span, ...]) -> bool:
+    """Tell whether the spans leave one set of dims for another, so that all members trade."""
+    left, entered = ({role.dim for role in roles(side, list(over))} for side in (before, after))
+    return not left & entered
+
+
+def exchange_action(before: Layout, after: Layout) -> Action | None:
+    """Return the exchange between two layouts. It reduces the Partial axes that do not stay."""
+    if not after._partials:
+        runs, edges = op_runs(before), edges_of(before.mesh)
+        if len(runs) > 1:
+            return None
+        over = tuple((edges[axis], edges[axis + 1]) for axis, _ in before._partials)
+        return Action("exchange", over, runs[0][0] if runs else None)
+    spans = shared_spans(before.mesh, after.mesh)
+    if spans is None:
+        return None
+    old, new = ([role.op for role in roles(side, spans)] for side in (before, after))
+    if any(now and now != was for was, now in zip(old, new)):
+        return None
+    reduced = [index for index, was in enumerate(old) if was and not new[index]]
+    if not reduced:
+        return Action("exchange")
+    if not _can_reduce(reduced, old):
+        return None
+    return Action("exchange", tuple(spans[index] for index in reduced), old[reduced[0]])
+
+
+def can_scale(dtype: np.dtype[np.generic]) -> bool:
+    """Tell whether avg may become sum by division. Narrow floats would underflow."""
+    return dtype.itemsize >= 4

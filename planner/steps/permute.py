@@ -1,0 +1,92 @@
+"""Routing for a permute: whole shards, at most one out of and one into each rank."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from placements import Layout
+from placements.holdings import addend_counts, positions_in
+from placements.mesh import Ints
+from placements.split import DimSplit, overlay
+from planner.steps.routing import Grouping, Load, Message, Routing, in_unit
+
+
+def _old_blocks(old: DimSplit, new: DimSplit) -> Ints | None:
+    """Return the old block that equals each new one, or None if the blocks differ."""
+    _, first, second = overlay(old, new)
+    backward, forward = np.zeros(new.blocks, np.int64), np.zeros(old.blocks, np.int64)
+    backward[second], forward[first] = first, second
+    one_to_one = (backward[second] == first).all() and (forward[first] == second).all()
+    return backward if one_to_one else None
+
+
+class Permute(Routing):
+    """Each rank that lacks its new shard is paired with the nearest free rank that holds it."""
+
+    def __init__(
+        self, before: Layout, after: Layout, tiers: tuple[int, ...], blocks: list[Ints]
+    ) -> None:
+        super().__init__(before, after, tiers)
+        old, new = self.old, self.new
+        wanted = np.zeros(after.mesh.size, np.int64)
+        for dim, old_block, new_block in zip(old.dims, blocks, new.dim_blocks):
+            wanted = wanted * dim.blocks + old_block[new_block]
+        wanted = wanted * new.addends + new.addend
+        held = old.block * old.addends + old.addend
+        here = positions_in(before.mesh, new.ranks)
+        self._sender = np.where((here >= 0) & (held[here] == wanted), here, -1)
+        self._receiver = np.full(before.mesh.size, -1)
+        self._level = np.full(after.mesh.size, -1)
+        for level, unit in enumerate((*tiers, None)):
+            lacking, free = self._lacking(), np.flatnonzero(self._receiver < 0)
+            if not (len(lacking) and len(free)):
+                break
+            holders = Grouping(in_unit(held, old.ranks, unit)[free], old.ranks[free])
+            keys = in_unit(wanted, new.ranks, unit)[lacking]
+            turn = Grouping(keys, new.ranks[lacking]).index
+            starts, counts = holders.find(keys)
+            paired = turn < counts
+            receivers, senders = lacking[paired], free[holders.order[(starts + turn)[paired]]]
+            self._sender[receivers], self._receiver[senders] = senders, receivers
+            self._level[receivers] = level
+
+    def _lacking(self) -> Ints:
+        return np.flatnonzero((self._sender < 0) & (self.new.size > 0))
+
+    @staticmethod
+    def between(before: Layout, after: Layout, tiers: tuple[int, ...]) -> Permute | None:
+        """Return the permute that turns `before` into `after`, if there is one."""
+        if addend_counts(before) != addend_counts(after):
+            return None
+        blocks = []
+        for old, new in zip(before._dims, after._dims):
+            if (found := _old_blocks(old, new)) is None:
+                return None
+            blocks.append(found)
+        permute = Permute(before, after, tiers, blocks)
+        return None if len(permute._lacking()) else permute
+
+    def _message(self, position: int) -> Message:
+        sender = self.old.ranks[self._sender[position]]
+        return Message(int(sender), int(self.new.ranks[position]), 0, int(self.new.size[position]))
+
+    def incoming(self, rank: int) -> list[Message]:
+        position = self.after.mesh._position(rank)
+        return [self._message(position)] if self.new.size[position] else []
+
+    def outgoing(self, rank: int) -> list[Message]:
+        position = self._receiver[self.before.mesh._position(rank)]
+        return [self._message(position)] if position >= 0 else []
+
+    def loads(self) -> list[Load]:
+        sent_at = np.where(self._receiver >= 0, self._level[self._receiver], -1)
+        return [
+            Load(
+                (self.old.size * (sent_at == level)).astype(self.exact),
+                (self.new.size * (self._level == level)).astype(self.exact),
+            )
+            for level in range(len(self.tiers) + 1)
+        ]
+
+    def peers(self) -> int:
+        return 1

@@ -1,0 +1,111 @@
+"""Parts of mesh axes, named in a way that all refinements of a mesh agree on.
+
+A rank's row-major position is a mixed-radix number. The span (lo, hi) is the digit of radix
+hi / lo that has lo values above it: on x=2,y=4, x is (1, 2), y is (2, 8), y's minor half is (4, 8).
+"""
+
+import itertools
+import math
+import operator
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from placements import ProcessMesh
+from placements.mesh import Ints
+
+Span = tuple[int, int]
+
+
+@lru_cache(maxsize=4096)
+def prime_factors(number: int) -> tuple[int, ...]:
+    """Return the prime factors, smallest first."""
+    found = []
+    prime = 2
+    while prime * prime <= number:
+        while number % prime == 0:
+            found.append(prime)
+            number //= prime
+        prime += 1
+    return tuple(found + [number] if number > 1 else found)
+
+
+def edges_of(mesh: ProcessMesh) -> list[int]:
+    """Return where the axes meet: axis i is the span (edges[i], edges[i + 1])."""
+    return list(itertools.accumulate(mesh.shape, operator.mul, initial=1))
+
+
+def common_spans(edges: Iterable[int]) -> list[Span] | None:
+    """Return the spans between the edges, or None if no one mesh has all those edges."""
+    spans = list(itertools.pairwise(sorted(set(edges))))
+    return None if any(hi % lo for lo, hi in spans) else spans
+
+
+def shared_spans(a: ProcessMesh, b: ProcessMesh) -> list[Span] | None:
+    """Return the axes of the coarsest mesh that refines both, if there is one."""
+    return common_spans(edges_of(a) + edges_of(b)) if a._ranks == b._ranks else None
+
+
+def prime_spans(spans: Iterable[Span]) -> list[Span]:
+    """Cut spans into their prime factors, smallest major."""
+    found = []
+    for lo, hi in spans:
+        for prime in prime_factors(hi // lo):
+            found.append((lo, lo * prime))
+            lo *= prime
+    return found
+
+
+def group_size(spans: Iterable[Span]) -> int:
+    """Return the number of ranks that differ only along `spans`."""
+    return math.prod([hi // lo for lo, hi in spans])
+
+
+def split_positions(size: int, spans: Iterable[Span]) -> tuple[Ints, Ints]:
+    """Return each position's group (the position of its first member) and index in that group."""
+    position = np.arange(size)
+    group, member = position.copy(), np.zeros(size, np.int64)
+    for lo, hi in spans:
+        coord = position // (size // hi) % (hi // lo)
+        group -= coord * (size // hi)
+        member = member * (hi // lo) + coord
+    return group, member
+
+
+def rank_groups(mesh: ProcessMesh, spans: Sequence[Span]) -> Ints:
+    """Return the ranks with one row for each group along `spans`."""
+    order = np.argsort(split_positions(mesh.size, spans)[0], kind="stable")
+    return mesh.mesh.ravel()[order].reshape(-1, group_size(spans))
+
+
+def refined(mesh: ProcessMesh, edges: Iterable[int]) -> ProcessMesh:
+    """Return `mesh` with its axes split at `edges`. The parts of y are named y_0, y_1, ..."""
+    own = edges_of(mesh)
+    extra = sorted(set(edges) - set(own))
+    if not extra:
+        return mesh
+    shape: list[int] = []
+    names: list[str] = []
+    for name, (lo, hi) in zip(mesh.dim_names, itertools.pairwise(own)):
+        inner = [edge for edge in extra if lo < edge < hi]
+        for part, (start, stop) in enumerate(itertools.pairwise([lo, *inner, hi])):
+            label = f"{name}_{part}" if inner else name
+            while inner and (label in mesh.dim_names or label in names):
+                label += "_"
+            shape.append(stop // start)
+            names.append(label)
+    return mesh._regrid(tuple(shape), tuple(names))
+
+
+def span_names(mesh: ProcessMesh, spans: Sequence[Span]) -> list[str]:
+    """Name spans by their axes. Part of an axis is written as in Shardy: y:(above)size."""
+    names = []
+    for name, (lo, hi) in zip(mesh.dim_names, itertools.pairwise(edges_of(mesh))):
+        parts: list[Span] = []
+        for start, stop in spans:
+            start, stop = max(start, lo), min(stop, hi)
+            if start < stop:
+                parts.append((parts.pop()[0] if parts and parts[-1][1] == start else start, stop))
+        names += [name if p == (lo, hi) else f"{name}:({p[0] // lo}){p[1] // p[0]}" for p in parts]
+    return names

@@ -1,0 +1,166 @@
+"""One step of a plan."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+from placements import Layout
+from placements.split import Region
+from planner.errors import PlanError
+from planner.steps.all_reduce import AllReduce
+from planner.steps.direct import Direct
+from planner.steps.inference import (
+    GROUP_KINDS,
+    LOCAL_KINDS,
+    Action,
+    exchange_action,
+    group_action,
+    is_true_all_to_all,
+)
+from planner.steps.permute import Permute
+from planner.steps.regions import flat_range
+from planner.steps.routing import Routing
+from planner.steps.spans import rank_groups, span_names
+
+
+class Transfer(NamedTuple):
+    """A message of `plan.steps[step]`. `reduce` is the op applied on arrival, or None."""
+
+    step: int
+    sender: int
+    receiver: int
+    region: Region
+    reduce: str | None
+
+
+@dataclass(frozen=True, repr=False)
+class Step:
+    """A local operation or a collective, which turns the layout `before` into `layout`.
+
+    The groups and the messages are worked out from the two layouts, so they cannot disagree.
+    """
+
+    kind: str
+    before: Layout
+    layout: Layout
+    _tiers: tuple[int, ...] = ()
+
+    @cached_property
+    def _action(self) -> Action:
+        """What the step does. Asking for this checks that the step is valid."""
+        before, after = self.before, self.layout
+        if self.kind == "exchange":
+            action = exchange_action(before, after)
+        elif self.kind == "permute":
+            action = Action("permute") if Permute.between(before, after, ()) else None
+        else:
+            action = group_action(before, after)
+            if self.kind == "slice" and (action is None or action.kind != "slice"):
+                action = Action("slice") if _needs_no_message(before, after) else None
+        if action is None or action.kind != self.kind:
+            raise PlanError(
+                f"no {self.kind} step turns {before} on mesh {before.mesh} "
+                f"into {after} on mesh {after.mesh}"
+            )
+        return action
+
+    @property
+    def _routing(self) -> Routing:
+        return _routing_of(self)
+
+    @property
+    def is_local(self) -> bool:
+        """Whether the step is of a kind that sends no messages."""
+        return self.kind in LOCAL_KINDS
+
+    @property
+    def reduce(self) -> str | None:
+        """The op by which the step combines addends, or None."""
+        return None if self.is_local else self._action.op
+
+    @property
+    def axes(self) -> tuple[str, ...]:
+        """The axes that the step acts over. Part of an axis is written y:(above)size."""
+        return tuple(span_names(self.before.mesh, () if self._is_free else self._action.over))
+
+    @property
+    def _is_free(self) -> bool:
+        return self.kind in ("permute", "exchange")
+
+    @cached_property
+    def traffic_bytes(self) -> int:
+        """The most bytes that any one rank sends or receives."""
+        return 0 if self.is_local else self._routing.busiest() * self.layout.dtype.itemsize
+
+    def groups(self) -> tuple[tuple[int, ...], ...]:
+        """Return the ranks that act together, each group in coordinate order.
+
+        In a local step each rank is alone. A permute or an exchange has one group, of all ranks.
+        """
+        if self.kind in GROUP_KINDS:
+            return tuple(map(tuple, rank_groups(self.before.mesh, self._action.over).tolist()))
+        if self.is_local:
+            return tuple((rank,) for rank in self.layout.mesh._ranks)
+        return (tuple(dict.fromkeys([*self.before.mesh._ranks, *self.layout.mesh._ranks])),)
+
+    def _transfers(self, index: int) -> Iterator[Transfer]:
+        if self.is_local:
+            return
+        routing = self._routing
+        for returning in (False, True) if self.kind == "all_reduce" else (False,):
+            op = None if returning else self.reduce
+            for message in routing.messages():
+                ends = message[1::-1] if returning else message[:2]
+                for region in flat_range(routing.piece(message), message.start, message.stop):
+                    yield Transfer(index, ends[0], ends[1], region, op)
+
+    def __repr__(self) -> str:
+        return f"<Step {self.kind}: {self.before} -> {self.layout}, {self.traffic_bytes} bytes>"
+
+
+# Routings hold arrays over all ranks, so they are kept here and not on every cached plan.
+@lru_cache(maxsize=12)
+def _routing_of(step: Step) -> Routing:
+    if step.kind == "permute":
+        permute = Permute.between(step.before, step.layout, step._tiers)
+        assert permute is not None
+        return permute
+    kind = AllReduce if step.kind == "all_reduce" else Direct
+    return kind(step.before, step.layout, step._tiers, step._action)
+
+
+def _needs_no_message(before: Layout, after: Layout) -> bool:
+    if not before.nbytes or before.equivalent(after):
+        return True
+    action = exchange_action(before, after)
+    if action is None or action.op:
+        return False
+    return not Step("exchange", before, after).traffic_bytes
+
+
+def priced_step(
+    kind: str, before: Layout, after: Layout, tiers: tuple[int, ...], traffic_bytes: int
+) -> Step:
+    """Return a step whose traffic is already known in closed form."""
+    step = object.__new__(Step)
+    step.__dict__.update(
+        kind=kind, before=before, layout=after, _tiers=tiers, traffic_bytes=traffic_bytes
+    )
+    return step
+
+
+def regular_step(before: Layout, after: Layout, tiers: tuple[int, ...]) -> Step | None:
+    """Return the one step, other than an exchange, that turns `before` into `after`."""
+    action = group_action(before, after)
+    if action and (action.kind != "all_to_all" or is_true_all_to_all(before, after, action.over)):
+        step = Step(action.kind, before, after, tiers)
+    elif Permute.between(before, after, tiers):
+        step = Step("permute", before, after, tiers)
+    else:
+        return Step("slice", before, after, tiers) if _needs_no_message(before, after) else None
+    if not step.is_local and not step.traffic_bytes and _needs_no_message(before, after):
+        return Step("slice", before, after, tiers)
+    return step
