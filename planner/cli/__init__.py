@@ -1,0 +1,85 @@
+"""The `reshard` command. A subcommand is loaded only when it is used."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import click
+
+from placements import PlacementError
+from planner.errors import PlanError
+from planner.units import printable
+
+FAILED_CHECK, BAD_INPUT, INTERRUPTED, CLOSED_PIPE = 1, 2, 130, 141
+
+
+def command_names() -> list[str]:
+    """Return the subcommands, without importing them."""
+    files = os.listdir(os.path.join(os.path.dirname(__file__), "commands"))
+    return sorted(name[:-3] for name in files if name.endswith(".py") and name[0].isalpha())
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return command_names()
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in command_names():
+            ctx.fail(f"no command {cmd_name!r}; the commands are {', '.join(command_names())}")
+        command: click.Command = importlib.import_module(f"{__name__}.commands.{cmd_name}").command
+        return command
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="reshard-planner")
+def reshard() -> None:
+    """Find the cheapest way to move a tensor from one placement to another.
+
+    \b
+    Example:
+      reshard plan --mesh x=4,y=2 --shape 4096,4096 --src 'S(0),S(1)' --dst 'S(1),S(0)'
+    """
+
+
+def _fail(reason: str) -> int:
+    click.echo(f"error: {printable(reason)}", err=True)
+    return BAD_INPUT
+
+
+def run(arguments: Sequence[str] | None = None) -> int:
+    """Run the command line and return its exit status."""
+    try:
+        with reshard.make_context(
+            "reshard", list(sys.argv[1:] if arguments is None else arguments)
+        ) as context:
+            reshard.invoke(context)
+        sys.stdout.flush()
+    except click.exceptions.Exit as leaving:
+        return leaving.exit_code
+    except click.exceptions.NoArgsIsHelpError as error:
+        click.echo(error.format_message(), err=True)
+        return BAD_INPUT
+    except click.ClickException as error:
+        return _fail(" ".join(error.format_message().split()))
+    except (PlacementError, PlanError) as error:
+        return _fail(str(error))
+    except (KeyboardInterrupt, click.Abort):
+        return INTERRUPTED
+    except BrokenPipeError:
+        # Python flushes stdout again as it exits, which must not fail a second time.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return CLOSED_PIPE
+    except OSError as error:
+        return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    except MemoryError:
+        return _fail("out of memory; try a smaller mesh or shape")
+    return 0
+
+
+def main() -> NoReturn:
+    """Run the command line and exit."""
+    sys.exit(run())

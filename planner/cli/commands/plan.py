@@ -1,0 +1,95 @@
+"""`reshard plan`: the cheapest plan for one tensor."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+import click
+
+from planner.baselines import paddle_rule, replicate_then_slice
+from planner.cli import FAILED_CHECK, options
+from planner.plan import Plan
+from planner.plan_json import plan_table
+from planner.plan_text import comparison_text, ratio_text, steps_text, summary_text
+from planner.search.reshard import MAX_ALTERNATIVES, plan_alternatives
+from planner.units import bytes_text
+
+
+@click.command("plan")
+@options.pair_options
+@options.ops_option
+@options.topology_option
+@options.max_scratch_option
+@click.option(
+    "--alternatives",
+    type=click.IntRange(0, MAX_ALTERNATIVES - 1),
+    default=0,
+    metavar="K",
+    help="Also list the K next cheapest plans.",
+)
+@click.option("--compare", is_flag=True, help="Price replicate-then-slice and Paddle's rule too.")
+@click.option("--verify", is_flag=True, help="Run the plan on the emulator and check the result.")
+@options.format_option("text", "json")
+def command(alternatives: int, compare: bool, verify: bool, form: str, **given: Any) -> None:
+    """Print the cheapest plan from one layout of a tensor to another.
+
+    \b
+    Example:
+      reshard plan --mesh x=4,y=2 --shape 4096,4096 --src 'S(0),S(1)' --dst 'S(1),S(0)' --verify
+    """
+    src, dst = options.read_pair(given)
+    choices = {key: given[key] for key in ("ops", "topology", "max_scratch")}
+    plan, *others = plan_alternatives(src, dst, alternatives + 1, **choices)
+    baselines = _baselines(plan) if compare else None
+    verified = _verified(plan) if verify else None
+    if form == "json":
+        table = plan_table(plan)
+        if alternatives:
+            table["alternatives"] = [plan_table(other) for other in others]
+        if baselines:
+            table["baselines"] = {name: p and plan_table(p) for name, p in baselines.items()}
+        if verified:
+            table["verified"] = {"ok": verified[0], "note": verified[1]}
+        click.echo(json.dumps(table, indent=2))
+    else:
+        click.echo(_text(plan, others if alternatives else None, baselines))
+        if verified and verified[0]:
+            click.echo(f"\n{verified[1]}")
+    if verified and not verified[0]:
+        click.echo(verified[1], err=True)
+        raise click.exceptions.Exit(FAILED_CHECK)
+
+
+def _baselines(plan: Plan) -> dict[str, Plan | None]:
+    return {
+        "replicate_then_slice": replicate_then_slice(plan.src, plan.dst, topology=plan.topology),
+        "paddle": paddle_rule(plan.src, plan.dst, topology=plan.topology),
+    }
+
+
+def _text(plan: Plan, others: list[Plan] | None, baselines: dict[str, Plan | None] | None) -> str:
+    text = str(plan)
+    if baselines:
+        labels = ("replicate, then slice", "Paddle's n-d rule")
+        text += f"\n\n{comparison_text(plan, dict(zip(labels, baselines.values())))}"
+    elif (naive := replicate_then_slice(plan.src, plan.dst).traffic_bytes) > plan.traffic_bytes:
+        ratio = f" ({ratio_text(naive, plan.traffic_bytes)})" if plan.traffic_bytes else ""
+        text += f"\nreplicating first would move {bytes_text(naive)}{ratio}"
+    for number, other in enumerate(others or [], 1):
+        text += f"\n\nalternative {number}: {summary_text(other, plan)}\n{steps_text(other)}"
+    return text + "\n\nno alternative was found" * (others == [])
+
+
+def _verified(plan: Plan) -> tuple[bool, str]:
+    from planner.verify import emulation_fault, runnable
+
+    tried = runnable(plan)
+    where = "on the emulator"
+    if tried.src.shape != plan.src.shape:
+        where += f" with a smaller tensor of the same structure, {list(tried.src.shape)}"
+    elif tried.rounds != plan.rounds:
+        where += " in fewer rounds"
+    if fault := emulation_fault(tried):
+        return False, f"verification failed {where}: {fault}"
+    return True, f"verified {where}: every rank's result and the bytes moved are right"

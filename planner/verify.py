@@ -1,0 +1,179 @@
+"""Check a plan by running it on the emulator, against plain slices of a whole array."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from placements import Layout
+from placements.dtypes import float_limits, is_float
+from placements.split import DimSplit, containing, merged
+from planner.backends.emulator import Emulator, memory_bytes
+from planner.backends.local import Array
+from planner.cost.rounds import DimRounds
+from planner.errors import PlanError
+from planner.plan import Plan
+from planner.units import bytes_text
+
+MAX_BYTES = 2**30  # in the shards of all ranks together
+MAX_MESSAGES = 500_000
+
+_REDUCERS: dict[str, Any] = {
+    "sum": np.sum,
+    "avg": np.mean,
+    "max": np.max,
+    "min": np.min,
+    "prod": np.prod,
+    "any": np.any,
+    "all": np.all,
+}
+
+
+class Sample:
+    """Seeded data for a layout, with addends that differ from rank to rank."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        shape, dtype = _addend_shape(layout), layout.dtype
+        ops = set(layout.partial_status.values())
+        random = np.random.default_rng(0)
+        if dtype.kind == "b":
+            rare = random.integers(0, math.prod(shape[: len(layout._partials)]) + 1, shape) == 0
+            values = ~rare if ops & {"all", "min", "prod"} else rare
+        elif "prod" in ops:
+            values = random.integers(0, 2, shape, np.int8) * 2 - 1
+        else:
+            high = 2 if ops and dtype.itemsize == 1 else 9 if ops else 127
+            values = random.integers(-high if ops else 1, high, shape, np.int8, endpoint=True)
+        self._addends = np.asarray(values).astype(dtype)
+        self.whole = _reduced(layout, self._addends)
+
+    def shard(self, rank: int) -> Array:
+        """Return a rank's array."""
+        return np.array(self._addends[_index(self.layout, rank)])
+
+    def fault(self, dst: Layout, shards: Mapping[int, Array], steps: int) -> str | None:
+        """Say what is wrong with the result of a reshard in `steps` steps, if anything is."""
+        addends = np.zeros(_addend_shape(dst), dst.dtype)
+        for rank, shard in shards.items():
+            if shard.shape != dst.local_shape(rank) or shard.dtype != dst.dtype:
+                return f"rank {rank} has {shard.dtype}{list(shard.shape)}"
+            addends[_index(dst, rank)] = shard
+        for rank, shard in shards.items():
+            if not _close(shard, addends[_index(dst, rank)], 0):
+                return f"rank {rank} differs from its replicas"
+        if not _close(_reduced(dst, addends), self.whole, self._tolerance(steps)):
+            return "the values differ from plain slices of the whole tensor"
+        return None
+
+    def _tolerance(self, steps: int) -> float:
+        """Only a float reduction rounds, and then once in each step."""
+        dtype = self.layout.dtype
+        if not self.layout._partials or not (is_float(dtype) or dtype.kind == "c"):
+            return 0
+        largest = max(float(np.abs(self.whole).max(initial=0)), 9 if dtype.itemsize > 1 else 2)
+        return float(float_limits(dtype).eps) * (steps + 1) * largest
+
+
+def _close(a: Array, b: Array, tolerance: float) -> bool:
+    same = (a == b) | ((a != a) & (b != b))
+    return bool(same.all() or (tolerance and (same | (abs(a - b) <= tolerance)).all()))
+
+
+def _addend_shape(layout: Layout) -> tuple[int, ...]:
+    return (*(layout.mesh.shape[axis] for axis in layout.partial_status), *layout.shape)
+
+
+def _index(layout: Layout, rank: int) -> tuple[Any, ...]:
+    coords, owned = layout.mesh.coords(rank), layout.owned(rank)
+    addend = [coords[axis] for axis in layout.partial_status]
+    if all(len(runs) == 1 for runs in owned):
+        return (*addend, *(slice(*runs[0]) for runs in owned), ...)
+    lists = [np.concatenate([np.arange(*run) for run in (*runs, (0, 0))]) for runs in owned]
+    return (*addend, *np.ix_(*lists))
+
+
+def _reduced(layout: Layout, addends: Array) -> Array:
+    narrow = is_float(layout.dtype) and layout.dtype.itemsize < 4
+    total = addends.astype(np.float32) if narrow else addends
+    for op in layout.partial_status.values():
+        total = np.asarray(_REDUCERS[op](total, axis=0)).astype(total.dtype, copy=False)
+    return total
+
+
+def _held_bytes(plan: Plan) -> int:
+    """Return about how much memory all the ranks need together."""
+    itemsize = max(plan.src.dtype.itemsize, 4)
+    return (
+        max(end.mesh.size * math.prod(end._largest_shape) * itemsize for end in plan._layouts) * 2
+    )
+
+
+def _shrunk_dim(splits: Sequence[DimSplit], longest: int) -> list[DimSplit]:
+    """Shorten a dim in all the ways that it is cut, keeping the order of their cut points."""
+    length, cells = splits[0].length, math.lcm(*(split.cells for split in splits))
+    bounds = [points for split in splits if (points := split.cell_bounds()) is not None]
+    if all(split.is_even for split in splits) or len(bounds) < len(splits):
+        if any(split.sizes and not split.is_even for split in splits):
+            return list(splits)
+        shorter = min(length, length % cells + cells * longest)
+        return [split._replace(length=shorter, sizes=None) for split in splits]
+    old = merged(*bounds)
+    new = np.append(0, np.cumsum(np.minimum(np.diff(old), longest)))
+    sizes = [tuple(np.diff(new[containing(old, points)]).tolist()) for points in bounds]
+    return [
+        split._replace(length=int(new[-1]), sizes=own if split.cuts else None)
+        for split, own in zip(splits, sizes)
+    ]
+
+
+def shrunk(plan: Plan, longest: int) -> Plan:
+    """Return the same steps on a tensor with at most `longest` between any two cut points."""
+    dims = [_shrunk_dim(splits, longest) for splits in zip(*(x._dims for x in plan._layouts))]
+    layouts = [
+        Layout._of(layout.mesh, layout.dtype, tuple(dim[index] for dim in dims), layout._partials)
+        for index, layout in enumerate(plan._layouts)
+    ]
+    steps = zip(plan.steps, layouts, layouts[1:])
+    return dataclasses.replace(
+        plan,
+        src=layouts[0],
+        dst=layouts[-1],
+        steps=tuple(dataclasses.replace(step, before=a, layout=b) for step, a, b in steps),
+        _rounds=tuple(DimRounds(min(parts, 2), min(batches, 2)) for parts, batches in plan._rounds),
+    )
+
+
+def runnable(plan: Plan) -> Plan:
+    """Return the plan, on a smaller tensor if that is needed to emulate it in a few seconds."""
+    ranks = plan.src.mesh.size + plan.dst.mesh.size
+    too_many = ranks > MAX_MESSAGES // 4
+    peers = 0 if too_many else sum(s._routing.peers() for s in plan.steps if not s.is_local)
+    if too_many or (messages := ranks // 2 * max(peers, 1)) > MAX_MESSAGES:
+        raise PlanError(
+            f"this plan is too large to emulate, as the limits are {MAX_MESSAGES // 8} ranks and "
+            f"{MAX_MESSAGES} messages; verify the same layouts on a smaller mesh"
+        )
+    limit = min(MAX_BYTES, (memory_bytes() or 2**62) // 8)
+    if _held_bytes(plan) <= limit and plan.rounds * messages <= MAX_MESSAGES // 10 + messages:
+        return plan
+    for longest in (8, 2, 1):
+        if _held_bytes(smaller := shrunk(plan, longest)) <= limit:
+            return smaller
+    raise PlanError(
+        f"even the smallest tensor with this structure needs {bytes_text(_held_bytes(smaller))} "
+        "to emulate; verify the same layouts on a smaller mesh"
+    )
+
+
+def emulation_fault(plan: Plan) -> str | None:
+    """Run a plan on the emulator. Say what was wrong with its values or its bytes, if anything."""
+    sample, emulator = Sample(plan.src), Emulator()
+    results = emulator.run(plan, {rank: sample.shard(rank) for rank in plan.src.mesh._ranks})
+    if emulator.traffic_bytes != plan.traffic_bytes:
+        return f"the traffic was {emulator.traffic_bytes} bytes, not {plan.traffic_bytes}"
+    return sample.fault(plan.dst, results, len(plan.steps))
