@@ -133,8 +133,9 @@ def _piece_starts(lengths: Ints, cut: Cut, rule: str) -> Ints:
     parts = cut.factor * cut.size
     if cut.strided:
         lengths, parts = np.diff(_cut_points(lengths, cut.factor, rule)).ravel(), cut.size
-    offsets: Ints = np.cumsum(lengths) - lengths
-    return (offsets[:, None] + _cut_points(lengths, parts, rule)[:, :-1]).ravel()
+    offsets = np.cumsum(lengths) - lengths
+    starts: Ints = offsets[:, None] + _cut_points(lengths, parts, rule)[:, :-1]
+    return starts.ravel()
 
 
 def _cut_in_turn(length: int, cuts: tuple[Cut, ...], rule: str) -> Segments:

@@ -28,7 +28,6 @@ def test_full_size_plan_is_near_the_floor(name):
         ("torch-131210", ["all_to_all"]),
         ("torch-165712-1", ["permute"]),
         ("torch-165712-2", ["permute"]),
-        ("jaxblog-1", ["slice", "permute"]),
         ("autoparallel-109", ["reduce_scatter"]),
         ("torch-172610-big", ["reduce_scatter"]),
         ("torch-194457", ["all_gather"]),

@@ -92,8 +92,7 @@ class EvenSearch:
         if self._stopped_early:
             return cost, node.cost, node.collectives
         steps = min(steps, 1) if node.exchanged else steps
-        depth = node.depth + (node.move.state != self._goal.target)
-        return node.cost + cost, node.exchanged, node.collectives + steps, -node.cost, depth
+        return node.cost + cost, node.exchanged, node.collectives + steps, -node.cost, node.depth
 
     def _arrivals(
         self,
@@ -151,7 +150,7 @@ class EvenSearch:
                     node.cost + cost,
                     node.exchanged or move.kind == "exchange",
                     node.collectives + (move.kind not in LOCAL_KINDS),
-                    node.depth + (not move.kind == node.move.kind == "slice"),
+                    node.depth + 1,
                     move,
                     node,
                     final,
