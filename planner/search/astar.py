@@ -10,16 +10,19 @@ from typing import NamedTuple
 from placements import Layout
 from planner.cost.estimate import step_cost
 from planner.search.digits import Space, State
-from planner.search.every_move import EveryMove
 from planner.search.goal import Goal
 from planner.search.moves import Move, Moves
 from planner.search.pricing import ByTime, ByTraffic
 from planner.search.request import Request, Route
+from planner.search.wide import WideMoves
 from planner.steps.inference import LOCAL_KINDS
 from planner.steps.step import Step, priced_step
 
-BUDGET = 4000  # states expanded before the search makes straight for the goal
-SMALL_SPACE = 1500  # states; where digits are scarce, a space this small is searched in full
+# Both count moves tried. Past BUDGET the search makes straight for the goal; past SECOND_LOOK the
+# wider search leaves the plan that it was trying to beat. Either way the plan says so.
+BUDGET = 60_000
+SECOND_LOOK = 4_000
+FEW_FACTORS = 3  # a mesh across nodes gets the second look if it has no more prime factors
 
 
 class _Node(NamedTuple):
@@ -42,12 +45,14 @@ class EvenSearch:
         self._start, target = states
         self._ends = ends
         self._goal = goal = Goal(space, target)
+        goal.regular_only = not request.exchange
         self._pricing = ByTime(goal, request.topology) if request.topology else ByTraffic(goal)
         self._moves = Moves(goal, self._pricing.levels)
         self._largest = space.elements if goal.is_partial else max(map(space.shard, states))
         self._remaining: dict[State, tuple[int, int]] = {}
         self._layouts = dict(zip(states, ends))
         self._stopped_early = False
+        self._work = 0
 
     @classmethod
     def between(cls, src: Layout, dst: Layout, request: Request) -> EvenSearch | None:
@@ -69,11 +74,13 @@ class EvenSearch:
     def best(self) -> Route | None:
         """Return the cheapest route."""
         node = next(self._arrivals(self._moves.regular), None)
-        if node is None or (self.cramped and node.cost > self._left(self._start)[0]):
-            ops = {want for want in self._goal.target if want < 0}
-            every = EveryMove(self._space, ops)
-            if every.most_states() <= SMALL_SPACE:
-                node = next(self._arrivals(every.regular, rival=node), node)
+        ops = {held for held in self._start + self._goal.target if held < 0}
+        irregular = self.cramped or len(set(self._space.radices)) > 1 or len(ops) > 1
+        irregular |= any(self._pricing.levels) and len(self._start) <= FEW_FACTORS
+        if node is None or (irregular and not self._stopped_early):
+            self._goal.regular_only = True
+            self._remaining.clear()
+            node = next(self._arrivals(WideMoves(self._goal).regular, rival=node), node)
         return None if node is None else self._route(node)
 
     def routes(self, visits: int) -> Iterator[Route]:
@@ -104,45 +111,48 @@ class EvenSearch:
         """Yield the nodes that reach the goal in order of merit, if they beat `rival`."""
         order = itertools.count()
         root = _Node(0, False, 0, 0, Move("", self._start, ()), None)
-        queue = [(self._key(root), next(order), root)]
-        ceiling = None if rival is None else (rival.cost, rival.exchanged, rival.collectives)
+        queue: list[tuple[tuple[int, ...], int, _Node]] = []
         seen: dict[State, list[tuple[int, bool, int]]] = {}
-        expanded = 0
+
+        def push(node: _Node) -> None:
+            if not _outdone(seen.get(node.move.state), node[:3], visits):
+                key = self._key(node)
+                if rival is None or key[:3] < rival[:3]:
+                    heapq.heappush(queue, (key, next(order), node))
+
+        push(root)
+        self._work = 0
         while queue:
             node = heapq.heappop(queue)[2]
-            state, merit = node.move.state, node[:3]
-            if _outdone(seen.get(state), merit, visits):
+            state = node.move.state
+            if _outdone(seen.get(state), node[:3], visits):
                 continue
             if not node.final:
-                node = self._priced(node)
-                if ceiling is None or self._key(node)[:3] < ceiling:
-                    heapq.heappush(queue, (self._key(node), next(order), node))
-                continue
-            if state == self._goal.target:
+                push(self._priced(node))
+            elif state == self._goal.target:
                 yield node
-                continue
-            seen.setdefault(state, []).append(merit)
-            if (expanded := expanded + 1) == BUDGET:
-                if rival is not None:
-                    self._stopped_early = True
-                    return
-                self._stopped_early, ceiling = True, None
-                queue = sorted((self._key(node), turn, node) for _, turn, node in queue)
-            for child in self._children(node, regular, revisits=visits > 1):
-                if not _outdone(seen.get(child.move.state), child[:3], visits):
-                    key = self._key(child)
-                    if ceiling is None or key[:3] < ceiling:
-                        heapq.heappush(queue, (key, next(order), child))
+            else:
+                seen.setdefault(state, []).append(node[:3])
+                children = self._children(node, regular, revisits=visits > 1)
+                for child in itertools.islice(children, SECOND_LOOK):
+                    push(child)
+            if rival is not None and self._work >= SECOND_LOOK:
+                self._stopped_early = True
+                return
+            if self._work >= BUDGET and not self._stopped_early:
+                self._stopped_early = True
+                queue[:] = sorted((self._key(node), turn, node) for _, turn, node in queue)
 
     def _children(
         self, node: _Node, regular: Callable[[State], Iterator[Move]], *, revisits: bool
     ) -> Iterator[_Node]:
         state = node.move.state
         moves = regular(state)
-        if self._request.exchange and not node.exchanged:
+        if not (self._goal.regular_only or node.exchanged):
             moves = itertools.chain(moves, self._moves.exchanges(state))
         passed = {earlier.move.state for earlier in _path(node)} if revisits else ()
         for move in moves:
+            self._work += 1
             grows = move.kind == "all_gather" and self._space.shard(move.state) > self._largest
             if not grows and move.state not in passed:
                 cost, final = self._pricing.price(state, move)
@@ -171,6 +181,7 @@ class EvenSearch:
 
     def _priced(self, node: _Node) -> _Node:
         assert node.parent is not None
+        self._work += 10
         cost = step_cost(self._step(node.parent.move.state, node.move), self._request.topology)
         return node._replace(cost=node.parent.cost + cost, final=True)
 

@@ -20,6 +20,16 @@ def _subsets(factors: Sequence[int]) -> Iterator[tuple[int, ...]]:
         yield from itertools.combinations(factors, size)
 
 
+def _arrangements(roles: list[tuple[int, int]]) -> Iterator[tuple[int, ...]]:
+    """Yield, lazily, each different order of sorted (radix, role) pairs within each radix."""
+    if not roles:
+        yield ()
+    for at, (radix, role) in enumerate(roles):
+        if radix == roles[0][0] and (at == 0 or role != roles[at - 1][1]):
+            for rest in _arrangements(roles[:at] + roles[at + 1 :]):
+                yield (role, *rest)
+
+
 def _divisors(number: int, most: int) -> list[int]:
     """Return the divisors up to `most` that are made of small primes, or are all that is left."""
     found = {1}
@@ -29,32 +39,39 @@ def _divisors(number: int, most: int) -> list[int]:
 
 
 class EveryMove:
-    """The moves of a space in which factors may be made Partial with the ops in `ops`."""
+    """The moves of a space. `ops` has, for each factor, the ops that it may be made Partial in."""
 
-    def __init__(self, space: Space, ops: Collection[int], finest: int = MAX_BLOCKS) -> None:
-        self.space, self._ops = space, sorted(ops)
-        self._digits = {
-            radix: [
-                space.number(dim, hi // radix, hi)
-                for dim, length in enumerate(space.shape)
-                for hi in _divisors(length, finest)
+    def __init__(
+        self, space: Space, ops: Sequence[Collection[int]], finest: int = MAX_BLOCKS
+    ) -> None:
+        self.space, self._ops, self._finest = space, ops, finest
+        self._digits: dict[int, list[int]] = {}
+
+    def _all_digits(self, radix: int) -> list[int]:
+        if radix not in self._digits:
+            self._digits[radix] = [
+                self.space.number(dim, hi // radix, hi)
+                for dim, length in enumerate(self.space.shape)
+                for hi in _divisors(length, self._finest)
                 if hi % radix == 0
             ]
-            for radix in sorted(set(space.radices))
-        }
+        return self._digits[radix]
 
     def most_states(self) -> int:
         """Return an upper bound on the number of states."""
-        return math.prod(len(self._digits[r]) + 1 + len(self._ops) for r in self.space.radices)
+        factors = zip(self.space.radices, self._ops)
+        return math.prod(len(self._all_digits(radix)) + 1 + len(ops) for radix, ops in factors)
+
+    def _free(self, radix: int, busy: int) -> list[int]:
+        return [digit for digit in self._all_digits(radix) if not self.space.clashes[digit] & busy]
 
     def _placings(self, factors: Sequence[int], busy: int) -> Iterator[Choice]:
         if not factors:
             yield {}
             return
-        for digit in self._digits[self.space.radices[factors[0]]]:
-            if not self.space.clashes[digit] & busy:
-                for rest in self._placings(factors[1:], busy | 1 << digit):
-                    yield {factors[0]: digit, **rest}
+        for digit in self._free(self.space.radices[factors[0]], busy):
+            for rest in self._placings(factors[1:], busy | 1 << digit):
+                yield {factors[0]: digit, **rest}
 
     def regular(self, state: State) -> Iterator[Move]:
         """Yield every move but exchange."""
@@ -74,11 +91,15 @@ class EveryMove:
         for some in itertools.chain.from_iterable(map(_subsets, reducible(state))):
             yield "all_reduce", dict.fromkeys(some, REPLICATED)
             yield from (("reduce_scatter", choice) for choice in self._placings(some, busy))
-        for op in self._ops:
-            for some in _subsets([f for f, held in enumerate(state) if can_become(held, op)]):
+        ops = sorted({op for own in self._ops for op in own})
+        for op in ops:
+            able = [
+                f for f, held in enumerate(state) if op in self._ops[f] and can_become(held, op)
+            ]
+            for some in _subsets(able):
                 if len(one_fill(state, some, [op] * len(state))) == len(some):
                     yield "to_partial", dict.fromkeys(some, op)
-        if SUM in self._ops and can_scale(self.space.dtype):
+        if SUM in ops and can_scale(self.space.dtype):
             yield from (("scale", dict.fromkeys(some, SUM)) for some in _subsets(scalable(state)))
 
     def _same_blocks(self, state: State) -> Iterator[State]:
@@ -91,12 +112,8 @@ class EveryMove:
         runs = covered(space.digits_in(mask_of(state)))
         for parts in itertools.product(*map(self._factorings, runs)):
             roles = sorted(itertools.chain(others, *parts))
-            by_radix = [
-                sorted(set(itertools.permutations([role for _, role in alike])))
-                for _, alike in itertools.groupby(roles, key=lambda pair: pair[0])
-            ]
-            for dealt in itertools.product(*by_radix):
-                yield applied(state, dict(zip(order, itertools.chain(*dealt))))
+            for dealt in _arrangements(roles):
+                yield applied(state, dict(zip(order, dealt)))
 
     def _factorings(self, run: Digit) -> list[list[tuple[int, int]]]:
         """Return each way to cut a run into prime digits, as (radix, digit) pairs."""

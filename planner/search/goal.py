@@ -28,10 +28,21 @@ class Goal:
 
     def __init__(self, space: Space, target: State) -> None:
         self.space, self.target = space, target
+        # A regular step cannot take a digit while any other overlaps it. Clearing the way costs
+        # at least as much as a permute, just as if some rank had none of its target.
+        self.regular_only = False
         self.mask = mask_of(target)
         self.is_partial = min(target, default=0) < 0
         self.factors = range(len(target))
+        self._projections: dict[tuple[int, ...], Goal] = {}
         self._starts = {space.digits[want][:2] for want in target if want > 0}
+
+    def seen_by(self, factors: tuple[int, ...]) -> Goal:
+        """Return the goal of units that each hold all the ranks along the other factors."""
+        if factors not in self._projections:
+            target = [want if f in factors else 0 for f, want in enumerate(self.target)]
+            self._projections[factors] = Goal(self.space, tuple(target))
+        return self._projections[factors]
 
     def gap(self, state: State, factors: Iterable[int]) -> Gap:
         """Compare a state with the target, as if the mesh had only `factors`."""
@@ -67,7 +78,8 @@ class Goal:
         Without addends, that is what it needs and lacks. With them, it also takes its equal part
         in the reduction, and keeps at most that part of the result without receiving it.
         """
-        needed, ranks, addends, spread, movers, blocked, _, sharing = gap
+        needed, ranks, addends, spread, movers, blocked, exact, sharing = gap
+        blocked = blocked or (self.regular_only and not exact)
         if addends == 1:
             least = needed if blocked else needed - needed // spread
         else:
@@ -80,7 +92,7 @@ class Goal:
         if self.is_partial:
             return 0
         grows = self.space.shard(state) < gap.needed
-        return (gap.addends > 1) + (gap.movers > 1 or gap.blocked) + grows
+        return (gap.addends > 1) + (gap.movers > 1 or gap.blocked or not gap.exact) + grows
 
     def floor(self, state: State) -> int | None:
         """Return `cost.floor`'s bound in closed form, in elements, where there is one."""

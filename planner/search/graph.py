@@ -50,7 +50,7 @@ def reshard_graph(
     found = Space.around(whole)
     assert found is not None
     space, [start] = found
-    moves = EveryMove(space, {OP_CODES[op] for op in ops}, mesh.size**2)
+    moves = EveryMove(space, [{OP_CODES[op] for op in ops}] * len(start), mesh.size**2)
     too_large = PlanError(
         f"the graph of shape {whole.shape} on mesh {mesh} is past the limit of {MAX_STATES} "
         f"layouts or {MAX_EDGES} steps; use a smaller one, or plan_reshard for single pairs"

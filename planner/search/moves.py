@@ -43,6 +43,8 @@ class Moves:
         self.place = Placer(goal)
         self._levels = levels
         self._cuts = sorted(set(levels))[1:]
+        primes = sorted(set(self.space.radices))
+        self._primes = primes if len(primes) > 1 else []
 
     def regular(self, state: State) -> Iterator[Move]:
         """Yield moves of every kind but exchange."""
@@ -57,7 +59,7 @@ class Moves:
         seen = {state}
         for generate in generators:
             for kind, whole in generate(state, busy):
-                for choice in self._by_level(whole) if self._cuts else (whole,):
+                for choice in self._parts(whole) if self._cuts or self._primes else (whole,):
                     after = applied(state, choice)
                     if after not in seen:
                         seen.add(after)
@@ -71,6 +73,12 @@ class Moves:
         for cut in self._cuts:
             yield {f: held for f, held in choice.items() if self._levels[f] < cut}
             yield {f: held for f, held in choice.items() if self._levels[f] >= cut}
+
+    def _parts(self, choice: Choice) -> Iterator[Choice]:
+        """Yield a choice by level and by prime: unlike primes may have to take turns."""
+        yield from self._by_level(choice)
+        for prime in self._primes:
+            yield {f: held for f, held in choice.items() if self.space.radices[f] == prime}
 
     def _blocks(self, held: int) -> bool:
         return bool(self.space.clashes[held] & self.goal.mask)

@@ -84,11 +84,11 @@ class ByTime(ByTraffic):
         self._per_byte = [min(rate.per_byte for rate in level) for level in by_level]
         self._outer = self._aligned_levels()
 
-    def _aligned_levels(self) -> list[tuple[int, list[int]]]:
+    def _aligned_levels(self) -> list[tuple[int, tuple[int, ...]]]:
         """Return the levels whose units act as the ranks of a smaller mesh, with its factors."""
         found = []
         for level, unit in enumerate(self._topology.units, 1):
-            outer = [factor for factor, own in enumerate(self.levels) if own >= level]
+            outer = tuple(factor for factor, own in enumerate(self.levels) if own >= level)
             count = len(Grouping(self._ranks // unit, self._ranks).keys)
             if outer and count == product(self.space.radices, outer):
                 found.append((level, outer))
@@ -127,7 +127,8 @@ class ByTime(ByTraffic):
             per_byte = per_byte * self._per_byte[1] // (per_byte + self._per_byte[1])
         time: int = min(self._latency[: reach + 1]) + least * per_byte
         for level, outer in self._outer:
-            if crossing := goal.least_traffic(goal.gap(state, outer)) * self.itemsize:
+            nodes = goal.seen_by(outer)
+            if crossing := nodes.least_traffic(nodes.gap(state, outer)) * self.itemsize:
                 time = max(time, self._latency[level] + crossing * self._per_byte[level])
         return time
 

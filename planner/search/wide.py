@@ -1,0 +1,57 @@
+"""A wider choice of moves, for a second look where the usual ones may fall short.
+
+That is where primes differ (digits of 2 and of 3 get in each other's way), where digits are
+scarce, where Partial ops are mixed, and where links differ. Any subset of factors may move. Only
+digits that the target cannot tell apart are left out: one spare stands for them all.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from planner.search.digits import REPLICATED, State, mask_of
+from planner.search.every_move import EveryMove
+from planner.search.goal import Goal
+from planner.search.moves import Move, applied
+from planner.search.placing import Placer
+
+
+class WideMoves(EveryMove):
+    """Every move toward one goal, up to the choice of spare digits."""
+
+    def __init__(self, goal: Goal) -> None:
+        super().__init__(goal.space, [{want} if want < 0 else set() for want in goal.target])
+        self._goal, self._place = goal, Placer(goal)
+        self._wanted = goal.space.digits_in(goal.mask)
+        self._choices_of: dict[tuple[int, int], list[int]] = {}
+
+    def regular(self, state: State) -> Iterator[Move]:
+        idle = [factor for factor, held in enumerate(state) if held == REPLICATED]
+        if ready := self._place.own(idle, mask_of(state)):
+            yield Move("slice", applied(state, ready), tuple(ready))
+        else:
+            yield from super().regular(state)
+
+    def _free(self, radix: int, busy: int) -> list[int]:
+        found = self._choices_of.get((radix, busy))
+        if found is None:
+            spare = self._place.free_digit(radix, busy | self._goal.mask)
+            found = [spare, *self._in_the_way(radix, busy)] if spare else super()._free(radix, busy)
+            self._choices_of[radix, busy] = found
+        return found
+
+    def _in_the_way(self, radix: int, busy: int) -> list[int]:
+        """Return the free digits that start at a cut and overlap the target's."""
+        space = self.space
+        held = space.digits_in(busy)
+        found = []
+        for dim in sorted({digit.dim for digit in self._wanted}):
+            ends = [digit.hi for digit in held if digit.dim == dim]
+            starts = {1, *ends, math.lcm(*ends), *(d.lo for d in self._wanted if d.dim == dim)}
+            for start in sorted(starts):
+                if space.has_room(dim, start * radix):
+                    clashes = space.clashes[digit := space.number(dim, start, start * radix)]
+                    if clashes & self._goal.mask and not clashes & busy:
+                        found.append(digit)
+        return found
