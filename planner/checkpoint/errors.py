@@ -1,0 +1,35 @@
+"""The error for a damaged checkpoint, and wording that several checks share."""
+
+import contextlib
+from collections.abc import Iterator
+
+from placements import PlacementError
+from placements.errors import brief
+from planner.errors import PlanError
+
+
+class CheckpointError(PlanError):
+    """A checkpoint failed a check: it is incomplete, damaged or at odds with itself."""
+
+
+def tensor_named(name: object) -> str:
+    """Return "tensor 'name'". Real names are longer than `brief` allows, so few are shortened."""
+    return f"tensor {repr(name) if isinstance(name, str) and len(name) <= 300 else brief(name)}"
+
+
+@contextlib.contextmanager
+def file_errors(doing: str) -> Iterator[None]:
+    """Turn an error of the operating system into ours."""
+    try:
+        yield
+    except OSError as error:
+        raise PlanError(f"cannot {doing}: {error.strerror or error}") from None
+
+
+@contextlib.contextmanager
+def concerning(what: str) -> Iterator[None]:
+    """Say what a bad description belongs to."""
+    try:
+        yield
+    except PlacementError as error:
+        raise PlanError(f"{what}: {error}") from None
