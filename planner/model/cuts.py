@@ -1,0 +1,191 @@
+"""Move a layout's cut points to the edges of heads, blocks and the parts of a fused weight."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from placements import Layout, Placement, ProcessMesh, Replicate, Shard
+from placements.errors import brief
+from placements.split import Cut, DimSplit
+from planner.errors import PlanError
+from planner.pipeline.chunks import even_shares
+
+
+class Structure(NamedTuple):
+    """What a dim is made of. `parts` is relative lengths, or letters from "qkv"."""
+
+    heads: int | None = None
+    kv_heads: int | None = None
+    block: int | None = None
+    parts: tuple[int, ...] | str = (1,)
+
+
+def dims_to_fit(layout: Layout, axis: str | None, only_block: bool) -> list[int]:
+    """Return the dims that a rule's heads, block or parts speak of."""
+    cut = [index for index, dim in enumerate(layout._dims) if dim.cuts]
+    if axis is not None:
+        number = layout.mesh.axis_index(axis)
+        cut = [index for index in cut if layout._dims[index].cuts[0].axis == number]
+        if not cut:
+            raise PlanError(f"axis {brief(axis)} must be the first to cut some dim of {layout}")
+    elif len(cut) != 1 and not (cut and only_block):
+        raise PlanError(
+            f"{layout} cuts {len(cut)} dims, and heads, parts or block describe one"
+            + ('; name the axis that cuts it, as in axis = "tp"' if cut else "")
+        )
+    for index in cut:
+        dim = layout._dims[index]
+        if dim.sizes is not None or any(each.factor > 1 for each in dim.cuts):
+            raise PlanError(
+                f"dim {index} of {layout} has its own sizes or split factor; "
+                "give those or heads, parts and block, not both"
+            )
+    return cut
+
+
+def fitted(layout: Layout, index: int, structure: Structure, first_only: bool) -> Layout:
+    """Return the layout with dim `index` cut to suit its structure.
+
+    With `first_only`, the axes after the first cut what it leaves them at any element.
+    """
+    dim = layout._dims[index]
+    bound = dim.cuts[:1] if first_only else dim.cuts
+    ranks = math.prod(cut.size for cut in bound)
+    parts = _parts(dim.length, structure)
+    groups = structure.kv_heads or structure.heads
+    if groups and ranks > groups:
+        _check_more_ranks(ranks, groups, parts)
+        if not any(is_query for _, _, is_query in parts):
+            layout, kept = _with_copies(layout, index, len(bound), groups)
+            dim = layout._dims[index]
+            bound, ranks = dim.cuts[:kept], groups
+    sizes: list[int] = []
+    for length, heads, _ in parts:
+        if groups:
+            pieces = [n * (length // heads) for n in _head_shares(heads, groups, ranks)]
+        else:
+            pieces = _block_shares(length, structure.block or 1, bound, dim.rule)
+        for piece in pieces:
+            rest = dim.cuts[len(bound) :]
+            sizes += DimSplit(piece, rest, dim.rule).lengths().tolist() if rest else [piece]
+    return _with_sizes(layout, index, len(parts), sizes)
+
+
+class _Part(NamedTuple):
+    length: int
+    heads: int
+    is_query: bool
+
+
+def _parts(length: int, structure: Structure) -> list[_Part]:
+    heads, kv_heads, _, parts = structure
+    if heads and kv_heads and heads % kv_heads:
+        raise PlanError(f"heads, {heads}, must be a multiple of kv_heads, {kv_heads}")
+    if isinstance(parts, str):
+        queries = [letter == "q" or not kv_heads for letter in parts]
+        counts = [(heads if query else kv_heads) or 1 for query in queries]
+        weights: Sequence[int] = counts
+    else:
+        queries, weights = [bool(heads)] * len(parts), parts
+        counts = [heads or kv_heads or 1] * len(parts)
+    total = sum(weights)
+    if any(length * weight % total for weight in weights):
+        raise PlanError(
+            f"a dim of {length} cannot be made of parts in the ratio {brief(list(weights))}"
+        )
+    found = [_Part(length * w // total, n, query) for w, n, query in zip(weights, counts, queries)]
+    for part in found:
+        if part.length % part.heads:
+            raise PlanError(f"a length of {part.length} is not {brief(part.heads)} equal heads")
+    return found
+
+
+def _check_more_ranks(ranks: int, groups: int, parts: Sequence[_Part]) -> None:
+    """Refuse what cannot be laid out on more ranks than KV heads."""
+    queries = [part.heads for part in parts if part.is_query]
+    if queries and ranks > queries[0]:
+        raise PlanError(
+            f"{queries[0]} heads cannot be shared among {ranks} ranks; use at most {queries[0]}"
+        )
+    if ranks % groups:
+        raise PlanError(
+            f"{groups} KV heads cannot be replicated evenly over {ranks} ranks; "
+            f"use at most {groups} ranks, or a multiple of {groups}"
+        )
+    if 0 < len(queries) < len(parts):
+        raise PlanError(
+            f"on {ranks} ranks the {groups} KV heads are replicated and the query heads are not, "
+            f"which one fused tensor cannot express; use at most {groups} ranks, or store q "
+            "apart from k and v"
+        )
+
+
+def _head_shares(heads: int, groups: int, ranks: int) -> list[int]:
+    """Deal out heads so that every query head is on a rank that has its KV head.
+
+    >>> _head_shares(9, 3, 2), _head_shares(9, 3, 6)
+    ([6, 3], [2, 1, 2, 1, 2, 1])
+    """
+    if ranks <= groups:
+        return [count * (heads // groups) for count in even_shares(groups, ranks)]
+    return even_shares(heads // groups, ranks // groups) * groups
+
+
+def _block_shares(length: int, block: int, cuts: tuple[Cut, ...], rule: str) -> list[int]:
+    """Cut the blocks as the split rule cuts elements, so a tensor of their scales lines up."""
+    shares, left = [], length
+    for count in DimSplit(-(-length // block), cuts, rule).lengths().tolist():
+        shares.append(min(count * block, left))
+        left -= shares[-1]
+    return shares
+
+
+def _rebuilt(
+    like: Layout, mesh: ProcessMesh, placements: list[Placement], sizes: Mapping[int, Sequence[int]]
+) -> Layout:
+    return Layout(
+        mesh, placements, shape=like.shape, dtype=like.dtype, split=like.split, sizes=sizes
+    )
+
+
+def _with_copies(layout: Layout, index: int, bound: int, groups: int) -> tuple[Layout, int]:
+    """Let the major `groups` ranks of the first `bound` cuts cut the dim, and the rest copy it.
+
+    Also return how many of those cuts are left.
+    """
+    mesh, placements = layout.mesh, list(layout.placements)
+    left, kept, split = groups, 0, None
+    for cut in layout._dims[index].cuts[:bound]:
+        if left % cut.size == 0:
+            left, kept = left // cut.size, kept + 1
+        elif left == 1:
+            placements[cut.axis] = Replicate()
+        elif cut.size % left == 0:
+            split, left, kept = (cut, left), 1, kept + 1
+        else:
+            raise PlanError(
+                f"{groups} KV heads do not line up with axis {brief(mesh.dim_names[cut.axis])} "
+                f"of size {cut.size}; cut them with one axis"
+            )
+    if split:
+        cut, heads = split
+        name = mesh.dim_names[cut.axis]
+        mesh = mesh.split_axis(cut.axis, {f"{name}_kv": heads, f"{name}_copy": cut.size // heads})
+        placements.insert(cut.axis + 1, Replicate())
+    return _rebuilt(layout, mesh, placements, layout.sizes), kept
+
+
+def _with_sizes(layout: Layout, index: int, parts: int, sizes: list[int]) -> Layout:
+    dim = layout._dims[index]
+    if not dim.cuts or (parts == 1 and sizes == dim.lengths().tolist()):
+        return layout
+    placements = [
+        Shard(index, shard_order=p.shard_order, split_factor=parts)
+        if isinstance(p, Shard) and p.dim == index
+        else p
+        for p in layout.placements
+    ]
+    given = {index: sizes} if min(sizes) < max(sizes) else {}
+    return _rebuilt(layout, layout.mesh, placements, {**layout.sizes, **given})

@@ -1,0 +1,120 @@
+"""One entry of a rules file's [tensors] table."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import numpy as np
+
+from placements import Layout, ProcessMesh, Replicate, parse_layout
+from placements.errors import brief
+from planner.errors import PlanError
+from planner.files import check_keys
+from planner.model.cuts import Structure, dims_to_fit, fitted
+from planner.model.sizes import Count, Sizes, read_number
+from planner.model.stages import axis_named
+
+_COUNTS = ("heads", "kv_heads", "block")
+_OPTIONS = (*_COUNTS, "parts", "axis", "stage", "tied")
+MAX_PARTS = 1024
+
+
+class Rule:
+    """A layout as text, with what the tensor is made of and which stages hold it."""
+
+    def __init__(self, value: object, mesh: ProcessMesh, stages: int | None, sizes: Sizes) -> None:
+        if isinstance(value, dict) and not any(key.strip().lower() == "layout" for key in value):
+            raise PlanError("the rule lacks the key 'layout'; a pattern with dots needs quotes")
+        table = value if isinstance(value, dict) else {"layout": value}
+        fields = check_keys(table, "the rule", ["layout"], _OPTIONS)
+        self._mesh, self._sizes, self._stage_count = mesh, sizes, stages or 1
+        self._text = fields["layout"]
+        if not isinstance(self._text, str):
+            raise PlanError(f'a layout is text, such as "R,S(0)", not {brief(self._text)}')
+        self._counts = {key: sizes.count(fields[key], key) for key in _COUNTS if key in fields}
+        if "block" in fields and len(self._counts) > 1:
+            raise PlanError("give block or heads, not both")
+        self._parts = self._read_parts(fields["parts"]) if "parts" in fields else None
+        self._axis = mesh.dim_names[axis_named(mesh, fields["axis"])] if "axis" in fields else None
+        if stages is None and fields.keys() & {"stage", "tied"}:
+            raise PlanError("stage and tied need a [stages] table")
+        self._stages = self._read_stages(fields["stage"]) if "stage" in fields else None
+        tied = fields.get("tied", 0)
+        self._tied = sizes.count(int(tied) if isinstance(tied, bool) else tied, "tied", 0)
+
+    def _read_parts(self, value: object) -> tuple[Count, ...] | str:
+        if isinstance(value, list) and 0 < len(value) <= MAX_PARTS:
+            return tuple(self._sizes.count(item, "each of parts") for item in value)
+        letters = value.strip().lower() if isinstance(value, str) else ""
+        if not re.fullmatch("[qkv]{1,3}", letters):
+            raise PlanError(
+                f'parts must be "qkv", "kv" or 1 to {MAX_PARTS} relative lengths such as [1, 1], '
+                f"not {brief(value)}"
+            )
+        if "heads" not in self._counts and ("q" in letters or "kv_heads" not in self._counts):
+            raise PlanError(f"parts = {letters!r} needs heads, and kv_heads if there are fewer")
+        return letters
+
+    def _read_stages(self, value: object) -> set[int]:
+        count = self._stage_count
+        named = {"first": [0], "last": [count - 1], "all": range(count)}
+        found: set[int] = set()
+        for item in value if isinstance(value, list) and value else [value]:
+            if isinstance(item, str) and item.strip().lower() in named:
+                found.update(named[item.strip().lower()])
+                continue
+            stage = read_number(item, 'a stage other than "first", "last" or "all"', None)
+            if not -count <= stage < count:
+                raise PlanError(f"there is no stage {brief(stage)}; they are 0 to {count - 1}")
+            found.add(stage % count)
+        return found
+
+    @property
+    def has_stage(self) -> bool:
+        """Whether the rule names its stages, so that the tensor's layer does not matter."""
+        return self._stages is not None
+
+    def stages(self, of_layer: int) -> tuple[int, ...]:
+        """Return the stages that hold the tensor."""
+        last = {self._stage_count - 1} if self._sizes.get(self._tied, 0) else set()
+        return tuple(sorted((self._stages or {of_layer}) | last))
+
+    def layout(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Layout:
+        """Return the layout on the mesh that the rule is written for."""
+        layout = parse_layout(self._text, mesh=self._mesh, shape=shape, dtype=dtype)
+        if not (self._counts or self._parts):
+            return layout
+        only_block = self._parts is None and "block" in self._counts
+        for index in dims_to_fit(layout, self._axis, only_block):
+            dim = layout._dims[index]
+            # On one rank nothing is cut, so the number of heads need not be known.
+            if (dim.blocks if self._axis is None else dim.cuts[0].size) > 1:
+                layout = fitted(layout, index, self._structure(), self._axis is not None)
+        return layout
+
+    def _structure(self) -> Structure:
+        parts = self._parts or (1,)
+        heads, kv_heads, block = (
+            self._sizes.get(self._counts[key]) if key in self._counts else None for key in _COUNTS
+        )
+        lengths = parts if isinstance(parts, str) else tuple(map(self._sizes.get, parts))
+        return Structure(heads, kv_heads, block, lengths)
+
+
+def moved_to(layout: Layout, ranks: ProcessMesh) -> Layout:
+    """Put a stage's layout on one stage's ranks, or replicate it over those of several."""
+    if ranks.size == layout.mesh.size:
+        mesh = ranks._regrid(layout.mesh.shape, layout.mesh.dim_names)
+        return Layout._of(mesh, layout.dtype, layout._dims, layout._partials)
+    mesh = ranks._regrid(
+        (ranks.shape[0], *layout.mesh.shape), (ranks.dim_names[0], *layout.mesh.dim_names)
+    )
+    return Layout(
+        mesh,
+        [Replicate(), *layout.placements],
+        shape=layout.shape,
+        dtype=layout.dtype,
+        split=layout.split,
+        sizes=layout.sizes,
+    )

@@ -1,0 +1,64 @@
+"""A model as its tensors' names, shapes and dtypes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from placements.dtypes import as_dtype
+from placements.errors import brief
+from placements.reading import read_shape
+from planner.errors import PlanError
+from planner.files import check_keys
+from planner.model.sizes import within
+
+MAX_TENSORS = 2_000_000
+MAX_NAME = 4096
+Spec = tuple[tuple[int, ...], np.dtype[Any]]
+
+
+def checked_name(name: object) -> str:
+    """Refuse anything but a string of a sensible length."""
+    if not isinstance(name, str) or len(name) > MAX_NAME:
+        raise PlanError(f"a tensor's name is up to {MAX_NAME} characters, not {brief(name)}")
+    return name
+
+
+def checked_spec(shape: Any, dtype: Any) -> Spec:
+    """Return a shape and a dtype in their standard forms."""
+    found = as_dtype(dtype)
+    return read_shape(shape, found.itemsize), found
+
+
+def model_specs(model: Mapping[str, Any]) -> dict[str, Spec]:
+    """Read a dict whose values are arrays, (shape, dtype) pairs or {"shape", "dtype"} tables."""
+    if not isinstance(model, Mapping):
+        raise PlanError(f"a model is a dict from name to (shape, dtype), not {brief(model)}")
+    if len(model) > MAX_TENSORS:
+        raise PlanError(f"{len(model)} tensors are past the limit, {MAX_TENSORS}")
+    specs = {}
+    seen: dict[str, Spec] = {}  # by repr, since (1,) == (True,) == (1.0,) and only one is valid
+    for name, value in model.items():
+        checked_name(name)
+        if hasattr(value, "shape") and hasattr(value, "dtype"):
+            value = (value.shape, value.dtype)
+        try:
+            key = repr(value)
+        except (ValueError, RecursionError):
+            raise PlanError(f"tensor {brief(name)}: its shape is past the limit") from None
+        if key not in seen:
+            with within(f"tensor {brief(name)}"):
+                seen[key] = _spec(value)
+        specs[name] = seen[key]
+    return specs
+
+
+def _spec(value: Any) -> Spec:
+    if isinstance(value, dict) and all(isinstance(key, str) for key in value):
+        fields = check_keys(value, "the entry", ["shape", "dtype"], ["data_offsets"])
+        return checked_spec(fields["shape"], fields["dtype"])
+    if isinstance(value, tuple | list) and len(value) == 2:
+        return checked_spec(*value)
+    raise PlanError(f"expected a shape and a dtype, not {brief(value)}")

@@ -1,0 +1,109 @@
+"""The [stages] table of a rules file: which pipeline stage holds each layer."""
+
+from __future__ import annotations
+
+import fnmatch
+import re
+from collections.abc import Iterable
+
+import numpy as np
+
+from placements import ProcessMesh
+from placements.errors import brief
+from planner.errors import PlanError
+from planner.files import check_keys
+from planner.model.sizes import Count, Sizes
+from planner.pipeline.chunks import check_layers, chunks_of, dealt_segments, even_shares
+
+_NUMBER = re.compile(r"(?<![0-9])[0-9]{1,18}(?![0-9])")
+
+
+def axis_named(mesh: ProcessMesh, name: object) -> int:
+    """Return the index of the axis with this name, in another case if none has it exactly."""
+    if not isinstance(name, str):
+        raise PlanError(f"an axis is given by its name, not as {brief(name)}")
+    alike = [axis for axis in mesh.dim_names if axis.lower() == name.strip().lower()]
+    return mesh.axis_index(alike[0] if len(alike) == 1 else name.strip())
+
+
+def stage_mesh(mesh: ProcessMesh, axis: int, stages: tuple[int, ...]) -> ProcessMesh:
+    """Return the ranks of some stages. With several, the stage axis stays, as the first."""
+    if len(stages) == 1:
+        return mesh.get_mesh_with_dim(axis, stages[0])
+    moved = mesh.get_mesh_with_dim(axis)
+    return ProcessMesh(np.take(moved.mesh, stages, axis=0), moved.dim_names)
+
+
+class Stages:
+    """Finds a tensor's layer from its name, and the stage of that layer."""
+
+    def __init__(self, table: object, mesh: ProcessMesh, sizes: Sizes) -> None:
+        fields = check_keys(table, "the table", ["axis"], ["pattern", "layers", "vpp", "segments"])
+        self.axis = axis_named(mesh, fields["axis"])
+        self.count = mesh.shape[self.axis]
+        self._sizes = sizes
+        pattern = fields.get("pattern", "*.{layer}.*")
+        sides = re.split(r"(?i)\{\s*layer\s*\}", pattern.strip()) if type(pattern) is str else []
+        if len(sides) != 2:
+            raise PlanError(
+                f'pattern needs one {{layer}}, as in "model.layers.{{layer}}.*", '
+                f"not {brief(pattern)}"
+            )
+        self._before, self._after = (re.compile(fnmatch.translate(side)) for side in sides)
+        self._vpp = sizes.count(fields.get("vpp", 1), "vpp")
+        self._total: Count | None = None
+        self._stage_of_layer: list[int] | None = None
+        if "segments" in fields:
+            if fields.keys() & {"layers", "vpp"}:
+                raise PlanError("give segments, or layers and vpp, not both")
+            segments = self._numbers(fields["segments"], "segments")
+            if not segments or len(segments) % self.count:
+                raise PlanError(
+                    f"segments needs the same number for each of the {self.count} stages, "
+                    f"and has {len(segments)} in all"
+                )
+            self._stage_of_layer = self._spread(segments)
+        elif isinstance(layers := fields.get("layers"), list):
+            if len(layers) != self.count:
+                raise PlanError(f"layers needs {self.count} numbers, one a stage: {brief(layers)}")
+            self._stage_of_layer = self._dealt(self._numbers(layers, "layers"))
+        elif layers is not None:
+            self._total = sizes.count(layers, "layers")
+
+    def _numbers(self, values: object, what: str) -> list[int]:
+        if not isinstance(values, list):
+            raise PlanError(f"{what} must be a list of numbers, not {brief(values)}")
+        return [
+            self._sizes.get(self._sizes.count(value, f"each of {what}", 0), 0) for value in values
+        ]
+
+    def _dealt(self, layers: list[int]) -> list[int]:
+        return self._spread(dealt_segments(layers, self._sizes.get(self._vpp)))
+
+    def _spread(self, segments: list[int]) -> list[int]:
+        check_layers(sum(segments))
+        return [c.stage for c in chunks_of(segments, self.count) for _ in range(*c.layers)]
+
+    def layer_of(self, name: str) -> int | None:
+        """Return the first number in a name that stands where the pattern has {layer}."""
+        for number in _NUMBER.finditer(name):
+            if self._before.match(name, 0, number.start()) and self._after.match(
+                name, number.end()
+            ):
+                return int(number[0])
+        return None
+
+    def stage_of_layer(self, names: Iterable[str] | None) -> list[int]:
+        """Return each layer's stage. If no total is known, count the layers in a model's names."""
+        if self._stage_of_layer is not None:
+            return self._stage_of_layer
+        if (total := self._total and self._sizes.find(self._total)) is not None:
+            self._stage_of_layer = self._dealt(even_shares(total, self.count))
+            return self._stage_of_layer
+        layers = {self.layer_of(name) for name in names or ()} - {None}
+        if not layers or layers != set(range(len(layers))):
+            raise PlanError(
+                "the number of layers is not known, and only a whole model with layers from 0 up "
+                "shows it; set layers in [stages], or add layers=N after the name of shipped rules"
+            )
+        return self._dealt(even_shares(len(layers), self.count))
