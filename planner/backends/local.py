@@ -17,6 +17,8 @@ from planner.plan import Plan
 
 Array = NDArray[Any]
 
+_OVERLAP_WORK: Any = 10**6  # candidates that numpy may try: the exact question is NP-complete
+
 UFUNCS: dict[str, np.ufunc] = {
     "sum": np.add,
     "avg": np.add,
@@ -49,6 +51,34 @@ def checked_shard(layout: Layout, rank: int, array: object, what: str = "shard")
     if array.shape != shape or array.dtype != layout.dtype:
         raise PlanError(f"rank {rank}'s {what} is {array.dtype}{list(array.shape)}, not {wanted}")
     return np.asarray(array)
+
+
+def checked_out(layout: Layout, rank: int, array: object) -> Array:
+    """Return an array for a rank's result, if each of its elements can be written on its own."""
+    out = checked_shard(layout, rank, array, "out")
+    if isinstance(array, np.generic) or not out.flags.writeable:
+        raise PlanError(f"rank {rank}'s out is read-only; pass a writable array, or no out")
+    reach = out.itemsize
+    for stride, length in sorted(zip(map(abs, out.strides), out.shape)):
+        if out.size and length > 1 and stride < reach:
+            raise PlanError(
+                f"rank {rank}'s out has strides {out.strides}, so its elements may overlap; "
+                "pass an ordinary array or a slice of one"
+            )
+        reach += (length - 1) * stride
+    return out
+
+
+def check_apart(rank: int, shard: Array, out: Array) -> None:
+    """Refuse an `out` that overlaps the input, which would change while it is being sent."""
+    try:
+        apart = not np.shares_memory(shard, out, _OVERLAP_WORK)
+    except np.exceptions.TooHardError:
+        apart = False
+    if not apart:
+        raise PlanError(
+            f"rank {rank}'s out overlaps its input; pass a copy of the input, or another out"
+        )
 
 
 def reduce_into(

@@ -2,41 +2,44 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import functools
+import weakref
+from collections.abc import Sequence
 from types import TracebackType
 from typing import Any, Self
 
 import numpy as np
 
-from planner.backends.local import Array, Workspace, check_plan, checked_shard
+from placements import Layout
+from placements.errors import brief
+from planner.backends.agreement import Agreement
+from planner.backends.compiled import Program, Sizes, memory_of
+from planner.backends.local import Array, check_apart, check_plan, checked_out, checked_shard
 from planner.backends.lowering import Lowering
-from planner.backends.program import Communicate, Round
+from planner.backends.wire import Wire
+from planner.backends.wire import load_mpi as load_mpi
+from planner.cost.scratch import Buffer
 from planner.errors import PlanError
 from planner.plan import Plan
 
-MAX_MESSAGE_BYTES = 2**30  # MPI 3 counts are C ints
-
-
-def load_mpi() -> Any:
-    """Return mpi4py's MPI module, or say how to get it."""
-    try:
-        from mpi4py import MPI
-    except (ImportError, RuntimeError) as error:
-        raise PlanError(
-            f"running on MPI needs mpi4py and an MPI library ({str(error).splitlines()[0]}); "
-            "in the checkout run: pip install '.[mpi]', and pip install mpich if you have no MPI"
-        ) from None
-    return MPI
+CACHED_PLANS = 256
+_CACHED_STRIDES = 8
+_LAST_TAG = 32767  # the most that every MPI library must allow
 
 
 class MPIBackend:
-    """Runs plans over a communicator, COMM_WORLD by default. Making one is collective over it."""
+    """Runs plans over a communicator, COMM_WORLD by default. Making one is collective over it.
 
-    def __init__(self, comm: Any = None) -> None:
-        self._mpi = load_mpi()
-        self._comm = (self._mpi.COMM_WORLD if comm is None else comm).Dup()
-        self.rank: int = self._comm.Get_rank()
-        self.size: int = self._comm.Get_size()
+    A rank that waits `timeout` seconds for another raises PlanError; None waits for ever.
+    Use a backend, and the plans that it prepared, from one thread at a time.
+    """
+
+    def __init__(self, comm: Any = None, *, timeout: float | None = 1800.0) -> None:
+        wire = self._wire = Wire(comm, timeout)
+        self.rank: int = wire.rank
+        self.size: int = wire.size
+        self._part = functools.lru_cache(CACHED_PLANS)(functools.partial(_Part, wire))
+        self._scratch: _Pool = weakref.WeakValueDictionary()
 
     def __enter__(self) -> Self:
         return self
@@ -47,68 +50,167 @@ class MPIBackend:
         self.close()
 
     def close(self) -> None:
-        """Free the backend's own communicator."""
-        if self._comm is not None:
-            self._comm.Free()
-            self._comm = None
+        """Free the backend's own communicator. Its prepared plans stop working."""
+        self._wire.close()
+        self._part.cache_clear()
 
-    def prepare(self, plan: Plan) -> PreparedPlan:
-        """Do the index work once, and return a function that runs the plan."""
-        highest = max(max(end.mesh._ranks) for end in (check_plan(plan).src, plan.dst))
-        if highest >= self.size:
-            raise PlanError(f"the plan uses rank {highest}, and there are only {self.size} ranks")
-        return PreparedPlan(self, plan)
+    def prepare(self, plan: Plan, *, check: bool = False) -> PreparedPlan:
+        """Agree on the plan, do its index work and make its buffers. Return a function to run it.
+
+        The function checks its own rank's arrays, and raises on that rank alone. With `check`, it
+        also agrees with the other ranks at each call, as `run` does, so that they all raise.
+        """
+        prepared = self._prepared(plan, bool(check))
+        prepared._get_ready()
+        return prepared
 
     def run(self, plan: Plan, local: Array | None, *, out: Array | None = None) -> Array | None:
-        """Return this rank's target shard. A rank outside a mesh passes or gets None."""
-        return self.prepare(plan)(local, out=out)
+        """Return this rank's target shard. A rank outside a mesh passes or gets None.
 
-    def _move(self, batch: Communicate, buffers: list[Any]) -> None:
-        if self._comm is None:
-            raise PlanError("this MPIBackend is closed")
-        requests = []
-        for start, messages in (
-            (self._comm.Irecv, batch.receives),
-            (self._comm.Isend, batch.sends),
-        ):
-            for peer, view in messages:
-                data = view.of(buffers).view(np.uint8)
-                for at in range(0, len(data), MAX_MESSAGE_BYTES):
-                    requests.append(start(data[at : at + MAX_MESSAGE_BYTES], peer, 0))
-        self._mpi.Request.Waitall(requests)
+        If the ranks bring different plans, or one has a wrong array, all raise the same PlanError.
+        """
+        return self._prepared(plan, True)(local, out=out)
+
+    def _prepared(self, plan: Plan, check: bool) -> PreparedPlan:
+        if self._wire.unusable:
+            raise PlanError(self._wire.unusable)
+        return PreparedPlan(self._part(check_plan(plan)), self._scratch, check)
+
+
+_Pool = weakref.WeakValueDictionary[tuple[Buffer, int], Array]
+
+
+class _Part:
+    """What a rank works out about a plan. It holds no buffer, so it is cheap to keep."""
+
+    def __init__(self, wire: Wire, plan: Plan) -> None:
+        self.wire, self.plan = wire, plan
+        rank, ranks = wire.rank, _ranks_of(plan)
+        self.fault = None
+        if ranks[-1] >= wire.size:
+            self.fault = f"the plan uses rank {ranks[-1]}, and there are only {wire.size} ranks"
+            ranks = [member for member in ranks if member < wire.size]
+        self.shapes = [
+            end.local_shape(rank) if rank in end.mesh else None for end in (plan.src, plan.dst)
+        ]
+        self.agreement = None
+        if self.shapes != [None, None]:
+            self.agreement = Agreement(wire, plan, ranks)
+            # With a tag of its own, a plan that is called out of turn cannot take another's data.
+            tag = 1 + int.from_bytes(self.agreement.digest) % _LAST_TAG
+            self.move = functools.partial(wire.move, tag)
+        elif self.fault:
+            raise PlanError(self.fault)
+        self._programs: dict[tuple[Sizes | None, Sizes | None], Program] = {}
+
+    def program(self, source: Sizes | None, target: Sizes | None) -> Program:
+        """Return the program for shards with these strides."""
+        if (program := self._programs.get((source, target))) is None:
+            if self.fault:
+                raise PlanError(self.fault)
+            if len(self._programs) >= _CACHED_STRIDES:
+                self._programs.popitem()
+            program = Program(Lowering(self.plan, self.wire.rank), source, target)
+            self._programs[source, target] = program
+        return program
+
+
+def _ranks_of(plan: Plan) -> Sequence[int]:
+    return sorted({*plan.src.mesh._ranks, *plan.dst.mesh._ranks})
 
 
 class PreparedPlan:
-    """A plan made ready on one rank. Call it with the local shard."""
+    """A plan made ready on one rank. Call it with the local shard.
 
-    def __init__(self, backend: MPIBackend, plan: Plan) -> None:
-        self._backend, self._plan = backend, plan
-        self._lowering = Lowering(plan, backend.rank)
-        self._space = Workspace(plan.src.dtype)
-        self._rounds: dict[tuple[bool, bool], list[Round]] = {}
+    It holds its scratch until it is dropped. Plans that need as much share the same buffers.
+    """
+
+    def __init__(self, part: _Part, pool: _Pool, check: bool) -> None:
+        self._part, self._pool, self._check = part, pool, check
+        self._scratch: list[Any] = [None] * len(Buffer)
+        self._fitted: Program | None = None
 
     def __call__(self, local: Array | None, *, out: Array | None = None) -> Array | None:
-        plan, rank = self._plan, self._backend.rank
-        source = checked_shard(plan.src, rank, local) if rank in plan.src.mesh else None
-        if rank not in plan.dst.mesh:
-            out = None
-        elif out is None:
-            out = np.empty(plan.dst.local_shape(rank), plan.dst.dtype)
-        else:
-            checked_shard(plan.dst, rank, out, "out")
-        if source is None and out is None:
+        """Return this rank's target shard: `out` if that is given, and else a new array."""
+        part = self._part
+        if part.wire.unusable:
+            raise PlanError(part.wire.unusable)
+        if part.agreement is None:
             return None
-        self._space.attach(source, out)
-        for batch in self._space.run(self._program(source, out)):
-            self._backend._move(batch, self._space.buffers)
-        self._space.attach(None, None)
+        try:
+            program, memory, out = self._bound(local, out)
+        except Exception as error:
+            if self._check:
+                part.agreement.reach(_complaint(error, part.wire.rank))
+            raise
+        if self._check:
+            part.agreement.reach(None)
+        try:
+            program.run(memory, part.move)
+        except BaseException:
+            part.wire.abandon(())
+            raise
         return out
 
-    def _program(self, source: Array | None, out: Array | None) -> Iterable[Round]:
-        first, second = (array is None or array.flags.c_contiguous for array in (source, out))
-        rounds = self._lowering.rounds(source_contiguous=first, target_contiguous=second)
-        if self._plan.rounds > 1:
-            return rounds
-        if (first, second) not in self._rounds:
-            self._rounds[first, second] = list(rounds)
-        return self._rounds[first, second]
+    def _get_ready(self) -> None:
+        part, complaint = self._part, None
+        if part.agreement is not None:
+            try:
+                self._fit(part.program(None, None))
+            except Exception as error:
+                complaint = _complaint(error, part.wire.rank)
+            part.agreement.reach(complaint, " with check=True" if self._check else "")
+
+    def _bound(self, local: Any, out: Any) -> tuple[Program, list[Any], Array | None]:
+        """Check the arrays and get all the memory, so that nothing can fail once data moves."""
+        part = self._part
+        had, has = part.shapes
+        src, dst, rank = part.plan.src, part.plan.dst, part.wire.rank
+        source = target = source_strides = target_strides = None
+        if had is not None:
+            if type(local) is not np.ndarray or local.shape != had or local.dtype != src.dtype:
+                local = checked_shard(src, rank, local)
+            source, source_strides = memory_of(local)
+        elif local is not None:
+            raise PlanError(_not_a_source(src, rank))
+        if has is None:
+            out = None
+        elif out is None:
+            out = np.empty(has, dst.dtype)
+            target, _ = memory_of(out)
+        else:
+            plain = out
+            fits = type(out) is np.ndarray and out.shape == has and out.dtype == dst.dtype
+            if not (fits and out.flags.carray):
+                plain = checked_out(dst, rank, out)
+            if local is not None:
+                check_apart(rank, local, plain)
+            target, target_strides = memory_of(plain)
+        program = part.program(source_strides, target_strides)
+        if program is not self._fitted:
+            self._fit(program)
+        memory = self._scratch.copy()
+        memory[:2] = source, target
+        return program, memory, out
+
+    def _fit(self, program: Program) -> None:
+        """Grow the scratch to what a program needs."""
+        scratch, self._fitted = self._scratch, None
+        for buffer, size in program.scratch.items():
+            if scratch[buffer] is None or scratch[buffer].size < size:
+                scratch[buffer] = None  # free the old one first
+                scratch[buffer] = self._pool.get((buffer, size))
+                if scratch[buffer] is None:
+                    scratch[buffer] = self._pool[buffer, size] = np.empty(size, np.uint8)
+        self._fitted = program
+
+
+def _not_a_source(src: Layout, rank: int) -> str:
+    return f"rank {rank} is not in the source mesh {brief(str(src.mesh))}, so it must pass None"
+
+
+def _complaint(error: Exception, rank: int) -> str:
+    if isinstance(error, PlanError):
+        return str(error)
+    cause = "ran out of memory" if isinstance(error, MemoryError) else "could not start the plan"
+    return f"rank {rank} {cause}: {type(error).__name__}: {error}"

@@ -9,6 +9,15 @@ from pathlib import Path
 
 from tests.support.data import ROOT
 
+# There are more ranks than cores, so one that waits inside MPI must give up its own.
+SHARE_THE_CORES = {
+    "MPIR_CVAR_CH4_PROGRESS_THROTTLE": "1",
+    "MPIR_CVAR_CH4_PROGRESS_THROTTLE_NO_PROGRESS_COUNT": "256",
+    "OMPI_MCA_mpi_yield_when_idle": "1",
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+}
+
 
 def mpiexec():
     """The launcher: $RESHARD_TEST_MPIEXEC, else the one beside this Python, else that on PATH."""
@@ -19,17 +28,21 @@ def mpiexec():
     return [found]
 
 
-def launch(ranks, module, *arguments, timeout=300):
-    """Run `python -m mpi4py -m module` on `ranks` ranks, and return what it printed."""
-    command = [*mpiexec(), "-n", str(ranks), sys.executable, "-m", "mpi4py", "-m", module]
-    done = subprocess.run(
-        [*command, *map(str, arguments)],
+def start(ranks, *arguments, timeout=300):
+    """Run `python arguments` on `ranks` ranks, and return the finished process."""
+    return subprocess.run(
+        [*mpiexec(), "-n", str(ranks), sys.executable, *map(str, arguments)],
         cwd=ROOT,
-        env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
+        env=os.environ | SHARE_THE_CORES,
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
         timeout=timeout,
     )
+
+
+def launch(ranks, module, *arguments, timeout=300):
+    """Run `python -m mpi4py -m module` on `ranks` ranks, and return what it printed."""
+    done = start(ranks, "-m", "mpi4py", "-m", module, *arguments, timeout=timeout)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout

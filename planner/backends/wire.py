@@ -1,0 +1,145 @@
+"""Messages over a private copy of a communicator. mpi4py is imported only when one is made."""
+
+from __future__ import annotations
+
+import contextlib
+import numbers
+import os
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from placements.errors import brief
+from planner.errors import PlanError
+
+_POLLS_BEFORE_YIELD = range(8)
+_LONGEST_NAP_S = 1e-3
+_yield: Callable[[], None] = getattr(os, "sched_yield", lambda: time.sleep(0))
+
+# MPI may still read or write the buffers of unfinished requests, so these are never released.
+_stranded: list[Any] = []
+
+
+def load_mpi() -> Any:
+    """Return mpi4py's MPI module, or say how to get it."""
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise PlanError(
+            f"running on MPI needs mpi4py and an MPI library ({str(error).splitlines()[0]}); "
+            "in the checkout run: pip install '.[mpi]', and pip install mpich if you have no MPI"
+        ) from None
+    return MPI
+
+
+def finish(request: Any) -> None:
+    """Wait for a request. Unlike MPI's own waits, this lets other ranks have the core."""
+    while not request.Test():
+        _yield()
+
+
+def rank_runs(ranks: Iterable[int]) -> list[list[int]]:
+    """Return the first and last of each run of consecutive ranks."""
+    runs: list[list[int]] = []
+    for rank in sorted(set(ranks)):
+        if runs and runs[-1][1] == rank - 1:
+            runs[-1][1] = rank
+        else:
+            runs.append([rank, rank])
+    return runs
+
+
+def ranks_text(ranks: Iterable[int]) -> str:
+    """Return a short name for some ranks.
+
+    >>> ranks_text([3]), ranks_text([0, 1, 2, 7])
+    ('rank 3', 'ranks 0-2,7')
+    """
+    parts = [str(a) if a == b else f"{a}-{b}" for a, b in rank_runs(ranks)]
+    text = ",".join(parts[:8] + ["..."] * (len(parts) > 8))
+    return f"rank {text}" if text.isdigit() else f"ranks {text}"
+
+
+class Wire:
+    """A duplicate of `comm`, so no message here can match one of the caller's."""
+
+    def __init__(self, comm: Any, timeout: float | None) -> None:
+        mpi = self.mpi = load_mpi()
+        if not mpi.Is_initialized() or mpi.Is_finalized():
+            raise PlanError("MPI is not running; make the backend between MPI.Init and Finalize")
+        comm = mpi.COMM_WORLD if comm is None else comm
+        if not isinstance(comm, mpi.Intracomm) or comm == mpi.COMM_NULL:
+            raise PlanError(
+                "comm must be an mpi4py intracommunicator that this rank is part of, "
+                f"such as MPI.COMM_WORLD, not {brief(comm)}"
+            )
+        number = isinstance(timeout, numbers.Real) and not isinstance(timeout, bool)
+        if timeout is not None and not (number and timeout > 0):
+            raise PlanError(f"timeout must be some seconds above 0, or None, not {brief(timeout)}")
+        self.timeout = float("inf") if timeout is None else float(timeout)
+        self.comm = comm.Dup()
+        self.rank: int = comm.Get_rank()
+        self.size: int = comm.Get_size()
+        self.unusable: str | None = None
+        self._test = mpi.Request.Testall
+
+    def close(self) -> None:
+        """Free the communicator, unless stray messages could reach one that took its place."""
+        if self.unusable is None:
+            self.unusable = "this MPIBackend is closed"
+            if not self.mpi.Is_finalized():
+                self.comm.Free()
+
+    def abandon(self, requests: Sequence[Any]) -> None:
+        """Refuse all further use, as messages are left that a later call could take for its own."""
+        self.unusable = "this MPIBackend was stopped in the middle of a call; make a new one"
+        _stranded.extend(requests)
+
+    def move(
+        self, tag: int, sends: Sequence[tuple[int, Any]], receives: Sequence[tuple[int, Any]]
+    ) -> None:
+        """Start all of these messages, as (peer, bytes), and wait for them."""
+        comm, requests = self.comm, []
+        try:
+            for peer, data in receives:
+                requests.append(comm.Irecv(data, peer, tag))
+            for peer, data in sends:
+                requests.append(comm.Isend(data, peer, tag))
+            if not self._test(requests) and not self.wait(requests):
+                messages = zip([*receives, *sends], requests)
+                late = [peer for (peer, _), request in messages if not request.Test()]
+                raise self.timed_out(late, "in the middle of a plan")
+        except BaseException:
+            self.abandon(requests)
+            for request in filter(None, requests[: len(receives)]):
+                with contextlib.suppress(self.mpi.Exception):
+                    request.Cancel()
+            raise
+
+    def wait(self, requests: list[Any]) -> bool:
+        """Tell whether the requests end in time. It never sleeps: polling is what moves data."""
+        test, deadline = self._test, time.monotonic() + self.timeout
+        while True:
+            for _ in _POLLS_BEFORE_YIELD:
+                if test(requests):
+                    return True
+            if time.monotonic() > deadline:
+                return False
+            _yield()
+
+    def pause(self, since: float) -> float:
+        """Leave the core to others, and return the time waited. Naps add at most 2% to it."""
+        waited = time.monotonic() - since
+        if waited < 5e-3:
+            _yield()
+        else:
+            time.sleep(min(waited / 100, _LONGEST_NAP_S))
+        return waited
+
+    def timed_out(self, late: Iterable[int], when: str) -> PlanError:
+        """Return the error for ranks that never answered."""
+        return PlanError(
+            f"rank {self.rank} waited {self.timeout:g} s for {ranks_text(late)} {when}; all the "
+            "ranks of a plan must run it, and run their plans in the same order. If they are only "
+            "slow, give MPIBackend a longer timeout"
+        )
