@@ -1,264 +1,71 @@
-"""Read a layout from text: placements or a dims_mapping, then any `; key=value` suffixes."""
+"""Read a layout from text, in the short notations or as a framework prints it."""
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
-from placements.errors import PlacementError, brief
+from placements.errors import PlacementError
 from placements.layout import Layout
 from placements.mesh import ProcessMesh
-from placements.placement import (
-    OP_ALIASES,
-    OPS,
-    Partial,
-    Placement,
-    Replicate,
-    Shard,
-    StridedShard,
-)
-from placements.reading import check_mesh, read_mapping, read_shape
+from placements.reading import check_mesh, read_shape
+from placements.text.description import Description
 from placements.text.meshes import parse_mesh
-from placements.text.tokens import Group, Tokens, Value, Word, plain_text
-from placements.text.writing import BARE_PLACEMENTS
+from placements.text.notation import read_placements, read_suffixes, read_values
+from placements.text.tokens import Tokens, plain_text, unquoted
 
-_SHARDS = {
-    "s": Shard,
-    "shard": Shard,
-    "_s": StridedShard,
-    "stridedshard": StridedShard,
-    "_stridedshard": StridedShard,
-}
-_SHARD_OPTIONS = {
-    "dim": "dim",
-    "order": "shard_order",
-    "shard_order": "shard_order",
-    "factor": "split_factor",
-    "sf": "split_factor",
-    "split_factor": "split_factor",
-}
-_FORMS = "write placements such as S(0),R,P(sum), or a dims_mapping such as [0,-1] or [x, None]"
-
-
-@dataclass
-class _Suffixes:
-    split: str = "chunk"
-    partial: list[tuple[int | str, str]] = field(default_factory=list)
-    sizes: dict[int, list[int]] = field(default_factory=dict)
+ARROW = re.compile(r"--?>|\u2192")
+# None of these can occur in the short notations, so those never load the frameworks' readers.
+_PRINTED = re.compile(
+    r"<|@|mappings?\s*+[:=]\s*+\[|(?:Tensor|Sharding|ShapedArray)\(|\b(?:DTensor)?Spec\("
+    r"|\{\s*+(?:devices\s*+=|maximal\s|(?:unreduced|manual|unknown)\s*+\}|replicated\s*+m|mesh\[)"
+    r"|sharding\s*+=|\[\s*+(?:[0-9]++\s*+,\s*+){0,32}[0-9]++\{"
+    r"|\A\s*+(?:bool|(?:b?float|u?int|complex|b?f|[iuc])[0-9]\w*+)\["
+)
+_SUFFIX = re.compile(r";\s*+(?:partial|split|sizes)\s*+[=:]", re.IGNORECASE)
 
 
 def parse_layout(
-    text: str, *, mesh: ProcessMesh | str, shape: Sequence[int], dtype: Any = "float32"
+    text: str,
+    *,
+    mesh: ProcessMesh | str | None = None,
+    shape: Sequence[int] | None = None,
+    dtype: Any = None,
 ) -> Layout:
-    """Read a layout from placements (`S(0),R`) or a dims_mapping (`[x, None]`).
+    """Read placements (`S(0),R`), a dims_mapping (`[x, None]`), or what a framework prints.
+
+    `mesh`, `shape` and `dtype` may be left out where the text has them, and must agree with it
+    otherwise. The dtype is float32 if neither gives one.
 
     >>> parse_layout("[x, None]; partial=y:max", mesh="x=2,y=2", shape=(8, 6)).placements
     (Shard(0), Partial('max'))
+    >>> parse_layout("float32[8@y,6]", mesh="x=2,y=2").local_shape(0)
+    (4, 6)
     """
     mesh = parse_mesh(mesh) if isinstance(mesh, str) else mesh
-    check_mesh(mesh)
-    shape = read_shape(shape, 1)
-    tokens = Tokens(plain_text(text, "a layout"))
-    values = []
-    while not (tokens.done or tokens.sees(";")):
-        values.append(tokens.value())
-        tokens.accept(",")
-    suffixes = _suffixes(tokens)
-    placements = _placements(values, mesh, shape)
-    placements += [Replicate()] * (mesh.ndim - len(placements))
-    for axis, op in suffixes.partial:
-        index = mesh.axis_index(_axis(axis, mesh))
-        if not placements[index].is_replicated():
-            raise PlacementError(
-                f"mesh axis {mesh.dim_names[index]!r} is used twice, as {placements[index]!r} "
-                "and in partial="
-            )
-        placements[index] = Partial(op)
-    return Layout(
-        mesh, placements, shape=shape, dtype=dtype, split=suffixes.split, sizes=suffixes.sizes
+    if mesh is not None:
+        check_mesh(mesh)
+    return describe(text).layout(mesh, None if shape is None else read_shape(shape, 1), dtype)
+
+
+def describe(text: str) -> Description:
+    """Read all that a text says by itself."""
+    text = plain_text(text, "a layout")
+    syntax = unquoted(text)
+    if ARROW.search(syntax):
+        raise PlacementError(
+            "an arrow joins two layouts; pass each side by itself, or all of it as --src "
+            "with no --dst"
+        )
+    if _PRINTED.search(syntax):
+        from placements.text.frameworks import describe_printed
+
+        end = suffix.start() if (suffix := _SUFFIX.search(syntax)) else len(text)
+        found = describe_printed(text[:end])
+        found.suffixes = read_suffixes(Tokens(text, end))
+        return found
+    tokens = Tokens(text)
+    values = read_values(tokens)
+    return Description(
+        lambda mesh, shape: (mesh, read_placements(values, mesh, shape)),
+        suffixes=read_suffixes(tokens),
     )
-
-
-def _suffixes(tokens: Tokens) -> _Suffixes:
-    found = _Suffixes()
-    seen = set()
-    while tokens.accept(";") and not tokens.done:
-        if tokens.next.text.lower() not in ("partial", "split", "sizes"):
-            raise tokens.error("partial=, split= or sizes=")
-        key = tokens.take().text.lower()
-        tokens.expect("=:")
-        if key == "split":
-            if key in seen:
-                raise PlacementError("split= is given twice")
-            found.split = tokens.name().lower()
-        while key == "partial":
-            axis = tokens.number() if tokens.next.kind == "number" else tokens.name()
-            found.partial.append((axis, tokens.name() if tokens.accept(":") else "sum"))
-            if not tokens.accept(","):
-                break
-        while key == "sizes":
-            _read_sizes(tokens, found.sizes)
-            if not tokens.accept(","):
-                break
-        seen.add(key)
-    if not tokens.done:
-        raise tokens.error("';' or the end")
-    return found
-
-
-def _read_sizes(tokens: Tokens, sizes: dict[int, list[int]]) -> None:
-    dim = tokens.number()
-    if dim in sizes:
-        raise PlacementError(f"sizes are given twice for dim {dim}")
-    if not tokens.accept(":"):
-        raise tokens.error("':', as in sizes=0:2/3/4/5,")
-    sizes[dim] = [tokens.number()]
-    while tokens.accept("/"):
-        sizes[dim].append(tokens.number())
-
-
-def _placements(values: list[Value], mesh: ProcessMesh, shape: tuple[int, ...]) -> list[Placement]:
-    """Work out which notation the values are in, and read them."""
-    if not values:
-        raise PlacementError(f"the layout is empty; {_FORMS}")
-    only = values[0] if len(values) == 1 and isinstance(values[0], Group) else None
-    if only and _is_partition_spec(only):
-        return _partition_spec(only, mesh, shape)
-    if only and not only.name and not only.options:
-        values = only.items
-        _check_unambiguous(values, mesh, shape)
-    if values and not any(_is_placement(value) for value in values):
-        return read_mapping(mesh, [_entry(v, mesh) for v in values], shape, None, None, False)
-    if not all(_is_placement(v) for v in values) and all(_is_entry(v, mesh) for v in values):
-        return read_mapping(mesh, [_entry(v, mesh) for v in values], shape, None, None, False)
-    return [placement for value in values for placement in _placement(value)]
-
-
-def _check_unambiguous(values: list[Value], mesh: ProcessMesh, shape: tuple[int, ...]) -> None:
-    both = [v for v in values if isinstance(v, Word) and v in mesh.dim_names and _is_placement(v)]
-    if both and len(both) == len(values) == len(shape):
-        raise PlacementError(
-            f"{both[0]} could be a placement or the mesh axis of that name; "
-            f"quote it ('{both[0]}') for the axis, or drop the brackets for the placement"
-        )
-
-
-def _called(group: Group) -> str:
-    """Return the name of a call without any module path, as in `dist.Shard(0)`."""
-    return group.name.rpartition(".")[2].lower()
-
-
-def _is_placement(value: Value) -> bool:
-    if isinstance(value, Group):
-        return bool(value.name)
-    return isinstance(value, Word) and bool(BARE_PLACEMENTS.fullmatch(value))
-
-
-def _is_none(value: Value) -> bool:
-    return isinstance(value, Word) and value.lower() in ("none", "null")
-
-
-def _is_entry(value: Value, mesh: ProcessMesh) -> bool:
-    if isinstance(value, Group):
-        return not value.name
-    return not isinstance(value, Word) or _is_none(value) or value in mesh.dim_names
-
-
-def _axis(value: Value, mesh: ProcessMesh) -> int | str:
-    if isinstance(value, Group):
-        raise PlacementError(f"the axes of a dim are names or indices, not brackets; {_FORMS}")
-    if isinstance(value, Word) and value not in mesh.dim_names:
-        alike = [name for name in mesh.dim_names if name.lower() == value.lower()]
-        if len(alike) == 1:
-            return alike[0]
-        raise PlacementError(
-            f"{brief(str(value))} is neither a placement nor one of the mesh's axes "
-            f"{brief(mesh.dim_names)}; {_FORMS}"
-        )
-    return value if isinstance(value, int) else str(value)
-
-
-def _entry(value: Value, mesh: ProcessMesh) -> list[int | str]:
-    """Return the axes that one entry of a dims_mapping puts on its dim."""
-    if isinstance(value, Group) and not value.name and not value.options:
-        return [_axis(item, mesh) for item in value.items if not _is_none(item)]
-    return [] if _is_none(value) else [_axis(value, mesh)]
-
-
-def _is_partition_spec(group: Group) -> bool:
-    """Tell JAX's `P('x')` and `P()` from the Partial `P(sum)`."""
-    if _called(group) != "p":
-        return _called(group) == "partitionspec"
-    if len(group.items) == 1 and isinstance(group.items[0], Word):
-        return group.items[0].lower() not in (*OPS, *OP_ALIASES)
-    return not group.options.keys() & {"op", "reduce_type", "reduce_op"}
-
-
-def _partition_spec(spec: Group, mesh: ProcessMesh, shape: tuple[int, ...]) -> list[Placement]:
-    for key in spec.options:
-        if key not in ("unreduced", "reduced"):
-            raise PlacementError(f"a PartitionSpec takes unreduced= and reduced=, not {brief(key)}")
-    for item in spec.items:
-        if isinstance(item, str) and not _is_none(item) and item not in mesh.dim_names:
-            raise PlacementError(
-                f"{brief(str(item))} is not one of the mesh's axes {brief(mesh.dim_names)}; "
-                f"a Partial is written without quotes, as P(op) with one of {', '.join(OPS)}"
-            )
-    entries = [_entry(item, mesh) for item in spec.items]
-    entries += [[]] * (len(shape) - len(entries))
-    unreduced = _entry(spec.options.get("unreduced", Word("None")), mesh)
-    return read_mapping(mesh, entries, shape, unreduced, None, False)
-
-
-def _placement(value: Value) -> list[Placement]:
-    """Read one placement, or several that are run together as in `RS(0)`."""
-    if isinstance(value, Word) and BARE_PLACEMENTS.fullmatch(value):
-        return _bare(value)
-    if isinstance(value, Group):
-        name = _called(value)
-        if name in _SHARDS:
-            return [_shard(_SHARDS[name], value)]
-        if name in ("r", "replicate", "replicated") and not (value.items or value.options):
-            return [Replicate()]
-        if name == "partial" or (name == "p" and not _is_partition_spec(value)):
-            return [_partial(value)]
-        if name == "p":
-            raise PlacementError(
-                "P() and P('x') are JAX PartitionSpecs, which stand alone; in a list of "
-                f"placements write P or P(op), with one of {', '.join(OPS)}"
-            )
-        if joined := re.fullmatch(r"([rp]{1,32})(_?s|p)", name):
-            return _bare(joined[1]) + _placement(Group(joined[2], value.items, value.options))
-    shown = f"{value.name}(...)" if isinstance(value, Group) else value
-    raise PlacementError(f"{brief(str(shown))} is not a placement; {_FORMS}")
-
-
-def _bare(word: str) -> list[Placement]:
-    found: list[Placement] = []
-    for part in re.findall(r"replicated?|partial|[rp]|s\d{1,30}", word.lower()):
-        if part[0] == "s":
-            found.append(Shard(int(part[1:])))
-        else:
-            found.append(Replicate() if part[0] == "r" else Partial())
-    return found
-
-
-def _shard(kind: type[Shard], call: Group) -> Shard:
-    positional = ("dim", "split_factor") if kind is StridedShard else ("dim",)
-    arguments: dict[str, Any] = dict(zip(positional, call.items))
-    for key, value in call.options.items():
-        if key not in _SHARD_OPTIONS or _SHARD_OPTIONS[key] in arguments:
-            raise PlacementError(f"a Shard takes dim, order and factor once each, not {brief(key)}")
-        arguments[_SHARD_OPTIONS[key]] = None if _is_none(value) else value
-    if "dim" not in arguments or len(call.items) > len(positional):
-        raise PlacementError("a Shard is written S(dim), S(dim,order=1) or S(dim,factor=2)")
-    return kind(**arguments)
-
-
-def _partial(call: Group) -> Partial:
-    given = call.items + list(call.options.values())
-    if not given:
-        return Partial()
-    if len(given) > 1 or not isinstance(given[0], str):
-        raise PlacementError(f"a Partial takes one op, from {', '.join(OPS)}")
-    return Partial(given[0].rpartition("ReduceType.kRed")[2])

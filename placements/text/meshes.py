@@ -3,12 +3,15 @@
 import re
 
 from placements.errors import PlacementError, brief
-from placements.limits import MAX_RANKS
+from placements.limits import MAX_AXES, MAX_RANKS
 from placements.mesh import ProcessMesh
-from placements.text.tokens import Tokens, plain_text
+from placements.text.tokens import Tokens, plain_text, unquoted
 
 _NUMBER = r"[0-9](?:_?[0-9]){0,29}+"
 _SIZES = re.compile(rf"{_NUMBER}(?:(?:\s*+[,x*]\s*+|\s++){_NUMBER})*+\s*+,?", re.IGNORECASE)
+
+# None of these can occur in the short notation.
+_PRINTED = re.compile(r"[Mm]esh\s*+[(<]|<\s*+\[|process_ids\W{1,4}\[|\A\s*+\[\s*+\[")
 
 
 def _unbracketed(text: str) -> str:
@@ -38,10 +41,16 @@ def parse_shape(text: str) -> tuple[int, ...]:
 def parse_mesh(text: str) -> ProcessMesh:
     """Read `x=2,y=4`, or `2x4` for unnamed axes. `@4-7` or `@3,1,0,2` names the ranks.
 
+    A mesh as Paddle, PyTorch, JAX or Shardy prints it is read too.
+
     >>> parse_mesh("x=2,y=2@4-7").process_ids
     (4, 5, 6, 7)
     """
     text = plain_text(text, "a mesh")
+    if _PRINTED.search(unquoted(text)):
+        from placements.text.frameworks.meshes import printed_mesh
+
+        return printed_mesh(text).settled(None)
     head, at, tail = text.partition("@")
     if sizes := _sizes(head):
         return ProcessMesh.from_shape(sizes, ranks=_ranks(Tokens(tail)) if at else None)
@@ -66,6 +75,8 @@ def _named_axes(tokens: Tokens) -> tuple[list[str], list[int]]:
         tokens.expect("=:")
         shape.append(tokens.number())
         tokens.accept(",;")
+        if len(names) > MAX_AXES:
+            raise PlacementError(f"a mesh has 1 to {MAX_AXES} axes, and this has more")
     if bracketed:
         tokens.expect(")]}")
     return names, shape

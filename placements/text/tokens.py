@@ -17,6 +17,8 @@ _TOKEN = re.compile(
 )
 # What word processors and chat programs turn typed characters into.
 _TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\u2212\u2013\u00d7\ufeff", "''\"\"--x ")
+_STRING = re.compile(r"""'[^']*+'|"(?:[^"\\]|\\.)*+"|["'].*""", re.DOTALL)
+MAX_VALUES = 4096
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
 
 
@@ -53,12 +55,20 @@ def plain_text(text: object, what: str) -> str:
     return text if text.isascii() else text.translate(_TYPOGRAPHY)
 
 
+def unquoted(text: str) -> str:
+    """Blank out what is in quotes, so that an axis name is never taken for syntax."""
+    if '"' not in text and "'" not in text:
+        return text
+    return _STRING.sub(lambda match: '"' * len(match[0]), text)
+
+
 class Tokens:
     """A stream of tokens with one of lookahead."""
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, start: int = 0) -> None:
         self._text = text
-        self._end = 0
+        self._end = start
+        self._values = 0
         self.next = self._scan()
 
     def _scan(self) -> Token:
@@ -119,6 +129,9 @@ class Tokens:
 
     def value(self, depth: int = 0) -> Value:
         """Read a number, a name, a bracketed group or a call."""
+        self._values += 1
+        if self._values > MAX_VALUES:
+            raise PlacementError(f"the text is past the limit, {MAX_VALUES} placements and axes")
         if self.next.kind == "number" or self.sees("-"):
             return self.number()
         if self.sees("([{"):

@@ -1,0 +1,164 @@
+"""Meshes as the frameworks print them."""
+
+import json
+import re
+from typing import Any
+
+import numpy as np
+
+from placements.errors import PlacementError, brief
+from placements.limits import MAX_AXES, MAX_RANK_ID
+from placements.mesh import ProcessMesh
+from placements.text.description import PrintedMesh
+from placements.text.frameworks.fields import after, items, number_list, whole_numbers
+from placements.text.tokens import Group, Tokens, Value, unquoted
+
+
+def printed_mesh(text: str) -> PrintedMesh:
+    """Read the mesh in a text, which may hold more than the mesh."""
+    if found := find_mesh(text):
+        return found
+    if re.fullmatch(r"[\s\[\],0-9]*+", text):
+        return PrintedMesh(ProcessMesh(_nested_ids(text, 0)), True)
+    raise PlacementError(
+        "this is no mesh that is known here; write x=2,y=4, or paste a ProcessMesh, a DeviceMesh, "
+        "a JAX Mesh or an sdy.mesh"
+    )
+
+
+def find_mesh(text: str) -> PrintedMesh | None:
+    """Return the first mesh in a text, if there is one."""
+    syntax = unquoted(text)
+    for pattern, reader in (
+        (r"(?=process_ids\W{1,4}\[)", _paddle),
+        (r"\bProcessMesh\(", _constructor),
+        (r"\bDeviceMesh\(", _torch),
+        (r"\b(?:Abstract)?Mesh\(|\bmesh=\{", _jax),
+        (
+            r"(?:sdy\.mesh\s++@[\w.$]++\s*+=\s*+<|\bmesh<|\A\s*+<(?=\s*+\[)|\{mesh(?=\[))",
+            shardy_mesh,
+        ),
+    ):
+        if match := re.search(pattern, syntax):
+            return reader(text, match.end())
+    return None
+
+
+def _nested_ids(text: str, start: int) -> Any:
+    """Read the nested list of ranks that begins at `start`."""
+    match = re.compile(r"\s*+(?:\w++[\w.]*+\()?(\[[\s\[\],0-9]*+)").match(text, start)
+    listed = match[1].rstrip(", \t\r\n") if match else ""
+    if re.match(rf"(?:\[\s*+){{{MAX_AXES + 1}}}", listed):
+        raise PlacementError(f"a mesh has 1 to {MAX_AXES} axes, and this has more")
+    try:
+        return json.loads(listed)
+    except (ValueError, RecursionError):
+        raise PlacementError(
+            f"the ranks must be whole nested lists, not {brief(text[start:].strip())}; "
+            "if the printout is cut short, write the mesh as x=2,y=4"
+        ) from None
+
+
+def _names(label: str, text: str) -> list[str] | None:
+    tokens = after(rf"{label}\s*+[:=]?", text)
+    if tokens is None:
+        return None
+    names = items(tokens.value(), "the axis names")
+    if any(isinstance(name, Group) for name in names):
+        raise PlacementError("the axis names must be a list of names")
+    return [str(name) for name in names]
+
+
+def _paddle(text: str, start: int) -> PrintedMesh:
+    # Other fields are called shape too; the mesh's is the one just before its ranks.
+    pattern = r"shape:?\s*+\[([^\[\]]*+)\],\s*+process_ids:?\s*+\[([^\[\]]*+)\]"
+    match = re.search(pattern, text)
+    if not match:
+        raise PlacementError("a Paddle mesh looks like shape [2], process_ids [0, 1]")
+    shape, ranks = number_list(match[1], "the axis sizes"), number_list(match[2], "the ranks")
+    bare = re.compile(r",\s*+dim_names:\s*+\[([^\[\]'\"]*+)\]").match(text, match.end())
+    names = [n.strip() for n in bare[1].split(",")] if bare else _names(r"\bdim_names", text)
+    return PrintedMesh(ProcessMesh.from_shape(shape, dim_names=names, ranks=ranks), True)
+
+
+def _constructor(text: str, start: int) -> PrintedMesh:
+    keyword = re.compile(r"\s*+mesh\s*+=").match(text, start)
+    ids = _nested_ids(text, keyword.end() if keyword else start)
+    names = _names(r"\bdim_names", text) or _names(r"\],(?=\s*+\[\s*+\")", text)
+    return PrintedMesh(ProcessMesh(ids, names), True)
+
+
+def _torch(text: str, start: int) -> PrintedMesh:
+    # Older versions: DeviceMesh('cuda', [[0, 1], [2, 3]], mesh_dim_names=('dp', 'tp')).
+    if listed := re.compile(r"\s*+(?:['\"][\w:]++['\"],\s*+)?(?=\[)").match(text, start):
+        ids = _nested_ids(text, listed.end())
+        return PrintedMesh(ProcessMesh(ids, _names(r"\bmesh_dim_names", text)), True)
+    axes = re.compile(r"\s*+\(([^()]*+)\)").match(text, start)
+    if not axes:
+        raise PlacementError("a DeviceMesh looks like DeviceMesh((dp=2, tp=2), 'cuda', ...)")
+    parts = [part.rpartition("=") for part in axes[1].split(",", MAX_AXES + 1) if part.strip()]
+    shape = number_list(",".join(size for _, _, size in parts), "the axis sizes")
+    names = [name.strip() for name, _, _ in parts] if "=" in axes[1] else None
+    mesh = ProcessMesh.from_shape(shape, dim_names=names)
+    if detail := re.compile(r"\bMesh:").search(text, axes.end()):
+        ranks = ProcessMesh(_nested_ids(text, detail.end())).process_ids
+        return PrintedMesh(ProcessMesh.from_shape(shape, dim_names=names, ranks=ranks), True)
+    stride = re.compile(r",\s*+(?:'[\w:]++',\s*+)?stride=").match(text, axes.end())
+    strides = items(Tokens(text, stride.end()).value(), "the strides") if stride else []
+    return PrintedMesh(_strided(mesh, strides), False)
+
+
+def _strided(mesh: ProcessMesh, strides: list[Value]) -> ProcessMesh:
+    """Return the sub-mesh with these strides that holds rank 0. A flattened axis has several."""
+    steps = [step for step in strides if isinstance(step, int) and 0 <= step <= MAX_RANK_ID]
+    if len(steps) != mesh.ndim or len(steps) != len(strides):
+        return mesh
+    ranks = sum(grid * step for grid, step in zip(np.indices(mesh.shape, sparse=True), steps))
+    return ProcessMesh(ranks, mesh.dim_names)
+
+
+def _jax(text: str, start: int) -> PrintedMesh:
+    if ids := re.compile(r"\s*+device_ids=").match(text, start):
+        mesh = ProcessMesh(_nested_ids(text, ids.end()), _names(r"\baxis_names", text))
+        return PrintedMesh(mesh, True)
+    if sizes := after(r"\baxis_sizes=", text):
+        shape = whole_numbers(sizes.value(), "the axis sizes")
+        return PrintedMesh(
+            ProcessMesh.from_shape(shape, dim_names=_names(r"\baxis_names", text)), False
+        )
+    tokens = Tokens(text, start)
+    names, shape = _axes(tokens, ":")
+    if not (tokens.sees(")}") or tokens.next.kind == "word") or not names:
+        raise tokens.error("an axis, as in Mesh('x': 2, 'y': 4),")
+    return PrintedMesh(ProcessMesh.from_shape(shape, dim_names=names), False)
+
+
+def _axes(tokens: Tokens, mark: str) -> tuple[list[str], list[int]]:
+    names: list[str] = []
+    shape = []
+    while tokens.next.kind == "string" and len(names) <= MAX_AXES:
+        names.append(tokens.name())
+        tokens.expect(mark)
+        shape.append(tokens.number())
+        tokens.accept(",")
+    return names, shape
+
+
+def shardy_mesh(text: str, start: int) -> PrintedMesh:
+    """Read `["x"=2, "y"=2], device_ids=[...]`. With no axes, the mesh is one device."""
+    tokens = Tokens(text, start)
+    tokens.expect("[")
+    names, shape = _axes(tokens, "=")
+    tokens.expect("]")
+    ranks = None
+    if tokens.accept(",") and tokens.next.text == "device_ids":
+        listed = re.compile(r"device_ids\s*+=\s*+[\[(]([\s,0-9]*+)[\])]").match(
+            text, tokens.next.at
+        )
+        if not listed:
+            raise tokens.error("device_ids=[0, 1, ...]")
+        ranks = number_list(listed[1], "the device ids")
+    if not names and (ranks is None or len(ranks) != 1):
+        raise PlacementError("the mesh is empty; pass one with axes, as in x=2,y=4")
+    mesh = ProcessMesh.from_shape(shape or [1], dim_names=names or None, ranks=ranks)
+    return PrintedMesh(mesh, ranks is not None)
