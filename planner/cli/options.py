@@ -9,11 +9,14 @@ from typing import Any, TypeVar
 
 import click
 
-from placements import Layout, PlacementError, parse_layout, parse_mesh
+from placements import Layout, PlacementError, ProcessMesh, parse_mesh
 from placements.dtypes import as_dtype
 from placements.errors import brief
 from placements.reading import read_shape
+from placements.text.description import Description, joined_dtype, joined_shape
+from placements.text.layouts import describe
 from placements.text.meshes import parse_shape
+from placements.text.pairs import borrowed_mesh, sides
 from planner.cost.presets import INSIDE_A_NODE
 from planner.cost.topology import Topology
 from planner.errors import PlanError
@@ -72,40 +75,57 @@ def parse_topology(text: str) -> Topology:
     return Topology.load(text)
 
 
-tensor_options = together(
-    click.option(
+def _mesh_option(parse: Callable[[str], Any], *, required: bool) -> Callable[[Command], Command]:
+    return click.option(
         "--mesh",
-        required=True,
+        required=required,
         metavar="MESH",
-        callback=reading(parse_mesh),
-        help="Axes and their sizes, as in x=4,y=2. Add @4-11 or @3,1,0,2 to name the ranks.",
-    ),
-    click.option(
+        callback=reading(parse),
+        help="Axes and their sizes, as in x=4,y=2, or a mesh as a framework prints it. "
+        "Add @4-11 or @3,1,0,2 to name the ranks.",
+    )
+
+
+def shape_option(*, required: bool) -> Callable[[Command], Command]:
+    """Return `--shape`."""
+    return click.option(
         "--shape",
-        required=True,
+        required=required,
         metavar="SHAPE",
         callback=reading(lambda text: read_shape(parse_shape(text), 1)),
         help="The whole tensor's shape, as in 4096,4096 or 4096x4096.",
-    ),
-    click.option(
+    )
+
+
+def dtype_option(default: str | None) -> Callable[[Command], Command]:
+    """Return `--dtype`. With no default, the text that is read may give it."""
+    return click.option(
         "--dtype",
-        default="float32",
-        show_default=True,
+        default=default,
         metavar="DTYPE",
         callback=reading(as_dtype),
-        help="The element type, as in bf16 or int64.",
-    ),
+        help="The element type, as in bf16 or int64. If nothing gives one, it is float32.",
+    )
+
+
+tensor_options = together(
+    _mesh_option(parse_mesh, required=True), shape_option(required=True), dtype_option("float32")
 )
 
 pair_options = together(
-    tensor_options,
+    _mesh_option(lambda text: [parse_mesh(side) for side in sides(text)], required=False),
+    shape_option(required=False),
+    dtype_option(None),
     click.option(
         "--src",
         required=True,
         metavar="LAYOUT",
-        help="Placements such as 'S(0),P(sum)', or a dims_mapping such as '[x, None]'.",
+        help="Placements such as 'S(0),P(sum)', a dims_mapping such as '[x, None]', or a sharding "
+        "as Paddle, PyTorch, JAX or XLA prints it. A mesh, shape or dtype in it needs no flag.",
     ),
-    click.option("--dst", required=True, metavar="LAYOUT", help="The layout to reach."),
+    click.option(
+        "--dst", metavar="LAYOUT", help="The layout to reach, unless --src has both, as 'A -> B'."
+    ),
     click.option(
         "--dst-mesh",
         metavar="MESH",
@@ -138,14 +158,48 @@ max_scratch_option = click.option(
 )
 
 
+def _texts(src: str, dst: str | None) -> list[tuple[str, str]]:
+    """Return each layout's flag and text."""
+    if dst is not None:
+        return [("--src", src), ("--dst", dst)]
+    if len(both := sides(src)) < 2:
+        raise PlanError("--dst is missing; give the layout to reach, or both as --src 'A -> B'")
+    return [("--src", side.strip()) for side in both]
+
+
+def _meshes(options: dict[str, Any], texts: list[Description]) -> list[ProcessMesh | None]:
+    """Return the mesh that each side gets from the flags, or else from the other side."""
+    given: list[ProcessMesh] = options["mesh"] or []
+    if options["dst_mesh"] and len(given) > 1:
+        raise PlanError("the target's mesh is given twice, after the arrow and as --dst-mesh")
+    if given:
+        return [given[0], options["dst_mesh"] or given[-1]]
+    if options["dst_mesh"]:
+        return [None, options["dst_mesh"]]
+    return [borrowed_mesh(*texts), borrowed_mesh(*reversed(texts))]
+
+
 def read_pair(options: dict[str, Any]) -> tuple[Layout, Layout]:
-    """Return the two layouts that the values of `pair_options` describe."""
+    """Return the two layouts that the values of `pair_options` describe.
+
+    What one text lacks, and no flag gives, comes from the other text.
+    """
+    texts = _texts(options["src"], options["dst"])
+    shape, dtype = options["shape"], options["dtype"]
+    descriptions = []
+    for flag, text in texts:
+        with about(flag, text):
+            descriptions.append(found := describe(text))
+            shape, dtype = joined_shape(found.shape, shape), joined_dtype(found.dtype, dtype)
+    meshes = _meshes(options, descriptions)
+    if options["mesh"] and meshes[0] is meshes[1] and (carried := descriptions[1].mesh):
+        with about(*texts[1]):
+            try:
+                carried.settled(meshes[1])
+            except PlacementError as error:
+                raise PlanError(f"{error}; --dst-mesh gives the target another mesh") from None
     layouts = []
-    for key, mesh in (("src", options["mesh"]), ("dst", options["dst_mesh"] or options["mesh"])):
-        with about(f"--{key}", options[key]):
-            layouts.append(
-                parse_layout(
-                    options[key], mesh=mesh, shape=options["shape"], dtype=options["dtype"]
-                )
-            )
+    for (flag, text), description, mesh in zip(texts, descriptions, meshes):
+        with about(flag, text):
+            layouts.append(description.layout(mesh, shape, dtype))
     return layouts[0], layouts[1]

@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from placements import Layout
 from planner.baselines import paddle_rule, replicate_then_slice
 from planner.cli import FAILED_CHECK, options
 from planner.plan import Plan
@@ -30,19 +31,42 @@ from planner.units import bytes_text
 )
 @click.option("--compare", is_flag=True, help="Price replicate-then-slice and Paddle's rule too.")
 @click.option("--verify", is_flag=True, help="Run the plan on the emulator and check the result.")
+@click.option(
+    "--emit",
+    type=click.Choice(["paddle", "torch", "jax"], case_sensitive=False),
+    help="Print both layouts as code for this framework, with the plan in comments.",
+)
+@click.option(
+    "--html",
+    type=click.Path(dir_okay=False, readable=False),
+    metavar="FILE",
+    help="Also write the plan as a page with pictures.",
+)
 @options.format_option("text", "json")
-def command(alternatives: int, compare: bool, verify: bool, form: str, **given: Any) -> None:
+def command(
+    alternatives: int,
+    compare: bool,
+    verify: bool,
+    emit: str | None,
+    html: str | None,
+    form: str,
+    **given: Any,
+) -> None:
     """Print the cheapest plan from one layout of a tensor to another.
 
     \b
     Example:
       reshard plan --mesh x=4,y=2 --shape 4096,4096 --src 'S(0),S(1)' --dst 'S(1),S(0)' --verify
+      reshard plan --src 'Spec(bf16[64, 64](S(0)P(sum)))' --dst 'RS(1)' --mesh 2x4 --emit torch
     """
     src, dst = options.read_pair(given)
+    code = _code(emit, src, dst) if emit else None
     choices = {key: given[key] for key in ("ops", "topology", "max_scratch")}
     plan, *others = plan_alternatives(src, dst, alternatives + 1, **choices)
     baselines = _baselines(plan) if compare else None
     verified = _verified(plan) if verify else None
+    if html is not None:
+        _write_page(plan, html)
     if form == "json":
         table = plan_table(plan)
         if alternatives:
@@ -51,14 +75,33 @@ def command(alternatives: int, compare: bool, verify: bool, form: str, **given: 
             table["baselines"] = {name: p and plan_table(p) for name, p in baselines.items()}
         if verified:
             table["verified"] = {"ok": verified[0], "note": verified[1]}
+        if code:
+            table["code"] = code
         click.echo(json.dumps(table, indent=2))
     else:
-        click.echo(_text(plan, others if alternatives else None, baselines))
+        text = _text(plan, others if alternatives else None, baselines)
         if verified and verified[0]:
-            click.echo(f"\n{verified[1]}")
+            text += f"\n\n{verified[1]}"
+        if code:
+            text = "\n".join([code, *(f"# {line}".rstrip() for line in text.splitlines())])
+        click.echo(text)
     if verified and not verified[0]:
         click.echo(verified[1], err=True)
         raise click.exceptions.Exit(FAILED_CHECK)
+
+
+def _code(framework: str, src: Layout, dst: Layout) -> str:
+    from planner.emit import pair_code
+
+    return pair_code(framework, src, dst)
+
+
+def _write_page(plan: Plan, path: str) -> None:
+    from planner.pictures import plan_page
+
+    page = plan_page(plan).encode("utf-8")  # first, so that a failure leaves an old file whole
+    with open(path, "wb") as file:
+        file.write(page)
 
 
 def _baselines(plan: Plan) -> dict[str, Plan | None]:
