@@ -1,0 +1,326 @@
+"""Make a DistTensor: from the whole tensor, from a function, or from the ranks' shards."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from placements import Layout, PlacementError, ProcessMesh
+from placements.dtypes import as_dtype
+from placements.errors import brief, is_sequence
+from placements.reading import read_shape
+from planner.backends.local import Array, checked_shard
+from planner.errors import PlanError
+from planner.search.reshard import plan_reshard
+from planner.spmd import algorithms, world
+from planner.spmd.buffers import DType, Shape, dtype_name, readable
+from planner.spmd.calls import Part, Team
+from planner.spmd.engine import Work
+from planner.spmd.tensor import (
+    DistTensor,
+    Placements,
+    Sizes,
+    among,
+    layout_for,
+    layout_text,
+    mesh_of,
+    program_for,
+)
+
+_CHECKSUM_BATCH = 2**16  # elements
+
+
+def _checksum(array: Array) -> int:
+    total = 0
+    flags: Any = ["external_loop", "buffered", "zerosize_ok"]
+    part: Any
+    for part in np.nditer(array, flags, order="C", buffersize=_CHECKSUM_BATCH):
+        if part.dtype.char in "gG":  # long doubles have padding bytes, which hold anything
+            with np.errstate(all="ignore"):
+                part = part.astype(np.complex128)
+        total = zlib.crc32(np.ascontiguousarray(part).view(np.uint8).data, total)
+    return total
+
+
+def _indices(layout: Layout, rank: int) -> tuple[Array, ...]:
+    """Return the global indices of a rank's shard, as numpy.ix_ does."""
+    none = np.empty(0, np.intp)
+    dims = [[none, *(np.arange(*run) for run in runs)] for runs in layout.owned(rank)]
+    return np.ix_(*map(np.concatenate, dims))
+
+
+def _cut_out(array: Array, layout: Layout, rank: int) -> Array:
+    region = layout.owned(rank)
+    if all(len(runs) == 1 for runs in region):
+        box: Any = (*[slice(*runs[0]) for runs in region], ...)
+        return np.array(array[box], order="C")
+    return np.ascontiguousarray(array[_indices(layout, rank)])
+
+
+def _as_addend(team: Team, layout: Layout, local: Array) -> Work:
+    """Given the tensor's own values, return the DistTensor, in which Partial axes hold addends."""
+    if layout._partials:
+        plan = plan_reshard(Layout._of(layout.mesh, layout.dtype, layout._dims, ()), layout)
+        local = yield from program_for(plan, team.ranks[team.me]).run(team, local)
+    return DistTensor(local, layout)
+
+
+def _as_array(data: object, dtype: Any) -> Array:
+    if not isinstance(data, np.ndarray | DistTensor):
+        try:
+            data = np.asarray(data, None if dtype is None else as_dtype(dtype))
+        except (TypeError, ValueError, OverflowError, RuntimeError) as error:
+            raise PlanError(f"data must be an array or nested lists of numbers: {error}") from None
+    return readable(data, "data")
+
+
+def shard_tensor(
+    data: ArrayLike,
+    mesh: ProcessMesh | Layout,
+    placements: Placements = None,
+    dtype: Any = None,
+    *,
+    split: str = "chunk",
+    sizes: Sizes = None,
+    check: bool = True,
+) -> DistTensor:
+    """Copy out this rank's shard of `data`, the whole tensor, which every rank has.
+
+    With `check`, the ranks compare checksums of their data.
+    """
+    rank = world.started().rank
+
+    def read() -> tuple[Array, Layout]:
+        array = _as_array(data, dtype)
+        wanted = array.dtype if dtype is None else as_dtype(dtype)
+        return array, layout_for(mesh, placements, array.shape, wanted, split, sizes)
+
+    def prepare() -> Part:
+        array, layout = read()
+
+        def body(team: Team) -> Work:
+            sums = [(at, value) for at, value in enumerate(team.details) if value is not None]
+            fault = (
+                "has other data than rank {}; seed the ranks alike, or use dtensor_from_local "
+                "for data that differs"
+            )
+            team.refuse(
+                {at: fault.format(team.ranks[sums[0][0]]) for at, v in sums if v != sums[0][1]}
+            )
+            return (yield from _as_addend(team, layout, local))
+
+        world.current().engine.settle(array)
+        local = _cut_out(array, layout, rank).astype(layout.dtype, copy=False)
+        compares = check and layout.mesh.size > 1
+        return Part(layout_text(layout), body, _checksum(array) if compares else None)
+
+    return among([mesh_of(mesh)], "shard_tensor", prepare) or DistTensor(None, read()[1])
+
+
+class _Maker:
+    """A call of `fn` for a whole tensor, which can be made for one shard instead."""
+
+    def __init__(
+        self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any], layout: Layout | None
+    ) -> None:
+        if not callable(fn):
+            raise PlanError(f"fn must be a function, such as numpy.ones, not {brief(fn)}")
+        self._fn, self._args, self._kwargs = fn, args, kwargs
+        self._keyword = next((name for name in ("shape", "size") if name in kwargs), None)
+        if self._keyword or args:
+            shape = kwargs[self._keyword] if self._keyword else args[0]
+        elif layout is not None:
+            shape = layout.shape
+        else:
+            raise PlanError("give the whole shape as shape=, size= or fn's first argument")
+        self.shape = read_shape(shape if is_sequence(shape) else [shape], 1)
+        try:
+            self._wants_index = "index" in inspect.signature(fn).parameters
+        except (TypeError, ValueError):  # built in, with no signature
+            self._wants_index = False
+
+    def __call__(self, index: tuple[Array, ...] | None, shape: Shape) -> Array:
+        args, kwargs = list(self._args), dict(self._kwargs)
+        if self._keyword:
+            kwargs[self._keyword] = shape
+        else:
+            args[:1] = [shape]
+        if self._wants_index:
+            kwargs["index"] = index
+        array = self._fn(*args, **kwargs)
+        array = np.array(array) if isinstance(array, int | float | complex) else array
+        array = readable(array, "the result of fn")
+        if array.shape != shape:
+            raise PlanError(f"fn was asked for shape {shape}, and returned {array.shape}")
+        # An array that the caller also holds must not change, and a new one need not be copied.
+        fresh = object()
+        alone = sys.getrefcount(array) <= sys.getrefcount(fresh)
+        return array if alone and array.flags.owndata and array.flags.writeable else array.copy()
+
+    def shard(self, layout: Layout, rank: int) -> Array:
+        """Return a rank's values. A rank outside the mesh gets as few as will show the dtype."""
+        if rank not in layout.mesh:
+            return self(np.ix_(*[np.arange(0)] * layout.ndim), (0,) * layout.ndim)
+        index = _indices(layout, rank) if self._wants_index else None
+        return self(index, layout.local_shape(rank))
+
+
+def _geometry(
+    where: ProcessMesh | Layout, placements: Placements, shape: Shape, split: str = "chunk"
+) -> Layout:
+    """Return a layout that cuts a tensor as asked, while its dtype is still unknown."""
+    if isinstance(where, Layout):
+        return layout_for(where, placements, shape, where.dtype, split)
+    try:
+        return layout_for(where, placements, shape, np.dtype(np.float32), split)
+    except PlacementError as error:
+        try:
+            return layout_for(where, placements, shape, np.dtype(bool), split)
+        except PlacementError:
+            raise error from None
+
+
+def _replica_rows(layout: Layout, *, addends: bool) -> tuple[tuple[int, ...], ...]:
+    """Return the sets of ranks that hold one block: its replicas and, if asked, its addends."""
+    kinds = enumerate(layout.placements)
+    axes = [axis for axis, p in kinds if p.is_replicated() or (addends and p.is_partial())]
+    return layout.mesh.groups(axes)
+
+
+def dtensor_from_fn(
+    fn: Callable[..., Any],
+    mesh: ProcessMesh | Layout,
+    placements: Placements = None,
+    *args: Any,
+    **kwargs: Any,
+) -> DistTensor:
+    """Make the tensor `fn(*args, **kwargs)` by calling `fn` with only this rank's shape.
+
+    The shape is the argument `shape` or `size`, or else the first. If `fn` has a parameter `index`,
+    it gets the shard's global indices, as from numpy.ix_. Replicas take their first rank's values.
+    """
+    rank = world.started().rank
+
+    def make() -> tuple[Array, Layout]:
+        maker = _Maker(fn, args, kwargs, mesh if isinstance(mesh, Layout) else None)
+        local = maker.shard(_geometry(mesh, placements, maker.shape), rank)
+        return local, layout_for(mesh, placements, maker.shape, local.dtype)
+
+    def prepare() -> Part:
+        local, layout = make()
+        [row] = [row for row in _replica_rows(layout, addends=True) if rank in row]
+
+        def body(team: Team) -> Work:
+            yield from algorithms.broadcast(team, local, [team.index[peer] for peer in row])
+            return (yield from _as_addend(team, layout, local))
+
+        return Part(layout_text(layout), body)
+
+    return among([mesh_of(mesh)], "dtensor_from_fn", prepare) or DistTensor(None, make()[1])
+
+
+def _inferred(
+    mesh: ProcessMesh, placements: Placements, shapes: Mapping[int, Shape], dtype: DType, split: str
+) -> Layout:
+    """Return the layout in which shards of these shapes are the blocks, if there is one."""
+    ndim = len(next(iter(shapes.values())))
+    mapping = _geometry(mesh, placements, (0,) * ndim, split).multi_dims_mapping
+    blocks = [
+        [shapes[rank][dim] for rank in mesh.groups(axes)[0]] for dim, axes in enumerate(mapping)
+    ]
+    shape = tuple(map(sum, blocks))
+    layout = layout_for(mesh, placements, shape, dtype, split)
+    ragged: dict[int, Sequence[int]] = {
+        dim: sizes
+        for dim, (sizes, axes) in enumerate(zip(blocks, mapping))
+        if not layout.split_factors.keys() & set(axes)
+        and sizes != [layout.local_shape(rank)[dim] for rank in mesh.groups(axes)[0]]
+    }
+    if not ragged:
+        return layout
+    return Layout(
+        mesh, layout.placements, shape=shape, dtype=dtype, split=layout.split, sizes=ragged
+    )
+
+
+def _outside(
+    local: object, mesh: ProcessMesh, placements: Placements, dtype: Any, split: str
+) -> Layout:
+    """Return the layout as a rank that is not in the mesh can tell it: with all shards alike."""
+    array = readable(local, "outside the mesh, give shape= and dtype=, or else local_tensor")
+    shapes = dict.fromkeys(mesh._ranks, array.shape)
+    return _inferred(mesh, placements, shapes, array.dtype if dtype is None else dtype, split)
+
+
+def dtensor_from_local(
+    local_tensor: Array | None,
+    mesh: ProcessMesh | Layout,
+    placements: Placements = None,
+    *,
+    shape: Sequence[int] | None = None,
+    dtype: Any = None,
+    split: str = "chunk",
+    check: bool = True,
+) -> DistTensor:
+    """Wrap each rank's shard, with no copy. The whole shape is worked out if it is not given.
+
+    With `check`, ranks that the placements call replicas compare checksums.
+    """
+    rank, grid = world.started().rank, mesh_of(mesh)
+    if isinstance(mesh, Layout):
+        shape = mesh.shape if shape is None else shape
+        dtype = mesh.dtype if dtype is None else dtype
+
+    def stated(kind: DType) -> Layout | None:
+        if shape is None:
+            return None
+        return layout_for(mesh, placements, read_shape(shape, 1), kind, split)
+
+    def prepare() -> Part:
+        local = readable(local_tensor, "local_tensor", None if dtype is None else as_dtype(dtype))
+        given = stated(local.dtype)
+        cuts = given or _geometry(mesh, placements, (0,) * local.ndim, split)
+        rows = _replica_rows(cuts, addends=False)
+        if given is not None:
+            checked_shard(given, rank, local)
+
+        def body(team: Team) -> DistTensor:
+            shapes = {peer: detail[0] for peer, detail in zip(team.ranks, team.details)}
+            layout = given or _inferred(grid, placements, shapes, local.dtype, split)
+            team.refuse(
+                {
+                    team.index[peer]: f"has shape {has}, where {layout_text(layout)} needs {needs}"
+                    for peer, has in shapes.items()
+                    if has != (needs := layout.local_shape(peer))
+                }
+            )
+            sums = {peer: detail[1] for peer, detail in zip(team.ranks, team.details)}
+            team.refuse(
+                {
+                    team.index[peer]: f"is a replica of rank {first} and has other values; "
+                    "use Partial() for addends, or check=False to allow rounding"
+                    for first, *rest in rows
+                    for peer in rest
+                    if len({sums[first], sums[peer]} - {None}) > 1
+                }
+            )
+            return DistTensor(local, layout)
+
+        world.current().engine.settle(local)
+        terms = f"{local.ndim}-d {dtype_name(local.dtype)} as {cuts} on {grid}"
+        checksum = _checksum(local) if check and len(rows[0]) > 1 else None
+        return Part(layout_text(given) if given else terms, body, (local.shape, checksum))
+
+    if rank in grid:
+        result: DistTensor = among([grid], "dtensor_from_local", prepare)
+        return result
+    world.current().check_ranks(grid._ranks, "the mesh")
+    kind = getattr(local_tensor, "dtype", None) if dtype is None else dtype
+    known = None if kind is None else stated(as_dtype(kind))
+    return DistTensor(None, known or _outside(local_tensor, grid, placements, kind, split))

@@ -1,0 +1,164 @@
+"""The MPI backend: one private communicator for all groups, so making a group costs nothing."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+import time
+import traceback
+from collections.abc import Callable, Hashable, Sequence
+from functools import cache
+from types import TracebackType
+from typing import Any
+
+from placements.errors import brief
+from planner.backends.wire import load_mpi
+from planner.errors import PlanError
+from planner.spmd.transport import Message, Transport
+
+_NOTES = 0  # the tag of notes; each running call has another for its messages
+_SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE")
+_RANK_VARIABLES = ("PMI_RANK", "PMIX_RANK")
+_GRACE_SECONDS = 0.5  # a rank that left because it is failing gets to print its own error first
+_SPIN_SECONDS = 0.05
+_closing: list[MPITransport] = []
+_yield_cpu = getattr(os, "sched_yield", lambda: None)
+
+
+def under_mpiexec() -> bool:
+    """Tell whether an MPI launcher started this process."""
+    return any(name in os.environ for name in _SIZE_VARIABLES + _RANK_VARIABLES)
+
+
+def world_communicator() -> Any:
+    """Return COMM_WORLD, or None for a lone process that has no MPI."""
+    try:
+        comm = load_mpi().COMM_WORLD
+    except PlanError:
+        if under_mpiexec():
+            raise
+        return None
+    started = next((os.environ[name] for name in _SIZE_VARIABLES if name in os.environ), "1")
+    if started != "1" and comm.Get_size() == 1:
+        raise PlanError(
+            f"the launcher started {brief(started)} ranks, and MPI sees only this one; "
+            "use the mpiexec of the MPI library that mpi4py loads"
+        )
+    return comm
+
+
+class MPITransport(Transport):
+    """Making one is collective over `comm`. `finish` is called before MPI ends."""
+
+    name = "mpi"
+    max_message_bytes = 2**30  # MPI 3 counts are C ints
+    times_out = True
+
+    def __init__(self, comm: Any, finish: Callable[[], None]) -> None:
+        mpi = self._mpi = load_mpi()
+        if not isinstance(comm, mpi.Intracomm) or comm == mpi.COMM_NULL:
+            raise PlanError(f"comm must be an mpi4py intracommunicator, not {brief(comm)}")
+        super().__init__(comm.Get_rank(), comm.Get_size())
+        self._comm = comm.Dup()
+        self.allows_threads = mpi.Query_thread() == mpi.THREAD_MULTIPLE
+        self._posted: list[Any] = []
+        self._left: dict[int, float] = {}
+        self._moving = 0
+        self._clean = True
+        _closing[:] = [old for old in _closing if not old._release()]
+        _guard_exit(finish)
+
+    def post(self, peer: int, key: Hashable, note: Any) -> None:
+        self._posted.append(self._comm.isend((self.rank, key, note), peer, _NOTES))
+
+    def start(self, sends: Sequence[Message], receives: Sequence[Message]) -> Callable[[], bool]:
+        comm, byte = self._comm, self._mpi.BYTE
+        requests = [comm.Irecv((data, byte), peer, tag) for peer, tag, data in receives]
+        requests += [comm.Isend((data, byte), peer, tag) for peer, tag, data in sends]
+        self._moving += 1
+
+        def finished() -> bool:
+            done: bool = self._mpi.Request.Testall(requests)
+            self._moving -= done
+            return done
+
+        return finished
+
+    def poll(self) -> None:
+        while (message := self._comm.improbe(tag=_NOTES)) is not None:
+            sender, key, note = message.recv()
+            if key is None:
+                self._left[sender] = time.monotonic()
+            else:
+                self.notes.put((sender, key), note)
+        if self._posted:
+            self._posted = [request for request in self._posted if not request.Test()]
+
+    def idle(self, seconds: float, waiting_for: Callable[[], str]) -> None:
+        if seconds < _SPIN_SECONDS or self._moving:  # MPI moves bytes only while it is called
+            _yield_cpu()
+        else:
+            time.sleep(0.0002)
+
+    def has_left(self, peer: int) -> bool:
+        return peer in self._left and time.monotonic() - self._left[peer] > _GRACE_SECONDS
+
+    def close(self, *, cleanly: bool) -> None:
+        self._clean = cleanly
+        for peer in range(self.size):
+            self.post(peer, None, None)
+        _closing.append(self)
+
+    def _release(self) -> bool:
+        """Free the communicator if every rank has left it, so that no note is still to come."""
+        self.poll()
+        if len(self._left) < self.size or self._posted or not self._clean:
+            return False
+        self._comm.Free()
+        return True
+
+
+@cache
+def _guard_exit(finish: Callable[[], None]) -> None:
+    """See that however this process ends, no other rank is left waiting for it."""
+    mpi, process, previous = load_mpi(), os.getpid(), sys.excepthook
+
+    def abort() -> None:
+        for stream in (sys.stdout, sys.stderr):
+            if not stream.closed:
+                stream.flush()
+        if mpi.COMM_WORLD.Get_size() > 1:
+            time.sleep(0.1)  # the launcher drops output that it has not yet passed on
+            mpi.COMM_WORLD.Abort(1)
+        os._exit(1)
+
+    def running() -> bool:
+        return os.getpid() == process and not mpi.Is_finalized()
+
+    def on_error(
+        kind: type[BaseException], error: BaseException, trace: TracebackType | None
+    ) -> None:
+        previous(kind, error, trace)
+        if running() and mpi.COMM_WORLD.Get_size() > 1:
+            print(f"rank {mpi.COMM_WORLD.Get_rank()} failed, which ends the run", file=sys.stderr)
+            abort()
+
+    def on_exit(*_: object) -> None:
+        if not running():
+            return
+        try:
+            finish()
+        except Exception:
+            traceback.print_exc()
+            abort()
+        if not all(old._clean for old in _closing):
+            abort()
+        while _closing:
+            _closing[:] = [old for old in _closing if not old._release()]
+            time.sleep(0.001)
+
+    sys.excepthook = on_error
+    atexit.register(on_exit)
+    # MPI deletes COMM_SELF's attributes first, which covers a script that calls Finalize itself.
+    mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=on_exit), None)

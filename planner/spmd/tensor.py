@@ -1,0 +1,234 @@
+"""A distributed tensor, and the calls that change its layout."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NoReturn
+
+import numpy as np
+
+from placements import Layout, Placement, ProcessMesh, parse_layout
+from placements.errors import brief
+from placements.reading import check_mesh
+from planner.backends.local import Array, Workspace, checked_shard
+from planner.backends.lowering import Lowering
+from planner.backends.program import Round
+from planner.cost.topology import Topology
+from planner.errors import PlanError
+from planner.plan import Plan
+from planner.search.reshard import Ops, plan_reshard
+from planner.spmd import world
+from planner.spmd.buffers import overlap, writable
+from planner.spmd.calls import Part, Team, collective
+from planner.spmd.engine import Work
+
+Placements = Sequence[Placement] | str | None
+Sizes = dict[int, Sequence[int]] | None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class DistTensor:
+    """This rank's shard of a tensor, and the tensor's layout. Outside the mesh, `local` is None.
+
+    Making one directly sends no message and copies nothing.
+    """
+
+    local: Array | None
+    layout: Layout
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.layout, Layout):
+            raise PlanError(f"a DistTensor needs a Layout, not {brief(self.layout)}")
+        object.__setattr__(self, "local", _shard(self.layout, world.get_rank(), self.local))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the whole tensor."""
+        return self.layout.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The element type."""
+        return self.layout.dtype
+
+    @property
+    def process_mesh(self) -> ProcessMesh:
+        """The layout's mesh."""
+        return self.layout.mesh
+
+    @property
+    def placements(self) -> tuple[Placement, ...]:
+        """The layout's placements."""
+        return self.layout.placements
+
+    def __array__(self, *args: object, **options: object) -> NoReturn:
+        raise PlanError("a DistTensor is not an array; use its .local, or unshard_dtensor")
+
+    def __repr__(self) -> str:
+        local = None if self.local is None else list(self.local.shape)
+        return f"<DistTensor {layout_text(self.layout)}, local={local}>"
+
+
+def _shard(layout: Layout, rank: int, local: object) -> Array | None:
+    if rank in layout.mesh:
+        return checked_shard(layout, rank, local)
+    if local is not None:
+        raise PlanError(f"rank {rank} is outside the mesh {layout.mesh}, so its shard must be None")
+    return None
+
+
+@lru_cache(maxsize=256)
+def layout_text(layout: Layout) -> str:
+    """Return text that differs for any two layouts."""
+    return f"{layout.dtype.name}{list(layout.shape)} as {layout} on {layout.mesh}"
+
+
+def mesh_of(where: ProcessMesh | Layout) -> ProcessMesh:
+    """Return the mesh of an argument that is a mesh or a whole layout."""
+    mesh = where.mesh if isinstance(where, Layout) else where
+    check_mesh(mesh)
+    return mesh
+
+
+def layout_for(
+    where: ProcessMesh | Layout,
+    placements: Placements,
+    shape: Sequence[int],
+    dtype: np.dtype[Any],
+    split: str = "chunk",
+    sizes: Sizes = None,
+) -> Layout:
+    """Return the layout that a call's arguments describe, for a tensor of this shape and dtype."""
+    if not isinstance(where, Layout) and not isinstance(placements, str):
+        if placements is None:
+            raise PlanError("give placements after the mesh, or a Layout in place of both")
+        return Layout(where, placements, shape=shape, dtype=dtype, split=split, sizes=sizes)
+    if split != "chunk" or sizes is not None:
+        raise PlanError("split and sizes go with a list of placements, not a Layout or text")
+    if not isinstance(where, Layout):
+        return parse_layout(str(placements), mesh=where, shape=shape, dtype=dtype)
+    if placements is not None:
+        raise PlanError("a Layout has its own placements; give it alone, or give a mesh")
+    if (where.shape, where.dtype) != (tuple(shape), dtype):
+        raise PlanError(
+            f"the layout is for {where.dtype}{list(where.shape)}, "
+            f"and the tensor is {dtype}{list(shape)}"
+        )
+    return where
+
+
+def among(meshes: Sequence[ProcessMesh], name: str, prepare: Callable[[], Part]) -> Any:
+    """Run a call on the ranks of these meshes, and return its result. Other ranks get None."""
+    group = world.started().group_of(tuple(meshes))
+    return collective(group, name, prepare)._result if group.is_member() else None
+
+
+class Program:
+    """One rank's part in a plan, lowered as for every other backend."""
+
+    def __init__(self, plan: Plan, rank: int) -> None:
+        self.plan, self._rank = plan, rank
+        self._lowering = Lowering(plan, rank)
+        self._rounds: dict[tuple[bool, bool], list[Round]] = {}
+        digest = hashlib.blake2b(plan.to_json().encode(), digest_size=8).hexdigest()
+        self.text = f"{layout_text(plan.src)} to {plan.dst} on {plan.dst.mesh}, plan {digest}"
+
+    def _code(self, source: Array | None, out: Array | None) -> Iterable[Round]:
+        first, second = (array is None or array.flags.c_contiguous for array in (source, out))
+        rounds = self._lowering.rounds(source_contiguous=first, target_contiguous=second)
+        if self.plan.rounds > 1:
+            return rounds
+        if (first, second) not in self._rounds:
+            self._rounds[first, second] = list(rounds)
+        return self._rounds[first, second]
+
+    def run(self, team: Team, source: Array | None, out: Array | None = None) -> Work:
+        """Return the target shard."""
+        dst = self.plan.dst
+        if out is None and self._rank in dst.mesh:
+            out = np.empty(dst.local_shape(self._rank), dst.dtype)
+        space = Workspace(dst.dtype)
+        space.attach(source, out)
+        for batch in space.run(self._code(source, out)):
+            yield from team.move(
+                [(team.index[peer], view.of(space.buffers)) for peer, view in batch.sends],
+                [(team.index[peer], view.of(space.buffers)) for peer, view in batch.receives],
+            )
+        return out
+
+
+program_for = lru_cache(maxsize=256)(Program)
+
+
+def _checked_tensor(value: object) -> DistTensor:
+    if not isinstance(value, DistTensor):
+        raise PlanError(
+            f"expected a DistTensor, from shard_tensor or dtensor_from_local, not {brief(value)}"
+        )
+    return value
+
+
+def _move(
+    name: str,
+    tensor: DistTensor,
+    mesh: ProcessMesh,
+    target: Callable[[], Layout],
+    out: Array | None,
+    **options: Any,
+) -> DistTensor:
+    src, rank = tensor.layout, world.started().rank
+
+    def prepare() -> Part:
+        program = program_for(plan_reshard(src, target(), **options), rank)
+        dst, source, place = program.plan.dst, _shard(src, rank, tensor.local), None
+        if out is not None and rank in mesh:
+            place = checked_shard(dst, rank, writable(out, "out"), "out")
+            if source is not None and overlap(source, place):
+                raise PlanError("out shares memory with the tensor; pass another array, or no out")
+
+        def body(team: Team) -> Work:
+            return DistTensor((yield from program.run(team, source, place)), dst)
+
+        reads, writes = ([] if array is None else [array] for array in (source, place))
+        return Part(program.text, body, None, reads, writes)
+
+    return among([src.mesh, mesh], name, prepare) or DistTensor(None, target())
+
+
+def reshard(
+    dist_tensor: DistTensor,
+    mesh: ProcessMesh | Layout,
+    placements: Placements = None,
+    *,
+    split: str = "chunk",
+    sizes: Sizes = None,
+    out: Array | None = None,
+    ops: Ops = "any",
+    topology: Topology | None = None,
+    max_scratch: int | str | None = None,
+) -> DistTensor:
+    """Return the tensor in another layout, by the cheapest plan. Both meshes' ranks must call it.
+
+    The new shard is `out`, if given. The last three options are those of `plan_reshard`.
+    """
+    src = _checked_tensor(dist_tensor).layout
+    return _move(
+        "reshard",
+        dist_tensor,
+        mesh_of(mesh),
+        lambda: layout_for(mesh, placements, src.shape, src.dtype, split, sizes),
+        out,
+        ops=ops,
+        topology=topology,
+        max_scratch=max_scratch,
+    )
+
+
+def unshard_dtensor(dist_tensor: DistTensor) -> Array | None:
+    """Return the whole tensor as a new array on each rank of its mesh, and None on any other."""
+    src = _checked_tensor(dist_tensor).layout
+    whole = Layout(src.mesh, shape=src.shape, dtype=src.dtype)
+    return _move("unshard_dtensor", dist_tensor, src.mesh, lambda: whole, None).local
