@@ -8,14 +8,32 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from planner.checkpoint.errors import CheckpointError
-    from planner.checkpoint.headers import read_shapes
+    from planner.checkpoint.headers import read_layouts, read_shapes
+    from planner.checkpoint.loading import load_sharded
+    from planner.checkpoint.offline import Summary, convert, verify
+    from planner.checkpoint.saving import save_sharded
 
 _MODULES = {
     "CheckpointError": "errors",
+    "Summary": "offline",
+    "convert": "offline",
+    "load_sharded": "loading",
+    "read_layouts": "headers",
     "read_shapes": "headers",
+    "save_sharded": "saving",
+    "verify": "offline",
 }
 
-__all__ = ["CheckpointError", "read_shapes"]
+__all__ = [
+    "CheckpointError",
+    "Summary",
+    "convert",
+    "load_sharded",
+    "read_layouts",
+    "read_shapes",
+    "save_sharded",
+    "verify",
+]
 
 if not TYPE_CHECKING:
 

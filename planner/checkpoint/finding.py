@@ -150,3 +150,10 @@ def read_index(path: str, budget: Budget) -> dict[str, list[str]]:
             paths[name] = os.path.normpath(inside(path, name))
         found.setdefault(paths[name], []).append(tensor)
     return dict(sorted(found.items()))
+
+
+def config_beside(path: str) -> str | None:
+    """Return the model's config.json, from which rules take their heads and layers."""
+    folder = path if os.path.isdir(path) else os.path.dirname(path)
+    config = os.path.join(folder, "config.json")
+    return config if os.path.isfile(config) and _stays(folder, config) else None

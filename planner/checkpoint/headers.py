@@ -4,20 +4,21 @@ from typing import Any
 
 import numpy as np
 
+from placements import Layout
 from planner.checkpoint.budget import Budget
-from planner.checkpoint.finding import PathLike, find, path_text, read_index
-from planner.checkpoint.tensorfile import dtype_of, read_header
+from planner.checkpoint.finding import PathLike, path_text
+from planner.checkpoint.source import open_source
+
+
+def read_layouts(path: PathLike) -> dict[str, Layout]:
+    """Return how each tensor is stored. An unsharded one is whole on rank 0."""
+    source = open_source(path_text(path), Budget(), need_data=False)
+    return {name: tensor.layout for name, tensor in source.tensors.items()}
 
 
 def read_shapes(path: PathLike) -> dict[str, tuple[tuple[int, ...], np.dtype[Any]]]:
-    """Return {name: (shape, dtype)} for a safetensors file or a Hugging Face folder.
+    """Return {name: (shape, dtype)} for a safetensors file, or a folder with an index or manifest.
 
-    Only headers are read, so files that were cut off after their headers will do.
+    Shapes are those of whole tensors. Only headers are read, so files that end there will do.
     """
-    budget = Budget()
-    kind, first = find(path_text(path))
-    return {
-        name: (entry.shape, dtype_of(entry.code))
-        for file in (read_index(first, budget) if kind == "index" else [first])
-        for name, entry in read_header(file, budget, need_data=False).entries.items()
-    }
+    return {name: (layout.shape, layout.dtype) for name, layout in read_layouts(path).items()}

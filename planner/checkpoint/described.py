@@ -1,0 +1,144 @@
+"""Open another tool's per-rank files, whose layouts come from rules.
+
+Such files give only the shapes of shards, so the shape of each whole tensor is worked out here.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from array import array
+from collections.abc import Iterator
+from functools import cache
+from typing import TYPE_CHECKING
+
+from placements import Layout, PlacementError
+from planner.checkpoint.budget import PER_SHARD, Budget
+from planner.checkpoint.errors import CheckpointError, tensor_named
+from planner.checkpoint.manifest import Tensor
+from planner.checkpoint.rank_names import files_by_rank
+from planner.checkpoint.source import Source, absent_shard, type_text, wrong_shard
+from planner.checkpoint.tensorfile import Shape, dtype_of, read_header
+from planner.errors import PlanError
+
+if TYPE_CHECKING:
+    from planner.model.rules import Rules
+
+_MOST_GUESSES = 20_000
+_FIELDS = 4  # rank, file, offset, kind
+
+
+def open_described(path: str, rules: Rules, pattern: str | None, budget: Budget) -> Source:
+    """Open a folder of per-rank files and check that they fit the rules."""
+    source = Source(budget)
+    files = files_by_rank(path, rules.mesh, pattern)
+    shards, kinds = _read_headers(source, files)
+    if absent := [rank for rank in itertools.islice(rules.mesh._ranks, 2**20) if rank not in files]:
+        lost = f", and {tensor_named(next(iter(shards)))} or others need it" if shards else ""
+        raise CheckpointError(
+            f"rank {absent[0]}'s file is missing from {path}{lost}: the mesh of --from is "
+            f"{rules.mesh}, and there are {len(source.inputs.paths)} files like "
+            f"{source.inputs.paths[0]}"
+        )
+    specs = {}
+    known: dict[tuple[int, bytes], Shape] = {}
+    for name, found in shards.items():
+        held = [kinds[kind] for kind in found[3::_FIELDS]]
+        for (code, shape), file in zip(held, found[1::_FIELDS]):
+            if code != held[0][0] or len(shape) != len(held[0][1]):
+                raise CheckpointError(
+                    f"{tensor_named(name)} is {type_text(*held[0])} in "
+                    f"{source.inputs.paths[found[1]]} but {type_text(code, shape)} in "
+                    f"{source.inputs.paths[file]}"
+                )
+        key = rules._match(name), found[3::_FIELDS].tobytes()
+        if key not in known:
+            known[key] = _whole_shape(rules, key[0], held[0][0], [shape for _, shape in held])
+        specs[name] = known[key], dtype_of(held[0][0])
+    local_shape = cache(Layout.local_shape)
+    for name, layout in rules.layouts(specs).items():
+        found = shards.pop(name)
+        tensor = Tensor(layout, kinds[found[3]][0])
+        source.add(name, tensor)
+        _check_holders(source, name, found, files)
+        for rank, file, offset, kind in zip(*[iter(found)] * _FIELDS):
+            if kinds[kind][1] != local_shape(layout, rank):
+                where = source.inputs.paths[file]
+                raise wrong_shard(name, tensor, rank, where, type_text(*kinds[kind]))
+            source.put(name, rank, file, offset)
+    return source
+
+
+def _read_headers(
+    source: Source, files: dict[int, list[str]]
+) -> tuple[dict[str, array[int]], list[tuple[str, Shape]]]:
+    """Return the fields of each tensor's shards end to end, and the type and shape of each kind."""
+    shards: dict[str, array[int]] = {}
+    kinds: dict[tuple[str, Shape], int] = {}
+    for rank, paths in files.items():
+        for path in paths:
+            header = read_header(path, source.budget)
+            source.budget.keep(PER_SHARD * len(header.entries), "the checkpoint's table of shards")
+            file = source.inputs.add(path, header.stamp)
+            source.metadata = source.metadata or header.metadata
+            for name, (code, shape, start, _) in header.entries.items():
+                found = shards.setdefault(name, array("q"))
+                if found and found[-_FIELDS] == rank:
+                    raise PlanError(
+                        f"{tensor_named(name)} is in both {source.inputs.paths[found[-3]]} and "
+                        f"{path}, which are taken for rank {rank}'s; choose with --from-files"
+                    )
+                found.extend([rank, file, start, kinds.setdefault((code, shape), len(kinds))])
+    return shards, list(kinds)
+
+
+def _check_holders(
+    source: Source, name: str, found: array[int], files: dict[int, list[str]]
+) -> None:
+    mesh = source.tensors[name].layout.mesh
+    holders = dict(zip(found[::_FIELDS], found[1::_FIELDS]))
+    for rank in mesh._ranks:
+        if rank not in holders:
+            raise absent_shard(name, rank, " or ".join(files[rank]))
+    for rank, file in holders.items():
+        if rank not in mesh:
+            raise CheckpointError(
+                f"{tensor_named(name)} is in {source.inputs.paths[file]}, which is rank {rank}'s, "
+                f"and the rules put it only on mesh {mesh}"
+            )
+
+
+def _guesses(shapes: list[Shape], ranks: int) -> Iterator[Shape]:
+    """Yield shapes that the whole tensor might have, or multiples of it, largest first."""
+    choices = []
+    for lengths in zip(*shapes):
+        total, count = sum(lengths), len(lengths)
+        exact = [total // n for n in range(1, count + 1) if count % n == 0 and total % n == 0]
+        choices.append(dict.fromkeys([*exact, max(lengths) * ranks]))
+    return itertools.islice(itertools.product(*choices), _MOST_GUESSES)
+
+
+def _whole_shape(rules: Rules, rule: int, code: str, shapes: list[Shape]) -> Shape:
+    """Return the shape that has these shards, or the nearest, for the caller to find the fault.
+
+    Any shape that the rule accepts shows how many blocks it cuts each dim into. Every block is
+    held equally often, so a dim is that many times as long as its mean shard.
+    """
+    for guess in _guesses(shapes, rules.mesh.size):
+        try:
+            dims = rules._placed(rule, (guess, dtype_of(code)), None)._dims
+        except (PlacementError, PlanError):
+            continue
+        blocks = [(dim.blocks, lengths) for dim, lengths in zip(dims, zip(*shapes))]
+        # Where a shard is absent or misshapen, the usual length is the best sign of which one.
+        usual = tuple(n * max(lengths, key=lengths.count) for n, lengths in blocks)
+        exact = tuple(
+            n * sum(lengths) // len(shapes) if n > 1 else length
+            for (n, lengths), length in zip(blocks, usual)
+        )
+        for shape in (exact, usual):
+            with contextlib.suppress(PlacementError, PlanError):
+                rules._placed(rule, (shape, dtype_of(code)), None)
+                return shape
+        return guess
+    return shapes[0]

@@ -1,0 +1,115 @@
+"""Read and write more files than a process may have open at once."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from planner.checkpoint.errors import CheckpointError
+from planner.checkpoint.tensorfile import open_regular, stamp_of
+from planner.errors import PlanError
+
+_WRITE_BEHIND = 2**23
+
+
+class _Descriptors:
+    """Keeps files open, up to a quarter of the process's allowance."""
+
+    def __init__(self, opener: Callable[[str], int]) -> None:
+        self._opener = opener
+        self._open: dict[str, int] = {}
+        allowance = os.sysconf("SC_OPEN_MAX")
+        self._most = max(allowance // 4, 1) if allowance > 0 else 2**12
+
+    def get(self, path: str) -> int:
+        if path not in self._open:
+            if len(self._open) == self._most:
+                # Files are visited in a cycle, so the newest is the last to be needed again.
+                os.close(self._open.popitem()[1])
+            self._open[path] = self._opener(path)
+        return self._open[path]
+
+    def close(self) -> None:
+        while self._open:
+            os.close(self._open.popitem()[1])
+
+
+class Inputs:
+    """Files whose headers were read, and which must not change while their data is."""
+
+    def __init__(self) -> None:
+        self.paths: list[str] = []
+        self._stamps: list[tuple[int, ...]] = []
+        self._descriptors = _Descriptors(open_regular)
+
+    def add(self, path: str, stamp: tuple[int, ...]) -> int:
+        """Note a file and return its number."""
+        self.paths.append(path)
+        self._stamps.append(stamp)
+        return len(self.paths) - 1
+
+    def read(self, number: int, offset: int, out: Any) -> None:
+        """Fill a contiguous buffer from a file."""
+        path, rest = self.paths[number], memoryview(out).cast("B")
+        try:
+            descriptor = self._descriptors.get(path)
+            while rest:
+                if not (count := os.preadv(descriptor, [rest], offset)):
+                    raise CheckpointError(f"{path} was truncated while it was being read")
+                rest, offset = rest[count:], offset + count
+        except OSError as error:
+            raise PlanError(f"cannot read {path}: {error.strerror}") from None
+
+    def check_unchanged(self) -> None:
+        """Refuse data that may have come from two versions of a checkpoint."""
+        for path, stamp in zip(self.paths, self._stamps):
+            if not os.path.exists(path) or stamp_of(os.stat(path)) != stamp:
+                raise CheckpointError(f"{path} changed while it was being read; try again")
+
+    def close(self) -> None:
+        """Close whatever is open."""
+        self._descriptors.close()
+
+
+class Outputs:
+    """New safetensors files, written from front to back.
+
+    A file's first 8 bytes stay zero until all its data is there, so nothing opens it too early.
+    """
+
+    def __init__(self) -> None:
+        self._descriptors = _Descriptors(lambda path: os.open(path, os.O_WRONLY))
+        self._header_bytes: dict[str, int] = {}
+        self._ends: dict[str, int] = {}
+
+    def create(self, path: str, header: bytearray) -> None:
+        """Start a file."""
+        os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666))
+        self._header_bytes[path], self._ends[path] = len(header), 8
+        self.append(path, header)
+
+    def append(self, path: str, data: Any) -> None:
+        """Add a contiguous buffer to a file."""
+        descriptor, rest = self._descriptors.get(path), memoryview(data).cast("B")
+        start = end = self._ends[path]
+        while rest:
+            count = os.pwrite(descriptor, rest, end)
+            rest, end = rest[count:], end + count
+        self._ends[path] = end
+        if start // _WRITE_BEHIND < (full := end // _WRITE_BEHIND) and hasattr(os, "posix_fadvise"):
+            # On Linux this starts writing the new pages, so the disk works while we do, and it
+            # frees the older ones, so the output does not push the input out of the page cache.
+            low = max(full - 8, 0) * _WRITE_BEHIND
+            os.posix_fadvise(descriptor, low, full * _WRITE_BEHIND - low, os.POSIX_FADV_DONTNEED)
+
+    def finish(self) -> None:
+        """Make every file valid, and wait until it is on the disk."""
+        for path, length in self._header_bytes.items():
+            os.pwrite(self._descriptors.get(path), length.to_bytes(8, "little"), 0)
+        for path in self._header_bytes:
+            os.fsync(self._descriptors.get(path))
+
+    def close(self) -> None:
+        """Close whatever is open."""
+        self._descriptors.close()

@@ -1,0 +1,157 @@
+"""Cut a tensor into slabs that fit in memory, and find each shard's piece of a slab.
+
+A slab is consecutive in the whole tensor, and a shard keeps its elements in the tensor's order.
+So a shard's piece of a slab is consecutive in the shard and starts where the last one ended,
+whatever the layout: every file is read or written once, from front to back.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from placements import Layout
+from placements.layout import region_shape
+from placements.split import Region, Run, Runs
+from planner.checkpoint.tensorfile import Shape
+
+Array = NDArray[Any]
+Slab = tuple[Run, ...]
+Span = tuple[int, int, int]  # (start in one array, start in another, length)
+
+
+class Holding(NamedTuple):
+    """One distinct shard: its region, its coordinates on the Partial axes, and its replicas."""
+
+    region: Region
+    shape: Shape
+    addend: tuple[int, ...]
+    ranks: list[int]
+
+
+@lru_cache(maxsize=64)
+def holdings(layout: Layout) -> list[Holding]:
+    """Return a layout's distinct shards, in the mesh order of their first holders."""
+    partial = list(layout.partial_status)
+    telling = partial + [axis for axes in layout.multi_dims_mapping for axis in axes]
+    found: dict[tuple[int, ...], Holding] = {}
+    for rank in layout.mesh.process_ids:
+        coords = layout.mesh.coords(rank)
+        key = tuple([coords[axis] for axis in telling])
+        if key not in found:
+            region = layout.owned(rank)
+            found[key] = Holding(region, region_shape(region), key[: len(partial)], [])
+        found[key].ranks.append(rank)
+    return list(found.values())
+
+
+def slabs(shape: Shape, most: int) -> Iterator[Slab]:
+    """Yield boxes of at most `most` elements that cover an array in its storage order.
+
+    >>> list(slabs((2, 3), 2))
+    [((0, 1), (0, 2)), ((0, 1), (2, 3)), ((1, 2), (0, 2)), ((1, 2), (2, 3))]
+    """
+    if 0 in shape:
+        return
+    whole = tuple([(0, length) for length in shape])
+    if math.prod(shape) <= most:
+        yield whole
+        return
+    dim = next(d for d in range(len(shape)) if math.prod(shape[d + 1 :]) <= most)
+    step = most // math.prod(shape[dim + 1 :])
+    for number in range(math.prod(shape[:dim])):
+        above = [(int(i), int(i) + 1) for i in np.unravel_index(number, shape[:dim])] if dim else []
+        for start in range(0, shape[dim], step):
+            yield (*above, (start, min(start + step, shape[dim])), *whole[dim + 1 :])
+
+
+def slab_shape(slab: Slab) -> Shape:
+    """Return the shape of the array that holds a slab."""
+    return tuple([stop - start for start, stop in slab])
+
+
+def boxed(box: Sequence[Run]) -> Any:
+    """Return the index that views a box. The ellipsis keeps a 0-d array an array."""
+    return (*[slice(start, stop) for start, stop in box], ...)
+
+
+def common(first: Runs, second: Runs) -> list[Span]:
+    """Return what two sets of runs share, by position in the arrays that hold them.
+
+    >>> common(((0, 2), (6, 8)), ((1, 7),))
+    [(1, 0, 1), (2, 5, 1)]
+    """
+    spans = []
+    i = j = in_first = in_second = 0
+    while i < len(first) and j < len(second):
+        (a, a_stop), (b, b_stop) = first[i], second[j]
+        start, stop = max(a, b), min(a_stop, b_stop)
+        if start < stop:
+            spans.append((in_first + start - a, in_second + start - b, stop - start))
+        if a_stop <= b_stop:
+            i, in_first = i + 1, in_first + a_stop - a
+        else:
+            j, in_second = j + 1, in_second + b_stop - b
+    return spans
+
+
+def copy_spans(out: Array, source: Array, spans: list[list[Span]], *, back: bool = False) -> None:
+    """Copy from each span's first position in `source` to its second in `out`, or the reverse."""
+    for box in itertools.product(*spans):
+        first = boxed([(at, at + length) for at, _, length in box])
+        second = boxed([(at, at + length) for _, at, length in box])
+        if back:
+            out[first] = source[second]
+        else:
+            out[second] = source[first]
+
+
+class Piece(NamedTuple):
+    """A shard's part of a slab: for each dim, spans in the slab and in the packed piece."""
+
+    spans: list[list[Span]]
+    shape: Shape
+
+    def view(self, slab: Array) -> Array | None:
+        """Return the piece in place, if it is consecutive in the slab."""
+        if any([len(spans) > 1 for spans in self.spans]):  # noqa: C419
+            return None
+        found: Array = slab[boxed([(at, at + length) for ((at, _, length),) in self.spans])]
+        return found if found.flags.c_contiguous else None
+
+
+def piece_of(slab: Slab, region: Region) -> Piece | None:
+    """Return the part of a slab that is in a region, if there is any."""
+    found, shape = [], []
+    for (low, high), runs in zip(slab, region):
+        spans, packed = [], 0
+        for index in range(max(bisect_right(runs, (low, low)) - 1, 0), len(runs)):
+            start, stop = runs[index]
+            if start >= high:
+                break
+            if stop > low:
+                start, stop = max(start, low), min(stop, high)
+                spans.append((start - low, packed, stop - start))
+                packed += stop - start
+        if not spans:
+            return None
+        found.append(spans)
+        shape.append(packed)
+    return Piece(found, tuple(shape))
+
+
+def bits(array: Array) -> Array:
+    """View an array as unsigned integers, which numpy copies fast and never reinterprets."""
+    return array.view(f"u{array.dtype.itemsize}")
+
+
+def shaped(buffer: Array, shape: Shape, itemsize: int) -> Array:
+    """View the start of a byte buffer as an array of unsigned integers."""
+    return np.ndarray(shape, f"u{itemsize}", buffer)

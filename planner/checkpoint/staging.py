@@ -1,0 +1,209 @@
+"""Build a checkpoint in a hidden folder, and put it in place in one step once it is whole."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import errno
+import fcntl
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+from planner.checkpoint.finding import MANIFEST, MERGED, RANK_FILE, has_manifest, listing
+from planner.errors import PlanError
+
+_FINISHED = (MANIFEST, MERGED)  # a folder passes for a checkpoint once it has one of these
+_MARK = ".reshard-unfinished-"
+_AT_FDCWD, _RENAME_EXCHANGE, _RENAME_SWAP = -100, 2, 2
+
+
+def check_apart(out: str, given: str, inputs: Iterable[str] = ()) -> None:
+    """Refuse an output folder that overlaps the input, by whatever names they are reached."""
+
+    def within(path: str, folder: str) -> bool:
+        real = Path(os.path.realpath(path))
+        return os.path.isdir(folder) and any(
+            above.exists() and above.samefile(folder) for above in (real, *real.parents)
+        )
+
+    # A listed file may be a link: both the link and what it leads to belong to the input.
+    folders = {os.path.dirname(path) for file in inputs for path in (file, os.path.realpath(file))}
+    if within(out, given) or any(within(path, out) for path in (given, *folders)):
+        raise PlanError(
+            f"the output {out} overlaps the input {given}, which is never changed; "
+            "choose a folder apart from it"
+        )
+
+
+class Staging:
+    """A hidden folder that becomes `out` on `commit`, and is gone after `close`.
+
+    It is locked while in use, so a later run can tell that a killed one left it, and remove it.
+    """
+
+    def __init__(self, out: str, *, force: bool) -> None:
+        self._given, self._force = out, force
+        self._out = out = os.path.realpath(out)
+        parent, name = os.path.split(out)
+        self._prefix = f".{name[:40]}{_MARK}"
+        self._aside = os.path.join(parent, f".{name[:50]}.reshard-previous")
+        if os.path.isdir(self._aside) and not os.path.lexists(out):
+            os.rename(self._aside, out)  # an earlier run was killed between its two renames
+        existing = self._check_free()
+        # With nothing to replace, files move into the folder, which may be a mount point or
+        # someone's working directory. To replace several files at once, the folders swap.
+        self._swaps = any(name in _FINISHED or RANK_FILE.fullmatch(name) for name in existing)
+        if self._swaps and os.path.ismount(out):
+            if any(name in _FINISHED for name in existing):
+                raise PlanError(
+                    f"{self._given} is a mount point, so its checkpoint cannot be replaced in one "
+                    "step; write to a folder inside it"
+                )
+            self._swaps = False
+        self._inside = os.path.isdir(out) and not self._swaps
+        os.makedirs(parent, exist_ok=True)
+        for folder in (parent, out):
+            self._sweep(folder)
+        home = out if self._inside else parent
+        self.path = os.path.join(home, self._prefix + secrets.token_hex(6))
+        os.mkdir(self.path)
+        self._lock = os.open(self.path, os.O_RDONLY)
+        _try_lock(self._lock)
+
+    def _check_free(self) -> list[str]:
+        """Return the names in the output folder, if it may be written."""
+        if not os.path.lexists(self._out):
+            return []
+        if not os.path.isdir(self._out):
+            raise PlanError(f"{self._given} is a file, and the output is a folder")
+        names = [name for name in listing(self._out) if not name.startswith(self._prefix)]
+        if set(names) - {"lost+found"} and not self._force:
+            raise PlanError(
+                f"{self._given} exists and is not empty; use --force (force=True) to replace the "
+                "checkpoint there, which keeps other files"
+            )
+        return names
+
+    def _sweep(self, folder: str) -> None:
+        """Remove what killed runs left, since it may be what fills the disk."""
+        with contextlib.suppress(OSError):
+            for name in os.listdir(folder):
+                if re.fullmatch(re.escape(self._prefix) + "[0-9a-f]{12}", name):
+                    path = os.path.join(folder, name)
+                    lock = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+                    if _try_lock(lock):
+                        _remove(path)
+                    os.close(lock)
+
+    def commit(self) -> None:
+        """Put the finished files in place."""
+        existing = self._check_free()
+        new = set(os.listdir(self.path))
+        old = {name for name in existing if RANK_FILE.fullmatch(name) or name == MERGED}
+        if old or has_manifest(self._out):
+            old.add(MANIFEST)
+        if self._inside:
+            if any(name in _FINISHED and name in old for name in existing):
+                raise PlanError(f"another run wrote a checkpoint to {self._given} in the meantime")
+            for name in old.intersection(existing) - new:
+                os.unlink(os.path.join(self._out, name))
+            for name in sorted(new, key=lambda name: name in _FINISHED):
+                if name in _FINISHED:
+                    _sync(self._out)
+                os.rename(os.path.join(self.path, name), os.path.join(self._out, name))
+            _sync(self._out)
+            return
+        if os.path.isdir(self._out):
+            self._carry_over(set(os.listdir(self._out)) - old - new)
+            _sync(self.path)
+            self._swap()
+        else:
+            _sync(self.path)
+            os.rename(self.path, self._out)
+        _sync(os.path.dirname(self._out))
+
+    def _carry_over(self, kept: set[str]) -> None:
+        """Link the user's other files into the new folder."""
+        for name in kept:
+            old, new = os.path.join(self._out, name), os.path.join(self.path, name)
+            if os.path.isdir(old) and not os.path.islink(old):
+                shutil.copytree(old, new, True, _refuse_mounts, _link_or_copy)
+            else:
+                _link_or_copy(old, new)
+        shutil.copymode(self._out, self.path)
+
+    def _swap(self) -> None:
+        if _exchange(self.path, self._out):
+            return
+        # NFS and others cannot exchange. Between these renames the old output is whole, aside.
+        _remove(self._aside)
+        os.rename(self._out, self._aside)
+        try:
+            os.rename(self.path, self._out)
+        except BaseException:
+            os.rename(self._aside, self._out)
+            raise
+        os.rename(self._aside, self.path)
+
+    def close(self) -> None:
+        """Remove the hidden folder, which holds unfinished files or the replaced ones."""
+        _remove(self.path)
+        os.close(self._lock)
+
+
+def _refuse_mounts(folder: str, names: list[str]) -> list[str]:
+    if os.path.ismount(folder):
+        raise PlanError(f"{folder} is a mount point, so the folder above it cannot be replaced")
+    return []
+
+
+def _link_or_copy(old: str, new: str) -> None:
+    try:
+        os.link(old, new, follow_symlinks=False)
+    except OSError:
+        shutil.copy2(old, new, follow_symlinks=False)
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:  # held by a live run, or a file system without locks
+        return False
+    return True
+
+
+def _remove(folder: str) -> None:
+    for name in _FINISHED:
+        with contextlib.suppress(OSError):
+            os.unlink(os.path.join(folder, name))
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def _sync(folder: str) -> None:
+    """Wait until a folder's names are on the disk, where the file system offers that."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _exchange(first: str, second: str) -> bool:
+    """Swap two folders in one step, or return False if this system cannot."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    a, b = os.fsencode(first), os.fsencode(second)
+    if hasattr(libc, "renameat2"):
+        failed = libc.renameat2(_AT_FDCWD, a, _AT_FDCWD, b, _RENAME_EXCHANGE)
+    elif hasattr(libc, "renamex_np"):  # macOS
+        failed = libc.renamex_np(a, b, _RENAME_SWAP)
+    else:
+        return False
+    code = ctypes.get_errno()
+    if failed and code not in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP):
+        raise OSError(code, os.strerror(code), second)
+    return not failed
