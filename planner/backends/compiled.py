@@ -174,7 +174,9 @@ class _Compiler:
                 return _Fill(self._box(out), value)
             case Reduce(out, operands, op, divisor, wide):
                 views = [out, *operands] + ([] if wide is None else [wide])
-                return _Reduce(tuple(map(self._box, views)), op, divisor, wide is not None)
+                return _Reduce(
+                    tuple([self._box(view) for view in views]), op, divisor, wide is not None
+                )
             case Communicate():
                 return self._messages(instruction)
 

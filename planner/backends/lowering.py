@@ -108,15 +108,6 @@ class _RoundWriter:
     def _in_tile(self, region: Region) -> Region:
         return region if self._tile is None else intersect(region, self._tile)
 
-    def _bounds(self, whole: Region, message: Message) -> tuple[int, int]:
-        """Return a message's range within this tile's part of its piece."""
-        if self._tile is None:
-            return message.start, message.stop
-        part = self._in_tile(whole)
-        return elements_before(whole, message.start, part), elements_before(
-            whole, message.stop, part
-        )
-
     def _reserve(self, buffer: Buffer, elements: int) -> None:
         if elements > self._scratch.get(buffer, 0):
             self._scratch[buffer] = elements
@@ -171,10 +162,15 @@ class _RoundWriter:
     def _tiled(self, pieces: _Pieces) -> Iterator[tuple[Region, list[Message]]]:
         """Yield the pieces and messages that have a part in this tile, cut down to it."""
         for whole, messages in pieces.items():
-            if region_size(piece := self._in_tile(whole)):
-                cut = [Message(*m[:2], *self._bounds(whole, m), m.operand) for m in messages]
-                if cut := [message for message in cut if message.start < message.stop]:
-                    yield piece, cut
+            if not (size := region_size(piece := self._in_tile(whole))):
+                continue
+            if self._tile is not None:
+                at = {0: 0, region_size(whole): size}
+                for index in {end for m in messages for end in (m.start, m.stop)} - at.keys():
+                    at[index] = elements_before(whole, index, piece)
+                messages = [Message(*m[:2], at[m.start], at[m.stop], m.operand) for m in messages]
+            if cut := [message for message in messages if message.start < message.stop]:
+                yield piece, cut
 
     def _pieces(self, index: int, step: Step, old: Array, new: Array) -> None:
         """Pack what is not contiguous, send and receive, then unpack or reduce."""
@@ -235,7 +231,7 @@ class _RoundWriter:
                 self._code += [Copy(view, own)] * (sender == receiver)
             operands.append(view)
             receives += [(sender, view)] * (sender != receiver)
-        sends = tuple((m.receiver, source.view(m.start, m.stop)) for m in theirs)
+        sends = tuple([(m.receiver, source.view(m.start, m.stop)) for m in theirs])
         self._code.append(Communicate(index, sends, tuple(receives)))
         replies = []
         if mine:
@@ -245,6 +241,6 @@ class _RoundWriter:
                 self._reduction((stop - start,), [out, *operands], step.reduce, len(operands))
             )
             replies = [(peer, out) for peer, _ in receives]
-        shares = tuple((m.receiver, result.view(m.start, m.stop)) for m in theirs)
+        shares = tuple([(m.receiver, result.view(m.start, m.stop)) for m in theirs])
         self._code.append(Communicate(index, tuple(replies), shares))
         self._copy(shard, new, gathered)

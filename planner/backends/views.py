@@ -1,4 +1,8 @@
-"""Find the part of a local array that holds a piece of the tensor."""
+"""Find the part of a local array that holds a piece of the tensor.
+
+Tuples are made from lists here. One made from a generator is resized, and such tuples pile up in
+CPython's free lists, which in a plan of many rounds can outweigh the scratch itself.
+"""
 
 from __future__ import annotations
 
@@ -34,11 +38,16 @@ class Array(NamedTuple):
         if not self.contiguous:
             return None
         start, spread = 0, False
-        for runs, held, size in zip(piece, self.region, region_shape(self.region)):
-            stretches = _stretches(runs, [held])
-            if len(stretches) != 1 or (spread and stretches[0][0] != size):
+        for runs, held in zip(piece, self.region):
+            if len(runs) == len(held) == 1:
+                (first, last), (low, high) = runs[0], held[0]
+                length, offset, size = last - first, first - low, high - low
+            elif len(stretches := _stretches(runs, [held])) == 1:
+                (length, (offset,)), (size,) = stretches[0], region_shape((held,))
+            else:
                 return None
-            length, (offset,) = stretches[0]
+            if spread and length != size:
+                return None
             start = start * size + offset
             spread = spread or length > 1
         return Flat(self.buffer, self.offset + start)
@@ -70,7 +79,7 @@ def _offsets(runs: Runs, held: Runs) -> Iterator[int]:
 def _stretches(runs: Runs, holders: Sequence[Runs]) -> list[tuple[int, tuple[int, ...]]]:
     """Return (length, offset in each array), joining runs that are neighbours in all of them."""
     found: list[tuple[int, tuple[int, ...]]] = []
-    for (start, stop), offsets in zip(runs, zip(*(_offsets(runs, held) for held in holders))):
+    for (start, stop), offsets in zip(runs, zip(*[_offsets(runs, held) for held in holders])):
         length = stop - start
         if found and all(b - a == found[-1][0] for a, b in zip(found[-1][1], offsets)):
             joined, offsets = found.pop()
@@ -96,7 +105,7 @@ def _combs(runs: Runs, holders: Sequence[Runs]) -> list[_Comb]:
         if combs and combs[-1].length == length:
             _, first, teeth, strides = combs[-1]
             if teeth == 1:
-                strides = tuple(b - a for a, b in zip(first, offsets))
+                strides = tuple([b - a for a, b in zip(first, offsets)])
             if all(
                 a + teeth * stride == b and (teeth + 1) * stride <= size
                 for a, b, stride, size in zip(first, offsets, strides, sizes)
@@ -109,10 +118,19 @@ def _combs(runs: Runs, holders: Sequence[Runs]) -> list[_Comb]:
 
 def aligned(piece: Region, arrays: Sequence[Array]) -> Iterator[tuple[tuple[int, ...], list[View]]]:
     """Cover a piece with boxes. Yield each one's shape, and a view of it in each array."""
-    by_dim = [_combs(runs, held) for runs, *held in zip(piece, *(a.region for a in arrays))]
+    if all(len(runs) == 1 for region in (piece, *[a.region for a in arrays]) for runs in region):
+        yield region_shape(piece), [_plain_box(array, piece) for array in arrays]
+        return
+    by_dim = [_combs(runs, held) for runs, *held in zip(piece, *[a.region for a in arrays])]
     for combs in itertools.product(*by_dim):
         shape = [n for c in combs for n in ((c.teeth, c.length) if c.teeth > 1 else (c.length,))]
         yield tuple(shape), [_box(array, combs, index) for index, array in enumerate(arrays)]
+
+
+def _plain_box(array: Array, piece: Region) -> View:
+    """Return the view in the usual case, where no dim has a gap."""
+    cuts = [slice(a - low, b - low) for ((a, b),), ((low, _),) in zip(piece, array.region)]
+    return View(array.buffer, (*array.view().path, tuple(cuts)))
 
 
 def _box(array: Array, combs: tuple[_Comb, ...], index: int) -> View:

@@ -54,7 +54,7 @@ class DimTiles:
                 starts = begins + part * step
                 stops = np.minimum(starts + step, begins + lengths)
                 some = starts < stops
-                yield tuple(zip(starts[some].tolist(), stops[some].tolist()))
+                yield (*zip(starts[some].tolist(), stops[some].tolist()),)
 
 
 def dim_tiles(layouts: Sequence[Layout]) -> list[DimTiles]:

@@ -99,8 +99,8 @@ class _Memory:
             if step.reduce or step.kind == "scale":
                 reduced = max(reduced, result)
         total = (need[Buffer.EVEN] + need[Buffer.ODD] + need[Buffer.STAGING]) * dtype.itemsize
-        total += 4 * reduced * accumulates_wide(dtype)
-        return total + 3 * min(reduced, _UFUNC_BUFFER) * max(dtype.itemsize, 4)
+        wide = 4 * accumulates_wide(dtype)
+        return total + wide * reduced + 3 * min(reduced, _UFUNC_BUFFER) * (wide or dtype.itemsize)
 
 
 def _staged(step: Step, before: int, after: int) -> int:

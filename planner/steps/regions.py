@@ -32,7 +32,7 @@ def intersect_runs(a: Runs, b: Runs) -> Runs:
 
 def intersect(a: Region, b: Region) -> Region:
     """Return the elements that are in both."""
-    return tuple(map(intersect_runs, a, b))
+    return tuple([intersect_runs(*pair) for pair in zip(a, b)])
 
 
 def _stored_between(runs: Runs, start: int, stop: int) -> Runs:
