@@ -125,6 +125,7 @@ class Staging:
             _sync(self.path)
             os.rename(self.path, self._out)
         _sync(os.path.dirname(self._out))
+        _remove(self._aside)
 
     def _carry_over(self, kept: set[str]) -> None:
         """Link the user's other files into the new folder."""

@@ -1,0 +1,140 @@
+"""`reshard convert` beside `cp` with `sync`, and beside the usual script.
+
+    python -m benchmarks.convert [--gb 0.4 4] [--cases split reshard merge] [--folder DIR]
+
+The model is Llama-shaped float16, which the safetensors library's numpy side can read. Each
+contender is a new process that starts with its input in the page cache. They take turns, and the
+figures are medians. `reshard convert` always waits for the disk. The usual script does not, so it
+is timed both as it is and with a `sync` of its files. Linux only; needs the test extra.
+"""
+
+import argparse
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+CASES = {"split": (1, 4), "reshard": (4, 2), "merge": (4, 1)}  # ranks before and after
+RULES = """mesh = "tp={}"
+[tensors]
+"*norm*" = "R"
+"*.o_proj*" = "S(1)"
+"*.down_proj*" = "S(1)"
+"*" = "S(0)"
+"""
+MAKE = """
+import sys, numpy as np
+from safetensors.numpy import save_file
+size = float(sys.argv[1]) * 1e9
+h = 4096 if size > 2e9 else 1024
+f = h * 11 // 4
+layer = {f"{n}_proj": (h, h) for n in "qkvo"}
+layer |= {"gate_proj": (f, h), "up_proj": (f, h), "down_proj": (h, f), "norm": (h,)}
+layers = int(size * 0.93 / (2 * (4 * h * h + 3 * f * h)))
+shapes = {f"layers.{i}.{n}.weight": s for i in range(layers) for n, s in layer.items()}
+rest = size / 2 - sum(np.prod(s) for s in shapes.values())
+shapes["embed.weight"] = (int(rest / h) // 4 * 4, h)
+noise = np.frombuffer(np.random.default_rng(0).bytes(2**24 + 2), "float16")
+save_file({n: np.resize(noise, s) for n, s in shapes.items()}, sys.argv[2])
+"""
+# It frees each source shard once used, and builds one rank's file at a time.
+USUAL = """
+import glob, sys, numpy as np
+from safetensors.numpy import load_file, save_file
+source, out, ranks = sys.argv[1], sys.argv[2], int(sys.argv[3])
+shards = [load_file(path) for path in sorted(glob.glob(source + "/*.safetensors"))]
+def dim(name):
+    return None if "norm" in name else int("o_proj" in name or "down_proj" in name)
+whole = {}
+for name in list(shards[0]):
+    parts = [shard.pop(name) for shard in shards]
+    single = dim(name) is None or len(parts) == 1
+    whole[name] = parts[0] if single else np.concatenate(parts, dim(name))
+for rank in range(ranks):
+    mine = {
+        name: a if dim(name) is None else np.ascontiguousarray(np.split(a, ranks, dim(name))[rank])
+        for name, a in whole.items()
+    }
+    save_file(mine, f"{out}/rank-{rank:05d}.safetensors")
+"""
+
+
+def timed(*command):
+    """Return a command's seconds and peak resident bytes."""
+    start = time.perf_counter()
+    child = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(child.pid, 0)
+    seconds = time.perf_counter() - start
+    child.returncode = os.waitstatus_to_exitcode(status)
+    if child.returncode:
+        raise SystemExit(f"{command} failed")
+    return seconds, usage.ru_maxrss * 1024
+
+
+def files(folder):
+    return sorted(folder.glob("*.safetensors"))
+
+
+def convert(source, out, ranks):
+    rules = source.parent / "rules.toml"
+    rules.write_text(RULES.format(ranks))
+    goal = ["--merge"] if ranks == 1 else ["--to", rules]
+    return timed(sys.executable, "-m", "planner", "convert", source, out, *goal)
+
+
+def one_round(source, out, ranks):
+    def prepare():
+        shutil.rmtree(out, ignore_errors=True)
+        out.mkdir()
+        timed("sync", "--file-system", out)
+        timed("cat", *files(source))
+
+    prepare()
+    copy = timed("cp", "--reflink=never", *files(source), out)[0] + timed("sync", *files(out))[0]
+    prepare()
+    ours, our_memory = convert(source, out, ranks)
+    prepare()
+    usual, usual_memory = timed(sys.executable, "-c", USUAL, source, out, ranks)
+    synced = usual + timed("sync", *files(out))[0]
+    shutil.rmtree(out)
+    return ours, copy, usual, synced, our_memory, usual_memory
+
+
+def report(gb, case, rounds):
+    ours, copy, usual, synced, memory, usual_memory = map(statistics.median, zip(*rounds))
+    copies = [figures[1] for figures in rounds]
+    print(
+        f"{gb} GB, tp={CASES[case][0]} to tp={CASES[case][1]}: {ours:.2f} s, {memory >> 20} MiB"
+        f" | cp and sync {copy:.2f} s ({min(copies):.2f} to {max(copies):.2f}): {ours / copy:.2f}x"
+        f" | usual script {usual:.2f} s: {ours / usual:.2f}x, with sync {synced:.2f} s: "
+        f"{ours / synced:.2f}x, {usual_memory >> 20} MiB: {memory / usual_memory:.3f}x",
+        flush=True,
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--gb", type=float, nargs="+", default=[0.4, 4])
+    parser.add_argument("--cases", choices=CASES, nargs="+", default=list(CASES))
+    parser.add_argument("--rounds", type=int, choices=range(1, 100, 2), default=3, metavar="ODD")
+    parser.add_argument("--folder", default=".", help="on the disk to measure; needs 3 times --gb")
+    options = parser.parse_args()
+    for gb in options.gb:
+        with tempfile.TemporaryDirectory(dir=options.folder) as name:
+            folder = Path(name)
+            (plain := folder / "1").mkdir()
+            timed(sys.executable, "-c", MAKE, gb, plain / "model.safetensors")
+            for case in options.cases:
+                before, after = CASES[case]
+                if not (source := folder / str(before)).exists():
+                    convert(plain, source, before)
+                rounds = [one_round(source, folder / "out", after) for _ in range(options.rounds)]
+                report(gb, case, rounds)
+
+
+if __name__ == "__main__":
+    main()
