@@ -80,7 +80,8 @@ class EvenSearch:
         if node is None or (irregular and not self._stopped_early):
             self._goal.regular_only = True
             self._remaining.clear()
-            node = next(self._arrivals(WideMoves(self._goal).regular, rival=node), node)
+            wide = WideMoves(self._goal, links_differ=any(self._pricing.levels))
+            node = next(self._arrivals(wide.regular, rival=node), node)
         return None if node is None else self._route(node)
 
     def routes(self, visits: int) -> Iterator[Route]:

@@ -7,15 +7,17 @@ step is checked against the real cut points and priced exactly.
 
 from __future__ import annotations
 
+import bisect
 import itertools
 import math
 from collections.abc import Iterator, Sequence
 
 from placements import Layout
+from placements.holdings import addend_counts
 from planner.cost.estimate import step_cost
 from planner.errors import PlanError
 from planner.search.approaches import arrivals, departures
-from planner.search.request import Request, Route
+from planner.search.request import Merit, Request, Route
 from planner.search.twin import twin_stops
 from planner.steps.inference import exchange_action
 from planner.steps.step import Step, regular_step
@@ -85,24 +87,32 @@ class BridgeSearch:
         if self._request.topology or after._partials:
             return 0
         old, new = (math.prod(side._largest_shape) for side in (before, after))
-        return (new if before._partials else max(new - old, 0)) * before.dtype.itemsize
+        addends = math.prod(count for _, count in addend_counts(before))
+        could_all_reduce = addends > 1 and old == new
+        return (new if could_all_reduce else addends * new - min(old, new)) * before.dtype.itemsize
 
     def routes(self, *, every: bool = False) -> list[Route]:
         """Return routes, best first. Unless `every`, only the first is sure to be in its place."""
         pairs = [
-            (head.cost + tail.cost + self._least(before, after), before, after, head, tail)
+            (self._hope(before, after, head, tail), before, after, head, tail)
             for before, heads in self._heads.items()
             for after, tails in self._tails.items()
             for head, tail in itertools.product(heads, tails)
         ]
         found: list[Route] = []
-        best = None
-        for least, before, after, head, tail in sorted(pairs, key=lambda pair: pair[0]):
-            if best is not None and least > best and not every:
+        for hope, before, after, head, tail in sorted(pairs, key=lambda pair: pair[0]):
+            if found and hope >= found[0].merit and not every:
                 break
             for bridge in self._bridges(before, after):
                 cost = head.cost + tail.cost
                 cost += sum(step_cost(step, self._request.topology) for step in bridge)
-                found.append(Route(cost, head.steps + bridge + tail.steps, self._stopped_early))
-                best = cost if best is None else min(best, cost)
-        return sorted(found, key=lambda route: route.merit)
+                route = Route(cost, head.steps + bridge + tail.steps, self._stopped_early)
+                bisect.insort(found, route, key=lambda route: route.merit)
+        return found
+
+    def _hope(self, before: Layout, after: Layout, head: Route, tail: Route) -> Merit:
+        """Return the best merit that a head and a tail could have once they are joined."""
+        least = self._least(before, after)
+        _, _, collectives, steps = Route(0, head.steps + tail.steps).merit
+        cost = head.cost + least + tail.cost
+        return cost, False, collectives + (least > 0), steps + (before != after)

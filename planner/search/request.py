@@ -5,6 +5,8 @@ from typing import NamedTuple
 from planner.cost.topology import Topology
 from planner.steps.step import Step
 
+Merit = tuple[int, bool, int, int]
+
 
 class Request(NamedTuple):
     """The options that decide which plan is the cheapest."""
@@ -26,7 +28,7 @@ class Route(NamedTuple):
     stopped_early: bool = False
 
     @property
-    def merit(self) -> tuple[int, bool, int, int]:
+    def merit(self) -> Merit:
         """Cost, then no exchange, then few communicating steps, then few steps."""
         kinds = [step.kind for step in self.steps if not step.is_local]
         return self.cost, "exchange" in kinds, len(kinds), len(self.steps)

@@ -18,9 +18,9 @@ from planner.plan import Plan, check_pair
 from planner.search.astar import EvenSearch
 from planner.search.bridge import BridgeSearch
 from planner.search.request import Request, Route
-from planner.search.scatter import gathered
+from planner.search.scatter import gathered, parked
 from planner.search.twin import awkward_dims
-from planner.steps.step import Step, regular_step
+from planner.steps.step import Step
 from planner.units import parse_bytes
 
 CACHE_SIZE = 1024
@@ -112,7 +112,8 @@ def checked_limit(max_scratch: int | str | None) -> int | None:
 @lru_cache(maxsize=CACHE_SIZE)
 def cached_plan(src: Layout, dst: Layout, request: Request, limit: int | None) -> Plan:
     """Return the plan for checked arguments."""
-    route, floor = _best_route(src, dst, request)
+    route, floor = _direct_route(src, dst, request)
+    route = route or _by_way_of_whole_dims(src, dst, request)
     if route is None:
         raise PlanError(
             f"found no plan of regular collectives from {src} on mesh {brief(str(src.mesh))} "
@@ -135,7 +136,7 @@ def _plan_of(src: Layout, dst: Layout, route: Route, request: Request, limit: in
     )
 
 
-def _best_route(src: Layout, dst: Layout, request: Request) -> tuple[Route | None, int | None]:
+def _direct_route(src: Layout, dst: Layout, request: Request) -> tuple[Route | None, int | None]:
     """Return the best route, and the floor if the search has it in closed form."""
     if src == dst:
         return Route(0, ()), 0
@@ -150,21 +151,25 @@ def _best_route(src: Layout, dst: Layout, request: Request) -> tuple[Route | Non
             return route, floor
         routes.append(route)
     routes += BridgeSearch(src, dst, request, twin=search is None).routes()[:1]
-    if not routes and (route := _by_way_of_whole_dims(src, dst, request)):
-        routes.append(route)
     return min(routes, key=lambda route: route.merit, default=None), floor
 
 
 def _by_way_of_whole_dims(src: Layout, dst: Layout, request: Request) -> Route | None:
-    """Without an exchange, a dim whose cut points do not nest must be gathered and cut again."""
-    for dims in (awkward_dims(src, dst), range(src.ndim)):
-        start, end = gathered(src, dims), gathered(dst, dims)
-        if (start, end) != (src, dst) and (middle := _best_route(start, end, request)[0]):
-            first, last = (
-                [step for step in [regular_step(a, b, request.tiers)] if step and a != b]
-                for a, b in ((src, start), (end, dst))
-            )
-            steps = (*first, *middle.steps, *last)
-            cost = sum(step_cost(step, request.topology) for step in steps)
-            return Route(cost, steps, middle.stopped_early)
+    """Without an exchange, a dim whose cut points do not nest must be made whole and cut again.
+
+    Its axes wait on another dim if they can, which keeps the shards small.
+    """
+    awkward = awkward_dims(src, dst)
+    ways = [[parked(src, awkward)], [gathered(src, awkward), gathered(dst, awkward)]]
+    ways.append([gathered(end, range(src.ndim)) for end in (src, dst)])
+    for stops in ways:
+        legs = []
+        for before, after in itertools.pairwise([src, *stops, dst]):
+            if (leg := _direct_route(before, after, request)[0]) is None:
+                break
+            legs.append(leg)
+        else:
+            steps = tuple(step for leg in legs for step in leg.steps)
+            early = any(leg.stopped_early for leg in legs)
+            return Route(sum(leg.cost for leg in legs), steps, early)
     return None

@@ -93,3 +93,14 @@ def gathered(layout: Layout, dims: Collection[int]) -> Layout:
         for index, dim in enumerate(layout._dims)
     )
     return Layout._of(layout.mesh, layout.dtype, kept, layout._partials)
+
+
+def parked(layout: Layout, dims: Collection[int]) -> Layout:
+    """Return the layout with `dims` whole, and the axes that cut them on the longest other dim."""
+    whole, lengths, edges = gathered(layout, dims), layout._largest_shape, edges_of(layout.mesh)
+    axes = sorted(cut.axis for dim in dims for cut in layout._dims[dim].cuts if cut.size > 1)
+    others = [dim for dim in range(layout.ndim) if dim not in dims]
+    if not (axes and others):
+        return whole
+    spans = [(edges[axis], edges[axis + 1]) for axis in axes]
+    return scattered(whole, spans, max(others, key=lengths.__getitem__)) or whole

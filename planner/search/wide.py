@@ -20,15 +20,17 @@ from planner.search.placing import Placer
 class WideMoves(EveryMove):
     """Every move toward one goal, up to the choice of spare digits."""
 
-    def __init__(self, goal: Goal) -> None:
+    def __init__(self, goal: Goal, *, links_differ: bool) -> None:
         super().__init__(goal.space, [{want} if want < 0 else set() for want in goal.target])
         self._goal, self._place = goal, Placer(goal)
+        # Where links differ, keeping replicas a while can leave a nearer sender for a permute.
+        self._slice_at_once = not links_differ
         self._wanted = goal.space.digits_in(goal.mask)
         self._choices_of: dict[tuple[int, int], list[int]] = {}
 
     def regular(self, state: State) -> Iterator[Move]:
         idle = [factor for factor, held in enumerate(state) if held == REPLICATED]
-        if ready := self._place.own(idle, mask_of(state)):
+        if self._slice_at_once and (ready := self._place.own(idle, mask_of(state))):
             yield Move("slice", applied(state, ready), tuple(ready))
         else:
             yield from super().regular(state)

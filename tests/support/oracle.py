@@ -21,21 +21,21 @@ REDUCERS = {
 }
 
 
-def _chunks(items, count, rule):
+def _chunks(items, count, rule, which=slice(None)):
     if rule == "balanced":
-        return [list(part) for part in np.array_split(np.array(items, int), count)]
+        return [list(part) for part in np.array_split(np.array(items, int), count)][which]
     step = math.ceil(len(items) / count)
-    return [items[i * step : (i + 1) * step] for i in range(count)]
+    return [items[i * step : (i + 1) * step] for i in range(count)[which]]
 
 
 def _take(items, cuts, rule):
     for shard, size, coord in cuts:
+        mine = slice(coord, None, size)
         if isinstance(shard, StridedShard):
-            parts = [
-                _chunks(c, size, rule)[coord] for c in _chunks(items, shard.split_factor, rule)
-            ]
+            chunks = _chunks(items, shard.split_factor, rule)
+            parts = [part for chunk in chunks for part in _chunks(chunk, size, rule, mine)]
         else:
-            parts = _chunks(items, shard.split_factor * size, rule)[coord::size]
+            parts = _chunks(items, shard.split_factor * size, rule, mine)
         items = [item for part in parts for item in part]
     return items
 
@@ -50,7 +50,7 @@ def indices(layout, coords):
     for dim, length in enumerate(layout.shape):
         cuts = [c for c in zip(layout.placements, layout.mesh.shape, coords) if c[0].is_shard(dim)]
         cuts.sort(key=lambda cut: cut[0].shard_order or 0)
-        everything = list(range(length))
+        everything = range(length)
         if dim in layout.sizes:
             ends = itertools.accumulate(layout.sizes[dim], initial=0)
             cells = [everything[a:b] for a, b in itertools.pairwise(ends)]
@@ -67,6 +67,12 @@ def indices(layout, coords):
 
 def _index(layout, coords):
     return np.ix_(*[np.array(i, int) for i in indices(layout, coords)])
+
+
+def flat_indices(layout, coords):
+    """The row-major numbers of the elements at mesh coordinates `coords`."""
+    whole = np.arange(math.prod(layout.shape)).reshape(layout.shape)
+    return np.ravel(whole[_index(layout, coords)]).tolist()
 
 
 def _partials(layout):

@@ -109,22 +109,32 @@ class Reference:
         kept = min(len(had & has) for had, has in zip(self.elements[a], self.elements[b]))
         return addends * self.shard(b) - kept
 
-    def best_from(self, src, largest=None):
-        """Return {state: (traffic, uses an exchange, communicating steps)} by Dijkstra."""
-        allowed = [s for s in self.states if largest is None or self.shard(s) <= largest]
-        graph = nx.subgraph_view(self.graph, filter_node=set(allowed).__contains__)
-        found = nx.single_source_dijkstra_path_length(graph, src)
+    def best_from(self, src, largest, wanted):
+        """Return {state: (traffic, uses an exchange, communicating steps)}, by Dijkstra.
+
+        Shards stay within `largest`, and only the Partials in `wanted` are ever introduced.
+        """
+
+        def weight(a, b, edge):
+            new = self._ops(b).items() - self._ops(a).items()
+            scaled = all(a[i] == "avg" for i, _ in new) and "sum" in wanted.values()
+            needless = not edge["weight"] and not (new <= wanted.items() or scaled)
+            return None if needless or self.shard(b) > largest else edge["weight"]
+
+        found = nx.single_source_dijkstra_path_length(self.graph, src, weight=weight)
         return {s: (w // 1000, w % 1000 >= EXCHANGE, w % EXCHANGE) for s, w in found.items()}
 
     def pairs(self, states):
-        """Yield (src, dst, merit of the best plan), within the documented limit on shard size."""
+        """Yield (src, dst, merit of the best plan) for every pair."""
         for src in states:
-            by_limit = {}
+            known = {}
             for dst in states:
-                limit = None if self._ops(dst) else max(self.shard(src), self.shard(dst))
-                if limit not in by_limit:
-                    by_limit[limit] = self.best_from(src, limit)
-                yield src, dst, by_limit[limit].get(dst)
+                wanted = self._ops(dst)
+                limit = math.inf if wanted else max(self.shard(src), self.shard(dst))
+                key = (limit, *wanted.items())
+                if key not in known:
+                    known[key] = self.best_from(src, limit, wanted)
+                yield src, dst, known[key][dst]
 
     def layout(self, state):
         placements = []

@@ -1,0 +1,163 @@
+"""Plan quality: against an exhaustive search, against the frameworks, and against the floor."""
+
+import os
+import statistics
+import subprocess
+import sys
+
+import networkx as nx
+import pytest
+
+from placements import Layout, ProcessMesh, Shard, parse_layout
+from planner import Link, PlanError, Topology, plan_alternatives, plan_reshard, reshard_graph
+from planner.baselines import paddle_layouts, paddle_rule
+from planner.search import astar
+from planner.search.reshard import CACHE_SIZE, cached_plan
+from tests.support import checks, data
+from tests.support.reference import Reference, merit
+
+PEERS = data.load("peer_plans")["cases"]
+
+
+@pytest.mark.parametrize("ops", ["regular", "any"])
+@pytest.mark.parametrize(
+    ("radices", "shape", "partials"),
+    [
+        ((2, 2), (8, 8), ["sum"]),
+        ((2, 2), (4,), ["sum", "max", "avg"]),
+        ((2, 3), (12, 6), ["sum"]),
+        ((2, 2, 2), (8, 2), ["sum"]),
+    ],
+)
+def test_dijkstra_over_the_documented_moves_agrees_on_every_pair(radices, shape, partials, ops):
+    reference = Reference(radices, shape, partials, exchange=ops == "any")
+    states = reference.unstrided()
+    layouts = {state: reference.layout(state) for state in states}
+    for src, dst, best in reference.pairs(states):
+        plan = plan_reshard(layouts[src], layouts[dst], ops=ops)
+        assert not plan.stopped_early
+        # On these tiny shapes an uneven scatter, which the reference lacks, can do better still.
+        even = all(dim.is_even for step in plan.steps for dim in step.layout._dims)
+        assert merit(plan) == best if even else merit(plan) < best, (src, dst)
+
+
+@pytest.mark.parametrize(("ops", "target"), [("any", 1.03), ("regular", 1.10)])
+def test_recorded_problems(ops, target):
+    ratios = []
+    for case in PEERS:
+        src, dst = data.peer_pair(case)
+        plan = plan_reshard(src, dst, ops=ops)
+        assert plan.traffic_bytes <= min(peer["traffic"] for peer in case["peers"].values())
+        assert case["floor"] <= plan.floor_bytes <= plan.traffic_bytes
+        assert plan.largest_shard_bytes == max(
+            plan_reshard(e, e).largest_shard_bytes for e in (src, dst)
+        )
+        if ops == "any" and not case["src_partial"]:
+            assert plan.traffic_bytes == case["floor"]
+        ratios += [plan.traffic_bytes / case["floor"]] if case["floor"] else []
+    assert statistics.geometric_mean(ratios) <= target
+
+
+def test_paddles_rule_takes_the_recorded_steps():
+    traces = data.load("paddle_traces")
+    mesh = ProcessMesh.from_shape(traces["mesh_shape"])
+
+    def short(placement):
+        return f"S({placement.dim})" if placement.is_shard() else str(placement)[0]
+
+    for case in traces["cases"]:
+        src, dst = (
+            Layout(mesh, map(data.placement, case[end]), shape=traces["shape"])
+            for end in ("src", "dst")
+        )
+        stops = [list(map(short, layout.placements)) for layout in paddle_layouts(src, dst)]
+        steps = [
+            [axis, was, now]
+            for before, after in zip(stops, stops[1:])
+            for axis, (was, now) in enumerate(zip(before, after))
+            if was != now
+        ]
+        assert (steps if case["status"] == "ok" else steps[: len(case["steps"])]) == case["steps"]
+
+
+def test_paddles_rule_costs_what_was_recorded():
+    for case in PEERS[::5]:
+        assert (
+            paddle_rule(*data.peer_pair(case)).traffic_bytes
+            == case["peers"]["paddle_model"]["traffic"]
+        )
+
+
+def test_the_public_graph_is_the_reference_graph():
+    reference = Reference((2, 3), (6, 6))
+    graph = reshard_graph(reference.mesh, (6, 6))
+    layouts = {state: reference.layout(state) for state in reference.states}
+    expected = {
+        (layouts[a], layouts[b]): weight // 1000 * 4
+        for a, b, weight in reference.graph.edges(data="weight")
+    }
+    assert isinstance(graph, nx.DiGraph)
+    assert {(a, b): traffic for a, b, traffic in graph.edges(data="traffic_bytes")} == expected
+    with pytest.raises(PlanError, match="past the limit"):
+        reshard_graph(ProcessMesh.from_shape([16, 16]), (4096, 4096))
+
+
+@pytest.mark.parametrize("latency", [0, 1e-8])
+def test_dijkstra_agrees_on_a_topology(latency):
+    links = [Link(latency_s=latency * n, bytes_per_s=1e10 / n**2) for n in (1, 3)]
+    topology = Topology(links, units=[2])
+    graph = reshard_graph(ProcessMesh.from_shape([2, 2]), (4, 4), topology=topology)
+    shard = dict(graph.nodes(data="shard_bytes"))
+    for dst in (node for node in graph if not node.partial_status and not node.split_factors):
+        for src in (node for node in graph if not node.split_factors):
+
+            def weight(_, after, edge, limit=max(shard[src], shard[dst])):  # noqa: B008
+                allowed = shard[after] <= limit and edge["kind"] != "to_partial"
+                return edge["weight"] if allowed else None
+
+            plan = plan_reshard(src, dst, ops="regular", topology=topology)
+            best = nx.dijkstra_path_length(graph, src, dst, weight)
+            assert plan.estimated_seconds == pytest.approx(best, rel=1e-9, abs=0)
+
+
+def pair(src, dst, mesh="x=4,y=2", shape=(16, 16)):
+    return [parse_layout(text, mesh=mesh, shape=shape) for text in (src, dst)]
+
+
+@pytest.mark.parametrize("shape", [(16, 16), (13, 11)])
+def test_alternatives_differ_rise_in_cost_and_are_right(shape):
+    ends = pair("S0,P", "S1,R", shape=shape)
+    plans = plan_alternatives(*ends, 5)
+    assert plans[0] == plan_reshard(*ends) and len(set(plans)) == 5
+    assert [p.traffic_bytes for p in plans] == sorted(p.traffic_bytes for p in plans)
+    for plan in plans:
+        checks.check_run(plan)
+
+
+def test_a_search_that_stops_early_says_so(monkeypatch):
+    monkeypatch.setattr(astar, "BUDGET", 1)
+    plan = plan_reshard(*pair("S0,S1", "S1,S0", "early=4,y=2"), ops="regular")
+    assert plan.stopped_early and "stopped early" in str(plan)
+    checks.check_run(plan)
+
+
+def test_the_cache_answers_repeats_and_is_bounded():
+    assert plan_reshard(*pair("S0", "S1")) is plan_reshard(*pair("S0", "S1"))
+    mesh = ProcessMesh([0, 1])
+    for length in range(CACHE_SIZE + 10):
+        plan_reshard(*[Layout(mesh, [Shard(0)], shape=(length,))] * 2)
+    assert cached_plan.cache_info().currsize == CACHE_SIZE
+
+
+def test_plans_do_not_depend_on_the_hash_seed():
+    script = (
+        "import random; from tests.support import problems; from planner import plan_reshard\n"
+        "for seed in range(40): print(plan_reshard(*problems.pair(random.Random(seed))).to_json())"
+    )
+    outputs = {
+        subprocess.check_output(
+            [sys.executable, "-c", script], cwd=data.ROOT, env=os.environ | {"PYTHONHASHSEED": seed}
+        )
+        for seed in ("1", "2")
+    }
+    assert len(outputs) == 1
