@@ -1,9 +1,10 @@
 """Figures for common GPU servers. `python -m benchmarks.fit_presets` makes and checks them.
 
 Inside a node they are fitted to the NCCL timings that NVIDIA publishes with aiconfigurator
-(github.com/ai-dynamo/aiconfigurator, Apache-2.0). Between nodes the latencies are fitted to
-Argonne's timings of Polaris (github.com/argonne-lcf/alcf-nccl-tests), and the bandwidth is that of
-the DGX data sheets: one card for each GPU, of 200 Gbit/s for the A100 and 400 Gbit/s after it.
+(github.com/ai-dynamo/aiconfigurator, Apache-2.0). Between nodes nothing is fitted. The latencies
+are round figures from the smallest messages on Argonne's Polaris
+(github.com/argonne-lcf/alcf-nccl-tests), and the bandwidth is that of the DGX data sheets: one card
+for each GPU, of 200 Gbit/s for the A100 and 400 Gbit/s after it.
 """
 
 from collections.abc import Mapping

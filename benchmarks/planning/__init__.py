@@ -1,0 +1,1 @@
+"""Plan quality and planning time, beside DTensor, XLA and Paddle's rule."""
