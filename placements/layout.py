@@ -194,6 +194,11 @@ class Layout:
             raise PlacementError(f"a Layout can be compared with a Layout, not {brief(other)}")
         return self == other or hold_the_same(self, other)
 
+    def _repr_html_(self) -> str:
+        from placements.drawing import grid, svg
+
+        return svg.figure(grid.Grid(self), f"{self.dtype.name}{list(self.shape)}")
+
     def __str__(self) -> str:
         return layout_text(self)
 

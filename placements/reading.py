@@ -30,7 +30,8 @@ def check_mesh(mesh: object) -> None:
         raise PlacementError(f"mesh must be a ProcessMesh, not {brief(mesh)}")
 
 
-def _dim_index(dim: int, shape: Shape, what: str) -> int:
+def dim_index(dim: int, shape: Shape, what: str) -> int:
+    """Return a dim counted from the front. `what` is the thing that names it."""
     if not -len(shape) <= dim < len(shape):
         needed = dim + 1 if dim >= 0 else -dim
         raise PlacementError(
@@ -57,7 +58,7 @@ def read_placements(
         if isinstance(item, Shard):
             strided = isinstance(item, StridedShard) and item.split_factor > 1
             cut = Cut(axis, mesh.shape[axis], item.split_factor, strided)
-            ordered[_dim_index(item.dim, shape, brief(item))].append((item.shard_order or 0, cut))
+            ordered[dim_index(item.dim, shape, brief(item))].append((item.shard_order or 0, cut))
         elif isinstance(item, Partial):
             partials.append((axis, item.op))
         elif not isinstance(item, Replicate):
@@ -82,7 +83,7 @@ def read_splits(
             )
     seen = set()
     for key, given in keyed(sizes, "sizes").items():
-        index = _dim_index(whole(key, "a dim in sizes"), shape, f"sizes for dim {brief(key)}")
+        index = dim_index(whole(key, "a dim in sizes"), shape, f"sizes for dim {brief(key)}")
         if index in seen:
             raise PlacementError(f"sizes are given twice for dim {index}")
         seen.add(index)

@@ -107,6 +107,11 @@ class Plan:
 
         return read_plan(text)
 
+    def _repr_html_(self) -> str:
+        from planner.pictures.plan import plan_fragment
+
+        return plan_fragment(self)
+
     def __str__(self) -> str:
         from planner.plan_text import plan_text
 

@@ -10,7 +10,7 @@ from planner.units import bytes_text, seconds_text, table_text
 
 def plan_text(plan: Plan) -> str:
     """Return the problem, the steps and the figures."""
-    return "\n\n".join([_problem(plan), steps_text(plan), _figures(plan)])
+    return "\n\n".join([_problem(plan), steps_text(plan), table_text(figure_rows(plan))])
 
 
 def tensor_text(layout: Layout) -> str:
@@ -48,7 +48,8 @@ def steps_text(plan: Plan) -> str:
     return table_text([list(columns), *zip(*columns.values())], right=figures)
 
 
-def _figures(plan: Plan) -> str:
+def figure_rows(plan: Plan) -> list[list[str]]:
+    """Return each of a plan's figures, with its name."""
     if plan.traffic_bytes == plan.floor_bytes:
         floor = "no plan can do with less"
     elif plan.floor_bytes:
@@ -65,7 +66,7 @@ def _figures(plan: Plan) -> str:
         rows.append(["estimated time", seconds_text(plan.estimated_seconds)])
     if plan.stopped_early:
         rows.append(["search", "stopped early, so a cheaper plan may exist"])
-    return table_text(rows)
+    return rows
 
 
 def ratio_text(cost: float, best: float) -> str:
