@@ -113,7 +113,7 @@ class Hub:
             line.blocked = value
         elif tag == RAISED:
             text, pickled = value
-            raise RankError(f"rank {line.rank} failed:\n{text}", line.rank) from _revived(pickled)
+            raise RankError(f"rank {line.rank} {text}", line.rank) from _revived(pickled)
         else:
             line.result = value
 

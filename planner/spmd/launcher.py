@@ -61,8 +61,11 @@ def spawn(
     if world.was_launched():
         if whole(nprocs, "nprocs") not in (-1, size := world.get_world_size()):
             raise PlanError(f"nprocs is {nprocs}, and this run has {size} ranks; pass {size} or -1")
-        result = func(*args)
-        return share(world.init_parallel_env(), "the end of spawn", result)
+        had_world, result = world.is_initialized(), func(*args)
+        results = share(world.init_parallel_env(), "the end of spawn", result)
+        if not had_world:
+            world.destroy_process_group()
+        return results
     count = _checked_count(1 if whole(nprocs, "nprocs") == -1 else nprocs)
     method = start_method or ("fork" if sys.platform == "linux" else "spawn")
     if method not in ("fork", "spawn"):

@@ -38,12 +38,14 @@ class HubTransport(Transport):
     def __init__(self, rank: int = 0, size: int = 1, hub: socket.socket | None = None) -> None:
         super().__init__(rank, size)
         self._hub = hub
-        self._selector = selectors.PollSelector() if hub is not None else None
-        if hub is not None and self._selector is not None:
+        self._selector: selectors.BaseSelector | None = None
+        if hub is not None:
+            self._selector = selectors.PollSelector()
             self._selector.register(hub, selectors.EVENT_READ)
         self._arrived: Queues[bytearray] = Queues()
         self._expected: Queues[tuple[Array, list[int]]] = Queues()
         self._frames_read = 0
+        self.spoiled = False
 
     def tell_hub(self, tag: int, value: Any) -> None:
         """Report to the launcher."""
@@ -109,4 +111,4 @@ class HubTransport(Transport):
             self._selector.select()
 
     def close(self, *, cleanly: bool) -> None:
-        """Do nothing: the socket lasts as long as the process, and serves the next world too."""
+        self.spoiled |= not cleanly  # the socket stays open, for the next world

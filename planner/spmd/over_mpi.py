@@ -21,7 +21,7 @@ _NOTES = 0  # the tag of notes; each running call has another for its messages
 _SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE")
 _RANK_VARIABLES = ("PMI_RANK", "PMIX_RANK")
 _GRACE_SECONDS = 0.5  # a rank that left because it is failing gets to print its own error first
-_SPIN_SECONDS = 0.05
+_SPIN_SECONDS = 0.002
 _closing: list[MPITransport] = []
 _yield_cpu = getattr(os, "sched_yield", lambda: None)
 
@@ -99,7 +99,7 @@ class MPITransport(Transport):
         if seconds < _SPIN_SECONDS or self._moving:  # MPI moves bytes only while it is called
             _yield_cpu()
         else:
-            time.sleep(0.0002)
+            time.sleep(min(seconds / 20, 0.002))
 
     def has_left(self, peer: int) -> bool:
         return peer in self._left and time.monotonic() - self._left[peer] > _GRACE_SECONDS

@@ -49,8 +49,14 @@ def _live(link: HubTransport, launcher: int, logged: bool, main: Callable[[], An
         if os.getpid() == process:
             world.drain()
             link.tell_hub(RETURNED, pickle.dumps(result))
-    except SystemExit:
-        raise
+    except SystemExit as leaving:
+        if isinstance(leaving.code, int):
+            raise
+        if logged:
+            print(leaving.code, file=sys.stderr)
+        flush_output()
+        link.tell_hub(RAISED, (f"exited: {leaving.code}", None))
+        raise SystemExit(1) from None
     except KeyboardInterrupt:
         raise SystemExit(130) from None
     except BaseException as error:
@@ -60,7 +66,7 @@ def _live(link: HubTransport, launcher: int, logged: bool, main: Callable[[], An
         if logged:
             print(text, file=sys.stderr)
         flush_output()
-        link.tell_hub(RAISED, (text, pickled))
+        link.tell_hub(RAISED, (f"failed:\n{text}", pickled))
         raise SystemExit(1) from None
 
 
@@ -100,7 +106,7 @@ def run_script() -> None:
         if is_module:
             runpy.run_module(script, run_name="__main__", alter_sys=True)
         else:
-            runpy.run_path(script, run_name="__main__")
+            runpy.run_path(os.path.abspath(script), run_name="__main__")
 
     link = HubTransport(rank, size, socket.socket(fileno=descriptor))
     _live(link, launcher, bool(logged), main)

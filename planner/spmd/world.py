@@ -160,10 +160,8 @@ def current() -> World:
 
 
 def started() -> World:
-    """Return the world, making it if there has never been one."""
-    if not _Process.worlds_made:
-        init_parallel_env()
-    return current()
+    """Return the world, making it if need be."""
+    return _Process.world or init_parallel_env()._world
 
 
 def resolve(group: Group | None) -> Group:
@@ -199,6 +197,8 @@ def init_parallel_env(*, comm: Any = None, timeout: Timeout | None = None) -> Gr
         return _Process.world.default
     if _Process.link is not None and comm is not None:
         raise PlanError("an emulated rank cannot use an MPI communicator; leave comm out")
+    if _Process.link is not None and _Process.link.spoiled:
+        raise PlanError("this rank cannot communicate any more, since a call was cut short")
     if _Process.link is None and comm is None:
         comm = world_communicator()
     if comm is None:

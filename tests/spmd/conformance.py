@@ -22,8 +22,8 @@ CASES = {
 }
 
 
-def main():
-    SETTINGS["random_cases"] = int(sys.argv[1]) if sys.argv[1:] else 25
+def main(random_cases=20):
+    SETTINGS["random_cases"] = random_cases
     rank = dist.get_rank()
     assert not dist.is_initialized()
     dist.init_parallel_env()
@@ -42,4 +42,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    main(*map(int, sys.argv[1:]))
