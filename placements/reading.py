@@ -147,12 +147,11 @@ def read_mapping(
 
 
 def _axes_of(mesh: ProcessMesh, entry: Any) -> list[int]:
-    axes = list(entry) if is_sequence(entry) else [entry]
-    if len(axes) == 1 and not isinstance(axes[0], str):
-        only = axes[0]
-        if only is None or whole(only, "a mesh axis") == -1:
-            return []
-    return [mesh.axis_index(axis) for axis in axes]
+    if is_sequence(entry):
+        return [mesh.axis_index(axis) for axis in entry]
+    if entry is None or (not isinstance(entry, str) and whole(entry, "a mesh axis") == -1):
+        return []
+    return [mesh.axis_index(entry)]
 
 
 def _partial_items(partial: Any) -> list[tuple[Any, str]]:

@@ -207,7 +207,7 @@ def _entry(value: Value, mesh: ProcessMesh) -> list[int | str]:
     """Return the axes that one entry of a dims_mapping puts on its dim."""
     if isinstance(value, Group) and not value.name and not value.options:
         return [_axis(item, mesh) for item in value.items if not _is_none(item)]
-    return [] if _is_none(value) else [_axis(value, mesh)]
+    return [] if _is_none(value) or value == -1 else [_axis(value, mesh)]
 
 
 def _is_partition_spec(group: Group) -> bool:
