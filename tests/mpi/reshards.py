@@ -8,7 +8,6 @@ import time
 import numpy as np
 from mpi4py import MPI
 
-from planner import PlanError
 from planner.backends import Emulator, MPIBackend
 from tests.support import checks, oracle
 
@@ -17,25 +16,9 @@ BATCH = 100
 
 
 def plans(count, first):
-    from planner import plan_reshard  # slow to import, and only rank 0 plans
-    from tests.support import data, problems
+    from tests.support import conformance  # slow to import, and only rank 0 plans
 
-    for case in data.load("field_cases")["cases"]:
-        src, dst = data.small_field_pair(case)
-        if max(src.mesh.process_ids + dst.mesh.process_ids) < WORLD.size:
-            yield case["id"], plan_reshard(src, dst)
-    for seed in range(first, first + count):
-        rng = random.Random(seed)
-        src, dst = problems.pair(rng, WORLD.size)
-        plan = plan_reshard(src, dst, topology=problems.topology(rng) if seed % 5 == 0 else None)
-        try:
-            if seed % 4 == 1:
-                plan = plan_reshard(src, dst, ops="regular")
-            elif seed % 8 == 2:
-                plan = plan_reshard(src, dst, max_scratch=plan.scratch_bytes // 2)
-        except PlanError:
-            pass
-        yield f"seed-{seed}", plan
+    yield from conformance.plans(WORLD.size, count, first)
 
 
 def backwards(array):
