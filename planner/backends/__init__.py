@@ -2,5 +2,6 @@
 
 from planner.backends.emulator import Emulator
 from planner.backends.mpi import MPIBackend
+from planner.backends.torch import TorchBackend
 
-__all__ = ["Emulator", "MPIBackend"]
+__all__ = ["Emulator", "MPIBackend", "TorchBackend"]

@@ -1,5 +1,9 @@
 """Random layouts for the conversion tests, and the oracle's word on who holds what."""
 
+import math
+
+import numpy as np
+
 from tests.support import oracle, problems
 
 
@@ -12,4 +16,12 @@ def any_layout(rng, most=12):
 def holdings(layout):
     """For each rank, its global indices on each dim."""
     coordinates = oracle.coordinates(layout.mesh)
-    return {rank: oracle.indices(layout, coords) for rank, coords in coordinates.items()}
+    return {rank: list(map(list, oracle.indices(layout, at))) for rank, at in coordinates.items()}
+
+
+def numbered(shape):
+    return np.arange(math.prod(shape), dtype=np.float32).reshape(shape)
+
+
+def part_of(whole, indices):
+    return whole[np.ix_(*[np.array(index, int) for index in indices])]

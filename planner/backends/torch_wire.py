@@ -1,0 +1,111 @@
+"""Move batches of messages over a torch.distributed group, with calls that NCCL supports.
+
+Those are isend and irecv of bytes, alone or in batch_isend_irecv, and one all_reduce to connect.
+"""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+from placements.errors import brief
+from planner.backends.torch_local import Tensor
+from planner.errors import PlanError
+from planner.extras import load
+
+TAG = 0x72736864  # keeps these messages apart from the caller's on gloo; NCCL ignores tags
+
+Messages = list[tuple[int, Tensor]]
+
+
+class Wire:
+    """A process group, by default the world. Making one sends nothing."""
+
+    def __init__(self, group: Any = None) -> None:
+        dist = self._dist = load("torch.distributed")
+        if not dist.is_available() or not dist.is_initialized():
+            raise PlanError(
+                "torch.distributed is not set up; call torch.distributed.init_process_group first"
+            )
+        group = dist.group.WORLD if group is None else group
+        if not isinstance(group, dist.ProcessGroup):
+            raise PlanError(
+                f"group must be a ProcessGroup that this rank belongs to, not {brief(group)}"
+            )
+        self.group = weakref.ref(group)  # so that destroy_process_group can free it
+        try:
+            self.rank: int = dist.get_rank(group)
+            self.size: int = dist.get_world_size(group)
+            self._config: str = dist.get_backend_config(group)  # "cpu:gloo,cuda:nccl"
+        except ValueError:
+            raise PlanError("the process group has been destroyed") from None
+        pairs = [entry.split(":") for entry in self._config.split(",")]
+        # gloo claims CUDA, but only for collectives: its send would read the pointer as the host's.
+        self._carried = [kind for kind, backend in pairs if kind == "cpu" or backend != "gloo"]
+        self._connected = {"cpu"}
+        if (bound := group.bound_device_id) is not None:
+            self._connected.add(bound.type)
+
+    def default_device(self) -> Any:
+        """Return the current accelerator if the group can send from it, and else the CPU."""
+        torch = load("torch")
+        accelerator = torch.accelerator.current_accelerator(check_available=True)
+        if accelerator is None or accelerator.type not in self._carried:
+            return torch.device("cpu")
+        return torch.device(accelerator.type, torch.accelerator.current_device_index())
+
+    def check(self, device: Any) -> None:
+        """Refuse a device that the group cannot send from."""
+        if device.type not in self._carried and device.type != "meta":
+            raise PlanError(
+                f"the process group ({self._config}) cannot send and receive {device.type} "
+                "tensors; use gloo for cpu and nccl for cuda, as in "
+                "init_process_group('cpu:gloo,cuda:nccl')"
+            )
+
+    def connect(self, device: Any) -> None:
+        """Allow batches on a device. Every rank of the group must call this.
+
+        NCCL sets up a group in its first call, which therefore may not be among only some ranks.
+        """
+        self.check(device)
+        if device.type not in self._connected and device.type != "meta":
+            self._dist.all_reduce(load("torch").zeros(1, device=device), group=self._live_group())
+            self._connected.add(device.type)
+
+    def _live_group(self) -> Any:
+        if (group := self.group()) is None:
+            raise PlanError("the process group has been destroyed")
+        return group
+
+    def move(self, sends: Messages, receives: Messages) -> None:
+        """Send and receive flat, contiguous tensors, at most one each way for a peer."""
+        if not (sends or receives) or (kind := (sends or receives)[0][1].device.type) == "meta":
+            return
+        dist, group = self._dist, self._live_group()
+        calls = [(dist.irecv, peer, _as_bytes(tensor)) for peer, tensor in receives]
+        calls += [(dist.isend, peer, _as_bytes(tensor)) for peer, tensor in sends]
+        if kind in self._connected:
+            works = dist.batch_isend_irecv(
+                [
+                    dist.P2POp(call, data, group=group, tag=TAG, group_peer=peer)
+                    for call, peer, data in calls
+                ]
+            )
+        else:
+            # Single calls connect just their two ranks, and may block. Every rank takes its pairs
+            # in one global order, and the lower rank sends first, so none waits in a circle.
+            calls.sort(key=lambda c: (c[1], (c[0] is dist.isend) != (self.rank < c[1])))
+            works = [
+                dist.isend(data, group=group, tag=TAG, group_dst=peer)
+                if call is dist.isend
+                else dist.irecv(data, group=group, tag=TAG, group_src=peer)
+                for call, peer, data in calls
+            ]
+        for work in works:
+            work.wait()
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    """NCCL lacks int16, among others. A tensor of one element is contiguous at any stride."""
+    return (tensor if len(tensor) > 1 else tensor.as_strided((1,), (1,))).view(load("torch").uint8)

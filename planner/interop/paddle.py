@@ -1,0 +1,91 @@
+"""Convert between layouts and Paddle's ProcessMesh and placements."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from placements import Layout, Partial, Placement, PlacementError, ProcessMesh, Replicate, Shard
+from placements.errors import brief, listed
+from placements.reading import check_mesh
+from planner.extras import load
+from planner.interop.dialects import PADDLE_OPS, for_paddle
+
+__all__ = ["from_mesh", "from_placements", "layout_of", "to_mesh", "to_placements"]
+
+_OUR_OPS = {theirs: ours for ours, theirs in PADDLE_OPS.items()}
+_ORDERED = re.compile(r"Shard\(dim=(-?\d+), shard_order=(\d+)\)")
+
+
+def from_mesh(mesh: Any) -> ProcessMesh:
+    """Return the ranks and names of a Paddle ProcessMesh."""
+    if not isinstance(mesh, load("paddle.base.core").ProcessMesh):
+        raise PlacementError(f"expected a Paddle ProcessMesh, not {brief(mesh)}")
+    return ProcessMesh.from_shape(mesh.shape, dim_names=mesh.dim_names, ranks=mesh.process_ids)
+
+
+def to_mesh(mesh: ProcessMesh) -> Any:
+    """Make a Paddle ProcessMesh."""
+    check_mesh(mesh)
+    return load("paddle.distributed").ProcessMesh(mesh.mesh, dim_names=list(mesh.dim_names))
+
+
+def from_placements(
+    mesh: Any, placements: Sequence[Any], *, shape: Sequence[int], dtype: Any = "float32"
+) -> Layout:
+    """Return the layout that Paddle's placements give, on either kind of ProcessMesh."""
+    ours = mesh if isinstance(mesh, ProcessMesh) else from_mesh(mesh)
+    given = [_placement(placement) for placement in listed(placements, "placements")]
+    return Layout(ours, given, shape=shape, dtype=dtype)
+
+
+def layout_of(tensor: Any) -> Layout:
+    """Return the layout that a distributed tensor reports.
+
+    Paddle 3.3 forgets a split factor on a dim that several axes cut. For such a tensor, give
+    `from_placements` the placements that made it.
+    """
+    if not isinstance(tensor, load("paddle").Tensor) or not tensor.is_dist():
+        raise PlacementError(
+            f"expected a distributed Paddle tensor, not a plain {type(tensor).__name__}; "
+            "paddle.distributed.shard_tensor makes one"
+        )
+    return from_placements(
+        tensor.process_mesh, tensor.placements, shape=tensor.shape, dtype=tensor.dtype
+    )
+
+
+def _placement(theirs: Any) -> Placement:
+    dist = load("paddle.distributed")
+    if isinstance(theirs, dist.Shard):
+        order, factor = theirs.get_co_shard_order(), theirs.get_split_factor()
+        return Shard(theirs.get_dim(), shard_order=order, split_factor=factor)
+    if isinstance(theirs, dist.Partial):
+        return Partial(_OUR_OPS[theirs.reduce_type().name])
+    if isinstance(theirs, dist.Replicate):
+        return Replicate()
+    # A tensor gives its ordered shards as bare Placements, which tell their fields only in print.
+    if isinstance(theirs, dist.Placement) and (match := _ORDERED.fullmatch(str(theirs))):
+        return Shard(int(match[1]), shard_order=int(match[2]))
+    raise PlacementError(
+        f"{brief(theirs)}, from {type(theirs).__module__}, is not one of Paddle's Shard, "
+        "Replicate and Partial"
+    )
+
+
+def to_placements(layout: Layout, mesh: Any = None) -> list[Any]:
+    """Return Paddle's placements for a layout, on its own mesh or on `mesh`, of the same ranks."""
+    dist = load("paddle.distributed")
+    ours = mesh if mesh is None or isinstance(mesh, ProcessMesh) else from_mesh(mesh)
+    found = []
+    for placement in for_paddle(layout, ours, setter=True).placements:
+        match placement:
+            case Shard(dim, shard_order=order, split_factor=factor):
+                found.append(dist.Shard(dim, shard_order=order) if order else dist.Shard(dim))
+                found[-1].set_split_factor(factor)
+            case Partial(op):
+                found.append(dist.Partial(getattr(dist.ReduceType, PADDLE_OPS[op])))
+            case _:
+                found.append(dist.Replicate())
+    return found

@@ -1,0 +1,252 @@
+"""Under torchrun on 4 ranks: redistribute against DTensor's own values and gradients."""
+
+import itertools
+import warnings
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.placement_types import _StridedShard
+
+from placements import PlacementError, parse_layout
+from planner import PlanError, Topology, plan_reshard
+from planner.backends import TorchBackend
+from planner.interop import torch_redistribute
+from planner.interop.torch import from_mesh, layout_of, redistribute, to_dtensor, to_mesh
+from tests.interop.torchrun import world
+
+R, P, S0, S1 = Replicate(), Partial(), Shard(0), Shard(1)
+PLACEMENTS = list(itertools.product([R, P, S0, S1], repeat=2))
+
+
+def values(shape, seed):
+    return torch.randint(-9, 10, shape, generator=torch.Generator().manual_seed(seed)).float()
+
+
+def make(mesh, placements, shape=(5, 7), seed=0):
+    """Return a DTensor whose addends all differ, built with torch alone."""
+    coords = mesh.get_coordinate() or [0] * mesh.ndim
+    seed += sum(10 * 7**axis * coords[axis] for axis, p in enumerate(placements) if p.is_partial())
+    whole, plain = values(shape, seed), [R if p.is_partial() else p for p in placements]
+    local = distribute_tensor(whole, mesh, plain, src_data_rank=None).to_local()
+    return DTensor.from_local(local, mesh, placements, shape=whole.shape, stride=whole.stride())
+
+
+def same(ours, theirs):
+    assert (ours.device_mesh, ours.placements) == (theirs.device_mesh, theirs.placements)
+    assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+    assert ours.requires_grad == theirs.requires_grad
+    torch.testing.assert_close(ours.to_local(), theirs.to_local(), rtol=1e-6, atol=1e-6)
+
+
+def accepted(src, dst):
+    return all(a == b or not b.is_partial() for a, b in zip(src, dst))
+
+
+def compare(x, placements, grad=None, **options):
+    """Check the value, and the gradient if one is given, against DTensor.redistribute."""
+    x = x.detach().requires_grad_(grad is not None)
+    ours = redistribute(x, x.device_mesh, placements, **options)
+    theirs = x.redistribute(x.device_mesh, placements, **options)
+    same(ours, theirs)
+    if grad is not None:
+        same(*[torch.autograd.grad(y, x, grad)[0] for y in (ours, theirs)])
+
+
+def every_pair_that_dtensor_accepts(mesh):
+    pairs = [pair for pair in itertools.product(PLACEMENTS, repeat=2) if accepted(*pair)]
+    assert len(pairs) == 169
+    for number, (src, dst) in enumerate(pairs):
+        # The next operation decides the gradient's placements, so they can be any.
+        for shape, at in [((8, 4), number * 7), ((5, 7), number * 3 + 1)]:
+            compare(make(mesh, src, shape), dst, make(mesh, PLACEMENTS[at % 16], shape, 1))
+
+
+def new_partials_keep_the_value(mesh):
+    for src, dst in itertools.product(PLACEMENTS, repeat=2):
+        if not accepted(src, dst):
+            x, grad = make(mesh, src).requires_grad_(), make(mesh, (R, S1), seed=1)
+            y = redistribute(x, mesh, dst)
+            y.backward(grad)
+            assert y.placements == dst
+            assert torch.equal(y.full_tensor(), x.full_tensor())
+            assert torch.equal(x.grad.full_tensor(), grad.full_tensor())
+
+
+def other_placements_and_shapes(mesh):
+    for op in ("avg", "max", "min", "product"):
+        compare(make(mesh, (Partial(op), S0)), (S1, R), make(mesh, (S1, R), seed=1))
+    compare(make(mesh, (P, Partial("avg"))), (R, S0))
+    compare(make(mesh, (P, P), ()), (R, R), make(mesh, (R, R), (), 1))
+    compare(make(mesh, (S0, S0), (1, 3)), (Shard(-1), R), make(mesh, (S1, R), (1, 3), 1))
+    compare(make(mesh, (S0, R), (4, 6)).t(), (R, S0), make(mesh, (R, S0), (6, 4), 1))
+    fsdp_on_tp = (_StridedShard(0, split_factor=2), S0)
+    compare(make(mesh, fsdp_on_tp, (8, 3)), (S0, S0), make(mesh, (S0, S0), (8, 3), 1))
+    compare(make(mesh, (S1, P), (8, 4)), fsdp_on_tp, make(mesh, fsdp_on_tp, (8, 4), 1))
+    for shape, strided in [((9, 2), (_StridedShard(0, split_factor=3), R)), ((7, 2), fsdp_on_tp)]:
+        same(redistribute(make(mesh, (S0, S1), shape), mesh, strided), make(mesh, strided, shape))
+    pending = make(mesh, (S0, S1)).redistribute(mesh, (S0, R), async_op=True)
+    same(redistribute(pending, mesh, (S1, S0)), make(mesh, (S1, S0)))
+    flags = DTensor.from_local(values((6,), dist.get_rank()) > 4, mesh, [Partial("bor")] * 2)
+    compare(flags, (R, R))
+
+
+def options(mesh):
+    x, grad = make(mesh, (S0, P)), make(mesh, (S1, R), seed=1)
+    half = {"forward_dtype": torch.bfloat16}
+    compare(x, (S1, R), grad.bfloat16(), **half)
+    compare(x, (S0, P), grad.bfloat16(), **half)
+    compare(x, (S1, R), grad / 3, backward_dtype=torch.float16, async_op=True)
+    x = make(mesh, (S0, S1), (64, 64))
+    for extra in [{"max_scratch": "2KiB"}, {"topology": Topology.preset("h100", ranks_per_node=2)}]:
+        y = redistribute(x, device_mesh=mesh, placements=[R, S0], **extra)
+        same(y, make(mesh, (R, S0), (64, 64)))
+    assert redistribute(x, placements=(S0, S1)).to_local().data_ptr() == x.to_local().data_ptr()
+    with torch.inference_mode():
+        same(redistribute(x, mesh, (R, R)), make(mesh, (R, R), (64, 64)))
+
+
+def partials_that_only_dtensor_can_finish(mesh):
+    weight = make(mesh, (R, S0), (6, 4))
+    tokens = distribute_tensor(torch.tensor([0, 5, 2, 3]), mesh, (R, R))
+    masked = torch.nn.functional.embedding(tokens, weight)
+    with pytest.raises(PlacementError, match=r"cannot express _MaskPartial"):
+        layout_of(masked)
+    found = redistribute(masked, mesh, (S0, S1)).full_tensor()
+    assert torch.equal(found, values((6, 4), 0)[[0, 5, 2, 3]])
+    norm = redistribute(torch.linalg.vector_norm(weight), mesh, (R, R))
+    torch.testing.assert_close(norm.to_local(), values((6, 4), 0).norm())
+
+
+def a_training_step_and_second_derivatives(mesh):
+    found = []
+    for move in (redistribute, DTensor.redistribute):
+        x, w = make(mesh, (S0, S1), (4, 8)), make(mesh, (S1, S0), (8, 6), 1).requires_grad_()
+        y = move(x @ move(w, mesh, (R, S0)), mesh, (S1, S1))
+        (grad,) = torch.autograd.grad((y * y).sum(), w, create_graph=True)
+        (grad * grad).sum().backward()
+        found.append((grad.detach(), w.grad))
+    for ours, theirs in zip(*found):
+        same(ours, theirs)
+
+
+def inside_a_compiled_function(mesh):
+    step = torch.compile(lambda x: redistribute(x * 2, mesh, (S1, R)) + 1, backend="eager")
+    with warnings.catch_warnings(action="ignore"):
+        same(step(make(mesh, (S0, S1), (4, 4))), make(mesh, (S1, R), (4, 4)) * 2 + 1)
+
+
+def across_meshes(mesh):
+    left, right, three = (DeviceMesh("cpu", ranks) for ranks in ([0, 1], [2, 3], [1, 2, 3]))
+    sides = [(left, (S0,)), (right, (S1,)), (three, (P,)), (mesh, (S1, P)), (three, (S0,))]
+    sides.append((init_device_mesh("cpu", (4,)), (S1,)))
+    for (source, src), (target, dst) in itertools.permutations(sides, 2):
+        x = make(source, src).requires_grad_()
+        y = redistribute(x, target, dst)
+        assert (y.device_mesh, y.placements, y.shape) == (target, dst, x.shape)
+        whole = [x.detach().full_tensor()]
+        dist.broadcast_object_list(whole, src=int(source.mesh.min()))
+        if target.get_coordinate() is None:
+            assert y.to_local().numel() == 0
+            y.to_local().sum().backward()  # it knows nothing of the others' gradient
+        else:
+            assert torch.equal(y.detach().full_tensor(), whole[0])
+            y.backward(make(target, [P] * target.ndim, seed=1))
+        grad = [make(target, [P] * target.ndim, seed=1).full_tensor()]
+        dist.broadcast_object_list(grad, src=int(target.mesh.min()))
+        if source.get_coordinate() is not None:
+            assert x.grad.device_mesh == source
+            assert torch.equal(x.grad.full_tensor(), grad[0])
+
+
+def two_pipeline_stages(mesh):
+    """Every rank runs the same lines, from a plain leaf on one mesh to a loss on the other."""
+    first, second = DeviceMesh("cpu", [0, 1]), DeviceMesh("cpu", [2, 3])
+    whole, weight, rank = values((4, 6), 0), values((6, 2), 1), dist.get_rank()
+    leaf = (whole.chunk(2)[rank].clone() if rank < 2 else torch.empty(0)).requires_grad_()
+    x = DTensor.from_local(leaf, first, (S0,), shape=whole.shape, stride=whole.stride())
+    w = distribute_tensor(weight, second, (S1,)).requires_grad_()
+    (redistribute(x * 2, second, (R,)) @ w).sum().backward()
+    if rank < 2:
+        assert torch.equal(leaf.grad, 2 * weight.sum(1).expand(2, 6))
+    else:
+        assert torch.equal(w.grad.full_tensor(), 2 * whole.sum(0)[:, None].expand(6, 2))
+
+
+def slices_of_a_mesh(mesh):
+    if dist.get_rank() < 2:  # the other row does not call
+        compare(make(mesh["y"], (S0,)), (S1,), make(mesh["y"], (P,), seed=1))
+    compare(make(mesh["x"], (P,)), (S0,))
+    with pytest.raises(PlacementError, match="is a slice of a larger one"):
+        redistribute(make(mesh["x"], (S0,)), mesh["y"], (S0,))
+
+
+def bad_input(mesh):
+    x = make(mesh, (S0, R))
+    for arguments, message in [
+        ((x.to_local(), mesh, (R, R)), "expected a DTensor"),
+        ((x, from_mesh(mesh), (R, R)), "expected a torch DeviceMesh"),
+        ((x, mesh), "placements must be a list"),
+        ((x, mesh, (R,)), "one placement for each axis"),
+        ((x, mesh, ("R", "R")), "not a torch placement"),
+        ((x, mesh, (Shard(2), R)), "at least 3 dims"),
+        ((x, mesh, (Shard(-3), R)), "at least 3 dims"),
+        ((x, mesh, (P, Partial("max"))), "mixes no Partial ops"),
+    ]:
+        with pytest.raises(PlacementError, match=message):
+            redistribute(*arguments)
+    lying = DTensor.from_local(torch.ones(9, 7), mesh, (S0, R), shape=x.shape, stride=x.stride())
+    with pytest.raises(PlanError, match=r"not torch.float32\[9, 7\]"):
+        redistribute(lying, mesh, (R, R))
+
+
+def a_repeated_call_does_not_plan(mesh):
+    redistribute(make(mesh, (S0, R), (3, 3)), mesh, (R, S1))
+    with mock.patch.object(torch_redistribute, "plan_reshard", None):
+        y = redistribute(make(mesh, (Shard(0), R), (3, 3), 1), mesh, [Replicate(), Shard(1)])
+    same(y, make(mesh, (R, S1), (3, 3), 1))
+
+
+def a_plan_of_ones_own_from_dtensor_to_dtensor(mesh):
+    x = make(mesh, (S1, P), (8, 6))
+    src = layout_of(x)
+    dst = parse_layout("[[y,x],[]]", mesh=src.mesh, shape=src.shape)
+    assert to_mesh(src.mesh) == mesh
+    y = to_dtensor(TorchBackend().run(plan_reshard(src, dst), x.to_local()), dst, mesh)
+    assert torch.equal(y.full_tensor(), x.full_tensor())
+    with pytest.raises(PlacementError, match="shard must be"):
+        to_dtensor(x.to_local(), dst, mesh)
+
+
+CHECKS = [
+    every_pair_that_dtensor_accepts,
+    new_partials_keep_the_value,
+    other_placements_and_shapes,
+    options,
+    partials_that_only_dtensor_can_finish,
+    a_training_step_and_second_derivatives,
+    inside_a_compiled_function,
+    across_meshes,
+    two_pipeline_stages,
+    slices_of_a_mesh,
+    bad_input,
+    a_repeated_call_does_not_plan,
+    a_plan_of_ones_own_from_dtensor_to_dtensor,
+]
+
+
+def main():
+    with world() as rank:
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("x", "y"))
+        for check in CHECKS:
+            check(mesh)
+            dist.barrier()
+            if rank == 0:
+                print("ok", check.__name__)
+
+
+if __name__ == "__main__":
+    main()
