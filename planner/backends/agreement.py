@@ -39,6 +39,13 @@ def digest(plan: Plan) -> bytes:
     return hashlib.blake2b(json.dumps(parts).encode(), digest_size=16).digest()
 
 
+class Subject(NamedTuple):
+    """Something other than one Plan to agree on: its digest, and its name in errors."""
+
+    digest: bytes
+    text: str
+
+
 class _Report(NamedTuple):
     ticket: str
     ranks: list[list[int]]
@@ -49,9 +56,9 @@ class _Report(NamedTuple):
 class Agreement:
     """One rank's side of the agreement on one plan. `ranks` is sorted, and includes this one."""
 
-    def __init__(self, wire: Wire, plan: Plan, ranks: Sequence[int]) -> None:
+    def __init__(self, wire: Wire, plan: Plan | Subject, ranks: Sequence[int]) -> None:
         self._wire, self._plan, self._ranks = wire, plan, ranks
-        self.digest = digest(plan)
+        self.digest = plan.digest if isinstance(plan, Subject) else digest(plan)
         self._stages = []
         me, count, distance = ranks.index(wire.rank), len(ranks), 1
         while distance < count:
@@ -140,7 +147,9 @@ class _Talk:
                 raise wire.timed_out(late, "to say why a plan cannot start")
 
 
-def _plan_text(plan: Plan) -> str:
+def _plan_text(plan: Plan | Subject) -> str:
+    if isinstance(plan, Subject):
+        return plan.text
     src, dst = plan.src, plan.dst
     ends = [_clipped(f"{layout} on {layout.mesh}") for layout in (src, dst)]
     kinds = ", ".join(step.kind for step in plan.steps) or "no steps"
