@@ -71,7 +71,7 @@ class Rules:
         self._wild: list[tuple[int, re.Pattern[str]]] = []
         for key, value in table["tensors"].items():
             with within(f"[tensors] {brief(key)}"):
-                self._add(key.strip(), Rule(value, mesh, stages and stages.count, named))
+                self._add(key.strip(), Rule(value, mesh, stages.count if stages else None, named))
         self._layouts: dict[tuple[int, Spec, tuple[int, ...] | None], Layout] = {}
 
     def _add(self, pattern: str, rule: Rule) -> None:
@@ -118,7 +118,9 @@ class Rules:
 
     def layouts(self, model: Mapping[str, Any]) -> dict[str, Layout]:
         """Return the layouts of a whole model: a dict of arrays, or of (shape, dtype) pairs."""
-        specs = model_specs(model)
+        return self._all(model_specs(model))
+
+    def _all(self, specs: Mapping[str, Spec]) -> dict[str, Layout]:
         layers = cache(lambda stages: stages.stage_of_layer(specs))
         return {name: self._layout(name, spec, layers) for name, spec in specs.items()}
 
@@ -175,6 +177,28 @@ class Rules:
 
     def __repr__(self) -> str:
         return f"<Rules {self._origin}{len(self._rules)} patterns on mesh {self.mesh}>"
+
+
+Placing = Rules | Mapping[str, Layout]
+
+
+def layouts_of(specs: Mapping[str, Spec], placing: Placing, what: str) -> Mapping[str, Layout]:
+    """Return the layouts of a model's tensors, from rules or from a dict that has them all."""
+    if isinstance(placing, Rules):
+        return placing._all(specs)
+    if not isinstance(placing, Mapping):
+        raise PlanError(
+            f"{what} must be Rules, from Rules.load, or a dict of Layouts, not {brief(placing)}"
+        )
+    for name, (shape, dtype) in specs.items():
+        if not isinstance(layout := placing.get(name), Layout):
+            raise PlanError(f"{what} needs a Layout for {brief(name)}, and has {brief(layout)}")
+        if (layout.shape, layout.dtype) != (shape, dtype):
+            raise PlanError(
+                f"tensor {brief(name)} is {dtype}{list(shape)}, and its layout in {what} is for "
+                f"{layout.dtype}{list(layout.shape)}"
+            )
+    return placing
 
 
 def _plain(value: Any, depth: int = 0) -> Any:

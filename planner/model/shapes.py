@@ -39,26 +39,34 @@ def model_specs(model: Mapping[str, Any]) -> dict[str, Spec]:
     if len(model) > MAX_TENSORS:
         raise PlanError(f"{len(model)} tensors are past the limit, {MAX_TENSORS}")
     specs = {}
-    seen: dict[str, Spec] = {}  # by repr, since (1,) == (True,) == (1.0,) and only one is valid
+    seen: dict[object, Spec] = {}
     for name, value in model.items():
         checked_name(name)
-        if hasattr(value, "shape") and hasattr(value, "dtype"):
-            value = (value.shape, value.dtype)
         try:
-            key = repr(value)
-        except (ValueError, RecursionError):
-            raise PlanError(f"tensor {brief(name)}: its shape is past the limit") from None
-        if key not in seen:
+            shape, dtype = _pair(value)
+            # (1,) equals (True,) and (1.0,), which are not shapes, so only plain ones are shared.
+            if isinstance(dtype, str | np.dtype) and _is_plain(shape):
+                if (key := (tuple(shape), dtype)) not in seen:
+                    seen[key] = checked_spec(shape, dtype)
+                specs[name] = seen[key]
+            else:
+                specs[name] = checked_spec(shape, dtype)
+        except ValueError:
             with within(f"tensor {brief(name)}"):
-                seen[key] = _spec(value)
-        specs[name] = seen[key]
+                raise
     return specs
 
 
-def _spec(value: Any) -> Spec:
+def _is_plain(shape: object) -> bool:
+    return isinstance(shape, tuple | list) and all(type(length) is int for length in shape)
+
+
+def _pair(value: Any) -> tuple[Any, Any]:
+    if isinstance(value, tuple | list) and len(value) == 2:
+        return value[0], value[1]
+    if hasattr(value, "shape") and hasattr(value, "dtype"):
+        return value.shape, value.dtype
     if isinstance(value, dict) and all(isinstance(key, str) for key in value):
         fields = check_keys(value, "the entry", ["shape", "dtype"], ["data_offsets"])
-        return checked_spec(fields["shape"], fields["dtype"])
-    if isinstance(value, tuple | list) and len(value) == 2:
-        return checked_spec(*value)
+        return fields["shape"], fields["dtype"]
     raise PlanError(f"expected a shape and a dtype, not {brief(value)}")

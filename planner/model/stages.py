@@ -97,7 +97,7 @@ class Stages:
         """Return each layer's stage. If no total is known, count the layers in a model's names."""
         if self._stage_of_layer is not None:
             return self._stage_of_layer
-        if (total := self._total and self._sizes.find(self._total)) is not None:
+        if self._total is not None and (total := self._sizes.find(self._total)):
             self._stage_of_layer = self._dealt(even_shares(total, self.count))
             return self._stage_of_layer
         layers = {self.layer_of(name) for name in names or ()} - {None}

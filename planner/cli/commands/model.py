@@ -1,0 +1,102 @@
+"""`reshard model`: plan every tensor of a model, from its shapes alone."""
+
+from __future__ import annotations
+
+import json
+import os
+from typing import Any
+
+import click
+
+from planner.checkpoint import read_shapes
+from planner.cli import options
+from planner.cost.topology import Topology
+from planner.files import parse_json, read_text
+from planner.model.plan import DEFAULT_SCRATCH, plan_model
+from planner.model.report import model_table, model_text
+from planner.model.rules import Rules, shipped_names
+from planner.model.shapes import MAX_TENSORS, model_specs
+from planner.model.sizes import within
+from planner.units import parse_bytes
+
+
+@click.command("model")
+@click.argument("model")
+@click.option(
+    "--src",
+    required=True,
+    metavar="RULES",
+    help=f"A rules file, or {', '.join(shipped_names())} with sizes, as in llama-tp:pp=2,tp=4.",
+)
+@click.option("--dst", required=True, metavar="RULES", help="The rules to reach.")
+@options.topology_option
+@click.option(
+    "--max-scratch",
+    metavar="SIZE",
+    callback=options.reading(parse_bytes),
+    help="The most that a rank needs beyond its shards.  [default: 1GiB]",
+)
+@click.option(
+    "--top",
+    type=click.IntRange(0, MAX_TENSORS),
+    default=10,
+    show_default=True,
+    metavar="N",
+    help="How many of the costliest tensors to list.",
+)
+@click.option("--all-ranks", is_flag=True, help="Print a row for every rank.")
+@click.option(
+    "--lists", metavar="DIR", help="Write each rank's sends and receives to a new folder."
+)
+@options.format_option("text", "json")
+def command(
+    model: str,
+    src: str,
+    dst: str,
+    topology: Topology | None,
+    max_scratch: int | None,
+    top: int,
+    all_ranks: bool,
+    lists: str | None,
+    form: str,
+) -> None:
+    """Plan a whole model's move from one set of rules to another.
+
+    MODEL is a safetensors file, a Hugging Face folder, the output of `reshard convert`, or JSON
+    such as {"fc.weight": {"shape": [8, 4], "dtype": "bfloat16"}}. No weights are read.
+
+    \b
+    Example:
+      reshard model SmolLM2-135M --src llama-fsdp:dp=8 --dst llama-tp:dp=2,tp=3@8-13
+    """
+    rules = [Rules.load(path, config=model) for path in (src, dst)]
+    limit = DEFAULT_SCRATCH if max_scratch is None else max_scratch
+    plan = plan_model(_shapes(model), *rules, topology=topology, max_scratch=limit)
+    if lists is not None:
+        plan.write_lists(lists)
+    if form == "json":
+        click.echo(json.dumps(model_table(plan, top=top), indent=2))
+    else:
+        click.echo(model_text(plan, top=top, all_ranks=all_ranks))
+
+
+def _shapes(path: str) -> dict[str, Any]:
+    if os.path.isdir(path) or not _is_text(path):
+        return read_shapes(path)
+    document = parse_json(read_text(path, "model"), f"model {path}")
+    if isinstance(document, dict):
+        if "weight_map" in document or os.path.basename(path) == "manifest.json":
+            return read_shapes(path)
+        document.pop("__metadata__", None)  # so that a safetensors header will do
+    with within(path):
+        return model_specs(document)
+
+
+def _is_text(path: str) -> bool:
+    """Tell JSON from safetensors, which starts with a length whose last four bytes are zero."""
+    if not os.path.isfile(path):
+        return os.path.exists(path)  # a pipe, which can be read only once
+    with open(path, "rb") as file:
+        start = file.read(8)
+    opens = start.lstrip(b"\xef\xbb\xbf\xfe\xff\0 \t\r\n")[:1] in (b"{", b"")
+    return start[4:] != bytes(4) and (opens or path.lower().endswith(".json"))

@@ -1,0 +1,109 @@
+"""Each rank's sends and receives as a JSON file, for another transport to run."""
+
+from __future__ import annotations
+
+import json
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+from placements.layout import region_shape
+from placements.split import Region, Runs
+from planner.errors import PlanError
+from planner.model.program import kept_pieces
+from planner.model.sync.schedule import Message
+
+if TYPE_CHECKING:
+    from planner.model.plan import ModelPlan
+
+FORMAT_VERSION = 1
+
+
+def write_lists(plan: ModelPlan, folder: str | os.PathLike[str]) -> None:
+    """Write rank-00000.json and so on. The folder gets its name only when all are written."""
+    plan._check_listable()
+    final = os.path.realpath(folder)
+    draft = os.path.join(os.path.dirname(final), f".lists-{secrets.token_hex(6)}")
+    try:
+        if os.path.exists(final) and (os.listdir(final) or os.path.samefile(final, ".")):
+            raise PlanError(f"{os.fspath(folder)} is in use; give a new folder for the lists")
+        os.makedirs(draft)
+        for rank in plan.ranks:
+            with open(os.path.join(draft, f"rank-{rank:05d}.json"), "x", encoding="ascii") as file:
+                file.writelines(_rank_text(plan, rank))
+        os.rename(draft, final)
+    except OSError as error:
+        raise PlanError(f"cannot write lists to {os.fspath(folder)}: {error.strerror}") from None
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _stored(runs: Runs, held: Runs) -> list[list[int]]:
+    """Return runs of global indices as runs of indices into an array that stores `held`.
+
+    >>> _stored(((2, 4), (8, 9)), ((0, 4), (8, 12)))
+    [[2, 5]]
+    """
+    found: list[list[int]] = []
+    at = skipped = 0
+    for start, stop in runs:
+        while held[at][1] <= start:
+            skipped += held[at][1] - held[at][0]
+            at += 1
+        shift = skipped - held[at][0]
+        if found and found[-1][1] == start + shift:
+            found[-1][1] = stop + shift
+        else:
+            found.append([start + shift, stop + shift])
+    return found
+
+
+@lru_cache(maxsize=2**14)
+def _local(piece: Region, held: Region) -> list[list[list[int]]]:
+    return list(map(_stored, piece, held))
+
+
+def _rank_text(plan: ModelPlan, rank: int) -> Iterator[str]:
+    """Yield one file, with a line for each message, so that none is ever whole in memory."""
+    regions: tuple[dict[str, Region], dict[str, Region]] = ({}, {})
+    tensors: dict[str, dict[str, Any]] = {}
+    for src, dst, names in plan._problems:
+        entry: dict[str, Any] = {"dtype": src.dtype.name, "shape": src.shape}
+        for key, layout, owned in zip(("source_shape", "target_shape"), (src, dst), regions):
+            entry[key] = None
+            if rank in layout.mesh:
+                owned.update(dict.fromkeys(names, region := layout.owned(rank)))
+                entry[key] = region_shape(region)
+        if rank in src.mesh or rank in dst.mesh:
+            tensors.update(dict.fromkeys(names, entry))
+    kept = [
+        {"name": name, "region": piece}
+        | {key: _local(piece, owned[name]) for key, owned in zip(("source", "target"), regions)}
+        for names, _, _, piece in kept_pieces(plan, rank)
+        for name in names
+    ]
+
+    def described(message: Message) -> dict[str, Any]:
+        sending = message.sender == rank
+        end = int(message.relayed or not sending)
+        return {
+            "round": message.round,
+            "action": "send" if sending else "receive",
+            "peer": message.receiver if sending else message.sender,
+            "bytes": message.nbytes,
+            "shard": ("source", "target")[end],
+            "pieces": [
+                {"name": name, "region": region, "local": _local(region, regions[end][name])}
+                for name, region in message.pieces
+            ],
+        }
+
+    text = json.JSONEncoder(separators=(",", ":")).encode
+    yield f'{{"version":{FORMAT_VERSION},"rank":{rank},"rounds":{plan.rounds},\n'
+    yield f'"tensors":{text(tensors)},\n"keep":{text(kept)},\n"messages":['
+    for index, message in enumerate(plan.messages(rank)):
+        yield f"{',' * (index > 0)}\n{text(described(message))}"
+    yield "\n]}\n"

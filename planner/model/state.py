@@ -1,0 +1,52 @@
+"""Cut a state dict of whole arrays into the shards that ranks hold."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, overload
+
+import numpy as np
+
+from placements import Layout
+from placements.errors import brief, whole
+from planner.backends.local import Array
+from planner.errors import PlanError
+from planner.model.rules import Placing, layouts_of
+from planner.model.shapes import model_specs
+
+
+@overload
+def shard_state(state: Mapping[str, Any], rules: Placing) -> dict[int, dict[str, Array]]: ...
+
+
+@overload
+def shard_state(state: Mapping[str, Any], rules: Placing, *, rank: int) -> dict[str, Array]: ...
+
+
+def shard_state(state: Mapping[str, Any], rules: Placing, *, rank: int | None = None) -> Any:
+    """Return copies of the shards, as {rank: {name: array}}, or as {name: array} for one `rank`.
+
+    `rules` is Rules, or a dict from name to Layout. A rank has only the tensors of its stage.
+    """
+    layouts = layouts_of(model_specs(state), rules, "rules")
+    only = None if rank is None else whole(rank, "a rank", 0)
+    shards: dict[int, dict[str, Array]] = {}
+    for name, array in state.items():
+        layout = layouts[name]
+        if not isinstance(array, np.ndarray | np.generic) or hasattr(array, "mask"):
+            raise PlanError(f"{brief(name)} must be a numpy array, not a {type(array).__name__}")
+        if layout._partials:
+            raise PlanError(
+                f"{brief(name)} has the layout {layout}, and one array does not say what its "
+                "addends are; shard it without the Partial, and reshard it with plan_model"
+            )
+        for holder in layout.mesh._ranks if only is None else [only] * (only in layout.mesh):
+            shards.setdefault(holder, {})[name] = _shard(np.asarray(array), layout, holder)
+    return dict(sorted(shards.items())) if only is None else shards.get(only, {})
+
+
+def _shard(array: Array, layout: Layout, rank: int) -> Array:
+    for dim, runs in enumerate(layout.owned(rank)):
+        parts = [array[(*[slice(None)] * dim, slice(*run))] for run in runs or [(0, 0)]]
+        array = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=dim)
+    return np.array(array, order="C")

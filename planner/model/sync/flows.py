@@ -1,0 +1,139 @@
+"""Cut a model into flows: all the bytes that one set of ranks holds and another set wants."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from placements import Layout, ProcessMesh
+from placements.holdings import index_along
+from placements.mesh import Ints
+from placements.split import DimSplit, Region, overlay, totals
+from planner.errors import PlanError
+from planner.model.sync.sets import ByNode, RankSets, distinct
+from planner.steps.regions import flat_range, intersect
+
+MAX_DELIVERIES = 2**25
+_ITEMSIZES = 64  # more than the bytes of any element
+
+
+class Problem(NamedTuple):
+    """Tensors that all go from one layout to another."""
+
+    src: Layout
+    dst: Layout
+    names: tuple[str, ...]
+
+
+class Piece(NamedTuple):
+    """Part of a tensor: for each dim, [start, stop) runs of its global indices."""
+
+    name: str
+    region: Region
+
+
+def check_deliveries(count: int) -> None:
+    """Refuse a table of pieces and their receivers that would not fit in a few GiB."""
+    if count > MAX_DELIVERIES:
+        raise PlanError(
+            f"these meshes make {count} pairs of a piece and a receiver, past the limit of "
+            f"{MAX_DELIVERIES}; plan fewer replicas at a time, or single tensors with plan_reshard"
+        )
+
+
+def _overlaps(src: Sequence[DimSplit], dst: Sequence[DimSplit]) -> tuple[Ints, Ints, Ints]:
+    """Return the source block, the target block and the elements of every piece they share."""
+    by_dim = []
+    for old, new in zip(src, dst):
+        lengths, first, second = overlay(old, new)
+        pairs, index = distinct(first * new.blocks + second)
+        by_dim.append((*divmod(pairs, new.blocks), totals(index, lengths, len(pairs))))
+    check_deliveries(math.prod(len(sizes) for _, _, sizes in by_dim))
+    before, after, elements = np.zeros(1, np.int64), np.zeros(1, np.int64), np.ones(1, np.int64)
+    for old, new, (first, second, sizes) in zip(src, dst, by_dim):
+        before = np.add.outer(before * old.blocks, first).ravel()
+        after = np.add.outer(after * new.blocks, second).ravel()
+        elements = np.multiply.outer(elements, sizes).ravel()
+    return before, after, elements
+
+
+class Flows:
+    """The flows of some problems, widest elements first so that joined flows stay aligned.
+
+    A flow is a line of bytes: problem by problem, tensor by tensor, each piece in row-major order.
+    """
+
+    def __init__(self, problems: Sequence[Problem], ranks: Ints) -> None:
+        self.problems, self.ranks, self.sets = problems, ranks, RankSets()
+        self._blocks: dict[tuple[ProcessMesh, tuple[int, ...]], Ints] = {}
+        problem, holders, wanters, size = self._pieces()
+        itemsize = np.array([p.src.dtype.itemsize for p in problems], np.int64)[problem]
+        copies = np.array([len(p.names) for p in problems], np.int64)[problem]
+        count = max(len(self.sets), 1)
+        keys, flow = distinct(((_ITEMSIZES - itemsize) * count + holders) * count + wanters)
+        self.itemsize = _ITEMSIZES - keys // count**2
+        self.holders, self.wanters = keys // count % count, keys % count
+        self.length = totals(flow, size * copies, len(keys))
+        order = np.argsort(flow, kind="stable")
+        self._problem, self._size = problem[order], size[order]
+        self._first = np.searchsorted(flow[order], np.arange(len(keys) + 1))
+        check_deliveries(int(self.sets.sizes(self.wanters).sum()))
+        which, seat = self.sets.members(self.wanters)
+        lacks = ByNode(self.sets, ranks).beside(self.holders[which], seat) < 0
+        self.needs = which[lacks], seat[lacks]
+        self.needers = np.bincount(which[lacks], minlength=len(keys))
+        # The bytes that one tensor of each problem puts on the network.
+        self.moved = totals(problem, size * self.needers[flow], len(problems))
+
+    def _pieces(self) -> tuple[Ints, ...]:
+        """Return the problem, the holders, the wanters and the bytes of every piece."""
+        known: dict[object, tuple[Ints, Ints, Ints]] = {}  # pipeline stages share their cuts
+        columns = [np.zeros((4, 0), np.int64)]
+        count = 0
+        for number, (src, dst, _) in enumerate(self.problems):
+            if not src.nbytes or src == dst:
+                continue
+            if (key := (src._dims, dst._dims)) not in known:
+                known[key] = _overlaps(*key)
+            before, after, elements = known[key]
+            check_deliveries(count := count + len(elements))
+            ends = self._sets_of(src)[before], self._sets_of(dst)[after]
+            sizes = elements * src.dtype.itemsize
+            columns.append(np.stack([np.full(len(sizes), number), *ends, sizes]))
+        return tuple(np.concatenate(columns, axis=1))
+
+    def _sets_of(self, layout: Layout) -> Ints:
+        """Return the set of ranks that has each block."""
+        mesh, axes = layout.mesh, tuple(cut.axis for dim in layout._dims for cut in dim.cuts)
+        if (mesh, axes) not in self._blocks:
+            seats = np.searchsorted(self.ranks, mesh.mesh.ravel())
+            rows = seats[np.lexsort((seats, index_along(mesh, axes)))]
+            blocks = math.prod(mesh.shape[axis] for axis in axes)
+            self._blocks[mesh, axes] = self.sets.number(rows.reshape(blocks, -1).tolist())
+        return self._blocks[mesh, axes]
+
+    def pieces(self, flow: int, start: int, stop: int) -> Iterator[Piece]:
+        """Yield, in order, what bytes `start` to `stop` of a flow are."""
+        sets, itemsize = self.sets, int(self.itemsize[flow])
+        holder, wanter = (
+            int(self.ranks[sets.seats[sets.starts[end[flow]]]])
+            for end in (self.holders, self.wanters)
+        )
+        mine = slice(self._first[flow], self._first[flow + 1])
+        for problem, size in zip(self._problem[mine].tolist(), self._size[mine].tolist()):
+            src, dst, names = self.problems[problem]
+            if start < size * len(names):
+                whole = intersect(src.owned(holder), dst.owned(wanter))
+                for index in range(max(start, 0) // size, min(len(names), -(-stop // size))):
+                    first, last = max(start - index * size, 0), min(stop - index * size, size)
+                    if last - first == size:
+                        yield Piece(names[index], whole)
+                        continue
+                    for region in flat_range(whole, first // itemsize, last // itemsize):
+                        yield Piece(names[index], region)
+            start, stop = start - size * len(names), stop - size * len(names)
+            if stop <= 0:
+                return

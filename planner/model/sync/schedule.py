@@ -1,0 +1,165 @@
+"""Join all that one rank sends another in a phase, and cut it into a message a round."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from placements.mesh import Ints
+from placements.split import totals
+from planner.cost.estimate import busiest_links, ticks
+from planner.cost.topology import Topology
+from planner.errors import PlanError
+from planner.model.sync.flows import Flows, Piece
+from planner.model.sync.routes import Stretches
+from planner.model.sync.sets import distinct
+
+LEAST_MESSAGE = 2**16  # below about this, a message costs its latency and little else
+
+
+class Message(NamedTuple):
+    """One bucket: the pieces end to end, each in row-major order.
+
+    If it is `relayed`, the sender reads them from its target shards, and else from its source's.
+    """
+
+    round: int
+    sender: int
+    receiver: int
+    relayed: bool
+    nbytes: int
+    pieces: tuple[Piece, ...]
+
+
+class Links(NamedTuple):
+    """The bytes from one seat to another, for each pair that has any."""
+
+    sender: Ints
+    receiver: Ints
+    nbytes: Ints
+
+    @staticmethod
+    def added(parts: Sequence[tuple[Ints, Ints, Ints]]) -> Links:
+        """Add up (sender, receiver, bytes) columns by pair."""
+        nothing = (np.zeros(0, np.int64),) * 3
+        sender, receiver, nbytes = map(np.concatenate, zip(nothing, *parts))
+        pairs, index = distinct((sender << 31) + receiver)
+        return Links(pairs >> 31, pairs & (2**31 - 1), totals(index, nbytes, len(pairs)))
+
+    def by_level(self, ranks: Ints, units: Sequence[int]) -> list[int]:
+        """Return the most bytes, either way, on one link of each level of a topology."""
+        level = np.zeros(len(self.nbytes), np.int64)
+        for unit in units:
+            level += ranks[self.sender] // unit != ranks[self.receiver] // unit
+        found = []
+        for seat in (self.sender, self.receiver):
+            loads = totals(level * len(ranks) + seat, self.nbytes, (len(units) + 1) * len(ranks))
+            found.append(busiest_links(list(loads.reshape(-1, len(ranks))), ranks, units))
+        return list(map(max, *found))
+
+
+class Phase:
+    """Stretches that may all travel at once.
+
+    Each round carries the same fraction of every link's bytes, so it is as balanced as the whole.
+    """
+
+    def __init__(self, flows: Flows, stretches: Stretches, relayed: bool) -> None:
+        self._flows, self._stretches, self.relayed = flows, stretches, relayed
+        links = self.links = Links.added([(stretches.sender, stretches.receiver, stretches.length)])
+        count = len(flows.ranks)
+        self.sent = totals(links.sender, links.nbytes, count)
+        self.received = totals(links.receiver, links.nbytes, count)
+        self.alignment = int(flows.itemsize.max())
+        self._bucket = self._aligned(links.nbytes)
+
+    def _aligned(self, nbytes: Ints) -> Ints:
+        return -(-nbytes // self.alignment) * self.alignment
+
+    def _both_ways(self, values: Ints) -> Ints:
+        count, links = len(self.sent), self.links
+        return totals(links.sender, values, count) + totals(links.receiver, values, count)
+
+    @property
+    def least_scratch(self) -> int:
+        """The scratch for rounds that carry one element on every link."""
+        return int(self._both_ways(np.ones_like(self._bucket)).max()) * self.alignment
+
+    def fit(self, limit: int) -> None:
+        """Use as many rounds as it takes for a rank's messages of one round to fit in `limit`."""
+        if limit < self.least_scratch:
+            raise PlanError(
+                f"max_scratch is {limit} bytes, and this model needs at least {self.least_scratch}"
+            )
+        nbytes = self.links.nbytes
+        least = min(LEAST_MESSAGE, limit // self.least_scratch // 4 * self.alignment)
+        rounds = -(-int(self.scratch.max()) // limit)
+        while True:
+            even = -(-nbytes // rounds)
+            self._bucket = self._aligned(np.maximum(even, np.minimum(nbytes, least)))
+            if int(self.scratch.max()) <= limit:
+                return
+            rounds += 1 + rounds // 16
+
+    @property
+    def scratch(self) -> Ints:
+        """The bytes of each seat's messages in the first round, which is the fullest."""
+        return self._both_ways(self._bucket)
+
+    @property
+    def counts(self) -> Ints:
+        """The number of messages on each link."""
+        return -(-self.links.nbytes // self._bucket)
+
+    @property
+    def rounds(self) -> int:
+        """The number of rounds."""
+        return int(self.counts.max())
+
+    @property
+    def busiest(self) -> int:
+        """The most bytes that a rank sends or receives."""
+        return int(max(self.sent.max(), self.received.max()))
+
+    def ticks(self, topology: Topology) -> int:
+        """Return the estimated time, with each round priced as an exchange."""
+        links = self.links
+        peers = max(int(np.bincount(end).max()) for end in (links.sender, links.receiver))
+        loads = links.by_level(self._flows.ranks, topology.units)
+        return ticks(topology, "exchange", loads, peers, self.rounds)
+
+    def messages(self, seat: int, first_round: int) -> Iterator[list[Message]]:
+        """Yield, for each round, what a seat sends and receives."""
+        every, links, ranks = self._stretches, self.links, self._flows.ranks
+        mine = every.at((every.sender == seat) | (every.receiver == seat))
+        mine = mine.at(np.lexsort((mine.start, mine.flow)))
+        lines: dict[tuple[int, int], list[list[int]]] = {}
+        for *stretch, sender, receiver in zip(*(column.tolist() for column in mine)):
+            lines.setdefault((sender, receiver), []).append(stretch)
+        streams = []
+        for at in np.flatnonzero((links.sender == seat) | (links.receiver == seat)).tolist():
+            ends = int(links.sender[at]), int(links.receiver[at])
+            buckets = self._buckets(lines[ends], int(self._bucket[at]))
+            streams.append((int(ranks[ends[0]]), int(ranks[ends[1]]), buckets))
+        for number in range(first_round, first_round + self.rounds):
+            yield [
+                Message(number, sender, receiver, self.relayed, *bucket)
+                for sender, receiver, buckets in streams
+                if (bucket := next(buckets, None))
+            ]
+
+    def _buckets(self, line: list[list[int]], size: int) -> Iterator[tuple[int, tuple[Piece, ...]]]:
+        pieces: list[Piece] = []
+        filled = 0
+        for flow, start, stop in line:
+            while start < stop:
+                taken = min(stop - start, size - filled)
+                pieces += self._flows.pieces(flow, start, start + taken)
+                start, filled = start + taken, filled + taken
+                if filled == size:
+                    yield filled, tuple(pieces)
+                    pieces, filled = [], 0
+        if filled:
+            yield filled, tuple(pieces)
