@@ -83,7 +83,7 @@ def test_paddle_mappings_to_placements():
     for case in PADDLE["to_placements"]:
         layout = mapped(case)
         answers = [case[key] for key in ("python", "cpp_reshard") if isinstance(case[key], list)]
-        if case["python"] == {"error": "TypeError"}:  # Paddle fails on this factor, or drops it
+        if case["split_factor"] and "error" in case["python"]:  # Paddle fails, or drops it
             assert layout.split_factors == by_axis(case["split_factor"]) != {}
             assert plain(layout.multi_dims_mapping) == case["dims_mapping"]
             continue
