@@ -1,0 +1,1 @@
+"""Explain the "Involuntary full rematerialization" warnings in an XLA log."""
