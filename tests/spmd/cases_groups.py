@@ -10,7 +10,8 @@ import numpy as np
 
 import planner.spmd as dist
 from planner import PlanError
-from tests.spmd.kit import SIZE, raises, reduced, same, values
+from tests.spmd import stress
+from tests.spmd.kit import SETTINGS, SIZE, raises, reduced, same, values
 
 
 def case_default_group(rank):
@@ -91,6 +92,10 @@ def case_tasks_that_share_an_array_keep_their_order(rank):
     dist.dtensor_from_local(x[:2000], mesh, [])
     assert last.is_completed()
     same(x, np.repeat([21, 84, 3 if rank < 2 else 7], 1000))
+
+
+def case_random_overlapping_tasks_act_as_if_run_in_turn(rank):
+    assert stress.main(5 * SETTINGS["random_cases"]) > 0
 
 
 def case_a_task_is_pending_until_all_have_called(rank):
