@@ -3,6 +3,7 @@
 import argparse
 import gc
 import math
+import os
 import statistics
 import subprocess
 import sys
@@ -104,11 +105,14 @@ def start_up() -> None:
         [str(Path(sys.executable).with_name("reshard")), *problem.split()],
         [sys.executable, "-c", "import numpy"],
     ]
+    # As installed, both have their bytecode. The first run writes ours if the install is editable.
+    env = {key: value for key, value in os.environ.items() if key != "PYTHONDONTWRITEBYTECODE"}
+    subprocess.run(commands[0], check=True, capture_output=True, env=env)
     times: list[list[float]] = [[], []]
     for _ in range(15):
         for command, taken in zip(commands, times):
             start = time.perf_counter()
-            subprocess.run(command, check=True, capture_output=True)
+            subprocess.run(command, check=True, capture_output=True, env=env)
             taken.append((time.perf_counter() - start) * 1e3)
     whole, numpy = map(statistics.median, times)
     print(f"reshard plan takes {whole:.0f} ms, {whole / numpy:.2f}x import numpy ({numpy:.0f} ms)")

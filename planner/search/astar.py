@@ -182,7 +182,7 @@ class EvenSearch:
 
     def _priced(self, node: _Node) -> _Node:
         assert node.parent is not None
-        self._work += 10
+        self._work += 10 + self._space.mesh.size // 256  # this step is priced rank by rank
         cost = step_cost(self._step(node.parent.move.state, node.move), self._request.topology)
         return node._replace(cost=node.parent.cost + cost, final=True)
 

@@ -69,7 +69,8 @@ class Step:
 
     @property
     def _routing(self) -> Routing:
-        return _routing_of(self)
+        ranks = max(self.before.mesh.size, self.layout.mesh.size)
+        return (_small_routing if ranks <= 2**14 else _large_routing)(self)
 
     @property
     def is_local(self) -> bool:
@@ -121,8 +122,6 @@ class Step:
         return f"<Step {self.kind}: {self.before} -> {self.layout}, {self.traffic_bytes} bytes>"
 
 
-# Routings hold arrays over all ranks, so they are kept here and not on every cached plan.
-@lru_cache(maxsize=12)
 def _routing_of(step: Step) -> Routing:
     if step.kind == "permute":
         permute = Permute.between(step.before, step.layout, step._tiers)
@@ -130,6 +129,11 @@ def _routing_of(step: Step) -> Routing:
         return permute
     kind = AllReduce if step.kind == "all_reduce" else Direct
     return kind(step.before, step.layout, step._tiers, step._action)
+
+
+# Routings hold arrays over all ranks, so a few are kept here and none on the cached plans.
+_small_routing = lru_cache(maxsize=16)(_routing_of)
+_large_routing = lru_cache(maxsize=2)(_routing_of)
 
 
 def _needs_no_message(before: Layout, after: Layout) -> bool:

@@ -1,0 +1,84 @@
+"""Imports point one way, and what is optional loads only when it is used."""
+
+import ast
+import importlib
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.data import ROOT
+
+# A part may import those on earlier lines, and those on its own line.
+LAYERS = [
+    "placements",
+    "errors",
+    "units files extras lazy",
+    "steps",
+    "cost",
+    "plan plan_json plan_text",
+    "backends baselines",
+    "search verify",
+    "interop spmd pipeline measure",
+    "model",
+    "checkpoint explain emit",
+    "pictures",
+    "cli __main__",
+]
+LEVEL = {part: level for level, line in enumerate(LAYERS) for part in line.split()}
+EXCEPTIONS = {("planner/plan.py", "pictures")}  # inside _repr_html_, for Jupyter
+SOURCES = sorted([*ROOT.glob("placements/**/*.py"), *ROOT.glob("planner/**/*.py")])
+
+
+def part_of(module):
+    first, _, rest = module.partition(".")
+    return rest.partition(".")[0] if first == "planner" else first
+
+
+def imported(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_point_one_way():
+    wrong = []
+    for path in SOURCES:
+        name = path.relative_to(ROOT).as_posix()
+        if name != "planner/__init__.py":
+            own = LEVEL[part_of(name.removesuffix(".py").replace("/", "."))]
+            for module in imported(path):
+                part, ours = part_of(module), module.startswith(("planner.", "placements"))
+                if ours and LEVEL.get(part, 99) > own and (name, part) not in EXCEPTIONS:
+                    wrong.append(f"{name} imports {module}")
+    assert not wrong
+
+
+@pytest.mark.parametrize(
+    ("code", "absent"),
+    [
+        ("import placements", "planner ml_dtypes"),
+        ("from planner import Plan; import planner.backends", "planner.search mpi4py torch"),
+        ("from planner import plan_reshard", "networkx click planner.backends"),
+    ],
+)
+def test_what_an_import_leaves_unloaded(code, absent):
+    script = f"import sys; {code}; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert not set(absent.split()) & set(loaded)
+
+
+PUBLIC = ["placements", "planner"]
+PUBLIC += [f"planner.{name}" for name in ("backends", "spmd", "model", "checkpoint", "pipeline")]
+PUBLIC += [f"planner.interop.{name}" for name in ("torch", "jax", "paddle")]
+
+
+@pytest.mark.parametrize("package", PUBLIC)
+def test_every_exported_name_exists_and_is_in_the_reference(package):
+    module, reference = importlib.import_module(package), (ROOT / "docs/reference.md").read_text()
+    for name in module.__all__:
+        assert getattr(module, name).__doc__
+        assert f"`{name}" in reference, name
