@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from placements import Layout, PlacementError, ProcessMesh
+from placements import Layout, Partial, PlacementError, ProcessMesh
 from placements.errors import brief
 from placements.reading import Shape, read_shape
 from placements.text.description import Description
@@ -164,6 +164,12 @@ def _whole_job(
     return [groups.widened(end, cuts) for end in merged], "guessed groups"
 
 
+def _replicating(src: Layout, dst: Layout) -> Plan:
+    if src.mesh.size == 1:  # XLA broadcasts by an all-reduce, to which the others add zeros
+        src = Layout(dst.mesh, [Partial()] * dst.mesh.ndim, shape=src.shape, dtype=src.dtype)
+    return replicate_then_slice(src, dst)
+
+
 def _dtype(reshard: Reshard, settings: Settings) -> Any:
     if settings.dtype is not None:
         return settings.dtype
@@ -196,7 +202,7 @@ def analyse(reshard: Reshard, settings: Settings) -> Analysis:
         shape = tuple(-(-n // count) if at == dim else n for at, n in enumerate(settings.shape))
         shape_from = "flag"
     src, dst = ends = layouts(shape)
-    replicating = replicate_then_slice(src, dst)
+    replicating = _replicating(src, dst)
     added = groups.added_dims(src, dst) if reshard.reshaped else []
     devices = "mesh" if settings.mesh and meshes[0] is settings.mesh else "log"
     if count > 1:

@@ -180,7 +180,7 @@ def check_odd_ends():
 
             return compiled(function, shape, whole, whole)[1]
 
-        (found,) = explained(through(""))
+        (found,) = explained(through(""), "--mesh", "x=3,y=4")
         assert WARNING not in through(found["constraints"]["code"]), (shape, spec)
 
 
@@ -201,7 +201,9 @@ def check_one_device(logs):
     assert found["shape"] == [8, 8] and "on one device" in found["no_constraints"], found
     for spec in (P(), P("x"), P(None, "y"), P(("y", "x"))):
         executable, log = through(spec)
-        assert collectives(executable)[1] == 8 * 8 * 4, spec
+        assert collectives(executable)[1] == 8 * 8 * 4 and "all-reduce" in executable.as_text(), (
+            spec
+        )
         assert (WARNING in log) == (spec != P()), spec
 
 
