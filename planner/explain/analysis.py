@@ -121,8 +121,8 @@ def _advice(src: Layout, dst: Layout) -> tuple[Chain | None, str | None]:
         return None, "The search for a chain of constraints stopped at its limit; one may exist."
     if chain is None:
         return None, (
-            "No chain of constraints avoids this: every even way of cutting this shape leads "
-            f"through a whole copy on every device; {_SILENCES}. Pad a dim, or change a sharding."
+            "No chain of constraints was found: every way that XLA is known to have for this shape "
+            f"leads through a whole copy on every device; {_SILENCES}. Pad the uneven dims."
         )
     return chain, None
 

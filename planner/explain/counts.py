@@ -52,7 +52,9 @@ def tiles(counts: Counts) -> tuple[int, ...]:
     return tuple(map(math.prod, counts[:-1]))
 
 
-def _moves(counts: Counts, room: Sequence[Sequence[int]]) -> Iterator[tuple[int, Counts]]:
+def _moves(
+    counts: Counts, shape: Sequence[int], room: Sequence[Sequence[int]]
+) -> Iterator[tuple[int, Counts]]:
     """Yield each next state with its traffic, in units of the tensor over devices squared."""
     pool = len(counts) - 1
     products = list(map(math.prod, counts))
@@ -66,8 +68,14 @@ def _moves(counts: Counts, room: Sequence[Sequence[int]]) -> Iterator[tuple[int,
                     cost = shard * (factor - 1)
                 elif all(length % (products[target] * factor) for length in room[target]):
                     continue
+                elif origin == pool:
+                    cost = 0
+                elif products[origin] != products[target] * factor and (
+                    shape[origin] % products[origin] or shape[target] % (products[target] * factor)
+                ):
+                    continue  # padded dims can only swap their counts
                 else:
-                    cost = 0 if origin == pool else shard - shard // factor
+                    cost = shard - shard // factor
                 after = list(counts)
                 after[origin], after[target] = left, tuple(sorted(there + taken))
                 yield cost, tuple(after)
@@ -95,7 +103,7 @@ def cheapest_counts(start: Counts, goal: Counts, shape: Sequence[int]) -> list[C
             return path[::-1]
         if len(best) > MAX_STATES:
             raise TooLarge
-        for price, after in _moves(counts, room):
+        for price, after in _moves(counts, shape, room):
             merit = (cost + price, hops + 1)
             if any(after[:-1]) and (after not in best or merit < best[after]):
                 best[after], before[after] = merit, counts

@@ -38,7 +38,8 @@ def _assumptions(reshard: Reshard, found: Analysis, settings: Settings) -> list[
     printed = f"{reshard.dtype}{list(found.printed_shape or ())}"
     notes = {
         "local": f"Assumed that the log's {printed} is the local shape, that of one shard; if it "
-        "is the global shape, pass --printed-shape global.",
+        "is the global shape, pass --printed-shape global. It includes any padding, so pass "
+        "--shape if a dim does not divide evenly.",
         "global": f"Assumed that the log's {printed} is the global shape, as --printed-shape says.",
         "flag": "The global shape is that of --shape.",
         "stand-in": "The warning has no shape. Assumed a stand-in, so only the ratios mean "

@@ -86,3 +86,11 @@ def test_an_axis_name_stays_text_in_emitted_code(framework, capsys):
     nodes = list(ast.walk(ast.parse(capsys.readouterr().out)))
     assert name in [node.value for node in nodes if isinstance(node, ast.Constant)]
     assert "boom" not in [node.id for node in nodes if isinstance(node, ast.Name)]
+
+
+def test_html_is_written_beside_the_usual_output(tmp_path, capsys):
+    flags = ["plan", "--src", PIR, "--dst", "R", "--html"]
+    assert run([*flags, str(tmp_path / "plan.html")]) == 0
+    assert "all_gather" in capsys.readouterr().out
+    assert "all_gather" in (tmp_path / "plan.html").read_text(encoding="utf-8")
+    assert run([*flags, str(tmp_path / "missing" / "plan.html")]) == 2

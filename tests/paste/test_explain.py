@@ -102,6 +102,12 @@ def test_where_no_chain_helps(explain):
     assert found["plan"]["traffic_bytes"] < found["replicating"]["traffic_bytes"]
 
 
+def test_padded_dims_only_swap_their_counts(explain):
+    log = newer("{devices=[3,4,1]<=[12]}", "{devices=[1,1,12]<=[3,4]T(1,0)}", "f32[4,3,13]")
+    (found,) = explain(log, "--mesh", "x=3,y=4")
+    assert found["constraints"]["specs"][-1].count("None") == 2  # all 12 tiles on one dim
+
+
 def test_one_bad_warning_does_not_hide_the_rest(explain):
     log = newer(shape="f32[96]") + newer()[:130] + "\n" + newer() + "noise\n" + newer()
     text = explain(log.replace("jit(f)", "\x1b[2J"), form="text")

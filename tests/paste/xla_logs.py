@@ -170,6 +170,8 @@ def check_odd_ends():
         ((12, 12, 12), second, P(None, None, ("b", "a"))),
         ((12, 12, 12), second, P(None, "a", "b")),
         ((10, 7, 13), first, P(None, None, ("y", "x"))),
+        ((10, 7, 24), first, P(None, None, ("y", "x"))),
+        ((12, 12, 13), first, P(None, None, ("y", "x"))),
     ]:
         ends = NamedSharding(first, P("x", "y")), NamedSharding(other, spec)
 
@@ -180,7 +182,7 @@ def check_odd_ends():
 
             return compiled(function, shape, whole, whole)[1]
 
-        (found,) = explained(through(""), "--mesh", "x=3,y=4")
+        (found,) = explained(through(""), "--mesh", "x=3,y=4", "--shape", str(shape))
         assert WARNING not in through(found["constraints"]["code"]), (shape, spec)
 
 
