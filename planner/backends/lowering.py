@@ -24,7 +24,7 @@ from planner.cost.rounds import tiles
 from planner.cost.scratch import Buffer, accumulates_wide, homes
 from planner.plan import Plan
 from planner.steps.regions import elements_before, intersect, region_size
-from planner.steps.routing import Message
+from planner.steps.routing import Message, share_start
 from planner.steps.spans import group_size
 from planner.steps.step import Step
 
@@ -40,13 +40,25 @@ class _Traffic(NamedTuple):
 
 
 class Lowering:
-    """One rank's part in a plan. A rank in neither mesh has none."""
+    """One rank's part in a plan. A rank in neither mesh has none.
 
-    def __init__(self, plan: Plan, rank: int) -> None:
+    By `plan.transfers()` each member of an all_reduce reduces one stretch of the shard, so in
+    rounds they would take turns. With `share_rounds`, on all ranks, they share each round instead.
+    The bits are the same, and the traffic differs by at most an element a message.
+    """
+
+    def __init__(self, plan: Plan, rank: int, *, share_rounds: bool = False) -> None:
         self.plan, self.rank = plan._checked, rank
         self.owned = [self._owned(layout) for layout in plan._layouts]
         self.homes = homes(plan.steps)
         self.traffic = [self._traffic(step) for step in plan.steps]
+        self.sharing = {
+            index: group
+            for index, step in enumerate(plan.steps)
+            if share_rounds and plan.rounds > 1 and step.kind == "all_reduce"
+            for group in step.groups()
+            if rank in group
+        }
         self.fills = {
             index: partial_fill(step, rank)
             for index, step in enumerate(plan.steps)
@@ -203,14 +215,26 @@ class _RoundWriter:
             else:
                 self._copy(piece, new, arrays[0])
 
+    def _shares(self, index: int, size: int) -> list[list[Message]]:
+        """Return the messages out and in of an all_reduce's first half, on `size` elements."""
+        lowering = self._lowering
+        if (group := lowering.sharing.get(index)) is None:
+            return [
+                [message for _, messages in self._tiled(pieces) for message in messages]
+                for pieces in lowering.traffic[index]
+            ]
+        rank, me = lowering.rank, group.index(lowering.rank)
+        cuts = [share_start(size, len(group), member) for member in range(len(group) + 1)]
+        theirs = [Message(rank, peer, cuts[i], cuts[i + 1], me) for i, peer in enumerate(group)]
+        mine = [Message(peer, rank, cuts[me], cuts[me + 1], i) for i, peer in enumerate(group)]
+        del theirs[me]
+        return [[m for m in messages if m.start < m.stop] for messages in (theirs, mine)]
+
     def _all_reduce(self, index: int, step: Step, old: Array, new: Array) -> None:
         """Reduce one share of the flattened shard, then swap it for the others' shares."""
         assert step.reduce is not None
         shard = self._in_tile(self._lowering.owned[index])
-        theirs, mine = (
-            [message for _, messages in self._tiled(pieces) for message in messages]
-            for pieces in self._lowering.traffic[index]
-        )
+        theirs, mine = self._shares(index, region_size(shard))
         if not region_size(shard):
             self._code += [Communicate(index, (), ())] * 2
             return

@@ -13,6 +13,7 @@ import numpy as np
 from placements import Layout
 from placements.errors import brief
 from planner.backends.agreement import Agreement
+from planner.backends.chunks import in_chunks
 from planner.backends.compiled import Program, Sizes, memory_of
 from planner.backends.local import Array, check_apart, check_plan, checked_out, checked_shard
 from planner.backends.lowering import Lowering
@@ -24,6 +25,7 @@ from planner.plan import Plan
 
 CACHED_PLANS = 256
 _CACHED_STRIDES = 8
+_HUGE_PAGE = 2**21
 _LAST_TAG = 32767  # the most that every MPI library must allow
 
 
@@ -99,6 +101,7 @@ class _Part:
             # With a tag of its own, a plan that is called out of turn cannot take another's data.
             tag = 1 + int.from_bytes(self.agreement.digest) % _LAST_TAG
             self.move = functools.partial(wire.move, tag)
+            self._one_host = len({wire.hosts[member] for member in ranks}) == 1
         elif self.fault:
             raise PlanError(self.fault)
         self._programs: dict[tuple[Sizes | None, Sizes | None], Program] = {}
@@ -110,9 +113,15 @@ class _Part:
                 raise PlanError(self.fault)
             if len(self._programs) >= _CACHED_STRIDES:
                 self._programs.popitem()
-            program = Program(Lowering(self.plan, self.wire.rank), source, target)
+            plan = in_chunks(self.plan) if self._one_host else self.plan
+            program = Program(Lowering(plan, self.wire.rank, share_rounds=True), source, target)
             self._programs[source, target] = program
         return program
+
+    def has_room(self, program: Program) -> bool:
+        """Tell whether the plan's scratch has room to pad each buffer out to huge pages."""
+        padded = sum(max(size, _HUGE_PAGE) + _HUGE_PAGE for size in program.scratch.values())
+        return self.plan.rounds == 1 and 2 * padded <= self.plan.scratch_bytes
 
 
 def _ranks_of(plan: Plan) -> Sequence[int]:
@@ -201,8 +210,18 @@ class PreparedPlan:
                 scratch[buffer] = None  # free the old one first
                 scratch[buffer] = self._pool.get((buffer, size))
                 if scratch[buffer] is None:
-                    scratch[buffer] = self._pool[buffer, size] = np.empty(size, np.uint8)
+                    roomy = size >= _HUGE_PAGE // 2 and self._part.has_room(program)
+                    scratch[buffer] = self._pool[buffer, size] = _allocated(size, roomy)
         self._fitted = program
+
+
+def _allocated(size: int, on_huge_pages: bool) -> Array:
+    """Return scratch. MPI pins a large message page by page, so huge pages make it faster."""
+    if not on_huge_pages:
+        return np.empty(size, np.uint8)
+    block = np.empty(max(size, _HUGE_PAGE) + _HUGE_PAGE, np.uint8)  # numpy asks from 4 MiB on
+    start = -block.ctypes.data % _HUGE_PAGE
+    return block[start : start + size]
 
 
 def _not_a_source(src: Layout, rank: int) -> str:

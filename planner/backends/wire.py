@@ -80,6 +80,7 @@ class Wire:
         self.comm = comm.Dup()
         self.rank: int = comm.Get_rank()
         self.size: int = comm.Get_size()
+        self.hosts: list[str] = self.comm.allgather(mpi.Get_processor_name())
         self.unusable: str | None = None
         self._test = mpi.Request.Testall
 
@@ -98,20 +99,25 @@ class Wire:
     def move(
         self, tag: int, sends: Sequence[tuple[int, Any]], receives: Sequence[tuple[int, Any]]
     ) -> None:
-        """Start all of these messages, as (peer, bytes), and wait for them."""
+        """Start all of these messages, as (peer, bytes), and wait for them.
+
+        Sends go first. A long message waits for the receiver's go-ahead. If a late rank gave that
+        before announcing its own message, the answer to it would queue behind the peer's data, and
+        the two directions of a link would take turns.
+        """
         comm, requests = self.comm, []
         try:
-            for peer, data in receives:
-                requests.append(comm.Irecv(data, peer, tag))
             for peer, data in sends:
                 requests.append(comm.Isend(data, peer, tag))
+            for peer, data in receives:
+                requests.append(comm.Irecv(data, peer, tag))
             if not self._test(requests) and not self.wait(requests):
-                messages = zip([*receives, *sends], requests)
+                messages = zip([*sends, *receives], requests)
                 late = [peer for (peer, _), request in messages if not request.Test()]
                 raise self.timed_out(late, "in the middle of a plan")
         except BaseException:
             self.abandon(requests)
-            for request in filter(None, requests[: len(receives)]):
+            for request in filter(None, requests[len(sends) :]):
                 with contextlib.suppress(self.mpi.Exception):
                     request.Cancel()
             raise

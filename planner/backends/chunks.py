@@ -1,0 +1,36 @@
+"""Inside one host, a large plan is faster in rounds that are small enough to stay in cache."""
+
+import dataclasses
+
+from planner.cost.rounds import DimRounds, dim_tiles
+from planner.plan import Plan
+
+ROUND_BYTES = 2**21  # what a rank sends in one step of a round
+LEAST_MESSAGE_BYTES = 2**18
+MOST_ROUNDS = 256
+
+
+def in_chunks(plan: Plan) -> Plan:
+    """Return the plan in such rounds, if that pays. Results keep their bits, and scratch shrinks.
+
+    Only the leading dim is cut, so contiguous messages stay so. Split factors would make each
+    round's index work long, and the senders of an exchange would take turns where they now share.
+    """
+    if plan.rounds > 1 or plan.traffic_bytes < 2 * ROUND_BYTES:
+        return plan
+    layouts, parts = plan._layouts, 1
+    if any(layout.split_factors for layout in layouts):
+        return plan
+    for step in plan.steps:
+        if step.kind == "exchange":
+            return plan
+        if not step.is_local:
+            sent = step.traffic_bytes // (2 if step.kind == "all_reduce" else 1)
+            each = max(ROUND_BYTES, LEAST_MESSAGE_BYTES * step._routing.peers())
+            parts = max(parts, sent // each)
+    rounds = [DimRounds()] * plan.src.ndim
+    lead = next((dim for dim, length in enumerate(plan.src.shape) if length > 1), None)
+    if lead is None:
+        return plan
+    rounds[lead] = DimRounds(min(parts, MOST_ROUNDS, dim_tiles(layouts)[lead].finest.parts))
+    return dataclasses.replace(plan, _rounds=tuple(rounds))
