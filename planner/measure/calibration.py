@@ -1,0 +1,138 @@
+"""Measure a Topology, by timing the backend's own collectives at each level of the network."""
+
+from __future__ import annotations
+
+import itertools
+import statistics
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from placements import Layout, Partial, ProcessMesh, Replicate, Shard
+from placements.errors import brief
+from placements.mesh import Ints
+from planner.backends.mpi import MPIBackend
+from planner.backends.wire import load_mpi
+from planner.cost.estimate import TICKS_PER_SECOND, step_ticks
+from planner.cost.topology import Link, Topology
+from planner.errors import PlanError
+from planner.measure.timing import blank_run, timed
+from planner.plan import Plan
+from planner.steps.step import Step
+
+LONG_ENOUGH_S = 0.1  # sizes grow until a call takes this long
+_ENDS: dict[str, tuple[Any, Any]] = {
+    "all_gather": (Shard(0), Replicate()),
+    "reduce_scatter": (Partial(), Shard(0)),
+    "all_reduce": (Partial(), Replicate()),
+    "all_to_all": (Shard(0), Shard(1)),
+    "permute": (Shard(0), Shard(0)),
+}
+
+
+class Point(NamedTuple):
+    """A timing, and the bytes that the estimate counts on the busiest link."""
+
+    link_bytes: float
+    seconds: float
+
+
+def ranks_in_a_node(hosts: Sequence[str]) -> int:
+    """Return the size of a node, given each rank's host. The last node may be short."""
+    runs = [(host, len(list(ranks))) for host, ranks in itertools.groupby(hosts)]
+    sizes = [size for _, size in runs]
+    if len(runs) != len(set(hosts)) or set(sizes[:-1]) - {sizes[0]} or sizes[-1] > sizes[0]:
+        raise PlanError(
+            f"a topology needs consecutive ranks on each host, and as many on each, not "
+            f"{brief(list(hosts))}; launch with -ppn N (MPICH) or --map-by ppr:N:node (Open MPI), "
+            "or give --ranks-per-node"
+        )
+    return sizes[0]
+
+
+def fitted_link(points: dict[str, tuple[Point, Point]], peers: int) -> Link:
+    """Return the Link through each kind's smallest and largest timing.
+
+    A permute has one peer and the others have `peers`, which gives the cost of a further one.
+    An exchange gets the worst figures of the kinds that it can stand in for, so that it is never
+    chosen only for having kinder constants.
+    """
+    extra = points["all_to_all"][0].seconds - points["permute"][0].seconds
+    per_peer = max(extra, 0) / (peers - 1) if peers > 1 else 0.0
+    figures = {}
+    for kind, (small, large) in points.items():
+        per_byte = max(large.seconds - small.seconds, large.seconds / 2) / large.link_bytes
+        others = 0 if kind == "permute" else per_peer * (peers - 1)
+        figures[kind] = (max(small.seconds - others, 0), 1 / per_byte)
+
+    def link(latency: float, rate: float, **more: Any) -> Link:
+        latency, rate, each = (float(f"{value:.3g}") for value in (latency, rate, per_peer))
+        return Link(latency_s=latency, bytes_per_s=max(rate, 1), peer_latency_s=each, **more)
+
+    latencies, rates = zip(*(own for kind, own in figures.items() if kind != "all_reduce"))
+    return link(max(latencies), min(rates), collectives={k: link(*f) for k, f in figures.items()})
+
+
+def _plan(kind: str, groups: Ints, elements: int, units: tuple[int, ...]) -> Plan:
+    """Return one collective in every row of `groups` at once, on about `elements` a rank."""
+    members = groups.shape[1]
+    whole = elements * members if kind in ("all_to_all", "permute") else elements
+    shape = (members, members * max(1, whole // members**2))
+    ids = (groups, np.roll(groups, 1, axis=1) if kind == "permute" else groups)
+    src, dst = (
+        Layout(ProcessMesh(ranks), [Replicate(), placement], shape=shape)
+        for ranks, placement in zip(ids, _ENDS[kind])
+    )
+    if kind != "permute":
+        return Plan(src, dst, (Step(kind, src, dst, units),))
+    # Were the rows replicas, a rank could fetch its shard from a nearer one.
+    src, dst = (
+        Layout(end.mesh, [Shard(0), Shard(0)], shape=(groups.size, elements)) for end in (src, dst)
+    )
+    return Plan(src, dst, (Step(kind, src, dst, units),))
+
+
+def _link_bytes(plan: Plan, units: tuple[int, ...], level: int) -> float:
+    """Return the bytes that the estimate charges to a level, by pricing them at 1 s each."""
+    links = [Link(latency_s=0, bytes_per_s=1 if at == level else 1e18) for at in (0, 1)]
+    topology = Topology(links[: len(units) + 1], units=units)
+    return step_ticks(plan.steps[0], topology) / TICKS_PER_SECOND
+
+
+def calibrate(
+    comm: Any, ranks_per_node: int | None, max_bytes: int, progress: Callable[[str], None]
+) -> Topology:
+    """Measure the links inside the nodes and between them. This is collective over `comm`."""
+    size = comm.Get_size()
+    if size < 2:
+        raise PlanError("measuring links needs 2 ranks or more: mpiexec -n N reshard calibrate")
+    hosts = comm.allgather(load_mpi().Get_processor_name())
+    node = min(size, ranks_per_node or ranks_in_a_node(hosts))
+    units = (node,) if 1 < node < size else ()
+    starts = np.arange(0, size, node)
+    levels = {"inside a node": np.arange(size - size % node).reshape(-1, node)} if node > 1 else {}
+    if node < size:
+        levels["between nodes"] = np.arange(size - starts[-1])[:, None] + starts
+
+    def point(kind: str, level: int, groups: Ints, elements: int) -> Point:
+        plan = _plan(kind, groups, elements, units)
+        call = blank_run(backend, plan)
+        seconds = timed(comm, call, 6 if elements > 1 else 32)[1:]
+        return Point(_link_bytes(plan, units, level), statistics.median(seconds))
+
+    links = []
+    with MPIBackend(comm) as backend:
+        for level, (name, groups) in enumerate(levels.items()):
+            points = {}
+            for kind in _ENDS:
+                progress(f"{name}: {kind}")
+                small, elements = point(kind, level, groups, 1), min(2**14, max_bytes // 4)
+                large = point(kind, level, groups, elements)
+                while large.seconds < LONG_ENOUGH_S and elements < max_bytes // 4:
+                    growth = min(16, 1.5 * LONG_ENOUGH_S / large.seconds)
+                    elements = min(int(elements * growth), max_bytes // 4)
+                    large = point(kind, level, groups, elements)
+                points[kind] = (small, large)
+            links.append(fitted_link(points, groups.shape[1] - 1))
+    return Topology(links, units=units)
