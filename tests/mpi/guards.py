@@ -1,0 +1,404 @@
+"""On 4 ranks: mistakes that must not hang or damage anything. Prints the name of each case."""
+
+import contextlib
+import gc
+import io
+import json
+import tempfile
+import time
+import tracemalloc
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+from mpi4py import MPI
+
+from placements import parse_layout
+from planner import Plan, PlanError, Topology, cli, plan_reshard
+from planner.backends import Emulator, MPIBackend, agreement, chunks, compiled
+from planner.measure.pattern import Pattern
+from tests.mpi import memory
+from tests.support import oracle
+
+WORLD = MPI.COMM_WORLD
+RANK = WORLD.rank
+
+
+def plan_of(src="S0", dst="S1", mesh="x=4", to=None, shape=(8, 8), dtype="float32", **options):
+    ends = ((src, mesh), (dst, to or mesh))
+    layouts = [parse_layout(text, mesh=on, shape=shape, dtype=dtype) for text, on in ends]
+    return plan_reshard(*layouts, **options)
+
+
+def shard(plan):
+    return oracle.make(plan.src)[1].get(RANK)
+
+
+def error_of(function, *arguments, **options):
+    try:
+        function(*arguments, **options)
+    except PlanError as error:
+        return str(error)
+    return None
+
+
+def all_raise(words, function, *arguments, **options):
+    errors = WORLD.allgather(error_of(function, *arguments, **options))
+    assert errors[0] and words in errors[0] and set(errors) == {errors[0]}, errors
+
+
+def runs_right(mpi, plan, call=None):
+    expected, shards = oracle.make(plan.src)
+    result = call(shards.get(RANK)) if call else mpi.run(plan, shards.get(RANK))
+    results = {rank: r for rank, r in enumerate(WORLD.allgather(result)) if r is not None}
+    oracle.check(plan.dst, results, expected)
+
+
+def different_plans_raise_one_error_and_leave_the_backend_working(mpi):
+    usual = plan_of()
+    others = [
+        plan_of(dst="R"),
+        plan_of(dst="S0"),
+        plan_of(dtype="int32"),
+        plan_of(shape=(8, 12)),
+        plan_of(max_scratch=usual.scratch_bytes // 2),
+        plan_of(mesh="x=4@3,2,1,0"),
+        plan_of(mesh="x=5"),
+    ]
+    for number, other in enumerate(others):
+        plan = other if number % 4 == RANK else usual
+        all_raise("different plans", mpi.run, plan, shard(plan))
+        all_raise(f"rank {number % 4}: ", mpi.prepare, plan)
+        runs_right(mpi, usual)
+    all_raise("check=True", mpi.prepare, usual, check=RANK == 2)
+    all_raise("uses rank 4, and there are only 4", mpi.prepare, others[-1])
+    runs_right(mpi, Plan.from_json(usual.to_json()) if RANK % 2 else usual)
+
+
+def plans_on_different_ranks_raise_one_error(mpi):
+    for meshes in (
+        ["x=2", "x=4", "x=4", "x=4"],
+        ["x=4", "x=4", "x=4", "x=2@2,3"],
+        ["x=3", "x=3", "x=3@1-3", "x=3@1-3"],
+    ):
+        plan = plan_of(mesh=meshes[RANK])
+        all_raise("different plans", mpi.run, plan, shard(plan))
+        runs_right(mpi, plan_of())
+
+
+def a_wrong_array_on_one_rank_raises_on_all(mpi):
+    plan = plan_of()
+    good, out = shard(plan), np.empty((8, 2), "float32")
+    frozen = out.copy()
+    frozen.flags.writeable = False
+    repeating = np.lib.stride_tricks.as_strided(out, strides=(4, 4))
+    faults = [
+        ("is float32[8, 2], not float32[2, 8]", good.T, None),
+        ("is float64[2, 8]", good.astype(float), None),
+        ("is >f4[2, 8]", good.astype(">f4"), None),
+        ("has no shard", None, None),
+        ("not a list", good.tolist(), None),
+        ("not a MaskedArray", np.ma.array(good), None),
+        ("out is int32[8, 2]", good, out.astype("int32")),
+        ("out is read-only", good, frozen),
+        ("out overlaps its input", good, good.reshape(8, 2)),
+        ("elements may overlap", good, repeating),
+    ]
+    checked = mpi.prepare(plan, check=True)
+    for number, (words, *arrays) in enumerate(faults):
+        local, into = arrays if number % 4 == RANK else (good, out)
+        out[:] = -1
+        all_raise(words, mpi.run, plan, local, out=into)
+        all_raise(f"rank {number % 4}", checked, local, out=into)
+        assert (out == -1).all()
+    all_raise("(ranks 1-3 also had a fault)", mpi.run, plan, good.T)
+    runs_right(mpi, plan, checked)
+    across = plan_of(mesh="x=2", to="x=2@2,3")
+    all_raise("rank 2 is not in the source mesh", mpi.run, across, np.ones((4, 8), "float32"))
+    scalar = plan_of("P", "R", shape=())
+    all_raise("read-only", mpi.run, scalar, np.float32(1), out=np.float32(0))
+
+
+def running_out_of_memory_on_one_rank_raises_on_all(mpi):
+    plan, local = plan_of(), shard(plan_of())
+    with mock.patch.object(
+        np, "empty", mock.Mock(side_effect=MemoryError) if RANK == 3 else np.empty
+    ):
+        errors = [error_of(mpi.run, plan, local), error_of(mpi.prepare, plan)]
+    assert all("rank 3 ran out of memory" in error for error in errors)
+
+
+def agreement_in_stages(_):
+    for radix in (2, 3):
+        with mock.patch.object(agreement, "RADIX", radix), MPIBackend(timeout=60) as mpi:
+            different_plans_raise_one_error_and_leave_the_backend_working(mpi)
+
+
+def an_unchecked_call_raises_alone_and_can_be_made_again(mpi):
+    plan = plan_of()
+    again = mpi.prepare(plan)
+    if RANK == 1:
+        assert "rank 1's shard is" in error_of(again, shard(plan).T)
+    runs_right(mpi, plan, again)
+
+
+def other_ranks_return_at_once(mpi):
+    plan = plan_of(mesh="x=2@1,3")
+    if RANK not in (1, 3):
+        assert mpi.run(plan, None) is None and mpi.prepare(plan, check=True)(None) is None
+    WORLD.Barrier()
+    if RANK in (1, 3):
+        assert mpi.run(plan, shard(plan)).shape == (8, 4)
+
+
+def a_missing_rank_is_named_after_the_timeout(_):
+    plan = plan_of()
+    with MPIBackend(timeout=0.2) as mpi:
+        if RANK != 2:
+            error = error_of(mpi.run, plan, shard(plan))
+            assert "waited 0.2 s for rank" in error and "2" in error.partition(" for ")[2][:12]
+            assert "make a new one" in error_of(mpi.run, plan, shard(plan))
+        WORLD.Barrier()
+
+
+def prepared_plans_out_of_turn_do_not_take_each_others_data(_):
+    plans = [plan_of(mesh="x=2"), plan_of(mesh="x=2", dtype="int32")]
+    with MPIBackend(timeout=60) as mpi:
+        calls = [mpi.prepare(plan) for plan in plans]
+        mpi._wire.timeout = 0.2
+        if RANK < 2:
+            assert "same order" in error_of(calls[RANK], shard(plans[RANK]))
+        WORLD.Barrier()
+
+
+def the_callers_messages_never_match(mpi):
+    plan, note = plan_of("P", "R"), np.zeros(64, "int64")
+    anything = WORLD.Irecv(note, MPI.ANY_SOURCE, MPI.ANY_TAG)
+    mpi.run(plan, shard(plan))
+    assert not anything.Test()
+    WORLD.Barrier()
+    WORLD.Send(np.full(64, RANK), (RANK + 1) % 4, 9)
+    anything.Wait()
+    assert (note == (RANK - 1) % 4).all()
+    tags = [0, 1 + int.from_bytes(agreement.digest(plan)) % 32767]
+    early = [WORLD.isend("mine", (RANK + 1) % 4, tag) for tag in tags]
+    runs_right(mpi, plan)
+    assert [WORLD.recv(tag=tag) for tag in tags] == ["mine", "mine"]
+    MPI.Request.waitall(early)
+
+
+def ranks_are_those_of_the_given_communicator(_):
+    half, plan = WORLD.Split(RANK % 2, -RANK), plan_of("S0", "R", mesh="x=2", shape=(2,))
+    with MPIBackend(half) as mpi:
+        assert mpi.run(plan, np.full(1, RANK, "float32")).tolist() == [RANK % 2 + 2, RANK % 2]
+        again = mpi.prepare(plan)
+    half.Free()
+    assert "closed" in error_of(mpi.prepare, plan) and "closed" in error_of(again, None)
+    for comm in (MPI.COMM_NULL, half, "world"):
+        assert "intracommunicator" in error_of(MPIBackend, comm)
+    for timeout in (0, "1", float("nan"), True):
+        assert "timeout must be" in error_of(MPIBackend, timeout=timeout)
+
+
+def long_messages_are_split(_):
+    class Counting:
+        def __init__(self, comm):
+            self.comm, self.lengths = comm, []
+
+        def __getattr__(self, name):
+            return getattr(self.comm, name)
+
+        def Irecv(self, data, *arguments):
+            self.lengths.append(data.nbytes)
+            return self.comm.Irecv(data, *arguments)
+
+    with mock.patch.object(compiled, "MAX_MESSAGE_BYTES", 7), MPIBackend() as mpi:
+        counting = mpi._wire.comm = Counting(mpi._wire.comm)
+        for src, dst in (("S0", "S1"), ("S1", "R"), ("P", "R"), ("P", "S1")):
+            runs_right(mpi, plan_of(src, dst, shape=(9, 10)))
+    assert max(counting.lengths) == 7 and len(counting.lengths) > 100
+
+
+def rounds_that_are_too_many_to_store(_):
+    with mock.patch.object(compiled, "MAX_STORED_ROUNDS", 1), MPIBackend() as mpi:
+        plan = plan_of("P", "S1", shape=(21, 10), max_scratch=400)
+        assert plan.rounds > 4
+        runs_right(mpi, plan)
+
+
+def replicas_of_a_reduction_have_the_same_bits(mpi):
+    for dtype in ("float32", "float16", "bfloat16", "complex64"):
+        for mesh, src, dst in (("x=4", "P", "R"), ("x=2,y=2", "P(avg),P", "R,R")):
+            plan = plan_of(src, dst, mesh, shape=(33, 31), dtype=dtype)
+            values = np.random.default_rng(1).standard_normal((4, 33, 31)).astype(dtype)
+            results = WORLD.allgather(mpi.run(plan, values[RANK]).tobytes())
+            assert set(results) == {Emulator().run(plan, dict(enumerate(values)))[0].tobytes()}
+            if (dtype, src) == ("float32", "P"):
+                assert results[0] == (values[0] + values[1] + values[2] + values[3]).tobytes()
+                assert results[0] != (values[3] + values[2] + values[1] + values[0]).tobytes()
+
+
+def next_handles():
+    """MPI hands out the lowest or the latest free handle, so a leak changes these."""
+    made = [MPI.COMM_SELF.Dup(), MPI.BYTE.Create_contiguous(3)]
+    handles = [handle.py2f() for handle in made]
+    for handle in made:
+        handle.Free()
+    return handles
+
+
+def ten_thousand_runs_leak_nothing(_):
+    plan = plan_of("S0", "S1", mesh="x=2")
+    pair, local = WORLD.Split(RANK // 2), np.ones((4, 8), "float32")
+    before = next_handles()
+    leaked = MPI.BYTE.Create_contiguous(2), MPI.COMM_SELF.Dup()
+    assert all(a != b for a, b in zip(before, next_handles())), "this test could not fail"
+    for handle in leaked:
+        handle.Free()
+    before = next_handles()
+    if RANK < 2:
+        with MPIBackend(pair) as mpi:
+            for _ in range(9_700):
+                mpi.run(plan, local)
+            gc.collect()
+            tracemalloc.start()
+            for _ in range(300):
+                mpi.prepare(plan)(local)
+            assert tracemalloc.get_traced_memory()[0] < 8_000
+            tracemalloc.stop()
+    else:
+        for _ in range(2_100):  # MPICH has room for 2,048 communicators
+            MPIBackend(MPI.COMM_SELF).close()
+    assert next_handles() == before
+    done = WORLD.Ibarrier()
+    while not done.Test():
+        time.sleep(0.01)
+    pair.Free()
+
+
+def scratch_stays_within_the_plans_figure(mpi):
+    for name, plan in memory.plans():
+        local, out = (
+            np.zeros(end.local_shape(RANK), end.dtype, order) if RANK in end.mesh else None
+            for end, order in ((plan.src, "CF"[RANK == 1]), (plan.dst, "CF"[RANK == 2]))
+        )
+        with memory.Peak() as peak:
+            again = mpi.prepare(plan)
+            again(local, out=out)
+        assert peak.arrays <= plan.scratch_bytes, (name, peak.arrays)
+        assert peak.bytes <= plan.scratch_bytes + memory.INDEX_BYTES, (name, peak.bytes)
+
+
+def large_plans_run_in_chunks_with_the_same_bits(_):
+    small = mock.patch.multiple(chunks, ROUND_BYTES=64, LEAST_MESSAGE_BYTES=8)
+    with small, MPIBackend() as mpi:
+        for src, dst in (("S0,S0", "S1,S1"), ("P,P", "R,R"), ("S0,P", "R,S1"), ("P,S1", "R,R")):
+            plan = plan_of(src, dst, "x=2,y=2", shape=(37, 12), ops="regular")
+            assert chunks.in_chunks(plan).rounds > 2
+            shards = {rank: np.sin(array) for rank, array in oracle.make(plan.src)[1].items()}
+            expected = Emulator().run(plan, shards)[RANK]
+            assert mpi.run(plan, shards[RANK]).tobytes() == expected.tobytes()
+
+
+def the_check_of_reshard_run_finds_damage(mpi):
+    for src, dst, dtype in (
+        ("S0,P", "R,S1", "bfloat16"),
+        ("P(max),P(avg)", "_S(1,2),R", "float32"),
+        ("S0,S1", "P,P", "uint8"),
+        ("P(all),S0", "R,P(any)", "bool"),
+    ):
+        plan = plan_of(src, dst, "x=2,y=2", shape=(7, 10), dtype=dtype)
+        pattern = Pattern(plan)
+        result = mpi.run(plan, pattern.shard(RANK))
+        assert pattern.fault(WORLD, result) is None
+        if RANK == 3:
+            result[...] = ~result if dtype == "bool" else np.roll(result, 1)
+        assert "differ" in pattern.fault(WORLD, result)
+
+
+def prepared_plans_share_scratch_and_allocate_none_when_called(mpi):
+    plan = plan_of(shape=(1024, 1024))
+    local, out = np.ones((256, 1024), "float32"), np.empty((1024, 256), "float32")
+    with memory.Peak() as making:
+        calls = [mpi.prepare(plan) for _ in range(5)]
+    with memory.Peak() as calling:
+        calls[0](local, out=out)
+    assert local.nbytes // 2 < making.bytes < local.nbytes and calling.bytes < 8192
+
+
+def reshard(line):
+    """Return a command's status, which all ranks must share, and all that any of them printed."""
+    text = io.StringIO()
+    with contextlib.redirect_stdout(text), contextlib.redirect_stderr(text):
+        status = cli.run(line.split())
+    statuses, texts = zip(*WORLD.allgather((status, text.getvalue())))
+    assert len(set(statuses)) == 1 and not any(texts[1:]), (statuses, texts)
+    return status, texts[0]
+
+
+def the_commands_run_check_and_refuse(_):
+    with tempfile.TemporaryDirectory() as own:
+        folder = Path(WORLD.bcast(own))
+        Path(own, "plan.json").write_text(plan_of("P", "S1").to_json())
+        Path(own, "old.toml").write_text("mine")
+        calibrate = "calibrate --max-bytes 4KiB"
+        assert reshard(f"{calibrate} --ranks-per-node 3 -o {folder}/cluster.toml")[0] == 0
+        assert Topology.load(folder / "cluster.toml").units == (3,)
+        status, text = reshard(calibrate)
+        assert status == 0 and text.count("[[level]]") == 1
+        run = "run --mesh x=2,y=2 --shape 9,8 --src S0,P --dst R,S1 --repeat 2"
+        status, text = reshard(f"{run} --topology {folder}/cluster.toml --compare --format json")
+        table = json.loads(text)
+        assert status == 0 and table["run"]["ok"] and table["baselines"]["paddle"]["ok"]
+        assert table["run"]["median_seconds"] > 0 and table["run"]["estimated_seconds"] > 0
+        status, text = reshard(f"run --plan {folder}/plan.json --compare")
+        assert status == 0 and "reduce_scatter" in text and "right on every rank" in text
+        with mock.patch.object(compiled._Reduce, "run", lambda *_: None):
+            status, text = reshard(f"run --plan {folder}/plan.json")
+        assert status == 1 and "check failed: rank 0" in text
+        for line, words in (
+            (run.replace("x=2", "x=3"), "mpiexec -n 6"),
+            (f"{run} --nonsense", "No such option"),
+            (f"{run} --plan {folder}/plan.json", "leave out --"),
+            (f"run --plan {folder}/{'gone' if RANK == 2 else 'plan.json'}", "on rank 2: --plan"),
+            ("run", "--src"),
+            (f"{calibrate} -o {folder}/no/such.toml", "No such file"),
+            (f"calibrate --max-bytes 1 -o {folder}/old.toml", "4KiB"),
+        ):
+            status, text = reshard(line)
+            assert status == 2 and words in text and text.count("\n") == 1, text
+        assert (folder / "old.toml").read_text() == "mine"
+        WORLD.Barrier()
+
+
+CASES = [
+    different_plans_raise_one_error_and_leave_the_backend_working,
+    plans_on_different_ranks_raise_one_error,
+    a_wrong_array_on_one_rank_raises_on_all,
+    running_out_of_memory_on_one_rank_raises_on_all,
+    agreement_in_stages,
+    an_unchecked_call_raises_alone_and_can_be_made_again,
+    other_ranks_return_at_once,
+    the_callers_messages_never_match,
+    ranks_are_those_of_the_given_communicator,
+    long_messages_are_split,
+    rounds_that_are_too_many_to_store,
+    replicas_of_a_reduction_have_the_same_bits,
+    ten_thousand_runs_leak_nothing,
+    scratch_stays_within_the_plans_figure,
+    large_plans_run_in_chunks_with_the_same_bits,
+    the_check_of_reshard_run_finds_damage,
+    the_commands_run_check_and_refuse,
+    prepared_plans_share_scratch_and_allocate_none_when_called,
+    a_missing_rank_is_named_after_the_timeout,
+    prepared_plans_out_of_turn_do_not_take_each_others_data,
+]
+
+if __name__ == "__main__":
+    with MPIBackend(timeout=60) as backend:
+        for case in CASES:
+            began = time.process_time()
+            case(backend)
+            WORLD.Barrier()
+            if RANK == 0:
+                print("ok", case.__name__, f"{time.process_time() - began:.2f}")

@@ -1,0 +1,6 @@
+from tests.support.launch import launch
+
+
+def test_mistakes_neither_hang_nor_damage_anything():
+    lines = launch(4, "tests.mpi.guards").splitlines()
+    assert len(lines) == 20 and all(line.startswith("ok ") for line in lines)
