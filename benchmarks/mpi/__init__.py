@@ -1,0 +1,1 @@
+"""Benchmarks of the MPI backend. Each module starts its own ranks."""
