@@ -69,7 +69,7 @@ def _figures(plan: ModelPlan) -> Iterator[list[str]]:
 def _ranks(plan: ModelPlan, all_ranks: bool) -> str:
     """Return a table in which neighbouring ranks that print alike share a row."""
     figures = [getattr(plan, name) for name in _RANK_FIGURES]
-    cells = {rank: [bytes_text(figure[rank]) for figure in figures] for rank in plan.ranks}
+    cells = {rank: [bytes_text(figure[rank]) for figure in figures[:-1]] for rank in plan.ranks}
     rows = []
     for _, run in itertools.groupby(
         enumerate(plan.ranks), lambda at: at if all_ranks else (at[1] - at[0], cells[at[1]])
@@ -77,7 +77,8 @@ def _ranks(plan: ModelPlan, all_ranks: bool) -> str:
         ranks = [rank for _, rank in run]
         load = max(figure[rank] for figure in figures[:2] for rank in ranks)
         label = f"{ranks[0]}-{ranks[-1]}" if len(ranks) > 1 else str(ranks[0])
-        rows.append((load, len(ranks), [label, *cells[ranks[0]]]))
+        scratch = bytes_text(max(plan.scratch_bytes[rank] for rank in ranks))
+        rows.append((load, len(ranks), [label, *cells[ranks[0]], scratch]))
     shown = sorted(range(len(rows)), key=lambda at: -rows[at][0])
     shown = sorted(shown if all_ranks else shown[:_SOME_RANKS])
     head = ["ranks", "sent", "received", "before", "after", "scratch"]

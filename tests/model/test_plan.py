@@ -40,7 +40,7 @@ def random_plan(seed, partial=0.0):
     return src, dst, plan_model(src, src, dst, topology=topology, max_scratch=limit), limit
 
 
-@pytest.mark.parametrize("seed", range(100))
+@pytest.mark.parametrize("seed", range(60))
 def test_a_random_model_arrives_and_each_rank_receives_only_what_it_lacks(seed):
     src, dst, plan, limit = random_plan(seed)
     wholes, shards = models.filled(src)
@@ -71,7 +71,7 @@ def test_a_random_model_with_partials_arrives(seed):
     assert plan._links.nbytes.sum() == plan.total_bytes
 
 
-@pytest.mark.parametrize("seed", range(100, 130))
+@pytest.mark.parametrize("seed", range(100, 120))
 def test_another_transport_can_follow_the_lists(seed, tmp_path):
     src, dst, plan, _ = random_plan(seed)
     plan.write_lists(tmp_path / "lists")

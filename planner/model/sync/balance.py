@@ -9,7 +9,8 @@ from placements.split import merged, totals
 from planner.model.sync.sets import RankSets, spread
 from planner.steps.routing import shares
 
-_MOST_SWEEPS = 40
+_MOST_SWEEPS = 200
+_MOST_POURS = 40_000  # about a second's work; the sweep that passes it is the last
 _LEVEL_ENOUGH = 2**14  # loads that differ by less than one part in this many count as equal
 
 
@@ -39,12 +40,14 @@ def quotas(sets: RankSets, which: Ints, amounts: Ints, base: Ints) -> tuple[Ints
     parts = shares(amounts[index], sizes[index], place)
     loads = base + totals(seats, parts, len(base))
     starts = np.cumsum(sizes) - sizes
+    pours = 0
     for _ in range(_MOST_SWEEPS if len(which) else 0):
         giving = np.maximum.reduceat(np.where(parts > 0, loads[seats], 0), starts)
         gaps = giving - np.minimum.reduceat(loads[seats], starts)
         unsettled = np.flatnonzero(gaps > 1 + giving // _LEVEL_ENOUGH)
-        if not len(unsettled):
+        if not len(unsettled) or pours > _MOST_POURS:
             break
+        pours += len(unsettled)
         for at in unsettled[np.argsort(sizes[unsettled], kind="stable")].tolist():
             mine = slice(starts[at], starts[at] + sizes[at])
             others = loads[seats[mine]] - parts[mine]

@@ -12,11 +12,14 @@ from placements.mesh import Ints
 from placements.split import totals
 from planner.cost.topology import Topology
 from planner.errors import PlanError
+from planner.model.sync.balance import quotas
 from planner.model.sync.flows import Flows
 from planner.model.sync.routes import Router
 from planner.model.sync.schedule import Phase
+from planner.model.sync.sets import ByNode, distinct
 
 _AS_GOOD = 1000  # within one part in this many, the plan with shorter phases wins
+_MOST_TO_MIX = 2**17  # pairs of a flow and a receiver; a mix is worked out flow by flow
 
 
 class Schedule(NamedTuple):
@@ -39,20 +42,23 @@ def best_schedule(
     if not flows.needers.any():
         return given
     found: list[Schedule] = []
-    refusal = None
+    needs: list[int] = []
     for unit in sorted({1, *(topology.units if topology else ())}):
         try:
-            for schedule in _schedules(flows, unit, given, floor):
-                if all(phase.least_scratch <= limit for phase in schedule.phases) or not found:
-                    for phase in schedule.phases:
-                        phase.fit(limit)
-                    found.append(schedule)
+            for schedule in _schedules(flows, unit, given):
+                needs.append(max(phase.least_scratch for phase in schedule.phases))
+                if needs[-1] > limit:
+                    continue
+                for phase in schedule.phases:
+                    phase.fit(limit)
+                found.append(schedule)
                 if topology is None and schedule.busiest <= floor + floor // _AS_GOOD:
                     break
-        except PlanError as error:  # one way may be past a limit that another keeps to
-            refusal = refusal or error
-    if refusal and not found:
-        raise refusal
+        except PlanError:  # routing by node may be past a limit that plain routing keeps to
+            if unit == 1:
+                raise
+    if not found:
+        raise PlanError(f"max_scratch is {limit} bytes, and this model needs at least {min(needs)}")
     if topology is not None:
         return min(found, key=lambda way: sum(phase.ticks(topology) for phase in way.phases))
     least = min(way.busiest for way in found)
@@ -60,29 +66,40 @@ def best_schedule(
     return min(good, key=lambda way: sum(phase.busiest for phase in way.phases))
 
 
-def _schedules(flows: Flows, unit: int, given: Schedule, floor: int) -> Iterator[Schedule]:
-    """Yield direct sends alone, then all that can be relayed, then only what must be."""
+def _schedules(flows: Flows, unit: int, given: Schedule) -> Iterator[Schedule]:
+    """Yield direct sends alone, then all that can be relayed, then a mix."""
     router = Router(flows, unit, given.sent)
 
-    def routed(relayed: NDArray[np.float64]) -> Schedule:
-        routes = enumerate(router.routes(relayed))
+    def routed(relayed: NDArray[np.float64], exact: bool = False) -> Schedule:
+        routes = enumerate(router.routes(relayed, exact=exact))
         phases = [Phase(flows, rows, index > 0) for index, rows in routes if len(rows.flow)]
         sent = sum((phase.sent for phase in phases), given.sent)
         return Schedule(phases, sent, sum((phase.received for phase in phases), given.received))
 
-    yield (direct := routed(np.zeros(len(flows.length))))
+    yield routed(np.zeros(len(flows.length)))
     if flows.needers.max() > 1:
-        yield (relayed := routed(np.ones(len(flows.length))))
-        for target in sorted({floor, (floor + min(direct.busiest, relayed.busiest)) // 2}):
-            fractions = _enough_to_relay(flows, direct.sent, target)
-            if ((fractions > 0) & (fractions < 1)).any() or fractions.min() < fractions.max():
-                yield routed(fractions)
+        yield routed(np.ones(len(flows.length)))
+        if len(flows.needs[0]) <= _MOST_TO_MIX:
+            yield routed(_best_fractions(flows, given.sent), exact=True)
 
 
-def _enough_to_relay(flows: Flows, sent: Ints, target: int) -> NDArray[np.float64]:
-    """Return the fraction of each flow to relay, for its holders to send no more than `target`."""
-    count = len(flows.sets)
-    index, seats = flows.sets.members(np.arange(count))
-    excess = totals(index, np.maximum(sent[seats] - target, 0), count)
-    repeats = totals(flows.holders, flows.length * np.maximum(flows.needers - 1, 0), count)
-    return np.minimum(excess / np.maximum(repeats, 1), 1.0)[flows.holders]
+def _best_fractions(flows: Flows, base: Ints) -> NDArray[np.float64]:
+    """Return the fraction of each flow to relay that levels all the senders.
+
+    A holder must send the first copy. Any holder or receiver may send the others.
+    """
+    sets = flows.sets
+    moving, repeated = (np.flatnonzero(flows.needers > count) for count in (0, 1))
+    anyone = sets.number(
+        sorted({*sets.listed(holders), *sets.listed(wanters)})
+        for holders, wanters in zip(flows.holders[repeated], flows.wanters[repeated])
+    )
+    first, index = distinct(flows.holders[moving])
+    repeats = (flows.length * (flows.needers - 1))[repeated]
+    amounts = np.concatenate([repeats, totals(index, flows.length[moving], len(first))])
+    parts = quotas(sets, np.concatenate([anyone, first]), amounts, base)[0]
+    index, seats = sets.members(anyone)
+    relays = ByNode(sets, flows.ranks).beside(flows.holders[repeated][index], seats) < 0
+    fractions = np.zeros(len(flows.length))
+    fractions[repeated] = totals(index, parts[: len(index)] * relays, len(repeats)) / repeats
+    return fractions

@@ -129,9 +129,22 @@ class Router:
         index, slot = self._expanded(stretches)
         return stretches.at(index)._replace(receiver=self._sets.seats[slot])
 
-    def routes(self, relayed: NDArray[np.float64]) -> tuple[Stretches, Stretches, Stretches]:
-        """Return the three phases, where `relayed` is the fraction of each flow to relay."""
-        far = self._far
+    def _only_needers(self, stretches: Stretches) -> Stretches:
+        index, slot = self._expanded(stretches)
+        rows = np.split(self._sets.seats[slot], np.flatnonzero(np.diff(index)) + 1)
+        receiver = stretches.receiver.copy()
+        receiver[distinct(index)[0]] = self._sets.number(row.tolist() for row in rows if len(row))
+        return stretches._replace(receiver=receiver)
+
+    def routes(
+        self, relayed: NDArray[np.float64], *, exact: bool = False
+    ) -> tuple[Stretches, Stretches, Stretches]:
+        """Return the three phases, where `relayed` is the fraction of each flow to relay.
+
+        Relays are picked among all who want a flow, so that many flows share one set and its
+        messages. If `exact`, they are picked only among those who lack it.
+        """
+        far = self._only_needers(self._far) if exact else self._far
         others = np.bincount(self._expanded(far)[0], minlength=len(far.flow)) - 1
         itemsize = self._flows.itemsize[far.flow]
         elements = far.length // itemsize

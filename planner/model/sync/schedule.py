@@ -11,12 +11,11 @@ from placements.mesh import Ints
 from placements.split import totals
 from planner.cost.estimate import busiest_links, ticks
 from planner.cost.topology import Topology
-from planner.errors import PlanError
 from planner.model.sync.flows import Flows, Piece
 from planner.model.sync.routes import Stretches
 from planner.model.sync.sets import distinct
 
-LEAST_MESSAGE = 2**16  # below about this, a message costs its latency and little else
+LEAST_MESSAGE = 2**20  # cutting a link's bytes finer than this mostly adds latency
 
 
 class Message(NamedTuple):
@@ -63,7 +62,7 @@ class Links(NamedTuple):
 class Phase:
     """Stretches that may all travel at once.
 
-    Each round carries the same fraction of every link's bytes, so it is as balanced as the whole.
+    A round carries the same fraction of each busy link's bytes, so it is as balanced as the whole.
     """
 
     def __init__(self, flows: Flows, stretches: Stretches, relayed: bool) -> None:
@@ -89,10 +88,6 @@ class Phase:
 
     def fit(self, limit: int) -> None:
         """Use as many rounds as it takes for a rank's messages of one round to fit in `limit`."""
-        if limit < self.least_scratch:
-            raise PlanError(
-                f"max_scratch is {limit} bytes, and this model needs at least {self.least_scratch}"
-            )
         nbytes = self.links.nbytes
         least = min(LEAST_MESSAGE, limit // self.least_scratch // 4 * self.alignment)
         rounds = -(-int(self.scratch.max()) // limit)

@@ -30,6 +30,7 @@ class RankSets:
 
     def __init__(self) -> None:
         self._numbers: dict[tuple[int, ...], int] = {}
+        self._rows: list[tuple[int, ...]] = []
         self._flat: tuple[Ints, Ints] | None = None
 
     def number(self, rows: Iterable[Iterable[int]]) -> Ints:
@@ -37,7 +38,7 @@ class RankSets:
         numbers, before = self._numbers, len(self._numbers)
         found = [numbers.setdefault(tuple(row), len(numbers)) for row in rows]
         if len(numbers) > before:
-            self._flat = None
+            self._flat, self._rows = None, list(numbers)
         return np.array(found, np.int64)
 
     def __len__(self) -> int:
@@ -58,6 +59,10 @@ class RankSets:
     def starts(self) -> Ints:
         """Each set's first slot, and the end of the last."""
         return self._arrays()[1]
+
+    def listed(self, number: int) -> tuple[int, ...]:
+        """Return the seats of one set."""
+        return self._rows[number]
 
     def sizes(self, sets: Ints) -> Ints:
         """Return the number of members of each set."""
