@@ -22,6 +22,7 @@ _SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE")
 _RANK_VARIABLES = ("PMI_RANK", "PMIX_RANK")
 _GRACE_SECONDS = 0.5  # a rank that left because it is failing gets to print its own error first
 _SPIN_SECONDS = 0.002
+_SMALL_BYTES = 2**15  # a message of this size needs only a few polls
 _closing: list[MPITransport] = []
 _yield_cpu = getattr(os, "sched_yield", lambda: None)
 
@@ -76,11 +77,12 @@ class MPITransport(Transport):
         comm, byte = self._comm, self._mpi.BYTE
         requests = [comm.Irecv((data, byte), peer, tag) for peer, tag, data in receives]
         requests += [comm.Isend((data, byte), peer, tag) for peer, tag, data in sends]
-        self._moving += 1
+        large = any(len(data) > _SMALL_BYTES for _, _, data in (*sends, *receives))
+        self._moving += large
 
         def finished() -> bool:
             done: bool = self._mpi.Request.Testall(requests)
-            self._moving -= done
+            self._moving -= done and large
             return done
 
         return finished
