@@ -92,6 +92,8 @@ def noise(layout, rank):
 
 def every_op_on_every_dtype(backend):
     for members, dtype in itertools.product([2, 3], DTYPES):
+        if backend.rank >= members:
+            continue
         mesh = ProcessMesh.from_shape([members])
         for op in ["sum", "avg", "max", "min", "prod", "any", "all"]:
             try:
@@ -183,12 +185,12 @@ def single_calls_cannot_deadlock_even_if_each_blocks(backend):
 
 def tensors_stay_on_their_device(backend):
     """A meta tensor has no data, so any trip through numpy or the host would raise."""
-    mesh = ProcessMesh.from_shape([3])
+    mesh = ProcessMesh.from_shape([2])
     src = Layout(mesh, [Partial("avg")], shape=(6, 6), dtype="bfloat16")
-    dst = Layout(ProcessMesh([2, 3]), [Shard(1)], shape=(6, 6), dtype="bfloat16")
-    local = torch.empty(6, 6, dtype=torch.bfloat16, device="meta") if backend.rank < 3 else None
+    dst = Layout(ProcessMesh([1, 2]), [Shard(1)], shape=(6, 6), dtype="bfloat16")
+    local = torch.empty(6, 6, dtype=torch.bfloat16, device="meta") if backend.rank < 2 else None
     result = TorchBackend(device="meta").run(plan_reshard(src, dst), local)
-    assert backend.rank not in (2, 3) or (result.is_meta and result.shape == (6, 3))
+    assert backend.rank not in (1, 2) or (result.is_meta and result.shape == (6, 3))
     with pytest.raises(PlanError, match="cannot send and receive cuda"):
         TorchBackend(device="cuda")
 

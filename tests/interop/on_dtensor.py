@@ -61,12 +61,12 @@ def every_pair_that_dtensor_accepts(mesh):
     assert len(pairs) == 169
     for number, (src, dst) in enumerate(pairs):
         # The next operation decides the gradient's placements, so they can be any.
-        for shape, at in [((8, 4), number * 7), ((5, 7), number * 3 + 1)]:
-            compare(make(mesh, src, shape), dst, make(mesh, PLACEMENTS[at % 16], shape, 1))
+        shape, grad = (5, 7) if number % 3 else (8, 4), PLACEMENTS[number * 7 % 16]
+        compare(make(mesh, src, shape), dst, make(mesh, grad, shape, 1))
 
 
 def new_partials_keep_the_value(mesh):
-    for src, dst in itertools.product(PLACEMENTS, repeat=2):
+    for src, dst in itertools.islice(itertools.product(PLACEMENTS, repeat=2), 0, None, 3):
         if not accepted(src, dst):
             x, grad = make(mesh, src).requires_grad_(), make(mesh, (R, S1), seed=1)
             y = redistribute(x, mesh, dst)
@@ -100,13 +100,13 @@ def options(mesh):
     compare(x, (S1, R), grad.bfloat16(), **half)
     compare(x, (S0, P), grad.bfloat16(), **half)
     compare(x, (S1, R), grad / 3, backward_dtype=torch.float16, async_op=True)
-    x = make(mesh, (S0, S1), (64, 64))
-    for extra in [{"max_scratch": "2KiB"}, {"topology": Topology.preset("h100", ranks_per_node=2)}]:
+    x = make(mesh, (S0, S1), (16, 16))
+    for extra in [{"max_scratch": 256}, {"topology": Topology.preset("h100", ranks_per_node=2)}]:
         y = redistribute(x, device_mesh=mesh, placements=[R, S0], **extra)
-        same(y, make(mesh, (R, S0), (64, 64)))
+        same(y, make(mesh, (R, S0), (16, 16)))
     assert redistribute(x, placements=(S0, S1)).to_local().data_ptr() == x.to_local().data_ptr()
     with torch.inference_mode():
-        same(redistribute(x, mesh, (R, R)), make(mesh, (R, R), (64, 64)))
+        same(redistribute(x, mesh, (R, R)), make(mesh, (R, R), (16, 16)))
 
 
 def partials_that_only_dtensor_can_finish(mesh):

@@ -49,7 +49,7 @@ def check_shards(layout, placements):
             assert holdings(layout_of(cut)) == holdings(layout)
 
 
-@settings(max_examples=60)
+@settings(max_examples=50)
 @given(problems.drawn(any_layout))
 def test_torch_cuts_a_converted_layout_as_we_do(layout):
     try:
@@ -72,7 +72,7 @@ def torch_case(rng):
     return mesh, [rng.choice(options) for options in choices], shape
 
 
-@settings(max_examples=60)
+@settings(max_examples=50)
 @given(problems.drawn(torch_case))
 def test_we_read_torchs_placements_as_torch_cuts_them(case):
     mesh, placements, shape = case

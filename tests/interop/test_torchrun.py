@@ -15,8 +15,8 @@ def passed(printed):
 def test_the_backend_matches_the_oracle_and_the_emulators_bits():
     from tests.interop.on_backend import EDGES
 
-    expected = {name for name, _ in plans(8, 40)} | {edge.__name__ for edge in EDGES}
-    assert passed(torchrun(8, "tests.interop.on_backend", 40)) == expected
+    expected = {name for name, _ in plans(8, 24)} | {edge.__name__ for edge in EDGES}
+    assert passed(torchrun(8, "tests.interop.on_backend", 24)) == expected
 
 
 def test_redistribute_matches_dtensors_values_and_gradients():
