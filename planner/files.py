@@ -55,6 +55,15 @@ def parse_json(text: str | bytes, what: str) -> Any:
 
 def parse_document(text: str, what: str) -> Any:
     """Return the contents of a JSON object or of a TOML text."""
+    try:
+        return _parsed(text, what)
+    except PlanError:
+        if "\xa0" not in text:
+            raise
+        return _parsed(text.replace("\xa0", " "), what)  # as copied from a web page
+
+
+def _parsed(text: str, what: str) -> Any:
     if text.lstrip().startswith("{"):
         return parse_json(text, what)
     import tomllib

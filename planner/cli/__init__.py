@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -82,4 +83,5 @@ def run(arguments: Sequence[str] | None = None) -> int:
 
 def main() -> NoReturn:
     """Run the command line and exit."""
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {printable(str(message))}\n"
     sys.exit(run())

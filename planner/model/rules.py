@@ -5,6 +5,7 @@ from __future__ import annotations
 import fnmatch
 import os
 import re
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
@@ -52,7 +53,7 @@ class Rules:
         table = check_keys(
             _plain(document), "the top level", ["mesh", "tensors"], ["version", "sizes", "stages"]
         )
-        check_version(table.get("version", 1), "rules", FORMAT_VERSION)
+        check_version(read_number(table.get("version", 1), "version", 1), "rules", FORMAT_VERSION)
         self._origin = ""
         named = Sizes(table.get("sizes", {}), config)
         with within("mesh"):
@@ -72,6 +73,12 @@ class Rules:
         for key, value in table["tensors"].items():
             with within(f"[tensors] {brief(key)}"):
                 self._add(key.strip(), Rule(value, mesh, stages.count if stages else None, named))
+        if "*" in (patterns := [pattern for pattern, _ in self._rules])[:-1]:
+            warnings.warn(
+                f"[tensors] {brief(patterns[patterns.index('*') + 1])} is never used, as '*' comes "
+                "before it and the first match wins; were the keys sorted?",
+                stacklevel=2,
+            )
         self._layouts: dict[tuple[int, Spec, tuple[int, ...] | None], Layout] = {}
 
     def _add(self, pattern: str, rule: Rule) -> None:

@@ -193,8 +193,10 @@ class _Search:
         room = seats = 0
         for stage, load in enumerate(loads):
             if chunks := laps - (stage < j % pp):
-                if limit - load < chunks * lightest:
+                # The last layer, often the heaviest, is sure to be on the last stage.
+                spare = limit - load - (stage == pp - 1) * (self._costs[-1] - lightest)
+                if spare < chunks * lightest:
                     return False
                 room += limit - load
-                seats += (limit - load) // lightest if lightest else len(self._costs)
+                seats += spare // lightest if lightest else len(self._costs)
         return room >= self.prefix[-1] - self.prefix[start] and seats >= len(self._costs) - start
