@@ -49,11 +49,12 @@ def without(layout: Layout, dims: Sequence[int]) -> Layout:
 
 def cuts_between(group: Sequence[Layout], whole: Sequence[Layout]) -> list[int] | None:
     """Return the tiles set aside on each dim, if these are a group's two ends and the job's."""
-    cuts = [a // b for a, b in zip(tile_counts(whole[0]), tile_counts(group[0]))]
-    fits = all(
-        tile_counts(big) == [cut * count for cut, count in zip(cuts, tile_counts(small))]
-        for small, big in zip(group, whole)
-    )
+    sources, targets = (list(zip(tile_counts(a), tile_counts(b))) for a, b in zip(whole, group))
+    if any(big % small for big, small in targets):
+        return None
+    cuts = [big // small for big, small in targets]
+    # XLA may have gathered a dim of the source before it gave up.
+    fits = all(big % (cut * small) == 0 for cut, (big, small) in zip(cuts, sources))
     return cuts if fits and math.prod(cuts) * group[0].mesh.size == whole[0].mesh.size else None
 
 

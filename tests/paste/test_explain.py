@@ -169,3 +169,11 @@ def test_the_json_keeps_its_format(explain):
     (found,) = explain(newer(), "--mesh", "x=4,y=2")
     kept = sample.keys() - {"plan", "notes"}
     assert {key: found[key] for key in kept} == {key: sample[key] for key in kept}
+
+
+def test_a_log_from_jax(explain):
+    """The warnings are jax 0.10.2's own, kept by `python -m tests.paste.xla_logs --save`."""
+    found = explain((ROOT / "tests/data/jax_warnings.txt").read_bytes())
+    assert [warning["error"] for warning in found] == [None] * 6
+    assert [warning["shape"] for warning in found[:2]] == [[16, 16, 16], [2048, 2048]]
+    assert found[0]["operations"] == ["x"]

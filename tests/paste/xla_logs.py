@@ -144,7 +144,8 @@ def check(case, *, tell_mesh, logs):
     assert found["error"] is None and tuple(found["shape"]) == shape, (case, log, found["error"])
     before, whole = collectives(plain)
     permute = 4 * math.prod(dst.shard_shape(shape)) * in_groups  # to line the groups up
-    assert before - found["replicating"]["traffic_bytes"] in (0, permute), (case, before)
+    more = before - found["replicating"]["traffic_bytes"]
+    assert more > 0 if "copy(%all-gather" in log else more in (0, permute), (case, before)
     assert whole == found["replicating"]["largest_shard_bytes"], (case, whole)
     advice = found["constraints"]
     assert advice, (case, found["no_constraints"])
