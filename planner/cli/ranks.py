@@ -17,7 +17,7 @@ from planner.errors import PlanError
 
 @contextlib.contextmanager
 def on_all_ranks() -> Iterator[None]:
-    """Run a block that sends no messages. If it fails anywhere, it fails everywhere."""
+    """If the block fails anywhere, fail everywhere. It must not wait for a rank that failed."""
     reason = None
     try:
         yield

@@ -68,7 +68,7 @@ class Pattern:
 
     def _values(self, numbers: Array, addend: Any) -> Array:
         bits, dtype = _mixed(numbers * np.uint64(self._addends) + addend), self._plan.src.dtype
-        values: Array
+        values: Any
         if dtype.kind == "b":
             values = (bits % (self._addends + 1) == 0) ^ bool(self._ops & {"all", "min", "prod"})
         elif "prod" in self._ops:
@@ -77,8 +77,7 @@ class Pattern:
             values = bits % (2 * self._high + 1) - self._high
         else:
             values = bits % 127 + 1
-        values = values.astype(dtype)
-        return values
+        return np.asarray(values).astype(dtype)
 
     def shard(self, rank: int) -> Array | None:
         """Return a rank's source shard."""

@@ -1,57 +1,18 @@
 """On 4 ranks: mistakes that must not hang or damage anything. Prints the name of each case."""
 
-import contextlib
 import gc
-import io
-import json
-import tempfile
 import time
 import tracemalloc
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
 from mpi4py import MPI
 
-from placements import parse_layout
-from planner import Plan, PlanError, Topology, cli, plan_reshard
+from planner import Plan
 from planner.backends import Emulator, MPIBackend, agreement, chunks, compiled
-from planner.measure.pattern import Pattern
-from tests.mpi import memory
+from tests.mpi import commands, memory
+from tests.mpi.common import RANK, WORLD, all_raise, error_of, plan_of, runs_right, shard
 from tests.support import oracle
-
-WORLD = MPI.COMM_WORLD
-RANK = WORLD.rank
-
-
-def plan_of(src="S0", dst="S1", mesh="x=4", to=None, shape=(8, 8), dtype="float32", **options):
-    ends = ((src, mesh), (dst, to or mesh))
-    layouts = [parse_layout(text, mesh=on, shape=shape, dtype=dtype) for text, on in ends]
-    return plan_reshard(*layouts, **options)
-
-
-def shard(plan):
-    return oracle.make(plan.src)[1].get(RANK)
-
-
-def error_of(function, *arguments, **options):
-    try:
-        function(*arguments, **options)
-    except PlanError as error:
-        return str(error)
-    return None
-
-
-def all_raise(words, function, *arguments, **options):
-    errors = WORLD.allgather(error_of(function, *arguments, **options))
-    assert errors[0] and words in errors[0] and set(errors) == {errors[0]}, errors
-
-
-def runs_right(mpi, plan, call=None):
-    expected, shards = oracle.make(plan.src)
-    result = call(shards.get(RANK)) if call else mpi.run(plan, shards.get(RANK))
-    results = {rank: r for rank, r in enumerate(WORLD.allgather(result)) if r is not None}
-    oracle.check(plan.dst, results, expected)
 
 
 def different_plans_raise_one_error_and_leave_the_backend_working(mpi):
@@ -228,9 +189,12 @@ def rounds_that_are_too_many_to_store(_):
 
 def replicas_of_a_reduction_have_the_same_bits(mpi):
     for dtype in ("float32", "float16", "bfloat16", "complex64"):
-        for mesh, src, dst in (("x=4", "P", "R"), ("x=2,y=2", "P(avg),P", "R,R")):
+        for mesh, src, dst in (("x=4", "P", "R"), ("x=2,y=2", "P(avg),S0", "R,R")):
             plan = plan_of(src, dst, mesh, shape=(33, 31), dtype=dtype)
-            values = np.random.default_rng(1).standard_normal((4, 33, 31)).astype(dtype)
+            shapes = [plan.src.local_shape(rank) for rank in range(4)]
+            values = [
+                np.random.default_rng(r).normal(size=shapes[r]).astype(dtype) for r in range(4)
+            ]
             results = WORLD.allgather(mpi.run(plan, values[RANK]).tobytes())
             assert set(results) == {Emulator().run(plan, dict(enumerate(values)))[0].tobytes()}
             if (dtype, src) == ("float32", "P"):
@@ -300,22 +264,6 @@ def large_plans_run_in_chunks_with_the_same_bits(_):
             assert mpi.run(plan, shards[RANK]).tobytes() == expected.tobytes()
 
 
-def the_check_of_reshard_run_finds_damage(mpi):
-    for src, dst, dtype in (
-        ("S0,P", "R,S1", "bfloat16"),
-        ("P(max),P(avg)", "_S(1,2),R", "float32"),
-        ("S0,S1", "P,P", "uint8"),
-        ("P(all),S0", "R,P(any)", "bool"),
-    ):
-        plan = plan_of(src, dst, "x=2,y=2", shape=(7, 10), dtype=dtype)
-        pattern = Pattern(plan)
-        result = mpi.run(plan, pattern.shard(RANK))
-        assert pattern.fault(WORLD, result) is None
-        if RANK == 3:
-            result[...] = ~result if dtype == "bool" else np.roll(result, 1)
-        assert "differ" in pattern.fault(WORLD, result)
-
-
 def prepared_plans_share_scratch_and_allocate_none_when_called(mpi):
     plan = plan_of(shape=(1024, 1024))
     local, out = np.ones((256, 1024), "float32"), np.empty((1024, 256), "float32")
@@ -324,51 +272,6 @@ def prepared_plans_share_scratch_and_allocate_none_when_called(mpi):
     with memory.Peak() as calling:
         calls[0](local, out=out)
     assert local.nbytes // 2 < making.bytes < local.nbytes and calling.bytes < 8192
-
-
-def reshard(line):
-    """Return a command's status, which all ranks must share, and all that any of them printed."""
-    text = io.StringIO()
-    with contextlib.redirect_stdout(text), contextlib.redirect_stderr(text):
-        status = cli.run(line.split())
-    statuses, texts = zip(*WORLD.allgather((status, text.getvalue())))
-    assert len(set(statuses)) == 1 and not any(texts[1:]), (statuses, texts)
-    return status, texts[0]
-
-
-def the_commands_run_check_and_refuse(_):
-    with tempfile.TemporaryDirectory() as own:
-        folder = Path(WORLD.bcast(own))
-        Path(own, "plan.json").write_text(plan_of("P", "S1").to_json())
-        Path(own, "old.toml").write_text("mine")
-        calibrate = "calibrate --max-bytes 4KiB"
-        assert reshard(f"{calibrate} --ranks-per-node 3 -o {folder}/cluster.toml")[0] == 0
-        assert Topology.load(folder / "cluster.toml").units == (3,)
-        status, text = reshard(calibrate)
-        assert status == 0 and text.count("[[level]]") == 1
-        run = "run --mesh x=2,y=2 --shape 9,8 --src S0,P --dst R,S1 --repeat 2"
-        status, text = reshard(f"{run} --topology {folder}/cluster.toml --compare --format json")
-        table = json.loads(text)
-        assert status == 0 and table["run"]["ok"] and table["baselines"]["paddle"]["ok"]
-        assert table["run"]["median_seconds"] > 0 and table["run"]["estimated_seconds"] > 0
-        status, text = reshard(f"run --plan {folder}/plan.json --compare")
-        assert status == 0 and "reduce_scatter" in text and "right on every rank" in text
-        with mock.patch.object(compiled._Reduce, "run", lambda *_: None):
-            status, text = reshard(f"run --plan {folder}/plan.json")
-        assert status == 1 and "check failed: rank 0" in text
-        for line, words in (
-            (run.replace("x=2", "x=3"), "mpiexec -n 6"),
-            (f"{run} --nonsense", "No such option"),
-            (f"{run} --plan {folder}/plan.json", "leave out --"),
-            (f"run --plan {folder}/{'gone' if RANK == 2 else 'plan.json'}", "on rank 2: --plan"),
-            ("run", "--src"),
-            (f"{calibrate} -o {folder}/no/such.toml", "No such file"),
-            (f"calibrate --max-bytes 1 -o {folder}/old.toml", "4KiB"),
-        ):
-            status, text = reshard(line)
-            assert status == 2 and words in text and text.count("\n") == 1, text
-        assert (folder / "old.toml").read_text() == "mine"
-        WORLD.Barrier()
 
 
 CASES = [
@@ -387,8 +290,8 @@ CASES = [
     ten_thousand_runs_leak_nothing,
     scratch_stays_within_the_plans_figure,
     large_plans_run_in_chunks_with_the_same_bits,
-    the_check_of_reshard_run_finds_damage,
-    the_commands_run_check_and_refuse,
+    commands.the_check_of_reshard_run_finds_damage,
+    commands.the_commands_run_check_and_refuse,
     prepared_plans_share_scratch_and_allocate_none_when_called,
     a_missing_rank_is_named_after_the_timeout,
     prepared_plans_out_of_turn_do_not_take_each_others_data,
@@ -397,8 +300,7 @@ CASES = [
 if __name__ == "__main__":
     with MPIBackend(timeout=60) as backend:
         for case in CASES:
-            began = time.process_time()
             case(backend)
             WORLD.Barrier()
             if RANK == 0:
-                print("ok", case.__name__, f"{time.process_time() - began:.2f}")
+                print("ok", case.__name__)

@@ -8,7 +8,7 @@ import numpy as np
 from placements import parse_layout
 from planner import plan_reshard
 
-SHAPE = (2048, 4096)
+SHAPE = (1024, 4096)
 INDEX_BYTES = 128 * 1024  # one rank's Python objects, and the interpreter's free lists of them
 
 PAIRS = [  # mesh, source, target mesh, target, dtype, and whether to go down to 1/64 of a shard

@@ -9,6 +9,7 @@ import numpy as np
 from mpi4py import MPI
 
 from planner.backends import Emulator, MPIBackend
+from planner.measure.pattern import Pattern
 from tests.support import checks, oracle
 
 WORLD = MPI.COMM_WORLD
@@ -63,6 +64,9 @@ def main(count, first=0):
             if not (batch := WORLD.bcast(batch)):
                 return
             mine = [run(mpi, plan, shards.get(WORLD.rank), rng) for _, plan, _, shards in batch]
+            for name, plan, _, _ in batch[::10]:  # the check of `reshard run` raises no false alarm
+                pattern = Pattern(plan)
+                assert not pattern.fault(WORLD, mpi.run(plan, pattern.shard(WORLD.rank))), name
             everyone = WORLD.gather(mine) or []
             for (name, plan, expected, shards), arrays in zip(batch, zip(*everyone)):
                 results = {rank: array for rank, array in enumerate(arrays) if array is not None}

@@ -108,8 +108,8 @@ def _plan(path: str | None, given: dict[str, Any]) -> Plan:
 def _trial(backend: MPIBackend, world: Any, plan: Plan, repeat: int) -> dict[str, Any]:
     """Time a plan, then run it once more into a spoilt array and check that."""
     rank, pattern, dst = backend.rank, Pattern(plan), plan.dst
-    prepared = backend.prepare(plan)
     with on_all_ranks():
+        prepared = backend.prepare(plan)
         local = pattern.shard(rank)
         out = np.empty(dst.local_shape(rank), dst.dtype) if rank in dst.mesh else None
     seconds = timed(world, lambda: prepared(local, out=out), 1 + repeat)[1:]
