@@ -126,12 +126,14 @@ def main():
     for gb in options.gb:
         with tempfile.TemporaryDirectory(dir=options.folder) as name:
             folder = Path(name)
+            # An installed package has compiled modules, which a checkout may lack.
+            os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+            os.environ["PYTHONPYCACHEPREFIX"] = str(folder.absolute() / "compiled")
             (plain := folder / "1").mkdir()
             timed(sys.executable, "-c", MAKE, gb, plain / "model.safetensors")
+            convert(plain, folder / "4", 4)
             for case in options.cases:
-                before, after = CASES[case]
-                if not (source := folder / str(before)).exists():
-                    convert(plain, source, before)
+                source, after = folder / str(CASES[case][0]), CASES[case][1]
                 rounds = [one_round(source, folder / "out", after) for _ in range(options.rounds)]
                 report(gb, case, rounds)
 

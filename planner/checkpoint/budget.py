@@ -6,10 +6,10 @@ from planner.units import bytes_text
 
 DEFAULT_MAX_MEMORY = 2**30
 # What Python objects take, rounded up from measurements of peak resident memory.
-PER_JSON_BYTE = 14
-PER_TENSOR = 700
+PER_TENSOR = 800
 PER_SHARD = 40
 
+_INTERPRETER = 40 * 2**20  # Python, numpy and this package
 _SLACK = 2**20  # tables this small fit in memory that the interpreter has already
 _BEST_SLAB = 2**20  # larger ones fall out of the processor's cache between reading and writing
 _LEAST = 2**10
@@ -23,15 +23,21 @@ class Budget:
         if self._limit < _LEAST:
             raise PlanError(f"the memory limit must be at least 1 KiB, not {limit} bytes")
         self._kept = 0
+        # An eighth is for buffers. A limit too small for the interpreter still bounds the rest.
+        self._room = max(self._limit * 7 // 8 - _INTERPRETER, self._limit // 4, _SLACK)
 
     def borrow(self, count: int, what: str) -> None:
         """Check that there is room for `count` bytes that will soon be freed."""
-        needed = (self._kept + count) * 4 // 3  # the last quarter is for buffers
-        if needed > max(self._limit, _SLACK):
+        if (tables := self._kept + count) > self._room:
+            needed = (tables + _INTERPRETER) * 8 // 7
             raise PlanError(
-                f"{what} needs about {bytes_text(needed)} of memory, and the limit is "
+                f"{what} needs at least {bytes_text(needed)} of memory, and the limit is "
                 f"{bytes_text(self._limit)}; raise --max-memory"
             )
+
+    def borrow_to_parse(self, text: bytes, what: str) -> None:
+        """Check that there is room for a JSON text, its decoded copy and its values."""
+        self.borrow(3 * len(text) + 100 * (text.count(b":") + text.count(b",")), what)
 
     def keep(self, count: int, what: str) -> None:
         """Set `count` bytes aside until the end."""
@@ -43,4 +49,4 @@ class Budget:
 
         Slabs grow with the number of shards, which keeps each read and write large.
         """
-        return min(max(_BEST_SLAB, shards * 2**17), self._limit // 4 // buffers)
+        return min(max(_BEST_SLAB, shards * 2**17), self._limit // 8 // buffers)

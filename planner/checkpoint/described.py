@@ -78,7 +78,9 @@ def _read_headers(
     for rank, paths in files.items():
         for path in paths:
             header = read_header(path, source.budget)
-            source.budget.keep(PER_SHARD * len(header.entries), "the checkpoint's table of shards")
+            source.budget.keep(
+                2 * PER_SHARD * len(header.entries), "the checkpoint's table of shards"
+            )
             file = source.inputs.add(path, header.stamp)
             source.metadata = source.metadata or header.metadata
             for name, (code, shape, start, _) in header.entries.items():

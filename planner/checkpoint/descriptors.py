@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
+import errno
 import os
+import queue
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +16,7 @@ from planner.checkpoint.tensorfile import open_regular, stamp_of
 from planner.errors import PlanError
 
 _WRITE_BEHIND = 2**23
+_KEEP_SIZE = 1  # FALLOC_FL_KEEP_SIZE
 
 
 class _Descriptors:
@@ -72,6 +78,49 @@ class Inputs:
         self._descriptors.close()
 
 
+def _reserve(descriptor: int, size: int) -> None:
+    """Claim a file's blocks, which makes writes faster and shows a full disk at the start.
+
+    Not os.posix_fallocate: where a file system cannot do this, that writes to every block.
+    """
+    fallocate = getattr(ctypes.CDLL(None, use_errno=True), "fallocate64", None)
+    failed = fallocate and fallocate(
+        descriptor, _KEEP_SIZE, ctypes.c_int64(0), ctypes.c_int64(size)
+    )
+    if failed and (code := ctypes.get_errno()) in (errno.ENOSPC, errno.EDQUOT):
+        raise OSError(code, os.strerror(code))
+
+
+class _Flusher:
+    """Starts writing to the disk from a second thread, so that the last fsync has little to do.
+
+    On Linux, POSIX_FADV_DONTNEED starts the writing of new pages. It also frees those that are
+    written, so a large output does not push everything else out of the page cache.
+    """
+
+    def __init__(self) -> None:
+        self._work: queue.SimpleQueue[tuple[str, int] | None] = queue.SimpleQueue()
+        self._thread: threading.Thread | None = None
+
+    def flush(self, path: str, end: int) -> None:
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._run, daemon=True)
+            self._thread.start()
+        self._work.put((path, end))
+
+    def _run(self) -> None:
+        for path, end in iter(self._work.get, None):
+            start = max(end - 8 * _WRITE_BEHIND, 0)
+            # This is only advice, which macOS lacks. Any fault of the disk shows in fsync.
+            with contextlib.suppress(OSError, AttributeError), open(path, "rb", 0) as file:
+                os.posix_fadvise(file.fileno(), start, end - start, os.POSIX_FADV_DONTNEED)
+
+    def close(self) -> None:
+        if self._thread is not None:
+            self._work.put(None)
+            self._thread.join()
+
+
 class Outputs:
     """New safetensors files, written from front to back.
 
@@ -82,11 +131,14 @@ class Outputs:
         self._descriptors = _Descriptors(lambda path: os.open(path, os.O_WRONLY))
         self._header_bytes: dict[str, int] = {}
         self._ends: dict[str, int] = {}
+        self._flusher = _Flusher()
 
-    def create(self, path: str, header: bytearray) -> None:
+    def create(self, path: str, header: bytearray, data_bytes: int) -> None:
         """Start a file."""
         os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666))
         self._header_bytes[path], self._ends[path] = len(header), 8
+        if data_bytes >= _WRITE_BEHIND:
+            _reserve(self._descriptors.get(path), 8 + len(header) + data_bytes)
         self.append(path, header)
 
     def append(self, path: str, data: Any) -> None:
@@ -97,11 +149,8 @@ class Outputs:
             count = os.pwrite(descriptor, rest, end)
             rest, end = rest[count:], end + count
         self._ends[path] = end
-        if start // _WRITE_BEHIND < (full := end // _WRITE_BEHIND) and hasattr(os, "posix_fadvise"):
-            # On Linux this starts writing the new pages, so the disk works while we do, and it
-            # frees the older ones, so the output does not push the input out of the page cache.
-            low = max(full - 8, 0) * _WRITE_BEHIND
-            os.posix_fadvise(descriptor, low, full * _WRITE_BEHIND - low, os.POSIX_FADV_DONTNEED)
+        if start // _WRITE_BEHIND < end // _WRITE_BEHIND:
+            self._flusher.flush(path, end - end % _WRITE_BEHIND)
 
     def finish(self) -> None:
         """Make every file valid, and wait until it is on the disk."""
@@ -113,3 +162,4 @@ class Outputs:
     def close(self) -> None:
         """Close whatever is open."""
         self._descriptors.close()
+        self._flusher.close()

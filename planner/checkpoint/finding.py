@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from placements.errors import brief
-from planner.checkpoint.budget import PER_JSON_BYTE, Budget
-from planner.checkpoint.errors import file_errors
+from planner.checkpoint.budget import Budget
+from planner.checkpoint.errors import CheckpointError, file_errors
 from planner.checkpoint.tensorfile import open_regular, pickle_error
 from planner.errors import PlanError
 from planner.files import parse_json
@@ -133,8 +133,13 @@ def read_json(path: str, budget: Budget) -> Any:
         size = os.fstat(file.fileno()).st_size
         if size > MAX_JSON_BYTES:
             raise PlanError(f"{path} has {size} bytes, past the limit of {MAX_JSON_BYTES}")
-        budget.borrow(size * PER_JSON_BYTE // 2, path)  # mostly long strings, unlike a header
-        return parse_json(file.read(), path)
+        budget.borrow(size, path)
+        text = file.read()
+    budget.borrow_to_parse(text, path)
+    try:
+        return parse_json(text, path)
+    except PlanError as error:
+        raise CheckpointError(str(error)) from None
 
 
 def read_index(path: str, budget: Budget) -> dict[str, list[str]]:

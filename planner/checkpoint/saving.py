@@ -170,9 +170,11 @@ class _Save:
 
     def _array(self, rank: int, name: str, layout: Layout) -> Array:
         value = self._shards.get(rank, {}).get(name)
-        if type(value).__module__.startswith("torch") or hasattr(value, "untyped_storage"):
+        if hasattr(value, "to_local"):  # its own placements might not be those of the layout
+            raise PlanError(f"{tensor_named(name)} is a DTensor; pass its to_local()")
+        if hasattr(value, "untyped_storage"):
             torch = importlib.import_module("torch")
-            local = (value.to_local() if hasattr(value, "to_local") else value).detach().cpu()
+            local = value.detach().cpu()
             same_size = getattr(torch, f"int{8 * local.element_size()}", local.dtype)
             plain = local.resolve_conj().resolve_neg().view(same_size)
             value = plain.numpy().view(as_dtype(local.dtype))

@@ -8,7 +8,6 @@ import errno
 import fcntl
 import os
 import re
-import secrets
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
@@ -69,7 +68,7 @@ class Staging:
         for folder in (parent, out):
             self._sweep(folder)
         home = out if self._inside else parent
-        self.path = os.path.join(home, self._prefix + secrets.token_hex(6))
+        self.path = os.path.join(home, self._prefix + os.urandom(6).hex())
         os.mkdir(self.path)
         self._lock = os.open(self.path, os.O_RDONLY)
         _try_lock(self._lock)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from placements import Layout
 from placements.errors import brief
@@ -96,11 +96,11 @@ def start_file(
     """Write the header of a rank's file."""
     shapes: dict[int, Shape | None] = {}  # by identity: rules give equal tensors one Layout
 
-    def held() -> Iterable[Any]:
+    def held() -> Iterable[tuple[str, str, Shape]]:
         for name, (layout, code, _) in tensors:
             if id(layout) not in shapes:
                 shapes[id(layout)] = layout.local_shape(rank) if rank in layout.mesh else None
             if (shape := shapes[id(layout)]) is not None:
                 yield name, code, shape
 
-    outputs.create(path, header_bytes(held(), metadata))
+    outputs.create(path, *header_bytes(held(), metadata))

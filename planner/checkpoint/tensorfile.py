@@ -19,7 +19,7 @@ import numpy as np
 from placements.dtypes import as_dtype
 from placements.errors import brief
 from placements.limits import MAX_BYTES, MAX_DIMS
-from planner.checkpoint.budget import PER_JSON_BYTE, Budget
+from planner.checkpoint.budget import Budget
 from planner.checkpoint.errors import CheckpointError, file_errors, tensor_named
 from planner.errors import PlanError
 from planner.files import parse_json
@@ -119,8 +119,9 @@ def read_header(path: str, budget: Budget, *, need_data: bool = True) -> Header:
     with file_errors(f"read {path}"), open(open_regular(path), "rb", buffering=0) as file:
         status = os.fstat(file.fileno())
         length = _header_length(path, file.read(9), status.st_size)
-        budget.borrow(length * PER_JSON_BYTE, f"the header of {path}")
+        budget.borrow(length, f"the header of {path}")
         text = os.pread(file.fileno(), length, 8)
+    budget.borrow_to_parse(text, f"the header of {path}")
     try:
         table = parse_json(text.decode(), f"the header of {path}")
     except UnicodeDecodeError:
@@ -248,8 +249,8 @@ def _check_extent(path: str, entries: dict[str, Entry], end: int, size: int | No
 
 def header_bytes(
     tensors: Iterable[tuple[str, str, Shape]], metadata: Mapping[str, str]
-) -> bytearray:
-    """Return the header, without its length, for tensors given as (name, code, shape)."""
+) -> tuple[bytearray, int]:
+    """Return the header, without its length, and the size of the data, for (name, code, shape)s."""
     encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
     text = bytearray(b"{")
     if metadata:
@@ -267,4 +268,4 @@ def header_bytes(
             f"a file's header would take {len(text)} bytes, and safetensors allows "
             f"{MAX_HEADER_BYTES}; spread the tensors over more ranks"
         )
-    return text
+    return text, end

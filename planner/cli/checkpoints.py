@@ -60,8 +60,8 @@ def checking(max_memory: int) -> Iterator[Progress | None]:
         raise click.exceptions.Exit(FAILED_CHECK) from None
     if (peak := _peak_memory()) > max_memory:
         click.echo(
-            f"note: peak memory was {bytes_text(peak)}, over --max-memory; Python and numpy "
-            f"alone took {bytes_text(at_start)}",
+            f"note: peak memory was {bytes_text(peak)}, over --max-memory; Python had taken "
+            f"{bytes_text(at_start)} before anything was read",
             err=True,
         )
 

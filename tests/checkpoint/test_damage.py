@@ -162,6 +162,8 @@ def test_other_things_that_are_not_checkpoints(tmp_path, sharded, fails):
     manifest = sharded / "manifest.json"
     manifest.write_text(manifest.read_text().replace('"version": 1', '"version": 2'))
     fails(2, ["version 2"], "verify", sharded)
+    os.truncate(manifest, 10)
+    fails(1, ["manifest.json", "JSON"], "verify", sharded)
     manifest.unlink()
     fails(2, ["not a finished"], "verify", sharded)
     (sharded / RANK_1).unlink()

@@ -4,6 +4,7 @@ import importlib.util
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -84,6 +85,7 @@ def test_bad_arguments_are_named(tmp_path, by_rows):
     good = np.zeros(2, "float32")
     for words, shards, layouts in [
         ("float64", {0: {"w": np.zeros(2)}}, one),
+        ("pass its to_local", {0: {"w": SimpleNamespace(to_local=None)}}, one),
         ("has no shard", {0: {}}, one),
         ("no layout puts it there", {0: {"w": good, "x": good}}, one),
         ("without it", {"w": good}, one),

@@ -135,7 +135,7 @@ def test_a_kill_at_any_moment_leaves_the_old_or_the_new(tmp_path, plain, start):
 
 
 def test_a_file_killed_from_outside_halfway_does_not_open(tmp_path, sharded):
-    big, old = sparse_tensor(tmp_path / "big.safetensors", [2**15, 2**16]), snapshot(sharded)
+    big, old = sparse_tensor(tmp_path / "big.safetensors", [2**14, 2**15]), snapshot(sharded)
     command = [sys.executable, "-m", "planner", "convert", big, sharded, "--merge", "--force"]
     with subprocess.Popen(command, **QUIET) as child:
         begun = []
@@ -249,13 +249,14 @@ cmp "$2" "$1/out/model.safetensors" && cd "$1" && find . -mindepth 1 | sort
 """
 
 
-def test_a_real_disk_that_fills_up_and_is_a_mount_point(tmp_path, plain):
+@pytest.mark.parametrize("rows", [256, 4096], ids=["while writing", "when reserving"])
+def test_a_real_disk_that_fills_up_and_is_a_mount_point(tmp_path, plain, rows):
     unshare = ["unshare", "--map-root-user", "--mount"]
     probe = [*unshare, "mount", "-t", "tmpfs", "none", tmp_path]
     if not shutil.which("unshare") or subprocess.run(probe, capture_output=True).returncode:
         pytest.skip("needs a mount namespace of its own")
     (disk := tmp_path / "disk").mkdir()
-    big = sparse_tensor(tmp_path / "big.safetensors", [256, 1024])
+    big = sparse_tensor(tmp_path / "big.safetensors", [rows, 1024])
     command = [*unshare, "sh", "-c", ON_A_SMALL_DISK, sys.executable, disk, plain, big]
     done = subprocess.run(command, capture_output=True, timeout=300, **QUIET)
     full, mounted = done.stderr.splitlines()
