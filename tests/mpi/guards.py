@@ -249,7 +249,7 @@ def scratch_stays_within_the_plans_figure(mpi):
         with memory.Peak() as peak:
             again = mpi.prepare(plan)
             again(local, out=out)
-        assert peak.arrays <= plan.scratch_bytes, (name, peak.arrays)
+        assert peak.arrays <= plan.scratch_bytes + memory.ROUTING_BYTES, (name, peak.arrays)
         assert peak.bytes <= plan.scratch_bytes + memory.INDEX_BYTES, (name, peak.bytes)
 
 

@@ -10,6 +10,7 @@ from planner import plan_reshard
 
 SHAPE = (1024, 4096)
 INDEX_BYTES = 128 * 1024  # one rank's Python objects, and the interpreter's free lists of them
+ROUTING_BYTES = 8 * 1024  # the small arrays, with an entry for each rank, that say who sends what
 
 PAIRS = [  # mesh, source, target mesh, target, dtype, and whether to go down to 1/64 of a shard
     ("x=4", "S0", "x=4", "S1", "float32", True),
