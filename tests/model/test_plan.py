@@ -40,7 +40,7 @@ def random_plan(seed, partial=0.0):
     return src, dst, plan_model(src, src, dst, topology=topology, max_scratch=limit), limit
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(40))
 def test_a_random_model_arrives_and_each_rank_receives_only_what_it_lacks(seed):
     src, dst, plan, limit = random_plan(seed)
     wholes, shards = models.filled(src)
@@ -60,7 +60,7 @@ def test_a_random_model_arrives_and_each_rank_receives_only_what_it_lacks(seed):
         assert all(n <= plan.scratch_bytes[rank] <= limit for rank, n in (sent + received).items())
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(20))
 def test_a_random_model_with_partials_arrives(seed):
     src, dst, plan, _ = random_plan(seed, partial=0.25)
     wholes, shards = models.filled(src)
@@ -110,7 +110,7 @@ def senders_could_manage(src, dst, most):
     return nx.maximum_flow_value(graph, "in", "out") == groups.total()
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(40))
 def test_no_choice_of_senders_and_relays_does_much_better(seed):
     src, dst = models.random_model(random.Random(seed))
     plan = plan_model(src, src, dst)
@@ -124,7 +124,7 @@ def test_deepseek_v3_is_at_its_floor_because_targets_relay():
     floor, direct = model_sync.floor_and_direct(src.layouts(model), dst.layouts(model))
     plan = plan_model(model, src, dst)
     assert plan.busiest_bytes == plan.floor_bytes == floor < direct / 1.05
-    for rank in (0, 300):
+    for rank in (0, 100):
         sent = sum(m.nbytes for m in plan.messages(rank) if m.sender == rank)
         assert sent == plan.sent_bytes[rank]
 

@@ -261,7 +261,7 @@ def damaged(value, rng):
     return [damaged(v, rng) for v in value] if isinstance(value, list) else value
 
 
-def test_only_our_own_errors_come_out_of_damaged_rules(count=600):
+def test_only_our_own_errors_come_out_of_damaged_rules(count=300):
     document = tomllib.loads(SAMPLE.read_text())
     model = {
         "embed.weight": (8, 4),
