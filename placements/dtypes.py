@@ -43,7 +43,7 @@ def as_dtype(value: Any) -> np.dtype[Any]:
         pass
     raise PlacementError(
         f"unknown dtype {brief(value)}; use a numeric type such as float32, bfloat16, "
-        "float8_e4m3fn, int64, complex64 or bool"
+        "float8_e4m3fn, int64, complex64 or bool (in a short name such as f32, digits count bits)"
     )
 
 

@@ -102,7 +102,7 @@ def comparison_text(best: Plan, others: Mapping[str, Plan | None]) -> str:
                 *[seconds_text(plan.estimated_seconds or 0)] * timed,
                 ratio_text(_cost(plan), _cost(best)),
                 bytes_text(plan.largest_shard_bytes),
-                ", ".join(step.kind for step in plan.steps if not step.is_local) or "none",
+                ", ".join(step.kind for step in plan.steps if step.traffic_bytes) or "none",
             ]
         )
     return table_text(rows, right=range(1, len(rows[0]) - 1))

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from placements import Layout
 from planner.search.pricing import span_levels
 from planner.search.scatter import replicated, scattered
 from planner.steps.inference import roles
 from planner.steps.spans import Span, common_spans, edges_of, prime_spans, shared_spans
+
+_FEW_SPANS = 3
 
 
 class _Factors:
@@ -49,10 +51,11 @@ def _dims_to_try(layout: Layout) -> list[int | None]:
 
 
 def _scatter_in_turn(
-    layouts: list[Layout], groups: list[list[Span]], dim: int | None
+    layouts: list[Layout], groups: list[list[Span]], dims: Sequence[int | None]
 ) -> list[Layout]:
+    """Extend `layouts` by cutting with each group of spans, on `dims` in rotation."""
     layouts = list(layouts)
-    for spans in filter(None, groups):
+    for spans, dim in zip(filter(None, groups), itertools.cycle(dims)):
         if (after := scattered(layouts[-1], spans, dim)) is None:
             break
         layouts.append(after)
@@ -62,13 +65,20 @@ def _scatter_in_turn(
 def departures(src: Layout, dst: Layout, tiers: tuple[int, ...]) -> Iterator[list[Layout]]:
     """Yield ways to reduce the source on its own mesh, each starting with the source."""
     factors = _Factors(src, dst, tiers)
+    choices = _dims_to_try(src)
+    ways = [[dim] for dim in choices]
+    if src.mesh.size != dst.mesh.size:  # no twin will line the cuts up with the target's
+        ways += map(list, itertools.permutations(choices[1:], 2))
     for keep in factors.keeps if src._partials else ():
         runs = [spans for _, spans in factors.op_runs(keep)]
         yield list(itertools.accumulate(runs, replicated, initial=src))
-        groups = [group for spans in runs for group in factors.by_level(spans)]
-        for dim in _dims_to_try(src):
-            yield _scatter_in_turn([src], groups, dim)
-            yield _scatter_in_turn([src], [factors.replicas, *groups], dim)
+        orders = [[group for spans in runs for group in factors.by_level(spans)]]
+        if tiers and len(factors.ops) <= _FEW_SPANS:  # nodes may not line up with any span
+            orders.append([[span] for spans in runs for span in reversed(spans)])
+        for groups, dims in itertools.product(orders, ways):
+            yield _scatter_in_turn([src], groups, dims)
+            if factors.replicas:
+                yield _scatter_in_turn([src], [factors.replicas, *groups], dims)
 
 
 def arrivals(src: Layout, dst: Layout, tiers: tuple[int, ...]) -> Iterator[list[Layout]]:
@@ -85,6 +95,6 @@ def arrivals(src: Layout, dst: Layout, tiers: tuple[int, ...]) -> Iterator[list[
         last = list(itertools.accumulate(averaged, replicated, initial=dst))
         copies = sorted(itertools.chain(factors.replicas, *averaged))
         for dim in _dims_to_try(dst):
-            yield _scatter_in_turn(last, [*filled, *factors.by_level(copies)], dim)
+            yield _scatter_in_turn(last, [*filled, *factors.by_level(copies)], [dim])
             if tiers:
-                yield _scatter_in_turn(last, [*filled, copies], dim)
+                yield _scatter_in_turn(last, [*filled, copies], [dim])

@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 from placements import Layout
 from planner.cost.estimate import step_cost
-from planner.search.digits import Space, State
+from planner.search.digits import REPLICATED, Space, State
 from planner.search.goal import Goal
 from planner.search.moves import Move, Moves
+from planner.search.partials import AVG
 from planner.search.pricing import ByTime, ByTraffic
 from planner.search.request import Request, Route
 from planner.search.wide import WideMoves
@@ -20,8 +21,9 @@ from planner.steps.step import Step, priced_step
 
 # Both count moves tried. Past BUDGET the search makes straight for the goal; past SECOND_LOOK the
 # wider search leaves the plan that it was trying to beat. Either way the plan says so.
-BUDGET = 60_000
+BUDGET = 12_000
 SECOND_LOOK = 4_000
+GIVE_UP = 24_000  # the caller then goes by way of simpler layouts
 FEW_FACTORS = 3  # a mesh across nodes gets the second look if it has no more prime factors
 
 
@@ -46,6 +48,7 @@ class EvenSearch:
         self._ends = ends
         self._goal = goal = Goal(space, target)
         goal.regular_only = not request.exchange
+        goal.as_replicas = REPLICATED if AVG in self._start else AVG
         self._pricing = ByTime(goal, request.topology) if request.topology else ByTraffic(goal)
         self._moves = Moves(goal, self._pricing.levels)
         self._largest = space.elements if goal.is_partial else max(map(space.shard, states))
@@ -71,13 +74,13 @@ class EvenSearch:
         """Whether the search wanted to cut the tensor finer than its shape evenly allows."""
         return self._moves.place.cramped
 
-    def best(self) -> Route | None:
+    def best(self, *, second_look: bool = True) -> Route | None:
         """Return the cheapest route."""
         node = next(self._arrivals(self._moves.regular), None)
         ops = {held for held in self._start + self._goal.target if held < 0}
         irregular = self.cramped or len(set(self._space.radices)) > 1 or len(ops) > 1
         irregular |= any(self._pricing.levels) and len(self._start) <= FEW_FACTORS
-        if node is None or (irregular and not self._stopped_early):
+        if node is None or (irregular and second_look and not self._stopped_early):
             self._goal.regular_only = True
             self._remaining.clear()
             wide = WideMoves(self._goal, links_differ=any(self._pricing.levels))
@@ -139,6 +142,8 @@ class EvenSearch:
                     push(child)
             if rival is not None and self._work >= SECOND_LOOK:
                 self._stopped_early = True
+                return
+            if self._work >= GIVE_UP:
                 return
             if self._work >= BUDGET and not self._stopped_early:
                 self._stopped_early = True

@@ -19,6 +19,7 @@ from placements import Layout, ProcessMesh
 from placements.limits import MAX_BLOCKS
 from placements.placement import OPS
 from placements.split import Cut, DimSplit
+from planner.steps.inference import has_headroom
 from planner.steps.spans import Span, common_spans, edges_of, prime_spans, refined
 
 State = tuple[int, ...]  # for each factor: 0 if replicated, a digit's number, or an op's code
@@ -105,6 +106,7 @@ class Space:
         self.mesh, self.spans = mesh, spans
         self.shape, self.dtype = like.shape, like.dtype
         self.elements = math.prod(self.shape)
+        self.headroom = has_headroom(like.dtype)
         self.radices = [hi // lo for lo, hi in spans]
         self.digits = [Digit(-1, 1, 1)]
         self.clashes = [0]  # for each digit, those that do not nest with it, itself included

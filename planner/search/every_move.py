@@ -11,7 +11,6 @@ from planner.search.digits import REPLICATED, Digit, Space, State, mask_of
 from planner.search.moves import Move, applied
 from planner.search.partials import SUM, can_become, one_fill, reducible, scalable
 from planner.search.placing import Choice, covered
-from planner.steps.inference import can_scale
 from planner.steps.spans import prime_factors
 
 
@@ -88,7 +87,9 @@ class EveryMove:
         for some in _subsets([f for f, held in enumerate(state) if held > 0]):
             yield "all_gather", dict.fromkeys(some, REPLICATED)
             yield from (("all_to_all", choice) for choice in self._placings(some, busy))
-        for some in itertools.chain.from_iterable(map(_subsets, reducible(state))):
+        for some in itertools.chain.from_iterable(
+            map(_subsets, reducible(state, self.space.headroom))
+        ):
             yield "all_reduce", dict.fromkeys(some, REPLICATED)
             yield from (("reduce_scatter", choice) for choice in self._placings(some, busy))
         ops = sorted({op for own in self._ops for op in own})
@@ -99,7 +100,7 @@ class EveryMove:
             for some in _subsets(able):
                 if len(one_fill(state, some, [op] * len(state))) == len(some):
                     yield "to_partial", dict.fromkeys(some, op)
-        if SUM in ops and can_scale(self.space.dtype):
+        if SUM in ops and self.space.headroom:
             yield from (("scale", dict.fromkeys(some, SUM)) for some in _subsets(scalable(state)))
 
     def _same_blocks(self, state: State) -> Iterator[State]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from planner.cost.floor import reduction_floor
-from planner.search.digits import Space, State, mask_of
+from planner.search.digits import REPLICATED, Space, State, mask_of
 
 
 class Gap(NamedTuple):
@@ -34,6 +34,8 @@ class Goal:
         self.mask = mask_of(target)
         self.is_partial = min(target, default=0) < 0
         self.factors = range(len(target))
+        # Unless the source has an avg to pass on, an avg is made from replicas and costs as much.
+        self.as_replicas = REPLICATED
         self._projections: dict[tuple[int, ...], Goal] = {}
         self._starts = {space.digits[want][:2] for want in target if want > 0}
 
@@ -52,7 +54,11 @@ class Goal:
         blocked, exact = False, True
         for factor in factors:
             have, want, radix = state[factor], target[factor], radices[factor]
-            if want < 0:
+            if have == self.as_replicas:
+                have = REPLICATED
+            if want == self.as_replicas:
+                want = REPLICATED
+            elif want < 0:
                 sharing *= radix
                 continue
             ranks *= radix

@@ -14,7 +14,6 @@ from planner.search.digits import REPLICATED, State, mask_of
 from planner.search.goal import Goal
 from planner.search.partials import SUM, can_become, one_fill, reducible, scalable
 from planner.search.placing import Choice, Placer
-from planner.steps.inference import can_scale
 
 Option = tuple[str, Choice]
 
@@ -105,7 +104,7 @@ class Moves:
     def _reductions(self, state: State, busy: int) -> Iterator[Option]:
         """P -> S and P -> R."""
         place, target = self.place, self.target
-        for factors in reducible(state):
+        for factors in reducible(state, self.space.headroom):
             due = [factor for factor in factors if target[factor] != state[factor]]
             for some in (due, factors) if len(due) < len(factors) else (due,):
                 own = place.own(some, busy)
@@ -155,7 +154,7 @@ class Moves:
         blockers = [factor for factor in ready if self._blocks(state[factor])]
         for factors in (ready, blockers):
             yield "to_partial", {f: target[f] for f in one_fill(state, factors, target)}
-        if SUM in target and can_scale(self.space.dtype):
+        if SUM in target and self.space.headroom:
             averaged = scalable(state)
             yield "scale", {factor: SUM for factor in averaged if target[factor] == SUM}
             yield "scale", dict.fromkeys(averaged, SUM)
@@ -167,7 +166,9 @@ class Moves:
         due = [factor for factor in addends if state[factor] != target[factor]]
         seen = {state}
         for reduced in (due, addends) if len(due) < len(addends) else (due,):
-            if reduced and not any(set(reduced) <= set(some) for some in reducible(state)):
+            if reduced and not any(
+                set(reduced) <= set(some) for some in reducible(state, self.space.headroom)
+            ):
                 continue
             kept = set(addends) - set(reduced)
             plain = tuple([want if want > 0 or f in kept else 0 for f, want in enumerate(target)])

@@ -2,19 +2,22 @@
 
 from collections.abc import Sequence
 
+from placements.placement import OPS
 from planner.search.digits import OP_CODES, REPLICATED, State
+from planner.steps.inference import may_go_first
 
 SUM, AVG, PROD = OP_CODES["sum"], OP_CODES["avg"], OP_CODES["prod"]
 
 
-def reducible(state: State) -> list[list[int]]:
+def reducible(state: State, headroom: bool) -> list[list[int]]:
     """Return the factors that may be reduced next, one list for each op."""
     found: dict[int, list[int]] = {}
+    earlier: set[str] = set()
     for factor, held in enumerate(state):
         if held < 0:
-            if found and held not in found and {held, *found} != {SUM, AVG}:
-                break
-            found.setdefault(held, []).append(factor)
+            if all(may_go_first(OPS[-1 - held], other, headroom) for other in earlier):
+                found.setdefault(held, []).append(factor)
+            earlier.add(OPS[-1 - held])
     return list(found.values())
 
 

@@ -104,7 +104,8 @@ def checked_limit(max_scratch: int | str | None) -> int | None:
         return None
     if isinstance(max_scratch, str):
         return parse_bytes(max_scratch)
-    if not _is_whole(max_scratch) or max_scratch < 0:
+    whole = _is_whole(max_scratch) or (isinstance(max_scratch, float) and max_scratch.is_integer())
+    if not whole or max_scratch < 0:
         raise PlanError(f"max_scratch must be a whole number of bytes, not {brief(max_scratch)}")
     return int(max_scratch)
 
@@ -140,10 +141,10 @@ def _direct_route(src: Layout, dst: Layout, request: Request) -> tuple[Route | N
     """Return the best route, and the floor if the search has it in closed form."""
     if src == dst:
         return Route(0, ()), 0
-    if not src.nbytes:
+    search = EvenSearch.between(src, dst, request) if src.nbytes else None
+    if search is None and (not src.nbytes or src.equivalent(dst)):
         return Route(0, (Step("slice", src, dst, request.tiers),)), 0
     routes = []
-    search = EvenSearch.between(src, dst, request)
     floor = search.floor_bytes if search else None
     if search and (route := search.best()):
         # Where digits run out, an uneven scatter may still share the work better.
@@ -151,7 +152,10 @@ def _direct_route(src: Layout, dst: Layout, request: Request) -> tuple[Route | N
             return route, floor
         routes.append(route)
     routes += BridgeSearch(src, dst, request, twin=search is None).routes()[:1]
-    return min(routes, key=lambda route: route.merit, default=None), floor
+    if not routes:
+        return None, floor
+    early = any(route.stopped_early for route in routes)
+    return min(routes, key=lambda route: route.merit)._replace(stopped_early=early), floor
 
 
 def _by_way_of_whole_dims(src: Layout, dst: Layout, request: Request) -> Route | None:

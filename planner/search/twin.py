@@ -135,7 +135,7 @@ def twin_stops(src: Layout, dst: Layout, request: Request) -> Stops | None:
     start, end = _with_lengths(src, lengths), _with_lengths(dst, lengths)
     target = _moved(end, start)
     search = EvenSearch.between(start, target, request) if target else None
-    route = search.best() if search else None
+    route = search.best(second_look=False) if search else None
     if route is None:
         return None
     layouts = [start, *(step.layout for step in route.steps)]

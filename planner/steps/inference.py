@@ -48,9 +48,17 @@ class Action(NamedTuple):
     op: str | None = None
 
 
-def commute(a: str, b: str) -> bool:
-    """Tell whether two reductions give the same result in either order."""
-    return a == b or {a, b} == {"sum", "avg"}
+def has_headroom(dtype: np.dtype[np.generic]) -> bool:
+    """Tell whether values may be scaled by a group's size and still stay in range."""
+    return dtype.itemsize >= 4
+
+
+def may_go_first(op: str, earlier: str, headroom: bool) -> bool:
+    """Tell whether `op` may be applied before the op of an earlier axis.
+
+    Sum and avg commute, but summing first makes the values in between larger.
+    """
+    return op == earlier or ({op, earlier} == {"sum", "avg"} and (headroom or op == "avg"))
 
 
 def roles(layout: Layout, spans: list[Span]) -> list[Role]:
@@ -95,15 +103,17 @@ def group_action(before: Layout, after: Layout) -> Action | None:
     if len(changed) > 1:
         return None
     [(kind, moved)] = changed.items()
-    if not _keeps_the_value(kind, moved, old, new):
+    if not _keeps_the_value(kind, moved, old, new, has_headroom(before.dtype)):
         return None
     op = new[moved[0]].op if kind == "to_partial" else old[moved[0]].op
     return Action(kind, tuple(spans[index] for index in moved), op or None)
 
 
-def _keeps_the_value(kind: str, moved: list[int], old: list[Role], new: list[Role]) -> bool:
+def _keeps_the_value(
+    kind: str, moved: list[int], old: list[Role], new: list[Role], headroom: bool
+) -> bool:
     if kind in ("reduce_scatter", "all_reduce"):
-        return _can_reduce(moved, [role.op for role in old])
+        return _can_reduce(moved, [role.op for role in old], headroom)
     if kind == "to_partial":
         # One fill value serves a rank only if no other op lies between the new axes.
         ops = {role.op for role in new[moved[0] : moved[-1] + 1]} - {""}
@@ -111,15 +121,15 @@ def _keeps_the_value(kind: str, moved: list[int], old: list[Role], new: list[Rol
         return len(ops) == 1 and not (from_shard and ops == {"avg"})
     if kind == "scale":
         avg_to_sum = all((old[index].op, new[index].op) == ("avg", "sum") for index in moved)
-        return avg_to_sum and all(role.op != "prod" for role in old[: moved[-1]])
+        return headroom and avg_to_sum and all(role.op != "prod" for role in old[: moved[-1]])
     return True
 
 
-def _can_reduce(reduced: list[int], ops: list[str]) -> bool:
+def _can_reduce(reduced: list[int], ops: list[str], headroom: bool) -> bool:
     """A step applies one op, and may go ahead of an earlier op only if the two commute."""
     op = ops[reduced[0]]
     return all(ops[index] == op for index in reduced) and all(
-        commute(op, other) for other in ops[: reduced[-1]] if other
+        may_go_first(op, other, headroom) for other in ops[: reduced[-1]] if other
     )
 
 
@@ -146,11 +156,6 @@ def exchange_action(before: Layout, after: Layout) -> Action | None:
     reduced = [index for index, was in enumerate(old) if was and not new[index]]
     if not reduced:
         return Action("exchange")
-    if not _can_reduce(reduced, old):
+    if not _can_reduce(reduced, old, has_headroom(before.dtype)):
         return None
     return Action("exchange", tuple(spans[index] for index in reduced), old[reduced[0]])
-
-
-def can_scale(dtype: np.dtype[np.generic]) -> bool:
-    """Tell whether avg may become sum by division. Narrow floats would underflow."""
-    return dtype.itemsize >= 4

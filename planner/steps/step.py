@@ -161,7 +161,9 @@ def regular_step(before: Layout, after: Layout, tiers: tuple[int, ...]) -> Step 
     action = group_action(before, after)
     if action and (action.kind != "all_to_all" or is_true_all_to_all(before, after, action.over)):
         step = Step(action.kind, before, after, tiers)
-    elif Permute.between(before, after, tiers):
+    elif Permute.between(before, after, tiers) and not (
+        before._partials and before.equivalent(after)
+    ):
         step = Step("permute", before, after, tiers)
     else:
         return Step("slice", before, after, tiers) if _needs_no_message(before, after) else None

@@ -110,6 +110,15 @@ def test_a_mesh_and_its_refinement_are_one_mesh():
     ]
 
 
+@pytest.mark.parametrize("ops", ["any", "regular"])
+@pytest.mark.parametrize("ranks", [(1, 0, 3, 2), (0, 2, 1, 3)])
+def test_addends_in_another_order_need_no_traffic(ranks, ops):
+    meshes = (ProcessMesh.from_shape([2, 2], ranks=order) for order in (range(4), ranks))
+    plan = plan_reshard(*(Layout(mesh, [Partial()] * 2, shape=(8,)) for mesh in meshes), ops=ops)
+    assert plan.traffic_bytes == 0
+    checks.check_run(plan)
+
+
 def test_equivalent_layouts_need_no_traffic():
     mesh, turned = ProcessMesh([[0, 1], [2, 3]]), ProcessMesh([[0, 2], [1, 3]])
     a = Layout(mesh, [Shard(0), Partial("max")], shape=(5, 3))

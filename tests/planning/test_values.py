@@ -56,6 +56,20 @@ def test_values_are_never_scaled_up():
     assert (Emulator().run(planned("P(avg)", "R", dtype="float16"), big)[0] == 60000).all()
 
 
+@pytest.mark.parametrize("length", [3, 4])
+def test_narrow_floats_are_not_scaled_down(length):
+    tiny = dict.fromkeys(range(4), np.full(length, 6e-8, np.float16))
+    results = Emulator().run(planned("P(avg)", "P(sum)", (length,), "float16"), tiny)
+    assert (sum(results.values()) == tiny[0]).all()
+
+
+@pytest.mark.parametrize("length", [63, 64])
+def test_a_narrow_sum_waits_for_an_earlier_avg(length):
+    shards = {rank: np.full(length, 20000 if rank < 4 else -19008, np.float16) for rank in range(8)}
+    plan = planned("P(avg),P(sum)", "R,R", (length,), "float16", "x=2,y=4")
+    assert (Emulator().run(plan, shards)[0] == 1984).all()
+
+
 @pytest.mark.parametrize("dst", ["R", "S0"])
 def test_narrow_floats_accumulate_in_float32(dst):
     addends = [256, 1, 1, 0]  # in bfloat16, 256 + 1 is 256
