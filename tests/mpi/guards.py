@@ -216,7 +216,9 @@ def ten_thousand_runs_leak_nothing(_):
     pair, local = WORLD.Split(RANK // 2), np.ones((4, 8), "float32")
     before = next_handles()
     leaked = MPI.BYTE.Create_contiguous(2), MPI.COMM_SELF.Dup()
-    assert all(a != b for a, b in zip(before, next_handles())), "this test could not fail"
+    seen = [a != b for a, b in zip(before, next_handles())]
+    # Open MPI numbers a datatype only when asked, so there a leak of one would not show.
+    assert seen[0] and (seen[1] or MPI.get_vendor()[0] == "Open MPI"), "this test could not fail"
     for handle in leaked:
         handle.Free()
     before = next_handles()
