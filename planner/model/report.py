@@ -19,19 +19,24 @@ _RANK_FIGURES = ("sent_bytes", "received_bytes", "source_bytes", "target_bytes",
 
 def model_text(plan: ModelPlan, *, top: int = 10, all_ranks: bool = False) -> str:
     """Return the figures, the ranks and the costliest tensors."""
-    head = (
+    parts = [headline(plan), table_text(list(figure_rows(plan))), _ranks(plan, all_ranks)]
+    return "\n\n".join(parts + [_costliest(plan, top)] * bool(top and plan.total_bytes))
+
+
+def headline(plan: ModelPlan) -> str:
+    """Return the size of the job."""
+    return (
         f"{_counted(len(plan.tensors), 'tensor')} ({bytes_text(plan.model_bytes)}), "
         f"{_counted(len(plan._problems), 'distinct problem')}, {_counted(len(plan.ranks), 'rank')}"
     )
-    parts = [head, table_text(list(_figures(plan))), _ranks(plan, all_ranks)]
-    return "\n\n".join(parts + [_costliest(plan, top)] * bool(top and plan.total_bytes))
 
 
 def _counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def _figures(plan: ModelPlan) -> Iterator[list[str]]:
+def figure_rows(plan: ModelPlan) -> Iterator[list[str]]:
+    """Yield each figure with its name."""
     if (link := plan.busiest_link) is None:
         yield ["moved", "nothing: every rank already holds what it needs"]
     else:

@@ -1,5 +1,6 @@
 """The HTML pages in a real Chromium. `.ci/checks/pages` runs this; it needs playwright."""
 
+import json
 import os
 import shutil
 from pathlib import Path
@@ -99,3 +100,19 @@ def test_notebook_forms(browser):
         plan_reshard(src, parse_layout("S0,S1", mesh=mesh, shape=(7, 6)))._repr_html_()
     )
     assert page.locator("svg:visible").count() == 3 and page.locator("img, script").count() == 0
+
+
+@pytest.mark.parametrize("ranks", [8, 1024])
+def test_a_model(opened, tmp_path, ranks):
+    shapes = {f"layers.{i}.weight": [4096, 1024 + i] for i in range(40)} | {HOSTILE: [65536, 1024]}
+    files = {
+        "model.json": {name: {"shape": shape, "dtype": "bf16"} for name, shape in shapes.items()},
+        "a.json": {"mesh": f"x={ranks // 4}", "tensors": {"*": "S(0)"}},
+        "b.json": {"mesh": f"x=2,y={ranks // 2}", "tensors": {"*": "R,S(1)"}},
+    }
+    for name, content in files.items():
+        (tmp_path / name).write_text(json.dumps(content))
+    model, src, dst = (tmp_path / name for name in files)
+    page = opened("model", model, "--src", src, "--dst", dst)
+    assert page.locator("svg rect").count() == 2 * ranks and page.locator("img").count() == 0
+    assert page.locator("table").last.locator("td").first.inner_text() == HOSTILE

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+from pathlib import Path
 from typing import Any
 
 import click
@@ -48,6 +49,12 @@ from planner.units import parse_bytes
 @click.option(
     "--lists", metavar="DIR", help="Write each rank's sends and receives to a new folder."
 )
+@click.option(
+    "--html",
+    type=click.Path(dir_okay=False, readable=False),
+    metavar="FILE",
+    help="Also write a page of the loads and costliest tensors.",
+)
 @options.format_option("text", "json")
 def command(
     model: str,
@@ -58,6 +65,7 @@ def command(
     top: int,
     all_ranks: bool,
     lists: str | None,
+    html: str | None,
     form: str,
 ) -> None:
     """Plan a whole model's move from one set of rules to another.
@@ -74,6 +82,10 @@ def command(
     plan = plan_model(_shapes(model), *rules, topology=topology, max_scratch=limit)
     if lists is not None:
         plan.write_lists(lists)
+    if html is not None:
+        from planner.pictures.model import model_page
+
+        Path(html).write_text(model_page(plan), encoding="utf-8")
     if form == "json":
         click.echo(json.dumps(model_table(plan, top=top), indent=2))
     else:
