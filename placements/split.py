@@ -120,12 +120,11 @@ def containing(starts: Ints, points: Ints) -> Ints:
 def _cut_points(lengths: Ints, parts: int, rule: str) -> Ints:
     """Return a row of `parts + 1` cut points for each length."""
     index, length = np.arange(parts + 1), lengths[:, None]
-    points: Ints
     if rule == "balanced":
         points = index * (length // parts) + np.minimum(index, length % parts)
     else:
         points = np.minimum(index * -(-length // parts), length)
-    return points
+    return np.asarray(points, np.int64)
 
 
 def _piece_starts(lengths: Ints, cut: Cut, rule: str) -> Ints:

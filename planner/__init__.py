@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from planner.cost.custom import CustomCollective
     from planner.cost.topology import Link, Topology
     from planner.errors import PlanError
     from planner.plan import Plan
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from planner.steps.step import Step, Transfer
 
 _HOMES = {
+    "CustomCollective": "planner.cost.custom",
     "Link": "planner.cost.topology",
     "Plan": "planner.plan",
     "PlanError": "planner.errors",
@@ -27,6 +29,7 @@ _HOMES = {
 }
 
 __all__ = [
+    "CustomCollective",
     "Link",
     "Plan",
     "PlanError",

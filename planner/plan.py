@@ -38,6 +38,10 @@ class Plan:
         return [self.src, *(step.layout for step in self.steps)]
 
     @property
+    def _is_custom(self) -> bool:
+        return any(step.custom for step in self.steps)
+
+    @property
     def traffic_bytes(self) -> int:
         """The sum, over the steps, of the most bytes that any one rank sends or receives."""
         return sum([step.traffic_bytes for step in self.steps])
@@ -89,6 +93,10 @@ class Plan:
                 _ = step._action
             except PlanError as error:
                 raise PlanError(f"step {number}: {error}") from None
+            if step.custom and not (step._has_equal_pieces and self.topology and self.rounds == 1):
+                raise PlanError(
+                    f"step {number} cannot be custom without equal pieces, a topology and one round"
+                )
             current = step.layout
         if current != self.dst:
             raise PlanError(f"the steps end at {current}, not at the target, {self.dst}")

@@ -5,6 +5,7 @@ from typing import Any
 
 from placements import Layout, PlacementError, parse_layout
 from placements.errors import brief
+from planner.cost.custom import checked_seconds
 from planner.cost.rounds import DimRounds, Rounds
 from planner.cost.topology import Topology
 from planner.errors import PlanError
@@ -37,6 +38,7 @@ def plan_table(plan: Plan) -> dict[str, Any]:
                 "axes": list(step.axes),
                 "reduce": step.reduce,
                 "traffic_bytes": step.traffic_bytes,
+                "custom": step.custom and {"name": step.custom, "estimated_seconds": step._seconds},
             }
             for step in plan.steps
         ],
@@ -95,7 +97,7 @@ def _plan(table: dict[str, Any]) -> Plan:
         if (kind := _field(entry, "kind", str, f"step {number}")) not in KINDS:
             raise PlanError(f"step {number} is a {brief(kind)}; the kinds are {', '.join(KINDS)}")
         before, after = steps[-1].layout if steps else src, layout(entry, f"step {number}")
-        steps.append(Step(kind, before, after, topology.units if topology else ()))
+        steps.append(Step(kind, before, after, topology.units if topology else (), *_custom(entry)))
     plan = Plan(
         src,
         dst,
@@ -109,6 +111,14 @@ def _plan(table: dict[str, Any]) -> Plan:
         _check_stated(entry, step, ("traffic_bytes", "reduce"), f"step {number}")
     _check_stated(table, plan, ("traffic_bytes", "largest_shard_bytes"), "it")
     return plan
+
+
+def _custom(entry: dict[str, Any]) -> tuple[str | None, float]:
+    if (custom := entry.get("custom")) is None:
+        return None, 0.0
+    if not (name := _field(custom, "name", str, "'custom'")):
+        raise PlanError("'custom' has an empty name")
+    return name, checked_seconds(_field(custom, "estimated_seconds", object, "'custom'"), name)
 
 
 def _check_stated(table: object, actual: object, keys: tuple[str, ...], where: str) -> None:

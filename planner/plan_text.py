@@ -32,7 +32,7 @@ def steps_text(plan: Plan) -> str:
     steps, topology = plan.steps, plan.topology
     columns = {
         "#": [str(number) for number in range(1, len(steps) + 1)],
-        "step": [step.kind for step in steps],
+        "step": [step._name for step in steps],
         "over": [",".join(step.axes) or "-" for step in steps],
         "layout after": [str(step.layout) for step in steps],
         "on mesh": [str(step.layout.mesh) for step in steps],

@@ -33,7 +33,7 @@ def digest(plan: Plan) -> bytes:
         plan.src.shape,
         plan.src.dtype.name,
         [(str(layout.mesh), str(layout)) for layout in plan._layouts],
-        [(step.kind, step._tiers) for step in plan.steps],
+        [(step.kind, step._tiers, step.custom) for step in plan.steps],
         plan._rounds,
     ]
     return hashlib.blake2b(json.dumps(parts).encode(), digest_size=16).digest()

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from placements.errors import brief
 from placements.holdings import Holdings
+from planner.backends.custom import functions_for, parts_of
 from planner.backends.local import Array, Workspace, check_plan, checked_shard
 from planner.backends.lowering import Lowering
 from planner.backends.program import Communicate
+from planner.backends.threads import Meeting
+from planner.cost.custom import CustomCollective, declared
 from planner.errors import PlanError
 from planner.plan import Plan
 from planner.units import bytes_text
@@ -25,7 +28,8 @@ class Emulator:
     After a run, `sent_bytes[i]` and `received_bytes[i]` hold each rank's bytes in step i.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, collectives: Iterable[CustomCollective] = ()) -> None:
+        self._collectives = declared(collectives)
         self.sent_bytes: list[Counter[int]] = []
         self.received_bytes: list[Counter[int]] = []
 
@@ -37,7 +41,7 @@ class Emulator:
 
     def run(self, plan: Plan, shards: Mapping[int, Any]) -> dict[int, Array]:
         """Return new arrays for the target's ranks, given one for each of the source's."""
-        src, dst = check_plan(plan).src, plan.dst
+        src = check_plan(plan).src
         if not isinstance(shards, Mapping):
             raise PlanError(
                 f"shards must be a dict from rank to array, not {type(shards).__name__}"
@@ -50,6 +54,20 @@ class Emulator:
                 )
         sources = {rank: checked_shard(src, rank, shards.get(rank)) for rank in src.mesh._ranks}
         _check_memory(plan)
+        functions = functions_for(plan, self._collectives)
+        self.sent_bytes, self.received_bytes = [], []
+        for part in parts_of(plan) if plan._is_custom else [plan]:
+            if isinstance(part, Plan):
+                sources = self._run_built_in(part, sources)
+            else:
+                meeting = Meeting(part, functions[part.custom or ""])
+                sources = meeting.run(sources)
+                self.sent_bytes.append(meeting.sent)
+                self.received_bytes.append(meeting.received)
+        return sources
+
+    def _run_built_in(self, plan: Plan, sources: dict[int, Array]) -> dict[int, Array]:
+        src, dst, first = plan.src, plan.dst, len(self.sent_bytes)
         targets = {rank: np.empty(dst.local_shape(rank), dst.dtype) for rank in dst.mesh._ranks}
         spaces, programs = {}, []
         for rank in sources | targets:
@@ -58,13 +76,15 @@ class Emulator:
             space.attach(source, targets.get(rank))
             contiguous = source is None or source.flags.c_contiguous
             programs.append(space.run(Lowering(plan, rank).rounds(source_contiguous=contiguous)))
-        self.sent_bytes = [Counter() for _ in plan.steps]
-        self.received_bytes = [Counter() for _ in plan.steps]
+        self.sent_bytes += [Counter() for _ in plan.steps]
+        self.received_bytes += [Counter() for _ in plan.steps]
         for batches in zip(*programs, strict=True):
-            self._deliver(dict(zip(spaces, batches)), spaces)
+            self._deliver(dict(zip(spaces, batches)), spaces, first)
         return targets
 
-    def _deliver(self, batches: dict[int, Communicate], spaces: dict[int, Workspace]) -> None:
+    def _deliver(
+        self, batches: dict[int, Communicate], spaces: dict[int, Workspace], first: int
+    ) -> None:
         posted = {(rank, peer): view for rank, b in batches.items() for peer, view in b.sends}
         for receiver, batch in batches.items():
             for sender, view in batch.receives:
@@ -73,8 +93,8 @@ class Emulator:
                 if place.shape != message.shape:
                     raise AssertionError(f"ranks {sender} and {receiver} disagree on a message")
                 place[...] = message
-                self.sent_bytes[batch.step][sender] += message.nbytes
-                self.received_bytes[batch.step][receiver] += message.nbytes
+                self.sent_bytes[first + batch.step][sender] += message.nbytes
+                self.received_bytes[first + batch.step][receiver] += message.nbytes
         if posted:
             raise AssertionError(f"messages were never received: {brief(list(posted))}")
 

@@ -22,6 +22,7 @@ from planner.backends.program import (
 from planner.backends.views import Array, Flat, aligned
 from planner.cost.rounds import tiles
 from planner.cost.scratch import Buffer, accumulates_wide, homes
+from planner.errors import PlanError
 from planner.plan import Plan
 from planner.steps.regions import elements_before, intersect, region_size
 from planner.steps.routing import Message, share_start
@@ -48,6 +49,8 @@ class Lowering:
     """
 
     def __init__(self, plan: Plan, rank: int, *, share_rounds: bool = False) -> None:
+        if plan._is_custom:  # the backends lower only its built-in parts
+            raise PlanError("a plan with custom collectives needs a backend that declares them")
         self.plan, self.rank = plan._checked, rank
         self.owned = [self._owned(layout) for layout in plan._layouts]
         self.homes = homes(plan.steps)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from types import TracebackType
 from typing import Any, Self
 
@@ -14,11 +14,13 @@ from placements import Layout
 from placements.errors import brief
 from planner.backends.agreement import Agreement
 from planner.backends.chunks import in_chunks
-from planner.backends.compiled import Program, Sizes, memory_of
+from planner.backends.compiled import MAX_MESSAGE_BYTES, Program, Sizes, memory_of
+from planner.backends.custom import Messages, functions_for, run_parts
 from planner.backends.local import Array, check_apart, check_plan, checked_out, checked_shard
 from planner.backends.lowering import Lowering
 from planner.backends.wire import Wire
 from planner.backends.wire import load_mpi as load_mpi
+from planner.cost.custom import CustomCollective, declared
 from planner.cost.scratch import Buffer
 from planner.errors import PlanError
 from planner.plan import Plan
@@ -36,7 +38,14 @@ class MPIBackend:
     Use a backend, and the plans that it prepared, from one thread at a time.
     """
 
-    def __init__(self, comm: Any = None, *, timeout: float | None = 1800.0) -> None:
+    def __init__(
+        self,
+        comm: Any = None,
+        *,
+        timeout: float | None = 1800.0,
+        collectives: Iterable[CustomCollective] = (),
+    ) -> None:
+        self._collectives = declared(collectives)
         wire = self._wire = Wire(comm, timeout)
         self.rank: int = wire.rank
         self.size: int = wire.size
@@ -76,7 +85,10 @@ class MPIBackend:
     def _prepared(self, plan: Plan, check: bool) -> PreparedPlan:
         if self._wire.unusable:
             raise PlanError(self._wire.unusable)
-        return PreparedPlan(self._part(check_plan(plan)), self._scratch, check)
+        part = self._part(check_plan(plan))
+        if plan._is_custom:
+            return _PreparedParts(part, self)
+        return PreparedPlan(part, self._scratch, check)
 
 
 _Pool = weakref.WeakValueDictionary[tuple[Buffer, int], Array]
@@ -215,6 +227,49 @@ class PreparedPlan:
         self._fitted = program
 
 
+class _PreparedParts(PreparedPlan):
+    """A plan with custom collectives. It runs part by part, and agrees at every call."""
+
+    def __init__(self, part: _Part, backend: MPIBackend) -> None:
+        super().__init__(part, backend._scratch, True)
+        self._backend = backend
+
+    def __call__(self, local: Array | None, *, out: Array | None = None) -> Array | None:
+        part = self._part
+        if part.wire.unusable:
+            raise PlanError(part.wire.unusable)
+        if part.agreement is None:
+            return None
+        self._agree((local, out))
+        empty = functools.partial(np.empty, dtype=part.plan.src.dtype)
+        return run_parts(part.plan, self._backend, local, out, empty, self._move)  # type: ignore[no-any-return]
+
+    def _get_ready(self) -> None:
+        self._agree(None)
+
+    def _agree(self, arrays: tuple[Any, Any] | None) -> None:
+        part, complaint = self._part, self._part.fault
+        if part.agreement is not None:
+            try:
+                functions_for(part.plan, self._backend._collectives)
+                if arrays is not None:
+                    _check_arrays(part.plan, part.wire.rank, *arrays)
+            except PlanError as error:
+                complaint = str(error)
+            part.agreement.reach(complaint)
+
+    def _move(self, *batch: Messages) -> None:
+        sends, receives = (
+            [
+                (peer, array.view(np.uint8)[at : at + MAX_MESSAGE_BYTES])
+                for peer, array in messages
+                for at in range(0, array.nbytes, MAX_MESSAGE_BYTES)
+            ]
+            for messages in batch
+        )
+        self._part.move(sends, receives)
+
+
 def _allocated(size: int, on_huge_pages: bool) -> Array:
     """Return scratch. MPI pins a large message page by page, so huge pages make it faster."""
     if not on_huge_pages:
@@ -222,6 +277,17 @@ def _allocated(size: int, on_huge_pages: bool) -> Array:
     block = np.empty(max(size, _HUGE_PAGE) + _HUGE_PAGE, np.uint8)  # numpy asks from 4 MiB on
     start = -block.ctypes.data % _HUGE_PAGE
     return block[start : start + size]
+
+
+def _check_arrays(plan: Plan, rank: int, local: Any, out: Any) -> None:
+    if rank in plan.src.mesh:
+        local = checked_shard(plan.src, rank, local)
+    elif local is not None:
+        raise PlanError(_not_a_source(plan.src, rank))
+    if out is not None and rank in plan.dst.mesh:
+        out = checked_out(plan.dst, rank, out)
+        if local is not None:
+            check_apart(rank, local, out)
 
 
 def _not_a_source(src: Layout, rank: int) -> str:

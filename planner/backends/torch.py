@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterable
 from types import TracebackType
 from typing import Any, Self
 
 from placements.errors import brief
 from planner.backends.agreement import digest
+from planner.backends.custom import functions_for, run_parts
 from planner.backends.local import check_plan
 from planner.backends.torch_agreement import agree
 from planner.backends.torch_local import Tensor
 from planner.backends.torch_program import RankProgram
 from planner.backends.torch_wire import Wire
+from planner.cost.custom import CustomCollective, declared
 from planner.errors import PlanError
 from planner.extras import load
 from planner.plan import Plan
@@ -27,7 +30,10 @@ class TorchBackend:
     no source shard it is on `device`: by default the current accelerator, or the CPU under gloo.
     """
 
-    def __init__(self, group: Any = None, *, device: Any = None) -> None:
+    def __init__(
+        self, group: Any = None, *, device: Any = None, collectives: Iterable[CustomCollective] = ()
+    ) -> None:
+        self._collectives = declared(collectives)
         wire = Wire(group)
         try:
             self.device = wire.default_device() if device is None else load("torch").device(device)
@@ -84,8 +90,9 @@ class PreparedPlan:
 
     def __init__(self, backend: TorchBackend, plan: Plan, check: bool) -> None:
         backend._open_wire()
-        self._backend, self._check = backend, check
         self._program, plan_digest = backend._part(check_plan(plan))
+        self._backend, self._check = backend, check or plan._is_custom
+        self._custom = plan if plan._is_custom else None
         self._ticket = plan_digest + bytes([check])
 
     def __call__(self, local: Tensor | None, *, out: Tensor | None = None) -> Tensor | None:
@@ -103,8 +110,16 @@ class PreparedPlan:
             raise
         if self._check:
             self._agree(None)
+        if self._custom is not None:
+            empty = (source if out is None else out).new_empty
+            return run_parts(self._custom, self._backend, source, out, empty, wire.move)
         return program.run(wire, source, out)
 
     def _agree(self, complaint: str | None) -> None:
         backend = self._backend
+        if self._custom is not None:
+            try:
+                functions_for(self._custom, backend._collectives)
+            except PlanError as error:
+                complaint = str(error)
         agree(backend._open_wire(), backend.device, self._program.ranks, self._ticket, complaint)

@@ -27,7 +27,7 @@ class RankProgram:
         )
         self.is_source = self._source_shape is not None
         self.takes_part = self.is_source or self._target_shape is not None
-        self._lowering = Lowering(plan, rank)
+        self._lowering = None if plan._is_custom else Lowering(plan, rank)
         self._in_rounds = plan.rounds > 1
         self._kept: dict[tuple[bool, bool], list[Round]] = {}
 
@@ -82,6 +82,7 @@ class RankProgram:
     def _rounds(self, source: Tensor, out: Tensor) -> Iterable[Round]:
         key = (source is None or source.is_contiguous(), out is None or out.is_contiguous())
         if key not in self._kept:
+            assert self._lowering is not None
             rounds = self._lowering.rounds(source_contiguous=key[0], target_contiguous=key[1])
             if self._in_rounds:  # a list of them all could itself pass the scratch limit
                 return rounds

@@ -72,6 +72,8 @@ def step_ticks(step: Step, topology: Topology, rounds: int = 1) -> int:
     """Return the estimated time of a step. Local steps count as free."""
     if step.is_local:
         return 0
+    if step.custom is not None:
+        return round(step._seconds * TICKS_PER_SECOND)
     if step._tiers != topology.units:
         step = replace(step, _tiers=topology.units)
     itemsize = step.layout.dtype.itemsize

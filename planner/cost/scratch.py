@@ -1,6 +1,7 @@
 """The memory that a plan needs beyond its two ends, and the rounds that bring it under a limit."""
 
 import bisect
+import itertools
 import math
 from collections.abc import Sequence
 from enum import IntEnum
@@ -114,8 +115,23 @@ def _staged(step: Step, before: int, after: int) -> int:
     return packed + min(operands * after, traffic)
 
 
+def stages(steps: Sequence[Step]) -> list[tuple[Step, ...]]:
+    """Return each custom step alone, and the built-in steps between them together."""
+    runs = itertools.groupby(enumerate(steps), lambda pair: pair[0] if pair[1].custom else -1)
+    return [tuple(step for _, step in run) for _, run in runs]
+
+
+def _stage_bytes(steps: tuple[Step, ...]) -> int:
+    """A stage makes arrays of its own for both its ends. A custom one also packs them both."""
+    first, last = steps[0].before, steps[-1].layout
+    ends = sum(math.prod(end._largest_shape) for end in (first, last)) * first.dtype.itemsize
+    return ends + (ends if steps[0].custom else scratch_bytes(first, steps, ()))
+
+
 def scratch_bytes(src: Layout, steps: Sequence[Step], rounds: Rounds) -> int:
-    """Return the most scratch that any rank needs."""
+    """Return the most scratch that any rank needs, apart from what a custom function takes."""
+    if any(step.custom for step in steps):
+        return max(map(_stage_bytes, stages(steps)))
     memory = _Memory(src, steps)
     return memory.tiled(rounds) if rounds else memory.whole()
 

@@ -52,7 +52,7 @@ def _costs(plan: Plan) -> str:
 
 
 def _heading(step: Step) -> str:
-    return step.kind + (f" over {', '.join(step.axes)}" if step.axes else "")
+    return step._name + (f" over {', '.join(step.axes)}" if step.axes else "")
 
 
 def _groups(step: Step) -> str:

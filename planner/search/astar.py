@@ -56,6 +56,8 @@ class EvenSearch:
         self._layouts = dict(zip(states, ends))
         self._stopped_early = False
         self._work = 0
+        self._custom_kinds = {custom.kind for custom in request.collectives}
+        self._bounded = True
 
     @classmethod
     def between(cls, src: Layout, dst: Layout, request: Request) -> EvenSearch | None:
@@ -85,6 +87,9 @@ class EvenSearch:
             self._remaining.clear()
             wide = WideMoves(self._goal, links_differ=any(self._pricing.levels))
             node = next(self._arrivals(wide.regular, rival=node), node)
+        if node is not None and self._custom_kinds:  # their costs may be below any bound
+            self._bounded = False
+            node = next(self._arrivals(self._moves.regular, rival=node), node)
         return None if node is None else self._route(node)
 
     def routes(self, visits: int) -> Iterator[Route]:
@@ -92,7 +97,7 @@ class EvenSearch:
         return map(self._route, self._arrivals(self._moves.regular, visits=visits))
 
     def _left(self, state: State) -> tuple[int, int]:
-        found = self._remaining.get(state)
+        found = self._remaining.get(state) if self._bounded else (0, 0)
         if found is None:
             found = self._remaining[state] = self._pricing.remaining(state)
         return found
@@ -161,7 +166,8 @@ class EvenSearch:
             self._work += 1
             grows = move.kind == "all_gather" and self._space.shard(move.state) > self._largest
             if not grows and move.state not in passed:
-                cost, final = self._pricing.price(state, move)
+                custom = move.kind in self._custom_kinds
+                cost, final = (0, False) if custom else self._pricing.price(state, move)
                 yield _Node(
                     node.cost + cost,
                     node.exchanged or move.kind == "exchange",
@@ -182,7 +188,7 @@ class EvenSearch:
         traffic, final = self._pricing.traffic(before, move)
         tiers = self._request.tiers
         if final and not (tiers and move.kind == "exchange"):
-            return priced_step(move.kind, *ends, tiers, traffic)
+            return self._request.best_form(priced_step(move.kind, *ends, tiers, traffic))
         return Step(move.kind, *ends, tiers)
 
     def _priced(self, node: _Node) -> _Node:

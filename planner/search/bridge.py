@@ -66,10 +66,11 @@ class BridgeSearch:
             try:
                 step = Step(kind, before, after, self._request.tiers)
                 if step.traffic_bytes:
-                    return step
+                    return self._request.best_form(step)
             except PlanError:
                 pass
-        return regular_step(before, after, self._request.tiers)
+        found = regular_step(before, after, self._request.tiers)
+        return found and self._request.best_form(found)
 
     def _bridges(self, before: Layout, after: Layout) -> Iterator[tuple[Step, ...]]:
         if before == after:

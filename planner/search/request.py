@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from planner.cost.custom import CustomCollective, cheapest_form
 from planner.cost.topology import Topology
 from planner.steps.step import Step
 
@@ -13,6 +14,13 @@ class Request(NamedTuple):
 
     exchange: bool
     topology: Topology | None = None
+    collectives: tuple[CustomCollective, ...] = ()
+
+    def best_form(self, step: Step) -> Step:
+        """Return a step as it is, or done by a custom collective if that is faster."""
+        if not (self.collectives and self.topology):
+            return step
+        return cheapest_form(step, self.topology, self.collectives)
 
     @property
     def tiers(self) -> tuple[int, ...]:

@@ -10,16 +10,14 @@ from typing import Literal
 
 from placements import Layout
 from placements.errors import brief
+from planner.cost.custom import CustomCollective, declared
 from planner.cost.estimate import step_cost
 from planner.cost.scratch import rounds_within
 from planner.cost.topology import Topology
 from planner.errors import PlanError
 from planner.plan import Plan, check_pair
 from planner.search.astar import EvenSearch
-from planner.search.bridge import BridgeSearch
 from planner.search.request import Request, Route
-from planner.search.scatter import gathered, parked
-from planner.search.twin import awkward_dims
 from planner.steps.step import Step
 from planner.units import parse_bytes
 
@@ -35,14 +33,27 @@ def plan_reshard(
     ops: Ops = "any",
     topology: Topology | None = None,
     max_scratch: int | str | None = None,
+    collectives: Iterable[CustomCollective] = (),
 ) -> Plan:
     """Return the cheapest plan from `src` to `dst`: least traffic, or least time on a topology.
 
     `ops="regular"` leaves out `exchange`. `max_scratch`, in bytes or as text such as "1GiB", makes
-    the plan run in as many rounds as that limit needs.
+    the plan run in as many rounds as that limit needs. `collectives` are your own, for the plan
+    to use where they are faster.
     """
     check_pair(src, dst)
-    return cached_plan(src, dst, checked_request(ops, topology), checked_limit(max_scratch))
+    request, limit = checked_request(ops, topology), checked_limit(max_scratch)
+    if collectives != () and (customs := declared(collectives)):
+        if topology is None:
+            raise PlanError(
+                "custom collectives are compared by time, so they need a topology, "
+                "such as Topology.preset('h100')"
+            )
+        # Their answers may change, so this is not cached. They take whole shards, in one round.
+        plan = cached_plan.__wrapped__(src, dst, request._replace(collectives=customs), None)
+        if limit is None or plan.scratch_bytes <= limit:
+            return plan
+    return cached_plan(src, dst, request, limit)
 
 
 def plan_alternatives(
@@ -68,7 +79,7 @@ def plan_alternatives(
     if search := EvenSearch.between(src, dst, request):
         routes = itertools.islice(search.routes(visits=count), 20 * count)
     else:
-        routes = BridgeSearch(src, dst, request).routes(every=True)
+        routes = _bridged(src, dst, request, every=True)
     found = {_outline(best.steps, request): best}
     for route in routes:
         if len(found) == count:
@@ -98,7 +109,7 @@ def checked_request(ops: str, topology: Topology | None) -> Request:
     return Request(ops == "any", topology)
 
 
-def checked_limit(max_scratch: int | str | None) -> int | None:
+def checked_limit(max_scratch: float | str | None) -> int | None:
     """Return a scratch limit in bytes."""
     if max_scratch is None:
         return None
@@ -151,11 +162,19 @@ def _direct_route(src: Layout, dst: Layout, request: Request) -> tuple[Route | N
         if not (request.exchange and search.cramped) or route.cost in (0, floor):
             return route, floor
         routes.append(route)
-    routes += BridgeSearch(src, dst, request, twin=search is None).routes()[:1]
+    routes += _bridged(src, dst, request, twin=search is None)[:1]
     if not routes:
         return None, floor
     early = any(route.stopped_early for route in routes)
     return min(routes, key=lambda route: route.merit)._replace(stopped_early=early), floor
+
+
+def _bridged(
+    src: Layout, dst: Layout, request: Request, *, twin: bool = True, every: bool = False
+) -> list[Route]:
+    from planner.search.bridge import BridgeSearch  # even pairs start faster without it
+
+    return BridgeSearch(src, dst, request, twin=twin).routes(every=every)
 
 
 def _by_way_of_whole_dims(src: Layout, dst: Layout, request: Request) -> Route | None:
@@ -163,6 +182,9 @@ def _by_way_of_whole_dims(src: Layout, dst: Layout, request: Request) -> Route |
 
     Its axes wait on another dim if they can, which keeps the shards small.
     """
+    from planner.search.scatter import gathered, parked
+    from planner.search.twin import awkward_dims
+
     awkward = awkward_dims(src, dst)
     ways = [[parked(src, awkward)], [gathered(src, awkward), gathered(dst, awkward)]]
     ways.append([gathered(end, range(src.ndim)) for end in (src, dst)])

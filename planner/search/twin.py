@@ -134,7 +134,7 @@ def twin_stops(src: Layout, dst: Layout, request: Request) -> Stops | None:
         backward.append(both or b)
     start, end = _with_lengths(src, lengths), _with_lengths(dst, lengths)
     target = _moved(end, start)
-    search = EvenSearch.between(start, target, request) if target else None
+    search = EvenSearch.between(start, target, request._replace(collectives=())) if target else None
     route = search.best(second_look=False) if search else None
     if route is None:
         return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -21,7 +22,7 @@ from planner.steps.inference import (
     is_true_all_to_all,
 )
 from planner.steps.permute import Permute
-from planner.steps.regions import flat_range
+from planner.steps.regions import flat_range, intersect, region_size
 from planner.steps.routing import Routing
 from planner.steps.spans import rank_groups, span_names
 
@@ -47,6 +48,8 @@ class Step:
     before: Layout
     layout: Layout
     _tiers: tuple[int, ...] = ()
+    custom: str | None = None  # the name of the CustomCollective that does it, if one does
+    _seconds: float = 0.0  # that collective's own estimate
 
     @cached_property
     def _action(self) -> Action:
@@ -96,6 +99,24 @@ class Step:
         """The most bytes that any one rank sends or receives."""
         return 0 if self.is_local else self._routing.busiest() * self.layout.dtype.itemsize
 
+    @property
+    def shard_bytes(self) -> int:
+        """The size of the largest array that a rank brings to the step."""
+        return math.prod(self.before._largest_shape) * self.before.dtype.itemsize
+
+    @property
+    def _has_equal_pieces(self) -> bool:
+        """Whether this is a collective in which every member trades pieces of one size."""
+        ends = (self.before, self.layout)
+        even = all(dim.is_even for end in ends for dim in end._dims)
+        if self.kind not in GROUP_KINDS or not (even and self.before.nbytes):
+            return False
+        if self.kind != "all_to_all":
+            return True
+        group = self.groups()[0]
+        had = self.before.owned(group[0])
+        return len({region_size(intersect(had, self.layout.owned(rank))) for rank in group}) == 1
+
     def groups(self) -> tuple[tuple[int, ...], ...]:
         """Return the ranks that act together, each group in coordinate order.
 
@@ -118,8 +139,12 @@ class Step:
                 for region in flat_range(routing.piece(message), message.start, message.stop):
                     yield Transfer(index, ends[0], ends[1], region, op)
 
+    @property
+    def _name(self) -> str:
+        return self.kind if self.custom is None else f"{self.kind} ({self.custom})"
+
     def __repr__(self) -> str:
-        return f"<Step {self.kind}: {self.before} -> {self.layout}, {self.traffic_bytes} bytes>"
+        return f"<Step {self._name}: {self.before} -> {self.layout}, {self.traffic_bytes} bytes>"
 
 
 def _routing_of(step: Step) -> Routing:

@@ -23,3 +23,7 @@ def test_redistribute_matches_dtensors_values_and_gradients():
     from tests.interop.on_dtensor import CHECKS
 
     assert passed(torchrun(4, "tests.interop.on_dtensor")) == {c.__name__ for c in CHECKS}
+
+
+def test_custom_collectives():
+    assert torchrun(4, "tests.interop.on_custom").count("custom collectives ran") == 4

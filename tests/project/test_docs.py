@@ -25,6 +25,15 @@ BLOCK = re.compile(r"((?:^<!-- [^\n]* -->\n)*)^```(\w*)\n(.*?)^```$", re.MULTILI
 PATH = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 ENV = os.environ | {"PATH": PATH, "COLUMNS": "80", "GLOO_SOCKET_IFNAME": "lo"}
 
+# This launcher binds only loopback. It starts in the checkout, so the folder goes on the path.
+_TORCHRUN = f"""
+import os, sys
+os.environ["PYTHONPATH"] = os.getcwd()
+sys.path.append({str(ROOT)!r})
+from tests.interop.torchrun import torchrun
+print(torchrun(*sys.argv[1:]))
+"""
+
 
 class Block(NamedTuple):
     marks: dict
@@ -49,9 +58,8 @@ def call(command, folder, code=None):
 def launcher(how):
     name, ranks = how.split()
     if name == "mpiexec":
-        return [*mpiexec(), "-n", ranks, sys.executable]
-    local = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
-    return [sys.executable, "-m", "torch.distributed.run", *local]
+        return [*mpiexec(), "-n", ranks, sys.executable, "-m"]
+    return [sys.executable, "-c", _TORCHRUN, ranks]
 
 
 def script_of(page, folder):
@@ -73,7 +81,7 @@ def script_of(page, folder):
             lines.append(f"assert _out == {code!r}, _out")
         elif "launch" in marks:
             (folder / f"example_{number}.py").write_text(code)
-            shell(shlex.join([*launcher(marks["launch"]), f"example_{number}.py"]))
+            shell(shlex.join([*launcher(marks["launch"]), f"example_{number}"]))
         elif language == "python":
             lines.append(code)
         elif language == "sh":
