@@ -58,6 +58,8 @@ class EvenSearch:
         self._work = 0
         self._custom_kinds = {custom.kind for custom in request.collectives}
         self._bounded = True
+        # With nothing to reduce, one exchange from the source has the least possible traffic.
+        self._direct_is_best = not request.topology and min(self._start + target, default=0) >= 0
 
     @classmethod
     def between(cls, src: Layout, dst: Layout, request: Request) -> EvenSearch | None:
@@ -94,6 +96,7 @@ class EvenSearch:
 
     def routes(self, visits: int) -> Iterator[Route]:
         """Yield routes, cheapest first, passing through any one state at most `visits` times."""
+        self._direct_is_best = False
         return map(self._route, self._arrivals(self._moves.regular, visits=visits))
 
     def _left(self, state: State) -> tuple[int, int]:
@@ -159,7 +162,8 @@ class EvenSearch:
     ) -> Iterator[_Node]:
         state = node.move.state
         moves = regular(state)
-        if not (self._goal.regular_only or node.exchanged):
+        too_late = self._direct_is_best and node.parent is not None
+        if not (self._goal.regular_only or node.exchanged or too_late):
             moves = itertools.chain(moves, self._moves.exchanges(state))
         passed = {earlier.move.state for earlier in _path(node)} if revisits else ()
         for move in moves:

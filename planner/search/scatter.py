@@ -73,7 +73,7 @@ def scattered(layout: Layout, spans: Sequence[Span], dim: int | None) -> Layout 
     chosen = []
     for lo, hi in spans:
         cut = [-(-length // (hi // lo)) for length in lengths]
-        left = [math.prod(lengths) // old * new for old, new in zip(lengths, cut)]
+        left = [math.prod(lengths) // (old or 1) * new for old, new in zip(lengths, cut)]
         chosen.append(left.index(min(left)) if dim is None else dim)
         lengths[chosen[-1]] = cut[chosen[-1]]
     parts = _by_axis(layout, spans, chosen)
