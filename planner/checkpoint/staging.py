@@ -15,7 +15,9 @@ from pathlib import Path
 from planner.checkpoint.finding import MANIFEST, MERGED, RANK_FILE, has_manifest, listing
 from planner.errors import PlanError
 
-_FINISHED = (MANIFEST, MERGED)  # a folder passes for a checkpoint once it has one of these
+_INDEX = MERGED + ".index.json"
+_INDEXED_FILE = re.compile(r"model-[0-9]+-of-[0-9]+\.safetensors")
+_FINISHED = (MANIFEST, MERGED, _INDEX)  # a folder passes for a checkpoint once it has one of these
 _MARK = ".reshard-unfinished-"
 _AT_FDCWD, _RENAME_EXCHANGE, _RENAME_SWAP = -100, 2, 2
 
@@ -102,9 +104,7 @@ class Staging:
         """Put the finished files in place."""
         existing = self._check_free()
         new = set(os.listdir(self.path))
-        old = {name for name in existing if RANK_FILE.fullmatch(name) or name == MERGED}
-        if old or has_manifest(self._out):
-            old.add(MANIFEST)
+        old = _checkpoint_files(self._out, existing)
         if self._inside:
             if any(name in _FINISHED and name in old for name in existing):
                 raise PlanError(f"another run wrote a checkpoint to {self._given} in the meantime")
@@ -153,6 +153,16 @@ class Staging:
         """Remove the hidden folder, which holds unfinished files or the replaced ones."""
         _remove(self.path)
         os.close(self._lock)
+
+
+def _checkpoint_files(folder: str, names: list[str]) -> set[str]:
+    """Return the names that go when a folder's checkpoint is replaced."""
+    found = set(filter(RANK_FILE.fullmatch, names))
+    if found or has_manifest(folder):  # beside anything else, manifest.json is another tool's
+        found.add(MANIFEST)
+    if _INDEX in names:  # if these stayed, transformers would go on loading the old weights
+        found.update([_INDEX, *filter(_INDEXED_FILE.fullmatch, names)])
+    return found | {MERGED}.intersection(names)
 
 
 def _refuse_mounts(folder: str, names: list[str]) -> list[str]:

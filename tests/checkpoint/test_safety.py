@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import fcntl
+import json
 import os
 import pty
 import resource
@@ -263,3 +264,22 @@ def test_a_real_disk_that_fills_up_and_is_a_mount_point(tmp_path, plain, rows):
     assert "No space left" in full and "mount point" in mounted
     assert done.stdout.split()[-3:] == ["./model.safetensors", "./out", "./out/model.safetensors"]
     assert "unfinished" not in done.stdout
+
+
+@pytest.mark.parametrize("merge", [False, True])
+def test_force_leaves_no_old_hugging_face_weights(tmp_path, plain, merge):
+    out, old = tmp_path / "hf", "model-00001-of-00001.safetensors"
+    for name in (old, "adapter.safetensors"):
+        stores.write(out / name, small_model(1))
+    index = {"weight_map": dict.fromkeys(small_model(1), old)}
+    (out / "model.safetensors.index.json").write_text(json.dumps(index))
+    convert(plain, out, to=None if merge else small_rules(tmp_path, 1), merge=merge, force=True)
+    new = ["model.safetensors"] if merge else ["manifest.json", "rank-00000.safetensors"]
+    assert sorted(os.listdir(out)) == ["adapter.safetensors", *new]
+
+
+def test_merging_again_keeps_the_manifest_of_another_tool(tmp_path, plain):
+    convert(plain, out := tmp_path / "out", merge=True)
+    (out / "manifest.json").write_text('{"name": "mine"}')
+    convert(plain, out, merge=True, force=True)
+    assert (out / "manifest.json").read_text() == '{"name": "mine"}'
