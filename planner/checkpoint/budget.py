@@ -21,7 +21,7 @@ class Budget:
     def __init__(self, limit: int = 2**62) -> None:
         self._limit = whole(limit, "max_memory")
         if self._limit < _LEAST:
-            raise PlanError(f"the memory limit must be at least 1 KiB, not {limit} bytes")
+            raise PlanError(f"the memory limit must be at least 1 KiB, not {limit} B")
         self._kept = 0
         # An eighth is for buffers. A limit too small for the interpreter still bounds the rest.
         self._room = max(self._limit * 7 // 8 - _INTERPRETER, self._limit // 4, _SLACK)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 from array import array
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import cache
 from typing import TYPE_CHECKING
 
@@ -34,7 +34,7 @@ def open_described(path: str, rules: Rules, pattern: str | None, budget: Budget)
     files = files_by_rank(path, rules.mesh, pattern)
     shards, kinds = _read_headers(source, files)
     if absent := [rank for rank in itertools.islice(rules.mesh._ranks, 2**20) if rank not in files]:
-        lost = f", and {tensor_named(next(iter(shards)))} or others need it" if shards else ""
+        lost = _needed_by(rules, absent[0], shards)
         raise CheckpointError(
             f"rank {absent[0]}'s file is missing from {path}{lost}: the mesh of --from is "
             f"{rules.mesh}, and there are {len(source.inputs.paths)} files like "
@@ -67,6 +67,21 @@ def open_described(path: str, rules: Rules, pattern: str | None, budget: Budget)
                 raise wrong_shard(name, tensor, rank, where, type_text(*kinds[kind]))
             source.put(name, rank, file, offset)
     return source
+
+
+def _needed_by(rules: Rules, rank: int, names: Collection[str]) -> str:
+    """Name a tensor that a rank should hold. Those of a lost stage may be in no other file."""
+    if (stages := rules._stages) is None or stages.count == 1:
+        return f", and {tensor_named(next(iter(names)))} needs it" if names else ""
+    stage = next(
+        s for s in range(stages.count) if rank in rules.mesh.get_mesh_with_dim(stages.axis, s)
+    )
+    layers = cache(lambda stages: stages.stage_of_layer(names))
+    with contextlib.suppress(PlanError):
+        for name in names:
+            if stage in (rules._stages_of(name, rules._rules[rules._match(name)][1], layers) or ()):
+                return f", and {tensor_named(name)} needs it"
+    return f", and the tensors of stage {stage} need it"
 
 
 def _read_headers(

@@ -75,6 +75,11 @@ def find(path: str) -> tuple[Literal["manifest", "index", "file"], str]:
         refuse_pickle(path)
         if os.path.basename(path) == MANIFEST:
             return "manifest", path
+        folder, name = os.path.split(path)
+        if RANK_FILE.fullmatch(name) and has_manifest(folder):
+            raise PlanError(
+                f"{path} holds only one rank's shards; give its folder, {folder or os.curdir}"
+            )
         return "index" if path.endswith(".json") else "file", path
     names = listing(path)
     if has_manifest(path) or (MANIFEST in names and any(map(RANK_FILE.fullmatch, names))):

@@ -215,3 +215,20 @@ def test_only_our_errors_come_from_mangled_json(tmp_path, sharded, target):
         except PlanError:
             refused += 1
     assert refused > 100
+
+
+def test_one_rank_file_does_not_pass_for_the_model(tmp_path, sharded, fails, monkeypatch):
+    fails(2, ["one rank's", "folder"], "convert", sharded / RANK_1, tmp_path / "out", "--merge")
+    monkeypatch.chdir(sharded)
+    fails(2, ["one rank's", "folder"], "verify", RANK_1)
+
+
+@pytest.mark.parametrize(("tp", "lost"), [(1, "the tensors of stage 1"), (2, "'h.1.w'")])
+def test_a_missing_file_is_blamed_on_a_tensor_of_its_own_stage(tmp_path, fails, tp, lost):
+    for rank in range(2 * tp - 1):
+        held = {f"h.{rank // tp}.w": np.ones(2)}
+        stores.write(tmp_path / "theirs" / f"rank{rank}.safetensors", held)
+    stages = {"axis": "pp", "layers": 2}
+    document = {"mesh": f"pp=2,tp={tp}", "stages": stages, "tensors": {"*": "S(0)"}}
+    (rules := tmp_path / "rules.json").write_text(json.dumps(document))
+    fails(1, [f"rank {2 * tp - 1}'s file", lost], "verify", tmp_path / "theirs", "--from", rules)
