@@ -111,6 +111,8 @@ def plan_pipeline(
 def _exact(cost: Any) -> Fraction:
     """Return a cost as it is written, so that 0.1 and 0.2 weigh as much as 0.3."""
     is_number: bool = isinstance(cost, numbers.Real) and not isinstance(cost, bool)
+    if is_number and not isinstance(cost, numbers.Rational):
+        cost = float(cost)  # in a narrower type, the limit below would be infinite
     if not (is_number and 0 <= cost <= 10**100):
         raise PlanError(f"a layer's cost is a number from 0 to 1e100, not {brief(cost)}")
     return Fraction(int(cost) if isinstance(cost, numbers.Integral) else repr(float(cost)))

@@ -150,3 +150,11 @@ def test_bad_input_is_one_line(line, reason, capsys):
 def test_a_cost_is_a_number_from_zero_up(cost):
     with pytest.raises(PlanError, match="a layer's cost"):
         plan_pipeline(costs=[1, cost], pp=1)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_costs_may_be_narrow_floats(dtype):
+    assert plan_pipeline(costs=np.array([1, 1, 2], dtype), pp=2).stage_costs == (2, 2)
+    with pytest.raises(PlanError, match="a layer's cost"):
+        plan_pipeline(costs=np.array([1, np.inf], dtype), pp=2)
