@@ -135,3 +135,14 @@ def test_shards_are_copies_and_one_rank_can_ask_for_its_own():
     np.testing.assert_array_equal(own["w1"], START["w1"][3:])
     assert not any(np.shares_memory(own[name], START[name]) for name in START)
     assert shard_state(START, rules, rank=0) == {}
+
+
+@pytest.mark.parametrize("level", ["os", "os_g", "p_g_os"])
+@pytest.mark.parametrize("shape", [(0,), (0, 3), (4, 0)])
+def test_an_empty_parameter_takes_no_memory_and_goes_through_a_step(level, shape):
+    rules, state = Rules({"mesh": "dp=3", "tensors": {"*": "R"}}), {"w": np.zeros(shape)}
+    zero = group_sharded(rules.layouts(state), level, axis="dp")
+    assert set(zero.memory_bytes.values()) == {(0, 0, 0)}
+    owned = zero.reduce_grads.run(Emulator(), shard_state(state, rules))
+    gathered = zero.gather_params.run(Emulator(), owned)
+    assert [held["w"].shape for held in gathered.values()] == [shape] * 3
