@@ -114,7 +114,7 @@ def files(*patterns):
 OWN = ["S(0,order=1),_S(0,2); split=padded", "[x, None]; partial=y:max; sizes=0:3/5", "S0 R"]
 HEADER = '{"a":{"dtype":"F32","shape":[2,4],"data_offsets":[0,32]},"__metadata__":{"k":"v"},'
 HEADER += '"b":{"dtype":"BF16","shape":[16],"data_offsets":[32,64]}}'
-WARNINGS = [line for text in files("tests/data/**/*.log") for line in text.splitlines()]
+WARNINGS = [line for text in files("tests/data/jax_warnings.txt") for line in text.splitlines()]
 TARGETS = {
     "layout": (layout, OWN * 20 + PRINTED),
     "mesh": (

@@ -19,6 +19,8 @@ LAYERS = [
     "plan plan_json plan_text",
     "backends baselines",
     "search verify",
+    "einsum",
+    "einsum",
     "interop spmd pipeline measure",
     "model",
     "checkpoint explain emit",
@@ -71,8 +73,9 @@ def test_what_an_import_leaves_unloaded(code, absent):
     assert not set(absent.split()) & set(loaded)
 
 
-PUBLIC = ["placements", "planner"]
+PUBLIC = ["placements", "planner", "planner.einsum"]
 PUBLIC += [f"planner.{name}" for name in ("backends", "spmd", "model", "checkpoint", "pipeline")]
+PUBLIC += ["planner.einsum"]
 PUBLIC += [f"planner.interop.{name}" for name in ("torch", "jax", "paddle")]
 
 
