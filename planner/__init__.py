@@ -3,8 +3,9 @@
 Names load on first use, so a process that only runs a stored plan never imports the search.
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from planner import lazy
 
 if TYPE_CHECKING:
     from planner.cost.custom import CustomCollective
@@ -16,16 +17,16 @@ if TYPE_CHECKING:
     from planner.steps.step import Step, Transfer
 
 _HOMES = {
-    "CustomCollective": "planner.cost.custom",
-    "Link": "planner.cost.topology",
-    "Plan": "planner.plan",
-    "PlanError": "planner.errors",
-    "Step": "planner.steps.step",
-    "Topology": "planner.cost.topology",
-    "Transfer": "planner.steps.step",
-    "plan_alternatives": "planner.search.reshard",
-    "plan_reshard": "planner.search.reshard",
-    "reshard_graph": "planner.search.graph",
+    "CustomCollective": "cost.custom",
+    "Link": "cost.topology",
+    "Plan": "plan",
+    "PlanError": "errors",
+    "Step": "steps.step",
+    "Topology": "cost.topology",
+    "Transfer": "steps.step",
+    "plan_alternatives": "search.reshard",
+    "plan_reshard": "search.reshard",
+    "reshard_graph": "search.graph",
 }
 
 __all__ = [
@@ -42,12 +43,4 @@ __all__ = [
 ]
 
 if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> Any:
-        if name not in _HOMES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        value = globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
-        return value
-
-    def __dir__() -> list[str]:
-        return sorted({*globals(), *__all__})
+    __getattr__, __dir__ = lazy.exports(__name__, _HOMES)

@@ -3,8 +3,9 @@
 Names load on first use, so reading shapes imports none of the streaming code.
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from planner import lazy
 
 if TYPE_CHECKING:
     from planner.checkpoint.errors import CheckpointError
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
     from planner.checkpoint.offline import Summary, convert, verify
     from planner.checkpoint.saving import save_sharded
 
-_MODULES = {
+_HOMES = {
     "CheckpointError": "errors",
     "Summary": "offline",
     "convert": "offline",
@@ -36,11 +37,4 @@ __all__ = [
 ]
 
 if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> Any:
-        if name not in __all__:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
-
-    def __dir__() -> list[str]:
-        return sorted([*globals(), *__all__])
+    __getattr__, __dir__ = lazy.exports(__name__, _HOMES)

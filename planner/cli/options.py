@@ -150,6 +150,13 @@ topology_option = click.option(
     "h100:4), or on the network in a TOML file.",
 )
 
+html_option = click.option(
+    "--html",
+    type=click.Path(dir_okay=False, readable=False),
+    metavar="FILE",
+    help="Also write one self-contained page of pictures.",
+)
+
 max_scratch_option = click.option(
     "--max-scratch",
     metavar="SIZE",

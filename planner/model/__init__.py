@@ -3,8 +3,9 @@
 Names load on first use, so reading rules never imports the search.
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from planner import lazy
 
 if TYPE_CHECKING:
     from planner.model.plan import ModelPlan, plan_model
@@ -12,7 +13,7 @@ if TYPE_CHECKING:
     from planner.model.state import shard_state
     from planner.model.zero import GroupSharded, group_sharded
 
-_FILES = {
+_HOMES = {
     "GroupSharded": "zero",
     "ModelPlan": "plan",
     "Rules": "rules",
@@ -24,11 +25,4 @@ _FILES = {
 __all__ = ["GroupSharded", "ModelPlan", "Rules", "group_sharded", "plan_model", "shard_state"]
 
 if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> Any:
-        if file := _FILES.get(name):
-            return getattr(importlib.import_module(f"planner.model.{file}"), name)
-        raise AttributeError(f"planner.model has no {name!r}; it has {', '.join(__all__)}")
-
-    def __dir__() -> list[str]:
-        return [*globals(), *_FILES]
+    __getattr__, __dir__ = lazy.exports(__name__, _HOMES)

@@ -49,12 +49,7 @@ from planner.units import parse_bytes
 @click.option(
     "--lists", metavar="DIR", help="Write each rank's sends and receives to a new folder."
 )
-@click.option(
-    "--html",
-    type=click.Path(dir_okay=False, readable=False),
-    metavar="FILE",
-    help="Also write a page of the loads and costliest tensors.",
-)
+@options.html_option
 @options.format_option("text", "json")
 def command(
     model: str,

@@ -36,12 +36,7 @@ from planner.units import bytes_text
     type=click.Choice(["paddle", "torch", "jax"], case_sensitive=False),
     help="Print both layouts as code for this framework, with the plan in comments.",
 )
-@click.option(
-    "--html",
-    type=click.Path(dir_okay=False, readable=False),
-    metavar="FILE",
-    help="Also write the plan as a page with pictures.",
-)
+@options.html_option
 @options.format_option("text", "json")
 def command(
     alternatives: int,
