@@ -25,6 +25,7 @@ from planner.spmd.engine import Task
 from planner.spmd.errors import DeadlockError, MismatchError, RankError
 from planner.spmd.launcher import launch, spawn
 from planner.spmd.makers import dtensor_from_fn, dtensor_from_local, shard_tensor
+from planner.spmd.products import einsum
 from planner.spmd.tensor import DistTensor, reshard, unshard_dtensor
 from planner.spmd.world import (
     Group,
@@ -59,6 +60,7 @@ __all__ = [
     "destroy_process_group",
     "dtensor_from_fn",
     "dtensor_from_local",
+    "einsum",
     "gather",
     "get_backend",
     "get_group",

@@ -17,6 +17,7 @@ from planner.backends.local import Array, Workspace, checked_shard
 from planner.backends.lowering import Lowering
 from planner.backends.program import Round
 from planner.cost.topology import Topology
+from planner.einsum.equation import matmul_subscripts
 from planner.errors import PlanError
 from planner.plan import Plan
 from planner.search.reshard import Ops, plan_reshard
@@ -63,6 +64,11 @@ class DistTensor:
     def placements(self) -> tuple[Placement, ...]:
         """The layout's placements."""
         return self.layout.placements
+
+    def __matmul__(self, other: DistTensor) -> DistTensor:
+        from planner.spmd.products import einsum
+
+        return einsum(matmul_subscripts(self.shape, _checked_tensor(other).shape), self, other)
 
     def __array__(self, *args: object, **options: object) -> NoReturn:
         raise PlanError("a DistTensor is not an array; use its .local, or unshard_dtensor")
@@ -126,6 +132,11 @@ def among(meshes: Sequence[ProcessMesh], name: str, prepare: Callable[[], Part])
     return collective(group, name, prepare)._result if group.is_member() else None
 
 
+def plan_digest(text: str) -> str:
+    """Return a short name for a plan's JSON, which ranks can compare."""
+    return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
+
+
 class Program:
     """One rank's part in a plan, lowered as for every other backend."""
 
@@ -133,7 +144,7 @@ class Program:
         self.plan, self._rank = plan, rank
         self._lowering = Lowering(plan, rank)
         self._rounds: dict[tuple[bool, bool], list[Round]] = {}
-        digest = hashlib.blake2b(plan.to_json().encode(), digest_size=8).hexdigest()
+        digest = plan_digest(plan.to_json())
         self.text = f"{layout_text(plan.src)} to {plan.dst} on {plan.dst.mesh}, plan {digest}"
 
     def _code(self, source: Array | None, out: Array | None) -> Iterable[Round]:

@@ -7,10 +7,11 @@ import numpy as np
 
 import planner.spmd as dist
 from placements import Layout
-from planner import plan_reshard
+from planner import PlanError, plan_reshard
 from planner.backends import Emulator
 from planner.spmd import Partial, Replicate, Shard
-from tests.spmd.kit import DTYPES, SETTINGS, SIZE, reduced, same, strided, values
+from tests.einsum import einsums
+from tests.spmd.kit import DTYPES, SETTINGS, SIZE, raises, reduced, same, strided, values
 from tests.support import oracle, problems
 
 LINE = dist.ProcessMesh([0, 1, 2, 3], ["x"])
@@ -147,3 +148,32 @@ def case_from_fn_leaves_the_callers_array_alone(rank):
     tensor = dist.dtensor_from_fn(lambda shape: mine, LINE, [Replicate()], 3)
     assert tensor.local.tolist() == [0] * 3 and mine.tolist() == [rank] * 3
     assert not np.shares_memory(tensor.local, mine)
+
+
+def case_einsum_matches_numpy(rank):
+    for seed in range(SETTINGS["random_cases"] // 4):
+        equation, layouts, dst = einsums.problem(random.Random(seed), SIZE)
+        wholes, shards = zip(*[oracle.make(layout, n) for n, layout in enumerate(layouts)])
+        tensors = [dist.DistTensor(held.get(rank), at) for held, at in zip(shards, layouts)]
+        result = dist.einsum(equation, *tensors, placements=dst)
+        expected = einsums.expected(equation, wholes, result.dtype)
+        yield check(result, dst or result.layout, expected, einsums.tolerance(layouts))
+
+
+def case_matmul_matches_numpy(rank):
+    for shapes in ([(5, 6), (6, 3)], [(6,), (2, 6, 3)], [(2, 1, 5, 6), (3, 6, 2)], [(6,), (6,)]):
+        a, b = (values(seed, shape, "int64") for seed, shape in enumerate(shapes))
+        result = dist.shard_tensor(a, GRID, [Shard(-1)]) @ dist.shard_tensor(b, GRID, "R,S(0)")
+        yield check(result, result.layout, a @ b)
+
+
+def case_einsum_refuses_on_every_rank(rank):
+    square, row = (dist.shard_tensor(np.ones(shape), LINE, "S(0)") for shape in [(4, 4), (1, 4)])
+    with raises(dist.MismatchError, "'ij,jk'", "'ij,kj'"):
+        dist.einsum("ij,kj" if rank == 2 else "ij,jk", square, square)
+    with raises(PlanError, "cannot multiply shapes (4, 4) @ (1, 4)"):
+        square @ row
+    with raises(PlanError, "expected a DistTensor"):
+        square @ np.ones((4, 4))
+    total = dist.einsum("ij->", square, placements="R")
+    yield same(total.local, np.array(16.0))
