@@ -85,11 +85,24 @@ def run_custom(step: Step, rank: int, local: Any, function: Any, empty: Empty, m
     send, out = (empty((len(p), size) if p[1:] else (size,)) for p in (sent, received))
     for packed, shard in _boxes(send, sent, local, had):
         packed[...] = shard
-    function(send, out, group)
+    if _is_another_array(function(send, out, group), out):
+        raise PlanError(
+            f"the function of the custom {step.kind} {brief(step.custom)} returned a new array; "
+            "it must write its result into out, as in out[...] = result"
+        )
     result = empty(step.layout.local_shape(rank))
     for packed, shard in _boxes(out, received, result, has):
         shard[...] = packed
     return result
+
+
+def _is_another_array(returned: Any, out: Any) -> bool:
+    """Tell whether a function returned an array or tensor that is no view of `out`."""
+    if not isinstance(returned, type(out)) or 0 in out.shape:
+        return False
+    if isinstance(out, np.ndarray):
+        return not np.may_share_memory(returned, out)
+    return bool(returned.untyped_storage().data_ptr() != out.untyped_storage().data_ptr())
 
 
 def _boxes(flat: Any, pieces: list[Region], shard: Any, held: Region) -> list[tuple[Any, Any]]:

@@ -111,8 +111,8 @@ class _Part:
         if self.shapes != [None, None]:
             self.agreement = Agreement(wire, plan, ranks)
             # With a tag of its own, a plan that is called out of turn cannot take another's data.
-            tag = 1 + int.from_bytes(self.agreement.digest) % _LAST_TAG
-            self.move = functools.partial(wire.move, tag)
+            self.tag = 1 + int.from_bytes(self.agreement.digest) % _LAST_TAG
+            self.move = functools.partial(wire.move, self.tag)
             self._one_host = len({wire.hosts[member] for member in ranks}) == 1
         elif self.fault:
             raise PlanError(self.fault)
@@ -185,6 +185,8 @@ class PreparedPlan:
     def _bound(self, local: Any, out: Any) -> tuple[Program, list[Any], Array | None]:
         """Check the arrays and get all the memory, so that nothing can fail once data moves."""
         part = self._part
+        if part.fault:
+            raise PlanError(part.fault)
         had, has = part.shapes
         src, dst, rank = part.plan.src, part.plan.dst, part.wire.rank
         source = target = source_strides = target_strides = None
@@ -242,7 +244,11 @@ class _PreparedParts(PreparedPlan):
             return None
         self._agree((local, out))
         empty = functools.partial(np.empty, dtype=part.plan.src.dtype)
-        return run_parts(part.plan, self._backend, local, out, empty, self._move)  # type: ignore[no-any-return]
+        try:
+            return run_parts(part.plan, self._backend, local, out, empty, self._move)  # type: ignore[no-any-return]
+        except BaseException:
+            part.wire.abandon(())
+            raise
 
     def _get_ready(self) -> None:
         self._agree(None)
@@ -255,7 +261,7 @@ class _PreparedParts(PreparedPlan):
                 if arrays is not None:
                     _check_arrays(part.plan, part.wire.rank, *arrays)
             except PlanError as error:
-                complaint = str(error)
+                complaint = complaint or str(error)
             part.agreement.reach(complaint)
 
     def _move(self, *batch: Messages) -> None:
@@ -267,7 +273,7 @@ class _PreparedParts(PreparedPlan):
             ]
             for messages in batch
         )
-        self._part.move(sends, receives)
+        self._part.wire.move_exactly(self._part.tag, sends, receives)
 
 
 def _allocated(size: int, on_huge_pages: bool) -> Array:

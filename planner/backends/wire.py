@@ -97,7 +97,11 @@ class Wire:
         _stranded.extend(requests)
 
     def move(
-        self, tag: int, sends: Sequence[tuple[int, Any]], receives: Sequence[tuple[int, Any]]
+        self,
+        tag: int,
+        sends: Sequence[tuple[int, Any]],
+        receives: Sequence[tuple[int, Any]],
+        statuses: list[Any] | None = None,
     ) -> None:
         """Start all of these messages, as (peer, bytes), and wait for them.
 
@@ -111,7 +115,7 @@ class Wire:
                 requests.append(comm.Isend(data, peer, tag))
             for peer, data in receives:
                 requests.append(comm.Irecv(data, peer, tag))
-            if not self._test(requests) and not self.wait(requests):
+            if not self._test(requests, statuses) and not self.wait(requests, statuses):
                 messages = zip([*sends, *receives], requests)
                 late = [peer for (peer, _), request in messages if not request.Test()]
                 raise self.timed_out(late, "in the middle of a plan")
@@ -122,12 +126,37 @@ class Wire:
                     request.Cancel()
             raise
 
-    def wait(self, requests: list[Any]) -> bool:
+    def move_exactly(
+        self, tag: int, sends: Sequence[tuple[int, Any]], receives: Sequence[tuple[int, Any]]
+    ) -> None:
+        """Move messages whose sizes a user chose. MPI itself lets a short one pass in silence."""
+        mpi = self.mpi
+        statuses = [mpi.Status() for _ in (*sends, *receives)]
+        arrivals = list(zip(receives, statuses[len(sends) :]))
+        try:
+            self.move(tag, sends, receives, statuses)
+        except mpi.Exception:
+            for (peer, data), status in arrivals:
+                if mpi.Get_error_class(status.Get_error()) == mpi.ERR_TRUNCATE:
+                    raise self._misfit(peer, "more", data.nbytes) from None
+            raise
+        for (peer, data), status in arrivals:
+            if (count := status.Get_count()) != data.nbytes:
+                self.abandon(())
+                raise self._misfit(peer, str(count), data.nbytes)
+
+    def _misfit(self, peer: int, sent: str, expected: int) -> PlanError:
+        return PlanError(
+            f"in a custom collective, rank {self.rank} expects {expected} bytes from rank {peer}, "
+            f"which sends {sent}"
+        )
+
+    def wait(self, requests: list[Any], statuses: list[Any] | None = None) -> bool:
         """Tell whether the requests end in time. It never sleeps: polling is what moves data."""
         test, deadline = self._test, time.monotonic() + self.timeout
         while True:
             for _ in _POLLS_BEFORE_YIELD:
-                if test(requests):
+                if test(requests, statuses):
                     return True
             if time.monotonic() > deadline:
                 return False

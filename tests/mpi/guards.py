@@ -33,6 +33,7 @@ def different_plans_raise_one_error_and_leave_the_backend_working(mpi):
         runs_right(mpi, usual)
     all_raise("check=True", mpi.prepare, usual, check=RANK == 2)
     all_raise("uses rank 4, and there are only 4", mpi.prepare, others[-1])
+    all_raise("uses rank 4, and there are only 4", mpi.run, others[-1], shard(usual)[:1])
     runs_right(mpi, Plan.from_json(usual.to_json()) if RANK % 2 else usual)
 
 

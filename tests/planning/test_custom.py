@@ -1,6 +1,7 @@
 import dataclasses
 import json
 
+import numpy as np
 import pytest
 
 from placements import parse_layout
@@ -96,3 +97,15 @@ def test_a_stored_plan_with_one_opens():
 
 def test_on_mpi():
     assert launch(4, "tests.mpi.custom").count("custom collectives ran") == 4
+
+
+def test_a_function_may_return_out_but_no_other_array():
+    def run(function):
+        mine = CustomCollective("mine", "all_reduce", function=function, cost=lambda step: 0)
+        plan = custom.planned("all_reduce", [mine])
+        shards = {rank: np.ones((4, 12), np.float32) for rank in range(4)}
+        return Emulator(collectives=[mine]).run(plan, shards)
+
+    assert (run(lambda send, out, group: np.multiply(send, 2, out=out[:]))[0] == 2).all()
+    with pytest.raises(PlanError, match="'mine' returned a new array"):
+        run(lambda send, out, group: send * 2)

@@ -66,4 +66,10 @@ def check_on_ranks(make_backend, gather, wrap=lambda array: array):
         ):
             backend.run(plan, local)
         assert not calls
+    returns = CustomCollective(
+        "lazy", "all_reduce", function=lambda s, o, g: s * 2, cost=lambda s: 0
+    )
+    plan = planned("all_reduce", [returns])
+    with make_backend([returns]) as backend, pytest.raises(PlanError, match="into out"):
+        backend.run(plan, wrap(oracle.make(plan.src)[1][backend.rank]))
     print("custom collectives ran")
