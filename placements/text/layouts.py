@@ -21,6 +21,7 @@ _PRINTED = re.compile(
     r"|sharding\s*+=|\[\s*+(?:[0-9]++\s*+,\s*+){0,32}[0-9]++\{"
     r"|\A\s*+(?:bool|(?:b?float|u?int|complex|b?f|[iuc])[0-9]\w*+)\["
 )
+_LABEL = re.compile(r"\s*+(?:placements|spec)\s*+[=:]")
 _SUFFIX = re.compile(r";\s*+(?:partial|split|sizes)\s*+[=:]", re.IGNORECASE)
 
 
@@ -63,7 +64,7 @@ def describe(text: str) -> Description:
         found = describe_printed(text[:end])
         found.suffixes = read_suffixes(Tokens(text, end))
         return found
-    tokens = Tokens(text)
+    tokens = Tokens(text, label.end() if (label := _LABEL.match(syntax)) else 0)
     values = read_values(tokens)
     return Description(
         lambda mesh, shape: (mesh, read_placements(values, mesh, shape)),

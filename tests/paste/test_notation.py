@@ -180,3 +180,10 @@ def test_the_short_notation_loads_no_reader_of_framework_text():
         "assert not [m for m in sys.modules if 'frameworks' in m or 'planner.emit' in m]"
     )
     subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
+
+
+@pytest.mark.parametrize(
+    "text", ["placements=(Shard(dim=1), Replicate())", " spec = P(None, 'x')", "placements: S(1),R"]
+)
+def test_the_label_of_a_copied_field_is_skipped(text):
+    assert parse_layout(text, mesh="x=2,y=2", shape=(8, 6)).local_shape(0) == (8, 3)
