@@ -20,7 +20,6 @@ LAYERS = [
     "backends baselines",
     "search verify",
     "einsum",
-    "einsum",
     "interop spmd pipeline measure",
     "model",
     "checkpoint explain emit",
@@ -75,7 +74,6 @@ def test_what_an_import_leaves_unloaded(code, absent):
 
 PUBLIC = ["placements", "planner", "planner.einsum"]
 PUBLIC += [f"planner.{name}" for name in ("backends", "spmd", "model", "checkpoint", "pipeline")]
-PUBLIC += ["planner.einsum"]
 PUBLIC += [f"planner.interop.{name}" for name in ("torch", "jax", "paddle")]
 
 
