@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from placements.mesh import Ints
 
@@ -90,7 +91,7 @@ class DimSplit(NamedTuple):
     def lengths(self) -> Ints:
         """Return the length of every block."""
         bounds, owner = self.segments()
-        return totals(owner, np.diff(bounds), self.blocks)
+        return totals(owner, bounds[1:] - bounds[:-1], self.blocks)
 
     def runs(self, block: int) -> Runs:
         """Return the [start, stop) runs of one block, in storage order."""
@@ -109,7 +110,14 @@ def totals(index: Ints, values: Ints, count: int) -> Ints:
 def merged(*points: Ints) -> Ints:
     """Return the distinct values in order. `np.unique` would import `numpy.ma`, which is slow."""
     values = np.sort(np.concatenate(points))
-    return values[np.diff(values, prepend=-1) > 0]
+    return values[changes(values)]
+
+
+def changes(values: Ints) -> NDArray[np.bool_]:
+    """Tell which values differ from the one before. On small arrays `np.diff` is far slower."""
+    found = np.ones(len(values), bool)
+    found[1:] = values[1:] != values[:-1]
+    return found
 
 
 def containing(starts: Ints, points: Ints) -> Ints:
@@ -169,8 +177,8 @@ def _segments(dim: DimSplit) -> Segments:
         bounds = cell_bounds[cells]
     filled = np.diff(bounds) > 0
     starts, owner = bounds[:-1][filled], owner[filled]
-    changes = np.diff(owner, prepend=-1) != 0
-    return Segments(np.append(starts[changes], dim.length), owner[changes])
+    opens = changes(owner)
+    return Segments(np.append(starts[opens], dim.length), owner[opens])
 
 
 @lru_cache(maxsize=256)
@@ -186,7 +194,7 @@ def overlay(a: DimSplit, b: DimSplit) -> tuple[Ints, Ints, Ints]:
     first, second = a.segments(), b.segments()
     bounds = merged(first.bounds, second.bounds)
     return (
-        np.diff(bounds),
+        bounds[1:] - bounds[:-1],
         first.owner[containing(first.bounds, bounds[:-1])],
         second.owner[containing(second.bounds, bounds[:-1])],
     )

@@ -9,8 +9,12 @@ from planner import PlanError, plan_reshard
 from tests.support import checks, problems
 
 
+def problem(rng):
+    return rng.choice([problems.pair, problems.even_pair])(rng, rng.choice([4, 6, 8, 12]))
+
+
 def one(rng):
-    src, dst = problems.pair(rng)
+    src, dst = problem(rng)
     topology = problems.topology(rng) if rng.random() < 0.2 else None
     plan = plan_reshard(src, dst, topology=topology)
     kind = rng.random()
@@ -30,7 +34,7 @@ def main(count, first=0):
             one(random.Random(seed))
         except Exception:
             failed += 1
-            print(f"seed {seed}:", *map(repr, problems.pair(random.Random(seed))), sep="\n  ")
+            print(f"seed {seed}:", *map(repr, problem(random.Random(seed))), sep="\n  ")
             traceback.print_exc(limit=-3, file=sys.stdout)
     print(f"{count - failed} passed, {failed} failed")
     return bool(failed)

@@ -111,6 +111,8 @@ class Goal:
         if gap.addends == 1:
             return lacking
         replicas = gap.ranks * gap.needed // self.space.elements
+        if replicas == 1 and gap.blocked and REPLICATED in state:
+            return None  # the holders of one addend keep different amounts of it
         spread = reduction_floor(self.space.elements, gap.addends, replicas, gap.ranks)
         return max(gap.needed, spread, lacking if replicas == 1 else 0)
 

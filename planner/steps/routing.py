@@ -15,7 +15,7 @@ import numpy as np
 from placements import Layout
 from placements.holdings import Holdings
 from placements.mesh import Ints
-from placements.split import Region, totals
+from placements.split import Region, changes, totals
 from planner.steps.regions import intersect
 
 
@@ -85,10 +85,10 @@ class Grouping:
     def __init__(self, keys: Ints, tiebreak: Ints) -> None:
         self.order = np.lexsort((tiebreak, keys))
         ordered = keys[self.order]
-        opens = np.diff(ordered, prepend=-1) != 0
+        opens = changes(ordered)
         self.starts = np.flatnonzero(opens)
         self.keys = ordered[self.starts]
-        self.counts = np.diff(self.starts, append=len(keys))
+        self.counts = np.concatenate((self.starts[1:], [len(keys)])) - self.starts
         self.first = self.order[self.starts]
         self.group = np.empty(len(keys), np.int64)
         self.group[self.order] = np.cumsum(opens) - 1

@@ -22,13 +22,7 @@ def test_results_bytes_and_figures_are_right(rng):
     stress.one(rng)
 
 
-def even_pair(rng):
-    mesh = problems.mesh(rng, 24)
-    shape = [mesh.size * rng.choice([1, 1, 2]) for _ in range(rng.randint(1, 2))]
-    return [problems.layout(rng, mesh, shape, plain=True, partial=p) for p in (0.3, 0.1)]
-
-
-@given(problems.drawn(even_pair))
+@given(problems.drawn(problems.even_pair, 24))
 def test_even_pairs_always_have_a_regular_plan_within_the_larger_end(pair):
     plan, free = plan_reshard(*pair, ops="regular"), plan_reshard(*pair)
     assert {step.kind for step in plan.steps} <= REGULAR
@@ -84,6 +78,17 @@ def test_baselines_are_right_and_never_cheaper(pair):
     for plan in filter(None, [replicate_then_slice(*pair), paddle_rule(*pair)]):
         checks.check_run(plan)
         assert plan.traffic_bytes >= best.traffic_bytes
+
+
+def test_the_floor_counts_what_some_replicas_of_an_addend_keep():
+    """The 3 holders of an addend's 24 elements want 6 of them, so each must send 18 / 3."""
+    mesh = ProcessMesh.from_shape([2, 2, 3])
+    src = Layout(mesh, [Partial(), Shard(0)], shape=(6, 8), dtype="int8")
+    plan = plan_reshard(
+        src, Layout(mesh, [Shard(1), Shard(1), Shard(0)], shape=(6, 8), dtype="int8")
+    )
+    assert plan.floor_bytes == 6
+    checks.check_figures(plan)
 
 
 def test_regular_says_what_to_use_when_it_has_no_plan():

@@ -81,6 +81,13 @@ def pair(rng, most=12):
     return src, layout(rng, second, size, dtype, plain=plain, partial=0.15)
 
 
+def even_pair(rng, most):
+    """Two plain layouts on one mesh, with dims that every cut divides."""
+    on = mesh(rng, most)
+    size = [on.size * rng.choice([1, 1, 2]) for _ in range(rng.randint(1, 2))]
+    return [layout(rng, on, size, plain=True, partial=chance) for chance in (0.3, 0.1)]
+
+
 def topology(rng):
     links = [
         Link(latency_s=rng.choice([0, 1e-9, 1e-6]) * 3**level, bytes_per_s=1e10 / 8**level)
