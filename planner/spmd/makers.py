@@ -153,7 +153,14 @@ class _Maker:
             args[:1] = [shape]
         if self._wants_index:
             kwargs["index"] = index
-        array = self._fn(*args, **kwargs)
+        try:
+            array = self._fn(*args, **kwargs)
+        except TypeError as error:
+            where = f"{self._keyword}=" if self._keyword else "first argument"
+            raise PlanError(
+                f"fn failed with the shard's shape, {shape}, as its {where} ({error}); "
+                "wrap it, as in lambda shape: numpy.random.rand(*shape)"
+            ) from error
         array = np.array(array) if isinstance(array, int | float | complex) else array
         array = readable(array, "the result of fn")
         if array.shape != shape:

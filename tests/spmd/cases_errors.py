@@ -135,6 +135,7 @@ def case_mismatched_tensors(rank):
         (lambda: dist.dtensor_from_fn(fails_on_one, LINE, [], 3), "ZeroDivisionError"),
     ]:
         yield refused(call, "rank 2", words)
+    yield refused(lambda: dist.dtensor_from_fn(np.eye, LINE, [Shard(0)], (4, 4)), "first argument")
     assert dist.unshard_dtensor(rows).tolist() == np.arange(16.0).reshape(4, 4).tolist()
     dist.dtensor_from_local(whole + odd, LINE, [], check=False)
     dist.shard_tensor(whole + odd, LINE, [], check=False)
