@@ -29,7 +29,11 @@ FAULTS = {
     ),
     "a skipped reduction": ("planner/backends/local.py", "in operands[1:]:", "in operands[1:3]:"),
     "a miscounted step": ("planner/search/pricing.py", "shard *= members - 1", "shard *= members"),
-    "ops reordered": ("planner/search/partials.py", "{held, *found} != {SUM, AVG}", "False"),
+    "ops reordered": (
+        "planner/steps/inference.py",
+        "return op == earlier or (",
+        "return True or (",
+    ),
     "a wrong fill": ("planner/backends/fills.py", "fill = role.op", "pass"),
     "a floor too high": (
         "planner/cost/floor.py",

@@ -77,12 +77,15 @@ def test_narrow_floats_accumulate_in_float32(dst):
     assert (Emulator().run(planned("P", dst, dtype="bfloat16"), shards)[3] == 258).all()
 
 
+@pytest.mark.parametrize("ranks", [[2, 0, 3, 1], [[2, 0], [3, 1]]])
 @pytest.mark.parametrize("dst", ["R", "S0"])
-def test_addends_combine_in_coordinate_order(dst):
-    mesh = ProcessMesh([2, 0, 3, 1])
+def test_addends_combine_in_coordinate_order(dst, ranks):
+    mesh = ProcessMesh(ranks)
     addends = np.random.default_rng(0).standard_normal((4, 400)).astype(np.float32) * 1e3
     shards = dict(zip(mesh.process_ids, addends))
-    results = Emulator().run(planned("P", dst, (400,), mesh=mesh), shards)
+    results = Emulator().run(
+        planned("P " * mesh.ndim, f"{dst} " * mesh.ndim, (400,), mesh=mesh), shards
+    )
     expected = ((addends[0] + addends[1]) + addends[2]) + addends[3]
     assert results[1].tobytes() == (expected if dst == "R" else expected[300:]).tobytes()
 
