@@ -1,7 +1,6 @@
 """One rank errs. Every rank must raise the same error, keep its data, and be able to go on."""
 
 import numpy as np
-import pytest
 from numpy.lib.stride_tricks import as_strided
 
 import planner.spmd as dist
@@ -136,7 +135,7 @@ def case_mismatched_tensors(rank):
         (lambda: dist.dtensor_from_fn(fails_on_one, LINE, [], 3), "ZeroDivisionError"),
     ]:
         yield refused(call, "rank 2", words)
-    with pytest.raises(PlanError, match="first argument"):
+    with raises(PlanError, "first argument"):
         dist.dtensor_from_fn(np.eye, LINE, [Shard(0)], (4, 4))
     assert dist.unshard_dtensor(rows).tolist() == np.arange(16.0).reshape(4, 4).tolist()
     dist.dtensor_from_local(whole + odd, LINE, [], check=False)

@@ -4,9 +4,9 @@ A layout is a tuple with one entry for each prime factor of the mesh: "R", an op
 a digit (dim, blocks above). Permutes and exchanges are found and priced from sets of elements.
 """
 
+import functools
 import itertools
 import math
-from collections import Counter
 
 import networkx as nx
 import numpy as np
@@ -24,6 +24,10 @@ class Reference:
         choices = [["R", *ops, *self._digits(radix)] for radix in radices]
         self.states = [s for s in itertools.product(*choices) if self._nest(self._held(s))]
         self.elements = {s: [self._elements(s, c) for c in self.coords] for s in self.states}
+        self._contents = {
+            s: (set(self.elements[s]), sorted((op, radices[i]) for i, op in self._ops(s).items()))
+            for s in self.states
+        }
         self.graph = nx.DiGraph()
         for a, b in itertools.permutations(self.states, 2):
             weights = list(self._weights(a, b, exchange))
@@ -55,6 +59,7 @@ class Reference:
         return len(self.elements[state][0])
 
     @staticmethod
+    @functools.cache
     def _ops(state):
         return {i: e for i, e in enumerate(state) if isinstance(e, str) and e != "R"}
 
@@ -68,11 +73,8 @@ class Reference:
     def _weights(self, a, b, exchange):
         if (traffic := self._collective(a, b)) is not None:
             yield 1000 * traffic + STEP * bool(traffic)
-        same_ops = Counter(zip(self._ops(a).values(), [self.radices[i] for i in self._ops(a)])) == (
-            Counter(zip(self._ops(b).values(), [self.radices[i] for i in self._ops(b)]))
-        )
         in_order = len(set(self._ops(a).values())) < 2 or self._ops(a) == self._ops(b)
-        if same_ops and in_order and set(self.elements[a]) == set(self.elements[b]):
+        if self._contents[a] == self._contents[b] and in_order:
             yield 1000 * self.shard(a) + STEP
         if exchange and (traffic := self._exchange(a, b)):
             yield 1000 * traffic + STEP + EXCHANGE
@@ -115,11 +117,16 @@ class Reference:
         Shards stay within `largest`, and only the Partials in `wanted` are ever introduced.
         """
 
+        too_large = {state for state in self.states if self.shard(state) > largest}
+
         def weight(a, b, edge):
+            if b in too_large:
+                return None
+            if edge["weight"]:
+                return edge["weight"]
             new = self._ops(b).items() - self._ops(a).items()
             scaled = all(a[i] == "avg" for i, _ in new) and "sum" in wanted.values()
-            needless = not edge["weight"] and not (new <= wanted.items() or scaled)
-            return None if needless or self.shard(b) > largest else edge["weight"]
+            return 0 if new <= wanted.items() or scaled else None
 
         found = nx.single_source_dijkstra_path_length(self.graph, src, weight=weight)
         return {s: (w // 1000, w % 1000 >= EXCHANGE, w % EXCHANGE) for s, w in found.items()}
