@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -17,11 +17,14 @@ from placements.text.writing import ranks_text
 if TYPE_CHECKING:
     from placements.layout import Layout
 
+_MOST_RUNS = 4
 
-def most_cut_dims(layouts: Sequence[Layout]) -> tuple[int, ...]:
+
+def most_cut_dims(layouts: Sequence[Layout], but: Collection[int] = ()) -> tuple[int, ...]:
     """Return the two dims, or as many as there are, that tell the most about these layouts."""
     cuts = [sum(dim.blocks - 1 for dim in splits) for splits in zip(*(x._dims for x in layouts))]
-    return tuple(sorted(sorted(range(len(cuts)), key=lambda dim: -cuts[dim])[:2]))
+    free = [dim for dim in range(len(cuts)) if dim not in but]
+    return tuple(sorted(sorted(free, key=lambda dim: -cuts[dim])[:2]))
 
 
 def abridged(ranks: str, room: int) -> str:
@@ -43,21 +46,20 @@ class Grid:
     ) -> None:
         shape = layout.shape
         self.layout = layout
-        given = most_cut_dims([layout]) if dims is None else dims
+        fixed = {dim_index(dim, shape, f"dim {dim}"): index for dim, index in (at or {}).items()}
+        given = most_cut_dims([layout], but=fixed) if dims is None else dims
         self.dims = [dim_index(dim, shape, f"dim {dim}") for dim in given]
         if len(self.dims) > 2 or len(set(self.dims)) < len(self.dims):
             raise PlacementError(
                 f"a picture shows one dim or two different ones, not {brief(dims)}"
             )
         self.at = {dim: 0 for dim in range(layout.ndim) if dim not in self.dims}
-        for key, index in (at or {}).items():
-            dim = dim_index(key, shape, f"dim {key}")
-            if dim in self.dims or not 0 <= index < shape[dim]:
-                raise PlacementError(
-                    f"cannot fix dim {dim} at {index}: it must be a dim that is not drawn, "
-                    f"and the index must be below its length, {shape[dim]}"
-                )
-            self.at[dim] = index
+        for dim, index in fixed.items():
+            if dim in self.dims:
+                raise PlacementError(f"dim {dim} cannot be both drawn and fixed at an index")
+            if not -shape[dim] <= index < shape[dim]:
+                raise PlacementError(f"index {index} is outside dim {dim}, of length {shape[dim]}")
+            self.at[dim] = index % shape[dim]
         splits = [DimSplit(1)] * (2 - len(self.dims)) + [layout._dims[dim] for dim in self.dims]
         self.rows, self.columns = (split.segments() for split in splits)
         self._held = held = Holdings(layout)
@@ -80,10 +82,19 @@ class Grid:
 
     def label(self, holders: list[list[int]], width: int) -> str:
         """Return `0,4` for replicas and `sum(0,4|1,5)` for addends, cut short to `width`."""
-        text = "|".join(ranks_text(ranks) for ranks in holders[: max(width, 2)])
+        addends = [ranks_text(ranks) for ranks in holders[: max(width, 2)]]
         ops = ",".join(op for op, _ in op_runs(self.layout))
-        text = abridged(text, width - (len(ops) + 2 if ops else 0))
-        return f"{ops}({text})" if ops else text
+        if not ops:
+            return abridged(addends[0], width)
+        room = width - len(ops) - 2
+        if len(text := "|".join(addends)) > room or len(addends) < len(holders):
+            # Replicas go first and a | always stays, lest replicas be read as addends.
+            firsts = [f"{ranks[0]}{'..' * (len(ranks) > 1)}" for ranks in holders[: len(addends)]]
+            while len(text := "|".join(firsts + [".."] * (len(firsts) < len(holders)))) > room:
+                if len(firsts) == 1:
+                    break
+                firsts.pop()
+        return f"{ops}({text})"
 
     def notes(self) -> list[str]:
         """Return what a reader needs to know that the cells do not show."""
@@ -104,8 +115,11 @@ class Grid:
                 f"Partial: each block is the reduction of {held.addends} addends, split by |"
             )
         if len(empty := np.sort(held.ranks[held.size == 0])):
-            more = f" and {len(empty) - 32} more" * (len(empty) > 32)
-            notes.append(f"empty shards: rank {ranks_text(empty[:32].tolist())}{more}")
+            gaps = np.flatnonzero(np.diff(empty) > 1)
+            listed = len(empty) if len(gaps) < _MOST_RUNS else int(gaps[_MOST_RUNS - 1]) + 1
+            more = f" and {len(empty) - listed} more" * (len(empty) > listed)
+            noun = "rank" if len(empty) == 1 else "ranks"
+            notes.append(f"empty shards: {noun} {ranks_text(empty[:listed].tolist())}{more}")
         return notes
 
     def hue(self, rank: int) -> int:

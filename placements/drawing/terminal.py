@@ -42,7 +42,7 @@ def draw(grid: Grid, *, width: int = 80, colour: bool = False) -> str:
     margin = len(str(grid.rows.bounds[-1])) + 1 if len(grid.dims) == 2 else 0
     room = width - margin - len(str(grid.columns.bounds[-1]))
     rows, count = _shown(grid.rows, _MOST_ROWS), len(grid.columns.owner)
-    longest = min(_LONGEST_LABEL, max(room // count - 3, 12))
+    longest = min(_LONGEST_LABEL, max(room // count - 3, min(12, room // 3 - 3)))
     corners = [grid.label(grid.holders(r, c), longest) for r in (0, -1) for c in (0, -1)]
     least = max(3, len(str(grid.columns.bounds[-1])), *(len(label) + 2 for label in corners))
     columns = _shown(grid.columns, max(3, room // (least + 1)))

@@ -75,7 +75,8 @@ def parse_topology(text: str) -> Topology:
     return Topology.load(text)
 
 
-def _mesh_option(parse: Callable[[str], Any], *, required: bool) -> Callable[[Command], Command]:
+def mesh_option(parse: Callable[[str], Any], *, required: bool) -> Callable[[Command], Command]:
+    """Return `--mesh`, which `parse` reads."""
     return click.option(
         "--mesh",
         required=required,
@@ -109,11 +110,11 @@ def dtype_option(default: str | None) -> Callable[[Command], Command]:
 
 
 tensor_options = together(
-    _mesh_option(parse_mesh, required=True), shape_option(required=True), dtype_option("float32")
+    mesh_option(parse_mesh, required=True), shape_option(required=True), dtype_option("float32")
 )
 
 pair_options = together(
-    _mesh_option(lambda text: [parse_mesh(side) for side in sides(text)], required=False),
+    mesh_option(lambda text: [parse_mesh(side) for side in sides(text)], required=False),
     shape_option(required=False),
     dtype_option(None),
     click.option(

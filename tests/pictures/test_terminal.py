@@ -32,6 +32,39 @@ def test_partial_is_marked():
     assert "max(0,2|1,3)" in drawn("R,P(max)", "x=2,y=2", (4, 4))
 
 
+@pytest.mark.parametrize(
+    ("width", "label"),
+    [(1, "sum(0..|..)"), (16, "sum(0..|1..|..)"), (20, "sum(0..|1..|2..|3..)")],
+)
+def test_a_shortened_partial_never_shows_replicas_as_addends(width, label):
+    grid = Grid(parse_layout("R,P", mesh="x=6,y=4", shape=(3,)))
+    assert grid.label(grid.holders(0, 0), width) == label
+
+
+@pytest.mark.parametrize(
+    ("mesh", "text", "note"),
+    [
+        ("4", "S0", "rank 3"),
+        ("1024", "S0", "ranks 3-1023"),
+        ("100x8", "R,S0", "ranks 3-7,11-15,19-23,27-31 and 480 more"),
+    ],
+)
+def test_empty_shards_are_listed_in_a_few_runs(mesh, text, note):
+    assert f"empty shards: {note}" in drawn(text, mesh, (3,)).splitlines()
+
+
+def test_a_fixed_dim_is_not_drawn_by_default_and_counts_from_either_end():
+    for index in (3, -1):
+        text = drawn("S0,S1,S2", "2x2x2", (4, 4, 4), at={0: index})
+        assert re.findall(r"\| (\d) ", text) == ["4", "5", "6", "7"]
+
+
+@pytest.mark.parametrize("bad", [["--mesh", "x=1000000000000"], ["--dtype", "foo"]])
+def test_errors_name_the_flag_at_fault(capsys, bad):
+    assert run(["show", "S0", "--mesh", "2", "--shape", "4", *bad]) == 2
+    assert capsys.readouterr().err.startswith(f"error: {bad[0]} ")
+
+
 def test_any_two_dims_of_a_larger_tensor():
     text = drawn("S0,S2,S1", "2x2x2", (4, 4, 4), dims=(2, 0), at={1: 3})
     assert re.findall(r"\| (\d) ", text) == ["1", "5", "3", "7"]
@@ -42,6 +75,11 @@ def test_a_thousand_ranks_fit_a_terminal():
     lines = drawn("S0,S1", "32x32", (4096, 4096)).splitlines()
     assert max(map(len, lines)) <= 80 and len(lines) <= 40
     assert "1023" in lines[-5] and "32 by 32" in lines[-1]
+
+
+def test_long_labels_shrink_to_fit_a_narrow_terminal():
+    grid = Grid(parse_layout("R,S0", mesh="x=16,y=8", shape=(8,)))
+    assert max(map(len, draw(grid, width=30).partition("\n\n")[0].splitlines())) <= 30
 
 
 @settings(max_examples=60)
@@ -79,10 +117,10 @@ def test_colour_only_on_a_terminal_and_never_with_no_color():
 
 
 @pytest.mark.parametrize(
-    "extra", [["--dims", "0,0"], ["--dims", "5"], ["--at", "2=9"], ["--at", "x"]]
+    "extra", ["--dims 0,0", "--dims 5", "--at 2=9", "--at 2=-5", "--at x", "--dims 0 --at 0=1"]
 )
 def test_bad_choices_of_dims(capsys, extra):
-    assert run(["show", "S0,S1", "--mesh", "2x2", "--shape", "4,4,4", *extra]) == 2
+    assert run(["show", "S0,S1", "--mesh", "2x2", "--shape", "4,4,4", *extra.split()]) == 2
     assert capsys.readouterr().err.startswith("error: ")
 
 

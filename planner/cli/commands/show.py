@@ -10,10 +10,9 @@ from typing import Any
 
 import click
 
-from placements import parse_layout
+from placements import parse_layout, parse_mesh
 from placements.drawing.grid import Grid
 from placements.drawing.terminal import draw
-from placements.text.meshes import parse_shape
 from planner.cli import options
 from planner.errors import PlanError
 from planner.plan_text import tensor_text
@@ -37,14 +36,9 @@ def _indices(text: str) -> dict[int, int]:
 
 @click.command("show")
 @click.argument("layout")
-@click.option("--mesh", metavar="MESH", help="Axes and their sizes, as in x=4,y=2.")
-@click.option(
-    "--shape",
-    metavar="SHAPE",
-    callback=options.reading(parse_shape),
-    help="The whole tensor's shape, as in 4096,4096.",
-)
-@click.option("--dtype", metavar="DTYPE", help="The element type.  [default: float32]")
+@options.mesh_option(parse_mesh, required=False)
+@options.shape_option(required=False)
+@options.dtype_option(None)
 @click.option(
     "--dims",
     metavar="ROWS,COLUMNS",
