@@ -64,9 +64,31 @@ def _groups(step: Step) -> str:
     return f"{len(groups)} group{'s' * (len(groups) > 1)} of {len(groups[0])}: {shown}{more}"
 
 
+def _pictures(plan: Plan) -> list[str]:
+    """Draw each layout once, or if two dims cannot show every cut, each step in its own dims."""
+    layouts = plan._layouts
+    cut = {index for layout in layouts for index, dim in enumerate(layout._dims) if dim.blocks > 1}
+    if len(cut) <= 2 or len(layouts) <= 2:
+        dims = most_cut_dims(layouts)
+        wanted = [(f'data-stage="{stage}"', stage, dims) for stage in range(len(layouts))]
+    else:
+        wanted = [
+            (f'data-step="{step}"', stage, most_cut_dims(layouts[step : step + 2]))
+            for step in range(len(plan.steps))
+            for stage in (step, step + 1)
+        ]
+    cells = min(1024, _CELLS_ON_A_PAGE // len(wanted))
+    pictures = []
+    for shown_with, stage, dims in wanted:
+        title = f"after step {stage}" if stage else "source"
+        pictures.append(
+            f"<div {shown_with}>{figure(Grid(layouts[stage], dims), title, cells)}</div>"
+        )
+    return pictures
+
+
 def _body(plan: Plan, *, stepping: bool) -> str:
-    layouts, steps = plan._layouts, list(enumerate(plan.steps))
-    dims, cells = most_cut_dims(layouts), min(1024, _CELLS_ON_A_PAGE // len(layouts))
+    steps = list(enumerate(plan.steps))
     parts = [
         tag("h1", tensor_text(plan.src)),
         tag("p", f"from {plan.src} to {plan.dst}"),
@@ -83,9 +105,7 @@ def _body(plan: Plan, *, stepping: bool) -> str:
             f'<p data-step="{index}">{tag("b", summary)}<br>{markup.text(_groups(step))}</p>'
         )
     parts.append('<div class="row">')
-    for stage, layout in enumerate(layouts):
-        picture = figure(Grid(layout, dims), f"after step {stage}" if stage else "source", cells)
-        parts.append(f'<div data-stage="{stage}">{picture}</div>')
+    parts += _pictures(plan)
     for index, step in steps:
         if not step.is_local:
             parts.append(f'<div data-step="{index}">{traffic_map(step, index + 1)}</div>')
