@@ -122,3 +122,10 @@ def test_a_plain_plan_loads_nothing_heavy():
         "assert not {'networkx', 'mpi4py', 'torch', 'ml_dtypes', 'tqdm'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
+
+
+def test_a_huge_mesh_is_not_compared_with_a_baseline_unasked(capsys):
+    for ranks, compared in ((1021, True), (4194301, False)):
+        pair = f"--mesh x={ranks} --shape {ranks},{ranks} --src S0 --dst S1"
+        assert run(["plan", *pair.split()]) == 0
+        assert ("replicating first" in capsys.readouterr().out) == compared

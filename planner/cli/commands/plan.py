@@ -16,6 +16,9 @@ from planner.plan_text import comparison_text, ratio_text, steps_text, summary_t
 from planner.search.reshard import MAX_ALTERNATIVES, plan_alternatives
 from planner.units import bytes_text
 
+# Pricing a baseline takes about 500 bytes a rank, so past this it waits for --compare.
+_MOST_RANKS_TO_COMPARE = 2**17
+
 
 @click.command("plan")
 @options.pair_options
@@ -111,7 +114,10 @@ def _text(plan: Plan, others: list[Plan] | None, baselines: dict[str, Plan | Non
     if baselines:
         labels = ("replicate, then slice", "Paddle's n-d rule")
         text += f"\n\n{comparison_text(plan, dict(zip(labels, baselines.values())))}"
-    elif (naive := replicate_then_slice(plan.src, plan.dst).traffic_bytes) > plan.traffic_bytes:
+    elif (
+        max(plan.src.mesh.size, plan.dst.mesh.size) <= _MOST_RANKS_TO_COMPARE
+        and (naive := replicate_then_slice(plan.src, plan.dst).traffic_bytes) > plan.traffic_bytes
+    ):
         ratio = f" ({ratio_text(naive, plan.traffic_bytes)})" if plan.traffic_bytes else ""
         text += f"\nreplicating first would move {bytes_text(naive)}{ratio}"
     for number, other in enumerate(others or [], 1):
