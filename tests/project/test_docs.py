@@ -1,6 +1,6 @@
 """Run the examples in the README and in docs/, each page in an empty folder.
 
-Python blocks run in order as one script, and so do the `reshard` and `mpiexec` lines of sh blocks.
+Python blocks run in order as one script, and so do the lines of sh blocks.
 A comment on the line before a block changes that: `file: NAME` saves it, `launch: mpiexec 2` or
 `launch: torchrun 2` starts it on several ranks, and `needs: torch` skips it without that package.
 A text block after `<!-- output -->` is what the command before it must print.
@@ -88,7 +88,7 @@ def script_of(page, folder):
             for line in code.replace("\\\n", "").splitlines():
                 # .ci/run runs the README's two lines whole; here, what follows the install.
                 line = line.rpartition(".venv/bin/")[2]
-                if line.startswith(("reshard", "mpiexec")):
+                if line.startswith(("reshard", "mpiexec", "python ")):
                     shell(re.sub("^mpiexec", shlex.join(mpiexec()), line))
                 else:
                     assert page.name == "README.md" or line[:1] in "#", f"not run: {line}"
@@ -106,7 +106,7 @@ def test_examples_run(page, tmp_path):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    prose = BLOCK.sub("", page.read_text())
+    prose = re.sub("`[^`]*`", "", BLOCK.sub("", page.read_text()))
     for target in re.findall(r"\]\((?!https?:)([^)#]+)", prose):
         assert (page.parent / target).exists(), target
 
