@@ -17,7 +17,11 @@ def positional(function):
 
 def test_signatures_follow_paddles():
     theirs = pytest.importorskip("paddle.distributed")
-    functions = {name for name in dist.__all__ if name.islower()} - {"launch", "get_mesh_group"}
+    functions = {name for name in dist.__all__ if name.islower()} - {
+        "launch",
+        "get_mesh_group",
+        "einsum",
+    }
     for name in functions:
         model = getattr(theirs, name, None) or getattr(theirs.auto_parallel.api, name)
         ours, paddles = positional(getattr(dist, name)), positional(model)
