@@ -75,10 +75,15 @@ def compare(problems: list[Problem], planners: dict[str, Callable[[Problem], Out
     for name, ops in OURS.items():
         three, four = (median(MIN_COST, axes) / median(name, axes) for axes in (3, 4))
         slowest = max(o.ms for o in results[name]) / median(MIN_COST, 4)
-        early = sum(plan_reshard(p.src, p.dst, ops=ops).stopped_early for p in problems)
+        plans = [plan_reshard(p.src, p.dst, ops=ops) for p in problems]
+        early = sum(plan.stopped_early for plan in plans)
+        tight = statistics.geometric_mean(
+            plan.traffic_bytes / plan.floor_bytes for plan in plans if plan.floor_bytes
+        )
         print(
             f"{name}: {three:.0f}x / {four:.0f}x faster than {MIN_COST} on 3 / 4 axes; the slowest "
-            f"case takes {slowest:.2f} of its 4-axis median; {early} searches stopped early"
+            f"case takes {slowest:.2f} of its 4-axis median; {early} searches stopped early; "
+            f"{tight:.3f} of the tightened floor"
         )
 
 

@@ -5,7 +5,7 @@ import dataclasses
 from planner.cost.rounds import DimRounds, dim_tiles
 from planner.plan import Plan
 
-ROUND_BYTES = 2**21  # what a rank sends in one step of a round
+ROUND_BYTES = 2**22  # what a rank sends in one step of a round
 LEAST_MESSAGE_BYTES = 2**18
 MOST_ROUNDS = 256
 
