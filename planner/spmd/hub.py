@@ -69,6 +69,8 @@ class Hub:
                 if status:
                     raise RankError(f"rank {line.rank} {_exit_text(status)}", line.rank)
         running = [line for line in self._lines if not line.exited]
+        for line in running:  # one may have stopped waiting since the last look
+            self._read(line)
         if running and all(line.stuck for line in running):
             states = {line.rank: "has finished" for line in self._lines}
             states |= {line.rank: f"in {line.blocked[1]}" for line in running if line.blocked}

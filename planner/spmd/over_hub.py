@@ -107,8 +107,12 @@ class HubTransport(Transport):
             raise DeadlockError(f"deadlock: the only rank is in {waiting_for()}")
         if not self._selector.select(_PATIENCE_SECONDS):
             flush_output()
-            self.tell_hub(BLOCKED, (self._frames_read, waiting_for()))
-            self._selector.select()
+            try:
+                self.tell_hub(BLOCKED, (self._frames_read, waiting_for()))
+                self._selector.select()
+            except BaseException:  # such as an interrupt: no frame woke it, so the hub cannot tell
+                self.tell_hub(BLOCKED, None)
+                raise
 
     def close(self, *, cleanly: bool) -> None:
         self.spoiled |= not cleanly  # the socket stays open, for the next world

@@ -166,6 +166,7 @@ def test_a_rank_refuses_to_go_on_after_a_call_was_cut_short(tmp_path):
         with pytest.raises(PlanError, match="cut short"):
             dist.init_parallel_env()
         (tmp_path / "done").touch()
+        time.sleep(0.3)  # it outlives rank 1, and is no longer waiting for it
         return "refused"
 
     assert run(main) == ["refused", None]
