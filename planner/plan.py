@@ -38,6 +38,11 @@ class Plan:
         return [self.src, *(step.layout for step in self.steps)]
 
     @property
+    def _ranks(self) -> list[int]:
+        """The ranks of both meshes, in order."""
+        return sorted({*self.src.mesh._ranks, *self.dst.mesh._ranks})
+
+    @property
     def _is_custom(self) -> bool:
         return any(step.custom for step in self.steps)
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +29,15 @@ Move = Callable[[Messages, Messages], None]
 Offsets = Callable[[], int]
 
 _BYTE, _WIDE = np.dtype(np.uint8), np.dtype(np.float32)
+
+
+def in_parts(messages: Iterable[tuple[int, Array]]) -> Messages:
+    """Return flat contiguous arrays as messages of bytes that are each short enough for MPI 3."""
+    return [
+        (peer, data.view(_BYTE)[at : at + MAX_MESSAGE_BYTES])
+        for peer, data in messages
+        for at in range(0, data.nbytes, MAX_MESSAGE_BYTES)
+    ]
 
 
 class _Box(NamedTuple):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from types import TracebackType
 from typing import Any, Self
 
@@ -14,7 +14,7 @@ from placements import Layout
 from placements.errors import brief
 from planner.backends.agreement import Agreement
 from planner.backends.chunks import in_chunks
-from planner.backends.compiled import MAX_MESSAGE_BYTES, Program, Sizes, memory_of
+from planner.backends.compiled import Program, Sizes, in_parts, memory_of
 from planner.backends.custom import Messages, functions_for, run_parts
 from planner.backends.local import Array, check_apart, check_plan, checked_out, checked_shard
 from planner.backends.lowering import Lowering
@@ -99,7 +99,7 @@ class _Part:
 
     def __init__(self, wire: Wire, plan: Plan) -> None:
         self.wire, self.plan = wire, plan
-        rank, ranks = wire.rank, _ranks_of(plan)
+        rank, ranks = wire.rank, plan._ranks
         self.fault = None
         if ranks[-1] >= wire.size:
             self.fault = f"the plan uses rank {ranks[-1]}, and there are only {wire.size} ranks"
@@ -134,10 +134,6 @@ class _Part:
         """Tell whether the plan's scratch has room to pad each buffer out to huge pages."""
         padded = sum(max(size, _HUGE_PAGE) + _HUGE_PAGE for size in program.scratch.values())
         return self.plan.rounds == 1 and 2 * padded <= self.plan.scratch_bytes
-
-
-def _ranks_of(plan: Plan) -> Sequence[int]:
-    return sorted({*plan.src.mesh._ranks, *plan.dst.mesh._ranks})
 
 
 class PreparedPlan:
@@ -264,16 +260,8 @@ class _PreparedParts(PreparedPlan):
                 complaint = complaint or str(error)
             part.agreement.reach(complaint)
 
-    def _move(self, *batch: Messages) -> None:
-        sends, receives = (
-            [
-                (peer, array.view(np.uint8)[at : at + MAX_MESSAGE_BYTES])
-                for peer, array in messages
-                for at in range(0, array.nbytes, MAX_MESSAGE_BYTES)
-            ]
-            for messages in batch
-        )
-        self._part.wire.move_exactly(self._part.tag, sends, receives)
+    def _move(self, sends: Messages, receives: Messages) -> None:
+        self._part.wire.move_exactly(self._part.tag, in_parts(sends), in_parts(receives))
 
 
 def _allocated(size: int, on_huge_pages: bool) -> Array:

@@ -18,7 +18,7 @@ class RankProgram:
     """It holds no tensor and no process group, so it is cheap to keep."""
 
     def __init__(self, plan: Plan, rank: int, size: int) -> None:
-        self.ranks = sorted({*plan.src.mesh._ranks, *plan.dst.mesh._ranks})
+        self.ranks = plan._ranks
         if self.ranks[-1] >= size:
             raise PlanError(f"the plan uses rank {self.ranks[-1]}, and there are only {size} ranks")
         self._rank, self._dtype = rank, torch_dtype(plan.src.dtype)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from placements.errors import brief
 from planner.backends import Emulator, MPIBackend
+from planner.backends.compiled import in_parts
 from planner.backends.emulator import memory_bytes
 from planner.backends.local import Array
 from planner.errors import PlanError
@@ -19,7 +20,6 @@ from planner.units import bytes_text
 if TYPE_CHECKING:
     from planner.model.plan import ModelPlan
 
-MAX_MESSAGE_BYTES = 2**30  # MPI 3 counts are C ints
 _TAG = 1
 
 
@@ -116,12 +116,6 @@ def _deliver(batches: dict[int, tuple[Parcels, Parcels]]) -> tuple[Counter[int],
     return sent, received
 
 
-def _in_parts(parcels: Parcels) -> Iterator[tuple[int, Array]]:
-    for peer, data in parcels:
-        for at in range(0, data.size, MAX_MESSAGE_BYTES):
-            yield peer, data[at : at + MAX_MESSAGE_BYTES]
-
-
 def _on_mpi(plan: ModelPlan, backend: MPIBackend, shards: object, out: object) -> Shards:
     from planner.backends.agreement import Agreement, Subject
 
@@ -146,7 +140,7 @@ def _on_mpi(plan: ModelPlan, backend: MPIBackend, shards: object, out: object) -
     agreement.reach(None)
     try:
         for sends, receives in rounds:
-            wire.move(_TAG, list(_in_parts(sends)), list(_in_parts(receives)))
+            wire.move(_TAG, in_parts(sends), in_parts(receives))
     except BaseException:
         wire.abandon(())
         raise

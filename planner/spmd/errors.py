@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
+from planner.backends.wire import rank_runs
 from planner.errors import PlanError
 
 
@@ -28,12 +29,7 @@ def ranks_text(ranks: Iterable[int]) -> str:
     ('rank 2', 'ranks 0-3, 6')
     """
     ordered = sorted(set(ranks))
-    runs: list[list[int]] = []
-    for rank in ordered:
-        if runs and runs[-1][1] == rank - 1:
-            runs[-1][1] = rank
-        else:
-            runs.append([rank, rank])
+    runs = rank_runs(ordered)
     parts = [str(first) if first == last else f"{first}-{last}" for first, last in runs]
     return f"rank{'s' * (len(ordered) != 1)} {', '.join(parts[:12])}{', ...' * (len(parts) > 12)}"
 
