@@ -1,9 +1,11 @@
 """Read small TOML and JSON files as people save them, with errors that name the cause."""
 
 import codecs
+import contextlib
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 from placements.errors import brief
@@ -11,9 +13,33 @@ from planner.errors import PlanError
 
 MAX_FILE_BYTES = 2**27
 
+_inputs: ContextVar[list[str] | None] = ContextVar("inputs", default=None)
+
+
+@contextlib.contextmanager
+def recording_inputs() -> Iterator[None]:
+    """Remember every file that one command reads, so that none of its outputs replaces one."""
+    token = _inputs.set([])
+    try:
+        yield
+    finally:
+        _inputs.reset(token)
+
+
+def note_input(path: str | os.PathLike[str]) -> None:
+    """Count a file among the running command's inputs. `read_text` does this by itself."""
+    if (paths := _inputs.get()) is not None:
+        paths.append(os.fspath(path))
+
+
+def inputs_read() -> list[str]:
+    """Return the inputs of the running command so far."""
+    return list(_inputs.get() or ())
+
 
 def read_text(path: str | os.PathLike[str], what: str) -> str:
     """Return a file's text, from UTF-8 with or without a BOM, or from UTF-16 with one."""
+    note_input(path)
     try:
         with open(path, "rb") as file:
             data = b"".join(file.read(2**20) for _ in range(MAX_FILE_BYTES // 2**20))

@@ -1,5 +1,6 @@
 """Sizes, times and tables as people write and read them."""
 
+import numbers
 import re
 from collections.abc import Container, Sequence
 from fractions import Fraction
@@ -42,6 +43,26 @@ def parse_bytes(text: str) -> int:
         raise PlanError(f"{brief(text)} is not a size; write one as 4096, 512KiB, 1.5GiB or 2GB")
     base = 1000 if match[3] == "b" else 1024
     return int(Fraction(match[1]) * base ** " kmgtp".index(match[2] or " "))
+
+
+def byte_count(size: object, what: str) -> int:
+    """Return the bytes in the argument `what`, given as a whole number or as text with a unit.
+
+    >>> byte_count("1GiB", "max_memory"), byte_count(2e9, "max_memory")
+    (1073741824, 2000000000)
+    """
+    if isinstance(size, str):
+        try:
+            return parse_bytes(size)
+        except PlanError as error:
+            raise PlanError(f"{what}: {error}") from None
+    if isinstance(size, float) and size.is_integer():
+        size = int(size)
+    if isinstance(size, bool) or not isinstance(size, numbers.Integral) or int(size) < 0:
+        raise PlanError(
+            f'{what} must be a whole number of bytes, or text such as "1GiB", not {brief(size)}'
+        )
+    return int(size)
 
 
 def printable(text: str) -> str:

@@ -1,8 +1,7 @@
 """Share a memory limit between a checkpoint's tables and the buffers that stream its data."""
 
-from placements.errors import whole
 from planner.errors import PlanError
-from planner.units import bytes_text
+from planner.units import byte_count, bytes_text
 
 DEFAULT_MAX_MEMORY = 2**30
 # What Python objects take, rounded up from measurements of peak resident memory.
@@ -18,10 +17,10 @@ _LEAST = 2**10
 class Budget:
     """A limit on memory. Whoever is about to build a table asks first."""
 
-    def __init__(self, limit: int = 2**62) -> None:
-        self._limit = whole(limit, "max_memory")
+    def __init__(self, limit: int | str = 2**62) -> None:
+        self._limit = byte_count(limit, "max_memory")
         if self._limit < _LEAST:
-            raise PlanError(f"the memory limit must be at least 1 KiB, not {limit} B")
+            raise PlanError(f"the memory limit must be at least 1 KiB, not {self._limit} B")
         self._kept = 0
         # An eighth is for buffers. A limit too small for the interpreter still bounds the rest.
         self._room = max(self._limit * 7 // 8 - _INTERPRETER, self._limit // 4, _SLACK)

@@ -13,6 +13,7 @@ import click
 
 from placements import PlacementError
 from planner.errors import PlanError
+from planner.files import recording_inputs
 from planner.units import printable
 
 FAILED_CHECK, BAD_INPUT, INTERRUPTED, CLOSED_PIPE = 1, 2, 130, 141
@@ -53,10 +54,9 @@ def _fail(reason: str) -> int:
 
 def run(arguments: Sequence[str] | None = None) -> int:
     """Run the command line and return its exit status."""
+    words = list(sys.argv[1:] if arguments is None else arguments)
     try:
-        with reshard.make_context(
-            "reshard", list(sys.argv[1:] if arguments is None else arguments)
-        ) as context:
+        with recording_inputs(), reshard.make_context("reshard", words) as context:
             reshard.invoke(context)
         sys.stdout.flush()
     except click.exceptions.Exit as leaving:

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import json
 import os
-import secrets
-import shutil
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from placements.layout import region_shape
 from placements.split import Region, Runs
-from planner.errors import PlanError
 from planner.model.program import kept_pieces
 from planner.model.sync.schedule import Message
+from planner.outputs import Outputs
 
 if TYPE_CHECKING:
     from planner.model.plan import ModelPlan
@@ -24,21 +22,14 @@ FORMAT_VERSION = 1
 
 def write_lists(plan: ModelPlan, folder: str | os.PathLike[str]) -> None:
     """Write rank-00000.json and so on. The folder gets its name only when all are written."""
+    with Outputs() as outputs:
+        outputs.folder(folder, "the lists folder", list_files(plan))
+
+
+def list_files(plan: ModelPlan) -> Iterator[tuple[str, Iterator[str]]]:
+    """Return the name of each rank's file, with its text in pieces."""
     plan._check_listable()
-    final = os.path.realpath(folder)
-    draft = os.path.join(os.path.dirname(final), f".lists-{secrets.token_hex(6)}")
-    try:
-        if os.path.exists(final) and (os.listdir(final) or os.path.samefile(final, ".")):
-            raise PlanError(f"{os.fspath(folder)} is in use; give a new folder for the lists")
-        os.makedirs(draft)
-        for rank in plan.ranks:
-            with open(os.path.join(draft, f"rank-{rank:05d}.json"), "x", encoding="ascii") as file:
-                file.writelines(_rank_text(plan, rank))
-        os.rename(draft, final)
-    except OSError as error:
-        raise PlanError(f"cannot write lists to {os.fspath(folder)}: {error.strerror}") from None
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+    return ((f"rank-{rank:05d}.json", _rank_text(plan, rank)) for rank in plan.ranks)
 
 
 def _stored(runs: Runs, held: Runs) -> list[list[int]]:

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from placements.errors import brief, listed, whole
 from planner.errors import PlanError
+from planner.outputs import Outputs
 from planner.spmd import world
 from planner.spmd.calls import share
 from planner.spmd.hub import Hub, Line
@@ -122,7 +123,7 @@ def launch(
             )
         return _Process(process.poll, process.terminate, process.kill, process.wait)
 
-    _run(count, log_dir, start)
+    _run(count, log_dir, start, [name, *words])
 
 
 def _path_text(path: object, what: str) -> str:
@@ -141,15 +142,17 @@ def _checked_count(nprocs: int) -> int:
     return count
 
 
-def _logs(log_dir: PathLike | None, count: int) -> Sequence[str | None]:
+def _logs(log_dir: PathLike | None, count: int, inputs: Sequence[str]) -> Sequence[str | None]:
+    """Start an empty log for each rank. None is emptied unless all can be written."""
     if log_dir is None:
         return [None] * count
     folder = Path(_path_text(log_dir, "log_dir"))
     paths = [folder / f"rank-{rank:05d}.log" for rank in range(count)]
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        for path in paths:
-            path.write_bytes(b"")
+        with Outputs(inputs) as outputs:
+            for path in paths:
+                outputs.file(str(path), "the log", "")
     except OSError as error:
         raise PlanError(f"cannot write logs to {brief(str(folder))}: {error.strerror}") from None
     return [str(path) for path in paths]
@@ -164,8 +167,10 @@ def _allow_files(count: int) -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (min(count, hard % 2**63), hard))
 
 
-def _run(count: int, log_dir: PathLike | None, start: _Starter) -> list[Line]:
-    logs = _logs(log_dir, count)
+def _run(
+    count: int, log_dir: PathLike | None, start: _Starter, inputs: Sequence[str] = ()
+) -> list[Line]:
+    logs = _logs(log_dir, count, inputs)
     _allow_files(3 * count + 200)
     flush_output()
     sockets: list[socket.socket] = []

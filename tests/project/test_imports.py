@@ -13,7 +13,7 @@ from tests.support.data import ROOT
 LAYERS = [
     "placements",
     "errors",
-    "units files extras lazy",
+    "units files outputs extras lazy",
     "steps",
     "cost",
     "plan plan_json plan_text",

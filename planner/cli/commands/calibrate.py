@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 
 import click
@@ -12,6 +11,7 @@ from planner.cli import options
 from planner.cli.ranks import RankCommand, on_all_ranks
 from planner.errors import PlanError
 from planner.measure.calibration import calibrate
+from planner.outputs import Outputs, check_writable
 from planner.units import bytes_text, parse_bytes, printable, seconds_text
 
 
@@ -50,10 +50,7 @@ def command(output: str | None, ranks_per_node: int | None, max_bytes: int) -> N
     leads = world.Get_rank() == 0
     with on_all_ranks():
         if leads and output is not None:
-            existed = os.path.lexists(output)
-            open(output, "a").close()  # find out now, and leave an old file as it is
-            if not existed:
-                os.remove(output)
+            check_writable(output, "--output")
 
     def progress(text: str) -> None:
         if leads and sys.stderr.isatty():
@@ -63,8 +60,8 @@ def command(output: str | None, ranks_per_node: int | None, max_bytes: int) -> N
     text = f"# Measured by `reshard calibrate` on {world.Get_size()} ranks.\n{topology.to_toml()}"
     with on_all_ranks():
         if leads and output is not None:
-            with open(output, "w", encoding="utf-8") as file:
-                file.write(text)
+            with Outputs() as outputs:
+                outputs.file(output, "--output", text)
     if leads and output is None:
         click.echo(text, nl=False)
     elif leads:

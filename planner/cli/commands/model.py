@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import json
 import os
-from pathlib import Path
 from typing import Any
 
 import click
 
-from planner.checkpoint import read_shapes
+from planner.checkpoint.budget import Budget
+from planner.checkpoint.finding import find, path_text
+from planner.checkpoint.source import open_source
 from planner.cli import options
 from planner.cost.topology import Topology
-from planner.files import parse_json, read_text
+from planner.files import note_input, parse_json, read_text
+from planner.model.lists import list_files
 from planner.model.plan import DEFAULT_SCRATCH, plan_model
 from planner.model.report import model_table, model_text
 from planner.model.rules import Rules, shipped_names
 from planner.model.shapes import MAX_TENSORS, model_specs
 from planner.model.sizes import within
+from planner.outputs import Outputs
 from planner.units import parse_bytes
 
 
@@ -72,31 +75,44 @@ def command(
     Example:
       reshard model SmolLM2-135M --src llama-fsdp:dp=8 --dst llama-tp:dp=2,tp=3@8-13
     """
+    # The config is read only if the rules need it, but it is part of the model either way.
+    note_input(
+        os.path.join(model if os.path.isdir(model) else os.path.dirname(model), "config.json")
+    )
     rules = [Rules.load(path, config=model) for path in (src, dst)]
     limit = DEFAULT_SCRATCH if max_scratch is None else max_scratch
     plan = plan_model(_shapes(model), *rules, topology=topology, max_scratch=limit)
-    if lists is not None:
-        plan.write_lists(lists)
-    if html is not None:
-        from planner.pictures.model import model_page
-
-        Path(html).write_text(model_page(plan), encoding="utf-8")
     if form == "json":
-        click.echo(json.dumps(model_table(plan, top=top), indent=2))
+        report = json.dumps(model_table(plan, top=top), indent=2)
     else:
-        click.echo(model_text(plan, top=top, all_ranks=all_ranks))
+        report = model_text(plan, top=top, all_ranks=all_ranks)
+    with Outputs() as outputs:
+        if lists is not None:
+            outputs.folder(lists, "--lists", list_files(plan))
+        if html is not None:
+            from planner.pictures.model import model_page
+
+            outputs.file(html, "--html", model_page(plan))
+    click.echo(report)
 
 
 def _shapes(path: str) -> dict[str, Any]:
     if os.path.isdir(path) or not _is_text(path):
-        return read_shapes(path)
+        return _checkpoint_shapes(path)
     document = parse_json(read_text(path, "model"), f"model {path}")
     if isinstance(document, dict):
         if "weight_map" in document or os.path.basename(path) == "manifest.json":
-            return read_shapes(path)
+            return _checkpoint_shapes(path)
         document.pop("__metadata__", None)  # so that a safetensors header will do
     with within(path):
         return model_specs(document)
+
+
+def _checkpoint_shapes(path: str) -> dict[str, Any]:
+    source = open_source(path_text(path), Budget(), need_data=False)
+    for file in (find(path)[1], *source.inputs.paths):
+        note_input(file)
+    return {name: (t.layout.shape, t.layout.dtype) for name, t in source.tensors.items()}
 
 
 def _is_text(path: str) -> bool:

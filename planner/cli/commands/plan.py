@@ -10,6 +10,7 @@ import click
 from placements import Layout
 from planner.baselines import paddle_rule, replicate_then_slice
 from planner.cli import FAILED_CHECK, options
+from planner.outputs import Outputs
 from planner.plan import Plan
 from planner.plan_json import plan_table
 from planner.plan_text import comparison_text, ratio_text, steps_text, summary_text
@@ -97,9 +98,8 @@ def _code(framework: str, src: Layout, dst: Layout) -> str:
 def _write_page(plan: Plan, path: str) -> None:
     from planner.pictures import plan_page
 
-    page = plan_page(plan).encode("utf-8")  # first, so that a failure leaves an old file whole
-    with open(path, "wb") as file:
-        file.write(page)
+    with Outputs() as outputs:
+        outputs.file(path, "--html", plan_page(plan))
 
 
 def _baselines(plan: Plan) -> dict[str, Plan | None]:
