@@ -19,7 +19,7 @@ from planner.plan import Plan, check_pair
 from planner.search.astar import EvenSearch
 from planner.search.request import Request, Route
 from planner.steps.step import Step
-from planner.units import parse_bytes
+from planner.units import byte_count
 
 CACHE_SIZE = 1024
 MAX_ALTERNATIVES = 100
@@ -111,14 +111,7 @@ def checked_request(ops: str, topology: Topology | None) -> Request:
 
 def checked_limit(max_scratch: float | str | None) -> int | None:
     """Return a scratch limit in bytes."""
-    if max_scratch is None:
-        return None
-    if isinstance(max_scratch, str):
-        return parse_bytes(max_scratch)
-    whole = _is_whole(max_scratch) or (isinstance(max_scratch, float) and max_scratch.is_integer())
-    if not whole or max_scratch < 0:
-        raise PlanError(f"max_scratch must be a whole number of bytes, not {brief(max_scratch)}")
-    return int(max_scratch)
+    return None if max_scratch is None else byte_count(max_scratch, "max_scratch")
 
 
 @lru_cache(maxsize=CACHE_SIZE)
