@@ -6,6 +6,9 @@ import contextlib
 import numbers
 import os
 import time
+import warnings
+import weakref
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -18,6 +21,10 @@ _yield: Callable[[], None] = getattr(os, "sched_yield", lambda: time.sleep(0))
 
 # MPI may still read or write the buffers of unfinished requests, so these are never released.
 _stranded: list[Any] = []
+
+# The copies of communicators that are not yet freed, by a name that all their ranks share.
+_copies: dict[bytes, tuple[Any, weakref.ref[Wire]]] = {}
+MANY_BACKENDS = 1000  # MPICH has room for about 2,000 communicators
 
 
 def load_mpi() -> Any:
@@ -60,6 +67,17 @@ def ranks_text(ranks: Iterable[int]) -> str:
     return f"rank {text}" if text.isdigit() else f"ranks {text}"
 
 
+def _free_dropped(votes: Counter[bytes]) -> None:
+    """Free the communicators of backends that all their ranks have dropped without closing.
+
+    Freeing is collective, so the garbage collector cannot do it: it runs when it likes on each
+    rank. Making a backend is collective too, so that is when the ranks compare notes.
+    """
+    for name, count in votes.items():
+        if name in _copies and count == _copies[name][0].Get_size():
+            _copies.pop(name)[0].Free()
+
+
 class Wire:
     """A duplicate of `comm`, so no message here can match one of the caller's."""
 
@@ -80,20 +98,34 @@ class Wire:
         self.comm = comm.Dup()
         self.rank: int = comm.Get_rank()
         self.size: int = comm.Get_size()
-        self.hosts: list[str] = self.comm.allgather(mpi.Get_processor_name())
+        dropped = [name for name, (_, wire) in _copies.items() if wire() is None]
+        told = self.comm.allgather((mpi.Get_processor_name(), os.urandom(16), dropped))
+        self.hosts: list[str] = [host for host, _, _ in told]
         self.unusable: str | None = None
         self._test = mpi.Request.Testall
+        self._name: bytes = told[0][1]
+        _copies[self._name] = self.comm, weakref.ref(self)
+        _free_dropped(Counter(name for _, _, names in told for name in names))
+        if len(_copies) == MANY_BACKENDS:
+            warnings.warn(
+                f"{MANY_BACKENDS} MPIBackends are open, and MPI will run out of communicators; "
+                "close() each when you are done with it, or reuse one",
+                RuntimeWarning,
+                stacklevel=3,
+            )
 
     def close(self) -> None:
         """Free the communicator, unless stray messages could reach one that took its place."""
         if self.unusable is None:
             self.unusable = "this MPIBackend is closed"
+            del _copies[self._name]
             if not self.mpi.Is_finalized():
                 self.comm.Free()
 
     def abandon(self, requests: Sequence[Any]) -> None:
         """Refuse all further use, as messages are left that a later call could take for its own."""
         self.unusable = "this MPIBackend was stopped in the middle of a call; make a new one"
+        _copies.pop(self._name, None)
         _stranded.extend(requests)
 
     def move(

@@ -6,6 +6,7 @@ import tracemalloc
 from unittest import mock
 
 import numpy as np
+import pytest
 from mpi4py import MPI
 
 from planner import Plan
@@ -277,6 +278,18 @@ def prepared_plans_share_scratch_and_allocate_none_when_called(mpi):
     assert local.nbytes // 2 < making.bytes < local.nbytes and calling.bytes < 8192
 
 
+def backends_that_are_dropped_without_closing_do_not_pile_up(mpi):
+    for _ in range(3):
+        MPIBackend()
+    alone = [MPIBackend(MPI.COMM_SELF).size for _ in range(2100)]  # MPICH has room for 2,046
+    assert alone == [1] * 2100
+    with pytest.warns(RuntimeWarning, match="close"):
+        kept = [MPIBackend(MPI.COMM_SELF) for _ in range(1000)]
+    for backend in kept:
+        backend.close()
+    runs_right(mpi, plan_of())
+
+
 CASES = [
     different_plans_raise_one_error_and_leave_the_backend_working,
     plans_on_different_ranks_raise_one_error,
@@ -296,6 +309,7 @@ CASES = [
     commands.the_check_of_reshard_run_finds_damage,
     commands.the_commands_run_check_and_refuse,
     prepared_plans_share_scratch_and_allocate_none_when_called,
+    backends_that_are_dropped_without_closing_do_not_pile_up,
     a_missing_rank_is_named_after_the_timeout,
     prepared_plans_out_of_turn_do_not_take_each_others_data,
 ]
