@@ -5,8 +5,10 @@ import random
 import sys
 import traceback
 
+from placements import Layout, Partial
 from planner import PlanError, plan_reshard
-from tests.support import checks, problems
+from planner.backends import Emulator
+from tests.support import checks, extremes, problems
 
 
 def problem(rng):
@@ -27,14 +29,39 @@ def one(rng):
     checks.check_figures(plan)
 
 
+def _with_one_op(rng, layout, dtype):
+    op = rng.choice(problems.ops_for(dtype))
+    placements = [Partial(op) if p.is_partial() else p for p in layout.placements]
+    options = {"shape": layout.shape, "split": layout.split, "sizes": layout.sizes}
+    return Layout(layout.mesh, placements, dtype=dtype, **options)
+
+
+def extreme(rng):
+    """Reshard values near the limits of their type, with or without a topology."""
+    dtype, ends = rng.choice(extremes.DTYPES), problem(rng)
+    for _ in range(3):  # most pairs have no Partial, and those that do are the point here
+        ends = ends if ends[0].partial_status else problem(rng)
+    src, dst = (_with_one_op(rng, end, dtype) for end in ends)
+    topology = problems.topology(rng) if rng.random() < 0.5 else None
+    plan = plan_reshard(src, dst, topology=topology)
+    if rng.random() < 0.25:
+        with contextlib.suppress(PlanError):  # no regular plan
+            plan = plan_reshard(src, dst, ops="regular", topology=topology)
+    expected, shards = extremes.make(src, rng.randrange(2**32))
+    emulator = Emulator()
+    extremes.check(src, dst, emulator.run(plan, shards), expected)
+    assert emulator.traffic_bytes == plan.traffic_bytes
+
+
 def main(count, first=0):
     failed = 0
     for seed in range(first, first + count):
         try:
             one(random.Random(seed))
+            extreme(random.Random(seed))
         except Exception:
             failed += 1
-            print(f"seed {seed}:", *map(repr, problem(random.Random(seed))), sep="\n  ")
+            print(f"seed {seed}:")
             traceback.print_exc(limit=-3, file=sys.stdout)
     print(f"{count - failed} passed, {failed} failed")
     return bool(failed)

@@ -64,7 +64,7 @@ class _Copy(NamedTuple):
 
 class _Fill(NamedTuple):
     out: _Box
-    value: float
+    value: complex
 
     def run(self, memory: list[Any], offset: Offsets, move: Move) -> None:
         self.out.at(memory, offset()).fill(self.value)

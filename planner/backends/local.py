@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from placements import Layout
 from placements.errors import brief
+from placements.reductions import REDUCTIONS
 from planner.backends.program import Communicate, Copy, Fill, Reduce, Round
 from planner.cost.scratch import Buffer
 from planner.errors import PlanError
@@ -18,16 +19,6 @@ from planner.plan import Plan
 Array = NDArray[Any]
 
 _OVERLAP_WORK: Any = 10**6  # candidates that numpy may try: the exact question is NP-complete
-
-UFUNCS: dict[str, np.ufunc] = {
-    "sum": np.add,
-    "avg": np.add,
-    "max": np.maximum,
-    "min": np.minimum,
-    "prod": np.multiply,
-    "any": np.logical_or,
-    "all": np.logical_and,
-}
 
 
 def check_plan(plan: object) -> Plan:
@@ -89,7 +80,7 @@ def reduce_into(
     work = out if wide is None else wide
     with np.errstate(all="ignore"):  # a warning turned into an error would strand the other ranks
         for operand in operands[1:]:
-            total = UFUNCS[op](total, operand, out=work, dtype=work.dtype)
+            total = REDUCTIONS[op].ufunc(total, operand, out=work, dtype=work.dtype)
         if divisor > 1:
             np.divide(total, divisor, out=work, dtype=work.dtype)
         if wide is not None:

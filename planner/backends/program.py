@@ -38,7 +38,7 @@ class Fill(NamedTuple):
     """out = value."""
 
     out: View
-    value: float
+    value: complex
 
 
 class Reduce(NamedTuple):

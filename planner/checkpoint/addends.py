@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from placements import Layout
-from placements.dtypes import is_float
+from placements.reductions import REDUCTIONS, identity, working_dtype
 from planner.checkpoint.slabs import Array, bits
 
 
@@ -18,10 +18,8 @@ def reduced(layout: Layout, fetch: Callable[[tuple[int, ...]], Array]) -> Array:
     partials = list(layout.partial_status.items())
     if not partials:
         return fetch(())
-    from planner.backends.local import UFUNCS
-
     dtype = layout.dtype
-    wide = np.dtype(np.float32) if is_float(dtype) and dtype.itemsize < 4 else dtype
+    wide = working_dtype(dtype)
 
     def over(axes: int, later: tuple[int, ...]) -> Array:
         if axes == 0:
@@ -30,7 +28,7 @@ def reduced(layout: Layout, fetch: Callable[[tuple[int, ...]], Array]) -> Array:
         count = layout.mesh.shape[axis]
         total = over(axes - 1, (0, *later)).astype(wide, copy=axes == 1)
         for coord in range(1, count):
-            UFUNCS[op](total, over(axes - 1, (coord, *later)), out=total, dtype=wide)
+            REDUCTIONS[op].ufunc(total, over(axes - 1, (coord, *later)), out=total, dtype=wide)
         if op == "avg":
             np.divide(total, count, out=total, dtype=wide)
         return total
@@ -45,6 +43,6 @@ def filler(layout: Layout, addend: tuple[int, ...]) -> Array | None:
     Only sum and prod need a filler. The first such axis to reduce it must ignore it.
     """
     for op, coord in zip(layout.partial_status.values(), addend):
-        if coord and op in ("sum", "prod"):
-            return bits(np.array(op == "prod").astype(layout.dtype))
+        if coord and REDUCTIONS[op].accumulates:
+            return bits(np.array(identity(op, layout.dtype)).astype(layout.dtype))
     return None

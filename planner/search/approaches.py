@@ -6,12 +6,14 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from placements import Layout
+from placements.reductions import has_short_range
 from planner.search.pricing import span_levels
 from planner.search.scatter import replicated, scattered
 from planner.steps.inference import roles
 from planner.steps.spans import Span, common_spans, edges_of, prime_spans, shared_spans
 
 _FEW_SPANS = 3
+_LINEAR = ("avg", "sum")
 
 
 class _Factors:
@@ -39,6 +41,17 @@ class _Factors:
             if spans := [span for span in run if not (keep and span in self.in_both)]:
                 yield op, spans
 
+    def averages_first(self, runs: list[list[Span]]) -> list[list[Span]]:
+        """Regroup each stretch of sums and averages as all its averages, and then all its sums."""
+        found = []
+        for linear, stretch in itertools.groupby(runs, lambda run: self.ops[run[0]] in _LINEAR):
+            if linear:
+                spans = list(itertools.chain(*stretch))
+                found += [[span for span in spans if self.ops[span] == op] for op in _LINEAR]
+            else:
+                found += stretch
+        return [run for run in found if run]
+
     @property
     def keeps(self) -> tuple[bool, ...]:
         """The choices for `op_runs` that differ."""
@@ -65,14 +78,18 @@ def _scatter_in_turn(
 def departures(src: Layout, dst: Layout, tiers: tuple[int, ...]) -> Iterator[list[Layout]]:
     """Yield ways to reduce the source on its own mesh, each starting with the source."""
     factors = _Factors(src, dst, tiers)
-    choices = _dims_to_try(src)
+    choices, short_range = _dims_to_try(src), has_short_range(src.dtype)
     ways = [[dim] for dim in choices]
     if src.mesh.size != dst.mesh.size:  # no twin will line the cuts up with the target's
         ways += map(list, itertools.permutations(choices[1:], 2))
     for keep in factors.keeps if src._partials else ():
         runs = [spans for _, spans in factors.op_runs(keep)]
+        if short_range:
+            runs = factors.averages_first(runs)
         yield list(itertools.accumulate(runs, replicated, initial=src))
         orders = [[group for spans in runs for group in factors.by_level(spans)]]
+        if tiers and short_range:  # a sum is then one step, whatever links it crosses
+            orders.append(runs)
         if tiers and len(factors.ops) <= _FEW_SPANS:  # nodes may not line up with any span
             orders.append([[span] for spans in runs for span in reversed(spans)])
         for groups, dims in itertools.product(orders, ways):

@@ -12,7 +12,7 @@ from planner.cost.estimate import step_cost
 from planner.search.digits import REPLICATED, Space, State
 from planner.search.goal import Goal
 from planner.search.moves import Move, Moves
-from planner.search.partials import AVG
+from planner.search.partials import AVG, may_overflow
 from planner.search.pricing import ByTime, ByTraffic
 from planner.search.request import Request, Route
 from planner.search.wide import WideMoves
@@ -168,6 +168,8 @@ class EvenSearch:
         passed = {earlier.move.state for earlier in _path(node)} if revisits else ()
         for move in moves:
             self._work += 1
+            if self._space.short_range and may_overflow(state, move.kind, move.state):
+                continue
             grows = move.kind == "all_gather" and self._space.shard(move.state) > self._largest
             if not grows and move.state not in passed:
                 custom = move.kind in self._custom_kinds

@@ -70,7 +70,7 @@ class BridgeSearch:
             except PlanError:
                 pass
         found = regular_step(before, after, self._request.tiers)
-        return found and self._request.best_form(found)
+        return None if found is None or found._may_overflow else self._request.best_form(found)
 
     def _bridges(self, before: Layout, after: Layout) -> Iterator[tuple[Step, ...]]:
         if before == after:
@@ -81,7 +81,9 @@ class BridgeSearch:
         # In bytes, an exchange never beats the one collective that does the same.
         wanted = step is None or (self._request.topology is not None and not step.is_local)
         if self._request.exchange and wanted and exchange_action(before, after):
-            yield (Step("exchange", before, after, self._request.tiers),)
+            exchange = Step("exchange", before, after, self._request.tiers)
+            if not exchange._may_overflow:
+                yield (exchange,)
 
     def _least(self, before: Layout, after: Layout) -> int:
         """Return a quick lower bound on the cost of a bridge."""

@@ -18,6 +18,7 @@ from typing import NamedTuple
 from placements import Layout, ProcessMesh
 from placements.limits import MAX_BLOCKS
 from placements.placement import OPS
+from placements.reductions import has_short_range
 from placements.split import Cut, DimSplit
 from planner.steps.inference import has_headroom
 from planner.steps.spans import Span, common_spans, edges_of, prime_spans, refined
@@ -107,6 +108,7 @@ class Space:
         self.shape, self.dtype = like.shape, like.dtype
         self.elements = math.prod(self.shape)
         self.headroom = has_headroom(like.dtype)
+        self.short_range = has_short_range(like.dtype)
         self.radices = [hi // lo for lo, hi in spans]
         self.digits = [Digit(-1, 1, 1)]
         self.clashes = [0]  # for each digit, those that do not nest with it, itself included

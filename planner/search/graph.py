@@ -14,6 +14,7 @@ from planner.errors import PlanError
 from planner.search.digits import OP_CODES, Space
 from planner.search.every_move import EveryMove
 from planner.search.goal import Goal
+from planner.search.partials import may_overflow
 from planner.search.pricing import ByTraffic
 from planner.search.reshard import checked_request
 from planner.steps.step import Step
@@ -65,6 +66,8 @@ def reshard_graph(
         before = layouts[state]
         graph.add_node(before, shard_bytes=space.shard(state) * whole.dtype.itemsize)
         for move in moves.regular(state):
+            if space.short_range and may_overflow(state, move.kind, move.state):
+                continue
             if (edges := edges + 1) > MAX_EDGES:
                 raise too_large
             if move.state not in layouts:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from placements.placement import OPS
 from planner.search.digits import OP_CODES, REPLICATED, State
-from planner.steps.inference import may_go_first
+from planner.steps.inference import due_together, may_go_first
 
 SUM, AVG, PROD = OP_CODES["sum"], OP_CODES["avg"], OP_CODES["prod"]
 
@@ -19,6 +19,15 @@ def reducible(state: State, headroom: bool) -> list[list[int]]:
                 found.setdefault(held, []).append(factor)
             earlier.add(OPS[-1 - held])
     return list(found.values())
+
+
+def may_overflow(before: State, kind: str, after: State) -> bool:
+    """Tell whether a move leaves a sum or product half done, which float16 and float8 forbid."""
+    if kind not in ("reduce_scatter", "all_reduce", "exchange"):
+        return False
+    ops = [OPS[-1 - held] for held in before if held < 0]
+    reduced = [OPS[-1 - was] for was, now in zip(before, after) if was < 0 <= now]
+    return bool(reduced) and len(reduced) < due_together(ops, reduced[0])
 
 
 def can_become(held: int, op: int) -> bool:

@@ -6,12 +6,14 @@ assume that uneven cuts nest.
 
 import functools
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from placements import Layout
 from placements.holdings import op_runs
+from placements.reductions import REDUCTIONS
 from placements.split import overlay
 from planner.steps.spans import Span, edges_of, shared_spans
 
@@ -59,6 +61,23 @@ def may_go_first(op: str, earlier: str, headroom: bool) -> bool:
     Sum and avg commute, but summing first makes the values in between larger.
     """
     return op == earlier or ({op, earlier} == {"sum", "avg"} and (headroom or op == "avg"))
+
+
+def due_together(ops: Sequence[str], op: str) -> int:
+    """Return how many addend axes a step must reduce if it applies `op` in float16 or float8.
+
+    `ops` has the op of each Partial axis, in mesh order. A step combines in float32, but stores its
+    result in the tensor's own type. Had it added only 4e4 + 4e4 of the addends 4e4, 4e4, -4e4 and
+    -4e4, that would be infinite in float16, though the whole sum is 0. So a sum or a product is
+    done in one step, and a sum waits for the averages that commute with it.
+
+    >>> due_together(["sum", "sum", "max", "sum"], "sum"), due_together(["avg", "avg"], "avg")
+    (2, 0)
+    """
+    if not REDUCTIONS[op].accumulates:
+        return 0
+    commuting = ("sum", "avg") if op == "sum" else (op,)
+    return next((count for count, other in enumerate(ops) if other not in commuting), len(ops))
 
 
 def roles(layout: Layout, spans: list[Span]) -> list[Role]:

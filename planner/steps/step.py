@@ -9,6 +9,7 @@ from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from placements import Layout
+from placements.reductions import has_short_range
 from placements.split import Region
 from planner.errors import PlanError
 from planner.steps.all_reduce import AllReduce
@@ -17,6 +18,7 @@ from planner.steps.inference import (
     GROUP_KINDS,
     LOCAL_KINDS,
     Action,
+    due_together,
     exchange_action,
     group_action,
     is_true_all_to_all,
@@ -24,7 +26,7 @@ from planner.steps.inference import (
 from planner.steps.permute import Permute
 from planner.steps.regions import flat_range, intersect, region_size
 from planner.steps.routing import Routing
-from planner.steps.spans import rank_groups, span_names
+from planner.steps.spans import group_size, rank_groups, span_names
 
 
 class Transfer(NamedTuple):
@@ -84,6 +86,19 @@ class Step:
     def reduce(self) -> str | None:
         """The op by which the step combines addends, or None."""
         return None if self.is_local else self._action.op
+
+    @property
+    def _may_overflow(self) -> bool:
+        """Whether the step stores part of a sum or product in a type that may not hold it.
+
+        The search never picks such a step. It is valid all the same, as stored plans may have one.
+        """
+        before = self.before
+        if not (before._partials and has_short_range(before.dtype) and self.reduce):
+            return False
+        due = due_together([op for _, op in before._partials], self.reduce)
+        addends = math.prod(before.mesh.shape[axis] for axis, _ in before._partials[:due])
+        return group_size(self._action.over) < addends
 
     @property
     def axes(self) -> tuple[str, ...]:

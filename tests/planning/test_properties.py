@@ -77,7 +77,8 @@ def test_baselines_are_right_and_never_cheaper(pair):
     best = plan_reshard(*pair)
     for plan in filter(None, [replicate_then_slice(*pair), paddle_rule(*pair)]):
         checks.check_run(plan)
-        assert plan.traffic_bytes >= best.traffic_bytes
+        risky = any(step._may_overflow for step in plan.steps)  # as frameworks do in float16
+        assert risky or plan.traffic_bytes >= best.traffic_bytes
 
 
 def test_the_floor_counts_what_some_replicas_of_an_addend_keep():

@@ -75,7 +75,7 @@ def flat_indices(layout, coords):
     return np.ravel(whole[_index(layout, coords)]).tolist()
 
 
-def _partials(layout):
+def partials(layout):
     return [(axis, p.op) for axis, p in enumerate(layout.placements) if isinstance(p, Partial)]
 
 
@@ -86,7 +86,7 @@ def _wide(array):
 def reduced(layout, addends):
     """Reduce the leading dims, one for each Partial axis, first axis first."""
     total = _wide(addends)
-    for _, op in _partials(layout):
+    for _, op in partials(layout):
         keep_type = {"dtype": total.dtype} if op in ("sum", "prod") else {}
         total = np.asarray(REDUCERS[op](total, axis=0, **keep_type))
     return total
@@ -98,9 +98,8 @@ def make(layout, seed=0):
     The values are small enough that every order of reduction is exact, or nearly so for avg.
     """
     rng = np.random.default_rng(seed)
-    partials = _partials(layout)
-    full = [layout.mesh.shape[axis] for axis, _ in partials] + list(layout.shape)
-    ops = {op for _, op in partials}
+    full = [layout.mesh.shape[axis] for axis, _ in partials(layout)] + list(layout.shape)
+    ops = {op for _, op in partials(layout)}
     if layout.dtype == bool:
         values = rng.random(full) < (0.8 if ops & {"all", "min", "prod"} else 0.3)
     elif "prod" in ops:
@@ -111,18 +110,23 @@ def make(layout, seed=0):
     if layout.dtype.kind == "c":
         values = values * rng.choice([1, 1j], full)
     addends = np.asarray(values).astype(layout.dtype)
-    shards = {
-        rank: np.array(addends[(*[coords[a] for a, _ in partials], ...)][_index(layout, coords)])
+    return reduced(layout, addends), shards_of(layout, addends)
+
+
+def shards_of(layout, addends):
+    """Cut an array that has a leading dim for each Partial axis into {rank: shard}."""
+    axes = [axis for axis, _ in partials(layout)]
+    return {
+        rank: np.array(addends[(*[coords[axis] for axis in axes], ...)][_index(layout, coords)])
         for rank, coords in coordinates(layout.mesh).items()
     }
-    return reduced(layout, addends), shards
 
 
-def check(layout, shards, expected, *, tolerance=0.0):
-    """Assert that `shards` are `expected` in `layout`, with replicas equal to the bit."""
+def addends_of(layout, shards):
+    """Put shards together, with a leading dim for each Partial axis. Replicas must be equal."""
     assert set(shards) == set(layout.mesh.process_ids)
-    partials = _partials(layout)
-    full = [layout.mesh.shape[axis] for axis, _ in partials] + list(layout.shape)
+    axes = [axis for axis, _ in partials(layout)]
+    full = [layout.mesh.shape[axis] for axis in axes] + list(layout.shape)
     addends = np.zeros(full, layout.dtype)
     first = {}
     for rank, coords in coordinates(layout.mesh).items():
@@ -133,8 +137,13 @@ def check(layout, shards, expected, *, tolerance=0.0):
         twin = first.setdefault(tuple(key), shard)
         if layout.dtype.itemsize <= 8:  # long doubles have padding bytes
             assert twin.tobytes() == shard.tobytes()
-        addends[(*[coords[axis] for axis, _ in partials], ...)][_index(layout, coords)] = shard
-    found = reduced(layout, addends)
+        addends[(*[coords[axis] for axis in axes], ...)][_index(layout, coords)] = shard
+    return addends
+
+
+def check(layout, shards, expected, *, tolerance=0.0):
+    """Assert that `shards` are `expected` in `layout`, with replicas equal to the bit."""
+    found = reduced(layout, addends_of(layout, shards))
     if tolerance:
         scale = max(1, np.abs(expected).max(initial=0))
         np.testing.assert_allclose(found, expected, rtol=tolerance, atol=tolerance * scale)
@@ -144,7 +153,7 @@ def check(layout, shards, expected, *, tolerance=0.0):
 
 def tolerance(src):
     """How far a result may be off: only rounding in a float reduction excuses anything."""
-    ops = [op for _, op in _partials(src)]
+    ops = [op for _, op in partials(src)]
     if src.dtype.kind not in "fVc" or not {"avg", "prod"} & set(ops):
         return 0.2 if ops and src.dtype.kind in "fV" and src.dtype.itemsize == 1 else 0.0
     return {1: 0.5, 2: 0.05}.get(src.dtype.itemsize, 1e-5)
