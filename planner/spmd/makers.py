@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
-import sys
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -13,7 +11,6 @@ from numpy.typing import ArrayLike
 
 from placements import Layout, PlacementError, ProcessMesh
 from placements.dtypes import as_dtype
-from placements.errors import brief, is_sequence
 from placements.reading import read_shape
 from planner.backends.local import Array, checked_shard
 from planner.errors import PlanError
@@ -22,6 +19,7 @@ from planner.spmd import algorithms, world
 from planner.spmd.buffers import DType, Shape, dtype_name, readable
 from planner.spmd.calls import Part, Team
 from planner.spmd.engine import Work
+from planner.spmd.from_function import TensorFunction
 from planner.spmd.tensor import (
     DistTensor,
     Placements,
@@ -123,61 +121,6 @@ def shard_tensor(
     return among([mesh_of(mesh)], "shard_tensor", prepare) or DistTensor(None, read()[1])
 
 
-class _Maker:
-    """A call of `fn` for a whole tensor, which can be made for one shard instead."""
-
-    def __init__(
-        self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any], layout: Layout | None
-    ) -> None:
-        if not callable(fn):
-            raise PlanError(f"fn must be a function, such as numpy.ones, not {brief(fn)}")
-        self._fn, self._args, self._kwargs = fn, args, kwargs
-        self._keyword = next((name for name in ("shape", "size") if name in kwargs), None)
-        if self._keyword or args:
-            shape = kwargs[self._keyword] if self._keyword else args[0]
-        elif layout is not None:
-            shape = layout.shape
-        else:
-            raise PlanError("give the whole shape as shape=, size= or fn's first argument")
-        self.shape = read_shape(shape if is_sequence(shape) else [shape], 1)
-        try:
-            self._wants_index = "index" in inspect.signature(fn).parameters
-        except (TypeError, ValueError):  # built in, with no signature
-            self._wants_index = False
-
-    def __call__(self, index: tuple[Array, ...] | None, shape: Shape) -> Array:
-        args, kwargs = list(self._args), dict(self._kwargs)
-        if self._keyword:
-            kwargs[self._keyword] = shape
-        else:
-            args[:1] = [shape]
-        if self._wants_index:
-            kwargs["index"] = index
-        try:
-            array = self._fn(*args, **kwargs)
-        except TypeError as error:
-            where = f"{self._keyword}=" if self._keyword else "first argument"
-            raise PlanError(
-                f"fn failed with the shard's shape, {shape}, as its {where} ({error}); "
-                "wrap it, as in lambda shape: numpy.random.rand(*shape)"
-            ) from error
-        array = np.array(array) if isinstance(array, int | float | complex) else array
-        array = readable(array, "the result of fn")
-        if array.shape != shape:
-            raise PlanError(f"fn was asked for shape {shape}, and returned {array.shape}")
-        # An array that the caller also holds must not change, and a new one need not be copied.
-        fresh = object()
-        alone = sys.getrefcount(array) <= sys.getrefcount(fresh)
-        return array if alone and array.flags.owndata and array.flags.writeable else array.copy()
-
-    def shard(self, layout: Layout, rank: int) -> Array:
-        """Return a rank's values. A rank outside the mesh gets as few as will show the dtype."""
-        if rank not in layout.mesh:
-            return self(np.ix_(*[np.arange(0)] * layout.ndim), (0,) * layout.ndim)
-        index = _indices(layout, rank) if self._wants_index else None
-        return self(index, layout.local_shape(rank))
-
-
 def _geometry(
     where: ProcessMesh | Layout, placements: Placements, shape: Shape, split: str = "chunk"
 ) -> Layout:
@@ -207,29 +150,48 @@ def dtensor_from_fn(
     *args: Any,
     **kwargs: Any,
 ) -> DistTensor:
-    """Make the tensor `fn(*args, **kwargs)` by calling `fn` with only this rank's shape.
+    """Return the tensor `fn(*args, **kwargs)`. If the ranks' results differ, the first's is used.
 
-    The shape is the argument `shape` or `size`, or else the first. If `fn` has a parameter `index`,
-    it gets the shard's global indices, as from numpy.ix_. Replicas take their first rank's values.
+    Each rank makes the whole tensor and keeps its shard. Only the shard is made for numpy's
+    constant fills, and for a `fn` with a parameter `index`: that gets the shard's global indices,
+    as from numpy.ix_, and the argument `shape` or `size`, or else the first, is the shard's shape.
     """
-    rank = world.started().rank
+    rank, grid = world.started().rank, mesh_of(mesh)
 
-    def make() -> tuple[Array, Layout]:
-        maker = _Maker(fn, args, kwargs, mesh if isinstance(mesh, Layout) else None)
-        local = maker.shard(_geometry(mesh, placements, maker.shape), rank)
-        return local, layout_for(mesh, placements, maker.shape, local.dtype)
+    def make() -> tuple[Array, Layout, bool]:
+        call = TensorFunction(fn, args, kwargs, mesh.shape if isinstance(mesh, Layout) else None)
+        if not call.makes_shards:
+            whole = call.whole()
+            return whole, layout_for(mesh, placements, whole.shape, whole.dtype), True
+        cuts = _geometry(mesh, placements, call.shape)
+        if rank in grid:
+            local = call.shard(cuts.local_shape(rank), lambda: _indices(cuts, rank))
+        else:  # as few values as will show the dtype
+            local = call.shard((0,) * cuts.ndim, lambda: np.ix_(*[np.arange(0)] * cuts.ndim))
+        return local, layout_for(mesh, placements, call.shape, local.dtype), False
 
     def prepare() -> Part:
-        local, layout = make()
-        [row] = [row for row in _replica_rows(layout, addends=True) if rank in row]
+        array, layout, is_whole = make()
 
-        def body(team: Team) -> Work:
-            yield from algorithms.broadcast(team, local, [team.index[peer] for peer in row])
-            return (yield from _as_addend(team, layout, local))
+        def from_shard(team: Team) -> Work:
+            [row] = [row for row in _replica_rows(layout, addends=True) if rank in row]
+            yield from algorithms.broadcast(team, array, [team.index[peer] for peer in row])
+            return (yield from _as_addend(team, layout, array))
 
-        return Part(layout_text(layout), body)
+        def from_whole(team: Team) -> Work:
+            whole = array
+            if len(set(team.details)) > 1:  # shards of different tensors would make neither
+                whole = np.array(array, order="C")
+                yield from algorithms.broadcast(team, whole, [team.index[r] for r in grid._ranks])
+            return (yield from _as_addend(team, layout, _cut_out(whole, layout, rank)))
 
-    return among([mesh_of(mesh)], "dtensor_from_fn", prepare) or DistTensor(None, make()[1])
+        if not is_whole:
+            return Part(layout_text(layout), from_shard)
+        world.current().engine.settle(array)
+        checksum = _checksum(array) if grid.size > 1 else None
+        return Part(f"{layout_text(layout)}, made whole", from_whole, checksum)
+
+    return among([grid], "dtensor_from_fn", prepare) or DistTensor(None, make()[1])
 
 
 def _inferred(

@@ -98,7 +98,10 @@ def case_every_rank_brings_a_bad_argument(rank):
         (lambda: dist.shard_tensor([[1], []], LINE, []), "nested lists"),
         (lambda: dist.shard_tensor(x, LINE, [Shard(1)]), "at least 2 dims"),
         (lambda: dist.dtensor_from_fn(np.ones, LINE, []), "give the whole shape"),
-        (lambda: dist.dtensor_from_fn(lambda shape: x, LINE, "S(0)", 8), "asked for shape (2,)"),
+        (
+            lambda: dist.dtensor_from_fn(lambda shape, index: x, LINE, "S(0)", 8),
+            "asked for shape (2,)",
+        ),
         (lambda: dist.reshard(x, LINE, []), "expected a DistTensor"),
         (lambda: np.asarray(dist.shard_tensor(x, LINE, [])), ".local"),
     ]:
@@ -135,7 +138,7 @@ def case_mismatched_tensors(rank):
         (lambda: dist.dtensor_from_fn(fails_on_one, LINE, [], 3), "ZeroDivisionError"),
     ]:
         yield refused(call, "rank 2", words)
-    with raises(PlanError, "first argument"):
+    with raises(PlanError, "arguments given"):
         dist.dtensor_from_fn(np.eye, LINE, [Shard(0)], (4, 4))
     assert dist.unshard_dtensor(rows).tolist() == np.arange(16.0).reshape(4, 4).tolist()
     dist.dtensor_from_local(whole + odd, LINE, [], check=False)

@@ -6,7 +6,6 @@ import tracemalloc
 import numpy as np
 
 import planner.spmd as dist
-from placements import Layout
 from planner import PlanError, plan_reshard
 from planner.backends import Emulator
 from planner.spmd import Partial, Replicate, Shard
@@ -136,11 +135,20 @@ def case_from_fn_builds_only_the_shard(rank):
     same(dist.unshard_dtensor(sevens), np.full(5, 7))
 
 
-def case_from_fn_makes_random_replicas_equal(rank):
-    normal = np.random.default_rng(rank).normal
-    noise = dist.dtensor_from_fn(normal, GRID, [Shard(0)], size=(4, 3))
-    expected = np.vstack([np.random.default_rng(seed).normal(size=(2, 3)) for seed in (0, 2)])
-    yield check(noise, Layout(GRID, [Shard(0)], shape=(4, 3), dtype="float64"), expected)
+def case_from_fn_is_what_the_function_returns(rank):
+    seeded = np.random.default_rng
+    for fn, args, kwargs, expected in [
+        (np.fromfunction, [lambda i: i], {"shape": (6,)}, np.arange(6.0)),
+        (seeded(7).normal, [], {"size": (6, 3)}, seeded(7).normal(size=(6, 3))),
+        (seeded(rank).permutation, [9], {}, seeded(0).permutation(9)),
+        (np.eye, [5], {}, np.eye(5)),
+        (np.arange, [2, 9], {}, np.arange(2, 9)),
+        (np.full, [(4, 2), [[1], [2], [3], [4]]], {}, np.repeat([[1], [2], [3], [4]], 2, 1)),
+        (lambda: np.tri(4), [], {}, np.tri(4)),
+        (lambda shape: np.arange(*shape), [6], {}, np.arange(6)),
+    ]:
+        made = dist.dtensor_from_fn(fn, GRID, [Shard(0), Partial()], *args, **kwargs)
+        same(dist.unshard_dtensor(made), expected)
 
 
 def case_from_fn_leaves_the_callers_array_alone(rank):
