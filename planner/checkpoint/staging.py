@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import errno
 import fcntl
+import hashlib
 import os
 import re
 import shutil
@@ -14,11 +15,13 @@ from pathlib import Path
 
 from planner.checkpoint.finding import MANIFEST, MERGED, RANK_FILE, has_manifest, listing
 from planner.errors import PlanError
+from planner.files import inputs_read
 
 _INDEX = MERGED + ".index.json"
 _INDEXED_FILE = re.compile(r"model-[0-9]+-of-[0-9]+\.safetensors")
 _FINISHED = (MANIFEST, MERGED, _INDEX)  # a folder passes for a checkpoint once it has one of these
-_MARK = ".reshard-unfinished-"
+_MARK, _PREVIOUS, _LOCK = ".reshard-unfinished-", ".reshard-previous", ".lock"
+_MARK_ROOM, _PREVIOUS_ROOM = 40, 50  # how many characters of the output's name go before each
 _AT_FDCWD, _RENAME_EXCHANGE, _RENAME_SWAP = -100, 2, 2
 
 
@@ -43,17 +46,20 @@ def check_apart(out: str, given: str, inputs: Iterable[str] = ()) -> None:
 class Staging:
     """A hidden folder that becomes `out` on `commit`, and is gone after `close`.
 
-    It is locked while in use, so a later run can tell that a killed one left it, and remove it.
+    A file beside it is locked while it is in use, so a later run can tell that a killed one left
+    it, and remove it. A lock on the folder would not do: NFS and Lustre keep those to one host.
     """
 
     def __init__(self, out: str, *, force: bool) -> None:
         self._given, self._force = out, force
         self._out = out = os.path.realpath(out)
         parent, name = os.path.split(out)
-        self._prefix = f".{name[:40]}{_MARK}"
-        self._aside = os.path.join(parent, f".{name[:50]}.reshard-previous")
-        if os.path.isdir(self._aside) and not os.path.lexists(out):
-            os.rename(self._aside, out)  # an earlier run was killed between its two renames
+        self._prefix = f".{_stem(name, _MARK_ROOM)}{_MARK}"
+        # An earlier release cuts long names and adds no hash. Inside `out`, those are ours too.
+        self._inner_prefixes = (self._prefix, f".{name[:_MARK_ROOM]}{_MARK}")
+        self._aside = os.path.join(parent, f".{_stem(name, _PREVIOUS_ROOM)}{_PREVIOUS}")
+        if not os.path.lexists(out):
+            self._recover(parent, name)
         existing = self._check_free()
         # With nothing to replace, files move into the folder, which may be a mount point or
         # someone's working directory. To replace several files at once, the folders swap.
@@ -67,13 +73,22 @@ class Staging:
             self._swaps = False
         self._inside = os.path.isdir(out) and not self._swaps
         os.makedirs(parent, exist_ok=True)
-        for folder in (parent, out):
-            self._sweep(folder)
-        home = out if self._inside else parent
-        self.path = os.path.join(home, self._prefix + os.urandom(6).hex())
-        os.mkdir(self.path)
-        self._lock = os.open(self.path, os.O_RDONLY)
-        _try_lock(self._lock)
+        _sweep(parent, [self._prefix])
+        _sweep(out, self._inner_prefixes)
+        self.path, self._locks = _new_locked_folder(out if self._inside else parent, self._prefix)
+
+    def _recover(self, parent: str, name: str) -> None:
+        """Put back the old output of a run that was killed between its two renames."""
+        if os.path.isdir(self._aside):
+            if _sweep(parent, [self._prefix]):
+                raise PlanError(f"another run is replacing {self._given}; wait for it to end")
+            os.rename(self._aside, self._out)
+        elif os.path.isdir(cut := os.path.join(parent, f".{name[:_PREVIOUS_ROOM]}{_PREVIOUS}")):
+            raise PlanError(
+                f"{cut} is a whole checkpoint that a killed run put aside. It belongs to "
+                f"{self._given}, or to another output whose name starts with the same "
+                f"{_PREVIOUS_ROOM} characters; rename it to the output that it was, and run again"
+            )
 
     def _check_free(self) -> list[str]:
         """Return the names in the output folder, if it may be written."""
@@ -81,7 +96,7 @@ class Staging:
             return []
         if not os.path.isdir(self._out):
             raise PlanError(f"{self._given} is a file, and the output is a folder")
-        names = [name for name in listing(self._out) if not name.startswith(self._prefix)]
+        names = [name for name in listing(self._out) if not name.startswith(self._inner_prefixes)]
         if set(names) - {"lost+found"} and not self._force:
             raise PlanError(
                 f"{self._given} exists and is not empty; use --force (force=True) to replace the "
@@ -89,22 +104,22 @@ class Staging:
             )
         return names
 
-    def _sweep(self, folder: str) -> None:
-        """Remove what killed runs left, since it may be what fills the disk."""
-        with contextlib.suppress(OSError):
-            for name in os.listdir(folder):
-                if re.fullmatch(re.escape(self._prefix) + "[0-9a-f]{12}", name):
-                    path = os.path.join(folder, name)
-                    lock = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-                    if _try_lock(lock):
-                        _remove(path)
-                    os.close(lock)
+    def _check_inputs_stay(self, replaced: set[str]) -> None:
+        """Refuse to replace a file of the output folder that was read, such as the rules."""
+        for path in inputs_read():
+            for folder, name in map(os.path.split, (path, os.path.realpath(path))):
+                if name in replaced and os.path.realpath(folder) == self._out:
+                    raise PlanError(
+                        f"the output {self._given} would replace the input {path}; "
+                        "choose another folder"
+                    )
 
     def commit(self) -> None:
         """Put the finished files in place."""
         existing = self._check_free()
         new = set(os.listdir(self.path))
         old = _checkpoint_files(self._out, existing)
+        self._check_inputs_stay(old | new)
         if self._inside:
             if any(name in _FINISHED and name in old for name in existing):
                 raise PlanError(f"another run wrote a checkpoint to {self._given} in the meantime")
@@ -152,7 +167,65 @@ class Staging:
     def close(self) -> None:
         """Remove the hidden folder, which holds unfinished files or the replaced ones."""
         _remove(self.path)
-        os.close(self._lock)
+        with contextlib.suppress(OSError):
+            os.unlink(self.path + _LOCK)
+        self._locks.close()
+
+
+def _stem(name: str, room: int) -> str:
+    """Return what stands for an output's name in hidden names, which must not grow too long.
+
+    >>> _stem("tp4", 8), _stem("step-1000", 8) == _stem("step-1001", 8)
+    ('tp4', False)
+    """
+    if len(name) < room:
+        return name
+    return f"{name[:room]}-{hashlib.sha256(os.fsencode(name)).hexdigest()[:16]}"
+
+
+def _new_locked_folder(home: str, prefix: str) -> tuple[str, contextlib.ExitStack]:
+    """Make a hidden folder. Return its path, and what to close in order to unlock it."""
+    while True:
+        path = os.path.join(home, prefix + os.urandom(6).hex())
+        with contextlib.ExitStack() as locks:
+            lock = _opened(locks, path + _LOCK, os.O_RDWR | os.O_CREAT | os.O_EXCL)
+            if _try_lock(lock) is False or not os.path.exists(path + _LOCK):
+                continue  # another run took the file for a leftover before it was locked
+            try:
+                os.mkdir(path)
+            except OSError:
+                os.unlink(path + _LOCK)
+                raise
+            _try_lock(_opened(locks, path, os.O_RDONLY))  # releases without lock files look here
+            return path, locks.pop_all()
+
+
+def _sweep(folder: str, prefixes: Iterable[str]) -> bool:
+    """Remove what killed runs left, which may be what fills the disk. Tell if a run is alive."""
+    pattern = re.compile(f"(?:{'|'.join(map(re.escape, prefixes))})[0-9a-f]{{12}}")
+    try:
+        names = {name.removesuffix(_LOCK) for name in os.listdir(folder)}
+    except OSError:
+        return False
+    alive = False
+    for name in filter(pattern.fullmatch, names):
+        path = os.path.join(folder, name)
+        with contextlib.suppress(OSError), contextlib.ExitStack() as locks:
+            if os.path.lexists(path + _LOCK):  # NFS locks only files that are open for writing
+                free = _try_lock(_opened(locks, path + _LOCK, os.O_RDWR))
+            else:
+                free = _try_lock(_opened(locks, path, os.O_RDONLY | os.O_DIRECTORY))
+            alive |= free is False
+            if free:
+                _remove(path)
+                os.unlink(path + _LOCK)
+    return alive
+
+
+def _opened(stack: contextlib.ExitStack, path: str, flags: int) -> int:
+    descriptor = os.open(path, flags | os.O_NOFOLLOW, 0o666)
+    stack.callback(os.close, descriptor)
+    return descriptor
 
 
 def _checkpoint_files(folder: str, names: list[str]) -> set[str]:
@@ -178,11 +251,12 @@ def _link_or_copy(old: str, new: str) -> None:
         shutil.copy2(old, new, follow_symlinks=False)
 
 
-def _try_lock(descriptor: int) -> bool:
+def _try_lock(descriptor: int) -> bool | None:
+    """Return whether the lock was free and is ours, or None on a file system without locks."""
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError:  # held by a live run, or a file system without locks
-        return False
+    except OSError as error:
+        return False if isinstance(error, BlockingIOError) else None
     return True
 
 
