@@ -11,7 +11,7 @@ import numpy as np
 
 from placements import reading
 from placements.dtypes import as_dtype, check_op
-from placements.errors import PlacementError, brief
+from placements.errors import PlacementError, also_named, brief
 from placements.holdings import hold_the_same
 from placements.mesh import ProcessMesh
 from placements.placement import Partial, Placement, Replicate, Shard, StridedShard
@@ -58,6 +58,7 @@ class Layout:
         )
 
     @classmethod
+    @also_named("mapping", "dims_mapping")
     def from_dims_mapping(
         cls,
         mesh: ProcessMesh,
@@ -138,13 +139,19 @@ class Layout:
         return tuple(tuple(cut.axis for cut in dim.cuts) for dim in self._dims)
 
     @property
+    def _fuller_form(self) -> str:
+        """The attributes that hold all the cuts. Only placements tell a strided cut from others."""
+        strided = any(cut.strided for dim in self._dims for cut in dim.cuts)
+        return "placements" if strided else "multi_dims_mapping and split_factors"
+
+    @property
     def dims_mapping(self) -> tuple[int, ...]:
         """The mesh axis on each dim, or -1. Refused where that form would lose something."""
         mapping = self.multi_dims_mapping
         if self.split_factors or any(len(axes) > 1 for axes in mapping):
             raise PlacementError(
                 f"a flat dims_mapping cannot hold {self}, as it has room for one axis a dim and "
-                "no split factor; use multi_dims_mapping and split_factors"
+                f"no split factor; use {self._fuller_form}"
             )
         return tuple(axes[0] if axes else -1 for axes in mapping)
 
@@ -153,8 +160,7 @@ class Layout:
         """The axis name on each dim, as in Paddle's DistAttr; a tuple of names for several."""
         if self.split_factors:
             raise PlacementError(
-                f"axis names cannot hold the split factor of {self}; "
-                "use multi_dims_mapping and split_factors"
+                f"axis names cannot hold the split factor of {self}; use {self._fuller_form}"
             )
         named = [tuple(self.mesh.dim_names[a] for a in axes) for axes in self.multi_dims_mapping]
         return tuple(names[0] if len(names) == 1 else names or None for names in named)

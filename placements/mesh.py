@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from placements.errors import PlacementError, brief, is_sequence, keyed, listed, whole
+from placements.errors import PlacementError, also_named, brief, is_sequence, keyed, listed, whole
 from placements.limits import MAX_AXES, MAX_RANK_ID, MAX_RANKS
 from placements.text.writing import mesh_text
 
@@ -33,6 +33,7 @@ class ProcessMesh:
     # Consecutive ids are always a range, so a huge mesh costs nothing to build or compare.
     _ranks: Ranks
 
+    @also_named("ids", "mesh")
     def __init__(self, mesh: ArrayLike, dim_names: Sequence[str] | None = None) -> None:
         ids = _id_array(mesh)
         shape = _checked_shape(ids.shape)
@@ -43,6 +44,7 @@ class ProcessMesh:
         return self
 
     @classmethod
+    @also_named("sizes", "shape")
     def from_shape(
         cls,
         shape: Mapping[str, int] | Sequence[int],
@@ -172,6 +174,7 @@ class ProcessMesh:
     # Without this, Python would iterate by index until __getitem__ raised its PlacementError.
     __iter__ = None
 
+    @also_named("axis", "dim_name")
     def get_mesh_with_dim(self, dim_name: int | str, index: int | None = None) -> ProcessMesh:
         """Move an axis to the front; with `index`, return the sub-mesh at that coordinate."""
         first = self.axis_index(dim_name)
@@ -194,10 +197,17 @@ class ProcessMesh:
 
     @cached_property
     def _hash(self) -> int:
-        return hash((self.shape, self._ranks))  # no names: a pickled hash must suit any process
+        return hash((self.shape, self._ranks))
 
     def __hash__(self) -> int:
         return self._hash
+
+    # A hash is true only in the process that computed it, so no cached value crosses a pickle.
+    def __getstate__(self) -> dict[str, Any]:
+        return {"shape": self.shape, "dim_names": self.dim_names, "_ranks": self._ranks}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._set(state["shape"], state["dim_names"], state["_ranks"])
 
     def __str__(self) -> str:
         return mesh_text(self.dim_names, self.shape, self._ranks)
@@ -219,7 +229,7 @@ def _id_array(ids: Any) -> NDArray[Any]:
     if array.ndim == 0 or (array.size and array.dtype.kind not in "iu"):
         raise PlacementError(
             f"a mesh is a nested list of integer rank ids from 0 to {MAX_RANK_ID}, not "
-            f"{brief(ids)}; to give axis sizes, use ProcessMesh.from_shape"
+            f"{brief(ids)}; to give axis sizes, use ProcessMesh.from_shape([2, 4])"
         )
     return array
 

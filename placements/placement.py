@@ -8,13 +8,27 @@ from placements.errors import PlacementError, brief, whole
 
 OPS = ("sum", "avg", "max", "min", "prod", "any", "all")
 OP_ALIASES = {"product": "prod", "mean": "avg"}
+UNREDUCED_OPS = ("sum", "max", "min")  # those that JAX's unreduced axes may have
+_BITWISE = {"bor": "any", "band": "all"}  # PyTorch's, which Layout then allows only for bools
 
 
 def op_name(op: object) -> str:
-    """Return the standard name of a reduction."""
-    name = OP_ALIASES.get(op.lower(), op.lower()) if isinstance(op, str) else None
+    """Return the standard name of a reduction that is given by name or as a member of an enum.
+
+    Our ReduceOp, PyTorch's ReduceOp, Paddle's ReduceType and JAX's UnreducedKind are all read by
+    their members' names. A bare number is refused, as those enums number the ops differently.
+    """
+    if isinstance(op, str):
+        name = op.lower()
+    else:
+        member = getattr(op, "op", op)  # an instance of PyTorch's ReduceOp wraps the member
+        is_member = hasattr(type(member), "__members__")
+        name = str(getattr(member, "name", "")).lower().removeprefix("kred") if is_member else ""
+        name = _BITWISE.get(name, name)
+    name = OP_ALIASES.get(name, name)
     if name not in OPS:
-        raise PlacementError(f"unknown Partial op {brief(op)}; the ops are {', '.join(OPS)}")
+        why = " (a number is a different op in each framework)" * isinstance(op, int)
+        raise PlacementError(f"unknown Partial op {brief(op)}{why}; the ops are {', '.join(OPS)}")
     return name
 
 
@@ -100,14 +114,14 @@ class Replicate(Placement):
         return "R"
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, init=False, repr=False)
 class Partial(Placement):
     """The tensor is the reduction, by `op`, of the arrays along the axis."""
 
     op: str = "sum"
 
-    def __post_init__(self) -> None:
-        self.__dict__["op"] = op_name(self.op)
+    def __init__(self, op: object = "sum") -> None:
+        self.__dict__["op"] = op_name(op)
 
     @property
     def reduce_type(self) -> str:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from planner.search.graph import reshard_graph
     from planner.search.reshard import plan_alternatives, plan_reshard
     from planner.steps.step import Step, Transfer
+    from planner.version import __version__ as __version__
 
 _HOMES = {
     "CustomCollective": "cost.custom",
@@ -24,6 +25,7 @@ _HOMES = {
     "Step": "steps.step",
     "Topology": "cost.topology",
     "Transfer": "steps.step",
+    "__version__": "version",
     "plan_alternatives": "search.reshard",
     "plan_reshard": "search.reshard",
     "reshard_graph": "search.graph",

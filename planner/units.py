@@ -2,6 +2,7 @@
 
 import numbers
 import re
+import unicodedata
 from collections.abc import Container, Sequence
 from fractions import Fraction
 
@@ -70,13 +71,21 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
+def _columns(text: str) -> int:
+    """Return how wide a terminal draws a text: two for a Chinese character, none for an accent."""
+    if text.isascii():
+        return len(text)
+    drawn = [c for c in text if unicodedata.category(c) not in ("Mn", "Me")]
+    return len(drawn) + sum(unicodedata.east_asian_width(c) in "WF" for c in drawn)
+
+
 def table_text(rows: Sequence[Sequence[str]], right: Container[int] = ()) -> str:
     """Return rows in aligned columns. Those in `right` are aligned to the right."""
     cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells)]
+    widths = [max(map(_columns, column)) for column in zip(*cells)]
     return "\n".join(
         "  ".join(
-            cell.rjust(width) if index in right else cell.ljust(width)
+            (cell.rjust if index in right else cell.ljust)(width + len(cell) - _columns(cell))
             for index, (cell, width) in enumerate(zip(row, widths))
         ).rstrip()
         for row in cells

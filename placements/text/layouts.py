@@ -17,7 +17,8 @@ ARROW = re.compile(r"--?>|\u2192")
 # None of these can occur in the short notations, so those never load the frameworks' readers.
 _PRINTED = re.compile(
     r"<|@|mappings?\s*+[:=]\s*+\[|(?:Tensor|Sharding|ShapedArray)\(|\b(?:DTensor)?Spec\("
-    r"|\{\s*+(?:devices\s*+=|maximal\s|(?:unreduced|manual|unknown)\s*+\}|replicated\s*+m|mesh\[)"
+    r"|\{\s*+(?:devices\s*+=|maximal\s|(?:unreduced|manual|unknown)\s*+\}|replicated\s*+m)"
+    r"|\{\s*+(?:single_device|maximal_mesh|mesh)\["
     r"|sharding\s*+=|\[\s*+(?:[0-9]++\s*+,\s*+){0,32}[0-9]++\{"
     r"|\A\s*+(?:bool|(?:b?float|u?int|complex|b?f|[iuc])[0-9]\w*+)\["
 )
@@ -54,8 +55,8 @@ def describe(text: str) -> Description:
     syntax = unquoted(text)
     if ARROW.search(syntax):
         raise PlacementError(
-            "an arrow joins two layouts; pass each side by itself, or all of it as --src "
-            "with no --dst"
+            "an arrow joins two layouts; pass each side by itself (`reshard plan` also takes "
+            "two sides as --src, with no --dst)"
         )
     if _PRINTED.search(syntax):
         from placements.text.frameworks import describe_printed

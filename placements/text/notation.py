@@ -10,6 +10,7 @@ from placements.mesh import ProcessMesh
 from placements.placement import (
     OP_ALIASES,
     OPS,
+    UNREDUCED_OPS,
     Partial,
     Placement,
     Replicate,
@@ -221,8 +222,10 @@ def _is_partition_spec(group: Group) -> bool:
 
 def _partition_spec(spec: Group, mesh: ProcessMesh, shape: tuple[int, ...]) -> list[Placement]:
     for key in spec.options:
-        if key not in ("unreduced", "reduced"):
-            raise PlacementError(f"a PartitionSpec takes unreduced= and reduced=, not {brief(key)}")
+        if key not in ("unreduced", "reduced", "unreduced_kind"):
+            raise PlacementError(
+                f"a PartitionSpec takes unreduced=, unreduced_kind= and reduced=, not {brief(key)}"
+            )
     for item in spec.items:
         if (
             isinstance(item, Word)
@@ -243,8 +246,23 @@ def _partition_spec(spec: Group, mesh: ProcessMesh, shape: tuple[int, ...]) -> l
     named = spec.options.get("unreduced", Word("None"))
     if isinstance(named, Group) and named.name in ("frozenset", "set") and len(named.items) < 2:
         named = named.items[0] if named.items else Word("None")
-    unreduced = _entry(named, mesh)
+    axes = _entry(named, mesh)
+    unreduced = dict.fromkeys(axes, _unreduced_kind(spec, bool(axes)))
     return read_mapping(mesh, entries, shape, unreduced, None, False)
+
+
+def _unreduced_kind(spec: Group, has_axes: bool) -> str:
+    """Read the op of a spec's unreduced axes: `max` as JAX prints it, or `UnreducedKind.max`."""
+    kind = spec.options.get("unreduced_kind", Word("None"))
+    if _is_none(kind):
+        return "sum"
+    op = kind.rpartition(".")[2] if isinstance(kind, str) else None
+    if op not in UNREDUCED_OPS or not has_axes:
+        raise PlacementError(
+            f"unreduced_kind is one of {', '.join(UNREDUCED_OPS)}, and goes with unreduced axes, "
+            "as in P(unreduced={'y'}, unreduced_kind=max)"
+        )
+    return op
 
 
 def _placement(value: Value) -> list[Placement]:
@@ -302,4 +320,4 @@ def _partial(call: Group) -> Partial:
         return Partial()
     if len(given) > 1 or not isinstance(given[0], str):
         raise PlacementError(f"a Partial takes one op, from {', '.join(OPS)}")
-    return Partial(given[0].rpartition("ReduceType.kRed")[2])
+    return Partial(re.sub(r"\A[\w.]*(?:ReduceType\.kRed|ReduceOp\.)", "", given[0]))

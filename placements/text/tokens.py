@@ -17,7 +17,8 @@ _TOKEN = re.compile(
 )
 # What word processors and chat programs turn typed characters into.
 _TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\u2212\u2013\u00d7\ufeff", "''\"\"--x ")
-_STRING = re.compile(r"""'[^']*+'|"(?:[^"\\]|\\.)*+"|["'].*""", re.DOTALL)
+# The apostrophe of "doesn't", in a pasted message, opens no string.
+_STRING = re.compile(r"""(?<![a-zA-Z]{2})'[^']*+'?|"(?:[^"\\]|\\.)*+"|".*""", re.DOTALL)
 MAX_VALUES = 4096
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
 

@@ -8,16 +8,29 @@ import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from placements.text.tokens import plain_text
+
 if TYPE_CHECKING:
     from placements.layout import Layout
 
 # Placements without parentheses, alone or run together: R, P, S0, RS1, Replicate.
 BARE_PLACEMENTS = re.compile(r"replicated?|partial|(?:[rp]|s\d+)+", re.IGNORECASE | re.ASCII)
+_WORD = re.compile(r"[^\W\d]\w*")
 
 
 def name_text(name: str) -> str:
-    """Return an axis name, quoted unless it is a plain word."""
-    return name if name.isascii() and name.isidentifier() else json.dumps(name)
+    """Return an axis name as it was typed, in quotes unless it is a plain word in some script.
+
+    >>> print(name_text("données"), name_text("données 2"))
+    données "données 2"
+    """
+    if _WORD.fullmatch(name):
+        return name
+    # Escape what a terminal would not show, and what the parsers take for typography.
+    return "".join(
+        c if c.isprintable() and plain_text(c, "a name") == c else json.dumps(c)[1:-1]
+        for c in json.dumps(name, ensure_ascii=False)
+    )
 
 
 def _entry_text(name: str) -> str:

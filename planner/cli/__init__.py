@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import io
 import os
 import sys
 import warnings
@@ -11,7 +12,7 @@ from typing import NoReturn
 
 import click
 
-from placements import PlacementError
+from placements import PlacementError, __version__
 from planner.errors import PlanError
 from planner.files import recording_inputs
 from planner.units import printable
@@ -37,7 +38,7 @@ class _Commands(click.Group):
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="reshard-planner")
+@click.version_option(__version__)
 def reshard() -> None:
     """Find the cheapest way to move a tensor from one placement to another.
 
@@ -84,4 +85,6 @@ def run(arguments: Sequence[str] | None = None) -> int:
 def main() -> NoReturn:
     """Run the command line and exit."""
     warnings.formatwarning = lambda message, *_, **__: f"warning: {printable(str(message))}\n"
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # for a name that its encoding lacks
     sys.exit(run())

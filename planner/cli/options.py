@@ -172,6 +172,8 @@ def _texts(src: str, dst: str | None) -> list[tuple[str, str]]:
         return [("--src", src), ("--dst", dst)]
     if len(both := sides(src)) < 2:
         raise PlanError("--dst is missing; give the layout to reach, or both as --src 'A -> B'")
+    if len(sides(both[1])) > 1:
+        raise PlanError("--src has more than one arrow, and a plan joins two layouts: 'A -> B'")
     return [("--src", side.strip()) for side in both]
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -37,6 +39,8 @@ class Settings(NamedTuple):
     dtype: Any = None
     printed_is_local: bool = True
     ends: tuple[Description, Description] | None = None
+    shape_everywhere: bool = True  # or only for the warnings whose printed shape it fits
+    dtype_everywhere: bool = True  # or only for those with no known dtype
 
 
 @dataclass(frozen=True)
@@ -84,9 +88,20 @@ def _meshes(sides: list[Description], given: ProcessMesh | None) -> list[Process
     return [borrowed_mesh(*sides), borrowed_mesh(*reversed(sides))]
 
 
+def _fits(src: Layout, printed: Shape, settings: Settings) -> bool:
+    """Tell whether XLA would print this shape for a tensor of --shape."""
+    shape = settings.shape or ()
+    local = tuple(-(-n // dim.blocks) for n, dim in zip(shape, src._dims))
+    return len(shape) == src.ndim and printed == (local if settings.printed_is_local else shape)
+
+
 def _shape(probes: list[Layout], printed: Shape | None, settings: Settings) -> tuple[Shape, str]:
     ndim = probes[0].ndim
-    if settings.shape is not None and len(settings.shape) == ndim:
+    if (
+        settings.shape is not None
+        and len(settings.shape) == ndim
+        and (settings.shape_everywhere or printed is None or _fits(probes[0], printed, settings))
+    ):
         return settings.shape, "flag"
     if printed is None:
         counts = [math.lcm(a.blocks, b.blocks) for a, b in zip(*(p._dims for p in probes))]
@@ -171,22 +186,51 @@ def _replicating(src: Layout, dst: Layout) -> Plan:
 
 
 def _dtype(reshard: Reshard, settings: Settings) -> Any:
-    if settings.dtype is not None:
+    own = _own_dtype(reshard)
+    if settings.dtype is not None and (own is None or settings.dtype_everywhere):
         return settings.dtype
-    try:
-        return fields.printed_dtype(reshard.dtype or "f32")
-    except PlacementError:
+    if own is None and reshard.dtype is not None:
         raise PlanError(
             f"the dtype {brief(reshard.dtype)} is not known here; pass a --dtype of about its size"
-        ) from None
+        )
+    return fields.printed_dtype("f32") if own is None else own
+
+
+def _own_dtype(reshard: Reshard) -> Any:
+    try:
+        return fields.printed_dtype(reshard.dtype or "")
+    except PlacementError:
+        return None
+
+
+def _printed_shape(reshard: Reshard) -> Shape | None:
+    if reshard.shape is None:
+        return None
+    return read_shape(fields.number_list(reshard.shape.replace("<=", ""), "the lengths"), 1)
+
+
+def narrowed(settings: Settings, reshards: Collection[Reshard]) -> Settings:
+    """Keep --shape and --dtype to the warnings that they answer, if the log has any such.
+
+    A user who passes --shape for one padded tensor does not mean it for the log's other tensors.
+    """
+    if any(_own_dtype(reshard) is None for reshard in reshards):
+        settings = settings._replace(dtype_everywhere=False)
+    for reshard in reshards if settings.shape is not None else ():
+        with contextlib.suppress(PlacementError, PlanError):  # `analyse` reports these
+            sides = [_describe(reshard.src), _describe(reshard.dst)]
+            printed, mesh = _printed_shape(reshard), _meshes(sides, settings.mesh)[0]
+            src = sides[0].layout(mesh, (1,) * _ndim(sides, printed), None)
+            if printed is None or _fits(src, printed, settings):
+                return settings._replace(shape_everywhere=False)
+    return settings
 
 
 def analyse(reshard: Reshard, settings: Settings) -> Analysis:
     """Explain one warning, or raise the reason why it cannot be."""
     sides = [_describe(reshard.src), _describe(reshard.dst)]
-    meshes, dtype, printed = _meshes(sides, settings.mesh), _dtype(reshard, settings), None
-    if reshard.shape is not None:
-        printed = read_shape(fields.number_list(reshard.shape.replace("<=", ""), "the lengths"), 1)
+    meshes, dtype = _meshes(sides, settings.mesh), _dtype(reshard, settings)
+    printed = _printed_shape(reshard)
 
     def layouts(shape: Shape) -> list[Layout]:
         return [side.layout(mesh, shape, dtype) for side, mesh in zip(sides, meshes)]

@@ -21,12 +21,15 @@ FORMAT_VERSION = 1
 def advice_code(chain: Chain, settings: Settings) -> str:
     """Return the lines to put where `x` is resharded, in a program whose mesh is `mesh`.
 
-    The two ends are pinned too, or sharding propagation could move them.
+    The two ends are pinned too, or sharding propagation could move them. The barrier keeps the
+    last sharding from spreading back to other uses of `x`, such as the derivative of the `tanh`
+    that made it, which XLA would then reach by replicating.
     """
     lines, name = [], "mesh"
     if chain.mesh != settings.mesh:
         name, mesh = "steps", chain.mesh
         lines.append(f"steps = Mesh(mesh.devices.reshape{mesh.shape}, {mesh.dim_names!r})")
+    lines.append("x = jax.lax.optimization_barrier(x)")
     for layout in (chain.ends[0], *chain.layouts, chain.ends[1]):
         if layout is not None:
             sharding = f"NamedSharding({name}, {spec_code(layout)})"
@@ -49,6 +52,8 @@ def _assumptions(reshard: Reshard, found: Analysis, settings: Settings) -> list[
     src, dst = found.plan.src, found.plan.dst
     if settings.shape not in (None, src.shape):
         lines.append("--shape does not fit this warning, and is not used for it.")
+    if settings.dtype is not None and settings.dtype != src.dtype:
+        lines.append("This warning has its own dtype, and --dtype is not used for it.")
     if reshard.dtype is None and settings.dtype is None:
         lines.append("Assumed float32; pass --dtype.")
     group = (
@@ -96,7 +101,10 @@ def _advice_text(found: Analysis, settings: Settings) -> str:
             "tensor of this shape. Check the shape, or upgrade."
         )
     code = textwrap.indent(advice_code(found.chain, settings), "  ")
-    return f"Constrain to these shardings in turn, where the value x is resharded:\n{code}"
+    return (
+        f"Constrain to these shardings in turn, where the value x is resharded:\n{code}\n"
+        "Under jax.grad, put them in the forward pass only: they also remove the reverse warning."
+    )
 
 
 def _paragraph(text: str) -> str:

@@ -19,6 +19,7 @@ from placements import Layout, PlacementError, ProcessMesh
 from placements.errors import brief
 from placements.holdings import Holdings, index_along, op_runs, positions_in
 from placements.mesh import Ints
+from placements.placement import UNREDUCED_OPS
 from placements.reading import Partials, check_mesh
 from placements.split import Cut, DimSplit
 
@@ -97,15 +98,24 @@ def for_torch(layout: Layout, mesh: ProcessMesh | None = None) -> Layout:
     return found
 
 
-def for_jax(layout: Layout, mesh: ProcessMesh | None = None, *, padded: bool = False) -> Layout:
-    """Restate a layout with no split factor. Its Partial axes, all sums, are JAX's `unreduced`.
+def for_jax(
+    layout: Layout, mesh: ProcessMesh | None = None, *, padded: bool = False, kinds: bool = False
+) -> Layout:
+    """Restate a layout with no split factor. Its Partial axes are JAX's `unreduced`.
 
+    They are all sums, or with `kinds`, for a JAX that has UnreducedKind, all max or all min.
     An array's dims must divide evenly. Inside `jit` XLA pads them, which `padded=True` allows.
     """
     found = _restated(layout, mesh, _JAX)
-    for op in found.partial_status.values():
-        if op != "sum":
-            raise _JAX.refusal(layout, f"its unreduced axes hold addends of a sum, not of {op}")
+    ops = sorted(set(found.partial_status.values()))
+    if len(ops) > 1:
+        raise _JAX.refusal(layout, f"its unreduced axes share one op, so not {' and '.join(ops)}")
+    if ops and ops[0] not in (UNREDUCED_OPS if kinds else ("sum",)):
+        held = "a sum, a max or a min" if kinds else "a sum"
+        why = f"its unreduced axes hold addends of {held}, not of {ops[0]}"
+        if ops[0] in UNREDUCED_OPS:
+            why += "; with JAX 0.12 or later, planner.interop.jax.to_sharding takes it"
+        raise _JAX.refusal(layout, why)
     uneven = [(index, dim) for index, dim in enumerate(found._dims) if not dim.is_even]
     if uneven and not padded:
         index, dim = uneven[0]
@@ -184,6 +194,8 @@ class _View:
         self._blocks = [blocks[self._there] for blocks in Holdings(layout).dim_blocks]
 
     def misfit(self, reason: str) -> PlacementError:
+        # Its own mesh is advised only if that would do. Otherwise this raises the deeper reason.
+        _restated(self._layout, None, self._dialect)
         return self._dialect.refusal(
             self._layout,
             f"on the mesh {brief(str(self._mesh))}, {reason}; "

@@ -13,6 +13,8 @@ from planner.interop.dialects import for_jax
 
 __all__ = ["from_mesh", "from_sharding", "layout_of", "to_mesh", "to_sharding"]
 
+_INSIDE_JIT = "give from_sharding the NamedSharding that you constrain the value to"
+
 
 def from_mesh(mesh: Any) -> ProcessMesh:
     """Return a Mesh's device ids and names. An AbstractMesh has no devices, and gets 0, 1, ..."""
@@ -52,6 +54,12 @@ def from_sharding(sharding: Any, *, shape: Sequence[int], dtype: Any = "float32"
             f"expected a NamedSharding, not {brief(sharding)}; only that names a mesh and its axes"
         )
     mesh, spec, lengths = from_mesh(sharding.mesh), sharding.spec, read_shape(shape, 1)
+    if known.AxisType.Manual in sharding.mesh.axis_types:
+        raise PlacementError(
+            "the sharding has Manual axes, as inside shard_map, where an array is one shard; "
+            "pass the sharding and the shape from outside it"
+        )
+    kind = getattr(spec, "unreduced_kind", None) or "sum"  # JAX 0.10 has only sums
     entries = list(spec.partitions)
     if any(entry is known.PartitionSpec.UNCONSTRAINED for entry in entries):
         raise PlacementError(
@@ -68,10 +76,10 @@ def from_sharding(sharding: Any, *, shape: Sequence[int], dtype: Any = "float32"
         [[str(name) for name in names] for names in axes] + [[]] * (len(lengths) - len(axes)),
         shape=lengths,
         dtype=dtype,
-        partial=[str(name) for name in spec.unreduced],
+        partial={str(name): kind for name in spec.unreduced},
         split="padded",
     )
-    return for_jax(padded, padded=True)  # the default rule, where all dims are even
+    return for_jax(padded, padded=True, kinds=True)  # the default rule, where all dims are even
 
 
 def layout_of(array: Any) -> Layout:
@@ -79,9 +87,15 @@ def layout_of(array: Any) -> Layout:
     if getattr(array, "sharding", None) is None:
         raise PlacementError(
             f"expected a JAX array that has a sharding, not a {type(array).__name__}; "
-            "inside jit, use from_sharding"
+            f"inside jit, {_INSIDE_JIT}"
         )
-    return from_sharding(array.sharding, shape=array.shape, dtype=array.dtype)
+    layout = from_sharding(array.sharding, shape=array.shape, dtype=array.dtype)
+    # The type of a traced value shows only its Explicit axes, and the rest would seem replicated.
+    if isinstance(array, load("jax.core").ShapedArray | load("jax.core").Tracer):
+        mesh, auto = array.sharding.mesh, load("jax.sharding").AxisType.Auto
+        if any(kind == auto and size > 1 for kind, size in zip(mesh.axis_types, mesh.axis_sizes)):
+            raise PlacementError(f"a type does not say what Auto axes cut; {_INSIDE_JIT}")
+    return layout
 
 
 def to_sharding(layout: Layout, mesh: Any = None, *, padded: bool = False) -> Any:
@@ -90,7 +104,8 @@ def to_sharding(layout: Layout, mesh: Any = None, *, padded: bool = False) -> An
     `padded=True` allows uneven dims, which JAX takes only in `with_sharding_constraint` in `jit`.
     """
     known = load("jax.sharding")
-    theirs = for_jax(layout, None if mesh is None else from_mesh(mesh), padded=padded)
+    ours = None if mesh is None else from_mesh(mesh)
+    theirs = for_jax(layout, ours, padded=padded, kinds=hasattr(known, "UnreducedKind"))
     if mesh is None:
         mesh = to_mesh(theirs.mesh, explicit=theirs.mesh.dim_names if theirs._partials else ())
     names = mesh.axis_names
@@ -101,5 +116,7 @@ def to_sharding(layout: Layout, mesh: Any = None, *, padded: bool = False) -> An
                 f"be unreduced, and {brief(names[axis])} is {mesh.axis_types[axis].name}"
             )
     entries = [tuple(names[axis] for axis in axes) or None for axes in theirs.multi_dims_mapping]
-    unreduced = {names[axis] for axis in theirs.partial_status}
-    return known.NamedSharding(mesh, known.PartitionSpec(*entries, unreduced=unreduced))
+    options: dict[str, Any] = {"unreduced": {names[axis] for axis in theirs.partial_status}}
+    for op in set(theirs.partial_status.values()) - {"sum"}:
+        options["unreduced_kind"] = known.UnreducedKind[op]
+    return known.NamedSharding(mesh, known.PartitionSpec(*entries, **options))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 
-from placements import PlacementError, ProcessMesh, parse_layout, parse_mesh
+from placements import Partial, PlacementError, ProcessMesh, parse_layout, parse_mesh
 from planner.interop.jax import from_mesh, from_sharding, layout_of, to_mesh, to_sharding
 from tests.interop.cases import any_layout, holdings, numbered, part_of
 from tests.support import oracle, problems
@@ -94,3 +94,50 @@ def test_bad_input():
     ]:
         with pytest.raises(PlacementError, match=message):
             call()
+
+
+@pytest.mark.parametrize("op", ["max", "min"])
+def test_an_unreduced_kind_is_that_op(op):
+    layout = parse_layout(f"S(0),P({op})", mesh="x=2,y=2@3,1,0,2", shape=(4,))
+    if not hasattr(jax.sharding, "UnreducedKind"):
+        with pytest.raises(PlacementError, match=f"not of {op}; with JAX 0.12"):
+            to_sharding(layout)
+        return
+    kind, mesh = jax.sharding.UnreducedKind[op], to_mesh(layout.mesh, explicit=["x", "y"])
+    sharding = NamedSharding(mesh, P("x", unreduced={"y"}, unreduced_kind=kind))
+    assert to_sharding(layout) == sharding and Partial(kind) == Partial(op)
+    whole = numbered((4, 6)).astype("float32")
+    with jax.set_mesh(mesh):
+        reduce = getattr(jax.lax, f"reduce_{op}")
+        extreme = jax.jit(lambda a: reduce(a, (1,), out_sharding=sharding))
+        array = extreme(jax.device_put(whole, NamedSharding(mesh, P("x", "y"))))
+    assert layout_of(array) == layout
+    shards = {shard.device.id: np.asarray(shard.data) for shard in array.addressable_shards}
+    oracle.check(layout, shards, getattr(whole, op)(axis=1))
+    for printed in (sharding, sharding.spec, jax.typeof(array)):
+        assert parse_layout(str(printed), mesh=layout.mesh, shape=(4,)) == layout
+
+
+@given(problems.drawn(jax_case))
+def test_what_this_jax_prints_is_read_as_its_objects_are(case):
+    sharding, shape = case
+    wanted = from_sharding(sharding, shape=shape)
+    for printed in (sharding, sharding.spec, sharding._to_xla_hlo_sharding(len(shape))):
+        assert parse_layout(str(printed), mesh=wanted.mesh, shape=shape).equivalent(wanted)
+
+
+def test_a_type_that_hides_its_cuts_is_refused():
+    layout = parse_layout("S(0)", mesh="x=2", shape=(4,))
+    auto = jax.device_put(np.ones(4, "float32"), to_sharding(layout))
+    with pytest.raises(PlacementError, match="what Auto axes cut"):
+        layout_of(jax.typeof(auto))
+    with pytest.raises(PlacementError, match="the NamedSharding that you constrain"):
+        jax.jit(layout_of)(auto)
+    explicit = jax.device_put(auto, to_sharding(layout, to_mesh(layout.mesh, explicit=["x"])))
+    assert layout_of(jax.typeof(explicit)) == layout
+
+    def inner(shard):
+        return from_sharding(jax.typeof(shard).sharding, shape=shard.shape)
+
+    with pytest.raises(PlacementError, match="Manual axes"):
+        jax.shard_map(inner, mesh=auto.sharding.mesh, in_specs=P("x"), out_specs=P("x"))(auto)

@@ -91,3 +91,17 @@ def test_bad_input():
         from_mesh([0, 1])
     with pytest.raises(PlacementError, match="shard_tensor makes one"):
         layout_of(paddle.zeros([2]))
+
+
+def test_partial_takes_paddles_and_torchs_enums():
+    from placements import Partial
+
+    theirs = pytest.importorskip("paddle.distributed").ReduceType
+    for op in ("sum", "avg", "max", "min", "prod", "any", "all"):
+        assert Partial(getattr(theirs, f"kRed{op.capitalize()}")).op == op
+    theirs = pytest.importorskip("torch.distributed").ReduceOp
+    members = [theirs.SUM, theirs.AVG, theirs.MAX, theirs.PRODUCT, theirs.BOR, theirs(theirs.MIN)]
+    assert [Partial(op).op for op in members] == ["sum", "avg", "max", "prod", "any", "min"]
+    for op in (theirs.BXOR, theirs.PREMUL_SUM):
+        with pytest.raises(PlacementError, match="unknown Partial op"):
+            Partial(op)

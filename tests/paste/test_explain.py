@@ -167,6 +167,8 @@ def test_damaged_warnings_are_reported(explain):
 def test_the_json_keeps_its_format(explain):
     sample = json.loads((ROOT / "tests/data/formats/explain-1.json").read_text())["warnings"][0]
     (found,) = explain(newer(), "--mesh", "x=4,y=2")
+    barrier, found["constraints"]["code"] = found["constraints"]["code"].split("\n", 1)
+    assert barrier == "x = jax.lax.optimization_barrier(x)"
     kept = sample.keys() - {"plan", "notes"}
     assert {key: found[key] for key in kept} == {key: sample[key] for key in kept}
 
@@ -177,3 +179,15 @@ def test_a_log_from_jax(explain):
     assert [warning["error"] for warning in found] == [None] * 6
     assert [warning["shape"] for warning in found[:2]] == [[16, 16, 16], [2048, 2048]]
     assert found[0]["operations"] == ["x"]
+
+
+def test_a_flag_that_answers_one_warning_leaves_the_others_alone(explain):
+    def log(*types):
+        return "".join(older(operation=f" for HLO operation: %p = {t} add()") for t in types)
+
+    padded, other = explain(log("f32[8,16,4]", "f32[32,64,8]"), "--shape", "15,16,16")
+    assert (padded["shape"], other["shape"]) == ([15, 16, 16], [64, 64, 32])
+    assert explain(log("f32[8,16,4]"), "--shape", "32,32,32")[0]["shape"] == [32, 32, 32]
+    odd, known = explain(log("s4[8,16,4]", "f32[8,16,4]"), "--dtype", "int8")
+    sizes = [found["replicating"]["largest_shard_bytes"] for found in (odd, known)]
+    assert sizes == [16**3, 4 * 16**3]

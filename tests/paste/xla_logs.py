@@ -1,6 +1,6 @@
 """Make XLA warn by compiling reshards, explain the log, and compile the advice.
 
-    python -m tests.paste.xla_logs [--pairs N] [--seed S] [--gspmd] [--save LOG]
+    python -m tests.paste.xla_logs [--pairs N] [--seed S] [--gspmd] [--grad-only] [--save LOG]
 
 It needs jax, and a process of its own: it sets the device count and captures file descriptor 2.
 """
@@ -162,6 +162,32 @@ def check(case, *, tell_mesh, logs):
     return kind, (before, after, advice["traffic_bytes"])
 
 
+def check_under_grad():
+    """The advice for the forward reshard silences both passes, whatever made the value."""
+    for axes, shape, *specs in [FIELD[0], *IN_GROUPS]:
+        devices = np.array(jax.devices()[: math.prod(axes.values())])
+        mesh = Mesh(devices.reshape(list(axes.values())), tuple(axes))
+        src, dst = (NamedSharding(mesh, spec) for spec in specs)
+        flags = ["--mesh", ",".join(f"{name}={size}" for name, size in axes.items())]
+        flags += ["--src", str(specs[0]), "--dst", str(specs[1])]
+        values = np.linspace(-1, 1, math.prod(shape), dtype="float32").reshape(shape)
+        for before in (jax.numpy.tanh, jax.nn.gelu, lambda x: x * jax.numpy.exp(x)):
+
+            def gradient(code, before=before, mesh=mesh, src=src, dst=dst, shape=shape):
+                def loss(a):
+                    y = jax.lax.with_sharding_constraint(advised(code, mesh, before(a)), dst)
+                    return (jax.numpy.sin(y) ** 2).sum()
+
+                return compiled(jax.grad(loss), shape, src, src)
+
+            plain, log = gradient("")
+            advice = explained(log, *flags)[0]["constraints"]["code"]
+            better, log = gradient(advice)
+            assert WARNING not in log, (specs, advice, log)
+            x = jax.device_put(values, src)
+            np.testing.assert_allclose(better(x), plain(x), atol=1e-5)
+
+
 def check_odd_ends():
     """Ends on two meshes that have no common refinement, and ends that XLA pads."""
     devices = np.array(jax.devices()[:12])
@@ -236,11 +262,15 @@ def main():
     parser.add_argument("--pairs", type=int, default=60)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--gspmd", action="store_true", help="the partitioner before Shardy")
+    parser.add_argument("--grad-only", action="store_true", help="only the advice under jax.grad")
     parser.add_argument("--save", type=Path, help="keep the field cases' log")
     given = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 256)
     jax.config.update("jax_use_shardy_partitioner", not given.gspmd)
+    check_under_grad()
+    if given.grad_only:
+        return
     logs = []
     for case in FIELD:
         for tell_mesh in (True, False):

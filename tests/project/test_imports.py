@@ -12,7 +12,7 @@ from tests.support.data import ROOT
 # A part may import those on earlier lines, and those on its own line.
 LAYERS = [
     "placements",
-    "errors",
+    "errors version",
     "units files outputs extras lazy",
     "steps",
     "cost",

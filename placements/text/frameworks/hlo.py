@@ -18,14 +18,21 @@ from placements.text.description import Description, Placed, joined_shape
 from placements.text.frameworks import fields
 from placements.text.frameworks.refining import Span, axes_within, refined
 
-START = r"\{\s*+(?:devices\s*+=|(?:maximal|replicated|unreduced|manual|unknown)\b)"
+START = (
+    r"\{\s*+(?:devices\s*+=|(?:single_device|maximal_mesh)\["
+    r"|(?:maximal|replicated|unreduced|manual|unknown)\b)"
+)
+_ONE_DEVICE = (
+    r"\{\s*+(?:maximal\s++device|(?:single_device|maximal_mesh)\[\s*+device_id)"
+    r"\s*+=\s*+([0-9]{1,9})\b"
+)
 _LIST = r"([\s,0-9]*+)"
 _TILED = re.compile(
     rf"\{{\s*+devices\s*+=\s*+\[{_LIST}\]\s*+(?:<=\s*+\[{_LIST}\]\s*+(?:T\({_LIST}\))?|{_LIST})\s*+"
     r"(?:(last_tile_dim_replicate)|last_tile_dims\s*+=\s*+\{([^{}]*+)\})?\s*+"
     r"(?:\}|metadata=|shard_as\b|shard_like\b)"
 )
-_MANUAL = (
+MANUAL = (
     "a manual sharding is that of code inside shard_map, and says nothing about the whole array; "
     "pass the sharding from outside it"
 )
@@ -102,10 +109,15 @@ def _devices(match: re.Match[str], count: int) -> Ints:
         if len(devices) != count or (np.sort(devices) != np.arange(count)).any():
             raise PlacementError(f"the sharding must list the devices 0 to {count - 1} once each")
         return devices
-    sizes = fields.number_list(match[2], "the sizes after <=")
+    return iota_devices(match[2], match[3], count)
+
+
+def iota_devices(lengths: str, transpose: str | None, count: int) -> Ints:
+    """Read `[2,2]T(1,0)`: count up on a grid of those lengths, and transpose it, for 0, 2, 1, 3."""
+    sizes = fields.number_list(lengths, "the sizes after <=")
     if len(sizes) > MAX_DIMS or math.prod(sizes) != count:
         raise PlacementError(f"the sizes after <= must multiply to the number of tiles, {count}")
-    order = list(range(len(sizes))) if match[3] is None else fields.number_list(match[3], "T()")
+    order = list(range(len(sizes))) if transpose is None else fields.number_list(transpose, "T()")
     if sorted(order) != list(range(len(sizes))):
         raise PlacementError(f"T() must list 0 to {len(sizes) - 1} once each, not {brief(order)}")
     return np.arange(count).reshape(sizes).transpose(order).ravel()
@@ -131,7 +143,7 @@ def read_tiling(text: str, *, one_manual_group: bool = False) -> Tiling:
         if kind not in ("replicated", "unreduced", "manual"):
             raise PlacementError(f"a last tile dim is replicated or unreduced, not {brief(kind)}")
         if kind == "manual" and not one_manual_group:
-            raise PlacementError(_MANUAL)
+            raise PlacementError(MANUAL)
     order = ("unreduced", "replicated", "manual")
     last = [[ndim + at for at, kind in enumerate(kinds) if kind == wanted] for wanted in order]
     counts = [math.prod(tiles[dim] for dim in dims) for dims in last]
@@ -152,14 +164,14 @@ def read(text: str, *, one_manual_group: bool = False) -> Description:
         tiling = read_tiling(rest, one_manual_group=one_manual_group)
         shape = joined_shape(shape, (None,) * tiling.ndim)
         found = Description(tiling.place, implied=tiling.implied_mesh(), xla=True)
-    elif device := re.match(r"\{\s*+maximal\s++device\s*+=\s*+([0-9]{1,9})\b", rest):
+    elif device := re.match(_ONE_DEVICE, rest):
         found = _on_one_device(int(device[1]))
     elif "replicated" in start[0]:
         found = Description(lambda mesh, _: (mesh, []))
-    elif "unreduced" in start[0]:
+    elif re.match(r"\{\s*+unreduced\s*+(?:\}|metadata=)", rest):
         found = Description(lambda mesh, _: (mesh, [Partial()] * mesh.ndim))
     elif "manual" in start[0]:
-        raise PlacementError(_MANUAL)
+        raise PlacementError(MANUAL)
     else:
         raise PlacementError(
             "the sharding is left to the compiler or names no device; pass the compiled array's"

@@ -52,7 +52,7 @@ def _names(text: str) -> list[str]:
 
 
 def read_array_type(text: str) -> Description:
-    """Read what `jax.typeof` prints, as in `float32[12@(x,y),6]{U:z}`."""
+    """Read what `jax.typeof` prints, as in `float32[12@(x,y),6]{U:z}` or `{U_max:z}`."""
     match = re.match(ARRAY_TYPE + r"\s*+(?:\{([^{}]*+)\})?(?:,\s*+weak_type=\w++)?\)?\s*+\Z", text)
     dim = r"\s*+([0-9]{1,30}+)(?:@(\([^()]*+\)|[^,()]++))?\s*+(?:,|\Z)"
     if not match or not re.fullmatch(rf"(?:{dim}){{0,{MAX_DIMS}}}", match[2]):
@@ -62,13 +62,18 @@ def read_array_type(text: str) -> Description:
         )
     dims = re.findall(dim, match[2])
     mapping = [_names(axes) for _, axes in dims]
-    marks = dict(re.findall(r"\b([A-Z]):(\([^()]*+\)|[^,()]++)", match[3] or ""))
-    if match[3] and (not marks or marks.keys() - {"U", "R"}):
+    mark = r"\s*+(U|U_sum|U_max|U_min|R):(\([^()]*+\)|[^,():]++)\s*+(?:,|\Z)"
+    if not re.fullmatch(rf"(?:{mark}){{0,2}}", match[3] or ""):
         raise PlacementError(
-            f"{brief(match[3])} is neither U: (unreduced) nor R: (reduced); a type from inside "
-            "shard_map is that of one shard, so pass the type of the whole array"
+            f"{brief(match[3])} is neither U:, U_max: or U_min: (unreduced) nor R: (reduced); a "
+            "type from inside shard_map is that of one shard, so pass the type of the whole array"
         )
-    unreduced = _names(marks.get("U", ""))
+    unreduced = {
+        axis: kind.partition("_")[2] or "sum"
+        for kind, axes in re.findall(mark, match[3] or "")
+        if kind != "R"
+        for axis in _names(axes)
+    }
     return Description(
         lambda mesh, shape: (mesh, read_mapping(mesh, mapping, shape, unreduced, None, False)),
         shape=tuple(int(length) for length, _ in dims),

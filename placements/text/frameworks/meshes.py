@@ -1,5 +1,7 @@
 """Meshes as the frameworks print them."""
 
+import contextlib
+import itertools
 import json
 import re
 from typing import Any
@@ -11,7 +13,12 @@ from placements.limits import MAX_AXES, MAX_RANK_ID
 from placements.mesh import ProcessMesh
 from placements.text.description import PrintedMesh
 from placements.text.frameworks.fields import after, items, number_list, whole_numbers
+from placements.text.frameworks.hlo import iota_devices
 from placements.text.tokens import Group, Tokens, Value, unquoted
+
+_MOST_COMPARED = 16  # meshes of one kind in a text
+_LISTED_IDS = re.compile(r"device_ids\s*+=\s*+[\[(]([\s,0-9]*+)[\])]")
+_IOTA_IDS = re.compile(r"device_ids\s*+=\s*+\(\[([\s,0-9]*+)\](?:T\(([\s,0-9]*+)\))?\)")
 
 
 def printed_mesh(text: str) -> PrintedMesh:
@@ -27,8 +34,9 @@ def printed_mesh(text: str) -> PrintedMesh:
 
 
 def find_mesh(text: str) -> PrintedMesh | None:
-    """Return the first mesh in a text, if there is one."""
+    """Return the mesh in a text, if there is one. Two that differ are refused."""
     syntax = unquoted(text)
+    found: list[PrintedMesh] = []
     for pattern, reader in (
         (r"(?=process_ids\W{1,4}\[)", _paddle),
         (r"\bProcessMesh\(", _constructor),
@@ -38,10 +46,32 @@ def find_mesh(text: str) -> PrintedMesh | None:
             r"(?:sdy\.mesh\s++@[\w.$]++\s*+=\s*+<|\bmesh<|\A\s*+<(?=\s*+\[)|\{mesh(?=\[))",
             shardy_mesh,
         ),
+        (r"@\s*+mesh:\s*+(?=\()", _shape_only),
     ):
-        if match := re.search(pattern, syntax):
-            return reader(text, match.end())
-    return None
+        for match in itertools.islice(re.finditer(pattern, syntax), _MOST_COMPARED):
+            if not found:
+                found.append(reader(text, match.end()))
+                continue
+            with contextlib.suppress(PlacementError):  # the same mesh, matched by a later pattern
+                other = reader(text, match.end())
+                # A Shardy module lists meshes of one device beside the real one.
+                if other.mesh.size > 1 or reader is not shardy_mesh:
+                    found.append(other)
+    for other in found[1:]:
+        try:
+            other.settled(found[0].mesh)
+        except PlacementError:
+            raise PlacementError(
+                f"the text has two meshes, {brief(str(found[0].mesh))} and "
+                f"{brief(str(other.mesh))}; leave in only the one that is meant"
+            ) from None
+    return found[0] if found else None
+
+
+def _shape_only(text: str, start: int) -> PrintedMesh:
+    """Read the `@ mesh: (2, 4)` that ends some of PyTorch's messages."""
+    shape = whole_numbers(Tokens(text, start).value(), "the axis sizes")
+    return PrintedMesh(ProcessMesh.from_shape(shape), False)
 
 
 def _nested_ids(text: str, start: int) -> Any:
@@ -55,7 +85,8 @@ def _nested_ids(text: str, start: int) -> Any:
     except (ValueError, RecursionError):
         raise PlacementError(
             f"the ranks must be whole nested lists, not {brief(text[start:].strip())}; "
-            "if the printout is cut short, write the mesh as x=2,y=4"
+            "if the printout is cut short, give the placements alone, and the mesh apart with "
+            "its ranks, as in x=2,y=4@8-15"
         ) from None
 
 
@@ -72,7 +103,7 @@ def _names(label: str, text: str) -> list[str] | None:
 def _paddle(text: str, start: int) -> PrintedMesh:
     # Other fields are called shape too; the mesh's is the one just before its ranks.
     pattern = r"shape:?\s*+\[([^\[\]]*+)\],\s*+process_ids:?\s*+\[([^\[\]]*+)\]"
-    match = re.search(pattern, text)
+    match = re.compile(pattern).search(text, max(0, text.rfind("shape", 0, start)))
     if not match:
         raise PlacementError("a Paddle mesh looks like shape [2], process_ids [0, 1]")
     shape, ranks = number_list(match[1], "the axis sizes"), number_list(match[2], "the ranks")
@@ -152,13 +183,13 @@ def shardy_mesh(text: str, start: int) -> PrintedMesh:
     tokens.expect("]")
     ranks = None
     if tokens.accept(",") and tokens.next.text == "device_ids":
-        listed = re.compile(r"device_ids\s*+=\s*+[\[(]([\s,0-9]*+)[\])]").match(
-            text, tokens.next.at
-        )
-        if not listed:
+        if listed := _LISTED_IDS.match(text, tokens.next.at):
+            ranks = number_list(listed[1], "the device ids")
+        elif iota := _IOTA_IDS.match(text, tokens.next.at):
+            ranks = iota_devices(iota[1], iota[2], ProcessMesh.from_shape(shape).size).tolist()
+        else:
             raise tokens.error("device_ids=[0, 1, ...]")
-        ranks = number_list(listed[1], "the device ids")
     if not names and (ranks is None or len(ranks) != 1):
-        raise PlacementError("the mesh is empty; pass one with axes, as in x=2,y=4")
+        raise PlacementError("the mesh in the text has no axes, so it does not say who holds what")
     mesh = ProcessMesh.from_shape(shape or [1], dim_names=names or None, ranks=ranks)
     return PrintedMesh(mesh, ranks is not None)

@@ -6,14 +6,17 @@ from typing import NamedTuple
 from placements.errors import PlacementError, brief
 from placements.limits import MAX_AXES, MAX_DIMS
 from placements.mesh import ProcessMesh
+from placements.placement import UNREDUCED_OPS, Partial, Replicate
 from placements.reading import Shape, read_mapping
 from placements.text.description import Description, Placed, PrintedMesh
 from placements.text.frameworks import fields
+from placements.text.frameworks.hlo import MANUAL
 from placements.text.frameworks.meshes import shardy_mesh
 from placements.text.frameworks.refining import Span, axes_within, axis_spans, refined
 from placements.text.tokens import Tokens, unquoted
 
 START = r"(?:<\s*+@([\w.$]++)|(?P<inline><\s*+mesh<|\{mesh(?=\[)))"
+_ALL_AXES = re.compile(r",\s*+(replicated|unreduced|manual)(?:=(\w++))?\s*+(?:\}|,\s*+metadata=)")
 
 
 class _Axis(NamedTuple):
@@ -64,6 +67,16 @@ def _mesh(text: str, syntax: str, start: re.Match[str]) -> PrintedMesh | None:
     return None
 
 
+def _all_axes_alike(text: str, start: re.Match[str], whole: re.Match[str]) -> Description:
+    """Read `{mesh['x'=2], replicated}` or `{mesh['x'=2], unreduced=max}`, which list no dims."""
+    if whole[1] == "manual":
+        raise PlacementError(MANUAL)
+    each = Partial(whole[2] or "sum") if whole[1] == "unreduced" else Replicate()
+    has_axes = not re.compile(r"\[\s*+\]").match(text, start.end())
+    printed = _mesh(text, unquoted(text), start) if has_axes else None
+    return Description(lambda mesh, _: (mesh, [each] * mesh.ndim), mesh=printed)
+
+
 def read(text: str) -> Description:
     """Read `#sdy.sharding<@mesh, [{"x"}, {}]>`, with its `sdy.mesh` and type if they are there."""
     syntax = unquoted(text)
@@ -71,6 +84,8 @@ def read(text: str) -> Description:
     start = next(starts)
     if next(starts, None):
         raise PlacementError("the text has several shardings; pass one at a time")
+    if whole := _ALL_AXES.search(syntax, start.end()):
+        return _all_axes_alike(text, start, whole)
     opening = re.compile(r",\s*+\[(?=\s*+[{\]])").search(syntax, start.end())
     if not opening:
         raise PlacementError('a Shardy sharding looks like #sdy.sharding<@mesh, [{"x"}, {}]>')
@@ -81,11 +96,14 @@ def read(text: str) -> Description:
         tokens.accept(",")
     tokens.expect("]")
     marked: dict[str, list[_Axis]] = {}
+    op = "sum"
     while tokens.accept(","):
         if tokens.next.text not in {"replicated", "unreduced"} - marked.keys():
             raise tokens.error("replicated= or unreduced=")
         key = tokens.take().text
         tokens.expect("=")
+        if key == "unreduced" and tokens.next.text in UNREDUCED_OPS:  # unreduced=max{"y"}
+            op = tokens.take().text
         marked[key] = _axes(tokens)
     tokens.expect(">}")
     printed = _mesh(text, syntax, start)
@@ -105,7 +123,7 @@ def read(text: str) -> Description:
             return axes_within(fine, [axis.span(mesh)])
 
         *mapping, unreduced = ([part for axis in axes for part in parts(axis)] for axes in lists)
-        return fine, read_mapping(fine, mapping, shape, unreduced, None, False)
+        return fine, read_mapping(fine, mapping, shape, dict.fromkeys(unreduced, op), None, False)
 
     shape, dtype = fields.tensor_type(text)
     if shape is None and not on_one_device:

@@ -13,7 +13,7 @@ from placements.text.tokens import Group, Tokens, Value
 
 
 def read_short_spec(text: str) -> Description:
-    """Read `Spec(f32[8, 4](S(0)R))`, or the older `Spec(S(0)R on (8, 4))`."""
+    """Read `Spec(f32[8, 4](S(0)R))`, or the older `Spec((Shard(dim=0),) on (8, 4))`."""
     pattern = r"\bSpec\((?:(\w++)\[([^\]]*+)\]|unknown dtypeunknown shape)(?=\()"
     shape = dtype = None
     if match := re.search(pattern, text):
@@ -26,15 +26,20 @@ def read_short_spec(text: str) -> Description:
     else:
         tokens = fields.after(r"\bSpec(?=\()", text)
         values = fields.items(tokens.value(), "the spec") if tokens else []
-        if "on" not in values[1:-1]:
-            raise PlacementError("a DTensor spec looks like Spec(f32[8, 4](S(0)R))")
-        values, rest = values[: values.index("on")], values[values.index("on") + 1]
-        shape = None if rest == "unknown" else fields.whole_numbers(rest, "the shape")
+        match values:
+            case [*values, Group(name="on") as lengths] if values:  # `on (8, 4)` reads as a call
+                shape = fields.whole_numbers(lengths, "the shape")
+            case [*values, "on", Group(name="torch.Size", items=[lengths_list])] if values:
+                shape = fields.whole_numbers(lengths_list, "the shape")
+            case [*values, "on", "unknown", "shape"] | [*values, "on", "unknown"] if values:
+                pass
+            case _:
+                raise PlacementError("a DTensor spec looks like Spec(f32[8, 4](S(0)R))")
         if len(values) == 1 and isinstance(values[0], Group) and not values[0].name:
             values = values[0].items
     placements = placement_list(values)
-    lengths = None if shape is None else fields.checked_lengths(shape)
-    return Description(lambda mesh, _: (mesh, placements), shape=lengths, dtype=dtype)
+    checked = None if shape is None else fields.checked_lengths(shape)
+    return Description(lambda mesh, _: (mesh, placements), shape=checked, dtype=dtype)
 
 
 def read_repr(text: str) -> Description:

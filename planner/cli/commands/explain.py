@@ -15,7 +15,7 @@ from placements.text.layouts import describe
 from planner.cli import options
 from planner.errors import PlanError
 from planner.explain import report
-from planner.explain.analysis import Analysis, Settings, analyse
+from planner.explain.analysis import Analysis, Settings, analyse, narrowed
 from planner.explain.log import Findings, Reshard, scan
 
 
@@ -68,6 +68,7 @@ def command(
     ends = (src, dst) if src and dst else None
     settings = Settings(mesh, shape, dtype, printed_shape == "local", ends)
     findings = _read(log)
+    settings = narrowed(settings, findings.warnings)
     found = ((*entry, _analysis(entry[0], settings)) for entry in findings.warnings.items())
     if form == "json":
         table = {
