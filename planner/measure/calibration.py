@@ -45,8 +45,8 @@ def ranks_in_a_node(hosts: Sequence[str]) -> int:
     if len(runs) != len(set(hosts)) or set(sizes[:-1]) - {sizes[0]} or sizes[-1] > sizes[0]:
         raise PlanError(
             f"a topology needs consecutive ranks on each host, and as many on each, not "
-            f"{brief(list(hosts))}; launch with -ppn N (MPICH) or --map-by ppr:N:node (Open MPI), "
-            "or give --ranks-per-node"
+            f"{brief(list(hosts))}; launch with -ppn N (MPICH) or --map-by ppr:N:node (Open MPI). "
+            "Give --ranks-per-node only if the ranks are placed so and the host names mislead"
         )
     return sizes[0]
 

@@ -21,13 +21,17 @@ DType = np.dtype[Any]
 # Where pieces are to go: one array's shape, a list's shapes, or neither for an empty list.
 Room = tuple[Shape | None, tuple[Shape, ...] | None]
 _OVERLAP_WORK = 100_000
+_KEEP_A_COPY = "set x = numpy.array(x) before the call, and read the result from x"
 
 
 @lru_cache(maxsize=128)
 def dtype_name(dtype: DType) -> str:
     """Return the name of a dtype that a Layout would take."""
     if as_dtype(dtype) != dtype:
-        raise PlanError(f"dtype {dtype.str} is not in this machine's byte order; use astype")
+        raise PlanError(
+            f"dtype {dtype.str} is not in this machine's byte order; "
+            f"use astype({dtype.newbyteorder('=').name!r})"
+        )
     return dtype.name
 
 
@@ -51,11 +55,11 @@ def writable(value: object, what: str, dtype: DType | None = None) -> Array:
     """Return an argument as an array in which the caller will see the result."""
     array = readable(value, what, dtype)
     if isinstance(value, np.generic):
-        raise PlanError(f"{what} is a scalar, which cannot hold a result; use numpy.array({what})")
+        raise PlanError(f"{what} is a scalar, which cannot hold a result; {_KEEP_A_COPY}")
     if not array.flags.writeable:
-        raise PlanError(f"{what} is read-only, so it cannot hold a result; pass a copy")
+        raise PlanError(f"{what} is read-only, so it cannot hold a result; {_KEEP_A_COPY}")
     if not array.flags.forc and _overlaps_itself(array):
-        raise PlanError(f"{what} has elements that share memory; pass a copy")
+        raise PlanError(f"{what} has elements that share memory; {_KEEP_A_COPY}")
     return array
 
 
@@ -91,10 +95,13 @@ def pieces_of(value: object, count: int, what: str, like: Array | None = None) -
     array = readable(value, what, dtype)
     if like is not None and array.shape == (count, *like.shape):
         return [array[at, ...] for at in range(count)]
-    if not array.ndim or len(array) % count:
+    if not array.ndim:
+        raise PlanError(f"{what} has no dims to cut; pass a list of {count} arrays, one a rank")
+    if len(array) % count:
         raise PlanError(
             f"the first dim of {what}, {array_text(array)}, must divide among {count} ranks; "
-            "for unequal pieces pass a list, such as numpy.array_split gives"
+            "for unequal pieces pass a list, such as numpy.array_split gives, and give each "
+            "piece an output of its own shape"
         )
     step = len(array) // count
     return [array[at * step : (at + 1) * step] for at in range(count)]

@@ -104,7 +104,10 @@ def launch(
     count, name = _checked_count(nprocs), _path_text(script, "script")
     words = [str(word) for word in listed(args, "args")]
     if not module and not os.path.isfile(name):
-        raise PlanError(f"there is no script {brief(name)}; give the path of a Python file")
+        raise PlanError(
+            f"there is no script {brief(name)}; give the path of a Python file, or -m "
+            "(module=True) with a module's name"
+        )
     if any("\0" in word for word in words):
         raise PlanError("a script's arguments cannot hold a NUL character")
     threads = {"OMP_NUM_THREADS": str(max((os.cpu_count() or 1) // count, 1))}

@@ -70,7 +70,9 @@ def _as_addend(team: Team, layout: Layout, local: Array) -> Work:
 
 
 def _as_array(data: object, dtype: Any) -> Array:
-    if not isinstance(data, np.ndarray | DistTensor):
+    if isinstance(data, DistTensor):
+        raise PlanError("data is a DistTensor already; use reshard to give it other placements")
+    if not isinstance(data, np.ndarray):
         try:
             data = np.asarray(data, None if dtype is None else as_dtype(dtype))
         except (TypeError, ValueError, OverflowError, RuntimeError) as error:
@@ -105,8 +107,8 @@ def shard_tensor(
         def body(team: Team) -> Work:
             sums = [(at, value) for at, value in enumerate(team.details) if value is not None]
             fault = (
-                "has other data than rank {}; seed the ranks alike, or use dtensor_from_local "
-                "for data that differs"
+                "has other data than rank {}; seed the ranks alike, or if each has its own shard "
+                "or addend, use dtensor_from_local with Shard(dim) or Partial()"
             )
             team.refuse(
                 {at: fault.format(team.ranks[sums[0][0]]) for at, v in sums if v != sums[0][1]}
@@ -273,7 +275,8 @@ def dtensor_from_local(
             team.refuse(
                 {
                     team.index[peer]: f"is a replica of rank {first} and has other values; "
-                    "use Partial() for addends, or check=False to allow rounding"
+                    "use Shard(dim) for parts of a tensor, Partial() for addends, or check=False "
+                    "if they differ only by rounding"
                     for first, *rest in rows
                     for peer in rest
                     if len({sums[first], sums[peer]} - {None}) > 1

@@ -71,7 +71,10 @@ class DistTensor:
         return einsum(matmul_subscripts(self.shape, _checked_tensor(other).shape), self, other)
 
     def __array__(self, *args: object, **options: object) -> NoReturn:
-        raise PlanError("a DistTensor is not an array; use its .local, or unshard_dtensor")
+        raise PlanError(
+            "a DistTensor is not an array; unshard_dtensor gives the whole tensor, and .local is "
+            "only this rank's shard or addend"
+        )
 
     def __repr__(self) -> str:
         local = None if self.local is None else list(self.local.shape)

@@ -108,6 +108,34 @@ def case_every_rank_brings_a_bad_argument(rank):
         yield refused(call, words, kind=(PlanError, PlacementError))
 
 
+def case_following_the_advice_gives_the_right_result(rank):
+    mine = np.full(2, rank, "float32")
+    for x in (mine[0], np.broadcast_to(mine[0], 2), as_strided(mine, (2,), (0,))):
+        with raises(PlanError, "x = numpy.array(x)"):
+            dist.all_reduce(x)
+        dist.all_reduce(x := np.array(x))
+        assert (x == 6).all()
+    with raises(PlanError, "astype('float32')"):
+        dist.all_reduce(swapped := mine.astype(">f4"))
+    dist.all_reduce(x := swapped.astype("float32"))
+    assert x.tolist() == [6, 6]
+
+    six = np.arange(6)
+    with raises(PlanError, "array_split"):
+        dist.reduce_scatter(np.zeros(2, int), six)
+    pieces = np.array_split(six, SIZE)
+    dist.reduce_scatter(out := np.empty_like(pieces[rank]), pieces)
+    assert out.tolist() == [[0, 4], [8, 12], [16], [20]][rank]
+
+    for make in (dist.shard_tensor, dist.dtensor_from_local):
+        with raises(PlanError, "Shard(dim)", "Partial()"):
+            make(mine, LINE, [Replicate()])
+    addends = dist.dtensor_from_local(mine, LINE, [Partial()])
+    with raises(PlanError, "use reshard"):
+        dist.shard_tensor(addends, LINE, [Replicate()])
+    assert dist.reshard(addends, LINE, [Replicate()]).local.tolist() == [6, 6]
+
+
 def case_mismatched_send_and_recv(rank):
     x = np.full(2 + rank % 2, rank)
     with raises(dist.MismatchError, "send(int64[2]", "recv(int64[3]") as caught:

@@ -36,7 +36,10 @@ def _numbers(text: str) -> list[Any]:
     found: list[Any] = []
     inner = text.strip().removeprefix("[").removesuffix("]").strip().removesuffix(",")
     if "\n" in inner and re.search(r"[0-9],[0-9]", inner):
-        raise PlanError("with one number a line, write decimals with a point; or use one line")
+        raise PlanError(
+            "a comma between digits could be part of a number; write 1.5 or 1500 for one number, "
+            "and put a space after a comma that separates two"
+        )
     for item in re.split(r"\s*+,\s*+|\s++", inner):
         if not (match := _ITEM.fullmatch(item)):
             raise PlanError(
@@ -126,9 +129,10 @@ def _stage_meshes(texts: Sequence[str], pp: int) -> list[ProcessMesh]:
     if len(meshes) == 1 and "pp" in meshes[0].dim_names and meshes[0].get_dim_size("pp") == pp:
         return [meshes[0].get_mesh_with_dim("pp", stage) for stage in range(pp)]
     if len(meshes) != pp:
+        example = " ".join(f"--mesh tp=2@{2 * s}-{2 * s + 1}" for s in range(min(pp, 4)))
         raise PlanError(
             f"give one --mesh with the axis pp={pp}, or one for each of the {pp} stages, "
-            "as in --mesh tp=2@0-1 --mesh tp=4@2-5"
+            f"as in {example}{' ...' * (pp > 4)}"
         )
     stage_of: dict[int, int] = {}
     for stage, mesh in enumerate(meshes):
@@ -136,7 +140,7 @@ def _stage_meshes(texts: Sequence[str], pp: int) -> list[ProcessMesh]:
             if stage_of.setdefault(rank, stage) != stage:
                 raise PlanError(
                     f"rank {rank} is in the meshes of stages {stage_of[rank]} and {stage}; "
-                    "name each stage's own ranks, as in tp=4@2-5"
+                    "give each stage its own ranks after an @, as tp=4@2-5 does for ranks 2 to 5"
                 )
     return meshes
 

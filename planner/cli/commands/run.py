@@ -94,13 +94,16 @@ for _option in command.params:  # --plan can take their place
 def _plan(path: str | None, given: dict[str, Any]) -> Plan:
     if path is None:
         if given["src"] is None:
-            raise PlanError("give the layouts with --src and --dst, or a stored plan with --plan")
+            raise PlanError(
+                "give the layouts with --mesh, --shape, --src and --dst, "
+                "or a stored plan with --plan"
+            )
         choices = {key: given[key] for key in ("ops", "topology", "max_scratch")}
         return plan_reshard(*options.read_pair(given), **choices)
     source = click.get_current_context().get_parameter_source
-    for name in given:
-        if source(name) != click.core.ParameterSource.DEFAULT:
-            raise PlanError(f"--plan gives the whole plan, so leave out --{name.replace('_', '-')}")
+    if extra := [name for name in given if source(name) != click.core.ParameterSource.DEFAULT]:
+        flags = ", ".join(f"--{name.replace('_', '-')}" for name in extra)
+        raise PlanError(f"--plan gives the whole plan, so leave out {flags}")
     with options.about("--plan", path):
         return Plan.from_json(read_text(path, "plan file"))
 
