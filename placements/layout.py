@@ -177,18 +177,21 @@ class Layout:
 
     def owned(self, rank: int) -> Region:
         """Return, for each dim, the [start, stop) runs that `rank` holds, in storage order."""
+        return tuple([dim.runs(block) for dim, block in self._blocks_of(rank)])
+
+    def local_shape(self, rank: int) -> tuple[int, ...]:
+        """Return the shape of the array that `rank` holds."""
+        return tuple([int(dim.lengths()[block]) for dim, block in self._blocks_of(rank)])
+
+    def _blocks_of(self, rank: int) -> list[tuple[DimSplit, int]]:
         coords = self.mesh.coords(rank)
-        region = []
+        found = []
         for dim in self._dims:
             block = 0
             for cut in dim.cuts:
                 block = block * cut.size + coords[cut.axis]
-            region.append(dim.runs(block))
-        return tuple(region)
-
-    def local_shape(self, rank: int) -> tuple[int, ...]:
-        """Return the shape of the array that `rank` holds."""
-        return region_shape(self.owned(rank))
+            found.append((dim, block))
+        return found
 
     @property
     def _largest_shape(self) -> tuple[int, ...]:

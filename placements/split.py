@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from placements.mesh import Ints
 
 RULES = ("chunk", "balanced", "padded")
+_LOPSIDED = 1000  # one split has this many times the segments of another
 
 Run = tuple[int, int]
 Runs = tuple[Run, ...]
@@ -89,9 +90,13 @@ class DimSplit(NamedTuple):
         return _segments(self)
 
     def lengths(self) -> Ints:
-        """Return the length of every block."""
-        bounds, owner = self.segments()
-        return totals(owner, bounds[1:] - bounds[:-1], self.blocks)
+        """Return the length of every block, which the caller must not change."""
+        return _lengths(self)
+
+    @property
+    def most_runs(self) -> int:
+        """About how many runs all the blocks have together. This never lists them."""
+        return max(min(self.cells, self.length), 1)
 
     def runs(self, block: int) -> Runs:
         """Return the [start, stop) runs of one block, in storage order."""
@@ -145,15 +150,68 @@ def _piece_starts(lengths: Ints, cut: Cut, rule: str) -> Ints:
     return starts.ravel()
 
 
+def _shares(lengths: Ints, cut: Cut, rule: str) -> Ints:
+    """Return how much of each array each rank of a cut gets, without listing the pieces.
+
+    Ten elements make chunks of 3, 3, 3 and 1, and two ranks take them in turn:
+
+    >>> _shares(np.array([10]), Cut(0, size=2, factor=2), "chunk").tolist()
+    [[6, 4]]
+    """
+    parts = cut.factor if cut.strided else cut.factor * cut.size
+    # By either rule, `count` pieces of one length come first. Then come those of a second length.
+    if rule == "balanced":
+        count, second = lengths % parts, lengths // parts
+        first, end = second + 1, np.full_like(lengths, parts)
+    else:
+        first = np.maximum(-(-lengths // parts), 1)
+        count, second = lengths // first, lengths % first
+        end = count + 1
+    first, second, count, end = (column[:, None] for column in (first, second, count, end))
+    if cut.strided:  # every piece is shared between all the ranks
+        plain = Cut(cut.axis, cut.size)
+        of_first, of_second = (_shares(piece.ravel(), plain, rule) for piece in (first, second))
+        return np.asarray(count * of_first + (end - count) * of_second, np.int64)
+    before, until = ((n + np.arange(cut.size - 1, -1, -1)) // cut.size for n in (count, end))
+    return np.asarray(before * first + (until - before) * second, np.int64)
+
+
+@lru_cache(maxsize=256)
+def _lengths(dim: DimSplit) -> Ints:
+    if dim.is_even:
+        return np.full(dim.blocks, dim.length // dim.blocks, np.int64)
+    if dim.sizes is not None or dim.rule == "padded":
+        bounds, owner = dim.segments()
+        return totals(owner, bounds[1:] - bounds[:-1], dim.blocks)
+    lengths = np.array([dim.length], np.int64)
+    for cut in dim.cuts:
+        lengths = _shares(lengths, cut, dim.rule).ravel()
+    return lengths
+
+
+def _without_empty_turns(cut: Cut, longest: int) -> Cut:
+    """Lower a factor whose later pieces are all empty. The ranks get the same elements."""
+    needed = longest if cut.strided else -(-longest // cut.size)
+    return cut._replace(factor=min(cut.factor, max(needed, 1)))
+
+
 def _cut_in_turn(length: int, cuts: tuple[Cut, ...], rule: str) -> Segments:
     """Apply each cut to the arrays that the cuts before it left."""
-    starts, lengths, owner = np.array([0]), np.array([length]), np.array([0])
-    blocks = 1
-    for cut in cuts:
+    # The first cut deals one array out in turn, so its pieces need no sorting.
+    first = _without_empty_turns(cuts[0], length) if cuts else Cut(0, 1)
+    starts = _piece_starts(np.array([length]), first, rule)
+    bounds, owner = np.append(starts, length), np.tile(np.arange(first.size), first.factor)
+    if len(cuts) < 2:
+        return Segments(bounds, owner)
+    filled = np.diff(bounds) > 0
+    starts, lengths, owner = starts[filled], np.diff(bounds)[filled], owner[filled]
+    blocks = first.size
+    for cut in cuts[1:]:
         order = np.argsort(owner, kind="stable")
         starts, lengths, owner = starts[order], lengths[order], owner[order]
         stored = np.cumsum(lengths) - lengths
-        pieces = _piece_starts(totals(owner, lengths, blocks), cut, rule)
+        held = totals(owner, lengths, blocks)
+        pieces = _piece_starts(held, _without_empty_turns(cut, int(held.max())), rule)
         edges = merged(stored, pieces, np.array([length]))
         piece, segment = containing(pieces, edges[:-1]), containing(stored, edges[:-1])
         starts = starts[segment] + edges[:-1] - stored[segment]
@@ -168,6 +226,9 @@ def _cut_in_turn(length: int, cuts: tuple[Cut, ...], rule: str) -> Segments:
 def _segments(dim: DimSplit) -> Segments:
     if dim.length == 0:
         return Segments(np.zeros(1, np.int64), np.zeros(0, np.int64))
+    if dim.sizes is None and dim.is_even and len(dim.cuts) == 1 and dim.blocks > 1:
+        bounds = np.arange(dim.cells + 1) * (dim.length // dim.cells)
+        return Segments(bounds, np.tile(np.arange(dim.blocks), dim.cuts[0].factor))
     if dim.sizes is None and dim.rule != "padded":
         bounds, owner = _cut_in_turn(dim.length, dim.cuts, dim.rule)
     else:
@@ -192,9 +253,25 @@ def _runs_by_block(dim: DimSplit) -> tuple[Ints, Ints, Ints]:
 def overlay(a: DimSplit, b: DimSplit) -> tuple[Ints, Ints, Ints]:
     """Lay two splits of a dim over each other: each common segment's length and two owners."""
     first, second = a.segments(), b.segments()
+    if len(second.owner) * _LOPSIDED < len(first.owner):
+        return _overlay_few(first, second)
+    if len(first.owner) * _LOPSIDED < len(second.owner):
+        lengths, in_second, in_first = _overlay_few(second, first)
+        return lengths, in_first, in_second
     bounds = merged(first.bounds, second.bounds)
     return (
         bounds[1:] - bounds[:-1],
         first.owner[containing(first.bounds, bounds[:-1])],
         second.owner[containing(second.bounds, bounds[:-1])],
     )
+
+
+def _overlay_few(many: Segments, few: Segments) -> tuple[Ints, Ints, Ints]:
+    """Overlay by inserting the few cut points among the many, which saves sorting them all."""
+    bounds, owner = many
+    at = np.searchsorted(bounds, few.bounds)
+    if (new := bounds[at] != few.bounds).any():
+        bounds = np.insert(bounds, at[new], few.bounds[new])
+        owner = np.insert(owner, at[new], owner[at[new] - 1])
+    counts = np.diff(np.searchsorted(bounds, few.bounds))
+    return np.diff(bounds), owner, np.repeat(few.owner, counts)

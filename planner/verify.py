@@ -20,7 +20,8 @@ from planner.plan import Plan
 from planner.units import bytes_text
 
 MAX_BYTES = 2**30  # in the shards of all ranks together
-MAX_MESSAGES = 500_000
+MAX_RANKS = 62_500
+MAX_MESSAGES = 120_000  # other work counts too, as the messages that would take as long
 
 _REDUCERS: dict[str, Any] = {
     "sum": np.sum,
@@ -148,18 +149,45 @@ def shrunk(plan: Plan, longest: int) -> Plan:
     )
 
 
+def _messages(plan: Plan) -> int:
+    """Return about how many messages a round takes. A rank's set-up for a step counts as some."""
+    ranks = (plan.src.mesh.size + plan.dst.mesh.size) // 2
+    each = sum(1 if step.is_local else 4 + step._routing.peers() for step in plan.steps)
+    return ranks * max(each, 1)
+
+
+def _split_factor_work(plan: Plan) -> int:
+    """Return the cost, in messages, of the many small boxes that split factors cut shards into."""
+    blocks = [math.prod(dim.blocks for dim in layout._dims) for layout in plan._layouts]
+    copies = max(layout.mesh.size // count for layout, count in zip(plan._layouts, blocks))
+    work = 0
+    for layout, count in zip(plan._layouts, blocks):
+        work += max(math.prod(dim.most_runs for dim in layout._dims) - count, 0) // 8
+        # Runs of unequal lengths cannot be copied as one strided view.
+        work += sum(max(dim.most_runs - dim.blocks, 0) for dim in layout._dims if not dim.is_even)
+    return work * copies
+
+
+def _too_large(cause: str, smaller: str) -> PlanError:
+    return PlanError(
+        f"this plan is too large to emulate, as {cause}; leave out --verify, or verify the same "
+        f"layouts with {smaller}"
+    )
+
+
 def runnable(plan: Plan) -> Plan:
     """Return the plan, on a smaller tensor if that is needed to emulate it in a few seconds."""
-    ranks = plan.src.mesh.size + plan.dst.mesh.size
-    too_many = ranks > MAX_MESSAGES // 4
-    peers = 0 if too_many else sum(s._routing.peers() for s in plan.steps if not s.is_local)
-    if too_many or (messages := ranks // 2 * max(peers, 1)) > MAX_MESSAGES:
-        raise PlanError(
-            f"this plan is too large to emulate, as the limits are {MAX_MESSAGES // 8} ranks and "
-            f"{MAX_MESSAGES} messages; verify the same layouts on a smaller mesh"
+    if plan.src.mesh.size + plan.dst.mesh.size > 2 * MAX_RANKS:
+        raise _too_large(f"the limit is {MAX_RANKS} ranks", "a mesh of at most 128 ranks")
+    if (boxes := _split_factor_work(plan)) > MAX_MESSAGES:
+        raise _too_large("its split factors make too many pieces", "smaller factors")
+    if (messages := _messages(plan)) + boxes > MAX_MESSAGES:
+        raise _too_large(
+            f"it is the work of {messages + boxes} messages, and the limit is {MAX_MESSAGES}",
+            "a mesh of at most 128 ranks",
         )
     limit = min(MAX_BYTES, (memory_bytes() or 2**62) // 8)
-    if _held_bytes(plan) <= limit and plan.rounds * messages <= MAX_MESSAGES // 10 + messages:
+    if _held_bytes(plan) <= limit and plan.rounds * messages <= MAX_MESSAGES // 3 + messages:
         return plan
     for longest in (8, 2, 1):
         if _held_bytes(smaller := shrunk(plan, longest)) <= limit:

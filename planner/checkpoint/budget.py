@@ -7,6 +7,7 @@ DEFAULT_MAX_MEMORY = 2**30
 # What Python objects take, rounded up from measurements of peak resident memory.
 PER_TENSOR = 800
 PER_SHARD = 40
+PER_RUN = 300  # a stretch of a dim that a shard holds: its place in tables, and in a slab
 
 _INTERPRETER = 40 * 2**20  # Python, numpy and this package
 _SLACK = 2**20  # tables this small fit in memory that the interpreter has already
@@ -29,6 +30,7 @@ class Budget:
         """Check that there is room for `count` bytes that will soon be freed."""
         if (tables := self._kept + count) > self._room:
             needed = (tables + _INTERPRETER) * 8 // 7
+            needed += needed // 100  # the three digits that are printed must not round down
             raise PlanError(
                 f"{what} needs at least {bytes_text(needed)} of memory, and the limit is "
                 f"{bytes_text(self._limit)}; raise --max-memory"

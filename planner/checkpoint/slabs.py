@@ -26,6 +26,9 @@ Array = NDArray[Any]
 Slab = tuple[Run, ...]
 Span = tuple[int, int, int]  # (start in one array, start in another, length)
 
+_FEW_BOXES, _BATCH = 32, 512
+_SHORT_BOX = 64  # elements; a longer box is quicker to copy as a slice
+
 
 class Holding(NamedTuple):
     """One distinct shard: its region, its coordinates on the Partial axes, and its replicas."""
@@ -34,6 +37,13 @@ class Holding(NamedTuple):
     shape: Shape
     addend: tuple[int, ...]
     ranks: list[int]
+
+
+def extra_runs(layout: Layout) -> int:
+    """Return about how many runs `holdings` lists for split factors, beyond one a shard and dim."""
+    shards = math.prod(dim.blocks for dim in layout._dims)
+    shards *= math.prod(layout.mesh.shape[axis] for axis in layout.partial_status)
+    return sum(max(dim.most_runs - dim.blocks, 0) * shards // dim.blocks for dim in layout._dims)
 
 
 @lru_cache(maxsize=64)
@@ -104,13 +114,38 @@ def common(first: Runs, second: Runs) -> list[Span]:
 
 def copy_spans(out: Array, source: Array, spans: list[list[Span]], *, back: bool = False) -> None:
     """Copy from each span's first position in `source` to its second in `out`, or the reverse."""
+    if back:
+        spans = [[(second, first, length) for first, second, length in dim] for dim in spans]
+    if math.prod(map(len, spans)) <= _FEW_BOXES:
+        _copy_boxes(out, source, spans)
+        return
+    # A split factor makes many short spans. Lists of indices move those in one call of numpy,
+    # and batches keep the lists small.
+    batches = [[dim[at : at + _BATCH] for at in range(0, len(dim), _BATCH)] for dim in spans]
+    for batch in itertools.product(*batches):
+        lengths = [sum([length for _, _, length in dim]) for dim in batch]
+        if math.prod(lengths) > _SHORT_BOX * math.prod(map(len, batch)):
+            _copy_boxes(out, source, batch)
+        else:
+            first, second = zip(*map(_indices, batch))
+            out[np.ix_(*second)] = source[np.ix_(*first)]
+
+
+def _copy_boxes(out: Array, source: Array, spans: Sequence[list[Span]]) -> None:
     for box in itertools.product(*spans):
         first = boxed([(at, at + length) for at, _, length in box])
-        second = boxed([(at, at + length) for _, at, length in box])
-        if back:
-            out[first] = source[second]
-        else:
-            out[second] = source[first]
+        out[boxed([(at, at + length) for _, at, length in box])] = source[first]
+
+
+def _indices(spans: list[Span]) -> tuple[Array, Array]:
+    """List every position of some spans, in the first array and in the second.
+
+    >>> [side.tolist() for side in _indices([(4, 0, 2), (9, 2, 1)])]
+    [[4, 5, 9], [0, 1, 2]]
+    """
+    first, second, lengths = np.array(spans).T
+    within = np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
+    return np.repeat(first, lengths) + within, np.repeat(second, lengths) + within
 
 
 class Piece(NamedTuple):

@@ -8,6 +8,7 @@ import numpy as np
 
 from placements import Layout
 from planner.checkpoint.addends import filler, reduced
+from planner.checkpoint.budget import PER_RUN
 from planner.checkpoint.descriptors import Outputs
 from planner.checkpoint.errors import CheckpointError, tensor_named
 from planner.checkpoint.manifest import Checksum
@@ -15,6 +16,7 @@ from planner.checkpoint.slabs import (
     Array,
     Slab,
     copy_spans,
+    extra_runs,
     holdings,
     piece_of,
     shaped,
@@ -39,6 +41,17 @@ class Stream:
         self._source, self._progress = source, progress
         self._done = 0
         self.total = sum(tensor.layout.nbytes for tensor in source.tensors.values())
+        self._counted: set[Layout] = set()
+        for name, tensor in source.tensors.items():
+            self.reserve(name, tensor.layout)
+
+    def reserve(self, name: str, layout: Layout) -> None:
+        """Set memory aside for the runs of a layout's shards, which a split factor multiplies."""
+        if layout not in self._counted:
+            self._counted.add(layout)
+            if runs := extra_runs(layout):
+                what = f"the split factor of {tensor_named(name)}, which makes about {runs} runs,"
+                self._source.budget.keep(PER_RUN * runs, what)
 
     def read(self, name: str, *, assemble: bool = True) -> Iterator[tuple[Slab, Array]]:
         """Yield each slab of a tensor with its bits, which last until the next is asked for.
@@ -95,6 +108,7 @@ class Stream:
 
     def copy(self, name: str, layout: Layout, outputs: Outputs, paths: Mapping[int, str]) -> str:
         """Append each rank's shard of a tensor to that rank's file, and return the checksums."""
+        self.reserve(name, layout)
         shards = [(shard, filler(layout, shard.addend), Checksum()) for shard in holdings(layout)]
         for slab, values in self.read(name):
             for shard, fill, checksum in shards:

@@ -35,6 +35,11 @@ def capped(command, seconds=10):
         (["--mesh", "x=2", "--shape", "9" * 5000], "--shape"),
         (["--mesh", "x=2", "--topology", "/dev/zero"], "past the limit"),
         (["--mesh", "x=4096", "--verify"], "too large to emulate"),
+        (["--mesh", "x=700", "--shape", "700,700", "--verify"], "too large to emulate"),
+        (
+            ["--mesh", "x=4", "--shape", "1048576,4", "--src", "S(0,factor=262144)", "--verify"],
+            "split factors",
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
