@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 from placements.mesh import Ints
 
 RULES = ("chunk", "balanced", "padded")
+_MANY_RUNS = 2**12
+_MOST_UNEVEN_CELLS = 2**21  # that split factors add, and that are still worth listing
 _LOPSIDED = 1000  # one split has this many times the segments of another
 
 Run = tuple[int, int]
@@ -72,13 +74,15 @@ class DimSplit(NamedTuple):
     def cell_bounds(self) -> Ints | None:
         """Return the `cells + 1` cut points, or None where blocks are not made of whole cells.
 
-        That happens when an uneven split factor is followed by another cut.
+        That happens when an uneven split factor is followed by another cut. An uneven factor in
+        the millions gives None too, so that callers take their way that needs no list of cells.
         """
         if self.sizes is not None:
             return np.concatenate([[0], np.cumsum(self.sizes, dtype=np.int64)])
         if self.rule == "padded" or self.is_even:
             return _cut_points(np.array([self.length]), self.cells, "chunk").ravel()
-        if any(cut.factor > 1 for cut in self.cuts[:-1]):
+        too_many = self.cells - self.blocks > _MOST_UNEVEN_CELLS
+        if too_many or any(cut.factor > 1 for cut in self.cuts[:-1]):
             return None
         bounds = np.array([0, self.length])
         for cut in self.cuts:
@@ -251,8 +255,25 @@ def _runs_by_block(dim: DimSplit) -> tuple[Ints, Ints, Ints]:
 
 
 def overlay(a: DimSplit, b: DimSplit) -> tuple[Ints, Ints, Ints]:
-    """Lay two splits of a dim over each other: each common segment's length and two owners."""
-    first, second = a.segments(), b.segments()
+    """Lay two splits of a dim over each other: lengths that they share, with the two owners.
+
+    A pair of owners may come once for each common segment, or once with the total.
+    """
+    if a.most_runs + b.most_runs > max(_MANY_RUNS, a.blocks * b.blocks):
+        return _overlay_totals(a, b)
+    return _common_segments(a.segments(), b.segments())
+
+
+@lru_cache(maxsize=64)
+def _overlay_totals(a: DimSplit, b: DimSplit) -> tuple[Ints, Ints, Ints]:
+    """Add up by pair, so that the millions of runs of a split factor are gone through once."""
+    lengths, first, second = _common_segments(a.segments(), b.segments())
+    shared = totals(first * b.blocks + second, lengths, a.blocks * b.blocks)
+    pairs = np.flatnonzero(shared)
+    return shared[pairs], pairs // b.blocks, pairs % b.blocks
+
+
+def _common_segments(first: Segments, second: Segments) -> tuple[Ints, Ints, Ints]:
     if len(second.owner) * _LOPSIDED < len(first.owner):
         return _overlay_few(first, second)
     if len(first.owner) * _LOPSIDED < len(second.owner):

@@ -62,6 +62,12 @@ def test_what_users_bring_is_within_the_limits(arguments):
     assert done.returncode == 0 and "all_to_all" in done.stdout, done.stderr
 
 
+def test_a_huge_split_factor_on_a_short_dim_is_planned_at_once():
+    arguments = ["--mesh", "x=4", "--src", "S(0,factor=4000000)", "--dst", "R"]
+    done = capped([*RESHARD, *PLAN, *arguments], seconds=5)
+    assert "all_gather" in done.stdout and "48 MiB a rank" in done.stdout, done.stderr
+
+
 def test_a_plan_that_claims_too_many_ranks_and_an_emulation_too_large_for_memory():
     table = json.loads((ROOT / "tests/data/formats/plan-v1-regular.json").read_text())
     table["src"]["mesh"] = f"x={2**30},y={2**30}"
