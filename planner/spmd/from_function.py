@@ -91,5 +91,5 @@ def _is_constant_fill(fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
     if isinstance(fn, functools.partial) and not fn.args and "shape" not in fn.keywords:
         fn, kwargs = fn.func, {**fn.keywords, **kwargs}
     if fn is np.full:
-        return np.ndim(args[1] if len(args) > 1 else kwargs.get("fill_value")) == 0
+        return np.ndim(args[1] if len(args) > 1 else kwargs.get("fill_value", 0)) == 0
     return any(fn is fill for fill in (np.zeros, np.ones, np.empty))
