@@ -1,5 +1,7 @@
 """Fuzz a parser with atheris: python -m tests.fuzz TARGET [-max_total_time=60].
 
+`python -m tests.fuzz` lists the targets.
+
 Only PlacementError and PlanError may come out. Each input is one of the target's samples, either
 edited as bytes or, if it is JSON or TOML, with some of its values replaced.
 """
@@ -19,17 +21,28 @@ import atheris
 with atheris.instrument_imports(include=["placements", "planner"]):
     import planner.checkpoint.offline
     import planner.cli.commands.explain
+    import planner.cli.commands.model
     import planner.plan_json
     from placements import PlacementError, parse_layout, parse_mesh
+    from placements.dtypes import as_dtype
+    from placements.text.frameworks import describe_printed  # noqa: F401 (it loads late)
+    from placements.text.meshes import parse_shape
     from planner import Plan, PlanError, Topology
     from planner.checkpoint import read_shapes, verify
+    from planner.cli.commands.pipeline import _costs, _numbers
+    from planner.cli.commands.show import _dims, _indices
+    from planner.cli.options import parse_topology, read_pair
+    from planner.einsum.equation import read_equation
     from planner.model import Rules
+    from planner.units import parse_bytes
 
+from tests.paste.test_messages import REFUSED, WITH_MESH, WITHOUT_MESH
 from tests.support import data
 
 FORMATS = data.ROOT / "tests/data/formats"
 FOLDER = Path(tempfile.mkdtemp(prefix="reshard-fuzz-"))
 PRINTED = [case["text"] for case in data.load("printed_forms")["cases"]]
+MESSAGES = [case[0] for case in WITHOUT_MESH + WITH_MESH + REFUSED]
 ODD = [
     None,
     True,
@@ -61,6 +74,11 @@ WORDS = [
     "\n",
     "T(",
     "P(",
+    "Spec(",
+    " on ",
+    "->",
+    "max",
+    "数据",
 ]
 
 
@@ -85,8 +103,38 @@ def mesh(content):
     assert parse_mesh(str(found)) == found
 
 
+def pair(content):
+    flags = dict.fromkeys(["mesh", "dst_mesh", "dst", "dtype"])
+    read_pair(flags | {"src": content.decode(), "shape": (8, 6)})
+
+
+def flag(content):
+    """The short values of flags: shapes, sizes, dtypes, presets, costs and indices."""
+    readers = parse_shape, parse_bytes, as_dtype, parse_topology, _costs, _numbers, _dims, _indices
+    for read in readers:
+        with contextlib.suppress(PlacementError, PlanError, OSError), contextlib.chdir(FOLDER):
+            read(content.decode().replace("/", "").replace("\0", ""))  # no file outside FOLDER
+
+
+def equation(content):
+    for shapes in ([(4, 4)], [(4, 4), (4, 4)], [(2, 4, 4), (4, 4)]):
+        with contextlib.suppress(PlanError):
+            read_equation(content.decode(), shapes)
+
+
 def rules(content):
-    loaded = Rules.load(saved(content))
+    use(Rules.load(saved(content)))
+
+
+def sizes(content):
+    use(Rules.load(f"llama-tp:{content.decode()}", config=json.loads(CONFIG)))
+
+
+def config(content):
+    use(Rules.load("llama-tp:pp=2,tp=2", config=saved(content, "config.json")))
+
+
+def use(loaded):
     for name in ("model.layers.1.self_attn.q_proj.weight", "h.0.attn.c_attn.weight", "x"):
         with contextlib.suppress(PlacementError, PlanError):
             loaded.layout(name, (24, 24), "float32")
@@ -102,9 +150,25 @@ def header(content):
     read_shapes(saved(len(content).to_bytes(8, "little") + content + bytes(64), "x.safetensors"))
 
 
-def log(content):
+def index(content):
+    (FOLDER / "indexed").mkdir(exist_ok=True)
+    saved(len(HEADER).to_bytes(8, "little") + HEADER.encode() + bytes(64), "indexed/a.safetensors")
+    read_shapes(saved(content, "indexed/model.safetensors.index.json").parent)
+
+
+def command(*arguments):
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-        assert planner.cli.run(["explain", str(saved(content))]) in (0, 1, 2)
+        assert planner.cli.run(list(map(str, arguments))) in (0, 1, 2)
+
+
+def model(content):
+    ends = "--src", "llama-fsdp:dp=2", "--dst", "llama-fsdp:dp=3"
+    command("model", saved(content, "model.json"), *ends)
+
+
+def log(content):
+    command("explain", saved(content))
+    command("explain", saved(content), "--mesh", "x=4,y=2", "--shape", "15,16,16", "--dtype", "i8")
 
 
 def files(*patterns):
@@ -115,11 +179,37 @@ OWN = ["S(0,order=1),_S(0,2); split=padded", "[x, None]; partial=y:max; sizes=0:
 HEADER = '{"a":{"dtype":"F32","shape":[2,4],"data_offsets":[0,32]},"__metadata__":{"k":"v"},'
 HEADER += '"b":{"dtype":"BF16","shape":[16],"data_offsets":[32,64]}}'
 WARNINGS = [line for text in files("tests/data/jax_warnings.txt") for line in text.splitlines()]
+OWN += ['[(y, x), None]; partial="数据":max', "P(('x', 'y'), None)"]
+CONFIG = json.dumps(
+    {
+        "model_type": "llama",
+        "hidden_size": 24,
+        "intermediate_size": 48,
+        "vocab_size": 24,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "tie_word_embeddings": True,
+    }
+)
+FLAGS = ["4096x4096", "torch.Size([8, 6])", "1.5GiB", "torch.bfloat16", "f8e4m3fn", "h100:4", "0,1"]
+FLAGS += ["1,2.5,3", "2,1*30,4", "2=1,0=3"]
+INDEX = '{"metadata":{"total_size":64},"weight_map":{"a":"a.safetensors","b":"a.safetensors"}}'
+MODEL = '{"model.norm.weight":{"shape":[8],"dtype":"bf16"},"lm_head.weight":[[6,8],"f32"]}'
+ONE_LINE = ("layout", "mesh", "pair", "flag", "equation", "sizes", "log")  # the rest are documents
 TARGETS = {
-    "layout": (layout, OWN * 20 + PRINTED),
+    "layout": (layout, OWN * 12 + PRINTED + MESSAGES * 3),
+    "pair": (pair, [f"{a[0]} -> {b[0]}" for a in WITH_MESH for b in WITHOUT_MESH + WITH_MESH]),
+    "flag": (flag, FLAGS),
+    "equation": (equation, ["ij,jk->ik", "...ij,jk", "bij,jk->bik", "ii->i", "ij->"]),
+    "sizes": (sizes, ["pp=2,tp=2", "tp=4@8-11,heads=4", "tp=2,layers=2,kv_heads=1"]),
+    "config": (config, [CONFIG, f'{{"text_config":{CONFIG}}}']),
+    "index": (index, [INDEX]),
+    "model": (model, [MODEL]),
     "mesh": (
         mesh,
-        ["x=2,y=2@3,1,0-0,2", '"a b"=2', "2x4@1-8"] * 9 + [t for t in PRINTED if "esh" in t],
+        ["x=2,y=2@3,1,0-0,2", '"a b"=2', "2x4@1-8", "数据=2"] * 9
+        + [t for t in PRINTED + MESSAGES if "esh" in t],
     ),
     "plan": (Plan.from_json, files("tests/data/formats/plan-*")),
     "topology": (
@@ -168,7 +258,7 @@ def main(name, *options):
     def attempt(raw):
         source = atheris.FuzzedDataProvider(raw)
         text = source.PickValueInList(samples)
-        if name in ("layout", "mesh", "log") or not source.ConsumeIntInRange(0, 3):
+        if name in ONE_LINE or not source.ConsumeIntInRange(0, 3):
             text = edited(text, source)
         else:
             value = json.loads(text) if text.startswith("{") else tomllib.loads(text)
@@ -188,4 +278,4 @@ def main(name, *options):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(*sys.argv[1:]) if sys.argv[1:] else print(*TARGETS)

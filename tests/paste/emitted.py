@@ -41,13 +41,15 @@ def in_jax(mesh, sharding, layout):
     import jax
 
     whole = numbered(layout.shape)
-    tiles = jax.sharding.NamedSharding(mesh, sharding.spec.update(unreduced=frozenset()))
+    tiles = jax.sharding.NamedSharding(mesh, jax.P(*sharding.spec.partitions))
     shards = {d.id: whole[index] for d, index in tiles.devices_indices_map(layout.shape).items()}
     ids = [device.id for device in mesh.devices.flat]
     own = ",".join(f"{n}={size}" for n, size in mesh.shape.items()) + f"@{ids}"
-    lowered = sharding._to_xla_hlo_sharding(layout.ndim), sharding._to_sdy_sharding(layout.ndim)
-    with jax._src.interpreters.mlir.make_ir_context():
-        printed = [sharding, sharding.spec, lowered[0], str(lowered[1].build({}))]
+    printed = [sharding, sharding.spec, sharding._to_xla_hlo_sharding(layout.ndim)]
+    # JAX 0.12 lowers unreduced axes to extra dims, so they have no Shardy sharding of their own.
+    if not (sharding.spec.unreduced and hasattr(jax.sharding, "UnreducedKind")):
+        with jax._src.interpreters.mlir.make_ir_context():
+            printed.append(str(sharding._to_sdy_sharding(layout.ndim).build({})))
     return shards, ["sum"] * len(sharding.spec.unreduced), own, printed
 
 
