@@ -49,7 +49,8 @@ class Wire:
     def default_device(self) -> Any:
         """Return the current accelerator if the group can send from it, and else the CPU."""
         torch = load("torch")
-        accelerator = torch.accelerator.current_accelerator(check_available=True)
+        available = torch.accelerator.is_available()
+        accelerator = torch.accelerator.current_accelerator() if available else None
         if accelerator is None or accelerator.type not in self._carried:
             return torch.device("cpu")
         return torch.device(accelerator.type, torch.accelerator.current_device_index())

@@ -66,6 +66,7 @@ _PADDLE_CONSTRUCTORS = _PADDLE._replace(
     limits="it allows only one split factor, and Shard() takes it only without a shard order",
 )
 _TORCH = _Dialect("PyTorch", "chunk", True, _in_mesh_order, "it cuts in mesh order")
+_TORCH_ORDERED = _TORCH._replace(strided=False, allows=_unstrided)
 _JAX = _Dialect(
     "JAX",
     "padded",
@@ -87,9 +88,12 @@ def for_paddle(layout: Layout, mesh: ProcessMesh | None = None, *, setter: bool 
     return found
 
 
-def for_torch(layout: Layout, mesh: ProcessMesh | None = None) -> Layout:
-    """Restate a layout with the chunk rule and no shard order, which becomes StridedShards."""
-    found = _restated(layout, mesh, _TORCH)
+def for_torch(layout: Layout, mesh: ProcessMesh | None = None, *, ordered: bool = False) -> Layout:
+    """Restate a layout with the chunk rule and no shard order, which becomes StridedShards.
+
+    With `ordered`, it keeps shard orders and has no StridedShard, as FSDP2 holds its parameters.
+    """
+    found = _restated(layout, mesh, _TORCH_ORDERED if ordered else _TORCH)
     ops = set(found.partial_status.values())
     if len(ops) > 1 and ops != {"sum", "avg"}:
         raise _TORCH.refusal(

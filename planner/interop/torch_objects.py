@@ -20,7 +20,10 @@ from placements.errors import brief, listed
 from placements.reading import check_mesh
 from planner.backends.torch_local import torch_dtype
 from planner.extras import load
-from planner.interop.dialects import TORCH_OPS, for_torch
+from planner.interop.dialects import TORCH_OPS
+from planner.interop.torch_order import as_order, spelt_for_torch
+from planner.interop.torch_slices import Slice, replicated
+from planner.interop.torch_versions import Reading, reading_of, root_of
 
 _OUR_OPS = {theirs: ours for ours, theirs in TORCH_OPS.items()}
 
@@ -40,7 +43,8 @@ def check_dtensor(dtensor: object) -> None:
     """Refuse anything but a DTensor."""
     if not isinstance(dtensor, load("torch.distributed.tensor").DTensor):
         raise PlacementError(
-            f"expected a DTensor, not a {type(dtensor).__name__}; DTensor.from_local makes one"
+            f"expected a DTensor, not a {type(dtensor).__name__}; DTensor.from_local(shard, mesh, "
+            "placements, shape=..., stride=...) makes one, with the whole's shape and stride"
         )
 
 
@@ -52,6 +56,11 @@ def from_mesh(mesh: Any) -> ProcessMesh:
     except RuntimeError as error:
         raise PlacementError(f"this rank cannot tell the DeviceMesh's ranks: {error}") from None
     return ProcessMesh(ranks, mesh.mesh_dim_names)
+
+
+def slice_of(mesh: Any) -> Slice:
+    """Return a DeviceMesh's ranks, with those of the mesh that it was sliced from."""
+    return Slice(from_mesh(mesh), from_mesh(root_of(mesh)))
 
 
 def to_mesh(mesh: ProcessMesh, device_type: str = "cpu") -> Any:
@@ -70,34 +79,58 @@ def from_placements(
     mesh: Any, placements: Sequence[Any], *, shape: Sequence[int], dtype: Any = "float32"
 ) -> Layout:
     """Return the layout that torch's placements give, on a DeviceMesh or a ProcessMesh."""
-    ours = mesh if isinstance(mesh, ProcessMesh) else from_mesh(mesh)
-    return read_layout(ours, listed(placements, "placements"), shape, dtype)
+    part = Slice(mesh, mesh) if isinstance(mesh, ProcessMesh) else slice_of(mesh)
+    layout = read_layout(part.own, listed(placements, "placements"), shape, dtype, Reading())
+    return replicated(layout, part, part.root)
 
 
-def layout_of(dtensor: Any) -> Layout:
-    """Return a DTensor's layout."""
+def layout_of(dtensor: Any, mesh: Any = None) -> Layout:
+    """Return a DTensor's layout. One on a slice of a mesh is replicated over the other axes.
+
+    `mesh` limits that to a part of the parent, such as a pipeline stage or the tensor's own slice.
+    """
     check_dtensor(dtensor)
-    mesh, spec = from_mesh(dtensor.device_mesh), dtensor._spec
-    return read_layout(mesh, spec.placements, dtensor.shape, dtensor.dtype, spec.shard_order)
+    part, spec = slice_of(dtensor.device_mesh), dtensor._spec
+    layout = read_layout(part.own, spec.placements, dtensor.shape, dtensor.dtype, reading_of(spec))
+    check_shard(dtensor, layout)
+    if mesh is not None and not isinstance(mesh, ProcessMesh):
+        mesh = from_mesh(mesh)
+    return replicated(layout, part, part.root if mesh is None else mesh)
+
+
+def check_shard(dtensor: Any, layout: Layout) -> None:
+    """Refuse a DTensor whose shard on this rank contradicts the layout that its spec gives."""
+    rank, found = dtensor.device_mesh.get_rank(), tuple(dtensor._local_tensor.shape)
+    if rank not in layout.mesh or found == (shape := layout.local_shape(rank)):
+        return
+    if 0 in found and 0 in shape:
+        return
+    cause = "DTensor.from_local needs the whole tensor's shape and stride, and torch.chunk's shards"
+    if any(type(p) is types()._StridedShard for p in dtensor.placements):
+        cause = (
+            "distribute_tensor cuts an uneven _StridedShard otherwise than DTensor reads it, so "
+            "distribute the tensor as Replicate, and then call planner.interop.torch.redistribute"
+        )
+    raise PlacementError(
+        f"rank {rank}'s shard of {list(layout.shape)} under {brief(dtensor.placements)} must have "
+        f"the shape {list(shape)}, not {dtensor.dtype}{list(found)}; {cause}"
+    )
 
 
 def read_layout(
-    mesh: ProcessMesh,
-    placements: Sequence[Any],
-    shape: Sequence[int],
-    dtype: Any,
-    shard_order: Any = None,
+    mesh: ProcessMesh, placements: Sequence[Any], shape: Sequence[int], dtype: Any, reading: Reading
 ) -> Layout:
-    """Return the layout of a DTensorSpec's fields. Its `shard_order` lists each dim's axes."""
+    """Return the layout of a DTensorSpec's fields."""
     if len(placements) != mesh.ndim:
         raise PlacementError(
             f"torch takes one placement for each axis: the mesh has {mesh.ndim}, "
             f"and {brief(placements)} has {len(placements)}"
         )
-    orders = {axis: at for _, axes in shard_order or () for at, axis in enumerate(axes)}
+    orders = {axis: at for _, axes in reading.shard_order or () for at, axis in enumerate(axes)}
     is_bool = as_dtype(dtype).kind == "b"
     ours = [_placement(p, orders.get(axis), is_bool) for axis, p in enumerate(placements)]
-    return Layout(mesh, ours, shape=shape, dtype=dtype)
+    layout = Layout(mesh, ours, shape=shape, dtype=dtype)
+    return as_order(layout) if reading.strided_is_order else layout
 
 
 def partial_op(placement: Any, is_bool: bool) -> str | None:
@@ -129,10 +162,9 @@ def _placement(theirs: Any, order: int | None, is_bool: bool) -> Placement:
 
 def to_placements(layout: Layout, mesh: Any = None) -> tuple[Any, ...]:
     """Return torch's placements for a layout, on its own mesh or on `mesh`, of the same ranks."""
-    ours = mesh if mesh is None or isinstance(mesh, ProcessMesh) else from_mesh(mesh)
     known = types()
     found = []
-    for placement in for_torch(layout, ours).placements:
+    for placement in _spelt(layout, mesh):
         match placement:
             case StridedShard(dim, split_factor=factor):
                 found.append(known._StridedShard(dim, split_factor=factor))
@@ -143,6 +175,24 @@ def to_placements(layout: Layout, mesh: Any = None) -> tuple[Any, ...]:
             case _:
                 found.append(known.Replicate())
     return tuple(found)
+
+
+def _spelt(layout: Layout, mesh: Any) -> Sequence[Placement]:
+    """Spell a layout for `mesh`. That may be a slice, if the layout is replicated over the rest."""
+    if mesh is None or isinstance(mesh, ProcessMesh):
+        return spelt_for_torch(layout, mesh)
+    part = slice_of(mesh)
+    is_wider = isinstance(layout, Layout) and layout.mesh.size > part.own.size
+    if not is_wider or (stacked := part.stacked(layout.mesh._ranks)) is None:
+        return spelt_for_torch(layout, part.own)
+    across, *within = spelt_for_torch(layout, stacked)
+    if across != Replicate():
+        spelt_for_torch(layout, None)  # the advice below must work
+        raise PlacementError(
+            f"{brief(str(layout))} is not replicated outside the slice {brief(str(part.own))}; "
+            f"use a mesh like the layout's own, {brief(str(layout.mesh))}"
+        )
+    return within
 
 
 def to_dtensor(local: Any, layout: Layout, mesh: Any) -> Any:

@@ -7,21 +7,25 @@ from collections.abc import Sequence
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
-from placements import PlacementError, ProcessMesh
+from placements import Layout, PlacementError
 from placements.errors import brief, listed
 from planner.backends.torch_program import RankProgram
 from planner.backends.torch_wire import Wire
 from planner.cost.topology import Topology
+from planner.errors import PlanError
 from planner.extras import load
 from planner.interop.dialects import for_torch
 from planner.interop.torch_objects import (
     check_device_mesh,
     check_dtensor,
-    from_mesh,
+    check_shard,
     partial_op,
     read_layout,
+    slice_of,
     types,
 )
+from planner.interop.torch_slices import Slice, common_mesh, replicated
+from planner.interop.torch_versions import Reading, make_spec, reading_of, reduce_axes
 from planner.search.reshard import checked_limit, checked_request, plan_reshard
 
 CACHE_SIZE = 1024
@@ -43,6 +47,7 @@ class _Pass(NamedTuple):
     sent_back: Any
     is_gradient: bool
     options: _Options
+    reading: Reading = Reading()  # of the placements that it arrives in
 
 
 def redistribute(
@@ -99,14 +104,16 @@ def _redistribute(
     options = _Options(topology, checked_limit(max_scratch))
 
     is_bool = dtype == torch.bool
-    if any(special := [_is_special(p, is_bool) for p in spec.placements]):
-        # A masked embedding or a norm: only DTensor knows how to finish these.
-        if mesh == spec.mesh and any(_is_special(p, is_bool) for p in placements):
-            return dtensor.redistribute(
-                mesh, placements, forward_dtype=forward_dtype, backward_dtype=backward_dtype
+    special = [axis for axis, p in enumerate(spec.placements) if _is_special(p, is_bool)]
+    if wanted := [p for p in placements if _is_special(p, is_bool)]:
+        if not special or mesh != spec.mesh:
+            raise PlacementError(
+                f"only DTensor's own operations make {brief(wanted[0])}; ask for Replicate instead"
             )
-        plain = [types().Replicate() if s else p for s, p in zip(special, spec.placements)]
-        dtensor = dtensor.redistribute(spec.mesh, plain)
+        casts = {"forward_dtype": forward_dtype, "backward_dtype": backward_dtype}
+        return dtensor.redistribute(mesh, placements, **{k: v for k, v in casts.items() if v})
+    if special:  # a masked embedding or a norm: only DTensor knows how to finish these
+        dtensor = reduce_axes(dtensor, special)
 
     sent = forward_dtype or dtype
     move = _function().apply if torch.is_grad_enabled() and dtensor.requires_grad else _moved
@@ -147,7 +154,8 @@ def _function() -> Any:
         ctx: Any, dtensor: DTensor, mesh: Any, placements: Placements, trip: _Pass
     ) -> DTensor:
         ctx.source, ctx.placements = dtensor._spec, placements
-        ctx.trip = _Pass(trip.sent_back, dtensor.dtype, trip.sent_back, True, trip.options)
+        back, reading = trip.sent_back, reading_of(dtensor._spec)
+        ctx.trip = _Pass(back, dtensor.dtype, back, True, trip.options, reading)
         return _moved(dtensor, mesh, placements, trip)
 
     def backward(ctx: Any, grad: DTensor) -> tuple[Any, ...]:
@@ -162,9 +170,10 @@ def _function() -> Any:
             home = tuple(replicate if p.is_partial() and p != g else p for p, g in pairs)
         else:
             home = _whole(source.placements)
-            if not set(_ranks_of(source.mesh)._ranks) <= set(_ranks_of(grad.device_mesh)._ranks):
+            start, end = _slice_of(source.mesh), _slice_of(grad.device_mesh)
+            if common_mesh(start, end) is None and not set(start.own._ranks) <= set(end.own._ranks):
                 # A rank that did not compute the gradient cannot know its placements.
-                first = ctx.trip._replace(result=ctx.trip.sent)
+                first = ctx.trip._replace(result=ctx.trip.sent, reading=Reading())
                 grad = apply(grad, grad.device_mesh, _whole(ctx.placements), first)
         return apply(grad, source.mesh, home, ctx.trip), None, None, None
 
@@ -183,7 +192,7 @@ class _Job:
 
     def __init__(self) -> None:
         self.wire = Wire()
-        self.meshes: weakref.WeakKeyDictionary[Any, ProcessMesh] = weakref.WeakKeyDictionary()
+        self.meshes: weakref.WeakKeyDictionary[Any, Slice] = weakref.WeakKeyDictionary()
 
     @classmethod
     def get(cls) -> _Job:
@@ -193,11 +202,24 @@ class _Job:
         return cls.current
 
 
-def _ranks_of(mesh: Any) -> ProcessMesh:
+def _slice_of(mesh: Any) -> Slice:
     meshes = _Job.get().meshes
     if (found := meshes.get(mesh)) is None:
-        found = meshes[mesh] = from_mesh(mesh)
+        found = meshes[mesh] = slice_of(mesh)
     return found
+
+
+class _End(NamedTuple):
+    """Where a tensor starts or arrives."""
+
+    mesh: Slice
+    placements: Placements
+    kinds: tuple[type, ...]  # torch 2.6 finds a _StridedShard equal to a Shard
+    reading: Reading
+
+
+def _kinds(placements: Placements) -> tuple[type, ...]:
+    return tuple(map(type, placements))
 
 
 class _Route(NamedTuple):
@@ -205,53 +227,69 @@ class _Route(NamedTuple):
 
     program: RankProgram
     in_place: bool  # every rank holds its target shard already, and this rank has one
-    same_ranks: bool
+    source: Layout
     stride: tuple[int, ...]
 
 
 @lru_cache(maxsize=CACHE_SIZE)
 def _route(
-    source: tuple[ProcessMesh, Placements, Any],
-    target: tuple[ProcessMesh, Placements],
+    source: _End,
+    target: _End,
     shape: tuple[int, ...],
     dtype: Any,
     options: _Options,
     rank: int,
     size: int,
 ) -> _Route:
-    src = read_layout(source[0], source[1], shape, dtype, source[2])
-    dst = read_layout(*target, shape, dtype)
-    for_torch(dst)  # refuses mixed Partial ops, on which DTensor's next operation would fail
+    src, dst = (
+        read_layout(end.mesh.own, end.placements, shape, dtype, end.reading)
+        for end in (source, target)
+    )
+    # Refuse mixed Partial ops, on which DTensor's next operation would fail.
+    for_torch(dst, ordered=not dst.split_factors)
+    if (common := common_mesh(source.mesh, target.mesh)) is not None:
+        src, dst = replicated(src, source.mesh, common), replicated(dst, target.mesh, common)
     plan = plan_reshard(src, dst, topology=options.topology, max_scratch=options.max_scratch)
-    before, after = set(src.mesh._ranks), set(dst.mesh._ranks)
     return _Route(
         RankProgram(plan, rank, size),
-        rank in before and not plan.traffic_bytes and src.equivalent(dst),
-        before == after,
+        rank in src.mesh and not plan.traffic_bytes and src.equivalent(dst),
+        src,
         load("torch").empty(shape, device="meta").stride(),
     )
 
 
 def _moved(dtensor: DTensor, mesh: Any, placements: Placements, trip: _Pass) -> DTensor:
     """Move a DTensor, outside autograd."""
-    sent, result, _, is_gradient, options = trip
+    sent, result, _, is_gradient, options, reading = trip
     spec, local = dtensor._spec, dtensor._local_tensor
     make = load("torch.distributed.tensor").DTensor
-    same_mesh = mesh == spec.mesh
-    if same_mesh and placements == spec.placements and local.dtype == sent == result:
+    kinds, source_kinds = _kinds(placements), _kinds(spec.placements)
+    same_placements = placements == spec.placements and kinds == source_kinds
+    if is_gradient and reading != reading_of(spec):
+        same_placements = False  # a gradient must be cut exactly as its tensor is
+    if same_placements and mesh == spec.mesh and local.dtype == sent == result:
         return make(local.detach(), spec, requires_grad=False)
+    if mesh.device_type != spec.mesh.device_type:
+        raise PlacementError(
+            f"the meshes are on {spec.mesh.device_type} and {mesh.device_type}, "
+            "and need one device type"
+        )
     wire = _Job.get().wire
     route = _route(
-        (_ranks_of(spec.mesh), spec.placements, spec.shard_order),
-        (_ranks_of(mesh), placements),
+        _End(_slice_of(spec.mesh), spec.placements, source_kinds, reading_of(spec)),
+        _End(_slice_of(mesh), placements, kinds, reading),
         spec.shape,
         sent,
         options,
         wire.rank,
         wire.size,
     )
-    if not same_mesh:
-        _check_crossing(spec.mesh, mesh, route.same_ranks)
+    if route.program.is_source and local.shape != route.program._source_shape:
+        try:
+            check_shard(dtensor, route.source)
+        except PlacementError as error:
+            raise PlanError(str(error)) from None
+        local = local.reshape(route.source.local_shape(wire.rank))  # empty, in another shape
     stride = route.stride
     moved = local if local.dtype == sent else local.to(sent)
     if route.in_place:
@@ -269,21 +307,5 @@ def _moved(dtensor: DTensor, mesh: Any, placements: Placements, trip: _Pass) -> 
         moved = local.new_empty([0] * (1 if is_gradient else len(spec.shape) or 1), dtype=result)
     elif sent != result:
         moved = moved.to(result)
-    specs = load("torch.distributed.tensor._dtensor_spec")
-    meta = specs.TensorMeta(spec.shape, stride, result)
-    return make(moved, specs.DTensorSpec(mesh, placements, tensor_meta=meta), requires_grad=False)
-
-
-def _check_crossing(source: Any, target: Any, same_ranks: bool) -> None:
-    if source.device_type != target.device_type:
-        raise PlacementError(
-            f"the meshes are on {source.device_type} and {target.device_type}, "
-            "and need one device type"
-        )
-    for mesh in () if same_ranks else (source, target):
-        if mesh.size() < len(mesh._flatten_rank_map):
-            raise PlacementError(
-                f"the mesh {brief(str(_ranks_of(mesh)))} is a slice of a larger one, and means "
-                "other ranks to other processes; to move between different ranks, build each "
-                "mesh from its ranks on every process, as in DeviceMesh('cuda', [2, 3])"
-            )
+    arrived = make_spec(mesh, placements, reading, (spec.shape, stride, result))
+    return make(moved, arrived, requires_grad=False)

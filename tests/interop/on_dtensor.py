@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor._redistribute import Redistribute
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from placements import PlacementError, parse_layout
@@ -16,6 +17,7 @@ from planner import PlanError, Topology, plan_reshard
 from planner.backends import TorchBackend
 from planner.interop import torch_redistribute
 from planner.interop.torch import from_mesh, layout_of, redistribute, to_dtensor, to_mesh
+from tests.interop.torch_cases import CASTS, ORDER_FLAG, UNEVEN_STRIDES, cut
 from tests.interop.torchrun import world
 
 R, P, S0, S1 = Replicate(), Partial(), Shard(0), Shard(1)
@@ -31,7 +33,7 @@ def make(mesh, placements, shape=(5, 7), seed=0):
     coords = mesh.get_coordinate() or [0] * mesh.ndim
     seed += sum(10 * 7**axis * coords[axis] for axis, p in enumerate(placements) if p.is_partial())
     whole, plain = values(shape, seed), [R if p.is_partial() else p for p in placements]
-    local = distribute_tensor(whole, mesh, plain, src_data_rank=None).to_local()
+    local = cut(whole, mesh, plain)
     return DTensor.from_local(local, mesh, placements, shape=whole.shape, stride=whole.stride())
 
 
@@ -46,14 +48,24 @@ def accepted(src, dst):
     return all(a == b or not b.is_partial() for a, b in zip(src, dst))
 
 
+def by_torch(x, mesh, placements, **options):
+    """DTensor.redistribute. An older one keeps a Partial only when it is called from inside."""
+    if any(p.is_partial() for p in placements) and not CASTS:
+        return Redistribute.apply(x, mesh, tuple(placements), False)
+    return x.redistribute(mesh, placements, **options)
+
+
 def compare(x, placements, grad=None, **options):
     """Check the value, and the gradient if one is given, against DTensor.redistribute."""
     x = x.detach().requires_grad_(grad is not None)
     ours = redistribute(x, x.device_mesh, placements, **options)
-    theirs = x.redistribute(x.device_mesh, placements, **options)
+    theirs = by_torch(x, x.device_mesh, placements, **options)
     same(ours, theirs)
-    if grad is not None:
+    if grad is not None and ORDER_FLAG:
         same(*[torch.autograd.grad(y, x, grad)[0] for y in (ours, theirs)])
+    elif grad is not None:  # an older DTensor's own backward pass fails on some Partials
+        found = torch.autograd.grad(ours, x, grad)[0].full_tensor()
+        torch.testing.assert_close(found, grad.full_tensor().to(x.dtype), rtol=1e-3, atol=1e-6)
 
 
 def every_pair_that_dtensor_accepts(mesh):
@@ -77,16 +89,26 @@ def new_partials_keep_the_value(mesh):
 
 
 def other_placements_and_shapes(mesh):
-    for op in ("avg", "max", "min", "product"):
-        compare(make(mesh, (Partial(op), S0)), (S1, R), make(mesh, (S1, R), seed=1))
-    compare(make(mesh, (P, Partial("avg"))), (R, S0))
+    a, b, c, d = (values((5, 7), seed) for seed in (0, 10, 70, 80))  # the addends that `make` uses
+    known = {"avg": (a + b) / 2, "max": a.maximum(b), "min": a.minimum(b), "product": a * b}
+    for op, whole in known.items():
+        x = make(mesh, (Partial(op), S0))
+        assert torch.equal(redistribute(x, mesh, (S1, R)).to_local(), cut(whole, mesh, (S1, R)))
+        if ORDER_FLAG:  # an older DTensor gets some of these wrong on gloo
+            compare(x, (S1, R), make(mesh, (S1, R), seed=1))
+    mixed = redistribute(make(mesh, (P, Partial("avg"))), mesh, (R, S0))
+    assert torch.equal(mixed.to_local(), cut((a + b + c + d) / 2, mesh, (R, S0)))
     compare(make(mesh, (P, P), ()), (R, R), make(mesh, (R, R), (), 1))
     compare(make(mesh, (S0, S0), (1, 3)), (Shard(-1), R), make(mesh, (S1, R), (1, 3), 1))
     compare(make(mesh, (S0, R), (4, 6)).t(), (R, S0), make(mesh, (R, S0), (6, 4), 1))
     fsdp_on_tp = (_StridedShard(0, split_factor=2), S0)
-    compare(make(mesh, fsdp_on_tp, (8, 3)), (S0, S0), make(mesh, (S0, S0), (8, 3), 1))
-    compare(make(mesh, (S1, P), (8, 4)), fsdp_on_tp, make(mesh, fsdp_on_tp, (8, 4), 1))
-    for shape, strided in [((9, 2), (_StridedShard(0, split_factor=3), R)), ((7, 2), fsdp_on_tp)]:
+    for src, dst in itertools.permutations([fsdp_on_tp, (S0, S0)]):
+        same(redistribute(make(mesh, src, (8, 3)), mesh, dst), make(mesh, dst, (8, 3)))
+    if ORDER_FLAG:  # an older DTensor takes a _StridedShard for a Shard, and moves nothing
+        compare(make(mesh, fsdp_on_tp, (8, 3)), (S0, S0), make(mesh, (S0, S0), (8, 3), 1))
+        compare(make(mesh, (S1, P), (8, 4)), fsdp_on_tp, make(mesh, fsdp_on_tp, (8, 4), 1))
+    uneven = [((9, 2), (_StridedShard(0, split_factor=3), R)), ((7, 2), fsdp_on_tp)]
+    for shape, strided in uneven if UNEVEN_STRIDES else [((8, 2), fsdp_on_tp)]:
         same(redistribute(make(mesh, (S0, S1), shape), mesh, strided), make(mesh, strided, shape))
     pending = make(mesh, (S0, S1)).redistribute(mesh, (S0, R), async_op=True)
     same(redistribute(pending, mesh, (S1, S0)), make(mesh, (S1, S0)))
@@ -97,9 +119,11 @@ def other_placements_and_shapes(mesh):
 def options(mesh):
     x, grad = make(mesh, (S0, P)), make(mesh, (S1, R), seed=1)
     half = {"forward_dtype": torch.bfloat16}
-    compare(x, (S1, R), grad.bfloat16(), **half)
-    compare(x, (S0, P), grad.bfloat16(), **half)
-    compare(x, (S1, R), grad / 3, backward_dtype=torch.float16, async_op=True)
+    if CASTS:
+        compare(x, (S1, R), grad.bfloat16(), **half)
+        compare(x, (S0, P), grad.bfloat16(), **half)
+        compare(x, (S1, R), grad / 3, backward_dtype=torch.float16, async_op=True)
+    assert torch.equal(redistribute(x, mesh, (R, R), **half).to_local(), x.full_tensor().bfloat16())
     x = make(mesh, (S0, S1), (16, 16))
     for extra in [{"max_scratch": 256}, {"topology": Topology.preset("h100", ranks_per_node=2)}]:
         y = redistribute(x, device_mesh=mesh, placements=[R, S0], **extra)
@@ -117,19 +141,25 @@ def partials_that_only_dtensor_can_finish(mesh):
         layout_of(masked)
     found = redistribute(masked, mesh, (S0, S1)).full_tensor()
     assert torch.equal(found, values((6, 4), 0)[[0, 5, 2, 3]])
+    bits = DTensor.from_local(torch.tensor([1 << dist.get_rank()]), mesh, [Partial("bxor")] * 2)
+    assert redistribute(bits, mesh, (R, R)).to_local().tolist() == [15]
     norm = redistribute(torch.linalg.vector_norm(weight), mesh, (R, R))
     torch.testing.assert_close(norm.to_local(), values((6, 4), 0).norm())
 
 
 def a_training_step_and_second_derivatives(mesh):
-    found = []
-    for move in (redistribute, DTensor.redistribute):
+    found = []  # an older DTensor.redistribute has no second derivative
+    for move in (redistribute, DTensor.redistribute) if ORDER_FLAG else (redistribute,):
         x, w = make(mesh, (S0, S1), (4, 8)), make(mesh, (S1, S0), (8, 6), 1).requires_grad_()
         y = move(x @ move(w, mesh, (R, S0)), mesh, (S1, S1))
         (grad,) = torch.autograd.grad((y * y).sum(), w, create_graph=True)
         (grad * grad).sum().backward()
         found.append((grad.detach(), w.grad))
-    for ours, theirs in zip(*found):
+    x, w = values((4, 8), 0), values((8, 6), 1)
+    first = 2 * x.T @ x @ w
+    for ours, whole in zip(found[0], (first, 4 * x.T @ x @ first)):
+        torch.testing.assert_close(ours.full_tensor(), whole)
+    for ours, theirs in zip(*found) if ORDER_FLAG else ():
         same(ours, theirs)
 
 
@@ -180,8 +210,17 @@ def slices_of_a_mesh(mesh):
     if dist.get_rank() < 2:  # the other row does not call
         compare(make(mesh["y"], (S0,)), (S1,), make(mesh["y"], (P,), seed=1))
     compare(make(mesh["x"], (P,)), (S0,))
-    with pytest.raises(PlacementError, match="is a slice of a larger one"):
-        redistribute(make(mesh["x"], (S0,)), mesh["y"], (S0,))
+    same(redistribute(make(mesh["x"], (S0,)), mesh["y"], (S0,)), make(mesh["y"], (S0,)))
+    x, column, three = (
+        make(mesh["x"], (S0,)),
+        DeviceMesh("cpu", [0, 2]),
+        DeviceMesh("cpu", [1, 2, 3]),
+    )
+    with pytest.raises(PlacementError, match=r"is a slice of a larger one.*wrap the source anew"):
+        redistribute(x, three, (R,))
+    x = DTensor.from_local(x.to_local(), column, x.placements, shape=x.shape, stride=x.stride())
+    y = redistribute(x, three, (R,)).to_local()
+    assert torch.equal(y, values((5, 7), 0)) if dist.get_rank() else not y.numel()
 
 
 def bad_input(mesh):
@@ -195,6 +234,7 @@ def bad_input(mesh):
         ((x, mesh, (Shard(2), R)), "at least 3 dims"),
         ((x, mesh, (Shard(-3), R)), "at least 3 dims"),
         ((x, mesh, (P, Partial("max"))), "mixes no Partial ops"),
+        ((x, mesh, (R, Partial("bxor"))), "ask for Replicate instead"),
     ]:
         with pytest.raises(PlacementError, match=message):
             redistribute(*arguments)

@@ -54,9 +54,8 @@ def _serve(descriptor, ranks, module, *arguments):
 
     with socket.socket(fileno=os.dup(int(descriptor))) as listener:
         host, port = listener.getsockname()
-    store = TCPStore(
-        host, port, is_master=True, multi_tenant=True, master_listen_fd=int(descriptor)
-    )
+    shared = {"is_master": True, "multi_tenant": True, "master_listen_fd": int(descriptor)}
+    store = TCPStore(host, port, **shared, use_libuv=False)  # torch 2.6's libuv takes no socket
     address = [f"--master-addr={host}", f"--master-port={store.port}", f"--local-addr={host}"]
     run.main([f"--nproc-per-node={ranks}", *address, "-m", module, *arguments])
 
