@@ -16,10 +16,12 @@ from placements import Layout, PlacementError
 from planner.checkpoint.budget import PER_SHARD, Budget
 from planner.checkpoint.errors import CheckpointError, tensor_named
 from planner.checkpoint.manifest import Tensor
+from planner.checkpoint.pieces import check_offset, recorded_offsets, shared_metadata
 from planner.checkpoint.rank_names import files_by_rank
 from planner.checkpoint.source import Source, absent_shard, type_text, wrong_shard
 from planner.checkpoint.tensorfile import Shape, dtype_of, read_header
 from planner.errors import PlanError
+from planner.model.scales import configured_block, following, weight_of
 
 if TYPE_CHECKING:
     from planner.model.rules import Rules
@@ -32,7 +34,7 @@ def open_described(path: str, rules: Rules, pattern: str | None, budget: Budget)
     """Open a folder of per-rank files and check that they fit the rules."""
     source = Source(budget)
     files = files_by_rank(path, rules.mesh, pattern)
-    shards, kinds = _read_headers(source, files)
+    shards, kinds, with_offsets = _read_headers(source, files)
     if absent := [rank for rank in itertools.islice(rules.mesh._ranks, 2**20) if rank not in files]:
         lost = _needed_by(rules, absent[0], shards)
         raise CheckpointError(
@@ -42,6 +44,7 @@ def open_described(path: str, rules: Rules, pattern: str | None, budget: Budget)
         )
     specs = {}
     known: dict[tuple[int, bytes], Shape] = {}
+    scales = {}
     for name, found in shards.items():
         held = [kinds[kind] for kind in found[3::_FIELDS]]
         for (code, shape), file in zip(held, found[1::_FIELDS]):
@@ -51,12 +54,20 @@ def open_described(path: str, rules: Rules, pattern: str | None, budget: Budget)
                     f"{source.inputs.paths[found[1]]} but {type_text(code, shape)} in "
                     f"{source.inputs.paths[file]}"
                 )
+        weight = weight_of(name, shards)
+        if weight is not None and (rules._follows(name, weight) or not held[0][1]):
+            scales[name] = weight, held
+            continue
         key = rules._match(name), found[3::_FIELDS].tobytes()
         if key not in known:
             known[key] = _whole_shape(rules, key[0], held[0][0], [shape for _, shape in held])
         specs[name] = known[key], dtype_of(held[0][0])
+    for name, (weight, held) in scales.items():
+        cut = rules._placed(rules._match(weight), specs[weight], None)
+        specs[name] = _scale_shape(rules, name, cut, held), dtype_of(held[0][0])
     local_shape = cache(Layout.local_shape)
-    for name, layout in rules.layouts(specs).items():
+    in_order = {name: specs[name] for name in shards}
+    for name, layout in rules._as_stated(in_order, allow_partial=True).items():
         found = shards.pop(name)
         tensor = Tensor(layout, kinds[found[3]][0])
         source.add(name, tensor)
@@ -66,7 +77,28 @@ def open_described(path: str, rules: Rules, pattern: str | None, budget: Budget)
                 where = source.inputs.paths[file]
                 raise wrong_shard(name, tensor, rank, where, type_text(*kinds[kind]))
             source.put(name, rank, file, offset)
+    for rank, file in with_offsets:  # read again, as all ranks' offsets would not fit the budget
+        header = read_header(file_path := source.inputs.paths[file], budget)
+        for name, start in recorded_offsets(file_path, header.metadata).items():
+            if name in header.entries:
+                check_offset(name, source.tensors[name].layout, rank, file_path, start)
     return source
+
+
+def _scale_shape(rules: Rules, name: str, weight: Layout, held: list[tuple[str, Shape]]) -> Shape:
+    """Return the whole shape of scales that follow a weight. Each dim is cut with it, or whole."""
+    choices = []
+    for dim, lengths in zip(weight._dims, zip(*[shape for _, shape in held])):
+        joined = dim.blocks * sum(lengths) // len(lengths)
+        one_for_all = max(lengths) == 1 and not name.endswith("_inv")
+        choices.append([1] if one_for_all else dict.fromkeys([joined, max(lengths)]))
+    block = configured_block(rules._sizes.config)
+    guesses = list(itertools.product(*choices))
+    for guess in guesses:
+        with contextlib.suppress(PlacementError, PlanError):
+            following(name, (guess, dtype_of(held[0][0])), weight, block)
+            return guess
+    return guesses[0]
 
 
 def _needed_by(rules: Rules, rank: int, names: Collection[str]) -> str:
@@ -86,8 +118,12 @@ def _needed_by(rules: Rules, rank: int, names: Collection[str]) -> str:
 
 def _read_headers(
     source: Source, files: dict[int, list[str]]
-) -> tuple[dict[str, array[int]], list[tuple[str, Shape]]]:
-    """Return the fields of each tensor's shards end to end, and the type and shape of each kind."""
+) -> tuple[dict[str, array[int]], list[tuple[str, Shape]], list[tuple[int, int]]]:
+    """Return the fields of each tensor's shards end to end, and the type and shape of each kind.
+
+    Also return the rank and the number of each file that records its shards' offsets.
+    """
+    with_offsets = []
     shards: dict[str, array[int]] = {}
     kinds: dict[tuple[str, Shape], int] = {}
     for rank, paths in files.items():
@@ -97,7 +133,9 @@ def _read_headers(
                 2 * PER_SHARD * len(header.entries), "the checkpoint's table of shards"
             )
             file = source.inputs.add(path, header.stamp)
-            source.metadata = source.metadata or header.metadata
+            source.metadata = source.metadata or shared_metadata(header.metadata)
+            if recorded_offsets(path, header.metadata):
+                with_offsets.append((rank, file))
             for name, (code, shape, start, _) in header.entries.items():
                 found = shards.setdefault(name, array("q"))
                 if found and found[-_FIELDS] == rank:
@@ -106,7 +144,7 @@ def _read_headers(
                         f"{path}, which are taken for rank {rank}'s; choose with --from-files"
                     )
                 found.extend([rank, file, start, kinds.setdefault((code, shape), len(kinds))])
-    return shards, list(kinds)
+    return shards, list(kinds), with_offsets
 
 
 def _check_holders(

@@ -8,7 +8,9 @@ from typing import Any, Literal
 from placements.errors import brief
 from planner.checkpoint.budget import Budget
 from planner.checkpoint.errors import CheckpointError, file_errors
-from planner.checkpoint.tensorfile import open_regular, pickle_error
+from planner.checkpoint.pickles import pickle_error
+from planner.checkpoint.pieces import is_torch_rank_file, missing_numbered, torch_folder_advice
+from planner.checkpoint.tensorfile import open_regular
 from planner.errors import PlanError
 from planner.files import parse_json
 
@@ -94,17 +96,25 @@ def find(path: str) -> tuple[Literal["manifest", "index", "file"], str]:
         return "index", os.path.join(path, indexes[0])
     if len(files) == 1 and not _ONE_OF_SEVERAL.search(files[0]):
         return "file", os.path.join(path, files[0])
+    if lacking := missing_numbered(os.path.join(path, name) for name in files):
+        raise CheckpointError(f"{lacking}, and so is the index")
+    if any(map(is_torch_rank_file, files)):
+        raise PlanError(
+            f"{path} holds a file for each of torch's ranks; {torch_folder_advice(path)}"
+        )
     if files:
         raise PlanError(
             f"{path} has {brief(files)} but no {MANIFEST} or index, so it is not a finished "
-            "checkpoint; if these are another tool's per-rank files, describe them with --from"
+            "checkpoint; if these are another tool's per-rank files, describe them with --from, "
+            f"and if they are the parts of one model, fetch its {MERGED}.index.json"
         )
     raise nothing_to_read(path)
 
 
 def nothing_to_read(folder: str) -> PlanError:
     """Return the error for a folder without safetensors files."""
-    for name in listing(folder):
+    # A trainer's folder also has optimizer.pt and training_args.bin, which are not the weights.
+    for name in sorted(listing(folder), key=lambda name: "model" not in name):
         if name.lower().endswith(_PICKLES):
             return pickle_error(os.path.join(folder, name))
     return PlanError(f"{folder} holds no checkpoint: no {MANIFEST}, index or {SUFFIX} file")
@@ -129,7 +139,13 @@ def _stays(folder: str, path: str) -> bool:
     home, target = Path(os.path.realpath(folder)), Path(os.path.realpath(path))
     # In a Hugging Face cache, REPO/snapshots/REVISION/NAME is a link to REPO/blobs/HASH.
     blobs = [above.parent / "blobs" for above in home.parents if above.name == "snapshots"]
-    return target.is_relative_to(home) or target.parent in blobs
+    if target.is_relative_to(home) or target.parent in blobs:
+        return True
+    # That may link on to CACHE/blobs/XX/HASH, which all the repositories of the cache share.
+    if not os.path.islink(path):
+        return False
+    step = Path(os.path.realpath(Path(path).parent.joinpath(os.readlink(path)).parent))
+    return step in blobs and target.is_relative_to(step.parent.parent / "blobs")
 
 
 def read_json(path: str, budget: Budget) -> Any:

@@ -29,25 +29,33 @@ from planner.checkpoint.slabs import (
 )
 from planner.checkpoint.source import Source, open_source
 from planner.checkpoint.targets import Layouts, as_rules, layouts_for
+from planner.checkpoint.wholeness import check_source
 
 _SLAB_BYTES = 2**20
 _SECTOR = 512  # a smaller gap is read through: no disk could skip it, and a call costs more
 
 
 def load_sharded(
-    path: PathLike, layouts: Layouts, *, rank: int, check_all: bool = False
+    path: PathLike,
+    layouts: Layouts,
+    *,
+    rank: int,
+    check_all: bool = False,
+    allow_partial: bool = False,
 ) -> dict[str, Array]:
     """Return `rank`'s shard of each tensor whose mesh it is in. Ranks do not communicate.
 
     `layouts` is a dict from name to Layout, for some or all of the tensors, or rules. A stored
     shard's checksum is checked when all of it is read; `check_all` reads whole every stored shard
-    that this rank needs any of.
+    that this rank needs any of. With rules, a part of a model is refused without `allow_partial`.
     """
     path, rank = path_text(path), whole(rank, "rank", 0)
     wanted = layouts if isinstance(layouts, Mapping) else as_rules(layouts, path)
     source = open_source(path, Budget())
     reader = _Reader(source, rank, check_all)
     with closing(source.inputs):
+        by_name = isinstance(wanted, Mapping)  # the caller says which tensors there must be
+        check_source(path, source, to=wanted, allow_partial=allow_partial or by_name)
         found = {
             name: reader.load(name, layout)
             for name, layout in layouts_for(wanted, source.tensors, path).items()

@@ -6,8 +6,9 @@ import os
 import shutil
 from collections.abc import Mapping
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
+from typing import TYPE_CHECKING
 
 from placements import Layout, ProcessMesh
 from planner.checkpoint.budget import DEFAULT_MAX_MEMORY, PER_SHARD, Budget
@@ -36,19 +37,28 @@ from planner.checkpoint.targets import (
     layouts_for,
     start_file,
 )
+from planner.checkpoint.wholeness import check_source
 from planner.errors import PlanError
+from planner.units import parse_bytes
+
+if TYPE_CHECKING:
+    from planner.model.rules import Rules
 
 MAX_FILES = 2**17
 
 
 @dataclass(frozen=True)
 class Summary:
-    """What was written or checked. `nbytes` counts each tensor once, whatever its replicas."""
+    """What was written or checked. `nbytes` counts each tensor once, whatever its replicas.
+
+    `unchecked` says what could not be compared with the model's config, and is "" if all could.
+    """
 
     tensors: int
     files: int
     nbytes: int
     checksums: bool
+    unchecked: str = field(default="", compare=False)
 
 
 def convert(
@@ -59,20 +69,26 @@ def convert(
     merge: bool = False,
     source: RulesLike | None = None,
     source_files: str | None = None,
-    max_memory: int = DEFAULT_MAX_MEMORY,
+    max_memory: int | str = DEFAULT_MAX_MEMORY,
     force: bool = False,
     progress: Progress | None = None,
+    allow_partial: bool = False,
 ) -> Summary:
     """Write a checkpoint to the folder `out`: a file a rank as `to` says, or one with `merge`.
 
     `source` and `source_files` describe another tool's per-rank files. `progress` is called with
-    the bytes done and the total.
+    the bytes done and the total. Files that hold only a part of their model need `allow_partial`.
     """
     path, out = path_text(path), path_text(out)
     if merge == (to is not None):
         raise PlanError("give either --to (to=) with the new layouts or --merge (merge=True)")
     wanted = to if to is None or isinstance(to, Mapping) else as_rules(to, path)
-    stored = _open(path, source, source_files, max_memory)
+    stored, described_by = _open(path, source, source_files, max_memory)
+    unchecked = check_source(
+        path, stored, to=wanted, described_by=described_by, allow_partial=allow_partial
+    )
+    # transformers 4 opens only a file that says whose format it has.
+    metadata = {"format": "pt"} | stored.metadata if merge else stored.metadata
     if wanted is None:
         layouts, ranks = _merged_layouts(stored), [0]
     else:
@@ -97,17 +113,15 @@ def convert(
                 _copy_file(config, staging.path)
             with closing(Outputs()) as outputs, closing(stored.inputs):
                 for rank, file in paths.items():
-                    start_file(outputs, file, rank, tensors.items(), stored.metadata)
+                    start_file(outputs, file, rank, tensors.items(), metadata)
                 for name, (layout, code, _) in tensors.items():
                     tensors[name] = Tensor(layout, code, stream.copy(name, layout, outputs, paths))
                 stored.inputs.check_unchanged()
                 outputs.finish()
             if not merge:
-                write_manifest(
-                    os.path.join(staging.path, MANIFEST), tensors, ranks, stored.metadata
-                )
+                write_manifest(os.path.join(staging.path, MANIFEST), tensors, ranks, metadata)
             staging.commit()
-    return Summary(len(tensors), len(ranks), stream.total, checksums=not merge)
+    return Summary(len(tensors), len(ranks), stream.total, not merge, unchecked)
 
 
 def verify(
@@ -115,11 +129,13 @@ def verify(
     *,
     source: RulesLike | None = None,
     source_files: str | None = None,
-    max_memory: int = DEFAULT_MAX_MEMORY,
+    max_memory: int | str = DEFAULT_MAX_MEMORY,
     progress: Progress | None = None,
+    allow_partial: bool = False,
 ) -> Summary:
     """Make every check that `convert` makes of its input. A failure raises CheckpointError."""
-    stored = _open(path_text(path), source, source_files, max_memory)
+    stored, described_by = _open(path := path_text(path), source, source_files, max_memory)
+    unchecked = check_source(path, stored, described_by=described_by, allow_partial=allow_partial)
     stream = Stream(stored, 1, progress)
     with closing(stored.inputs):
         for name in stored.tensors:
@@ -127,15 +143,21 @@ def verify(
                 pass
         stored.inputs.check_unchanged()
     checksums = any(tensor.checksums for tensor in stored.tensors.values())
-    return Summary(len(stored.tensors), len(stored.inputs.paths), stream.total, checksums)
+    return Summary(
+        len(stored.tensors), len(stored.inputs.paths), stream.total, checksums, unchecked
+    )
 
 
-def _open(path: str, rules: RulesLike | None, files: str | None, max_memory: int) -> Source:
-    budget = Budget(max_memory)
+def _open(
+    path: str, rules: RulesLike | None, files: str | None, max_memory: int | str
+) -> tuple[Source, Rules | None]:
+    """Return the checkpoint, and the rules that its whole shapes come from, if any."""
+    budget = Budget(parse_bytes(max_memory) if isinstance(max_memory, str) else max_memory)
+    described_by = None
     if rules is None and files is not None:
         raise PlanError("--from-files needs --from, with the rules that the files follow")
     if rules is not None and not has_manifest(path):
-        stored = open_described(path, as_rules(rules, path), files, budget)
+        stored = open_described(path, described_by := as_rules(rules, path), files, budget)
     else:
         stored = open_source(path, budget)
         stored.attach_all()
@@ -143,7 +165,7 @@ def _open(path: str, rules: RulesLike | None, files: str | None, max_memory: int
             _check_agreement(stored, rules, path)
     for name, (layout, code, _) in stored.tensors.items():
         check_packing(name, code, layout)
-    return stored
+    return stored, described_by
 
 
 def _check_agreement(stored: Source, rules: RulesLike, path: str) -> None:

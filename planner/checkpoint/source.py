@@ -14,6 +14,7 @@ from planner.checkpoint.descriptors import Inputs
 from planner.checkpoint.errors import CheckpointError, tensor_named
 from planner.checkpoint.finding import find, read_index
 from planner.checkpoint.manifest import Tensor, read_manifest
+from planner.checkpoint.pieces import check_whole_tensors, shared_metadata
 from planner.checkpoint.tensorfile import Shape, dtype_of, read_header, written_shape
 
 
@@ -129,7 +130,8 @@ def open_source(path: str, budget: Budget, *, need_data: bool = True) -> Source:
     source = Source(budget, need_data=need_data)
     kind, first = find(path)
     if kind == "manifest":
-        tensors, source._unread, source.metadata = read_manifest(first, budget)
+        tensors, source._unread, metadata = read_manifest(first, budget)
+        source.metadata = shared_metadata(metadata)
         for name, tensor in tensors.items():
             source.add(name, tensor)
     else:
@@ -150,7 +152,8 @@ def _add_whole_tensors(source: Source, files: dict[str, list[str]]) -> None:
             raise missing_file(path, promised)
         header = read_header(path, source.budget, need_data=source.need_data)
         file = source.inputs.add(path, header.stamp)
-        source.metadata = source.metadata or header.metadata
+        check_whole_tensors(path, header.metadata)
+        source.metadata = source.metadata or shared_metadata(header.metadata)
         for name in promised:
             if name not in header.entries:
                 raise CheckpointError(f"{tensor_named(name)} is not in {path}, as the index says")

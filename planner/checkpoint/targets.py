@@ -48,9 +48,12 @@ def checked_layouts(layouts: object) -> dict[str, Layout]:
 def layouts_for(
     wanted: Mapping[str, Layout] | Rules, stored: Mapping[str, Tensor], path: str
 ) -> dict[str, Layout]:
-    """Return the layouts that rules give a checkpoint's tensors, or check those given."""
+    """Return the layouts that rules give a checkpoint's tensors, or check those given.
+
+    Whether the checkpoint is a whole model is for `check_source` to say.
+    """
     if not isinstance(wanted, Mapping):
-        found = wanted.layouts({name: tensor.layout for name, tensor in stored.items()})
+        found = wanted.layouts({name: it.layout for name, it in stored.items()}, allow_partial=True)
     else:
         found = checked_layouts(wanted)
     for name, layout in found.items():

@@ -21,6 +21,7 @@ from placements.errors import brief
 from placements.limits import MAX_BYTES, MAX_DIMS
 from planner.checkpoint.budget import Budget
 from planner.checkpoint.errors import CheckpointError, file_errors, tensor_named
+from planner.checkpoint.pickles import pickle_error
 from planner.errors import PlanError
 from planner.files import parse_json
 
@@ -91,27 +92,6 @@ def open_regular(path: str) -> int:
         os.close(descriptor)
         raise PlanError(f"{path} is not a regular file")
     return descriptor
-
-
-def pickle_error(path: str) -> PlanError:
-    """Return the refusal of a pickled checkpoint, which says how to get a readable one."""
-    if path.endswith((".distcp", ".metadata")):
-        advice = (
-            "run `python -m torch.distributed.checkpoint.format_utils dcp_to_torch FOLDER "
-            "model.pt`, then safetensors.torch.save_file(torch.load('model.pt'), "
-            "'model.safetensors')"
-        )
-    elif path.endswith((".pdparams", ".pdopt")):
-        advice = "run safetensors.paddle.save_file(paddle.load(FILE), 'model.safetensors')"
-    else:
-        advice = (
-            "run safetensors.torch.save_file(torch.load(FILE, weights_only=True), "
-            "'model.safetensors')"
-        )
-    return PlanError(
-        f"{path} is a pickle or part of a pickled checkpoint, which is never read because it can "
-        f"run code; if you trust it, {advice} and use that"
-    )
 
 
 def read_header(path: str, budget: Budget, *, need_data: bool = True) -> Header:

@@ -15,6 +15,9 @@ from planner.checkpoint.streaming import Progress
 from planner.cli import FAILED_CHECK, options
 from planner.units import bytes_text, parse_bytes, printable
 
+partial_option = click.option(
+    "--allow-partial", is_flag=True, help="Accept files that hold only a part of their model."
+)
 input_options = options.together(
     click.option(
         "--from",
@@ -36,6 +39,7 @@ input_options = options.together(
         callback=options.reading(parse_bytes),
         help="Keep peak memory under this, however large the tensors are.",
     ),
+    partial_option,
 )
 
 
@@ -78,6 +82,12 @@ def _progress_bar() -> Iterator[Progress]:
             bar.update(done - bar.n)
 
         yield show
+
+
+def note_unchecked(unchecked: str) -> None:
+    """Say in one line what could not be compared with the model, if anything."""
+    if unchecked:
+        click.echo(f"note: {printable(unchecked)}", err=True)
 
 
 def summary_text(summary: Summary) -> str:

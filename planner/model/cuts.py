@@ -105,16 +105,19 @@ def _parts(length: int, structure: Structure) -> list[_Part]:
 def _check_more_ranks(ranks: int, groups: int, parts: Sequence[_Part]) -> None:
     """Refuse what cannot be laid out on more ranks than KV heads."""
     queries = [part.heads for part in parts if part.is_query]
+    fused = 0 < len(queries) < len(parts)
     if queries and ranks > queries[0]:
+        most = groups if fused else queries[0]
         raise PlanError(
-            f"{queries[0]} heads cannot be shared among {ranks} ranks; use at most {queries[0]}"
+            f"{queries[0]} heads cannot be shared among {ranks} ranks; use at most {groups} ranks"
+            + f", or a multiple of {groups} up to {most}" * (most > groups)
         )
     if ranks % groups:
         raise PlanError(
-            f"{groups} KV heads cannot be replicated evenly over {ranks} ranks; "
-            f"use at most {groups} ranks, or a multiple of {groups}"
+            f"{groups} KV heads cannot be replicated evenly over {ranks} ranks; use at most "
+            f"{groups} ranks" + f", or a multiple of {groups} up to the query heads" * (not fused)
         )
-    if 0 < len(queries) < len(parts):
+    if fused:
         raise PlanError(
             f"on {ranks} ranks the {groups} KV heads are replicated and the query heads are not, "
             f"which one fused tensor cannot express; use at most {groups} ranks, or store q "

@@ -75,9 +75,18 @@ class Rule:
         """Whether the rule names its stages, so that the tensor's layer does not matter."""
         return self._stages is not None
 
-    def stages(self, of_layer: int) -> tuple[int, ...]:
-        """Return the stages that hold the tensor."""
-        last = {self._stage_count - 1} if self._sizes.get(self._tied, 0) else set()
+    @property
+    def has_config_heads(self) -> bool:
+        """Whether the rule takes a number of heads from the model's config."""
+        return any(self._sizes.from_config(n) for key, n in self._counts.items() if key != "block")
+
+    def stages(self, of_layer: int, headless: bool = False) -> tuple[int, ...]:
+        """Return the stages that hold the tensor. A `headless` model has no lm_head of its own."""
+        # transformers 4 leaves tie_word_embeddings out of a config where it is true.
+        tied = self._sizes.get(self._tied, 0) or (
+            headless and self._sizes.tie_is_unsaid(self._tied)
+        )
+        last = {self._stage_count - 1} if tied else set()
         return tuple(sorted((self._stages or {of_layer}) | last))
 
     def layout(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Layout:

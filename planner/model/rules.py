@@ -6,8 +6,8 @@ import fnmatch
 import os
 import re
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cache, partial
 from typing import Any
 
 from placements import Layout, ProcessMesh, parse_mesh
@@ -15,13 +15,17 @@ from placements.errors import brief
 from placements.limits import MAX_NESTING
 from planner.errors import PlanError
 from planner.files import check_keys, check_version, read_document
+from planner.model.families import Config, checked_config
 from planner.model.rule import Rule, moved_to
+from planner.model.scales import block_of, configured_block, following, weight_of
 from planner.model.shapes import MAX_NAME, Spec, checked_name, checked_spec, model_specs
-from planner.model.sizes import Config, Sizes, read_number, within
+from planner.model.sizes import Sizes, read_number, within
 from planner.model.stages import Stages, stage_mesh
+from planner.model.stated import check_heads, check_layer_count, kv_heads_in
 
 FORMAT_VERSION = 1
 MAX_PATTERNS = 10_000  # with wildcards; plain names are not limited
+_TOWER = re.compile("vision|visual|audio")
 _SHIPPED = os.path.join(os.path.dirname(__file__), "shipped")
 
 
@@ -38,7 +42,7 @@ class Rules:
     (4, 4)
 
     `sizes` sets mesh axes and entries of [sizes], as a dict or as text such as "pp=2,tp=4@8-15".
-    `config` is a Hugging Face config as a dict, or the path of the model beside its config.json.
+    `config` is a transformers config, a dict, or the path of the model beside its config.json.
     """
 
     mesh: ProcessMesh
@@ -55,7 +59,8 @@ class Rules:
         )
         check_version(read_number(table.get("version", 1), "version", 1), "rules", FORMAT_VERSION)
         self._origin = ""
-        named = Sizes(table.get("sizes", {}), config)
+        self._again = partial(Rules, table, sizes=sizes, config=checked_config(config))
+        self._sizes = named = Sizes(table.get("sizes", {}), config)
         with within("mesh"):
             mesh = table["mesh"]
             mesh = mesh if isinstance(mesh, ProcessMesh) else parse_mesh(mesh)
@@ -123,45 +128,140 @@ class Rules:
         spec = checked_spec(shape, dtype)
         return self._layout(checked_name(name), spec, lambda stages: stages.stage_of_layer(None))
 
-    def layouts(self, model: Mapping[str, Any]) -> dict[str, Layout]:
-        """Return the layouts of a whole model: a dict of arrays, or of (shape, dtype) pairs."""
-        return self._all(model_specs(model))
+    def layouts(
+        self, model: Mapping[str, Any], *, allow_partial: bool = False
+    ) -> dict[str, Layout]:
+        """Return the layouts of a whole model: a dict of arrays, or of (shape, dtype) pairs.
 
-    def _all(self, specs: Mapping[str, Spec]) -> dict[str, Layout]:
-        layers = cache(lambda stages: stages.stage_of_layer(specs))
-        return {name: self._layout(name, spec, layers) for name, spec in specs.items()}
+        Quantisation scales follow their weights. With `allow_partial`, the model may have both of
+        its ends and still fewer layers than the rules say.
+        """
+        return self._all(model_specs(model), allow_partial=allow_partial)
 
-    def _layout(self, name: str, spec: Spec, layers: Callable[[Stages], list[int]]) -> Layout:
+    def _all(self, specs: Mapping[str, Spec], *, allow_partial: bool = False) -> dict[str, Layout]:
+        rules = self
+        if kv_heads := kv_heads_in(specs, self._sizes):
+            rules = self._again()  # these rules may meet another model
+            rules._origin = self._origin
+            rules._sizes.set("kv_heads", kv_heads)
+        return rules._as_stated(specs, allow_partial=allow_partial)
+
+    def _as_stated(self, specs: Mapping[str, Spec], *, allow_partial: bool) -> dict[str, Layout]:
+        layers = cache(lambda stages: stages.stage_of_layer(self._in_layers(specs)))
+        headless = not any("lm_head." in name for name in specs)
+        weights = {name: weight for name in specs if (weight := weight_of(name, specs))}
+        found = {
+            name: self._layout(name, spec, layers, headless)
+            for name, spec in specs.items()
+            if name not in weights
+        }
+        for name, weight in weights.items():
+            found[name] = self._scale_layout(name, specs[name], weight, found[weight], layers)
+        if (stages := self._stages) is not None and stages.count > 1:
+            # One stage's tensors are an ordinary argument. With both ends, they are a model.
+            rules = (
+                self._rules[index][1] for index in set(map(self._find, specs)) if index is not None
+            )
+            ends = {rule._stages and min(rule._stages) for rule in rules if rule.has_stage}
+            whole = ends >= {0, stages.count - 1} and not allow_partial
+            with within(self._origin.removesuffix(": ") or "the rules"):
+                check_layer_count(
+                    stages, self._in_layers(specs) if whole else (), self._sizes.config
+                )
+        return {name: found[name] for name in specs} if weights else found
+
+    def _in_layers(self, names: Iterable[str]) -> Iterator[str]:
+        """Yield the names that get their stage from their layer, as a vision tower's do not."""
+        for name in names:
+            if (index := self._find(name)) is None or not self._rules[index][1].has_stage:
+                yield name
+
+    def _check_sizes(
+        self, names: Iterable[str], config: Mapping[str, Any], *, allow_partial: bool
+    ) -> None:
+        """Refuse sizes that contradict a checkpoint's config, or the layers that it holds."""
+        with within(self._origin.removesuffix(": ") or "the rules"):
+            check_heads(self._sizes, config)
+            if self._stages is not None:
+                held = () if allow_partial else self._in_layers(names)
+                check_layer_count(self._stages, held, config)
+
+    def _layout(
+        self, name: str, spec: Spec, layers: Callable[[Stages], list[int]], headless: bool = False
+    ) -> Layout:
         index = self._match(name)
         pattern, rule = self._rules[index]
         try:
-            return self._placed(index, spec, self._stages_of(name, rule, layers))
+            if _TOWER.search(name) and rule.has_config_heads and self.mesh.size > 1:
+                raise PlanError(
+                    "the heads in config.json are the language model's, and this is another "
+                    "tower's; put a rule for that tower first, with its own heads or none cut"
+                )
+            return self._placed(index, spec, self._stages_of(name, rule, layers, headless))
         except ValueError:
             with within(f"{self._origin}[tensors] {brief(pattern)}, for tensor {brief(name)}"):
                 raise
 
-    def _match(self, name: str) -> int:
+    def _follows(self, scale: str, weight: str) -> bool:
+        """Tell whether scales take their layout from their weight, and not from a rule.
+
+        A rule that names scales is the user's word. One that takes the weight, its scales and
+        whatever is beside them alike is FSDP's way to store tensors, which gathers before use.
+        """
+        if (index := self._find(scale)) is None:
+            return True
+        beside = ".".join([*weight.split(".")[:-2], "_", "_"])
+        blanket = index == self._find(weight) == self._find(beside)
+        return not blanket and not self._names_scales(index)
+
+    def _names_scales(self, index: int) -> bool:
+        return bool(re.search("scale|zero_point|absmax|SCB", self._rules[index][0]))
+
+    def _scale_layout(
+        self, name: str, spec: Spec, weight: str, cut: Layout, layers: Callable[[Stages], list[int]]
+    ) -> Layout:
+        block, what = configured_block(self._sizes.config), f"{self._origin}tensor {name!r}"
+        if self._follows(name, weight) or not spec[0]:
+            with within(what):
+                return following(name.rpartition(".")[2], spec, cut, block)
+        own = self._layout(name, spec, layers)
+        if self._names_scales(self._match(name)) and block_of(name, cut.shape, spec[0], block):
+            with within(what):
+                right = following(name, spec, cut, block)
+            if any(own.owned(r) != right.owned(r) for r in cut.mesh._ranks if r in own.mesh):
+                raise PlanError(
+                    f"{what} is {own} by its rule and its weight is {cut}, which parts elements "
+                    "from their scales; remove that rule, and the scales follow their weight"
+                )
+        return own
+
+    def _find(self, name: str) -> int | None:
         exact = self._exact.get(name, len(self._rules))
         for index, pattern in self._wild:
             if index > exact:
                 break
             if pattern.match(name):
                 return index
-        if exact == len(self._rules):
+        return exact if exact < len(self._rules) else None
+
+    def _match(self, name: str) -> int:
+        if (index := self._find(name)) is None:
+            shipped = self._origin.removesuffix(": ").strip().lower()
+            copy = f" to a copy of {os.path.join(_SHIPPED, shipped)}.toml"
             raise PlanError(
-                f"{self._origin}no pattern in [tensors] matches {brief(name)}; add one (case "
-                'matters), or end with "*" = "R" to replicate the rest'
+                f"{self._origin}no pattern in [tensors] matches {name!r}; add one (case matters)"
+                f"{copy * (shipped in shipped_names())} that cuts it as its module is cut"
             )
-        return exact
+        return index
 
     def _stages_of(
-        self, name: str, rule: Rule, layers: Callable[[Stages], list[int]]
+        self, name: str, rule: Rule, layers: Callable[[Stages], list[int]], headless: bool = False
     ) -> tuple[int, ...] | None:
         stages = self._stages
         if stages is None or stages.count == 1:
             return None
         if rule.has_stage:
-            return rule.stages(0)
+            return rule.stages(0, headless)
         if (layer := stages.layer_of(name)) is None:
             raise PlanError(
                 "the name has no layer number where the pattern in [stages] expects one; "
@@ -169,13 +269,19 @@ class Rules:
             )
         if layer >= len(stage_of := layers(stages)):
             raise PlanError(f"[stages] has layers 0 to {len(stage_of) - 1}, and no layer {layer}")
-        return rule.stages(stage_of[layer])
+        return rule.stages(stage_of[layer], headless)
 
     def _placed(self, index: int, spec: Spec, stages: tuple[int, ...] | None) -> Layout:
         """Return a layout from the cache, so that equal tensors share one object."""
         if (found := self._layouts.get((index, spec, stages))) is None:
             if stages is None or self._stages is None:
                 found = self._rules[index][1].layout(*spec)
+                cuts = not all(placement.is_replicated() for placement in found.placements)
+                if cuts and self._stages is not None and self._stages.takes_only_axis:
+                    raise PlanError(
+                        f"no axis is left for {found}, as [stages] takes the only one of the mesh "
+                        f"{self.mesh}; write R to keep the tensor whole on its stage"
+                    )
             else:
                 ranks = stage_mesh(self.mesh, self._stages.axis, stages)
                 found = moved_to(self._placed(index, spec, None), ranks)
@@ -225,7 +331,9 @@ def _given_sizes(sizes: Mapping[str, int] | str) -> tuple[dict[str, object], str
     ranks = ""
     if isinstance(sizes, str):
         text, at, ranks = sizes.partition("@")
-        ranks = at + ranks
+        # Rank ids have commas too, so they end where the next name=value starts.
+        ranks, *more = re.split(r",(?=[^,]*=)", at + ranks, maxsplit=1)
+        text = ",".join([text, *more])
         pairs: list[Any] = [item.split("=") for item in text.split(",") if item.strip()]
     else:
         pairs = list(sizes.items()) if isinstance(sizes, Mapping) else [()]

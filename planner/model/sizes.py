@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
@@ -11,10 +10,10 @@ from typing import Any
 from placements import PlacementError
 from placements.errors import brief, whole
 from planner.errors import PlanError
-from planner.files import check_keys, read_document
+from planner.files import check_keys
+from planner.model.families import Config, checked_config, read_config
 
 Count = int | str  # a number, or the name of a size
-Config = Mapping[str, Any] | str | os.PathLike[str] | None
 
 
 @contextmanager
@@ -39,14 +38,14 @@ class Sizes:
     def __init__(self, table: object, config: Config) -> None:
         if not isinstance(table, dict):
             raise PlanError(f"[sizes] must be a table of names and numbers, not {brief(table)}")
-        if not isinstance(config, Mapping | str | os.PathLike | None):
-            raise PlanError(f"config must be a dict or a path, not {brief(config)}")
         names = [key.strip().lower() for key in table]
         self._choices = {
             name: [_choice(name, item) for item in (value if isinstance(value, list) else [value])]
             for name, value in check_keys(table, "[sizes]", [], names).items()
         }
-        self._config_source = config
+        self._needed: dict[str, None] = {}
+        self._declared = dict(self._choices)
+        self._config_source = checked_config(config)
 
     @property
     def names(self) -> list[str]:
@@ -66,6 +65,8 @@ class Sizes:
                 f"{what} must be a number or a name from [sizes] "
                 f"({', '.join(self._choices) or 'which is empty'}), not {brief(value)}"
             )
+        if what != "layers":  # which can be counted from a model's names
+            self._needed[name] = None
         return name
 
     def find(self, count: Count, least: int = 1) -> int | None:
@@ -73,7 +74,7 @@ class Sizes:
         if isinstance(count, int):
             return count
         for choice in self._choices[count]:
-            value = choice if isinstance(choice, int) else self._config.get(choice)
+            value = choice if isinstance(choice, int) else self.config.get(choice)
             if value is not None:
                 what = count if isinstance(choice, int) else f"{choice} in config.json"
                 return whole(int(value) if isinstance(value, bool) else value, what, least)
@@ -82,23 +83,37 @@ class Sizes:
     def get(self, count: Count, least: int = 1) -> int:
         """Return the number for a count."""
         if (found := self.find(count, least)) is None:
+            # Name them all, so that giving one does not lead to an error about the next.
+            unknown = [name for name in self._needed if self.find(name, 0) is None]
+            to_add = ",".join(f"{name}=N" for name in dict.fromkeys([count, *unknown]))
             raise PlanError(
-                f"the size {count!r} is not known; add {count}=N after the name of the rules, as "
-                f"in NAME:{count}=N, or keep the model's config.json beside its weights"
+                f"the size {count!r} is not known; add {to_add} after the name of the rules, as "
+                f"in NAME:{to_add}, or keep the model's config.json beside its weights"
             )
         return found
 
+    def from_config(self, count: Count) -> bool:
+        """Tell whether a count is the config's own, and not the word of the user or the rules."""
+        choices = self._choices[count] if isinstance(count, str) else []
+        first = next((it for it in choices if isinstance(it, int) or self.config.get(it)), None)
+        return isinstance(first, str)
+
+    def in_config(self, count: Count, config: Mapping[str, Any]) -> int | None:
+        """Return what a config says of a size, whatever the user has set it to."""
+        keys = self._declared.get(count, []) if isinstance(count, str) else []
+        values = (config.get(key) for key in keys if isinstance(key, str))
+        return next((value for value in values if type(value) is int), None)
+
+    def tie_is_unsaid(self, count: Count) -> bool:
+        """Tell whether a count stands for tie_word_embeddings, which the config leaves out."""
+        key = "tie_word_embeddings"
+        asks = isinstance(count, str) and key in self._choices[count]
+        return asks and bool(self.config) and key not in self.config
+
     @cached_property
-    def _config(self) -> Mapping[str, Any]:
-        config: Any = self._config_source
-        if isinstance(config, str | os.PathLike):
-            folder = config if os.path.isdir(config) else os.path.dirname(config)
-            path = os.path.join(folder, "config.json")
-            config = read_document(path, "model config") if os.path.isfile(path) else None
-        if not isinstance(config, Mapping):
-            return {}
-        inner = config.get("text_config")  # where multimodal models keep their language model's
-        return {**config, **inner} if isinstance(inner, Mapping) else config
+    def config(self) -> Mapping[str, Any]:
+        """The model's config with its family's defaults, or {}. It is read when first needed."""
+        return read_config(self._config_source)
 
 
 def _choice(name: str, item: object) -> int | str:

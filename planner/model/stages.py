@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import fnmatch
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -42,6 +43,7 @@ class Stages:
         self.axis = axis_named(mesh, fields["axis"])
         self.count = mesh.shape[self.axis]
         self._sizes = sizes
+        self.takes_only_axis = mesh.ndim == 1
         pattern = fields.get("pattern", "*.{layer}.*")
         sides = re.split(r"(?i)\{\s*layer\s*\}", pattern.strip()) if type(pattern) is str else []
         if len(sides) != 2:
@@ -83,6 +85,16 @@ class Stages:
     def _spread(self, segments: list[int]) -> list[int]:
         check_layers(sum(segments))
         return [c.stage for c in chunks_of(segments, self.count) for _ in range(*c.layers)]
+
+    def stated_layers(self) -> int | None:
+        """Return the number of layers, if the user or the rules give it and not the config."""
+        if self._total is None:
+            return len(self._stage_of_layer) if self._stage_of_layer else None
+        return None if self._sizes.from_config(self._total) else self._sizes.find(self._total)
+
+    def configured_layers(self, config: Mapping[str, Any]) -> int | None:
+        """Return the config's number of layers, if the rules say which key has it."""
+        return None if self._total is None else self._sizes.in_config(self._total, config)
 
     def layer_of(self, name: str) -> int | None:
         """Return the first number in a name that stands where the pattern has {layer}."""

@@ -226,5 +226,5 @@ def test_format_version_1_is_still_read_and_written(tmp_path):
         name: parse_layout(text, mesh=mesh, shape=model[name].shape, dtype=model[name].dtype)
         for name, text in (("w", "S(1,factor=2); sizes=1:2/2/1/1"), ("b", "R"))
     }
-    convert(tmp_path / "merged", tmp_path / "again", to=layouts)
+    convert(write(tmp_path / "in.safetensors", model), tmp_path / "again", to=layouts)
     assert stores.snapshot(tmp_path / "again") == stores.snapshot(sample)

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from planner.checkpoint.offline import convert
-from planner.cli.checkpoints import checking, input_options, summary_text
+from planner.cli.checkpoints import checking, input_options, note_unchecked, summary_text
 from planner.units import printable
 
 
@@ -33,4 +33,5 @@ def command(path: str, out: str, **choices: Any) -> None:
     """
     with checking(choices["max_memory"]) as progress:
         summary = convert(path, out, progress=progress, **choices)
+    note_unchecked(summary.unchecked)
     click.echo(f"wrote {summary_text(summary)} to {printable(out)}")

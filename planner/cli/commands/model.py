@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import json
 import os
-from typing import Any
 
 import click
 
 from planner.checkpoint.budget import Budget
 from planner.checkpoint.finding import find, path_text
 from planner.checkpoint.source import open_source
+from planner.checkpoint.wholeness import check_files
 from planner.cli import options
+from planner.cli.checkpoints import note_unchecked, partial_option
 from planner.cost.topology import Topology
 from planner.files import note_input, parse_json, read_text
 from planner.model.lists import list_files
 from planner.model.plan import DEFAULT_SCRATCH, plan_model
 from planner.model.report import model_table, model_text
 from planner.model.rules import Rules, shipped_names
-from planner.model.shapes import MAX_TENSORS, model_specs
+from planner.model.shapes import MAX_TENSORS, Spec, model_specs
 from planner.model.sizes import within
 from planner.outputs import Outputs
 from planner.units import parse_bytes
@@ -52,6 +53,7 @@ from planner.units import parse_bytes
 @click.option(
     "--lists", metavar="DIR", help="Write each rank's sends and receives to a new folder."
 )
+@partial_option
 @options.html_option
 @options.format_option("text", "json")
 def command(
@@ -65,6 +67,7 @@ def command(
     lists: str | None,
     html: str | None,
     form: str,
+    allow_partial: bool,
 ) -> None:
     """Plan a whole model's move from one set of rules to another.
 
@@ -75,13 +78,15 @@ def command(
     Example:
       reshard model SmolLM2-135M --src llama-fsdp:dp=8 --dst llama-tp:dp=2,tp=3@8-13
     """
-    # The config is read only if the rules need it, but it is part of the model either way.
     note_input(
         os.path.join(model if os.path.isdir(model) else os.path.dirname(model), "config.json")
     )
     rules = [Rules.load(path, config=model) for path in (src, dst)]
     limit = DEFAULT_SCRATCH if max_scratch is None else max_scratch
-    plan = plan_model(_shapes(model), *rules, topology=topology, max_scratch=limit)
+    specs, files = _shapes(model)
+    unchecked = check_files(model, specs, files, rules, allow_partial=allow_partial)
+    old, new = (each._all(specs, allow_partial=allow_partial) for each in rules)
+    plan = plan_model(specs, old, new, topology=topology, max_scratch=limit)
     if form == "json":
         report = json.dumps(model_table(plan, top=top), indent=2)
     else:
@@ -93,10 +98,12 @@ def command(
             from planner.pictures.model import model_page
 
             outputs.file(html, "--html", model_page(plan))
+    note_unchecked(unchecked)
     click.echo(report)
 
 
-def _shapes(path: str) -> dict[str, Any]:
+def _shapes(path: str) -> tuple[dict[str, Spec], list[str]]:
+    """Return a model's tensors, and the safetensors files that they were read from."""
     if os.path.isdir(path) or not _is_text(path):
         return _checkpoint_shapes(path)
     document = parse_json(read_text(path, "model"), f"model {path}")
@@ -105,14 +112,15 @@ def _shapes(path: str) -> dict[str, Any]:
             return _checkpoint_shapes(path)
         document.pop("__metadata__", None)  # so that a safetensors header will do
     with within(path):
-        return model_specs(document)
+        return model_specs(document), []
 
 
-def _checkpoint_shapes(path: str) -> dict[str, Any]:
+def _checkpoint_shapes(path: str) -> tuple[dict[str, Spec], list[str]]:
     source = open_source(path_text(path), Budget(), need_data=False)
     for file in (find(path)[1], *source.inputs.paths):
         note_input(file)
-    return {name: (t.layout.shape, t.layout.dtype) for name, t in source.tensors.items()}
+    specs = {name: (t.layout.shape, t.layout.dtype) for name, t in source.tensors.items()}
+    return specs, source.inputs.paths
 
 
 def _is_text(path: str) -> bool:

@@ -5,14 +5,14 @@ from typing import Any
 import click
 
 from planner.checkpoint.offline import verify
-from planner.cli.checkpoints import checking, input_options, summary_text
+from planner.cli.checkpoints import checking, input_options, note_unchecked, summary_text
 
 
 @click.command("verify")
 @click.argument("path", metavar="DIR")
 @input_options
 def command(path: str, **choices: Any) -> None:
-    """Check a checkpoint's files, coverage, replicas and checksums.
+    """Check a checkpoint's files, coverage, replicas and checksums, and its config.json.
 
     DIR is anything that `reshard convert` reads. Exits 1 if a check fails.
 
@@ -22,5 +22,6 @@ def command(path: str, **choices: Any) -> None:
     """
     with checking(choices["max_memory"]) as progress:
         summary = verify(path, progress=progress, **choices)
+    note_unchecked(summary.unchecked)
     note = "checksums match" if summary.checksums else "it has no checksums to compare"
     click.echo(f"ok: {summary_text(summary)}; {note}")

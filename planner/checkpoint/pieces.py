@@ -1,0 +1,120 @@
+"""What files say of themselves: that they are one of several, or where their shards belong."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+from collections.abc import Iterable, Mapping
+
+from placements import Layout
+from planner.checkpoint.errors import CheckpointError, tensor_named
+from planner.checkpoint.pickles import unused_path
+from planner.errors import PlanError
+from planner.files import parse_json
+
+# torch's HuggingFaceStorageWriter records here where each shard of a file starts.
+_OFFSETS = "DCP_SHARDING_INFO"
+_OF_ONE_FILE = (_OFFSETS, "DCP_VERSION")
+_NUMBERED = re.compile(r"(?<![0-9])([0-9]{1,9})-of-([0-9]{1,9})(?![0-9])")
+_TORCH_RANK = re.compile(r"shard-([0-9]+)-(?=model-[0-9]+-of-)")
+_CONSOLIDATE = (
+    "import os, sys, torch.distributed.checkpoint as d; "
+    "from torch.distributed.checkpoint._consolidate_hf_safetensors import "
+    "consolidate_safetensors_files as join; os.mkdir(sys.argv[2]); "
+    "names = d.HuggingFaceStorageReader(sys.argv[1]).read_metadata().state_dict_metadata; "
+    "join(sys.argv[1], sys.argv[2], dict.fromkeys(names, 1))"
+)
+
+
+def missing_numbered(paths: Iterable[str]) -> str:
+    """Say which file is lacking among names such as model-00001-of-00004, or return "".
+
+    >>> missing_numbered(["m-01-of-03.st", "m-03-of-03.st"])
+    'm-01-of-03.st is one of 3 files, and only 2 of them are given: m-02-of-03.st is missing'
+    """
+    sets: dict[tuple[str, int], dict[int, str]] = {}
+    for path in paths:
+        name = _TORCH_RANK.sub("", os.path.basename(path))
+        if match := _NUMBERED.search(name):
+            # Other numbers in a name may be its rank, so they do not start another set.
+            sets.setdefault((re.sub("[0-9]+", "", name), int(match[2])), {})[int(match[1])] = path
+    for (_, count), found in sets.items():
+        if len(found) < count:
+            path = found[min(found)]
+            folder, name = os.path.split(path)
+            lost = next(n for n in range(1, count + 1) if n not in found)
+            digits = _NUMBERED.findall(name)[0][0]
+            other = name.replace(f"{digits}-of-", f"{lost:0{len(digits)}d}-of-", 1)
+            if os.path.exists(os.path.join(folder, other)):
+                return f"{path} is one of {count} files, and the others are left out"
+            return (
+                f"{path} is one of {count} files, and only {len(found)} of them "
+                f"{'is' if len(found) == 1 else 'are'} given: {other} is missing"
+            )
+    return ""
+
+
+def shared_metadata(metadata: Mapping[str, str]) -> dict[str, str]:
+    """Return a file's notes, without those that would be false of any other file."""
+    return {key: value for key, value in metadata.items() if key not in _OF_ONE_FILE}
+
+
+def recorded_offsets(path: str, metadata: Mapping[str, str]) -> dict[str, list[int]]:
+    """Return where each shard of a file starts in its whole tensor, if the file says."""
+    if _OFFSETS not in metadata:
+        return {}
+    try:
+        table = parse_json(metadata[_OFFSETS], _OFFSETS)
+        return {name: [int(n) for n in entry["saved_offsets"]] for name, entry in table.items()}
+    except (PlanError, AttributeError, KeyError, TypeError, ValueError, OverflowError):
+        raise CheckpointError(f"{_OFFSETS} in {path} is not a table of saved_offsets") from None
+
+
+def is_torch_rank_file(name: str) -> bool:
+    """Tell whether a name is one that HuggingFaceStorageWriter gives to a rank's file."""
+    return bool(_TORCH_RANK.match(name))
+
+
+def torch_folder_advice(folder: str) -> str:
+    """Return how to make whole tensors of the files of HuggingFaceStorageWriter."""
+    out = unused_path(folder, "whole", "")
+    command = f'python -c "{_CONSOLIDATE}" {shlex.join([folder or os.curdir, out])}'
+    if os.path.isfile(config := os.path.join(folder, "config.json")):
+        command += f" && {shlex.join(['cp', config, out])}"
+    joined = os.path.join(out, "model-00001-of-00001.safetensors")
+    return f"to join the files of all the ranks, run `{command}` and use {joined}"
+
+
+def check_whole_tensors(path: str, metadata: Mapping[str, str]) -> None:
+    """Refuse a file that is about to be read as whole tensors, and says that it holds shards."""
+    folder, name = os.path.split(path)
+    offsets = recorded_offsets(path, metadata)
+    shard = next((tensor for tensor, start in offsets.items() if any(start)), None)
+    if shard is not None:
+        reason = f"{_OFFSETS} puts its {tensor_named(shard)} at {offsets[shard]}"
+    elif offsets and (own := _TORCH_RANK.match(name)):
+        ranks = {int(it[1]) for it in map(_TORCH_RANK.match, os.listdir(folder or ".")) if it}
+        if ranks == {1}:
+            return
+        reason = f"it is shard {int(own[1])} of at least {max(ranks)}"
+    else:
+        return
+    raise CheckpointError(
+        f"{path} holds only one rank's shards: {reason}; {torch_folder_advice(folder)}"
+    )
+
+
+def check_offset(name: str, layout: Layout, rank: int, path: str, start: list[int]) -> None:
+    """Refuse a layout that puts a rank's shard elsewhere than its file records."""
+    owned = layout.owned(rank)
+    if 0 in layout.local_shape(rank):
+        return
+    by_rules = [runs[0][0] for runs in owned]
+    in_pieces = any(len(runs) > 1 for runs in owned)
+    if by_rules != start or in_pieces:
+        raise CheckpointError(
+            f"{tensor_named(name)} in {path} is one block that starts at {start}, by the file's "
+            f"{_OFFSETS}, and --from ({layout} on mesh {layout.mesh}) puts it at {by_rules}"
+            f"{' and on, in pieces' * in_pieces}; these are not the rules that it was saved by"
+        )

@@ -1,0 +1,78 @@
+"""The one check of a checkpoint against its model, made before anything is written or loaded."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from placements import Layout
+from planner.checkpoint.errors import CheckpointError
+from planner.checkpoint.pieces import missing_numbered
+from planner.errors import PlanError
+from planner.model.agreement import ON_PURPOSE, Disagreement, check_model
+from planner.model.families import read_config
+from planner.model.shapes import Spec
+
+if TYPE_CHECKING:
+    from planner.checkpoint.source import Source
+    from planner.model.rules import Rules
+
+
+def check_source(
+    path: str,
+    source: Source,
+    *,
+    to: Rules | Mapping[str, Layout] | None = None,
+    described_by: Rules | None = None,
+    allow_partial: bool,
+) -> str:
+    """Check an open checkpoint as `check_files` does. `to` is where its tensors will go."""
+    specs = {name: (it.layout.shape, it.layout.dtype) for name, it in source.tensors.items()}
+    rules = [it for it in (described_by, to) if it is not None and not isinstance(it, Mapping)]
+    return check_files(
+        path,
+        specs,
+        source.inputs.paths,
+        rules,
+        allow_partial=allow_partial,
+        from_rules=described_by is not None,
+    )
+
+
+def check_files(
+    path: str,
+    specs: Mapping[str, Spec],
+    files: Iterable[str],
+    rules: Sequence[Rules],
+    *,
+    allow_partial: bool,
+    from_rules: bool = False,
+) -> str:
+    """Compare tensors with their files' names, the config beside `path`, and the rules' sizes.
+
+    Raise CheckpointError, or return one line on what could not be checked, which may be "".
+    """
+    if not allow_partial and (lacking := missing_numbered(files)):
+        # Without one of the ranks, what is left is no part of a model but pieces of its tensors.
+        advice = "--from must describe all of them" if from_rules else ON_PURPOSE
+        raise CheckpointError(f"{lacking}; {advice}")
+    unreadable = ""
+    try:
+        config = read_config(path)
+    except PlanError as error:
+        config, unreadable = {}, f"nothing was checked against the model: {error}"
+    # Rules that were loaded with a config of their own know the model too.
+    config = config or next((it._sizes.config for it in rules if not unreadable), {})
+    try:
+        note = check_model(
+            specs,
+            config,
+            allow_partial=allow_partial,
+            cuts=lambda: [it._all(specs, allow_partial=True) for it in rules],
+            from_rules=from_rules,
+        )
+    except Disagreement as error:
+        raise CheckpointError(f"{path}: {error}") from None
+    for each in rules:
+        each._check_sizes(specs, config, allow_partial=allow_partial)
+    return unreadable or note

@@ -1,0 +1,180 @@
+"""Which tensors a model has, and their whole shapes, from its Hugging Face config.
+
+A family is one TOML file in this folder:
+
+    model_types        the values of `model_type` that it describes
+    like, without      the family that it starts from, and patterns of tensors to take away
+    prefix             what stands before every name but the output head's, as in "model."
+    [defaults]         what transformers assumes for a key that a config leaves out
+    [nested_defaults]  the same for the main sizes, which only a `text_config` leaves out
+    [sizes]            formulas over the config's keys and earlier sizes
+    [layer_sizes]      formulas that may also use `layer`
+    [tensors]          each on-disk name's dims, as formulas that say what the dim is made of.
+                       `when` is a condition. `optional` marks another way to store the same
+                       weights, such as fused. A sub-table's name is put before its keys.
+"""
+
+from __future__ import annotations
+
+import fnmatch
+import os
+import re
+import tomllib
+from collections.abc import Iterator, Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from placements.errors import brief
+from planner.errors import PlanError
+from planner.files import read_document
+from planner.model.families.formulas import evaluate
+
+HEAD = "lm_head.weight"
+Config = Mapping[str, Any] | str | os.PathLike[str] | None
+_TABLES = ("defaults", "nested_defaults", "sizes", "layer_sizes", "tensors")
+
+
+class Expected(NamedTuple):
+    """A tensor of a model. A length is None where the config does not give it."""
+
+    name: str
+    template: str  # the name with {layer} and {expert} in place of numbers
+    dims: tuple[str, ...]
+    shape: tuple[int | None, ...]
+    optional: bool
+
+
+@cache
+def _tables(name: str) -> dict[str, Any]:
+    """Return a family's file, merged into that of the family that it is like."""
+    own = tomllib.loads((Path(__file__).parent / f"{name}.toml").read_text(encoding="utf-8"))
+    base = dict(_tables(own["like"])) if "like" in own else {}
+    base["tensors"] = {
+        template: entry
+        for template, entry in base.get("tensors", {}).items()
+        if not any(fnmatch.fnmatchcase(template, pattern) for pattern in own.get("without", ()))
+    }
+    own["tensors"] = dict(_flattened(own.get("tensors", {}), ""))
+    return base | own | {key: base.get(key, {}) | own.get(key, {}) for key in _TABLES}
+
+
+def _flattened(table: dict[str, Any], before: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    for key, value in table.items():
+        if isinstance(value, dict) and "dims" not in value:
+            yield from _flattened(value, f"{before}{key}.")
+        else:
+            yield before + key, value if isinstance(value, dict) else {"dims": value}
+
+
+@cache
+def model_types() -> dict[str, str]:
+    """Return the family of each `model_type` that is known."""
+    names = sorted(path.stem for path in Path(__file__).parent.glob("*.toml"))
+    return {model_type: name for name in names for model_type in _tables(name)["model_types"]}
+
+
+def checked_config(config: Any) -> Config:
+    """Return a config argument as a dict, a path or None. A transformers config becomes a dict."""
+    if callable(getattr(config, "to_dict", None)):
+        config = config.to_dict()
+    if not isinstance(config, Mapping | str | os.PathLike | None):
+        raise PlanError(
+            f"config must be a dict, a transformers config or a path, not {brief(config)}"
+        )
+    return config
+
+
+def read_config(config: Config) -> dict[str, Any]:
+    """Return the language model's keys, with its family's defaults, or {} if there is no config.
+
+    A path is that of the model's folder, or of any file beside its config.json.
+    """
+    found: Any = config
+    if isinstance(config, str | os.PathLike):
+        folder = config if os.path.isdir(config) else os.path.dirname(config)
+        path = os.path.join(folder, "config.json")
+        found = read_document(path, "model config") if os.path.isfile(path) else None
+    if not isinstance(found, Mapping):
+        return {}
+    inner = found.get("text_config")  # where multimodal models keep their language model's
+    keys = {**found, **inner} if isinstance(inner, Mapping) else dict(found)
+    if (name := model_types().get(str(keys.get("model_type")))) is None:
+        return keys
+    tables = _tables(name)
+    nested = tables["nested_defaults"] if isinstance(inner, Mapping) else {}
+    if isinstance(inner, Mapping):  # a wrapper's own hidden_size is not its language model's
+        keys = {key: value for key, value in keys.items() if key in inner or key not in nested}
+    return {**nested, **tables["defaults"], **keys}
+
+
+def family_of(config: Mapping[str, Any]) -> Family | None:
+    """Return the family of a config from `read_config`, or None if it is not known."""
+    name = model_types().get(str(config.get("model_type")))
+    return None if name is None else Family(name, config)
+
+
+class Family:
+    """One model of a known family.
+
+    >>> family = family_of(read_config({"model_type": "gpt2", "n_embd": 8, "n_layer": 1}))
+    >>> family.shapes()["transformer.h.0.mlp.c_fc.weight"]
+    (8, 32)
+    """
+
+    def __init__(self, name: str, config: Mapping[str, Any]) -> None:
+        self.name, self._tables = name, _tables(name)
+        self.prefix: str = self._tables["prefix"]
+        self.templates: Mapping[str, Any] = self._tables["tensors"]
+        # A key that is null, such as q_lora_rank, switches its feature off.
+        self.sizes = {key: 0 if value is None else value for key, value in config.items()}
+        for size, formula in self._tables["sizes"].items():
+            self.sizes[size] = evaluate(formula, self.sizes)
+        self.tied = bool(config.get("tie_word_embeddings"))
+
+    def tensors(self, layers: int | None = None) -> Iterator[Expected]:
+        """Yield the tensors under `prefix`, by their names without it: all but the output head."""
+        yield from self._of_layer(None)
+        for layer in range(self.sizes["layers"] or 0 if layers is None else layers):
+            yield from self._of_layer(layer)
+
+    def head(self) -> Expected:
+        """Return the output head, which a model with tied embeddings need not store."""
+        shape = (self.sizes["vocab"] or None, self.sizes["hidden"] or None)
+        return Expected(HEAD, HEAD, ("vocab", "hidden"), shape, self.tied)
+
+    def shapes(self) -> dict[str, tuple[int | None, ...]]:
+        """Return {name: whole shape} as transformers saves the causal language model."""
+        found = {self.prefix + it.name: it.shape for it in self.tensors() if not it.optional}
+        return found if self.tied else found | {HEAD: self.head().shape}
+
+    def _of_layer(self, layer: int | None) -> Iterator[Expected]:
+        sizes = self.sizes | {"layer": layer}
+        for size, formula in self._tables["layer_sizes"].items():
+            sizes[size] = evaluate(formula, sizes)
+        for template, entry in self.templates.items():
+            in_layer = "{layer}" in template
+            if in_layer == (layer is None) or not evaluate(entry.get("when", "1"), sizes):
+                continue
+            dims, optional = tuple(entry["dims"]), entry.get("optional", False)
+            shape = tuple(evaluate(dim, sizes) or None for dim in dims)
+            for expert in range(sizes["experts"] or 0 if "{expert}" in template else 1):
+                name = template.format(layer=layer, expert=expert)
+                yield Expected(name, template, dims, shape, optional)
+
+
+_NUMBERED = re.compile(r"(?:layers|h)\.([0-9]{1,9})\.(?:.*experts\.([0-9]{1,9})\.)?")
+
+
+def template_of(name: str) -> tuple[str, int | None, int | None]:
+    """Return the template, the layer and the expert of a name that has no prefix.
+
+    >>> template_of("layers.3.mlp.experts.7.up_proj.weight")
+    ('layers.{layer}.mlp.experts.{expert}.up_proj.weight', 3, 7)
+    """
+    if not (match := _NUMBERED.match(name)):
+        return name, None, None
+    if match[2]:
+        name = name[: match.start(2)] + "{expert}" + name[match.end(2) :]
+    name = name[: match.start(1)] + "{layer}" + name[match.end(1) :]
+    return name, int(match[1]), int(match[2]) if match[2] else None

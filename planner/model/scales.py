@@ -1,0 +1,99 @@
+"""Give a quantised weight's scales the layout that keeps each scale beside its elements."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Container, Mapping
+from typing import Any
+
+import numpy as np
+
+from placements import Layout, Replicate, Shard
+from planner.errors import PlanError
+from planner.model.shapes import Spec
+
+_SCALE = re.compile(
+    r"(.*\.|)(weight_scale(_inv|_2)?|weight_zero_point|scale_weight|SCB|weight\.absmax"
+    r"|(input|activation)_(scale(_ub)?|zero_point))"
+)
+_ENDINGS = ("scale", "_inv", "_2", "_ub", "zero_point", "scale_weight", "SCB", "absmax")
+_USUAL_BLOCKS = (128, *(2**power for power in range(13)))
+Block = tuple[int, ...]
+
+
+def weight_of(name: str, names: Container[str]) -> str | None:
+    """Return the weight that a tensor is the scale of, if it is one and the weight is there."""
+    match = _SCALE.fullmatch(name) if name.endswith(_ENDINGS) else None
+    return weight if match and (weight := f"{match[1]}weight") in names else None
+
+
+def configured_block(config: Mapping[str, Any]) -> Block | None:
+    """Return the rows and columns that share a scale, if a model's config gives them."""
+    table = config.get("quantization_config")
+    block = table.get("weight_block_size") if isinstance(table, Mapping) else None
+    if isinstance(block, list | tuple) and all(type(n) is int and n > 0 for n in block):
+        return tuple(block) if len(block) == 2 else None
+    return None
+
+
+def block_counts(shape: tuple[int, ...], block: Block) -> tuple[int, ...]:
+    """Return the shape of a weight's scales. The last block of a dim may be short."""
+    return tuple(-(-length // each) for length, each in zip(shape, block))
+
+
+def block_of(
+    name: str, weight: tuple[int, ...], scale: tuple[int, ...], configured: Block | None
+) -> Block | None:
+    """Return how many elements share a scale on each dim, or None if the shapes do not tell.
+
+    >>> block_of("weight_scale_inv", (576, 256), (5, 2), None)
+    (128, 128)
+    >>> block_of("weight_scale", (6, 4), (6,), None)  # one scale for each row
+    (1, 4)
+    """
+    scale += (1,) * (len(weight) - len(scale))
+    if len(scale) != len(weight) or 0 in scale + weight or name.endswith("absmax"):
+        return None  # bitsandbytes scales runs of the flattened weight, which no cut respects
+    exact = tuple(length // count or 1 for length, count in zip(weight, scale))
+    squares = [(side, side) for side in (*_USUAL_BLOCKS, exact[-1])] if weight else []
+    choices = [(1,) * (len(weight) - 2) + it for it in ([configured] if configured else squares)]
+    if not name.endswith("_inv"):  # only that name is always for blocks
+        choices.insert(0, exact)
+    return next((block for block in choices if block_counts(weight, block) == scale), None)
+
+
+def following(name: str, spec: Spec, weight: Layout, configured: Block | None) -> Layout:
+    """Return the layout of a weight's scales.
+
+    With blocks of 128, a weight whose rows are cut 256/128 has its rows of scales cut 2/1.
+    """
+    shape, dtype = spec
+    cut = [index for index, dim in enumerate(weight._dims) if dim.blocks > 1]
+    sizes = {}
+    if cut and any(count > 1 for count in shape):
+        if (block := block_of(name, weight.shape, shape, configured)) is None:
+            raise PlanError(
+                f"scales of shape {list(shape)} are not one for each row or block of a weight of "
+                f"shape {list(weight.shape)}, so that weight cannot be cut; keep it whole"
+            )
+        for index in cut:
+            if index < len(shape) and shape[index] > 1:
+                sizes[index] = _blocks_in(weight, index, block[index])
+    placements = [
+        it if isinstance(it, Shard) and it.dim in sizes else Replicate() for it in weight.placements
+    ]
+    uneven = {index: counts for index, counts in sizes.items() if min(counts) < max(counts)}
+    return Layout(
+        weight.mesh, placements, shape=shape, dtype=dtype, split=weight.split, sizes=uneven
+    )
+
+
+def _blocks_in(weight: Layout, index: int, block: int) -> list[int]:
+    """Return the number of blocks in each piece of a dim."""
+    ends = np.cumsum(weight._dims[index].lengths())
+    if len(inside := ends[(ends % block > 0) & (ends < weight.shape[index])]):
+        raise PlanError(
+            f"its weight is cut at {inside[0]} on dim {index}, inside a block of {block} that "
+            f"shares one scale; use a number of ranks that leaves each a multiple of {block}"
+        )
+    return [int(count) for count in np.diff(-(-ends // block), prepend=0)]

@@ -1,0 +1,189 @@
+"""The families against models that transformers saves, and the errors' commands, run for real.
+
+.ci/checks/families runs this file. It needs torch, transformers and Paddle, and skips nothing.
+"""
+
+import json
+import re
+import runpy
+import shlex
+import shutil
+import sys
+
+import paddle
+import pytest
+import safetensors.torch
+import torch
+import torch.distributed.checkpoint as dcp
+import transformers
+from torch.distributed.fsdp import fully_shard
+
+from planner import PlanError
+from planner.checkpoint import CheckpointError, convert, verify
+from planner.model import Rules
+from planner.model.families import family_of, model_types, read_config
+from tests.checkpoint import stores
+
+SIZES = {"vocab_size": 37, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 3}
+SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "pad_token_id": 0}
+EXPERTS = {"num_local_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 10}
+LATENT = {"n_routed_experts": 4, "moe_intermediate_size": 10, "first_k_dense_replace": 1}
+LATENT |= {"kv_lora_rank": 6, "qk_rope_head_dim": 2, "v_head_dim": 5, "num_key_value_heads": 4}
+CASES = [(name, {}) for name in ("llama", "mistral", "qwen2", "qwen3", "phi3", "cohere", "cohere2")]
+CASES += [(name, {}) for name in ("gemma", "gemma2", "gemma3_text")]
+CASES += [
+    ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 6}),
+    ("ministral", {"head_dim": 6}),
+    ("qwen2", {"tie_word_embeddings": True}),
+    ("cohere", {"use_qk_norm": True}),
+    ("gpt2", {"n_positions": 9}),
+    ("gpt2", {"n_inner": 20, "tie_word_embeddings": False}),
+    ("mixtral", EXPERTS),
+    ("qwen3_moe", EXPERTS | {"mlp_only_layers": [1]}),
+    ("qwen3_moe", EXPERTS | {"decoder_sparse_step": 2}),
+    ("deepseek_v3", LATENT | {"q_lora_rank": 7, "n_shared_experts": 2}),
+    ("deepseek_v3", LATENT | {"q_lora_rank": None}),
+]
+
+
+def built(model_type="llama", kind=transformers.AutoModelForCausalLM, **keys):
+    return kind.from_config(transformers.AutoConfig.for_model(model_type, **SIZES | keys))
+
+
+def test_every_family_has_a_case():
+    assert {name for name, _ in CASES} | {"gemma3"} == set(model_types())
+
+
+@pytest.mark.parametrize(("model_type", "keys"), CASES)
+def test_a_family_has_the_tensors_that_transformers_saves(tmp_path, model_type, keys):
+    model = built(model_type, **keys)
+    model.save_pretrained(tmp_path)
+    stored = stores.read(file := tmp_path / "model.safetensors")
+    assert family_of(read_config(tmp_path)).shapes() == {n: a.shape for n, a in stored.items()}
+    assert verify(tmp_path).unchecked == ""
+    for name in list(stored)[::3]:
+        stores.write(file, {other: array for other, array in stored.items() if other != name})
+        with pytest.raises(CheckpointError, match=re.escape(name)):
+            verify(tmp_path)
+    stores.write(file, {name: tensor.numpy() for name, tensor in model.state_dict().items()})
+    verify(tmp_path)  # as it is in memory, with stacked experts
+    for kind in (transformers.AutoModel, transformers.AutoModelForSequenceClassification):
+        if type(model.config) in kind._model_mapping:
+            built(model_type, kind, **keys).save_pretrained(tmp_path)
+            assert verify(tmp_path).unchecked == ""
+
+
+@pytest.mark.parametrize("model_type", sorted(set(model_types()) - {"gemma3", "gpt2"}))
+def test_the_defaults_are_those_of_transformers(model_type):
+    real = transformers.AutoConfig.for_model(model_type).to_dict()
+    ours = read_config({"text_config": {"model_type": model_type}})
+    wrong = {key for key in ours if ours[key] and real.get(key, ours[key]) != ours[key]}
+    assert wrong <= ({"head_dim"} if model_type == "deepseek_v3" else set())
+    assert ours["tie_word_embeddings"] == real["tie_word_embeddings"]
+
+
+def test_gemma_3_keeps_its_vision_tower_whole_and_its_head(tmp_path):
+    vision = {"hidden_size": 12, "num_attention_heads": 3, "num_hidden_layers": 5}
+    vision |= {"intermediate_size": 8, "image_size": 8, "patch_size": 4}
+    config = transformers.Gemma3Config(
+        text_config=SIZES, vision_config=vision, mm_tokens_per_image=4
+    )
+    transformers.Gemma3ForConditionalGeneration(config).save_pretrained(tmp_path / "in")
+    rules = Rules.load("llama-tp:pp=2,tp=2", config=config)
+    assert convert(tmp_path / "in", tmp_path / "out", to=rules).unchecked == ""
+    whole, ranks = (
+        stores.read(tmp_path / "in/model.safetensors"),
+        stores.read_ranks(tmp_path / "out"),
+    )
+    tower = {name: array for name, array in whole.items() if "vision" in name}
+    assert tower and stores.same_bits({name: ranks[1][name] for name in tower}, tower)
+    assert any("embed_tokens" in name for name in ranks[3])
+
+
+def follow_the_advice(path, monkeypatch):
+    """Run the command in an error as printed, in this process, and return the file it names."""
+    with pytest.raises(PlanError) as caught:
+        verify(path)
+    commands, result = re.search("run `(.*)` and use (.*)", str(caught.value)).groups()
+    for command in commands.split(" && "):
+        program, *words = shlex.split(command)
+        if program == "cp":
+            shutil.copy(*words)
+            continue
+        monkeypatch.setattr(sys, "argv", [words[0], *words[2:]])
+        if words[0] == "-m":
+            runpy.run_module(words[1], run_name="__main__")
+        else:
+            exec(words[1], {})
+    assert verify(result).tensors
+    return result
+
+
+@pytest.mark.parametrize("form", ["bin", "several", "nested", "dcp"])
+def test_the_advice_for_torchs_pickles(tmp_path, monkeypatch, form):
+    model = built(tie_word_embeddings=True).bfloat16()
+    model.config.save_pretrained(folder := tmp_path / "my model")
+    state = expected = model.state_dict() | {"view": torch.arange(6.0).reshape(2, 3).T}
+    if form == "several":
+        torch.save({"lr": 1}, folder / "optimizer.pt")
+        for n in (1, 2):
+            part = dict(list(state.items())[n - 1 :: 2])
+            torch.save(part, folder / f"pytorch_model-0000{n}-of-00002.bin")
+    elif form == "bin":
+        torch.save(state, folder / "pytorch_model.bin")
+    else:
+        expected = {f"app.{name}": tensor for name, tensor in state.items()}
+        if form == "nested":
+            torch.save({"app": state, "step": 3}, folder / "last.ckpt")
+        else:
+            dcp.save({"app": state, "step": 3}, checkpoint_id=folder, no_dist=True)
+    found = safetensors.torch.load_file(follow_the_advice(folder, monkeypatch))
+    torch.testing.assert_close(found, dict(expected), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_advice_for_paddles_pickles(tmp_path, monkeypatch, dtype):
+    state = {name: it.astype(dtype) for name, it in paddle.nn.Linear(3, 2).state_dict().items()}
+    paddle.save(state, str(tmp_path / "model_state.pdparams"))
+    found = stores.read(tmp_path / follow_the_advice(tmp_path, monkeypatch))
+    assert {name: (str(a.dtype), a.astype("float32").tolist()) for name, a in found.items()} == {
+        name: (dtype, it.astype("float32").tolist()) for name, it in state.items()
+    }
+
+
+def save_from_rank(rank, folder):
+    """Save a real model under fully_shard with HuggingFaceStorageWriter."""
+    store = torch.distributed.FileStore(f"{folder}.store", 2)
+    torch.distributed.init_process_group("gloo", store=store, rank=rank, world_size=2)
+    model = fully_shard(small_network(), mesh=torch.distributed.init_device_mesh("cpu", (2,)))
+    writer = dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True)
+    dcp.save(model.state_dict(), storage_writer=writer)
+    torch.distributed.destroy_process_group()
+
+
+def small_network():
+    torch.manual_seed(0)
+    return torch.nn.Sequential(torch.nn.Linear(3, 5), torch.nn.Linear(5, 4))
+
+
+def test_the_files_of_torchs_hugging_face_writer(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.multiprocessing.start_processes(
+        save_from_rank, (tmp_path / "in",), 2, start_method="fork"
+    )
+    expected = {name: tensor.numpy() for name, tensor in small_network().state_dict().items()}
+    first, _ = sorted((tmp_path / "in").rglob("shard-*"))
+    with pytest.raises(CheckpointError, match="DCP_SHARDING_INFO"):
+        verify(
+            first.parent,
+            source=Rules(
+                {"mesh": "dp=2@1,0", "tensors": {"0.*": "S(0); sizes=0:2/3", "*": "S(0)"}}
+            ),
+        )
+    rules = Rules({"mesh": "dp=2", "tensors": {"*": "S(0)"}})
+    convert(first.parent, tmp_path / "out", merge=True, source=rules)
+    assert stores.same_bits(stores.read(tmp_path / "out/model.safetensors"), expected)
+    (first.parent / "config.json").write_text(json.dumps({"model_type": "novel"}))
+    for path in (first, first.parent):
+        joined = follow_the_advice(path, monkeypatch)
+        assert stores.same_bits(stores.read(tmp_path / joined), expected)
