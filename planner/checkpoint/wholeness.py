@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from placements import Layout
 from planner.checkpoint.errors import CheckpointError
@@ -57,6 +57,7 @@ def check_files(
         advice = "--from must describe all of them" if from_rules else ON_PURPOSE
         raise CheckpointError(f"{lacking}; {advice}")
     unreadable = ""
+    config: Mapping[str, Any]
     try:
         config = read_config(path)
     except PlanError as error:
