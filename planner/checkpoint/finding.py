@@ -117,6 +117,11 @@ def nothing_to_read(folder: str) -> PlanError:
     for name in sorted(listing(folder), key=lambda name: "model" not in name):
         if name.lower().endswith(_PICKLES):
             return pickle_error(os.path.join(folder, name))
+    if "latest" in listing(folder):
+        return PlanError(
+            f"{folder} looks like DeepSpeed's checkpoint, whose files are pickles and are never "
+            "read; first join its ranks with the zero_to_fp32.py that DeepSpeed wrote there"
+        )
     return PlanError(f"{folder} holds no checkpoint: no {MANIFEST}, index or {SUFFIX} file")
 
 

@@ -24,7 +24,7 @@ _PADDLE = (
     "for f in sys.argv[2:] for k, v in flat(paddle.load(f, return_numpy=True)) "
     "if isinstance(v, np.ndarray)}, sys.argv[1])"
 )
-_ONE_RANK = re.compile(r"rank[-_.]?[0-9]|[._](tp|pp)[0-9]+[._]|^consolidated\.[0-9]", re.IGNORECASE)
+_ONE_RANK = re.compile(r"rank[-_.]?[0-9]|[._](tp|pp)[0-9]+[._]", re.IGNORECASE)
 _NUMBER = re.compile(r"-[0-9]+-of-[0-9]+")
 
 
@@ -49,7 +49,10 @@ def _advice(path: str) -> str:
         return _recipe(
             f"{tool} {shlex.join([folder or os.curdir, joined])} && ", _TORCH, out, [joined]
         )
-    if _ONE_RANK.search(name) or _ONE_RANK.search(os.path.basename(folder)):
+    # Meta's smaller models are one consolidated.00.pth, and its larger ones have a file a rank.
+    second = os.path.join(folder, "consolidated.01.pth")
+    metas = name.startswith("consolidated.") and os.path.exists(second)
+    if metas or _ONE_RANK.search(name) or _ONE_RANK.search(os.path.basename(folder)):
         return (
             "its name says that it holds one rank's part, so first join the ranks with the tool "
             "that wrote them, such as DeepSpeed's zero_to_fp32.py or verl's model_merger"

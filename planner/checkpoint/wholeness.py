@@ -54,7 +54,8 @@ def check_files(
     """
     if not allow_partial and (lacking := missing_numbered(files)):
         # Without one of the ranks, what is left is no part of a model but pieces of its tensors.
-        advice = "--from must describe all of them" if from_rules else ON_PURPOSE
+        whole = f"give a folder that has them all, or {ON_PURPOSE}"
+        advice = "--from must describe all of them" if from_rules else whole
         raise CheckpointError(f"{lacking}; {advice}")
     unreadable = ""
     config: Mapping[str, Any]

@@ -84,10 +84,10 @@ def _progress_bar() -> Iterator[Progress]:
         yield show
 
 
-def note_unchecked(unchecked: str) -> None:
+def note_unchecked(unchecked: str, *, err: bool = False) -> None:
     """Say in one line what could not be compared with the model, if anything."""
     if unchecked:
-        click.echo(f"note: {printable(unchecked)}", err=True)
+        click.echo(f"note: {printable(unchecked)}", err=err)
 
 
 def summary_text(summary: Summary) -> str:

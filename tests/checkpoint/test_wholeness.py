@@ -164,7 +164,7 @@ def test_one_line_says_that_nothing_was_checked(tmp_path, capsys, config):
     if config:
         (tmp_path / "config.json").write_text(config)
     assert reshard("verify", tmp_path) == 0
-    [line] = capsys.readouterr().err.splitlines()
+    _, line = capsys.readouterr().out.splitlines()
     assert line.startswith("note: ") and "config.json" in line
 
 

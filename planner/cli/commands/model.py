@@ -98,7 +98,7 @@ def command(
             from planner.pictures.model import model_page
 
             outputs.file(html, "--html", model_page(plan))
-    note_unchecked(unchecked)
+    note_unchecked(unchecked, err=True)  # stdout may be JSON
     click.echo(report)
 
 

@@ -22,6 +22,6 @@ def command(path: str, **choices: Any) -> None:
     """
     with checking(choices["max_memory"]) as progress:
         summary = verify(path, progress=progress, **choices)
-    note_unchecked(summary.unchecked)
     note = "checksums match" if summary.checksums else "it has no checksums to compare"
     click.echo(f"ok: {summary_text(summary)}; {note}")
+    note_unchecked(summary.unchecked)
