@@ -30,10 +30,11 @@ def spread(whole, mesh, placements):
     return DTensor.from_local(local, mesh, placements, shape=whole.shape, stride=whole.stride())
 
 
-def gathers(x, whole, weight):
-    """Check torch's own gather. torch 2.9's is wrong even for the uneven weight that FSDP2 made."""
-    found, theirs = x.full_tensor(), weight.full_tensor()
-    assert torch.equal(found, whole) or not (ORDER_FLAG or torch.equal(theirs, whole))
+def gathers(x, whole):
+    """Check torch's own gather, but not of uneven strided shards in 2.9, which errs or hangs."""
+    is_strided = any(type(p) is _StridedShard for p in x.placements)
+    if ORDER_FLAG or not is_strided or len(whole) % x.device_mesh.size() == 0:
+        assert torch.equal(x.full_tensor(), whole)
 
 
 def there_and_back(whole, weight, mesh, placements):
@@ -52,14 +53,14 @@ def parameters_move_to_the_parent_and_back(wide, tall):
     for mesh, rows in [(tall, 13), (tall, 12), (wide, 7), (wide, 2), (grid(r=1, dp=3, tp=2), 13)]:
         for _, whole, weight in parallel_weights(mesh, rows):
             back = there_and_back(whole, weight, mesh, [R] * (mesh.ndim - 2) + [S1, S0])
-            gathers(back, whole, weight)
+            gathers(back, whole)
 
 
 def a_vocabulary_of_50257_rows(wide, tall):
     whole = numbered_weight(50257 if UNEVEN_STRIDES else 50256, 2)
     weight = linear(whole, tp=tall["tp"], dp=tall["dp"]).weight
     for mesh, placements in [(tall, (R, R)), (wide, (S0, S0)), (wide["tp"], (S0,))]:
-        gathers(there_and_back(whole, weight, mesh, placements), whole, weight)
+        gathers(there_and_back(whole, weight, mesh, placements), whole)
 
 
 def slices_move_to_other_slices(wide, tall):
@@ -105,7 +106,7 @@ def a_plan_of_ones_own(wide, tall):
         local = backend.run(plan_reshard(dst, src), whole)
         assert torch.equal(local, shard)
         for mesh in (tall, weight.device_mesh):
-            gathers(to_dtensor(local, src, mesh), whole, weight)
+            gathers(to_dtensor(local, src, mesh), whole)
 
 
 def strided_shards_as_distribute_tensor_cuts_them(wide, tall):
