@@ -19,6 +19,7 @@ ON_PURPOSE = "if a part of the model is what you want, add --allow-partial (allo
 _IN_LAYER = re.compile(r"(|.*?\.)((?:layers|h)\.[0-9].*)")
 OTHER_TOWER = re.compile("vision|visual|audio|image|encoder|projector|connector")
 _NO_WEIGHT = re.compile(r"(bias|inv_freq|_scale|_scale_inv|_cached|_extra_state)$|\.lora_")
+_UNSAID = "config.json lacks some sizes, which were not checked"
 _PADDINGS = (8, 16, 32, 64, *range(128, 8193, 128))
 Cuts = Callable[[], Sequence[Mapping[str, Layout]]]
 
@@ -49,6 +50,7 @@ def check_model(
             _check_layer_numbers(specs, config)
         if "model_type" not in config:  # written by hand, with Llama's keys if any
             _Comparison(Family("llama", config), specs, config, from_rules).check_shapes(cuts)
+        _check_embedding(specs, config)
         return (
             f"config.json has the model_type {brief(config.get('model_type'))}, which is not a "
             "known family, so nothing shows whether this is a whole model"
@@ -89,6 +91,19 @@ def _check_layer_numbers(names: Iterable[str], config: Mapping[str, Any]) -> Non
         )
 
 
+def _check_embedding(specs: Mapping[str, Spec], config: Mapping[str, Any]) -> None:
+    """Refuse an unknown family's embedding if it has a multiple or a fraction of its rows."""
+    name, vocab = "model.embed_tokens.weight", config.get("vocab_size")
+    shape = specs[name][0] if name in specs else ()
+    if len(shape) != 2 or type(vocab) is not int or vocab < 1 or (rows := shape[0]) == vocab:
+        return
+    if rows % vocab == 0 or 2 * rows <= vocab + 1:
+        raise Disagreement(
+            f"tensor {name!r} should have {vocab} rows by config.json and is {list(shape)}; "
+            "shards and replicas were probably confused, or some ranks' files are missing"
+        )
+
+
 def _prefix(family: Family, names: Iterable[str]) -> str:
     """Return what stands before the family's names: "model.", "" or "language_model.model."."""
     votes: Counter[str] = Counter()
@@ -126,6 +141,8 @@ class _Comparison:
             raise Disagreement(f"config.json describes more than {MAX_TENSORS} tensors, the limit")
         self._head = next((n for n in specs if n == HEAD or n.endswith(f".{HEAD}")), None)
         self._notes: dict[str, None] = {}
+        if not family.sizes["layers"]:
+            self._notes[_UNSAID] = None
 
     def note(self) -> str:
         """Return what was left unchecked."""
@@ -157,7 +174,7 @@ class _Comparison:
         for name, expected in self._present():
             shape = self._specs[name][0]
             if None in expected.shape:
-                self._notes["config.json lacks some sizes, which were not checked"] = None
+                self._notes[_UNSAID] = None
             if self._fits(shape, expected):
                 upright += "{layer}" in expected.template and len(set(shape)) > 1
                 self._check_scales(name)

@@ -17,7 +17,7 @@ from planner.errors import PlanError
 from planner.files import check_keys, check_version, read_document
 from planner.model.families import Config, checked_config
 from planner.model.rule import Rule, moved_to
-from planner.model.scales import block_of, configured_block, following, weight_of
+from planner.model.scales import check_beside, configured_block, following, weight_of
 from planner.model.shapes import MAX_NAME, Spec, checked_name, checked_spec, model_specs
 from planner.model.sizes import Sizes, read_number, within
 from planner.model.stages import Stages, stage_mesh
@@ -220,19 +220,16 @@ class Rules:
     def _scale_layout(
         self, name: str, spec: Spec, weight: str, cut: Layout, layers: Callable[[Stages], list[int]]
     ) -> Layout:
-        block, what = configured_block(self._sizes.config), f"{self._origin}tensor {name!r}"
+        """Return the layout of the scales of a weight whose layout is `cut`."""
+        kind, block = name.rpartition(".")[2], configured_block(self._sizes.config)
+        what = f"{self._origin}tensor {name!r}"
         if self._follows(name, weight) or not spec[0]:
             with within(what):
-                return following(name.rpartition(".")[2], spec, cut, block)
+                return following(kind, spec, cut, block)
         own = self._layout(name, spec, layers)
-        if self._names_scales(self._match(name)) and block_of(name, cut.shape, spec[0], block):
+        if self._names_scales(self._match(name)):
             with within(what):
-                right = following(name, spec, cut, block)
-            if any(own.owned(r) != right.owned(r) for r in cut.mesh._ranks if r in own.mesh):
-                raise PlanError(
-                    f"{what} is {own} by its rule and its weight is {cut}, which parts elements "
-                    "from their scales; remove that rule, and the scales follow their weight"
-                )
+                check_beside(kind, own, cut, block)
         return own
 
     def _find(self, name: str) -> int | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Container, Mapping
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -62,6 +63,7 @@ def block_of(
     return next((block for block in choices if block_counts(weight, block) == scale), None)
 
 
+@lru_cache(maxsize=4096)  # so that equal scales share one Layout
 def following(name: str, spec: Spec, weight: Layout, configured: Block | None) -> Layout:
     """Return the layout of a weight's scales.
 
@@ -86,6 +88,19 @@ def following(name: str, spec: Spec, weight: Layout, configured: Block | None) -
     return Layout(
         weight.mesh, placements, shape=shape, dtype=dtype, split=weight.split, sizes=uneven
     )
+
+
+@lru_cache(maxsize=4096)
+def check_beside(name: str, scales: Layout, weight: Layout, configured: Block | None) -> None:
+    """Refuse a layout of scales that gives some rank other scales than its elements have."""
+    if block_of(name, weight.shape, scales.shape, configured) is None:
+        return  # of a kind that only the author of the rule knows
+    right = following(name, (scales.shape, scales.dtype), weight, configured)
+    if any(r not in scales.mesh or scales.owned(r) != right.owned(r) for r in weight.mesh._ranks):
+        raise PlanError(
+            f"its rule gives {scales} and its weight is {weight}, which parts elements from their "
+            "scales; remove that rule, and the scales follow their weight"
+        )
 
 
 def _blocks_in(weight: Layout, index: int, block: int) -> list[int]:

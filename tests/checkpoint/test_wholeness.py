@@ -110,6 +110,26 @@ def test_rules_that_give_the_wrong_whole_shapes_are_refused(tmp_path, fails, ran
     fails(1, words, "verify", folder, "--from", rules, "--allow-partial")
 
 
+def test_an_unknown_family_has_its_layers_and_its_embedding_checked(tmp_path, fails):
+    config = CONFIG | {"model_type": "novel"}
+    fails(1, ["layers 0, 2-3"], "verify", saved(tmp_path / "a", llama([0, 2, 3]), config))
+    folder = saved(tmp_path / "b", [tp_shards(llama(), rank % 2, 2) for rank in range(4)], config)
+    fails(1, ["20 rows", "[40, 16]"], "verify", folder, "--from", "llama-tp:tp=4")
+
+
+@pytest.mark.parametrize(("tensor", "rows"), [("q_proj", 16), ("qkv_proj", 32)])
+@pytest.mark.parametrize("ranks", [3, 8])
+def test_the_numbers_of_ranks_that_errors_suggest_all_work(tensor, rows, ranks):
+    def layout(tp):
+        rules = Rules.load(f"llama-tp:tp={tp}", config=CONFIG)
+        return rules.layout(f"layers.0.{tensor}.weight", (rows, 16))
+
+    with pytest.raises(PlanError, match="use at most 2 ranks") as caught:
+        layout(ranks)
+    for tp in [1, 2, 4] if "a multiple of 2 up to" in str(caught.value) else [1, 2]:
+        assert layout(tp).local_shape(0) == (rows // tp, 16)
+
+
 def test_more_layers_than_the_config_has_are_refused(tmp_path, fails):
     fails(1, ["says 4 layers", "layers.4."], "verify", saved(tmp_path, llama(range(5))))
 
@@ -136,6 +156,7 @@ PACKED = {name: np.ones((9, 1), "uint8") for name in llama() if "proj" in name}
 VALID = {
     "whole": (llama(), {}),
     "extra tensors": (llama() | {"v_head.weight": np.ones(3), "model.x.inv_freq": np.ones(2)}, {}),
+    "odd keys": (llama(), {"experts": "a", "spare_layers": [], "text_config": 3}),
     "base model": (without(renamed("model.", ""), "lm_head"), {}),
     "another prefix": (renamed("model.", "_orig_mod.model."), {}),
     "classifier": (without(llama(), "lm_head") | {"score.weight": np.ones((2, 16))}, {}),

@@ -128,6 +128,7 @@ class Family:
         self.templates: Mapping[str, Any] = self._tables["tensors"]
         # A key that is null, such as q_lora_rank, switches its feature off.
         self.sizes = {key: 0 if value is None else value for key, value in config.items()}
+        self.sizes |= {"experts": 0, "spare_layers": 0}  # unless the family has them
         for size, formula in self._tables["sizes"].items():
             self.sizes[size] = evaluate(formula, self.sizes)
         self.tied = bool(config.get("tie_word_embeddings"))
