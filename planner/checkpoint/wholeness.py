@@ -64,7 +64,8 @@ def check_files(
     except PlanError as error:
         config, unreadable = {}, f"nothing was checked against the model: {error}"
     # Rules that were loaded with a config of their own know the model too.
-    config = config or next((it._sizes.config for it in rules if not unreadable), {})
+    for each in () if unreadable else rules:
+        config = config or each._sizes.config
     try:
         note = check_model(
             specs,
