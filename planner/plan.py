@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 
 from placements import Layout
@@ -84,6 +84,12 @@ class Plan:
         """Yield the direct messages between different ranks, step by step."""
         for index, step in enumerate(self.steps):
             yield from step._transfers(index)
+
+    def with_layouts(self, layouts: Sequence[Layout], tiling: Rounds) -> Plan:
+        """Return the same steps between other layouts, such as those of a smaller tensor."""
+        between = zip(self.steps, layouts, layouts[1:])
+        steps = tuple([replace(step, before=old, layout=new) for step, old, new in between])
+        return replace(self, src=layouts[0], dst=layouts[-1], steps=steps, _rounds=tiling)
 
     @cached_property
     def _checked(self) -> Plan:

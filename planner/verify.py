@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,11 +11,12 @@ import numpy as np
 from placements import Layout
 from placements.dtypes import float_limits, is_float
 from placements.split import DimSplit, containing, merged
-from planner.backends.emulator import Emulator, memory_bytes
-from planner.backends.local import Array
+from planner.backends.emulator.backend import Emulator, memory_bytes
+from planner.backends.numpy_arrays import Array
 from planner.cost.rounds import DimRounds
 from planner.errors import PlanError
 from planner.plan import Plan
+from planner.program.chunks import in_chunks
 from planner.units import bytes_text
 
 MAX_BYTES = 2**30  # in the shards of all ranks together
@@ -139,14 +139,8 @@ def shrunk(plan: Plan, longest: int) -> Plan:
         Layout._of(layout.mesh, layout.dtype, tuple(dim[index] for dim in dims), layout._partials)
         for index, layout in enumerate(plan._layouts)
     ]
-    steps = zip(plan.steps, layouts, layouts[1:])
-    return dataclasses.replace(
-        plan,
-        src=layouts[0],
-        dst=layouts[-1],
-        steps=tuple(dataclasses.replace(step, before=a, layout=b) for step, a, b in steps),
-        _rounds=tuple(DimRounds(min(parts, 2), min(batches, 2)) for parts, batches in plan._rounds),
-    )
+    tiling = [DimRounds(min(parts, 2), min(batches, 2)) for parts, batches in plan._rounds]
+    return plan.with_layouts(layouts, tuple(tiling))
 
 
 def _messages(plan: Plan) -> int:
@@ -187,10 +181,11 @@ def runnable(plan: Plan) -> Plan:
             "a mesh of at most 128 ranks",
         )
     limit = min(MAX_BYTES, (memory_bytes() or 2**62) // 8)
-    if _held_bytes(plan) <= limit and plan.rounds * messages <= MAX_MESSAGES // 3 + messages:
+    chunked = in_chunks(plan)  # as it runs, so that a smaller tensor has chunks too
+    if _held_bytes(plan) <= limit and chunked.rounds * messages <= MAX_MESSAGES // 3 + messages:
         return plan
     for longest in (8, 2, 1):
-        if _held_bytes(smaller := shrunk(plan, longest)) <= limit:
+        if _held_bytes(smaller := shrunk(chunked, longest)) <= limit:
             return smaller
     raise PlanError(
         f"even the smallest tensor with this structure needs {bytes_text(_held_bytes(smaller))} "

@@ -27,14 +27,18 @@ FAULTS = {
         "in sorted(cuts))",
         "in sorted(cuts)[::-1])",
     ),
-    "a skipped reduction": ("planner/backends/local.py", "in operands[1:]:", "in operands[1:3]:"),
+    "a skipped reduction": (
+        "planner/backends/numpy_arrays.py",
+        "in operands[1:]:",
+        "in operands[1:3]:",
+    ),
     "a miscounted step": ("planner/search/pricing.py", "shard *= members - 1", "shard *= members"),
     "ops reordered": (
         "planner/steps/inference.py",
         "return op == earlier or (",
         "return True or (",
     ),
-    "a wrong fill": ("planner/backends/fills.py", "fill = role.op", "pass"),
+    "a wrong fill": ("planner/program/fills.py", "fill = role.op", "pass"),
     "a floor too high": (
         "planner/cost/floor.py",
         "addends + replicas - 2",

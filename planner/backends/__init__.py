@@ -1,7 +1,7 @@
-"""Run plans. Each backend supplies only the messages; `lowering` decides everything else."""
+"""Run plans. A backend supplies a Transport, and `planner.program` decides everything else."""
 
-from planner.backends.emulator import Emulator
-from planner.backends.mpi import MPIBackend
-from planner.backends.torch import TorchBackend
+from planner.backends.emulator.backend import Emulator
+from planner.backends.mpi.backend import MPIBackend
+from planner.backends.torch.backend import TorchBackend
 
 __all__ = ["Emulator", "MPIBackend", "TorchBackend"]

@@ -13,7 +13,7 @@ import numpy as np
 from placements import Layout, PlacementError
 from placements.dtypes import as_dtype
 from placements.errors import brief
-from planner.backends.local import checked_shard
+from planner.backends.numpy_arrays import checked_shard
 from planner.checkpoint.descriptors import Outputs
 from planner.checkpoint.errors import CheckpointError, file_errors, tensor_named
 from planner.checkpoint.finding import MANIFEST, PathLike, path_text, rank_file

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from placements import PlacementError
-from planner.backends.wire import load_mpi
+from planner.backends.mpi.wire import load_mpi
 from planner.cli import BAD_INPUT
 from planner.errors import PlanError
 

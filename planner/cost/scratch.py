@@ -1,16 +1,13 @@
 """The memory that a plan needs beyond its two ends, and the rounds that bring it under a limit."""
 
 import bisect
-import itertools
 import math
+from collections import Counter
 from collections.abc import Sequence
-from enum import IntEnum
 from typing import NamedTuple
 
-import numpy as np
-
 from placements import Layout
-from placements.dtypes import is_float
+from placements.reductions import working_dtype
 from planner.cost.rounds import DimRounds, Rounds, dim_tiles
 from planner.errors import PlanError
 from planner.steps.spans import group_size
@@ -19,21 +16,13 @@ from planner.steps.step import Step
 _UFUNC_BUFFER = 8192  # elements of each operand that numpy copies to cast it or make it contiguous
 
 
-class Buffer(IntEnum):
-    """The arrays that a rank uses. All but the first two are flat scratch."""
-
-    SOURCE = 0
-    TARGET = 1
-    EVEN = 2  # layouts between steps take turns in EVEN and ODD
-    ODD = 3
-    STAGING = 4  # messages that are not contiguous where they start or end, and addends
-    WIDE = 5  # float32 partial results of a narrower float
-
-
 class Home(NamedTuple):
-    """Where the data lies between two steps: in `buffer`, which is shaped as layout `stage`."""
+    """Where the data lies between two steps: in `buffer`, which is shaped as layout `stage`.
 
-    buffer: Buffer
+    The buffer is the caller's "source" or "target", or scratch: "even" and "odd" take turns.
+    """
+
+    buffer: str
     stage: int
 
 
@@ -43,23 +32,18 @@ def homes(steps: Sequence[Step]) -> list[Home]:
     A slice is a view of its input, and an all_gather fills in around its input, so neither needs
     a buffer of its own.
     """
-    found = [Home(Buffer.SOURCE, 0)]
+    found = [Home("source", 0)]
     for stage, step in enumerate(steps, 1):
         in_place = step.kind == "slice" or found[-1].stage >= stage
-        if in_place and (stage < len(steps) or found[-1].buffer == Buffer.TARGET):
+        if in_place and (stage < len(steps) or found[-1].buffer == "target"):
             found.append(found[-1])
             continue
         last = stage
         while last < len(steps) and steps[last].kind == "all_gather":
             last += 1
-        spare = Buffer.ODD if found[-1].buffer == Buffer.EVEN else Buffer.EVEN
-        found.append(Home(Buffer.TARGET if last == len(steps) else spare, last))
+        spare = "odd" if found[-1].buffer == "even" else "even"
+        found.append(Home("target" if last == len(steps) else spare, last))
     return found
-
-
-def accumulates_wide(dtype: np.dtype[np.generic]) -> bool:
-    """Tell whether addends of this type are combined in float32."""
-    return is_float(dtype) and dtype.itemsize < 4
 
 
 class _Memory:
@@ -84,23 +68,25 @@ class _Memory:
 
     def _bytes(self, shards: list[int]) -> int:
         dtype = self.layouts[0].dtype
-        need = dict.fromkeys(Buffer, 0)
+        need = Counter[str]()
         for home in homes(self._steps):
             need[home.buffer] = max(need[home.buffer], shards[home.stage])
         reduced = 0
         for index, step in enumerate(self._steps):
             before, after = shards[index : index + 2]
-            if step.kind == "all_reduce":
+            if step.custom:
+                result, staged = 0, before + after
+            elif step.kind == "all_reduce":
                 members = group_size(step._action.over)
                 result = min(after, -(-self._shards[index] // members))
                 staged = after + members * result
             else:
                 result, staged = after, _staged(step, before, after)
-            need[Buffer.STAGING] = max(need[Buffer.STAGING], staged)
+            need["staging"] = max(need["staging"], staged)
             if step.reduce or step.kind == "scale":
                 reduced = max(reduced, result)
-        total = (need[Buffer.EVEN] + need[Buffer.ODD] + need[Buffer.STAGING]) * dtype.itemsize
-        wide = 4 * accumulates_wide(dtype)
+        total = (need["even"] + need["odd"] + need["staging"]) * dtype.itemsize
+        wide = 4 * (working_dtype(dtype) != dtype)
         return total + wide * reduced + 3 * min(reduced, _UFUNC_BUFFER) * (wide or dtype.itemsize)
 
 
@@ -112,26 +98,13 @@ def _staged(step: Step, before: int, after: int) -> int:
     operands = group_size(step._action.over) if step.reduce else 1
     # A piece is packed whole and once, though in an exchange only a share of it may be sent.
     packed = before if step.kind == "exchange" else min(before, traffic)
-    return packed + min(operands * after, traffic)
-
-
-def stages(steps: Sequence[Step]) -> list[tuple[Step, ...]]:
-    """Return each custom step alone, and the built-in steps between them together."""
-    runs = itertools.groupby(enumerate(steps), lambda pair: pair[0] if pair[1].custom else -1)
-    return [tuple(step for _, step in run) for _, run in runs]
-
-
-def _stage_bytes(steps: tuple[Step, ...]) -> int:
-    """A stage makes arrays of its own for both its ends. A custom one also packs them both."""
-    first, last = steps[0].before, steps[-1].layout
-    ends = sum(math.prod(end._largest_shape) for end in (first, last)) * first.dtype.itemsize
-    return ends + (ends if steps[0].custom else scratch_bytes(first, steps, ()))
+    # torch gathers only pieces of one size, so uneven ones are padded to the longest.
+    padded = before * group_size(step._action.over) if step.kind == "all_gather" else 0
+    return max(padded, packed + min(operands * after, traffic))
 
 
 def scratch_bytes(src: Layout, steps: Sequence[Step], rounds: Rounds) -> int:
     """Return the most scratch that any rank needs, apart from what a custom function takes."""
-    if any(step.custom for step in steps):
-        return max(map(_stage_bytes, stages(steps)))
     memory = _Memory(src, steps)
     return memory.tiled(rounds) if rounds else memory.whole()
 

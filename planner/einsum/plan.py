@@ -12,7 +12,7 @@ import numpy as np
 from placements import Layout
 from placements.dtypes import is_float
 from placements.split import Region
-from planner.backends.local import Array, checked_shard
+from planner.backends.numpy_arrays import Array, checked_shard
 from planner.einsum.equation import BROADCAST, Equation, read_equation
 from planner.errors import PlanError
 from planner.plan import Plan

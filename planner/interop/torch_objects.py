@@ -18,7 +18,7 @@ from placements import (
 from placements.dtypes import as_dtype
 from placements.errors import brief, listed
 from placements.reading import check_mesh
-from planner.backends.torch_local import torch_dtype
+from planner.backends.torch.arrays import torch_dtype
 from planner.extras import load
 from planner.interop.dialects import TORCH_OPS
 from planner.interop.torch_order import as_order, spelt_for_torch

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 from placements import Layout, PlacementError
 from placements.errors import brief, listed
-from planner.backends.torch_program import RankProgram
-from planner.backends.torch_wire import Wire
+from planner.backends.running import Prepared
+from planner.backends.torch.backend import TorchTransport
+from planner.backends.torch.wire import Wire
 from planner.cost.topology import Topology
 from planner.errors import PlanError
 from planner.extras import load
@@ -26,6 +27,7 @@ from planner.interop.torch_objects import (
 )
 from planner.interop.torch_slices import Slice, common_mesh, replicated
 from planner.interop.torch_versions import Reading, make_spec, reading_of, reduce_axes
+from planner.program.jobs import PlanJob
 from planner.search.reshard import checked_limit, checked_request, plan_reshard
 
 CACHE_SIZE = 1024
@@ -192,6 +194,7 @@ class _Job:
 
     def __init__(self) -> None:
         self.wire = Wire()
+        self.transport = cache(partial(TorchTransport, self.wire))
         self.meshes: weakref.WeakKeyDictionary[Any, Slice] = weakref.WeakKeyDictionary()
 
     @classmethod
@@ -225,7 +228,7 @@ def _kinds(placements: Placements) -> tuple[type, ...]:
 class _Route(NamedTuple):
     """All that a call needs and that does not depend on the data."""
 
-    program: RankProgram
+    job: PlanJob
     in_place: bool  # every rank holds its target shard already, and this rank has one
     source: Layout
     stride: tuple[int, ...]
@@ -239,7 +242,6 @@ def _route(
     dtype: Any,
     options: _Options,
     rank: int,
-    size: int,
 ) -> _Route:
     src, dst = (
         read_layout(end.mesh.own, end.placements, shape, dtype, end.reading)
@@ -251,7 +253,7 @@ def _route(
         src, dst = replicated(src, source.mesh, common), replicated(dst, target.mesh, common)
     plan = plan_reshard(src, dst, topology=options.topology, max_scratch=options.max_scratch)
     return _Route(
-        RankProgram(plan, rank, size),
+        PlanJob(plan),
         rank in src.mesh and not plan.traffic_bytes and src.equivalent(dst),
         src,
         load("torch").empty(shape, device="meta").stride(),
@@ -282,9 +284,9 @@ def _moved(dtensor: DTensor, mesh: Any, placements: Placements, trip: _Pass) -> 
         sent,
         options,
         wire.rank,
-        wire.size,
     )
-    if route.program.is_source and local.shape != route.program._source_shape:
+    is_source = wire.rank in route.source.mesh
+    if is_source and local.shape != route.source.local_shape(wire.rank):
         try:
             check_shard(dtensor, route.source)
         except PlacementError as error:
@@ -293,14 +295,12 @@ def _moved(dtensor: DTensor, mesh: Any, placements: Placements, trip: _Pass) -> 
     stride = route.stride
     moved = local if local.dtype == sent else local.to(sent)
     if route.in_place:
-        moved, stride = route.program.checked_source(moved).detach(), spec.stride
-    elif (program := route.program).takes_part:
-        ends = program.bind(wire, moved if program.is_source else None, None, local.device)
-        if len(program.ranks) == wire.size:
-            wire.connect(local.device)
-        moved = program.run(wire, *ends)
+        moved, stride = moved.detach(), spec.stride
     else:
-        moved = None
+        if len(route.job.subject.ranks) == wire.size:
+            wire.connect(local.device)
+        run = Prepared(_Job.get().transport(local.device), route.job, (), False, "C")
+        moved = run(moved if is_source else None)
     if moved is None:
         # Outside the mesh, the backward pass of from_local needs torch's own empty(0), and that of
         # to_local needs every dim.

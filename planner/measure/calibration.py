@@ -12,8 +12,8 @@ import numpy as np
 from placements import Layout, Partial, ProcessMesh, Replicate, Shard
 from placements.errors import brief
 from placements.mesh import Ints
-from planner.backends.mpi import MPIBackend
-from planner.backends.wire import load_mpi
+from planner.backends.mpi.backend import MPIBackend
+from planner.backends.mpi.wire import load_mpi
 from planner.cost.estimate import TICKS_PER_SECOND, step_ticks
 from planner.cost.topology import Link, Topology
 from planner.errors import PlanError

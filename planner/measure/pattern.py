@@ -11,7 +11,7 @@ import numpy as np
 
 from placements import Layout
 from placements.dtypes import float_limits, is_float
-from planner.backends.local import Array
+from planner.backends.numpy_arrays import Array
 from planner.plan import Plan
 from planner.verify import _close, _reduced
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from planner.backends.mpi import MPIBackend
-from planner.backends.wire import finish, load_mpi
+from planner.backends.mpi.backend import MPIBackend
+from planner.backends.mpi.wire import finish, load_mpi
 from planner.plan import Plan
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from placements.layout import region_shape
 from placements.split import Region, Runs
-from planner.model.program import kept_pieces
+from planner.model.lowering import kept_pieces
 from planner.model.sync.schedule import Message
 from planner.outputs import Outputs
 

@@ -28,8 +28,8 @@ from planner.model.sync.schedule import Links, Message
 from planner.search.reshard import checked_limit, checked_request
 
 if TYPE_CHECKING:
-    from planner.backends import Emulator, MPIBackend
-    from planner.model.program import RankProgram
+    from planner.backends import Emulator, MPIBackend, TorchBackend
+    from planner.model.lowering import ModelJob
 
 DEFAULT_SCRATCH = 2**30
 MAX_MODEL_RANKS = 2**17
@@ -110,7 +110,7 @@ class ModelPlan:
         self.total_bytes = int(schedule.sent.sum())
         self.busiest_bytes = schedule.busiest
         self.busiest_rank = self.ranks[int(np.maximum(schedule.sent, schedule.received).argmax())]
-        self._programs: dict[int, RankProgram] = {}
+        self._job: ModelJob | None = None  # it keeps the index work from one run to the next
 
     def _by_rank(self, values: Ints) -> dict[int, int]:
         return dict(zip(self.ranks, values.tolist()))
@@ -244,18 +244,19 @@ class ModelPlan:
 
     def run(
         self,
-        backend: Emulator | MPIBackend,
+        backend: Emulator | MPIBackend | TorchBackend,
         shards: Mapping[Any, Any] | None,
         *,
         out: Mapping[Any, Any] | None = None,
     ) -> dict[Any, Any]:
         """Return the target shards, in `out` if that is given.
 
-        On MPI, shards are this rank's {name: array}. On the emulator they are {rank: that}.
+        On real ranks, shards are this rank's {name: array}. On the emulator they are {rank: that}.
         """
-        from planner.model.running import run_model
+        from planner.model.lowering import ModelJob, run_model
 
-        return run_model(self, backend, shards, out)
+        self._job = self._job or ModelJob(self)
+        return run_model(self._job, backend, shards, out)
 
     def __str__(self) -> str:
         from planner.model.report import model_text

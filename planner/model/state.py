@@ -9,7 +9,7 @@ import numpy as np
 
 from placements import Layout
 from placements.errors import brief, whole
-from planner.backends.local import Array
+from planner.backends.numpy_arrays import Array
 from planner.errors import PlanError
 from planner.model.rules import Placing, layouts_of
 from planner.model.shapes import model_specs

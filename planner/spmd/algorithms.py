@@ -7,8 +7,8 @@ from contextlib import ExitStack
 
 import numpy as np
 
-from planner.backends.local import Array, reduce_into
-from planner.cost.scratch import accumulates_wide
+from placements.reductions import working_dtype
+from planner.backends.numpy_arrays import ARRAYS, Array
 from planner.spmd.buffers import landing, packed, same_place
 from planner.spmd.calls import Team
 from planner.spmd.engine import Work
@@ -69,7 +69,7 @@ def reduce(
         return
     step = max(BATCH_BYTES // team.size, LEAST_MESSAGE_BYTES) // out.itemsize
     staging = np.empty((team.size, min(step, len(out))), out.dtype)
-    wide = np.empty(staging.shape[1], np.float32) if accumulates_wide(out.dtype) else None
+    wide = np.empty(staging.shape[1], np.float32) if working_dtype(out.dtype) != out.dtype else None
     for start in range(0, max(map(len, pieces)), step):
         parts = [piece[start : start + step] for piece in pieces]
         result = out[start : start + step]
@@ -81,7 +81,9 @@ def reduce(
             addends[me][...] = parts[me]
         if len(result):
             divisor = team.size if op == "avg" else 1
-            reduce_into(result, addends, op, divisor, None if wide is None else wide[: len(result)])
+            ARRAYS.reduce(
+                result, addends, op, divisor, None if wide is None else wide[: len(result)]
+            )
         yield from team.move(
             [(i, result) for i in readers if i != me],
             [(i, parts[i]) for i in others] if me in readers else (),

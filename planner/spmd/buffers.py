@@ -13,7 +13,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from placements.dtypes import as_dtype
 from placements.errors import brief
-from planner.backends.local import Array
+from planner.backends.numpy_arrays import Array
 from planner.errors import PlanError
 
 Shape = tuple[int, ...]

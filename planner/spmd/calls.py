@@ -12,7 +12,7 @@ import numpy as np
 
 from placements import PlacementError
 from placements.errors import brief
-from planner.backends.local import Array
+from planner.backends.numpy_arrays import Array
 from planner.errors import PlanError
 from planner.spmd.engine import Engine, Job, NoteFrom, Task, Work, call_site
 from planner.spmd.errors import MismatchError, by_rank

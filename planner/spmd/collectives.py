@@ -11,7 +11,7 @@ import numpy as np
 from placements import PlacementError
 from placements.dtypes import check_op
 from placements.errors import brief, whole
-from planner.backends.local import Array
+from planner.backends.numpy_arrays import Array
 from planner.errors import PlanError
 from planner.spmd import algorithms
 from planner.spmd.buffers import (

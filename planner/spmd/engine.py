@@ -14,10 +14,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from placements import PlacementError
-from planner.backends.local import Array
+from placements.ranks import ranks_text
+from planner.backends.numpy_arrays import Array
 from planner.errors import PlanError
 from planner.spmd.buffers import overlap
-from planner.spmd.errors import DeadlockError, ranks_text
+from planner.spmd.errors import DeadlockError
 from planner.spmd.transport import Message, Transport
 
 _PACKAGE = os.path.dirname(__file__) + os.sep

@@ -1,8 +1,8 @@
 """The ways in which ranks fail to work together, and how a report lists them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
-from planner.backends.wire import rank_runs
+from placements.ranks import ranks_text
 from planner.errors import PlanError
 
 
@@ -20,18 +20,6 @@ class RankError(PlanError):
     def __init__(self, message: str, rank: int = -1) -> None:
         super().__init__(message)
         self.rank = rank
-
-
-def ranks_text(ranks: Iterable[int]) -> str:
-    """Name some ranks.
-
-    >>> ranks_text([2]), ranks_text([0, 1, 2, 3, 6])
-    ('rank 2', 'ranks 0-3, 6')
-    """
-    ordered = sorted(set(ranks))
-    runs = rank_runs(ordered)
-    parts = [str(first) if first == last else f"{first}-{last}" for first, last in runs]
-    return f"rank{'s' * (len(ordered) != 1)} {', '.join(parts[:12])}{', ...' * (len(parts) > 12)}"
 
 
 def by_rank(lines: Mapping[int, str]) -> str:

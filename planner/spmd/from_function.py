@@ -13,7 +13,7 @@ import numpy as np
 from placements import PlacementError
 from placements.errors import brief, is_sequence
 from placements.reading import read_shape
-from planner.backends.local import Array
+from planner.backends.numpy_arrays import Array
 from planner.errors import PlanError
 from planner.spmd.buffers import Shape, readable
 

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from placements import Layout, PlacementError, ProcessMesh
 from placements.dtypes import as_dtype
 from placements.reading import read_shape
-from planner.backends.local import Array, checked_shard
+from planner.backends.numpy_arrays import Array, checked_shard
 from planner.errors import PlanError
 from planner.search.reshard import plan_reshard
 from planner.spmd import algorithms, world

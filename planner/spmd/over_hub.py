@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from planner.backends.local import Array
+from planner.backends.numpy_arrays import Array
 from planner.spmd.errors import DeadlockError
 from planner.spmd.transport import Message, Queues, Transport
 

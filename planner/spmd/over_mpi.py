@@ -13,7 +13,7 @@ from types import TracebackType
 from typing import Any
 
 from placements.errors import brief
-from planner.backends.wire import load_mpi
+from planner.backends.mpi.wire import load_mpi
 from planner.errors import PlanError
 from planner.spmd.transport import Message, Transport
 

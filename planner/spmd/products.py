@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import lru_cache
 
 from placements import Layout
-from planner.backends.local import Array
+from planner.backends.numpy_arrays import Array
 from planner.cost.topology import Topology
 from planner.einsum import EinsumPlan, plan_einsum
 from planner.errors import PlanError

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NoReturn
@@ -13,13 +13,15 @@ import numpy as np
 from placements import Layout, Placement, ProcessMesh, parse_layout
 from placements.errors import brief
 from placements.reading import check_mesh
-from planner.backends.local import Array, Workspace, checked_shard
-from planner.backends.lowering import Lowering
-from planner.backends.program import Round
+from planner.backends.interpreter import SCRATCH
+from planner.backends.numpy_arrays import ARRAYS, Array, checked_shard
+from planner.backends.part import Part as RankPart
 from planner.cost.topology import Topology
 from planner.einsum.equation import matmul_subscripts
 from planner.errors import PlanError
 from planner.plan import Plan
+from planner.program.instructions import Style
+from planner.program.jobs import PlanJob
 from planner.search.reshard import Ops, plan_reshard
 from planner.spmd import world
 from planner.spmd.buffers import overlap, writable
@@ -145,33 +147,20 @@ class Program:
 
     def __init__(self, plan: Plan, rank: int) -> None:
         self.plan, self._rank = plan, rank
-        self._lowering = Lowering(plan, rank)
-        self._rounds: dict[tuple[bool, bool], list[Round]] = {}
-        digest = plan_digest(plan.to_json())
+        self._part = RankPart(job := PlanJob(plan), rank, ARRAYS)
+        digest = job.subject.digest.hex()[:16]
         self.text = f"{layout_text(plan.src)} to {plan.dst} on {plan.dst.mesh}, plan {digest}"
-
-    def _code(self, source: Array | None, out: Array | None) -> Iterable[Round]:
-        first, second = (array is None or array.flags.c_contiguous for array in (source, out))
-        rounds = self._lowering.rounds(source_contiguous=first, target_contiguous=second)
-        if self.plan.rounds > 1:
-            return rounds
-        if (first, second) not in self._rounds:
-            self._rounds[first, second] = list(rounds)
-        return self._rounds[first, second]
 
     def run(self, team: Team, source: Array | None, out: Array | None = None) -> Work:
         """Return the target shard."""
-        dst = self.plan.dst
-        if out is None and self._rank in dst.mesh:
-            out = np.empty(dst.local_shape(self._rank), dst.dtype)
-        space = Workspace(dst.dtype)
-        space.attach(source, out)
-        for batch in space.run(self._code(source, out)):
+        bound = self._part.bind(source, out)
+        program = self._part.program(bound.strides, Style())
+        bound.memory[SCRATCH] = ARRAYS.scratch(program.scratch_bytes or 0, None, 0)
+        for _, sends, receives in program.run(bound.memory):
             yield from team.move(
-                [(team.index[peer], view.of(space.buffers)) for peer, view in batch.sends],
-                [(team.index[peer], view.of(space.buffers)) for peer, view in batch.receives],
+                *([(team.index[peer], data) for peer, data in side] for side in (sends, receives))
             )
-        return out
+        return bound.targets[0] if bound.targets else None
 
 
 program_for = lru_cache(maxsize=256)(Program)

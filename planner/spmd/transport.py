@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, TypeVar
 
-from planner.backends.local import Array
+from planner.backends.numpy_arrays import Array
 
 Message = tuple[int, int, Array]  # peer, the receiver's tag, flat bytes
 T = TypeVar("T")

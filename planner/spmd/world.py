@@ -12,10 +12,10 @@ from typing import Any
 
 from placements import ProcessMesh
 from placements.errors import brief, listed, whole
+from placements.ranks import ranks_text
 from placements.reading import check_mesh
 from planner.errors import PlanError
 from planner.spmd.engine import Engine
-from planner.spmd.errors import ranks_text
 from planner.spmd.over_hub import HubTransport
 from planner.spmd.over_mpi import MPITransport, under_mpiexec, world_communicator
 

@@ -73,6 +73,16 @@ def split_positions(size: int, spans: Iterable[Span]) -> tuple[Ints, Ints]:
     return group, member
 
 
+def group_of(mesh: ProcessMesh, spans: Iterable[Span], rank: int) -> tuple[int, ...]:
+    """Return the ranks that differ from `rank` only along `spans`, in coordinate order."""
+    positions = [own := mesh._position(rank)]
+    for lo, hi in spans:
+        stride, radix = mesh.size // hi, hi // lo
+        moves = [(coord - own // stride % radix) * stride for coord in range(radix)]
+        positions = [position + move for position in positions for move in moves]
+    return tuple([mesh._ranks[position] for position in positions])
+
+
 def rank_groups(mesh: ProcessMesh, spans: Sequence[Span]) -> Ints:
     """Return the ranks with one row for each group along `spans`."""
     order = np.argsort(split_positions(mesh.size, spans)[0], kind="stable")

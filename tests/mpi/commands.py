@@ -10,7 +10,7 @@ from unittest import mock
 import numpy as np
 
 from planner import Topology, cli
-from planner.backends import compiled
+from planner.backends.numpy_arrays import NumpyArrays
 from planner.measure.pattern import Pattern
 from tests.mpi.common import RANK, WORLD, plan_of
 
@@ -58,7 +58,7 @@ def the_commands_run_check_and_refuse(_):
         assert table["run"]["median_seconds"] > 0 and table["run"]["estimated_seconds"] > 0
         status, text = reshard(f"run --plan {folder}/plan.json --compare")
         assert status == 0 and "reduce_scatter" in text and "right on every rank" in text
-        with mock.patch.object(compiled._Reduce, "run", lambda *_: None):
+        with mock.patch.object(NumpyArrays, "reduce", lambda *_: None):
             status, text = reshard(f"run --plan {folder}/plan.json")
         assert status == 1 and "check failed: rank 0" in text
         for line, words in (

@@ -10,7 +10,10 @@ import pytest
 from mpi4py import MPI
 
 from planner import Plan
-from planner.backends import Emulator, MPIBackend, agreement, chunks, compiled
+from planner.backends import Emulator, MPIBackend, interpreter
+from planner.backends.mpi import agreement, style
+from planner.program import chunks
+from planner.program.jobs import PlanJob
 from tests.mpi import commands, memory
 from tests.mpi.common import RANK, WORLD, all_raise, error_of, plan_of, runs_right, shard
 from tests.support import oracle
@@ -128,7 +131,7 @@ def prepared_plans_out_of_turn_do_not_take_each_others_data(_):
     plans = [plan_of(mesh="x=2"), plan_of(mesh="x=2", dtype="int32")]
     with MPIBackend(timeout=60) as mpi:
         calls = [mpi.prepare(plan) for plan in plans]
-        mpi._wire.timeout = 0.2
+        mpi.transport.wire.timeout = 0.2
         if RANK < 2:
             assert "same order" in error_of(calls[RANK], shard(plans[RANK]))
         WORLD.Barrier()
@@ -143,7 +146,7 @@ def the_callers_messages_never_match(mpi):
     WORLD.Send(np.full(64, RANK), (RANK + 1) % 4, 9)
     anything.Wait()
     assert (note == (RANK - 1) % 4).all()
-    tags = [0, 1 + int.from_bytes(agreement.digest(plan)) % 32767]
+    tags = [0, 1 + int.from_bytes(PlanJob(plan).subject.digest) % 32767]
     early = [WORLD.isend("mine", (RANK + 1) % 4, tag) for tag in tags]
     runs_right(mpi, plan)
     assert [WORLD.recv(tag=tag) for tag in tags] == ["mine", "mine"]
@@ -175,15 +178,15 @@ def long_messages_are_split(_):
             self.lengths.append(data.nbytes)
             return self.comm.Irecv(data, *arguments)
 
-    with mock.patch.object(compiled, "MAX_MESSAGE_BYTES", 7), MPIBackend() as mpi:
-        counting = mpi._wire.comm = Counting(mpi._wire.comm)
+    with mock.patch.object(style, "MAX_MESSAGE_BYTES", 7), MPIBackend() as mpi:
+        counting = mpi.transport.wire.comm = Counting(mpi.transport.wire.comm)
         for src, dst in (("S0", "S1"), ("S1", "R"), ("P", "R"), ("P", "S1")):
             runs_right(mpi, plan_of(src, dst, shape=(9, 10)))
     assert max(counting.lengths) == 7 and len(counting.lengths) > 100
 
 
 def rounds_that_are_too_many_to_store(_):
-    with mock.patch.object(compiled, "MAX_STORED_ROUNDS", 1), MPIBackend() as mpi:
+    with mock.patch.object(interpreter, "MAX_STORED_ROUNDS", 1), MPIBackend() as mpi:
         plan = plan_of("P", "S1", shape=(21, 10), max_scratch=400)
         assert plan.rounds > 4
         runs_right(mpi, plan)

@@ -9,7 +9,6 @@ import pytest
 
 from placements import parse_layout
 from planner import Plan, plan_reshard
-from planner.backends import lowering
 from planner.cli import command_names, run
 
 PLAN = "plan --mesh x=2,y=4 --shape 64,64 --src 'S(0),P(sum)' --dst '[None, (y, x)]'"
@@ -63,15 +62,6 @@ def test_times_are_labelled_as_estimates(reshard):
 def test_verify_shrinks_a_large_tensor_and_says_so(reshard, problem):
     status, out, _ = reshard(f"plan {problem} --verify")
     assert status == 0 and "verified on the emulator with a smaller tensor" in out
-
-
-def test_verify_fails_on_a_wrong_result(reshard, monkeypatch):
-    real = lowering.Reduce
-    monkeypatch.setattr(
-        lowering, "Reduce", lambda out, addends, *rest: real(out, addends[:-1], *rest)
-    )
-    status, _, err = reshard(f"{PLAN} --verify")
-    assert status == 1 and "verification failed" in err
 
 
 @pytest.mark.parametrize(

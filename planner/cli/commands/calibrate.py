@@ -6,7 +6,7 @@ import sys
 
 import click
 
-from planner.backends.wire import load_mpi
+from planner.backends.mpi.wire import load_mpi
 from planner.cli import options
 from planner.cli.ranks import RankCommand, on_all_ranks
 from planner.errors import PlanError

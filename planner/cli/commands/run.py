@@ -9,8 +9,8 @@ from typing import Any
 import click
 import numpy as np
 
-from planner.backends.mpi import MPIBackend
-from planner.backends.wire import load_mpi
+from planner.backends.mpi.backend import MPIBackend
+from planner.backends.mpi.wire import load_mpi
 from planner.baselines import paddle_rule, replicate_then_slice
 from planner.cli import FAILED_CHECK, options
 from planner.cli.ranks import RankCommand, on_all_ranks

@@ -9,13 +9,12 @@ import weakref
 from typing import Any
 
 from placements.errors import brief
-from planner.backends.torch_local import Tensor
+from planner.backends.torch.arrays import Tensor
+from planner.backends.transport import Messages
 from planner.errors import PlanError
 from planner.extras import load
 
 TAG = 0x72736864  # keeps these messages apart from the caller's on gloo; NCCL ignores tags
-
-Messages = list[tuple[int, Tensor]]
 
 
 class Wire:

@@ -13,6 +13,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from placements.errors import brief
+from placements.ranks import ranks_text
+from planner.backends.mpi import style
 from planner.errors import PlanError
 
 _POLLS_BEFORE_YIELD = range(8)
@@ -23,7 +25,7 @@ _yield: Callable[[], None] = getattr(os, "sched_yield", lambda: time.sleep(0))
 _stranded: list[Any] = []
 
 # The copies of communicators that are not yet freed, by a name that all their ranks share.
-_copies: dict[bytes, tuple[Any, weakref.ref[Wire]]] = {}
+_copies: dict[bytes, tuple[dict[tuple[int, ...], Any], weakref.ref[Wire]]] = {}
 MANY_BACKENDS = 1000  # MPICH has room for about 2,000 communicators
 
 
@@ -45,28 +47,6 @@ def finish(request: Any) -> None:
         _yield()
 
 
-def rank_runs(ranks: Iterable[int]) -> list[list[int]]:
-    """Return the first and last of each run of consecutive ranks."""
-    runs: list[list[int]] = []
-    for rank in sorted(set(ranks)):
-        if runs and runs[-1][1] == rank - 1:
-            runs[-1][1] = rank
-        else:
-            runs.append([rank, rank])
-    return runs
-
-
-def ranks_text(ranks: Iterable[int]) -> str:
-    """Return a short name for some ranks.
-
-    >>> ranks_text([3]), ranks_text([0, 1, 2, 7])
-    ('rank 3', 'ranks 0-2,7')
-    """
-    parts = [str(a) if a == b else f"{a}-{b}" for a, b in rank_runs(ranks)]
-    text = ",".join(parts[:8] + ["..."] * (len(parts) > 8))
-    return f"rank {text}" if text.isdigit() else f"ranks {text}"
-
-
 def _free_dropped(votes: Counter[bytes]) -> None:
     """Free the communicators of backends that all their ranks have dropped without closing.
 
@@ -74,8 +54,22 @@ def _free_dropped(votes: Counter[bytes]) -> None:
     rank. Making a backend is collective too, so that is when the ranks compare notes.
     """
     for name, count in votes.items():
-        if name in _copies and count == _copies[name][0].Get_size():
-            _copies.pop(name)[0].Free()
+        if name in _copies and count == len(next(iter(_copies[name][0]))):
+            _free(_copies.pop(name)[0])
+
+
+def _free(groups: dict[tuple[int, ...], Any]) -> None:
+    for _, comm in sorted(groups.items()):
+        comm.Free()
+
+
+def _in_parts(messages: Sequence[tuple[int, Any]]) -> Sequence[tuple[int, Any]]:
+    """Return messages of bytes that are each short enough for MPI 3."""
+    most = style.MAX_MESSAGE_BYTES
+    for _, data in messages:
+        if len(data) > most:
+            return [(to, d[at : at + most]) for to, d in messages for at in range(0, len(d), most)]
+    return messages
 
 
 class Wire:
@@ -104,7 +98,8 @@ class Wire:
         self.unusable: str | None = None
         self._test = mpi.Request.Testall
         self._name: bytes = told[0][1]
-        _copies[self._name] = self.comm, weakref.ref(self)
+        self._groups = {tuple(range(self.size)): self.comm}  # by their ranks, this copy first
+        _copies[self._name] = self._groups, weakref.ref(self)
         _free_dropped(Counter(name for _, _, names in told for name in names))
         if len(_copies) == MANY_BACKENDS:
             warnings.warn(
@@ -120,7 +115,7 @@ class Wire:
             self.unusable = "this MPIBackend is closed"
             del _copies[self._name]
             if not self.mpi.Is_finalized():
-                self.comm.Free()
+                _free(self._groups)
 
     def abandon(self, requests: Sequence[Any]) -> None:
         """Refuse all further use, as messages are left that a later call could take for its own."""
@@ -143,9 +138,9 @@ class Wire:
         """
         comm, requests = self.comm, []
         try:
-            for peer, data in sends:
+            for peer, data in (sends := _in_parts(sends)):
                 requests.append(comm.Isend(data, peer, tag))
-            for peer, data in receives:
+            for peer, data in (receives := _in_parts(receives)):
                 requests.append(comm.Irecv(data, peer, tag))
             if not self._test(requests, statuses) and not self.wait(requests, statuses):
                 messages = zip([*sends, *receives], requests)
@@ -163,6 +158,10 @@ class Wire:
     ) -> None:
         """Move messages whose sizes a user chose. MPI itself lets a short one pass in silence."""
         mpi = self.mpi
+        sends, receives = (
+            _in_parts([(peer, data.view("u1")) for peer, data in side if data.size])
+            for side in (sends, receives)
+        )
         statuses = [mpi.Status() for _ in (*sends, *receives)]
         arrivals = list(zip(receives, statuses[len(sends) :]))
         try:
@@ -176,6 +175,25 @@ class Wire:
             if (count := status.Get_count()) != data.nbytes:
                 self.abandon(())
                 raise self._misfit(peer, str(count), data.nbytes)
+
+    def group(self, ranks: tuple[int, ...], tag: int) -> Any:
+        """Return a communicator for some ranks, in this order. Only they take part in making it."""
+        if ranks not in self._groups:
+            everyone = self.comm.Get_group()
+            members = everyone.Incl(ranks)
+            self._groups[ranks] = self.comm.Create_group(members, tag)
+            members.Free()
+            everyone.Free()
+        return self._groups[ranks]
+
+    def finish_collective(self, request: Any, ranks: Iterable[int]) -> None:
+        """Wait for a collective. MPI can neither cancel one nor say who is late for it."""
+        try:
+            if not self.wait([request]):
+                raise self.timed_out(set(ranks) - {self.rank}, "in a collective")
+        except BaseException:
+            self.abandon([request])
+            raise
 
     def _misfit(self, peer: int, sent: str, expected: int) -> PlanError:
         return PlanError(

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from placements.errors import brief
-from planner.backends.torch_local import Tensor
-from planner.backends.torch_wire import Wire
+from planner.backends.torch.arrays import Tensor
+from planner.backends.torch.wire import Wire
 from planner.errors import PlanError
 from planner.extras import load
 

@@ -10,48 +10,49 @@ from typing import Any
 
 import numpy as np
 
-from planner.backends.custom import Messages, run_custom
-from planner.backends.local import Array
+from planner.backends.custom import run_custom
+from planner.backends.interpreter import Calling
+from planner.backends.numpy_arrays import Array
+from planner.backends.transport import Messages
 from planner.errors import PlanError
-from planner.steps.step import Step
 
 
 class Meeting:
-    """One custom step. `sent` and `received` count the bytes that pass through `group.exchange`."""
+    """One group's call. `sent` and `received` count the bytes that `group.exchange` moves."""
 
-    def __init__(self, step: Step, function: Any) -> None:
-        self._step, self._function = step, function
-        self.sent: Counter[int] = Counter()
-        self.received: Counter[int] = Counter()
+    def __init__(
+        self,
+        members: Mapping[int, Calling],
+        function: Any,
+        sent: Counter[int],
+        received: Counter[int],
+    ) -> None:
+        self._members, self._function, self.sent, self.received = members, function, sent, received
         self._changed = threading.Condition()
         self._mail: dict[tuple[int, int], deque[Array]] = defaultdict(deque)
-        self._running: dict[int, int | None] = {}  # each member, and whom it waits for
+        # Each member that has not returned, and whom it waits for.
+        self._running: dict[int, int | None] = dict.fromkeys(members)
         self._errors: list[BaseException] = []
 
-    def run(self, shards: Mapping[int, Array]) -> dict[int, Array]:
-        """Return every rank's result. The first exception in any member is raised here."""
-        results: dict[int, Array] = {}
-        for group in self._step.groups():
-            self._running = dict.fromkeys(group)
-            for rank in group:
-                arguments = (rank, shards[rank], results)
-                threading.Thread(target=self._member, args=arguments, daemon=True).start()
-            with self._changed:
-                self._changed.wait_for(lambda: self._errors or not self._running)
-            if self._errors:
-                raise self._errors[0]
+    def run(self) -> None:
+        """Return once all members have. The first exception in any of them is raised here."""
+        for rank in self._members:
+            threading.Thread(target=self._member, args=(rank,), daemon=True).start()
+        with self._changed:
+            self._changed.wait_for(lambda: self._errors or not self._running)
+        if self._errors:
+            raise self._errors[0]
         if stray := [pair for pair, queue in self._mail.items() if queue]:
             raise self._fault(f"rank {stray[0][1]} never received what rank {stray[0][0]} sent")
-        return results
 
     def _fault(self, what: str) -> PlanError:
-        return PlanError(f"in the custom {self._step.kind} {self._step.custom!r}, {what}")
+        call = next(iter(self._members.values())).call
+        return PlanError(f"in the custom {call.kind} {call.custom!r}, {what}")
 
-    def _member(self, rank: int, shard: Array, results: dict[int, Array]) -> None:
-        empty = functools.partial(np.empty, dtype=shard.dtype)
+    def _member(self, rank: int) -> None:
         try:
             move = functools.partial(self._move, rank)
-            results[rank] = run_custom(self._step, rank, shard, self._function, empty, move)
+            run_custom(self._members[rank], rank, self._function, move)
         except BaseException as error:
             self._errors.append(error)
         with self._changed:

@@ -16,7 +16,7 @@ def in_chunks(plan: Plan) -> Plan:
     Only the leading dim is cut, so contiguous messages stay so. Split factors would make each
     round's index work long, and the senders of an exchange would take turns where they now share.
     """
-    if plan.rounds > 1 or plan.traffic_bytes < 2 * ROUND_BYTES:
+    if plan.rounds > 1 or plan.traffic_bytes < 2 * ROUND_BYTES or plan._is_custom:
         return plan
     layouts, parts = plan._layouts, 1
     if any(layout.split_factors for layout in layouts):

@@ -1,0 +1,1 @@
+"""Run all the ranks of a job in one process."""

@@ -1,0 +1,175 @@
+"""Run a rank's program on any kind of array. Every backend, the emulator too, runs it through this.
+
+A program is compiled once, so that a run does no index work. The rounds of a plan mostly differ
+only in where their views start. So each instruction becomes an operation that takes its offsets
+from a list: equal operations are stored once, and a round adds just one number for each view.
+"""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from planner.backends.transport import Arrays, Memory, Messages
+from planner.program.instructions import (
+    Buffer,
+    Call,
+    Collective,
+    Communicate,
+    Copy,
+    Fill,
+    Instruction,
+    Reduce,
+    Round,
+    View,
+)
+
+SCRATCH = "scratch"  # the name of the one block that holds all of a round's scratch buffers
+MAX_STORED_ROUNDS = 4096  # with more, each round is compiled as it runs
+
+
+class Batch(NamedTuple):
+    """Messages of bytes, for the backend to start together and wait for."""
+
+    step: int
+    sends: Messages
+    receives: Messages
+
+
+class Calling(NamedTuple):
+    """A collective and its two arrays, for the backend to do."""
+
+    call: Call
+    send: Any
+    receive: Any
+
+
+Traffic = Batch | Calling
+_Operation = Callable[[Memory, Callable[[], int]], Traffic | None]
+
+
+class Program:
+    """One rank's compiled program. `rounds` lowers it, and is called again if it is not stored."""
+
+    def __init__(self, rounds: Callable[[], Iterator[Round]], arrays: Arrays) -> None:
+        self._lower, self._arrays = rounds, arrays
+        self.scratch_bytes: int | None = None  # None if it needs none
+        self._offsets = array("q")
+        stored: list[tuple[_Operation, ...]] | None = []
+        compiler, seen = _Compiler(arrays, self._offsets), {}  # type: ignore[var-annotated]
+        for one in rounds():
+            if one.scratch:
+                self.scratch_bytes = max(_laid_out(one)[1], self.scratch_bytes or 0)
+            if stored is not None and len(stored) < MAX_STORED_ROUNDS:
+                operations = compiler.operations(one)
+                stored.append(seen.setdefault(operations, operations))
+            else:
+                stored = None
+                del self._offsets[:]
+        self._rounds = stored
+
+    def run(self, memory: Memory) -> Iterator[Traffic]:
+        """Do the local instructions, and yield the others for the caller to finish in turn."""
+        offset = iter(self._offsets).__next__
+        for operations in self._rounds or ():
+            for operation in operations:
+                if (traffic := operation(memory, offset)) is not None:
+                    yield traffic
+        for one in self._lower() if self._rounds is None else ():
+            offsets = array("q")
+            operations = _Compiler(self._arrays, offsets).operations(one)
+            offset = iter(offsets).__next__
+            yield from filter(None, (operation(memory, offset) for operation in operations))
+
+
+def _laid_out(one: Round) -> tuple[dict[str, int], int]:
+    """Return where each scratch buffer of a round starts in the block, and where the last ends."""
+    starts, end = {}, 0
+    for (name, dtype), nbytes in one.scratch.items():
+        starts[name] = end + -end % dtype.itemsize
+        end = starts[name] + nbytes
+    return starts, end
+
+
+class _Compiler:
+    """Turns instructions into operations, and lists their offsets in the order of use."""
+
+    def __init__(self, arrays: Arrays, offsets: array[int]) -> None:
+        self._arrays, self._offsets = arrays, offsets
+        self._starts: dict[str, int] = {}
+        self._made: dict[tuple[type, Instruction], _Operation] = {}
+
+    def operations(self, one: Round) -> tuple[_Operation, ...]:
+        self._starts, _ = _laid_out(one)
+        found = []
+        for instruction in one.instructions:
+            key = type(instruction), self._without_offsets(instruction)
+            if (operation := self._made.get(key)) is None:
+                operation = self._made[key] = _operation(key[1], self._arrays)
+            found.append(operation)
+        return tuple(found)
+
+    def _without_offsets(self, instruction: Instruction) -> Instruction:
+        box = self._box
+        match instruction:
+            case Copy(out, source):
+                return Copy(box(out), box(source))
+            case Fill(out, value):
+                return Fill(box(out), value)
+            case Reduce(out, operands, op, divisor, wide):
+                return Reduce(box(out), (*map(box, operands),), op, divisor, wide and box(wide))
+            case Communicate(step, sends, receives):
+                both = [tuple([(peer, box(v)) for peer, v in side]) for side in (sends, receives)]
+                return Communicate(step, *both)
+            case Collective(call, send, receive):
+                return Collective(call, box(send), box(receive))
+
+    def _box(self, view: View) -> View:
+        """Note a view's offset, and return the rest of it."""
+        buffer, offset, shape, strides = view
+        if (start := self._starts.get(buffer.name)) is not None:
+            buffer, offset = Buffer(SCRATCH, buffer.dtype), offset + start
+        self._offsets.append(offset)
+        return View(buffer, 0, shape, strides)
+
+
+def _operation(instruction: Instruction, arrays: Arrays) -> _Operation:
+    match instruction:
+        case Copy():
+            copy = arrays.copier(instruction)
+            return lambda memory, offset: copy(memory, offset(), offset())
+        case Fill(out, value):
+            view = arrays.viewer(out)
+            return lambda memory, offset: arrays.fill(view(memory, offset()), value)
+        case Reduce():
+            return _reducing(instruction, arrays)
+        case Communicate():
+            return _communicating(instruction, arrays)
+        case Collective(call, send, receive):
+            sent, received = arrays.viewer(send), arrays.viewer(receive)
+            return lambda memory, at: Calling(call, sent(memory, at()), received(memory, at()))
+
+
+def _reducing(instruction: Reduce, arrays: Arrays) -> _Operation:
+    out, operands, op, divisor, wide = instruction
+    viewers = [arrays.viewer(view) for view in (out, *operands, wide) if view is not None]
+
+    def operation(memory: Memory, offset: Callable[[], int]) -> None:
+        result, *addends = [viewer(memory, offset()) for viewer in viewers]
+        work = None if wide is None else addends.pop()
+        arrays.reduce(result, addends, op, divisor, work)
+
+    return operation
+
+
+def _communicating(instruction: Communicate, arrays: Arrays) -> _Operation:
+    step = instruction.step
+    sends, receives = (
+        [(peer, arrays.bytes_viewer(view)) for peer, view in side] for side in instruction[1:]
+    )
+    return lambda memory, offset: Batch(
+        step,
+        [(peer, viewer(memory, offset())) for peer, viewer in sends],
+        [(peer, viewer(memory, offset())) for peer, viewer in receives],
+    )

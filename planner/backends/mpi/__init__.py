@@ -1,0 +1,1 @@
+"""Run jobs on mpi4py, which is imported only when a backend is made."""

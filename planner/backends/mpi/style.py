@@ -1,0 +1,25 @@
+"""The programs that suit MPI. The emulator runs the same, so this needs no mpi4py."""
+
+from typing import Any
+
+import numpy as np
+
+from planner.program.instructions import Style
+
+LEAST_GROUP = 16
+MAX_MESSAGE_BYTES = 2**30  # MPI 3 counts are C ints
+
+# MPI's own max and min need not pass a NaN on, so floats leave those to the ordered reduction.
+LIBRARY_OPS = {"sum": "SUM", "prod": "PROD", "max": "MAX", "min": "MIN"}
+
+
+def _library_reduces(op: str, dtype: np.dtype[Any]) -> bool:
+    if dtype.kind in "iu":
+        return op in LIBRARY_OPS
+    return op in ("sum", "avg", "prod") and dtype.char in "fdFD"
+
+
+def mpi_style(*, one_host: bool, library_reductions: bool = False) -> Style:
+    """Return the style for ranks that all share a host, or that do not."""
+    style = Style(LEAST_GROUP, free_steps_too=True, most_bytes=MAX_MESSAGE_BYTES, chunked=one_host)
+    return style._replace(library_reduces=_library_reduces) if library_reductions else style

@@ -1,0 +1,202 @@
+"""Check, agree, run: what every backend of real ranks does with a job, over its own Transport."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+from types import TracebackType
+from typing import Any, Self
+
+from placements.errors import brief
+from planner.backends.custom import functions_for, run_custom
+from planner.backends.interpreter import SCRATCH, Batch, Program
+from planner.backends.part import Bound, Part, checked_order
+from planner.backends.transport import Channel, Transport
+from planner.cost.custom import CustomCollective, declared
+from planner.errors import PlanError
+from planner.plan import Plan
+from planner.program.jobs import Job, checked_plan, job_of
+
+# Messages are in column-major order if all ranks' arrays are, which takes an agreement to find out.
+# A plain prepared call makes one at its first call from the first size up, and always from
+# the second, where it no longer shows in the time.
+VOTE_ONCE_BYTES, VOTE_ALWAYS_BYTES = 2**14, 2**23
+
+
+class Backend:
+    """Runs plans over a transport. MPIBackend and TorchBackend differ only in that."""
+
+    def __init__(self, transport: Transport, collectives: tuple[CustomCollective, ...]) -> None:
+        self.transport, self._collectives = transport, collectives
+        self.rank: int = transport.rank
+        self.size: int = transport.size
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Free what the backend holds. Its prepared plans stop working."""
+        self.transport.close()
+
+    def prepare(self, plan: Plan, *, check: bool = False, order: str = "C") -> Prepared:
+        """Agree on the plan and do its index work. Return a function of `(local, *, out=None)`.
+
+        The function checks its own rank's arrays, and raises on that rank alone. With `check`, it
+        also agrees with the other ranks at each call, as `run` does, so that they all raise.
+        """
+        prepared = self.prepared(job_of(checked_plan(plan)), bool(check), order)
+        prepared.get_ready()
+        return prepared
+
+    def run(self, plan: Plan, local: Any, *, out: Any = None, order: str = "C") -> Any:
+        """Return this rank's target shard. A rank outside a mesh passes or gets None.
+
+        The result is `out`, or else a new array in `order`, "C" or "F". If the ranks bring
+        different plans, or one has a wrong array, all raise the same PlanError.
+        """
+        return self.prepared(job_of(checked_plan(plan)), True, order)(local, out=out)
+
+    def prepared(self, job: Job, check: bool, order: str = "C") -> Prepared:
+        """Return the function that runs any job. This sends nothing."""
+        self.transport.check_open()
+        return Prepared(self.transport, job, self._collectives, check, order)
+
+    def run_job(self, job: Job, given: Any, out: Any) -> Any:
+        """Check, agree on and run any job."""
+        return self.prepared(job, True)(given, out=out)
+
+
+def checked_options(
+    collectives: Iterable[CustomCollective], reductions: str
+) -> tuple[tuple[CustomCollective, ...], bool]:
+    """Return a backend's custom collectives, and whether it uses the library's reductions."""
+    if not isinstance(reductions, str) or reductions not in ("ordered", "library"):
+        raise PlanError(f"reductions must be 'ordered' or 'library', not {brief(reductions)}")
+    return declared(collectives), reductions == "library"
+
+
+def _joined(transport: Transport, job: Job) -> tuple[Part, Channel | None, str | None]:
+    """Return a rank's part, its channel unless it has no part, and why the job cannot run."""
+    known = job.by_transport
+    if (found := known.get(transport)) is None:
+        subject, fault = job.subject, None
+        if (last := subject.ranks[-1]) >= transport.size:
+            fault = f"the plan uses rank {last}, and there are only {transport.size} ranks"
+            subject = subject._replace(ranks=[r for r in subject.ranks if r < transport.size])
+        channel = transport.channel(subject) if transport.rank in subject.ranks else None
+        if fault and channel is None:
+            raise PlanError(fault)
+        found = known[transport] = Part(job, transport.rank, transport.arrays), channel, fault
+    return found
+
+
+class Prepared:
+    """A job made ready on one rank. Call it with the local shard.
+
+    On the host it holds its scratch until it is dropped. Those that need as much share it.
+    """
+
+    def __init__(
+        self,
+        transport: Transport,
+        job: Job,
+        collectives: tuple[CustomCollective, ...],
+        check: bool,
+        order: str,
+    ) -> None:
+        self._transport, self._job, self._order = transport, job, order
+        self._part, self._channel, self._fault = _joined(transport, job)
+        self._option = " with check=True" if check else ""
+        self._agrees = check or bool(job.customs)
+        self._votes = transport.on_host and job.order_bytes >= VOTE_ONCE_BYTES
+        self._column_major = False
+        self._scratch: Any = None
+        self._fitted: tuple[Any, bool, Program] | None = None
+        try:
+            checked_order(order)
+            self._functions = functions_for(job.customs, collectives)
+        except PlanError as error:
+            self._fault = self._fault or str(error)
+
+    def get_ready(self) -> None:
+        """Do ahead of time what the first call would, for the arrays that it is likely to get."""
+        if self._channel is not None:
+            complaint, wish = self._fault, self._order == "F" and self._job.order_bytes > 0
+            try:
+                if not (complaint or wish):
+                    self._fit(self._part.contiguous, None, early=True)
+            except Exception as error:
+                complaint = self._complaint(error)
+            self._column_major = self._channel.agree(complaint, self._option, wish)
+
+    def __call__(self, local: Any, *, out: Any = None) -> Any:
+        """Return this rank's result: `out` if that is given, and else a new array."""
+        self._transport.check_open()
+        part, channel = self._part, self._channel
+        if channel is None:
+            return self._job.result([], [])
+        # All the memory is got before the agreement, so that nothing can fail once data moves.
+        try:
+            if self._fault:
+                raise PlanError(self._fault)
+            bound = part.bind(local, out, self._order)
+            asks = self._agrees or self._votes
+            if asks:
+                self._column_major = self._job.order_bytes > 0 and part.suits_column_major(
+                    bound.strides
+                )
+            program = self._fit(bound.strides, bound.like)
+        except Exception as error:
+            if self._agrees:
+                channel.agree(self._complaint(error), self._option, False)
+            raise
+        if asks:
+            self._column_major = channel.agree(None, self._option, self._column_major)
+            self._votes &= self._job.order_bytes >= VOTE_ALWAYS_BYTES
+        try:
+            self._run(self._fit(bound.strides, bound.like) if asks else program, bound, channel)
+        except BaseException:
+            channel.abandon()
+            raise
+        finally:
+            if not self._transport.on_host:
+                self._scratch = None
+        return self._job.result(part.ports[1], bound.targets)
+
+    def _fit(self, strides: Any, like: Any, *, early: bool = False) -> Program:
+        """Return the program for these strides, and see that the scratch is large enough."""
+        assert self._channel is not None
+        if self._fitted is None or self._fitted[:2] != (strides, self._column_major):
+            program = self._part.program(strides, self._channel.style, self._column_major)
+            self._fitted = strides, self._column_major, program
+        program = self._fitted[2]
+        if (needed := program.scratch_bytes) is None or (early and not self._transport.on_host):
+            return program
+        if self._scratch is None or len(self._scratch) < needed:
+            self._scratch = None  # free the old one first
+            self._scratch = self._part.arrays.scratch(needed, like, self._job.spare_bytes(needed))
+        return program
+
+    def _run(self, program: Program, bound: Bound, channel: Channel) -> None:
+        bound.memory[SCRATCH] = self._scratch
+        for traffic in program.run(bound.memory):
+            if isinstance(traffic, Batch):
+                channel.move(traffic.sends, traffic.receives)
+            elif (custom := traffic.call.custom) is None:
+                channel.call(*traffic)
+            else:
+                move = functools.partial(channel.move, exactly=True)
+                run_custom(traffic, self._part.rank, self._functions[custom], move)
+
+    def _complaint(self, error: Exception) -> str:
+        if isinstance(error, PlanError):
+            return str(error)
+        cause = (
+            "ran out of memory" if isinstance(error, MemoryError) else "could not start the plan"
+        )
+        return f"rank {self._part.rank} {cause}: {type(error).__name__}: {error}"

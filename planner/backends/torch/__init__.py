@@ -1,0 +1,1 @@
+"""Run jobs on torch.distributed, which is imported only when a backend is made."""

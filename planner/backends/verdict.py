@@ -1,0 +1,33 @@
+"""Word the one error that all ranks raise when they cannot start a job together."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from placements.ranks import ranks_text
+
+_MOST_SHOWN = 3
+
+
+class Report(NamedTuple):
+    """What one rank brought: a ticket that is equal on ranks that agree, and its job in words."""
+
+    ticket: str
+    plan: str
+    complaint: str | None
+
+
+def verdict(reports: Mapping[int, Report]) -> str:
+    """Return the error's text, which depends on nothing but each rank's report."""
+    ordered = sorted(reports.items())
+    camps: dict[str, list[int]] = {}
+    for rank, report in ordered:
+        camps.setdefault(report.ticket, []).append(rank)
+    if len(camps) > 1:
+        shown = [f"{ranks_text(ranks)}: {reports[ranks[0]].plan}" for ranks in camps.values()]
+        more = [f"and {len(shown) - _MOST_SHOWN} more"] * (len(shown) > _MOST_SHOWN)
+        listed = "; ".join(shown[:_MOST_SHOWN] + more)
+        return f"the ranks brought different plans, and must all bring the same: {listed}"
+    complaints = {rank: report.complaint for rank, report in ordered if report.complaint}
+    first = next(iter(complaints.values()), "the ranks ran their plans in different orders")
+    others = [rank for rank, complaint in complaints.items() if complaint != first]
+    return f"{first} ({ranks_text(others)} also had a fault)" if others else first

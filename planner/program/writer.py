@@ -1,0 +1,93 @@
+"""Write the instructions of one round, and keep count of the scratch that they use."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from placements.reductions import working_dtype
+from placements.split import Region
+from planner.program.instructions import (
+    Buffer,
+    Communicate,
+    Copy,
+    Fill,
+    Instruction,
+    Reduce,
+    Round,
+    View,
+)
+from planner.program.views import Holder, aligned, row_major
+from planner.steps.regions import region_size
+
+Messages = Sequence[tuple[int, View]]
+
+
+class Writer:
+    """One round of one rank's program, for a tensor that travels as `dtype`."""
+
+    def __init__(self, rank: int, dtype: np.dtype[Any]) -> None:
+        self.rank, self.dtype = rank, dtype
+        self.round = Round([], {})
+        self.staging = Buffer("staging", dtype)
+        self.staged = 0  # bytes of staging in use; set it back to reuse those above
+
+    def add(self, instruction: Instruction) -> None:
+        """Append an instruction."""
+        self.round.instructions.append(instruction)
+
+    def reserve(self, buffer: Buffer, nbytes: int) -> None:
+        """Make sure that a scratch buffer has at least this many bytes."""
+        self.round.scratch[buffer] = max(nbytes, self.round.scratch.get(buffer, 0))
+
+    def scratch(self, name: str, region: Region) -> Holder:
+        """Return a holder for a region at the start of the scratch buffer of this name."""
+        buffer = Buffer(name, self.dtype)
+        self.reserve(buffer, region_size(region) * self.dtype.itemsize)
+        return Holder.packed(buffer, region)
+
+    def stage(self, count: int) -> View:
+        """Return the next `count` elements of staging, where messages are packed and unpacked."""
+        view = View.flat(self.staging, self.staged, count)
+        self.staged += view.nbytes
+        self.reserve(self.staging, self.staged)
+        return view
+
+    def stage_piece(self, piece: Region) -> tuple[Holder, View]:
+        """Return room in staging for a piece, both in its own shape and flat."""
+        flat = self.stage(region_size(piece))
+        return Holder.packed(flat.buffer, piece, flat.offset), flat
+
+    def copy(self, piece: Region, out: Holder, source: Holder) -> None:
+        """Copy a piece, unless it is in its place already."""
+        if out is not source and region_size(piece):
+            for there, here in aligned(piece, [out, source]):
+                if there != here:
+                    self.add(Copy(there, here))
+
+    def fill(self, piece: Region, out: Holder, value: complex) -> None:
+        """Set every element of a piece."""
+        for [view] in aligned(piece, [out]):
+            self.add(Fill(view, value))
+
+    def reduce(
+        self, piece: Region, out: Holder, addends: Sequence[Holder], op: str, count: int
+    ) -> None:
+        """Combine addends in order. An `avg` divides by `count`."""
+        for result, *operands in aligned(piece, [out, *addends]):
+            wide = None
+            if (work := working_dtype(self.dtype)) != self.dtype:
+                wide = View(Buffer("wide", work), 0, result.shape, row_major(result.shape, 4))
+                self.reserve(wide.buffer, wide.nbytes)
+            self.add(Reduce(result, tuple(operands), op, count if op == "avg" else 1, wide))
+
+    def communicate(self, step: int, sends: Messages, receives: Messages) -> None:
+        """Add a batch. Each rank starts with the next one up, so they do not all queue for one."""
+        if sends or receives:
+            first, second = (
+                tuple(sorted(messages, key=lambda item: (item[0] < self.rank, item[0])))
+                for messages in (sends, receives)
+            )
+            self.add(Communicate(step, first, second))
