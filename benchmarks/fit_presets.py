@@ -18,7 +18,7 @@ from scipy.optimize import least_squares
 from placements import ProcessMesh, parse_layout
 from planner import Topology, plan_reshard
 from planner.cost.presets import INSIDE_A_NODE, Figures, node_link
-from planner.plan import Plan
+from planner.plan.value import Plan
 from planner.steps.step import regular_step
 from planner.units import table_text
 

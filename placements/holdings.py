@@ -27,7 +27,7 @@ def index_along(mesh: ProcessMesh, axes: Iterable[int]) -> Ints:
 
 def op_runs(layout: Layout) -> list[tuple[str, list[int]]]:
     """Return the Partial axes, grouped where neighbours share an op."""
-    runs = itertools.groupby(layout._partials, key=lambda partial: partial[1])
+    runs = itertools.groupby(layout.partial_axes, key=lambda partial: partial[1])
     return [(op, [axis for axis, _ in run]) for op, run in runs]
 
 
@@ -38,8 +38,8 @@ def addend_counts(layout: Layout) -> list[tuple[str, int]]:
 
 def positions_in(mesh: ProcessMesh, ranks: Ints) -> Ints:
     """Return each rank's position in `mesh`, or -1."""
-    if isinstance(mesh._ranks, range):
-        found = ranks - mesh._ranks.start
+    if isinstance(mesh.rank_ids, range):
+        found = ranks - mesh.rank_ids.start
         return np.where((found >= 0) & (found < mesh.size), found, -1)
     ids = mesh.mesh.ravel()
     order = np.argsort(ids)
@@ -52,13 +52,13 @@ class Holdings:
 
     def __init__(self, layout: Layout) -> None:
         mesh = self.mesh = layout.mesh
-        self.dims = layout._dims
+        self.dims = layout.dim_splits
         self.ranks = mesh.mesh.ravel()
         self.dim_blocks = [index_along(mesh, [c.axis for c in dim.cuts]) for dim in self.dims]
         self.block = np.zeros(mesh.size, np.int64)
         self.blocks = math.prod(dim.blocks for dim in self.dims)
-        self.addend = index_along(mesh, [axis for axis, _ in layout._partials])
-        self.addends = math.prod(mesh.shape[axis] for axis, _ in layout._partials)
+        self.addend = index_along(mesh, [axis for axis, _ in layout.partial_axes])
+        self.addends = math.prod(mesh.shape[axis] for axis, _ in layout.partial_axes)
         self.replicas = mesh.size // (self.blocks * self.addends)
         self.size = np.ones(mesh.size, np.int64)
         for dim, blocks in zip(self.dims, self.dim_blocks):

@@ -32,8 +32,8 @@ class Layout:
 
     mesh: ProcessMesh
     dtype: np.dtype[Any]
-    _dims: tuple[DimSplit, ...]
-    _partials: reading.Partials
+    dim_splits: tuple[DimSplit, ...]
+    partial_axes: reading.Partials
 
     def __init__(
         self,
@@ -53,8 +53,8 @@ class Layout:
         self.__dict__.update(
             mesh=mesh,
             dtype=dtype,
-            _dims=reading.read_splits(lengths, cuts, split, sizes),
-            _partials=tuple((axis, op) for axis, op in partials if mesh.shape[axis] > 1),
+            dim_splits=reading.read_splits(lengths, cuts, split, sizes),
+            partial_axes=tuple((axis, op) for axis, op in partials if mesh.shape[axis] > 1),
         )
 
     @classmethod
@@ -83,7 +83,7 @@ class Layout:
         return cls(mesh, placements, shape=lengths, dtype=dtype, split=split, sizes=sizes)
 
     @staticmethod
-    def _of(
+    def from_splits(
         mesh: ProcessMesh,
         dtype: np.dtype[Any],
         dims: tuple[DimSplit, ...],
@@ -91,18 +91,18 @@ class Layout:
     ) -> Layout:
         """Build a layout from its canonical form, unchecked."""
         layout = object.__new__(Layout)
-        layout.__dict__.update(mesh=mesh, dtype=dtype, _dims=dims, _partials=partials)
+        layout.__dict__.update(mesh=mesh, dtype=dtype, dim_splits=dims, partial_axes=partials)
         return layout
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of the whole tensor."""
-        return tuple([dim.length for dim in self._dims])
+        return tuple([dim.length for dim in self.dim_splits])
 
     @property
     def ndim(self) -> int:
         """The number of dims."""
-        return len(self._dims)
+        return len(self.dim_splits)
 
     @property
     def nbytes(self) -> int:
@@ -112,36 +112,38 @@ class Layout:
     @property
     def split(self) -> str:
         """The rule by which uneven dims are cut."""
-        return self._dims[0].rule if self._dims else "chunk"
+        return self.dim_splits[0].rule if self.dim_splits else "chunk"
 
     @property
     def sizes(self) -> dict[int, tuple[int, ...]]:
         """The explicit block sizes, by dim."""
-        return {index: dim.sizes for index, dim in enumerate(self._dims) if dim.sizes is not None}
+        return {
+            index: dim.sizes for index, dim in enumerate(self.dim_splits) if dim.sizes is not None
+        }
 
     @property
     def placements(self) -> tuple[Placement, ...]:
         """One placement for each axis. Shard orders appear only where mesh order is not enough."""
         found: list[Placement] = [Replicate()] * self.mesh.ndim
-        for index, dim in enumerate(self._dims):
+        for index, dim in enumerate(self.dim_splits):
             in_mesh_order = list(dim.cuts) == sorted(dim.cuts)
             for order, cut in enumerate(dim.cuts):
                 found[cut.axis] = (StridedShard if cut.strided else Shard)(
                     index, shard_order=None if in_mesh_order else order, split_factor=cut.factor
                 )
-        for axis, op in self._partials:
+        for axis, op in self.partial_axes:
             found[axis] = Partial(op)
         return tuple(found)
 
     @property
     def multi_dims_mapping(self) -> tuple[tuple[int, ...], ...]:
         """The mesh axes on each dim, major first."""
-        return tuple(tuple(cut.axis for cut in dim.cuts) for dim in self._dims)
+        return tuple(tuple(cut.axis for cut in dim.cuts) for dim in self.dim_splits)
 
     @property
     def _fuller_form(self) -> str:
         """The attributes that hold all the cuts. Only placements tell a strided cut from others."""
-        strided = any(cut.strided for dim in self._dims for cut in dim.cuts)
+        strided = any(cut.strided for dim in self.dim_splits for cut in dim.cuts)
         return "placements" if strided else "multi_dims_mapping and split_factors"
 
     @property
@@ -168,12 +170,14 @@ class Layout:
     @property
     def partial_status(self) -> dict[int, str]:
         """The op of each Partial axis."""
-        return dict(self._partials)
+        return dict(self.partial_axes)
 
     @property
     def split_factors(self) -> dict[int, int]:
         """The split factor of each axis that has one."""
-        return {cut.axis: cut.factor for dim in self._dims for cut in dim.cuts if cut.factor > 1}
+        return {
+            cut.axis: cut.factor for dim in self.dim_splits for cut in dim.cuts if cut.factor > 1
+        }
 
     def owned(self, rank: int) -> Region:
         """Return, for each dim, the [start, stop) runs that `rank` holds, in storage order."""
@@ -186,7 +190,7 @@ class Layout:
     def _blocks_of(self, rank: int) -> list[tuple[DimSplit, int]]:
         coords = self.mesh.coords(rank)
         found = []
-        for dim in self._dims:
+        for dim in self.dim_splits:
             block = 0
             for cut in dim.cuts:
                 block = block * cut.size + coords[cut.axis]
@@ -194,8 +198,8 @@ class Layout:
         return found
 
     @property
-    def _largest_shape(self) -> tuple[int, ...]:
-        return tuple([dim.largest for dim in self._dims])
+    def largest_shape(self) -> tuple[int, ...]:
+        return tuple([dim.largest for dim in self.dim_splits])
 
     def equivalent(self, other: Layout) -> bool:
         """Tell whether every rank holds the same data in both, however they are described."""

@@ -31,7 +31,7 @@ class ProcessMesh:
     shape: tuple[int, ...]
     dim_names: tuple[str, ...]
     # Consecutive ids are always a range, so a huge mesh costs nothing to build or compare.
-    _ranks: Ranks
+    rank_ids: Ranks
 
     @also_named("ids", "mesh")
     def __init__(self, mesh: ArrayLike, dim_names: Sequence[str] | None = None) -> None:
@@ -40,7 +40,7 @@ class ProcessMesh:
         self._set(shape, _checked_names(dim_names, len(shape)), _checked_ranks(ids))
 
     def _set(self, shape: tuple[int, ...], names: tuple[str, ...], ranks: Ranks) -> ProcessMesh:
-        self.__dict__.update(shape=shape, dim_names=names, _ranks=ranks)
+        self.__dict__.update(shape=shape, dim_names=names, rank_ids=ranks)
         return self
 
     @classmethod
@@ -69,9 +69,9 @@ class ProcessMesh:
             ids = _checked_ranks(_id_array(given))
         return object.__new__(cls)._set(sizes, _checked_names(dim_names, len(sizes)), ids)
 
-    def _regrid(self, shape: tuple[int, ...], names: tuple[str, ...]) -> ProcessMesh:
+    def regridded(self, shape: tuple[int, ...], names: tuple[str, ...]) -> ProcessMesh:
         """Return the same ranks in the same order on other axes, unchecked."""
-        return object.__new__(ProcessMesh)._set(shape, names, self._ranks)
+        return object.__new__(ProcessMesh)._set(shape, names, self.rank_ids)
 
     @property
     def ndim(self) -> int:
@@ -81,17 +81,17 @@ class ProcessMesh:
     @property
     def size(self) -> int:
         """The number of ranks."""
-        return len(self._ranks)
+        return len(self.rank_ids)
 
     @property
     def process_ids(self) -> tuple[int, ...]:
         """The rank ids in row-major order."""
-        return tuple(self._ranks)
+        return tuple(self.rank_ids)
 
     @property
     def mesh(self) -> Ints:
         """The rank ids as a new array of the mesh's shape."""
-        ranks = self._ranks
+        ranks = self.rank_ids
         flat = np.arange(ranks.start, ranks.stop) if isinstance(ranks, range) else np.array(ranks)
         return flat.astype(np.int64, copy=False).reshape(self.shape)
 
@@ -116,23 +116,25 @@ class ProcessMesh:
 
     @cached_property
     def _positions(self) -> dict[int, int]:
-        return {rank: position for position, rank in enumerate(self._ranks)}
+        return {rank: position for position, rank in enumerate(self.rank_ids)}
 
     def __contains__(self, rank: object) -> bool:
         if not isinstance(rank, int | np.integer):
             return False
-        return int(rank) in (self._ranks if isinstance(self._ranks, range) else self._positions)
+        return int(rank) in (self.rank_ids if isinstance(self.rank_ids, range) else self._positions)
 
-    def _position(self, rank: int) -> int:
+    def position_of(self, rank: int) -> int:
         """Return a rank's index in row-major order."""
         rank = whole(rank, "a rank")
         if rank not in self:
             raise PlacementError(f"rank {brief(rank)} is not in the mesh {brief(str(self))}")
-        return self._ranks.index(rank) if isinstance(self._ranks, range) else self._positions[rank]
+        return (
+            self.rank_ids.index(rank) if isinstance(self.rank_ids, range) else self._positions[rank]
+        )
 
     def coords(self, rank: int) -> tuple[int, ...]:
         """Return a rank's coordinate on each axis."""
-        rest = self._position(rank)
+        rest = self.position_of(rank)
         found = []
         for size in reversed(self.shape):
             rest, coord = divmod(rest, size)
@@ -193,27 +195,27 @@ class ProcessMesh:
             )
         shape = _checked_shape(self.shape[:at] + sizes + self.shape[at + 1 :])
         names = self.dim_names[:at] + tuple(parts) + self.dim_names[at + 1 :]
-        return self._regrid(shape, _checked_names(names, len(shape)))
+        return self.regridded(shape, _checked_names(names, len(shape)))
 
     @cached_property
     def _hash(self) -> int:
-        return hash((self.shape, self._ranks))
+        return hash((self.shape, self.rank_ids))
 
     def __hash__(self) -> int:
         return self._hash
 
     # A hash is true only in the process that computed it, so no cached value crosses a pickle.
     def __getstate__(self) -> dict[str, Any]:
-        return {"shape": self.shape, "dim_names": self.dim_names, "_ranks": self._ranks}
+        return {"shape": self.shape, "dim_names": self.dim_names, "_ranks": self.rank_ids}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._set(state["shape"], state["dim_names"], state["_ranks"])
 
     def __str__(self) -> str:
-        return mesh_text(self.dim_names, self.shape, self._ranks)
+        return mesh_text(self.dim_names, self.shape, self.rank_ids)
 
     def __repr__(self) -> str:
-        ranks = "" if self._ranks == range(self.size) else f", ranks={self._ranks}"
+        ranks = "" if self.rank_ids == range(self.size) else f", ranks={self.rank_ids}"
         return f"ProcessMesh.from_shape({dict(zip(self.dim_names, self.shape))}{ranks})"
 
 

@@ -11,8 +11,8 @@ if TYPE_CHECKING:
     from planner.cost.custom import CustomCollective
     from planner.cost.topology import Link, Topology
     from planner.errors import PlanError
-    from planner.plan import Plan
-    from planner.search.graph import reshard_graph
+    from planner.plan.value import Plan
+    from planner.search.even.graph import reshard_graph
     from planner.search.reshard import plan_alternatives, plan_reshard
     from planner.steps.step import Step, Transfer
     from planner.version import __version__ as __version__
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "CustomCollective": "cost.custom",
     "Link": "cost.topology",
-    "Plan": "plan",
+    "Plan": "plan.value",
     "PlanError": "errors",
     "Step": "steps.step",
     "Topology": "cost.topology",
@@ -28,7 +28,7 @@ _HOMES = {
     "__version__": "version",
     "plan_alternatives": "search.reshard",
     "plan_reshard": "search.reshard",
-    "reshard_graph": "search.graph",
+    "reshard_graph": "search.even.graph",
 }
 
 __all__ = [

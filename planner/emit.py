@@ -19,7 +19,7 @@ class _Writer(NamedTuple):
 
 def _ids(mesh: ProcessMesh, library: str) -> str:
     """Return an expression for the rank ids, as nested lists unless they are many and in order."""
-    ranks = mesh._ranks
+    ranks = mesh.rank_ids
     if isinstance(ranks, range) and mesh.size > 16:
         return f"{library}.arange({ranks.start}, {ranks.stop}).reshape({mesh.shape})"
     return str(mesh.mesh.tolist())
@@ -108,7 +108,7 @@ _WRITERS = {
 
 def _restated(writer: _Writer, src: Layout, dst: Layout) -> list[Layout]:
     """Return both layouts in the framework's terms, on one mesh if either mesh holds both."""
-    if src.mesh != dst.mesh and src.mesh._ranks == dst.mesh._ranks:
+    if src.mesh != dst.mesh and src.mesh.rank_ids == dst.mesh.rank_ids:
         for mesh in (src.mesh, dst.mesh):
             with contextlib.suppress(PlacementError):
                 return [writer.restate(layout, mesh) for layout in (src, dst)]

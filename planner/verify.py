@@ -15,7 +15,7 @@ from planner.backends.emulator.backend import Emulator, memory_bytes
 from planner.backends.numpy_arrays import Array
 from planner.cost.rounds import DimRounds
 from planner.errors import PlanError
-from planner.plan import Plan
+from planner.plan.value import Plan
 from planner.program.chunks import in_chunks
 from planner.units import bytes_text
 
@@ -43,7 +43,7 @@ class Sample:
         ops = set(layout.partial_status.values())
         random = np.random.default_rng(0)
         if dtype.kind == "b":
-            rare = random.integers(0, math.prod(shape[: len(layout._partials)]) + 1, shape) == 0
+            rare = random.integers(0, math.prod(shape[: len(layout.partial_axes)]) + 1, shape) == 0
             values = ~rare if ops & {"all", "min", "prod"} else rare
         elif "prod" in ops:
             values = random.integers(0, 2, shape, np.int8) * 2 - 1
@@ -74,7 +74,7 @@ class Sample:
     def _tolerance(self, steps: int) -> float:
         """Only a float reduction rounds, and then once in each step."""
         dtype = self.layout.dtype
-        if not self.layout._partials or not (is_float(dtype) or dtype.kind == "c"):
+        if not self.layout.partial_axes or not (is_float(dtype) or dtype.kind == "c"):
             return 0
         largest = max(float(np.abs(self.whole).max(initial=0)), 9 if dtype.itemsize > 1 else 2)
         return float(float_limits(dtype).eps) * (steps + 1) * largest
@@ -109,9 +109,7 @@ def _reduced(layout: Layout, addends: Array) -> Array:
 def _held_bytes(plan: Plan) -> int:
     """Return about how much memory all the ranks need together."""
     itemsize = max(plan.src.dtype.itemsize, 4)
-    return (
-        max(end.mesh.size * math.prod(end._largest_shape) * itemsize for end in plan._layouts) * 2
-    )
+    return max(end.mesh.size * math.prod(end.largest_shape) * itemsize for end in plan.layouts) * 2
 
 
 def _shrunk_dim(splits: Sequence[DimSplit], longest: int) -> list[DimSplit]:
@@ -134,31 +132,35 @@ def _shrunk_dim(splits: Sequence[DimSplit], longest: int) -> list[DimSplit]:
 
 def shrunk(plan: Plan, longest: int) -> Plan:
     """Return the same steps on a tensor with at most `longest` between any two cut points."""
-    dims = [_shrunk_dim(splits, longest) for splits in zip(*(x._dims for x in plan._layouts))]
+    dims = [_shrunk_dim(splits, longest) for splits in zip(*(x.dim_splits for x in plan.layouts))]
     layouts = [
-        Layout._of(layout.mesh, layout.dtype, tuple(dim[index] for dim in dims), layout._partials)
-        for index, layout in enumerate(plan._layouts)
+        Layout.from_splits(
+            layout.mesh, layout.dtype, tuple(dim[index] for dim in dims), layout.partial_axes
+        )
+        for index, layout in enumerate(plan.layouts)
     ]
-    tiling = [DimRounds(min(parts, 2), min(batches, 2)) for parts, batches in plan._rounds]
+    tiling = [DimRounds(min(parts, 2), min(batches, 2)) for parts, batches in plan.tiling]
     return plan.with_layouts(layouts, tuple(tiling))
 
 
 def _messages(plan: Plan) -> int:
     """Return about how many messages a round takes. A rank's set-up for a step counts as some."""
     ranks = (plan.src.mesh.size + plan.dst.mesh.size) // 2
-    each = sum(1 if step.is_local else 4 + step._routing.peers() for step in plan.steps)
+    each = sum(1 if step.is_local else 4 + step.routing.peers() for step in plan.steps)
     return ranks * max(each, 1)
 
 
 def _split_factor_work(plan: Plan) -> int:
     """Return the cost, in messages, of the many small boxes that split factors cut shards into."""
-    blocks = [math.prod(dim.blocks for dim in layout._dims) for layout in plan._layouts]
-    copies = max(layout.mesh.size // count for layout, count in zip(plan._layouts, blocks))
+    blocks = [math.prod(dim.blocks for dim in layout.dim_splits) for layout in plan.layouts]
+    copies = max(layout.mesh.size // count for layout, count in zip(plan.layouts, blocks))
     work = 0
-    for layout, count in zip(plan._layouts, blocks):
-        work += max(math.prod(dim.most_runs for dim in layout._dims) - count, 0) // 8
+    for layout, count in zip(plan.layouts, blocks):
+        work += max(math.prod(dim.most_runs for dim in layout.dim_splits) - count, 0) // 8
         # Runs of unequal lengths cannot be copied as one strided view.
-        work += sum(max(dim.most_runs - dim.blocks, 0) for dim in layout._dims if not dim.is_even)
+        work += sum(
+            max(dim.most_runs - dim.blocks, 0) for dim in layout.dim_splits if not dim.is_even
+        )
     return work * copies
 
 
@@ -196,7 +198,7 @@ def runnable(plan: Plan) -> Plan:
 def emulation_fault(plan: Plan) -> str | None:
     """Run a plan on the emulator. Say what was wrong with its values or its bytes, if anything."""
     sample, emulator = Sample(plan.src), Emulator()
-    results = emulator.run(plan, {rank: sample.shard(rank) for rank in plan.src.mesh._ranks})
+    results = emulator.run(plan, {rank: sample.shard(rank) for rank in plan.src.mesh.rank_ids})
     if emulator.traffic_bytes != plan.traffic_bytes:
         return f"the traffic was {emulator.traffic_bytes} bytes, not {plan.traffic_bytes}"
     return sample.fault(plan.dst, results, len(plan.steps))

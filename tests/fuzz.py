@@ -19,10 +19,10 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["placements", "planner"]):
-    import planner.checkpoint.offline
+    import planner.checkpoint.conversion
     import planner.cli.commands.explain
     import planner.cli.commands.model
-    import planner.plan_json
+    import planner.plan.json_format
     from placements import PlacementError, parse_layout, parse_mesh
     from placements.dtypes import as_dtype
     from placements.text.frameworks import describe_printed  # noqa: F401 (it loads late)

@@ -18,7 +18,7 @@ FAULTS = {
         "np.minimum(index, np.maximum(length % parts - (index < parts), 0))",
     ),
     "a swapped group order": (
-        "planner/steps/spans.py",
+        "placements/spans.py",
         "for lo, hi in spans:\n        coord",
         "for lo, hi in list(spans)[::-1]:\n        coord",
     ),
@@ -32,7 +32,11 @@ FAULTS = {
         "in operands[1:]:",
         "in operands[1:3]:",
     ),
-    "a miscounted step": ("planner/search/pricing.py", "shard *= members - 1", "shard *= members"),
+    "a miscounted step": (
+        "planner/search/even/pricing.py",
+        "shard *= members - 1",
+        "shard *= members",
+    ),
     "ops reordered": (
         "planner/steps/inference.py",
         "return op == earlier or (",

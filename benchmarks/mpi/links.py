@@ -21,9 +21,9 @@ from benchmarks.mpi.hosts import cluster
 from placements import Layout, Partial, ProcessMesh, Replicate, Shard
 from planner import Plan, Topology, plan_alternatives, plan_reshard
 from planner.backends import MPIBackend
-from planner.baselines import paddle_rule, replicate_then_slice
 from planner.measure.pattern import Pattern
 from planner.measure.timing import blank_run, timed
+from planner.plan.baselines import paddle_rule, replicate_then_slice
 from planner.units import bytes_text, seconds_text, table_text
 
 ALTERNATIVES = 3

@@ -13,11 +13,11 @@ from pathlib import Path
 
 from benchmarks.planning import peers
 from benchmarks.planning.problems import Outcome, Problem, fresh, recorded
-from placements import Layout, parse_layout
+from placements import Layout, parse_layout, spans
 from planner import plan_reshard
-from planner.baselines import paddle_rule
-from planner.search import digits, reshard
-from planner.steps import spans
+from planner.plan.baselines import paddle_rule
+from planner.search import reshard
+from planner.search.even import states
 from planner.units import table_text
 
 OURS = {'ops="any"': "any", 'ops="regular"': "regular"}
@@ -26,7 +26,7 @@ MIN_COST = "DTensor min-cost"
 
 def ours(src: Layout, dst: Layout, ops: str) -> Outcome:
     """Plan with every cache empty. The time includes reading the plan's figures."""
-    for cache in (reshard.cached_plan, digits._factors, spans.prime_factors):
+    for cache in (reshard.cached_plan, states._factors, spans.prime_factors):
         cache.cache_clear()
     start = time.perf_counter()
     plan = plan_reshard(src, dst, ops=ops)

@@ -22,7 +22,9 @@ _MOST_RUNS = 4
 
 def most_cut_dims(layouts: Sequence[Layout], but: Collection[int] = ()) -> tuple[int, ...]:
     """Return the two dims, or as many as there are, that tell the most about these layouts."""
-    cuts = [sum(dim.blocks - 1 for dim in splits) for splits in zip(*(x._dims for x in layouts))]
+    cuts = [
+        sum(dim.blocks - 1 for dim in splits) for splits in zip(*(x.dim_splits for x in layouts))
+    ]
     free = [dim for dim in range(len(cuts)) if dim not in but]
     return tuple(sorted(sorted(free, key=lambda dim: -cuts[dim])[:2]))
 
@@ -60,7 +62,9 @@ class Grid:
             if not -shape[dim] <= index < shape[dim]:
                 raise PlacementError(f"index {index} is outside dim {dim}, of length {shape[dim]}")
             self.at[dim] = index % shape[dim]
-        splits = [DimSplit(1)] * (2 - len(self.dims)) + [layout._dims[dim] for dim in self.dims]
+        splits = [DimSplit(1)] * (2 - len(self.dims)) + [
+            layout.dim_splits[dim] for dim in self.dims
+        ]
         self.rows, self.columns = (split.segments() for split in splits)
         self._held = held = Holdings(layout)
         self._rank_range = int(held.ranks.min()), int(held.ranks.max())
@@ -71,7 +75,7 @@ class Grid:
         owners = [self.rows.owner[row], self.columns.owner[column]][2 - len(self.dims) :]
         drawn = dict(zip(self.dims, owners))
         block = 0
-        for index, dim in enumerate(self.layout._dims):
+        for index, dim in enumerate(self.layout.dim_splits):
             if index not in drawn:
                 bounds, owner = dim.segments()
                 drawn[index] = owner[containing(bounds, np.array([self.at[index]]))[0]]
@@ -105,7 +109,7 @@ class Grid:
             ways = ["down", "across"][2 - len(self.dims) :]
             notes.append(", ".join(f"dim {dim} runs {way}" for dim, way in zip(self.dims, ways)))
         if fixed := [
-            f"dim {dim} = {i}" for dim, i in self.at.items() if self.layout._dims[dim].cuts
+            f"dim {dim} = {i}" for dim, i in self.at.items() if self.layout.dim_splits[dim].cuts
         ]:
             notes.append(f"this is the slice at {', '.join(fixed)}; other ranks hold other slices")
         if held.replicas > 1:

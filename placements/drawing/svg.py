@@ -58,7 +58,8 @@ def figure(grid: Grid, title: str = "", most_cells: int = _MOST_CELLS) -> str:
         picture = (
             f'<div style="position:relative"><svg viewBox="0 0 {_SIDE} {height}" role="img" '
             'style="display:block;width:100%" font-family="monospace" font-size="11" '
-            f'text-anchor="middle" fill="#111">{cells}</svg>{hatch * bool(layout._partials)}</div>'
+            f'text-anchor="middle" fill="#111">{cells}</svg>'
+            f"{hatch * bool(layout.partial_axes)}</div>"
         )
     remarks = html.escape("; ".join(notes))
     name, mesh = (html.escape(_short(str(thing))) for thing in (layout, layout.mesh))

@@ -37,11 +37,11 @@ class PrintedMesh(NamedTuple):
             return own
         if (
             own.shape != given.shape
-            or (self.has_ranks and own._ranks != given._ranks)
+            or (self.has_ranks and own.rank_ids != given.rank_ids)
             or (own.dim_names != given.dim_names and not (_unnamed(own) or _unnamed(given)))
         ):
             raise _conflict("mesh", brief(str(own)), brief(str(given)))
-        return given._regrid(own.shape, own.dim_names) if _unnamed(given) else given
+        return given.regridded(own.shape, own.dim_names) if _unnamed(given) else given
 
 
 @dataclass
@@ -81,7 +81,7 @@ class Description:
         if (
             self.xla
             and suffixes.split is None
-            and any(len(dim.cuts) > 1 and not dim.is_even for dim in layout._dims)
+            and any(len(dim.cuts) > 1 and not dim.is_even for dim in layout.dim_splits)
         ):
             return Layout(mesh, placements, shape=whole, split="padded", **options)
         return layout

@@ -14,7 +14,7 @@ from planner.backends.part import Bound, Part, checked_order
 from planner.backends.transport import Channel, Transport
 from planner.cost.custom import CustomCollective, declared
 from planner.errors import PlanError
-from planner.plan import Plan
+from planner.plan.value import Plan
 from planner.program.jobs import Job, checked_plan, job_of
 
 # Messages are in column-major order if all ranks' arrays are, which takes an agreement to find out.

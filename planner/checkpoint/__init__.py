@@ -8,21 +8,21 @@ from typing import TYPE_CHECKING
 from planner import lazy
 
 if TYPE_CHECKING:
+    from planner.checkpoint.conversion import Summary, convert, verify
     from planner.checkpoint.errors import CheckpointError
     from planner.checkpoint.headers import read_layouts, read_shapes
     from planner.checkpoint.loading import load_sharded
-    from planner.checkpoint.offline import Summary, convert, verify
     from planner.checkpoint.saving import save_sharded
 
 _HOMES = {
     "CheckpointError": "errors",
-    "Summary": "offline",
-    "convert": "offline",
+    "Summary": "conversion",
+    "convert": "conversion",
     "load_sharded": "loading",
     "read_layouts": "headers",
     "read_shapes": "headers",
     "save_sharded": "saving",
-    "verify": "offline",
+    "verify": "conversion",
 }
 
 __all__ = [

@@ -6,7 +6,7 @@ import numpy as np
 
 from placements import Layout
 from planner.checkpoint.budget import Budget
-from planner.checkpoint.finding import PathLike, path_text
+from planner.checkpoint.input_files import PathLike, path_text
 from planner.checkpoint.source import open_source
 
 

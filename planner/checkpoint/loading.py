@@ -14,7 +14,7 @@ from placements.layout import region_shape
 from placements.split import Region
 from planner.checkpoint.addends import filler, reduced
 from planner.checkpoint.budget import Budget
-from planner.checkpoint.finding import PathLike, path_text
+from planner.checkpoint.input_files import PathLike, path_text
 from planner.checkpoint.manifest import Checksum
 from planner.checkpoint.slabs import (
     Array,

@@ -15,7 +15,7 @@ from placements.errors import brief
 from placements.limits import MAX_RANK_ID
 from planner.checkpoint.budget import Budget
 from planner.checkpoint.errors import CheckpointError, concerning, tensor_named
-from planner.checkpoint.finding import FORMAT, MAX_JSON_BYTES, inside, rank_file, read_json
+from planner.checkpoint.input_files import FORMAT, MAX_JSON_BYTES, inside, rank_file, read_json
 from planner.checkpoint.tensorfile import (
     check_name,
     checked_metadata,
@@ -131,7 +131,7 @@ def _layout(entry: object, what: str, files: dict[int, str]) -> tuple[Layout, st
     with concerning(what):
         mesh = parse_mesh(fields["mesh"])
         layout = parse_layout(fields["layout"], mesh=mesh, shape=shape, dtype=dtype_of(code))
-    if (absent := next((rank for rank in mesh._ranks if rank not in files), None)) is not None:
+    if (absent := next((rank for rank in mesh.rank_ids if rank not in files), None)) is not None:
         raise CheckpointError(f"{what} is on rank {absent}, for which no file is listed")
     shards = 1
     for placement, size in zip(layout.placements, layout.mesh.shape):

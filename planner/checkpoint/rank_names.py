@@ -6,7 +6,7 @@ from pathlib import Path
 
 from placements import ProcessMesh
 from placements.errors import brief
-from planner.checkpoint.finding import SUFFIX, listing, nothing_to_read, refuse_pickle
+from planner.checkpoint.input_files import SUFFIX, listing, nothing_to_read, refuse_pickle
 from planner.errors import PlanError
 
 _NUMBER = "0*([0-9]{1,10})(?![0-9])"
@@ -55,7 +55,7 @@ def _rank_at(file: str, mesh: ProcessMesh, coords: dict[str, int]) -> int:
         if coords.get(axis, 0) >= size:
             raise PlanError(f"{file} is at {axis}={coords[axis]}, and the mesh of --from is {mesh}")
         position = position * size + coords.get(axis, 0)
-    return mesh._ranks[position]
+    return mesh.rank_ids[position]
 
 
 def _wide_axes(mesh: ProcessMesh) -> list[str]:
@@ -71,7 +71,7 @@ def _labelled(names: list[str], label: str) -> list[int]:
 
 def _guessed(folder: str, names: list[str], mesh: ProcessMesh) -> list[int]:
     if mesh.size == 1 == len(names):
-        return [mesh._ranks[0]]
+        return [mesh.rank_ids[0]]
     # A number that never varies, as in llama-tp4-rank0, is a size and no coordinate.
     by_axis = {axis: _labelled(names, axis) for axis in _wide_axes(mesh)}
     if by_axis and all(len(set(numbers)) > 1 for numbers in by_axis.values()):
@@ -86,7 +86,9 @@ def _guessed(folder: str, names: list[str], mesh: ProcessMesh) -> list[int]:
     if ranks and (len(varying) < 2 or all("part" in name for name in names)):
         return ranks
     if alike and len(varying) == 1:
-        from_one = mesh._ranks == range(mesh.size) and set(varying[0]) == {*range(1, mesh.size + 1)}
+        from_one = mesh.rank_ids == range(mesh.size) and set(varying[0]) == {
+            *range(1, mesh.size + 1)
+        }
         from_one |= all("-of-" in name for name in names) and 0 not in varying[0]
         return [number - from_one for number in varying[0]]
     raise PlanError(

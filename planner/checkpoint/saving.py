@@ -16,7 +16,7 @@ from placements.errors import brief
 from planner.backends.numpy_arrays import checked_shard
 from planner.checkpoint.descriptors import Outputs
 from planner.checkpoint.errors import CheckpointError, file_errors, tensor_named
-from planner.checkpoint.finding import MANIFEST, PathLike, path_text, rank_file
+from planner.checkpoint.input_files import MANIFEST, PathLike, path_text, rank_file
 from planner.checkpoint.manifest import Checksum, Tensor, write_manifest
 from planner.checkpoint.slabs import Array, bits, boxed, holdings, slabs
 from planner.checkpoint.staging import Staging

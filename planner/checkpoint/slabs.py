@@ -41,9 +41,11 @@ class Holding(NamedTuple):
 
 def extra_runs(layout: Layout) -> int:
     """Return about how many runs `holdings` lists for split factors, beyond one a shard and dim."""
-    shards = math.prod(dim.blocks for dim in layout._dims)
+    shards = math.prod(dim.blocks for dim in layout.dim_splits)
     shards *= math.prod(layout.mesh.shape[axis] for axis in layout.partial_status)
-    return sum(max(dim.most_runs - dim.blocks, 0) * shards // dim.blocks for dim in layout._dims)
+    return sum(
+        max(dim.most_runs - dim.blocks, 0) * shards // dim.blocks for dim in layout.dim_splits
+    )
 
 
 @lru_cache(maxsize=64)

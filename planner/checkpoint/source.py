@@ -12,7 +12,7 @@ from placements import Layout, ProcessMesh
 from planner.checkpoint.budget import PER_SHARD, PER_TENSOR, Budget
 from planner.checkpoint.descriptors import Inputs
 from planner.checkpoint.errors import CheckpointError, tensor_named
-from planner.checkpoint.finding import find, read_index
+from planner.checkpoint.input_files import find, read_index
 from planner.checkpoint.manifest import Tensor, read_manifest
 from planner.checkpoint.pieces import check_whole_tensors, shared_metadata
 from planner.checkpoint.tensorfile import Shape, dtype_of, read_header, written_shape
@@ -51,14 +51,14 @@ class Source:
         mesh = self.tensors[name].layout.mesh
         if name not in self._places:
             self._places[name] = array("q", [0, 0]) * mesh.size
-        places, at = self._places[name], 2 * mesh._position(rank)
+        places, at = self._places[name], 2 * mesh.position_of(rank)
         places[at], places[at + 1] = file, offset
 
     def place(self, name: str, rank: int) -> tuple[int, int]:
         """Return the number of the file that has a rank's shard, and the offset there."""
         if rank in self._unread:
             self._attach(rank, name)
-        places, at = self._places[name], 2 * self.tensors[name].layout.mesh._position(rank)
+        places, at = self._places[name], 2 * self.tensors[name].layout.mesh.position_of(rank)
         return places[at], places[at + 1]
 
     def path_of(self, name: str, rank: int) -> str:

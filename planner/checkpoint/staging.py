@@ -13,7 +13,7 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from planner.checkpoint.finding import MANIFEST, MERGED, RANK_FILE, has_manifest, listing
+from planner.checkpoint.input_files import MANIFEST, MERGED, RANK_FILE, has_manifest, listing
 from planner.errors import PlanError
 from planner.files import inputs_read
 

@@ -10,7 +10,7 @@ from placements import Layout
 from placements.errors import brief
 from planner.checkpoint.descriptors import Outputs
 from planner.checkpoint.errors import CheckpointError, tensor_named
-from planner.checkpoint.finding import PathLike
+from planner.checkpoint.input_files import PathLike
 from planner.checkpoint.manifest import Tensor
 from planner.checkpoint.tensorfile import CODES, Shape, header_bytes
 from planner.errors import PlanError
@@ -77,7 +77,7 @@ def check_packing(name: str, code: str, layout: Layout) -> None:
         return
     if layout.partial_status:
         raise PlanError(f"{tensor_named(name)} is {code}, which cannot be Partial")
-    if (layout._dims[-1].segments().bounds * 8 % width).any():
+    if (layout.dim_splits[-1].segments().bounds * 8 % width).any():
         raise PlanError(
             f"{tensor_named(name)} is {code}, 4 elements to 3 bytes, and {layout} cuts its last "
             "dim inside such a group; add block = 3 to its rule"

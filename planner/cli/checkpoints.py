@@ -9,8 +9,8 @@ from collections.abc import Iterator
 
 import click
 
+from planner.checkpoint.conversion import Summary
 from planner.checkpoint.errors import CheckpointError
-from planner.checkpoint.offline import Summary
 from planner.checkpoint.streaming import Progress
 from planner.cli import FAILED_CHECK, options
 from planner.units import bytes_text, parse_bytes, printable

@@ -71,7 +71,7 @@ def cheapest_form(step: Step, topology: Topology, collectives: Iterable[CustomCo
     """Return the step as it is, or naming the custom collective that does it in less time."""
     forms = [step]
     for custom in collectives:
-        if custom.kind == step.kind and step._has_equal_pieces and custom.applies(step):
+        if custom.kind == step.kind and step.has_equal_pieces and custom.applies(step):
             seconds = checked_seconds(custom.cost(step), custom.name)
-            forms.append(dataclasses.replace(step, custom=custom.name, _seconds=seconds))
+            forms.append(dataclasses.replace(step, custom=custom.name, custom_seconds=seconds))
     return min(forms, key=lambda form: step_ticks(form, topology)) if forms[1:] else step

@@ -27,7 +27,7 @@ class Rate(NamedTuple):
 @lru_cache(maxsize=256)
 def rates(topology: Topology, kind: str) -> tuple[Rate, ...]:
     """Return each level's figures for one kind of step."""
-    links = [link._for(kind) for link in topology.links]
+    links = [link.for_kind(kind) for link in topology.links]
     return tuple(
         Rate(
             round(link.latency_s * TICKS_PER_SECOND),
@@ -73,12 +73,12 @@ def step_ticks(step: Step, topology: Topology, rounds: int = 1) -> int:
     if step.is_local:
         return 0
     if step.custom is not None:
-        return round(step._seconds * TICKS_PER_SECOND)
-    if step._tiers != topology.units:
-        step = replace(step, _tiers=topology.units)
+        return round(step.custom_seconds * TICKS_PER_SECOND)
+    if step.tiers != topology.units:
+        step = replace(step, tiers=topology.units)
     itemsize = step.layout.dtype.itemsize
-    link_bytes = [elements * itemsize for elements in _link_elements(step._routing)]
-    return ticks(topology, step.kind, link_bytes, step._routing.peers(), rounds)
+    link_bytes = [elements * itemsize for elements in _link_elements(step.routing)]
+    return ticks(topology, step.kind, link_bytes, step.routing.peers(), rounds)
 
 
 def step_cost(step: Step, topology: Topology | None) -> int:

@@ -14,7 +14,7 @@ def reduction_floor(elements: int, addends: int, replicas: int, ranks: int) -> i
 
 def floor_bytes(src: Layout, dst: Layout) -> int:
     """Return bytes that the busiest rank of any plan must send or receive."""
-    if dst._partials or not src.nbytes:
+    if dst.partial_axes or not src.nbytes:
         return 0
     old, new = Holdings(src), Holdings(dst)
     here = positions_in(src.mesh, new.ranks)

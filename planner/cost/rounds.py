@@ -59,7 +59,7 @@ class DimTiles:
 
 def dim_tiles(layouts: Sequence[Layout]) -> list[DimTiles]:
     """Return the tiles of each dim for a plan that passes through `layouts`."""
-    return [DimTiles(splits) for splits in zip(*(layout._dims for layout in layouts))]
+    return [DimTiles(splits) for splits in zip(*(layout.dim_splits for layout in layouts))]
 
 
 def tiles(layouts: Sequence[Layout], rounds: Rounds) -> Iterator[Region]:

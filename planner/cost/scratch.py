@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from placements import Layout
 from placements.reductions import working_dtype
+from placements.spans import group_size
 from planner.cost.rounds import DimRounds, Rounds, dim_tiles
 from planner.errors import PlanError
-from planner.steps.spans import group_size
 from planner.steps.step import Step
 
 _UFUNC_BUFFER = 8192  # elements of each operand that numpy copies to cast it or make it contiguous
@@ -52,7 +52,7 @@ class _Memory:
     def __init__(self, src: Layout, steps: Sequence[Step]) -> None:
         self._steps = steps
         self.layouts = [src, *(step.layout for step in steps)]
-        self._shards = [math.prod(layout._largest_shape) for layout in self.layouts]
+        self._shards = [math.prod(layout.largest_shape) for layout in self.layouts]
 
     def whole(self) -> int:
         return self._bytes(self._shards)
@@ -61,7 +61,9 @@ class _Memory:
         dims = dim_tiles(self.layouts)
         return self._bytes(
             [
-                math.prod(d.longest(split, r) for d, split, r in zip(dims, layout._dims, rounds))
+                math.prod(
+                    d.longest(split, r) for d, split, r in zip(dims, layout.dim_splits, rounds)
+                )
                 for layout in self.layouts
             ]
         )
@@ -77,7 +79,7 @@ class _Memory:
             if step.custom:
                 result, staged = 0, before + after
             elif step.kind == "all_reduce":
-                members = group_size(step._action.over)
+                members = group_size(step.action.over)
                 result = min(after, -(-self._shards[index] // members))
                 staged = after + members * result
             else:
@@ -95,11 +97,11 @@ def _staged(step: Step, before: int, after: int) -> int:
     if step.is_local:
         return 0
     traffic = step.traffic_bytes // step.layout.dtype.itemsize
-    operands = group_size(step._action.over) if step.reduce else 1
+    operands = group_size(step.action.over) if step.reduce else 1
     # A piece is packed whole and once, though in an exchange only a share of it may be sent.
     packed = before if step.kind == "exchange" else min(before, traffic)
     # torch gathers only pieces of one size, so uneven ones are padded to the longest.
-    padded = before * group_size(step._action.over) if step.kind == "all_gather" else 0
+    padded = before * group_size(step.action.over) if step.kind == "all_gather" else 0
     return max(padded, packed + min(operands * after, traffic))
 
 

@@ -63,12 +63,12 @@ class Link:
             collectives=tuple(sorted(special.items())),
         )
 
-    def _for(self, kind: str) -> Link:
+    def for_kind(self, kind: str) -> Link:
         return dict(self.collectives).get(kind, self)
 
-    def _table(self) -> dict[str, Any]:
+    def as_table(self) -> dict[str, Any]:
         table: dict[str, Any] = {name: getattr(self, name) for name in _NUMBERS}
-        return table | {kind: link._table() for kind, link in self.collectives}
+        return table | {kind: link.as_table() for kind, link in self.collectives}
 
 
 @dataclass(frozen=True, init=False)
@@ -118,12 +118,12 @@ class Topology:
         """Read a topology from a TOML file, or the same in JSON."""
         document = read_document(path, "topology file")
         try:
-            return cls._from_table(document)
+            return cls.from_table(document)
         except PlanError as error:
             raise PlanError(f"{os.fspath(path)}: {error}") from None
 
     @classmethod
-    def _from_table(cls, document: object) -> Topology:
+    def from_table(cls, document: object) -> Topology:
         table = check_keys(document, "a topology", ["level"], ["version"])
         check_version(table.get("version", 1), "topology", FORMAT_VERSION)
         levels = table["level"]
@@ -143,15 +143,15 @@ class Topology:
                 raise PlanError(f"level {number}: {error}") from None
         return cls(links, units=units)
 
-    def _table(self) -> dict[str, Any]:
+    def as_table(self) -> dict[str, Any]:
         sizes = [{"ranks": unit} for unit in self.units] + [{}]
-        levels = [size | link._table() for size, link in zip(sizes, self.links)]
+        levels = [size | link.as_table() for size, link in zip(sizes, self.links)]
         return {"version": FORMAT_VERSION, "level": levels}
 
     def to_toml(self) -> str:
         """Return the text of a file that `load` reads."""
         lines = [f"version = {FORMAT_VERSION}"]
-        for level in self._table()["level"]:
+        for level in self.as_table()["level"]:
             lines += ["", "[[level]]"]
             for key, value in level.items():
                 if isinstance(value, dict):

@@ -19,7 +19,7 @@ from planner.einsum.equation import read_equation
 from planner.einsum.fits import Fit, Fits
 from planner.einsum.plan import EinsumPlan
 from planner.errors import PlanError
-from planner.plan import Plan
+from planner.plan.value import Plan
 from planner.search.request import Request
 from planner.search.reshard import Ops, cached_plan, checked_request
 
@@ -134,7 +134,7 @@ class _Search:
             return fit.work, changed
         used = set().union(*map(_axes_in_use, self._operands))
         fresh = len(_axes_in_use(fit.result) - used)
-        return len(fit.result._partials), fresh, changed, fit.work
+        return len(fit.result.partial_axes), fresh, changed, fit.work
 
     def _price(self, pairs: list[Pair], most: int | None) -> int | None:
         """Return the cost of these reshards, or None if it is over `most` or one has no plan."""
@@ -155,4 +155,4 @@ class _Search:
 
 
 def _axes_in_use(layout: Layout) -> set[int]:
-    return {cut.axis for dim in layout._dims for cut in dim.cuts} | set(layout.partial_status)
+    return {cut.axis for dim in layout.dim_splits for cut in dim.cuts} | set(layout.partial_status)

@@ -47,7 +47,7 @@ def _dims_of(term: str, old: Layout, splits: dict[str, DimSplit]) -> list[DimSpl
     dims = [DimSplit(length) for length in old.shape]
     for index in set(term):
         places = [at for at, other in enumerate(term) if other == index]
-        dims[max(places, key=lambda at: old._dims[at].blocks)] = splits[index]
+        dims[max(places, key=lambda at: old.dim_splits[at].blocks)] = splits[index]
     return dims
 
 
@@ -69,7 +69,7 @@ class Fits:
         self._result_rule = (dst or operands[0]).split
         self._given: dict[str, list[DimSplit]] = {index: [] for index in equation.lengths}
         for term, layout in given:
-            for index, dim in zip(term, layout._dims):
+            for index, dim in zip(term, layout.dim_splits):
                 if index in self._given and layout.mesh == mesh:
                     self._given[index].append(dim)
 
@@ -167,4 +167,4 @@ class Fits:
                     return None
                 dim = dim._replace(sizes=tuple(np.diff(bounds).tolist()))
             settled.append(dim._replace(rule=rule))
-        return Layout._of(self._mesh, dtype, tuple(settled), tuple(partials))
+        return Layout.from_splits(self._mesh, dtype, tuple(settled), tuple(partials))

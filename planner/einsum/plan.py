@@ -15,9 +15,9 @@ from placements.split import Region
 from planner.backends.numpy_arrays import Array, checked_shard
 from planner.einsum.equation import BROADCAST, Equation, read_equation
 from planner.errors import PlanError
-from planner.plan import Plan
-from planner.plan_json import layout_table, plan_table
-from planner.plan_text import steps_text, tensor_text
+from planner.plan.json_format import layout_table, plan_table
+from planner.plan.printout import steps_text, tensor_text
+from planner.plan.value import Plan
 from planner.units import bytes_text, seconds_text, table_text
 
 FORMAT_VERSION = 1

@@ -15,13 +15,13 @@ from placements.reading import Shape, read_shape
 from placements.text.description import Description
 from placements.text.frameworks import fields, hlo, shardy
 from placements.text.pairs import borrowed_mesh
-from planner.baselines import replicate_then_slice
 from planner.errors import PlanError
 from planner.explain import groups
 from planner.explain.chain import Chain, find_chain
 from planner.explain.counts import TooLarge
 from planner.explain.log import Reshard
-from planner.plan import Plan
+from planner.plan.baselines import replicate_then_slice
+from planner.plan.value import Plan
 from planner.search.reshard import plan_reshard
 
 _SILENCES = "a constraint to P() only silences the warning"
@@ -91,7 +91,7 @@ def _meshes(sides: list[Description], given: ProcessMesh | None) -> list[Process
 def _fits(src: Layout, printed: Shape, settings: Settings) -> bool:
     """Tell whether XLA would print this shape for a tensor of --shape."""
     shape = settings.shape or ()
-    local = tuple(-(-n // dim.blocks) for n, dim in zip(shape, src._dims))
+    local = tuple(-(-n // dim.blocks) for n, dim in zip(shape, src.dim_splits))
     return len(shape) == src.ndim and printed == (local if settings.printed_is_local else shape)
 
 
@@ -104,12 +104,12 @@ def _shape(probes: list[Layout], printed: Shape | None, settings: Settings) -> t
     ):
         return settings.shape, "flag"
     if printed is None:
-        counts = [math.lcm(a.blocks, b.blocks) for a, b in zip(*(p._dims for p in probes))]
+        counts = [math.lcm(a.blocks, b.blocks) for a, b in zip(*(p.dim_splits for p in probes))]
         devices = max(probe.mesh.size for probe in probes)
         roomy = tuple(1 if count == 1 else devices for count in counts)
         return roomy if math.prod(roomy) < 2**50 else tuple(counts), "stand-in"
     if settings.printed_is_local:
-        return tuple(n * dim.blocks for n, dim in zip(printed, probes[0]._dims)), "local"
+        return tuple(n * dim.blocks for n, dim in zip(printed, probes[0].dim_splits)), "local"
     return printed, "global"
 
 
@@ -123,12 +123,12 @@ def _advice(src: Layout, dst: Layout) -> tuple[Chain | None, str | None]:
         )
     if src.partial_status or dst.partial_status:
         return None, "No chain is offered for unreduced axes; reduce them first."
-    if not all(any(dim.blocks > 1 for dim in end._dims) for end in (src, dst)):
+    if not all(any(dim.blocks > 1 for dim in end.dim_splits) for end in (src, dst)):
         return None, "No chain of constraints avoids this: one end is itself replicated."
     # An end that lies on no mesh of devices in order has a mesh of its own, in another order.
-    in_order = [end.mesh for end in (src, dst) if isinstance(end.mesh._ranks, range)]
+    in_order = [end.mesh for end in (src, dst) if isinstance(end.mesh.rank_ids, range)]
     mesh = max(in_order or [src.mesh, dst.mesh], key=lambda mesh: mesh.ndim)
-    if not in_order and src.mesh._ranks != dst.mesh._ranks:
+    if not in_order and src.mesh.rank_ids != dst.mesh.rank_ids:
         mesh = ProcessMesh.from_shape(mesh.shape, ranks=sorted(mesh.process_ids))
     try:
         chain = find_chain(src, dst, mesh)
@@ -254,7 +254,7 @@ def analyse(reshard: Reshard, settings: Settings) -> Analysis:
     chain, no_chain = (None, _NEEDS_MESH) if added and not settings.mesh else _advice(src, dst)
     if chain and devices == "guessed groups":
         # The axes are made up, so the ends are not pinned, and each may take a permute to reach.
-        permutes = sum(math.prod(end._largest_shape) for end in (src, dst)) * dtype.itemsize
+        permutes = sum(math.prod(end.largest_shape) for end in (src, dst)) * dtype.itemsize
         chain = replace(chain, ends=(None, None), traffic_bytes=chain.traffic_bytes + permutes)
     plan = plan_reshard(src, dst)
     return Analysis(plan, replicating, printed, shape_from, devices, chain, no_chain)

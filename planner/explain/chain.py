@@ -43,7 +43,7 @@ def _in_primes(mesh: ProcessMesh) -> ProcessMesh:
 
 def _mapping(layout: Layout, mesh: ProcessMesh) -> Mapping | None:
     """Return the axes of `mesh` on each dim of a layout, if whole axes cut it that way."""
-    if layout.mesh._ranks != mesh._ranks:
+    if layout.mesh.rank_ids != mesh.rank_ids:
         return None
     spans = axis_spans(layout.mesh)
     found = tuple(
@@ -51,14 +51,14 @@ def _mapping(layout: Layout, mesh: ProcessMesh) -> Mapping | None:
         for axes in layout.multi_dims_mapping
     )
     counts = [math.prod(mesh.shape[axis] for axis in axes) for axes in found]
-    return found if counts == [dim.blocks for dim in layout._dims] else None
+    return found if counts == [dim.blocks for dim in layout.dim_splits] else None
 
 
 def _stand_in(layout: Layout, mesh: ProcessMesh) -> Mapping | None:
     """Return axes that give the same tile counts, which XLA reaches with one permute."""
     free = [axis for axis in range(mesh.ndim) if mesh.shape[axis] > 1]
     found = []
-    for dim in layout._dims:
+    for dim in layout.dim_splits:
         axes, left = [], dim.blocks
         for axis in list(free):
             if left % mesh.shape[axis] == 0:

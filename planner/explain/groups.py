@@ -20,7 +20,7 @@ from planner.explain.counts import primes
 
 def tile_counts(layout: Layout) -> list[int]:
     """Return the number of tiles on each dim."""
-    return [dim.blocks for dim in layout._dims]
+    return [dim.blocks for dim in layout.dim_splits]
 
 
 def uncut_dims(src: Layout, dst: Layout) -> list[int]:
@@ -43,8 +43,8 @@ def added_dims(src: Layout, dst: Layout) -> list[int]:
 
 def without(layout: Layout, dims: Sequence[int]) -> Layout:
     """Drop some uncut dims of length 1."""
-    kept = tuple(dim for index, dim in enumerate(layout._dims) if index not in dims)
-    return Layout._of(layout.mesh, layout.dtype, kept, layout._partials)
+    kept = tuple(dim for index, dim in enumerate(layout.dim_splits) if index not in dims)
+    return Layout.from_splits(layout.mesh, layout.dtype, kept, layout.partial_axes)
 
 
 def cuts_between(group: Sequence[Layout], whole: Sequence[Layout]) -> list[int] | None:

@@ -11,8 +11,8 @@ from planner.explain.analysis import Analysis, Settings
 from planner.explain.chain import Chain
 from planner.explain.groups import uncut_dims
 from planner.explain.log import Findings, Reshard, Sightings
-from planner.plan_json import plan_table
-from planner.plan_text import ratio_text, steps_text, tensor_text
+from planner.plan.json_format import plan_table
+from planner.plan.printout import ratio_text, steps_text, tensor_text
 from planner.units import bytes_text, printable, table_text
 
 FORMAT_VERSION = 1

@@ -120,7 +120,7 @@ def for_jax(
         if ops[0] in UNREDUCED_OPS:
             why += "; with JAX 0.12 or later, planner.interop.jax.to_sharding takes it"
         raise _JAX.refusal(layout, why)
-    uneven = [(index, dim) for index, dim in enumerate(found._dims) if not dim.is_even]
+    uneven = [(index, dim) for index, dim in enumerate(found.dim_splits) if not dim.is_even]
     if uneven and not padded:
         index, dim = uneven[0]
         raise _JAX.refusal(
@@ -129,8 +129,8 @@ def for_jax(
             f"which {dim.blocks} does not divide",
         )
     if not uneven:
-        dims = tuple(dim._replace(rule="chunk") for dim in found._dims)
-        return Layout._of(found.mesh, found.dtype, dims, found._partials)
+        dims = tuple(dim._replace(rule="chunk") for dim in found.dim_splits)
+        return Layout.from_splits(found.mesh, found.dtype, dims, found.partial_axes)
     return found
 
 
@@ -139,15 +139,15 @@ def _restated(layout: Layout, mesh: ProcessMesh | None, dialect: _Dialect) -> La
         raise PlacementError(f"expected a Layout, not {brief(layout)}; parse_layout reads text")
     mesh = layout.mesh if mesh is None else mesh
     check_mesh(mesh)
-    same_grid = (mesh.shape, mesh._ranks) == (layout.mesh.shape, layout.mesh._ranks)
+    same_grid = (mesh.shape, mesh.rank_ids) == (layout.mesh.shape, layout.mesh.rank_ids)
     view = _View(layout, mesh, dialect)
-    axes, partials = (layout.multi_dims_mapping, layout._partials) if same_grid else view.roles()
+    axes, partials = (layout.multi_dims_mapping, layout.partial_axes) if same_grid else view.roles()
     dims = []
-    for index, dim in enumerate(layout._dims):
+    for index, dim in enumerate(layout.dim_splits):
         guesses = [dim.cuts] if same_grid else []
         guesses += view.guesses(index, axes[index])
         dims.append(_first_fit(layout, index, mesh, guesses, dialect))
-    found = Layout._of(mesh, layout.dtype, tuple(dims), partials)
+    found = Layout.from_splits(mesh, layout.dtype, tuple(dims), partials)
     if not same_grid and not found.equivalent(layout):
         raise view.misfit("its Partial axes are not whole axes of that mesh, in the same order")
     return found
@@ -159,10 +159,10 @@ def _first_fit(
     """Return the first guess that the framework allows and that cuts dim `index` rightly."""
 
     def fits(guess: DimSplit, dim: DimSplit) -> bool:
-        ours = Layout._of(layout.mesh, layout.dtype, (dim,), ())
-        return ours.equivalent(Layout._of(mesh, layout.dtype, (guess,), ()))
+        ours = Layout.from_splits(layout.mesh, layout.dtype, (dim,), ())
+        return ours.equivalent(Layout.from_splits(mesh, layout.dtype, (guess,), ()))
 
-    dim = layout._dims[index]
+    dim = layout.dim_splits[index]
     spelt = [
         tuple(cut._replace(strided=dialect.strided and cut.factor > 1) for cut in cuts)
         for cuts in guesses
@@ -227,7 +227,7 @@ class _View:
 
     def guesses(self, index: int, axes: tuple[int, ...]) -> Iterator[_Cuts]:
         """Yield cuts by `axes` that may give a dim's blocks: coarsest first, then in mesh order."""
-        dim, mesh = self._layout._dims[index], self._mesh
+        dim, mesh = self._layout.dim_splits[index], self._mesh
         holder = np.zeros(dim.blocks, np.int64)
         holder[self._blocks[index]] = np.arange(mesh.size)
         # Cells stand in for elements, so that empty blocks have a say too.

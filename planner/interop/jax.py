@@ -33,7 +33,7 @@ def to_mesh(
     check_mesh(mesh)
     known = load("jax.sharding")
     by_id = {d.id: d for d in (load("jax").devices() if devices is None else devices)}
-    for rank in mesh._ranks:
+    for rank in mesh.rank_ids:
         if rank not in by_id:
             raise PlacementError(
                 f"the mesh has rank {rank}, and JAX's device ids are {brief(sorted(by_id))}; "
@@ -42,7 +42,7 @@ def to_mesh(
     chosen = {mesh.axis_index(name) for name in explicit}
     kinds = [known.AxisType["Explicit" if a in chosen else "Auto"] for a in range(mesh.ndim)]
     grid = mesh.mesh.astype(object)
-    grid.flat[:] = [by_id[rank] for rank in mesh._ranks]
+    grid.flat[:] = [by_id[rank] for rank in mesh.rank_ids]
     return known.Mesh(grid, mesh.dim_names, axis_types=tuple(kinds))
 
 
@@ -107,7 +107,7 @@ def to_sharding(layout: Layout, mesh: Any = None, *, padded: bool = False) -> An
     ours = None if mesh is None else from_mesh(mesh)
     theirs = for_jax(layout, ours, padded=padded, kinds=hasattr(known, "UnreducedKind"))
     if mesh is None:
-        mesh = to_mesh(theirs.mesh, explicit=theirs.mesh.dim_names if theirs._partials else ())
+        mesh = to_mesh(theirs.mesh, explicit=theirs.mesh.dim_names if theirs.partial_axes else ())
     names = mesh.axis_names
     for axis in theirs.partial_status:
         if mesh.axis_types[axis] != known.AxisType.Explicit:

@@ -69,7 +69,7 @@ def to_mesh(mesh: ProcessMesh, device_type: str = "cpu") -> Any:
     dist = load("torch.distributed")
     if not dist.is_available() or not dist.is_initialized():
         raise PlacementError("a DeviceMesh needs torch.distributed.init_process_group first")
-    if (highest := max(mesh._ranks)) >= (size := dist.get_world_size()):
+    if (highest := max(mesh.rank_ids)) >= (size := dist.get_world_size()):
         raise PlacementError(f"the mesh has rank {highest}, and the job has only {size} ranks")
     make = load("torch.distributed.device_mesh").DeviceMesh
     return make(device_type, mesh.mesh.tolist(), mesh_dim_names=mesh.dim_names)
@@ -183,7 +183,7 @@ def _spelt(layout: Layout, mesh: Any) -> Sequence[Placement]:
         return spelt_for_torch(layout, mesh)
     part = slice_of(mesh)
     is_wider = isinstance(layout, Layout) and layout.mesh.size > part.own.size
-    if not is_wider or (stacked := part.stacked(layout.mesh._ranks)) is None:
+    if not is_wider or (stacked := part.stacked(layout.mesh.rank_ids)) is None:
         return spelt_for_torch(layout, part.own)
     across, *within = spelt_for_torch(layout, stacked)
     if across != Replicate():

@@ -173,7 +173,9 @@ def _function() -> Any:
         else:
             home = _whole(source.placements)
             start, end = _slice_of(source.mesh), _slice_of(grad.device_mesh)
-            if common_mesh(start, end) is None and not set(start.own._ranks) <= set(end.own._ranks):
+            if common_mesh(start, end) is None and not set(start.own.rank_ids) <= set(
+                end.own.rank_ids
+            ):
                 # A rank that did not compute the gradient cannot know its placements.
                 first = ctx.trip._replace(result=ctx.trip.sent, reading=Reading())
                 grad = apply(grad, grad.device_mesh, _whole(ctx.placements), first)

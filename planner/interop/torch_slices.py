@@ -52,8 +52,8 @@ def replicated(layout: Layout, part: Slice, over: ProcessMesh) -> Layout:
     """Widen a layout on a slice to the ranks of `over`: on that mesh, if it has the same axes."""
     if over == layout.mesh:
         return layout
-    mesh = part.stacked(over._ranks)
-    if mesh is None or part.own._ranks[0] not in over:
+    mesh = part.stacked(over.rank_ids)
+    if mesh is None or part.own.rank_ids[0] not in over:
         raise PlacementError(
             f"the mesh {brief(str(over))} is not made of the tensor's mesh, "
             f"{brief(str(part.own))}, and other slices like it"
@@ -69,10 +69,10 @@ def replicated(layout: Layout, part: Slice, over: ProcessMesh) -> Layout:
         return layout
     dims = tuple(
         dim._replace(cuts=tuple(cut._replace(axis=axes[cut.axis]) for cut in dim.cuts))
-        for dim in layout._dims
+        for dim in layout.dim_splits
     )
-    partials = tuple(sorted((axes[axis], op) for axis, op in layout._partials))
-    return Layout._of(mesh, layout.dtype, dims, partials)
+    partials = tuple(sorted((axes[axis], op) for axis, op in layout.partial_axes))
+    return Layout.from_splits(mesh, layout.dtype, dims, partials)
 
 
 @lru_cache(maxsize=256)
@@ -81,7 +81,7 @@ def common_mesh(source: Slice, target: Slice) -> ProcessMesh | None:
 
     These ranks take part in a move. None means that both meshes can be taken as they are.
     """
-    before, after = set(source.own._ranks), set(target.own._ranks)
+    before, after = set(source.own.rank_ids), set(target.own.rank_ids)
     if before == after or all(end.own.size == end.root.size for end in (source, target)):
         return None
     copies = source.copies() + target.copies()
@@ -91,7 +91,7 @@ def common_mesh(source: Slice, target: Slice) -> ProcessMesh | None:
         ranks = ranks.union(*[copy for copy in copies if not ranks.isdisjoint(copy)])
     if ranks and source.stacked(ranks) is not None and (found := target.stacked(ranks)) is not None:
         known = (target.own, source.own, source.root)
-        return next((mesh for mesh in known if set(mesh._ranks) == ranks), found)
+        return next((mesh for mesh in known if set(mesh.rank_ids) == ranks), found)
     sliced = source if source.own.size < source.root.size else target
     raise PlacementError(
         f"the mesh {brief(str(sliced.own))} is a slice of a larger one, and the other mesh does "

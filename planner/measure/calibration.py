@@ -18,7 +18,7 @@ from planner.cost.estimate import TICKS_PER_SECOND, step_ticks
 from planner.cost.topology import Link, Topology
 from planner.errors import PlanError
 from planner.measure.timing import blank_run, timed
-from planner.plan import Plan
+from planner.plan.value import Plan
 from planner.steps.step import Step
 
 LONG_ENOUGH_S = 0.1  # sizes grow until a call takes this long

@@ -12,7 +12,7 @@ import numpy as np
 from placements import Layout
 from placements.dtypes import float_limits, is_float
 from planner.backends.numpy_arrays import Array
-from planner.plan import Plan
+from planner.plan.value import Plan
 from planner.verify import _close, _reduced
 
 _AT_ONCE = 2**17  # elements, over all addends

@@ -10,7 +10,7 @@ import numpy as np
 
 from planner.backends.mpi.backend import MPIBackend
 from planner.backends.mpi.wire import finish, load_mpi
-from planner.plan import Plan
+from planner.plan.value import Plan
 
 
 def largest(comm: Any, values: list[float]) -> list[float]:

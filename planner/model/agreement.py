@@ -203,7 +203,7 @@ class _Comparison:
         """
         telling = [name for name, expected in turned if expected.dims[0] == "hidden"]
         return any(
-            not telling or any(layouts[name]._dims[1].blocks > 1 for name in telling)
+            not telling or any(layouts[name].dim_splits[1].blocks > 1 for name in telling)
             for layouts in cuts()
         )
 

@@ -24,10 +24,10 @@ class Structure(NamedTuple):
 
 def dims_to_fit(layout: Layout, axis: str | None, only_block: bool) -> list[int]:
     """Return the dims that a rule's heads, block or parts speak of."""
-    cut = [index for index, dim in enumerate(layout._dims) if dim.cuts]
+    cut = [index for index, dim in enumerate(layout.dim_splits) if dim.cuts]
     if axis is not None:
         number = layout.mesh.axis_index(axis)
-        cut = [index for index in cut if layout._dims[index].cuts[0].axis == number]
+        cut = [index for index in cut if layout.dim_splits[index].cuts[0].axis == number]
         if not cut:
             raise PlanError(f"axis {brief(axis)} must be the first to cut some dim of {layout}")
     elif len(cut) != 1 and not (cut and only_block):
@@ -36,7 +36,7 @@ def dims_to_fit(layout: Layout, axis: str | None, only_block: bool) -> list[int]
             + ('; name the axis that cuts it, as in axis = "tp"' if cut else "")
         )
     for index in cut:
-        dim = layout._dims[index]
+        dim = layout.dim_splits[index]
         if dim.sizes is not None or any(each.factor > 1 for each in dim.cuts):
             raise PlanError(
                 f"dim {index} of {layout} has its own sizes or split factor; "
@@ -50,7 +50,7 @@ def fitted(layout: Layout, index: int, structure: Structure, first_only: bool) -
 
     With `first_only`, the axes after the first cut what it leaves them at any element.
     """
-    dim = layout._dims[index]
+    dim = layout.dim_splits[index]
     bound = dim.cuts[:1] if first_only else dim.cuts
     ranks = math.prod(cut.size for cut in bound)
     parts = _parts(dim.length, structure)
@@ -59,7 +59,7 @@ def fitted(layout: Layout, index: int, structure: Structure, first_only: bool) -
         _check_more_ranks(ranks, groups, parts)
         if not any(is_query for _, _, is_query in parts):
             layout, kept = _with_copies(layout, index, len(bound), groups)
-            dim = layout._dims[index]
+            dim = layout.dim_splits[index]
             bound, ranks = dim.cuts[:kept], groups
     sizes: list[int] = []
     for length, heads, _ in parts:
@@ -160,7 +160,7 @@ def _with_copies(layout: Layout, index: int, bound: int, groups: int) -> tuple[L
     """
     mesh, placements = layout.mesh, list(layout.placements)
     left, kept, split = groups, 0, None
-    for cut in layout._dims[index].cuts[:bound]:
+    for cut in layout.dim_splits[index].cuts[:bound]:
         if left % cut.size == 0:
             left, kept = left // cut.size, kept + 1
         elif left == 1:
@@ -181,7 +181,7 @@ def _with_copies(layout: Layout, index: int, bound: int, groups: int) -> tuple[L
 
 
 def _with_sizes(layout: Layout, index: int, parts: int, sizes: list[int]) -> Layout:
-    dim = layout._dims[index]
+    dim = layout.dim_splits[index]
     if not dim.cuts or (parts == 1 and sizes == dim.lengths().tolist()):
         return layout
     placements = [

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from placements import Layout
 from placements.errors import brief
+from placements.regions import intersect, region_size
 from placements.split import Region
 from planner.backends.emulator.backend import Emulator, check_memory
 from planner.backends.running import Backend
@@ -20,7 +21,6 @@ from planner.program.jobs import Job, Port, Strides, Subject
 from planner.program.lowering import lowered, styled
 from planner.program.views import Holder
 from planner.program.writer import Writer
-from planner.steps.regions import intersect, region_size
 
 if TYPE_CHECKING:
     from planner.model.plan import ModelPlan

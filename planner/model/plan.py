@@ -89,7 +89,7 @@ class ModelPlan:
     def __init__(self, problems: list[Problem], topology: Topology | None, limit: int) -> None:
         self.topology = topology
         self._problems, self._limit = problems, limit
-        ranks = self._ranks = _ranks_of(problems)
+        ranks = self.rank_ids = _ranks_of(problems)
         reductions = [p for p in problems if _reduces(p)]
         flows = self._flows = Flows([p for p in problems if not _reduces(p)], ranks)
         self._moved = dict(zip((p.names[0] for p in flows.problems), flows.moved.tolist()))
@@ -139,7 +139,7 @@ class ModelPlan:
         return sum(phase.rounds for phase in self._phases)
 
     def _held(self, end: int) -> dict[int, int]:
-        ranks, total = self._ranks, np.zeros(len(self.ranks), np.int64)
+        ranks, total = self.rank_ids, np.zeros(len(self.ranks), np.int64)
         for problem in self._problems:
             total += held_bytes((problem.src, problem.dst)[end], ranks) * len(problem.names)
         return self._by_rank(total)
@@ -162,7 +162,7 @@ class ModelPlan:
             most = np.maximum(most, phase.scratch)
         for stack in self._stacks:
             for end in (stack.plan.src, stack.plan.dst):
-                seats = np.searchsorted(self._ranks, end.mesh.mesh.ravel())
+                seats = np.searchsorted(self.rank_ids, end.mesh.mesh.ravel())
                 most[seats] = np.maximum(most[seats], stack.scratch_bytes)
         return self._by_rank(most)
 
@@ -182,7 +182,7 @@ class ModelPlan:
 
     @cached_property
     def _links(self) -> Links:
-        reducing = [links for stack in self._stacks for links in stack.links(self._ranks)]
+        reducing = [links for stack in self._stacks for links in stack.links(self.rank_ids)]
         return Links.added([*(phase.links for phase in self._phases), *reducing])
 
     @property
@@ -199,13 +199,13 @@ class ModelPlan:
         """The most bytes, either way, on one link at each level of the topology, if any."""
         if self.topology is None:
             return ()
-        return tuple(self._links.by_level(self._ranks, self.topology.units))
+        return tuple(self._links.by_level(self.rank_ids, self.topology.units))
 
     @cached_property
     def gather_then_broadcast(self) -> Baseline:
         """The cost of gathering each tensor that moves on one rank, and broadcasting it whole."""
         moving = [problem for problem in self._problems if self._moved[problem.names[0]]]
-        return gather_then_broadcast(moving, self._ranks)
+        return gather_then_broadcast(moving, self.rank_ids)
 
     @cached_property
     def _digest(self) -> bytes:
@@ -272,7 +272,7 @@ class ModelPlan:
 
 def _reduces(problem: Problem) -> bool:
     src, dst, _ = problem
-    return bool(src._partials or dst._partials) and src != dst and src.nbytes > 0
+    return bool(src.partial_axes or dst.partial_axes) and src != dst and src.nbytes > 0
 
 
 def _ranks_of(problems: list[Problem]) -> Ints:

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from planner.plan_text import ratio_text
+from planner.plan.printout import ratio_text
 from planner.units import bytes_text, seconds_text, table_text
 
 if TYPE_CHECKING:

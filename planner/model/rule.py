@@ -96,7 +96,7 @@ class Rule:
             return layout
         only_block = self._parts is None and "block" in self._counts
         for index in dims_to_fit(layout, self._axis, only_block):
-            dim = layout._dims[index]
+            dim = layout.dim_splits[index]
             # On one rank nothing is cut, so the number of heads need not be known.
             if (dim.blocks if self._axis is None else dim.cuts[0].size) > 1:
                 layout = fitted(layout, index, self._structure(), self._axis is not None)
@@ -114,9 +114,9 @@ class Rule:
 def moved_to(layout: Layout, ranks: ProcessMesh) -> Layout:
     """Put a stage's layout on one stage's ranks, or replicate it over those of several."""
     if ranks.size == layout.mesh.size:
-        mesh = ranks._regrid(layout.mesh.shape, layout.mesh.dim_names)
-        return Layout._of(mesh, layout.dtype, layout._dims, layout._partials)
-    mesh = ranks._regrid(
+        mesh = ranks.regridded(layout.mesh.shape, layout.mesh.dim_names)
+        return Layout.from_splits(mesh, layout.dtype, layout.dim_splits, layout.partial_axes)
+    mesh = ranks.regridded(
         (ranks.shape[0], *layout.mesh.shape), (ranks.dim_names[0], *layout.mesh.dim_names)
     )
     return Layout(

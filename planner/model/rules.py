@@ -361,8 +361,8 @@ def _resized(mesh: ProcessMesh, named: Sizes, sizes: Mapping[str, int] | str) ->
     grid = ProcessMesh.from_shape([shape[axis] for axis in order])
     if ranks:
         grid = parse_mesh("x".join(map(str, grid.shape)) + ranks)
-    elif mesh._ranks != range(mesh.size):
-        grid = ProcessMesh.from_shape(grid.shape, ranks=mesh._ranks)
+    elif mesh.rank_ids != range(mesh.size):
+        grid = ProcessMesh.from_shape(grid.shape, ranks=mesh.rank_ids)
     return ProcessMesh(
         grid.mesh.transpose(list(map(order.index, range(mesh.ndim)))), mesh.dim_names
     )

@@ -70,7 +70,7 @@ def following(name: str, spec: Spec, weight: Layout, configured: Block | None) -
     With blocks of 128, a weight whose rows are cut 256/128 has its rows of scales cut 2/1.
     """
     shape, dtype = spec
-    cut = [index for index, dim in enumerate(weight._dims) if dim.blocks > 1]
+    cut = [index for index, dim in enumerate(weight.dim_splits) if dim.blocks > 1]
     sizes = {}
     if cut and any(count > 1 for count in shape):
         if (block := block_of(name, weight.shape, shape, configured)) is None:
@@ -96,7 +96,7 @@ def check_beside(name: str, scales: Layout, weight: Layout, configured: Block | 
     if block_of(name, weight.shape, scales.shape, configured) is None:
         return  # of a kind that only the author of the rule knows
     right = following(name, (scales.shape, scales.dtype), weight, configured)
-    if any(r not in scales.mesh or scales.owned(r) != right.owned(r) for r in weight.mesh._ranks):
+    if any(r not in scales.mesh or scales.owned(r) != right.owned(r) for r in weight.mesh.rank_ids):
         raise PlanError(
             f"its rule gives {scales} and its weight is {weight}, which parts elements from their "
             "scales; remove that rule, and the scales follow their weight"
@@ -105,7 +105,7 @@ def check_beside(name: str, scales: Layout, weight: Layout, configured: Block | 
 
 def _blocks_in(weight: Layout, index: int, block: int) -> list[int]:
     """Return the number of blocks in each piece of a dim."""
-    ends = np.cumsum(weight._dims[index].lengths())
+    ends = np.cumsum(weight.dim_splits[index].lengths())
     if len(inside := ends[(ends % block > 0) & (ends < weight.shape[index])]):
         raise PlanError(
             f"its weight is cut at {inside[0]} on dim {index}, inside a block of {block} that "

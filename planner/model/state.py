@@ -35,12 +35,12 @@ def shard_state(state: Mapping[str, Any], rules: Placing, *, rank: int | None = 
         layout = layouts[name]
         if not isinstance(array, np.ndarray | np.generic) or hasattr(array, "mask"):
             raise PlanError(f"{brief(name)} must be a numpy array, not a {type(array).__name__}")
-        if layout._partials:
+        if layout.partial_axes:
             raise PlanError(
                 f"{brief(name)} has the layout {layout}, and one array does not say what its "
                 "addends are; shard it without the Partial, and reshard it with plan_model"
             )
-        for holder in layout.mesh._ranks if only is None else [only] * (only in layout.mesh):
+        for holder in layout.mesh.rank_ids if only is None else [only] * (only in layout.mesh):
             shards.setdefault(holder, {})[name] = _shard(np.asarray(array), layout, holder)
     return dict(sorted(shards.items())) if only is None else shards.get(only, {})
 

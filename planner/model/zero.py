@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 from placements import Layout
 from placements.dtypes import as_dtype, is_float
 from placements.errors import brief, listed
+from placements.spans import edges_of
 from planner.cost.topology import Topology
 from planner.errors import PlanError
 from planner.model.plan import ModelPlan, plan_model
 from planner.model.shapes import checked_name
 from planner.model.sizes import within
 from planner.model.sync.bounds import held_bytes
-from planner.search.scatter import scattered
-from planner.steps.spans import edges_of
+from planner.search.uneven.recutting import scattered
 
 LEVELS = ("os", "os_g", "p_g_os")
 Layouts = dict[str, Layout]
@@ -55,7 +55,7 @@ class GroupSharded:
     @cached_property
     def memory_bytes(self) -> dict[int, Memory]:
         """What each rank keeps. Activations, and whole tensors while in use, come on top."""
-        ranks = self.gather_params._ranks
+        ranks = self.gather_params.rank_ids
         held = cache(lambda layout: held_bytes(layout, ranks))
         columns = [
             sum(map(held, layouts.values()), 0 * ranks).tolist()
@@ -136,7 +136,7 @@ def group_sharded(
             for key in (f"{name}.{suffix}" for suffix in suffixes):
                 if key in layouts or key in optimizer:
                     raise PlanError(f"the state {brief(key)} needs another name: that one is taken")
-                optimizer[key] = Layout._of(part.mesh, kept, part._dims, ())
+                optimizer[key] = Layout.from_splits(part.mesh, kept, part.dim_splits, ())
     if not addends:
         raise PlanError("no tensor has a float dtype, so there is nothing to train")
     compute = dict(layouts)
@@ -148,7 +148,7 @@ def group_sharded(
 def _derived(layout: Layout, axis: str, op: str) -> tuple[Layout, Layout]:
     """Return the layout with the axis Partial, and with it cutting the dim that it cuts best."""
     index = layout.mesh.axis_index(axis)
-    if layout._partials or not layout.placements[index].is_replicated():
+    if layout.partial_axes or not layout.placements[index].is_replicated():
         raise PlanError(
             f"its layout, {layout}, must replicate it along {brief(axis)} and have no Partial; "
             "give the layouts that forward uses"
@@ -156,5 +156,5 @@ def _derived(layout: Layout, axis: str, op: str) -> tuple[Layout, Layout]:
     if layout.mesh.shape[index] == 1:
         return layout, layout
     span = edges_of(layout.mesh)[index], edges_of(layout.mesh)[index + 1]
-    partial = Layout._of(layout.mesh, layout.dtype, layout._dims, ((index, op),))
+    partial = Layout.from_splits(layout.mesh, layout.dtype, layout.dim_splits, ((index, op),))
     return partial, scattered(layout, [span], None) or layout

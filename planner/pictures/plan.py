@@ -3,12 +3,12 @@
 from placements.drawing.grid import Grid, abridged, most_cut_dims
 from placements.drawing.svg import figure
 from placements.text.writing import ranks_text
-from planner.baselines import paddle_rule, replicate_then_slice
 from planner.pictures import markup
 from planner.pictures.markup import tag
 from planner.pictures.traffic_map import traffic_map
-from planner.plan import Plan
-from planner.plan_text import figure_rows, ratio_text, tensor_text
+from planner.plan.baselines import paddle_rule, replicate_then_slice
+from planner.plan.printout import figure_rows, ratio_text, tensor_text
+from planner.plan.value import Plan
 from planner.steps.step import Step
 from planner.units import bytes_text, seconds_text
 
@@ -52,7 +52,7 @@ def _costs(plan: Plan) -> str:
 
 
 def _heading(step: Step) -> str:
-    return step._name + (f" over {', '.join(step.axes)}" if step.axes else "")
+    return step.label + (f" over {', '.join(step.axes)}" if step.axes else "")
 
 
 def _groups(step: Step) -> str:
@@ -66,8 +66,10 @@ def _groups(step: Step) -> str:
 
 def _pictures(plan: Plan) -> list[str]:
     """Draw each layout once, or if two dims cannot show every cut, each step in its own dims."""
-    layouts = plan._layouts
-    cut = {index for layout in layouts for index, dim in enumerate(layout._dims) if dim.blocks > 1}
+    layouts = plan.layouts
+    cut = {
+        index for layout in layouts for index, dim in enumerate(layout.dim_splits) if dim.blocks > 1
+    }
     if len(cut) <= 2 or len(layouts) <= 2:
         dims = most_cut_dims(layouts)
         wanted = [(f'data-stage="{stage}"', stage, dims) for stage in range(len(layouts))]

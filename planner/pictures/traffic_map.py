@@ -18,7 +18,7 @@ def _matrix(step: Step, ranks: Ints, width: int) -> np.ndarray:
     """Return the bytes between bins of `width` ranks."""
     bins = {rank: index // width for index, rank in enumerate(ranks.tolist())}
     rows = [[0] * (max(bins.values()) + 1) for _ in range(0, len(ranks), width)]
-    for sender, receiver, start, stop, _ in step._routing.messages():
+    for sender, receiver, start, stop, _ in step.routing.messages():
         rows[bins[sender]][bins[receiver]] += stop - start
     matrix: np.ndarray = np.array(rows, float) * step.layout.dtype.itemsize
     return matrix + matrix.T if step.kind == "all_reduce" else matrix
@@ -38,7 +38,7 @@ def _shaded_runs(matrix: np.ndarray) -> list[list[str]]:
 def traffic_map(step: Step, number: int) -> str:
     """Return the map, with senders down and receivers across."""
     ranks = merged(step.before.mesh.mesh.ravel(), step.layout.mesh.mesh.ravel())
-    if len(ranks) * step._routing.peers() > MAX_MESSAGES:
+    if len(ranks) * step.routing.peers() > MAX_MESSAGES:
         return tag("p", "This step has too many messages to map.")
     width = -(-len(ranks) // _MOST_ROWS)
     matrix = _matrix(step, ranks, width)

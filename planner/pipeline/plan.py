@@ -18,7 +18,7 @@ from planner.pipeline.chunks import Chunk, check_layers, chunks_of, dealt_segmen
 
 if TYPE_CHECKING:
     from planner.cost.topology import Topology
-    from planner.plan import Plan
+    from planner.plan.value import Plan
 
 
 class Boundary(NamedTuple):

@@ -3,7 +3,7 @@
 import dataclasses
 
 from planner.cost.rounds import DimRounds, dim_tiles
-from planner.plan import Plan
+from planner.plan.value import Plan
 
 ROUND_BYTES = 2**22  # what a rank sends in one step of a round
 LEAST_MESSAGE_BYTES = 2**18
@@ -16,9 +16,9 @@ def in_chunks(plan: Plan) -> Plan:
     Only the leading dim is cut, so contiguous messages stay so. Split factors would make each
     round's index work long, and the senders of an exchange would take turns where they now share.
     """
-    if plan.rounds > 1 or plan.traffic_bytes < 2 * ROUND_BYTES or plan._is_custom:
+    if plan.rounds > 1 or plan.traffic_bytes < 2 * ROUND_BYTES or plan.is_custom:
         return plan
-    layouts, parts = plan._layouts, 1
+    layouts, parts = plan.layouts, 1
     if any(layout.split_factors for layout in layouts):
         return plan
     for step in plan.steps:
@@ -26,11 +26,11 @@ def in_chunks(plan: Plan) -> Plan:
             return plan
         if not step.is_local:
             sent = step.traffic_bytes // (2 if step.kind == "all_reduce" else 1)
-            each = max(ROUND_BYTES, LEAST_MESSAGE_BYTES * step._routing.peers())
+            each = max(ROUND_BYTES, LEAST_MESSAGE_BYTES * step.routing.peers())
             parts = max(parts, sent // each)
     rounds = [DimRounds()] * plan.src.ndim
     lead = next((dim for dim, length in enumerate(plan.src.shape) if length > 1), None)
     if lead is None:
         return plan
     rounds[lead] = DimRounds(min(parts, MOST_ROUNDS, dim_tiles(layouts)[lead].finest.parts))
-    return dataclasses.replace(plan, _rounds=tuple(rounds))
+    return dataclasses.replace(plan, tiling=tuple(rounds))

@@ -1,8 +1,8 @@
 """What a rank holds where a new Partial gives it no data."""
 
 from placements.reductions import REDUCTIONS, identity
+from placements.spans import common_spans, edges_of
 from planner.steps.inference import roles
-from planner.steps.spans import common_spans, edges_of
 from planner.steps.step import Step
 
 
@@ -12,11 +12,11 @@ def partial_fill(step: Step, rank: int) -> tuple[bool, complex]:
     The fill must be the identity once the earlier Partial axes have reduced it. So along an
     earlier sum or prod, coordinate 0 holds the identity and the rest hold that axis's own.
     """
-    _, over, op = step._action
+    _, over, op = step.action
     before = step.before
     spans = common_spans(edges_of(before.mesh) + edges_of(step.layout.mesh))
     assert op is not None and spans is not None
-    position, size = before.mesh._position(rank), before.mesh.size
+    position, size = before.mesh.position_of(rank), before.mesh.size
     keeps, fill = True, op
     for span, role in reversed(list(zip(spans, roles(before, spans)))):
         if position // (size // span[1]) % (span[1] // span[0]):

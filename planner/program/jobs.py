@@ -14,7 +14,7 @@ from placements import Layout
 from placements.errors import brief
 from placements.split import Region
 from planner.errors import PlanError
-from planner.plan import Plan
+from planner.plan.value import Plan
 from planner.program.instructions import Buffer, Round, Sizes, Style
 from planner.program.lowering import lowered, styled
 from planner.program.views import Holder
@@ -110,12 +110,12 @@ class PlanJob(Job):
         parts = [
             plan.src.shape,
             plan.src.dtype.name,
-            [(str(layout.mesh), str(layout)) for layout in plan._layouts],
-            [(step.kind, step._tiers, step.custom) for step in plan.steps],
-            plan._rounds,
+            [(str(layout.mesh), str(layout)) for layout in plan.layouts],
+            [(step.kind, step.tiers, step.custom) for step in plan.steps],
+            plan.tiling,
         ]
         digest = hashlib.blake2b(json.dumps(parts).encode(), digest_size=16).digest()
-        return Subject(digest, _plan_text(plan), plan._ranks)
+        return Subject(digest, _plan_text(plan), plan.rank_ids)
 
     def ports(self, rank: int) -> tuple[list[Port], list[Port]]:
         src, dst = self.plan.src, self.plan.dst
@@ -154,7 +154,7 @@ def checked_plan(plan: object) -> Plan:
     """Return a plan whose steps are known to be valid."""
     if not isinstance(plan, Plan):
         raise PlanError(f"expected a Plan, from plan_reshard or Plan.from_json, not {brief(plan)}")
-    return plan._checked
+    return plan.checked
 
 
 job_of = lru_cache(maxsize=CACHED_PLANS)(PlanJob)

@@ -9,10 +9,12 @@ from collections.abc import Callable, Iterator, Sequence
 
 from placements import Layout
 from placements.reductions import REDUCTIONS, has_short_range
+from placements.regions import elements_before, intersect, region_size
+from placements.spans import group_of, group_size
 from placements.split import Region
 from planner.cost.rounds import tiles
 from planner.cost.scratch import homes
-from planner.plan import Plan
+from planner.plan.value import Plan
 from planner.program.chunks import in_chunks
 from planner.program.fills import partial_fill
 from planner.program.instructions import Buffer, Call, Round, Sizes, Style
@@ -20,20 +22,20 @@ from planner.program.trading import Part, Trader
 from planner.program.views import Holder
 from planner.program.writer import Writer
 from planner.steps.inference import GROUP_KINDS
-from planner.steps.regions import elements_before, intersect, region_size
-from planner.steps.spans import group_of, group_size
 from planner.steps.step import Step
 
 
 def styled(plan: Plan, style: Style) -> Plan:
     """Return the plan as it runs in a style. Neither its traffic nor its result changes."""
     if style.column_major:
-        plan = plan.with_layouts([*map(_transposed, plan._layouts)], plan._rounds[::-1])
+        plan = plan.with_layouts([*map(_transposed, plan.layouts)], plan.tiling[::-1])
     return in_chunks(plan) if style.chunked else plan
 
 
 def _transposed(layout: Layout) -> Layout:
-    return Layout._of(layout.mesh, layout.dtype, layout._dims[::-1], layout._partials)
+    return Layout.from_splits(
+        layout.mesh, layout.dtype, layout.dim_splits[::-1], layout.partial_axes
+    )
 
 
 def lowered(
@@ -48,7 +50,7 @@ def lowered(
 
     The plan must be `styled` already. Its steps are numbered from `first_step`.
     """
-    layouts, places = plan._layouts, homes(plan.steps)
+    layouts, places = plan.layouts, homes(plan.steps)
     nothing: Region = ((),) * plan.src.ndim
     owned = [layout.owned(rank) if rank in layout.mesh else nothing for layout in layouts]
     ends = {}
@@ -56,7 +58,7 @@ def lowered(
         end = end or Holder.packed(Buffer(name, plan.src.dtype), nothing)
         ends[name] = end.transposed() if style.column_major else end
     steps = [_RankStep(step, first_step + at, rank, style) for at, step in enumerate(plan.steps)]
-    for tile in tiles(layouts, plan._rounds) if plan.rounds > 1 else [None]:
+    for tile in tiles(layouts, plan.tiling) if plan.rounds > 1 else [None]:
         writer = Writer(rank, plan.src.dtype)
         arrays = [
             ends.get(name) or writer.scratch(name, _within(owned[stage], tile))
@@ -96,7 +98,7 @@ class _RankStep:
         self._ends = [end.owned(rank) if rank in end.mesh else None for end in ends]
         self._members: Sizes = ()  # in coordinate order
         if step.kind in GROUP_KINDS and rank in step.before.mesh:
-            self._members = group_of(step.before.mesh, step._action.over, rank)
+            self._members = group_of(step.before.mesh, step.action.over, rank)
         self._group = self._library_group()
         self._reduced = 0  # elements of an all_reduce that earlier rounds have done
         self._write = self._lowering()
@@ -113,10 +115,10 @@ class _RankStep:
         if step.kind in GROUP_KINDS:
             ranks, size = self._members, len(self._members)
         elif style.free_steps_too:
-            ranks, size = step.groups()[0], step._routing.peers() + 1
+            ranks, size = step.groups()[0], step.routing.peers() + 1
         else:
             return None
-        largest = max(math.prod(end._largest_shape) for end in (step.before, step.layout))
+        largest = max(math.prod(end.largest_shape) for end in (step.before, step.layout))
         fits = largest * step.layout.dtype.itemsize + step.traffic_bytes <= style.most_bytes
         wanted = size >= style.least_group or self._library_reduces()
         return tuple(sorted(ranks)) if fits and wanted else None
@@ -142,7 +144,7 @@ class _RankStep:
         }.get(self._step.kind)
 
     def _routed(self) -> tuple[list[Part], list[Part]]:
-        routing, rank = self._step._routing, self._rank
+        routing, rank = self._step.routing, self._rank
         outgoing = [] if self._ends[0] is None else routing.outgoing(rank)
         incoming = [] if self._ends[1] is None else routing.incoming(rank)
         return (
@@ -166,7 +168,7 @@ class _RankStep:
         turn.writer.copy(turn.has, turn.new, turn.old)
 
     def _scale(self, turn: _Turn) -> None:
-        count = group_size(self._step._action.over)
+        count = group_size(self._step.action.over)
         turn.writer.reduce(turn.has, turn.new, [turn.old], "avg", count)
 
     def _to_partial(self, turn: _Turn) -> None:

@@ -10,11 +10,11 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from placements.regions import region_size
 from placements.split import Region
 from planner.program.instructions import Call, Collective, Copy, Sizes, Slots, Style, View
 from planner.program.views import Holder
 from planner.program.writer import Messages, Writer
-from planner.steps.regions import region_size
 
 
 class Part(NamedTuple):

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from placements.reductions import working_dtype
+from placements.regions import region_size
 from placements.split import Region
 from planner.program.instructions import (
     Buffer,
@@ -20,7 +21,6 @@ from planner.program.instructions import (
     View,
 )
 from planner.program.views import Holder, aligned, row_major
-from planner.steps.regions import region_size
 
 Messages = Sequence[tuple[int, View]]
 

@@ -15,8 +15,8 @@ from planner.cost.estimate import step_cost
 from planner.cost.scratch import rounds_within
 from planner.cost.topology import Topology
 from planner.errors import PlanError
-from planner.plan import Plan, check_pair
-from planner.search.astar import EvenSearch
+from planner.plan.value import Plan, check_pair
+from planner.search.even.astar import EvenSearch
 from planner.search.request import Request, Route
 from planner.steps.step import Step
 from planner.units import byte_count
@@ -137,7 +137,7 @@ def _plan_of(src: Layout, dst: Layout, route: Route, request: Request, limit: in
         route.steps,
         topology=request.topology,
         stopped_early=route.stopped_early,
-        _rounds=() if limit is None else rounds_within(src, route.steps, limit),
+        tiling=() if limit is None else rounds_within(src, route.steps, limit),
     )
 
 
@@ -165,7 +165,7 @@ def _direct_route(src: Layout, dst: Layout, request: Request) -> tuple[Route | N
 def _bridged(
     src: Layout, dst: Layout, request: Request, *, twin: bool = True, every: bool = False
 ) -> list[Route]:
-    from planner.search.bridge import BridgeSearch  # even pairs start faster without it
+    from planner.search.uneven.bridge import BridgeSearch  # even pairs start faster without it
 
     return BridgeSearch(src, dst, request, twin=twin).routes(every=every)
 
@@ -175,8 +175,8 @@ def _by_way_of_whole_dims(src: Layout, dst: Layout, request: Request) -> Route |
 
     Its axes wait on another dim if they can, which keeps the shards small.
     """
-    from planner.search.scatter import gathered, parked
-    from planner.search.twin import awkward_dims
+    from planner.search.uneven.recutting import gathered, parked
+    from planner.search.uneven.stand_in import awkward_dims
 
     awkward = awkward_dims(src, dst)
     ways = [[parked(src, awkward)], [gathered(src, awkward), gathered(dst, awkward)]]

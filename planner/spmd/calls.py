@@ -96,7 +96,7 @@ def _gather_claims(group: Group, engine: Engine, claim: _Claim) -> Work:
         engine.transport.post(ranks[me - have], group._key, heard[: count - have])
         heard += yield NoteFrom(ranks[(me + have) % count], group._key)
     claims = {ranks[(me + at) % count]: _Claim(*fields) for at, fields in enumerate(heard)}
-    return [claims[rank] for rank in group._ranks]
+    return [claims[rank] for rank in group.rank_ids]
 
 
 def _prepared(prepare: Callable[[], Part], sync: object) -> tuple[Part, Exception | None]:
@@ -123,7 +123,7 @@ def _submit(
     ours = isinstance(fault, PlanError | PlacementError)
     text = None if fault is None else str(fault) if ours else f"{type(fault).__name__}: {fault}"
     claim = _Claim(name, part.terms, group._order, text, part.detail, 0, site)
-    ranks, me = pair or (group._ranks, group.rank)
+    ranks, me = pair or (group.rank_ids, group.rank)
 
     def work() -> Work:
         tag = engine.take_tag()

@@ -297,7 +297,7 @@ def broadcast(tensor: Array, src: int, group: Group | None = None, sync_op: bool
 def _transfer(name: str, tensor: Array, peer: int, members: Group, sync_op: bool) -> Task:
     gets, me = name == "recv", members._world.rank
     if members.is_member():
-        peer = members._ranks[_member(members, peer, "src" if gets else "dst")]
+        peer = members.rank_ids[_member(members, peer, "src" if gets else "dst")]
 
     def prepare() -> Part:
         array = (writable if gets else readable)(tensor, "tensor")

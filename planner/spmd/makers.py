@@ -63,8 +63,10 @@ def _cut_out(array: Array, layout: Layout, rank: int) -> Array:
 
 def _as_addend(team: Team, layout: Layout, local: Array) -> Work:
     """Given the tensor's own values, return the DistTensor, in which Partial axes hold addends."""
-    if layout._partials:
-        plan = plan_reshard(Layout._of(layout.mesh, layout.dtype, layout._dims, ()), layout)
+    if layout.partial_axes:
+        plan = plan_reshard(
+            Layout.from_splits(layout.mesh, layout.dtype, layout.dim_splits, ()), layout
+        )
         local = yield from program_for(plan, team.ranks[team.me]).run(team, local)
     return DistTensor(local, layout)
 
@@ -184,7 +186,7 @@ def dtensor_from_fn(
             whole = array
             if len(set(team.details)) > 1:  # shards of different tensors would make neither
                 whole = np.array(array, order="C")
-                yield from algorithms.broadcast(team, whole, [team.index[r] for r in grid._ranks])
+                yield from algorithms.broadcast(team, whole, [team.index[r] for r in grid.rank_ids])
             return (yield from _as_addend(team, layout, _cut_out(whole, layout, rank)))
 
         if not is_whole:
@@ -225,7 +227,7 @@ def _outside(
 ) -> Layout:
     """Return the layout as a rank that is not in the mesh can tell it: with all shards alike."""
     array = readable(local, "outside the mesh, give shape= and dtype=, or else local_tensor")
-    shapes = dict.fromkeys(mesh._ranks, array.shape)
+    shapes = dict.fromkeys(mesh.rank_ids, array.shape)
     return _inferred(mesh, placements, shapes, array.dtype if dtype is None else dtype, split)
 
 
@@ -292,7 +294,7 @@ def dtensor_from_local(
     if rank in grid:
         result: DistTensor = among([grid], "dtensor_from_local", prepare)
         return result
-    world.current().check_ranks(grid._ranks, "the mesh")
+    world.current().check_ranks(grid.rank_ids, "the mesh")
     kind = getattr(local_tensor, "dtype", None) if dtype is None else dtype
     known = None if kind is None else stated(as_dtype(kind))
     return DistTensor(None, known or _outside(local_tensor, grid, placements, kind, split))

@@ -19,7 +19,7 @@ from planner.backends.part import Part as RankPart
 from planner.cost.topology import Topology
 from planner.einsum.equation import matmul_subscripts
 from planner.errors import PlanError
-from planner.plan import Plan
+from planner.plan.value import Plan
 from planner.program.instructions import Style
 from planner.program.jobs import PlanJob
 from planner.search.reshard import Ops, plan_reshard
@@ -68,7 +68,7 @@ class DistTensor:
         return self.layout.placements
 
     def __matmul__(self, other: DistTensor) -> DistTensor:
-        from planner.spmd.products import einsum
+        from planner.spmd.dist_einsum import einsum
 
         return einsum(matmul_subscripts(self.shape, _checked_tensor(other).shape), self, other)
 

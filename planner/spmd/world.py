@@ -31,7 +31,7 @@ class Group:
     """Ranks that call collectives together. Get one from `new_group` or `get_mesh_group`."""
 
     def __init__(self, world: World, ranks: Sequence[int], serial: int, timeout: float) -> None:
-        self._world, self._ranks, self._timeout = world, tuple(ranks), timeout
+        self._world, self.rank_ids, self._timeout = world, tuple(ranks), timeout
         self._sorted = sorted(ranks)
         self._places = {rank: place for place, rank in enumerate(ranks)}
         # Members work out the same key without a message, whatever other groups they have made.
@@ -48,7 +48,7 @@ class Group:
     @property
     def ranks(self) -> list[int]:
         """The members' global ranks, in the group's order."""
-        return list(self._ranks)
+        return list(self.rank_ids)
 
     @property
     def rank(self) -> int:
@@ -58,7 +58,7 @@ class Group:
     @property
     def nranks(self) -> int:
         """The number of members."""
-        return len(self._ranks)
+        return len(self.rank_ids)
 
     @property
     def world_size(self) -> int:
@@ -82,10 +82,10 @@ class Group:
         """Return the global rank at an index."""
         if not 0 <= whole(rank, "rank") < self.nranks:
             raise PlanError(f"this group's indices are 0 to {self.nranks - 1}, not {brief(rank)}")
-        return self._ranks[rank]
+        return self.rank_ids[rank]
 
     def __str__(self) -> str:
-        members = f"ranks {brief(self.ranks)}" if self._order else ranks_text(self._ranks)
+        members = f"ranks {brief(self.ranks)}" if self._order else ranks_text(self.rank_ids)
         return f"group {self._id} ({members})" if self._key[2] else members
 
     def __repr__(self) -> str:
@@ -114,8 +114,8 @@ class World:
     def _group_of(self, meshes: tuple[ProcessMesh, ...]) -> Group:
         """Return the ranks of some meshes, as a group that has no id."""
         for mesh in meshes:
-            self.check_ranks(mesh._ranks, "the mesh")
-        return Group(self, sorted({r for mesh in meshes for r in mesh._ranks}), 0, self.timeout)
+            self.check_ranks(mesh.rank_ids, "the mesh")
+        return Group(self, sorted({r for mesh in meshes for r in mesh.rank_ids}), 0, self.timeout)
 
     def check_ranks(self, ranks: Sequence[int], what: str) -> None:
         """Refuse ranks that do not exist."""
@@ -225,8 +225,8 @@ def destroy_process_group(group: Group | None = None) -> None:
         return
     group._destroyed = True
     del world.groups[group.id]
-    if world.mesh_groups.get(group._ranks) is group:
-        del world.mesh_groups[group._ranks]
+    if world.mesh_groups.get(group.rank_ids) is group:
+        del world.mesh_groups[group.rank_ids]
 
 
 def new_group(
@@ -253,7 +253,7 @@ def get_mesh_group(mesh: ProcessMesh, *axes: int | str | Sequence[int | str]) ->
     """
     check_mesh(mesh)
     world = started()
-    world.check_ranks(mesh._ranks, "the mesh")
+    world.check_ranks(mesh.rank_ids, "the mesh")
     rows = mesh.groups(*(axes or range(mesh.ndim)))
     ranks = next((row for row in rows if world.rank in row), rows[0])
     if ranks not in world.mesh_groups:

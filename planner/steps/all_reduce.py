@@ -3,9 +3,9 @@
 import numpy as np
 
 from placements import Layout
+from placements.spans import group_size, split_positions
 from planner.steps.inference import Action
 from planner.steps.routing import Grouping, Load, Message, Routing, in_unit, share_start, shares
-from planner.steps.spans import group_size, split_positions
 
 
 def busiest_in_all_reduce(shard: int, members: int) -> int:
@@ -26,7 +26,7 @@ class AllReduce(Routing):
 
     def _shares(self, rank: int) -> tuple[int, list[int], list[int]]:
         """Return a rank's index in its group, the group's ranks, and where their shares start."""
-        position = self.before.mesh._position(rank)
+        position = self.before.mesh.position_of(rank)
         ranks = self.old.ranks[self._groups.members(self._group[position])].tolist()
         size = int(self.old.size[position])
         cuts = [share_start(size, len(ranks), index) for index in range(len(ranks) + 1)]

@@ -8,10 +8,10 @@ import numpy as np
 from placements import Layout
 from placements.holdings import Overlaps, index_along
 from placements.mesh import Ints
+from placements.spans import edges_of, group_size, split_positions
 from placements.split import merged, overlay
 from planner.steps.inference import Action
 from planner.steps.routing import Grouping, Load, Message, Routing, in_unit, share_start, shares
-from planner.steps.spans import edges_of, group_size, split_positions
 
 _PAIRS_AT_ONCE = 2**20
 
@@ -36,7 +36,7 @@ class Direct(Routing):
         self._members = None if action.kind == "exchange" else members
         if action.kind == "exchange":
             edges = edges_of(after.mesh)
-            kept = [(edges[axis], edges[axis + 1]) for axis, _ in after._partials]
+            kept = [(edges[axis], edges[axis + 1]) for axis, _ in after.partial_axes]
             self._old_family = split_positions(before.mesh.size, kept)[1]
             self._new_family = index_along(after.mesh, after.partial_status)
             self._source = self.old.block * self.old.addends + self.old.addend
@@ -71,15 +71,15 @@ class Direct(Routing):
             yield from self._from_source(position)
 
     def outgoing(self, rank: int) -> list[Message]:
-        position = self.before.mesh._position(rank)
+        position = self.before.mesh.position_of(rank)
         return [message for message in self._from_source(position) if message.sender == rank]
 
     def incoming(self, rank: int) -> list[Message]:
-        position = self.after.mesh._position(rank)
+        position = self.after.mesh.position_of(rank)
         sources = self._senders.members(self._new_family[position])
         first = self._holders.first[sources]
         sizes = self._overlap(first, np.full(len(first), position))
-        own = self._source[self.before.mesh._position(rank)] if rank in self.before.mesh else -1
+        own = self._source[self.before.mesh.position_of(rank)] if rank in self.before.mesh else -1
         found = []
         for holder, size in zip(first[sizes > 0].tolist(), sizes[sizes > 0].tolist()):
             operand = int(self._operand[holder])

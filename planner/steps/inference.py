@@ -14,8 +14,8 @@ import numpy as np
 from placements import Layout
 from placements.holdings import op_runs
 from placements.reductions import REDUCTIONS
+from placements.spans import Span, edges_of, shared_spans
 from placements.split import overlay
-from planner.steps.spans import Span, edges_of, shared_spans
 
 LOCAL_KINDS = ("slice", "to_partial", "scale")
 GROUP_KINDS = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all")
@@ -83,8 +83,8 @@ def due_together(ops: Sequence[str], op: str) -> int:
 def roles(layout: Layout, spans: list[Span]) -> list[Role]:
     """Return the role of each span, given spans that refine the layout's mesh."""
     edges = edges_of(layout.mesh)
-    by_axis = {axis: Role("P", op) for axis, op in layout._partials}
-    for index, dim in enumerate(layout._dims):
+    by_axis = {axis: Role("P", op) for axis, op in layout.partial_axes}
+    for index, dim in enumerate(layout.dim_splits):
         stride = dim.blocks
         for cut in dim.cuts:
             stride //= cut.size
@@ -107,7 +107,7 @@ def group_action(before: Layout, after: Layout) -> Action | None:
     if spans is None:
         return None
     old, new = roles(before, spans), roles(after, spans)
-    owners = functools.cache(lambda dim: overlay(before._dims[dim], after._dims[dim])[1:])
+    owners = functools.cache(lambda dim: overlay(before.dim_splits[dim], after.dim_splits[dim])[1:])
     changed = defaultdict(list)
     for index, ((lo, hi), was, now) in enumerate(zip(spans, old, new)):
         if was.letter == now.letter == "S" and was.dim == now.dim:
@@ -160,11 +160,11 @@ def is_true_all_to_all(before: Layout, after: Layout, over: tuple[Span, ...]) ->
 
 def exchange_action(before: Layout, after: Layout) -> Action | None:
     """Return the exchange between two layouts. It reduces the Partial axes that do not stay."""
-    if not after._partials:
+    if not after.partial_axes:
         runs, edges = op_runs(before), edges_of(before.mesh)
         if len(runs) > 1:
             return None
-        over = tuple((edges[axis], edges[axis + 1]) for axis, _ in before._partials)
+        over = tuple((edges[axis], edges[axis + 1]) for axis, _ in before.partial_axes)
         return Action("exchange", over, runs[0][0] if runs else None)
     spans = shared_spans(before.mesh, after.mesh)
     if spans is None:

@@ -59,7 +59,7 @@ class Permute(Routing):
         if addend_counts(before) != addend_counts(after):
             return None
         blocks = []
-        for old, new in zip(before._dims, after._dims):
+        for old, new in zip(before.dim_splits, after.dim_splits):
             if (found := _old_blocks(old, new)) is None:
                 return None
             blocks.append(found)
@@ -71,11 +71,11 @@ class Permute(Routing):
         return Message(int(sender), int(self.new.ranks[position]), 0, int(self.new.size[position]))
 
     def incoming(self, rank: int) -> list[Message]:
-        position = self.after.mesh._position(rank)
+        position = self.after.mesh.position_of(rank)
         return [self._message(position)] if self.new.size[position] else []
 
     def outgoing(self, rank: int) -> list[Message]:
-        position = self._receiver[self.before.mesh._position(rank)]
+        position = self._receiver[self.before.mesh.position_of(rank)]
         return [self._message(position)] if position >= 0 else []
 
     def loads(self) -> list[Load]:

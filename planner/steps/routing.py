@@ -15,8 +15,8 @@ import numpy as np
 from placements import Layout
 from placements.holdings import Holdings
 from placements.mesh import Ints
+from placements.regions import intersect
 from placements.split import Region, changes, totals
-from planner.steps.regions import intersect
 
 
 class Message(NamedTuple):
@@ -67,7 +67,7 @@ class Routing(ABC):
 
     def messages(self) -> Iterator[Message]:
         """Yield every message between different ranks."""
-        for rank in self.before.mesh._ranks:
+        for rank in self.before.mesh.rank_ids:
             yield from self.outgoing(rank)
 
     def piece(self, message: Message) -> Region:

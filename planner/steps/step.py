@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 from placements import Layout
 from placements.reductions import has_short_range
+from placements.regions import flat_range, intersect, region_size
+from placements.spans import group_size, rank_groups, span_names
 from placements.split import Region
 from planner.errors import PlanError
 from planner.steps.all_reduce import AllReduce
@@ -24,9 +26,7 @@ from planner.steps.inference import (
     is_true_all_to_all,
 )
 from planner.steps.permute import Permute
-from planner.steps.regions import flat_range, intersect, region_size
 from planner.steps.routing import Routing
-from planner.steps.spans import group_size, rank_groups, span_names
 
 
 class Transfer(NamedTuple):
@@ -49,12 +49,12 @@ class Step:
     kind: str
     before: Layout
     layout: Layout
-    _tiers: tuple[int, ...] = ()
+    tiers: tuple[int, ...] = ()
     custom: str | None = None  # the name of the CustomCollective that does it, if one does
-    _seconds: float = 0.0  # that collective's own estimate
+    custom_seconds: float = 0.0  # that collective's own estimate
 
     @cached_property
-    def _action(self) -> Action:
+    def action(self) -> Action:
         """What the step does. Asking for this checks that the step is valid."""
         before, after = self.before, self.layout
         if self.kind == "exchange":
@@ -73,7 +73,7 @@ class Step:
         return action
 
     @property
-    def _routing(self) -> Routing:
+    def routing(self) -> Routing:
         ranks = max(self.before.mesh.size, self.layout.mesh.size)
         return (_small_routing if ranks <= 2**14 else _large_routing)(self)
 
@@ -85,25 +85,25 @@ class Step:
     @property
     def reduce(self) -> str | None:
         """The op by which the step combines addends, or None."""
-        return None if self.is_local else self._action.op
+        return None if self.is_local else self.action.op
 
     @property
-    def _may_overflow(self) -> bool:
+    def may_overflow(self) -> bool:
         """Whether the step stores part of a sum or product in a type that may not hold it.
 
         The search never picks such a step. It is valid all the same, as stored plans may have one.
         """
         before = self.before
-        if not (before._partials and has_short_range(before.dtype) and self.reduce):
+        if not (before.partial_axes and has_short_range(before.dtype) and self.reduce):
             return False
-        due = due_together([op for _, op in before._partials], self.reduce)
-        addends = math.prod(before.mesh.shape[axis] for axis, _ in before._partials[:due])
-        return group_size(self._action.over) < addends
+        due = due_together([op for _, op in before.partial_axes], self.reduce)
+        addends = math.prod(before.mesh.shape[axis] for axis, _ in before.partial_axes[:due])
+        return group_size(self.action.over) < addends
 
     @property
     def axes(self) -> tuple[str, ...]:
         """The axes that the step acts over. Part of an axis is written y:(above)size."""
-        return tuple(span_names(self.before.mesh, () if self._is_free else self._action.over))
+        return tuple(span_names(self.before.mesh, () if self._is_free else self.action.over))
 
     @property
     def _is_free(self) -> bool:
@@ -112,18 +112,18 @@ class Step:
     @cached_property
     def traffic_bytes(self) -> int:
         """The most bytes that any one rank sends or receives."""
-        return 0 if self.is_local else self._routing.busiest() * self.layout.dtype.itemsize
+        return 0 if self.is_local else self.routing.busiest() * self.layout.dtype.itemsize
 
     @property
     def shard_bytes(self) -> int:
         """The size of the largest array that a rank brings to the step."""
-        return math.prod(self.before._largest_shape) * self.before.dtype.itemsize
+        return math.prod(self.before.largest_shape) * self.before.dtype.itemsize
 
     @property
-    def _has_equal_pieces(self) -> bool:
+    def has_equal_pieces(self) -> bool:
         """Whether this is a collective in which every member trades pieces of one size."""
         ends = (self.before, self.layout)
-        even = all(dim.is_even for end in ends for dim in end._dims)
+        even = all(dim.is_even for end in ends for dim in end.dim_splits)
         if self.kind not in GROUP_KINDS or not (even and self.before.nbytes):
             return False
         if self.kind != "all_to_all":
@@ -138,15 +138,15 @@ class Step:
         In a local step each rank is alone. A permute or an exchange has one group, of all ranks.
         """
         if self.kind in GROUP_KINDS:
-            return tuple(map(tuple, rank_groups(self.before.mesh, self._action.over).tolist()))
+            return tuple(map(tuple, rank_groups(self.before.mesh, self.action.over).tolist()))
         if self.is_local:
-            return tuple((rank,) for rank in self.layout.mesh._ranks)
-        return (tuple(dict.fromkeys([*self.before.mesh._ranks, *self.layout.mesh._ranks])),)
+            return tuple((rank,) for rank in self.layout.mesh.rank_ids)
+        return (tuple(dict.fromkeys([*self.before.mesh.rank_ids, *self.layout.mesh.rank_ids])),)
 
-    def _transfers(self, index: int) -> Iterator[Transfer]:
+    def transfers_at(self, index: int) -> Iterator[Transfer]:
         if self.is_local:
             return
-        routing = self._routing
+        routing = self.routing
         for returning in (False, True) if self.kind == "all_reduce" else (False,):
             op = None if returning else self.reduce
             for message in routing.messages():
@@ -155,20 +155,20 @@ class Step:
                     yield Transfer(index, ends[0], ends[1], region, op)
 
     @property
-    def _name(self) -> str:
+    def label(self) -> str:
         return self.kind if self.custom is None else f"{self.kind} ({self.custom})"
 
     def __repr__(self) -> str:
-        return f"<Step {self._name}: {self.before} -> {self.layout}, {self.traffic_bytes} bytes>"
+        return f"<Step {self.label}: {self.before} -> {self.layout}, {self.traffic_bytes} bytes>"
 
 
 def _routing_of(step: Step) -> Routing:
     if step.kind == "permute":
-        permute = Permute.between(step.before, step.layout, step._tiers)
+        permute = Permute.between(step.before, step.layout, step.tiers)
         assert permute is not None
         return permute
     kind = AllReduce if step.kind == "all_reduce" else Direct
-    return kind(step.before, step.layout, step._tiers, step._action)
+    return kind(step.before, step.layout, step.tiers, step.action)
 
 
 # Routings hold arrays over all ranks, so a few are kept here and none on the cached plans.
@@ -191,7 +191,7 @@ def priced_step(
     """Return a step whose traffic is already known in closed form."""
     step = object.__new__(Step)
     step.__dict__.update(
-        kind=kind, before=before, layout=after, _tiers=tiers, traffic_bytes=traffic_bytes
+        kind=kind, before=before, layout=after, tiers=tiers, traffic_bytes=traffic_bytes
     )
     return step
 
@@ -202,7 +202,7 @@ def regular_step(before: Layout, after: Layout, tiers: tuple[int, ...]) -> Step 
     if action and (action.kind != "all_to_all" or is_true_all_to_all(before, after, action.over)):
         step = Step(action.kind, before, after, tiers)
     elif Permute.between(before, after, tiers) and not (
-        before._partials and before.equivalent(after)
+        before.partial_axes and before.equivalent(after)
     ):
         step = Step("permute", before, after, tiers)
     else:

@@ -175,7 +175,7 @@ def single_calls_cannot_deadlock_even_if_each_blocks(backend):
 
     plan = line(backend.size)
     with (
-        mock.patch.object(backend._wire, "_connected", set()),
+        mock.patch.object(backend.transport.wire, "_connected", set()),
         mock.patch.object(dist, "isend", blocking(dist.isend)),
         mock.patch.object(dist, "irecv", blocking(dist.irecv)),
         mock.patch.object(dist, "batch_isend_irecv", None),

@@ -57,7 +57,7 @@ def check_shards(layout, placements):
     whole = torch.tensor(numbered(layout.shape))
     plain = [theirs.Replicate() if p.is_partial() else p for p in placements]
     plain = [p if p.is_replicate() else from_the_front(p, whole.ndim) for p in plain]
-    is_even = all(n and not n % dim.cells for n, dim in zip(whole.shape, layout._dims))
+    is_even = all(n and not n % dim.cells for n, dim in zip(whole.shape, layout.dim_splits))
     if not (real.ORDER_FLAG or is_even) and any(type(p) is StridedShard for p in plain):
         return  # this torch is no oracle for uneven strides
     cut = cut_as_dtensor_reads if real.ORDER_FLAG else real.cut

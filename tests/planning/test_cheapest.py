@@ -10,8 +10,8 @@ import pytest
 
 from placements import Layout, ProcessMesh, Shard, parse_layout
 from planner import Link, PlanError, Topology, plan_alternatives, plan_reshard, reshard_graph
-from planner.baselines import paddle_layouts, paddle_rule
-from planner.search import astar
+from planner.plan.baselines import paddle_layouts, paddle_rule
+from planner.search.even import astar
 from planner.search.reshard import CACHE_SIZE, cached_plan
 from tests.support import checks, data
 from tests.support.reference import Reference, merit
@@ -37,7 +37,7 @@ def test_dijkstra_over_the_documented_moves_agrees_on_every_pair(radices, shape,
         plan = plan_reshard(layouts[src], layouts[dst], ops=ops)
         assert not plan.stopped_early
         # On these tiny shapes an uneven scatter, which the reference lacks, can do better still.
-        even = all(dim.is_even for step in plan.steps for dim in step.layout._dims)
+        even = all(dim.is_even for step in plan.steps for dim in step.layout.dim_splits)
         assert merit(plan) == best if even else merit(plan) < best, (src, dst)
 
 

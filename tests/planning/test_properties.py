@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from placements import Layout, Partial, ProcessMesh, Shard
 from planner import PlanError, plan_reshard
-from planner.baselines import paddle_rule, replicate_then_slice
+from planner.plan.baselines import paddle_rule, replicate_then_slice
 from tests import stress
 from tests.support import checks, oracle, problems
 
@@ -77,7 +77,7 @@ def test_baselines_are_right_and_never_cheaper(pair):
     best = plan_reshard(*pair)
     for plan in filter(None, [replicate_then_slice(*pair), paddle_rule(*pair)]):
         checks.check_run(plan)
-        risky = any(step._may_overflow for step in plan.steps)  # as frameworks do in float16
+        risky = any(step.may_overflow for step in plan.steps)  # as frameworks do in float16
         assert risky or plan.traffic_bytes >= best.traffic_bytes
 
 

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 
 from placements import parse_layout
 from planner import Link, PlanError, Topology, plan_reshard
-from planner.baselines import replicate_then_slice
+from planner.plan.baselines import replicate_then_slice
 from tests.support import checks, data, problems
 
 FAST, SLOW = Link(latency_s=1e-6, bytes_per_s=1e11), Link(latency_s=1e-5, bytes_per_s=1e9)

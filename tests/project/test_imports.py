@@ -16,8 +16,8 @@ LAYERS = [
     "units files outputs extras lazy",
     "steps",
     "cost",
-    "plan plan_json plan_text",
-    "program baselines",
+    "plan",
+    "program",
     "backends",
     "search verify",
     "einsum",
@@ -28,7 +28,7 @@ LAYERS = [
     "cli __main__",
 ]
 LEVEL = {part: level for level, line in enumerate(LAYERS) for part in line.split()}
-EXCEPTIONS = {("planner/plan.py", "pictures")}  # inside _repr_html_, for Jupyter
+EXCEPTIONS = {("planner/plan/value.py", "pictures")}  # inside _repr_html_, for Jupyter
 SOURCES = sorted([*ROOT.glob("placements/**/*.py"), *ROOT.glob("planner/**/*.py")])
 
 

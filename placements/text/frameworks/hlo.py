@@ -189,6 +189,6 @@ def _on_one_device(position: int) -> Description:
                 f"the sharding is on device {position}, and the mesh {brief(str(mesh))} has "
                 f"{mesh.size}"
             )
-        return ProcessMesh([mesh._ranks[position]]), []
+        return ProcessMesh([mesh.rank_ids[position]]), []
 
     return Description(place, implied=ProcessMesh([position]))

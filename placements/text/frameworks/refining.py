@@ -40,7 +40,7 @@ def refined(mesh: ProcessMesh, spans: Iterable[Span]) -> ProcessMesh | None:
                 part += "_"
             names.append(part)
         shape += sizes
-    return mesh._regrid(tuple(shape), tuple(names)) if len(shape) <= MAX_AXES else None
+    return mesh.regridded(tuple(shape), tuple(names)) if len(shape) <= MAX_AXES else None
 
 
 def axes_within(mesh: ProcessMesh, spans: Iterable[Span]) -> list[int]:
@@ -51,6 +51,6 @@ def axes_within(mesh: ProcessMesh, spans: Iterable[Span]) -> list[int]:
 
 def common_mesh(first: ProcessMesh, second: ProcessMesh) -> ProcessMesh | None:
     """Return an unnamed mesh that refines both, if there is one."""
-    if first._ranks != second._ranks or (both := refined(first, axis_spans(second))) is None:
+    if first.rank_ids != second.rank_ids or (both := refined(first, axis_spans(second))) is None:
         return None
-    return both._regrid(both.shape, tuple(f"d{axis}" for axis in range(both.ndim)))
+    return both.regridded(both.shape, tuple(f"d{axis}" for axis in range(both.ndim)))

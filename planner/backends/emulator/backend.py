@@ -17,7 +17,7 @@ from planner.backends.numpy_arrays import ARRAYS, Array
 from planner.backends.part import Part, checked_order
 from planner.cost.custom import CustomCollective, declared
 from planner.errors import PlanError
-from planner.plan import Plan
+from planner.plan.value import Plan
 from planner.program.jobs import Job, PlanJob, checked_plan
 from planner.units import bytes_text
 
@@ -56,7 +56,7 @@ class Emulator:
                     f"a shard was given for rank {brief(rank)}, "
                     f"which is not in the source mesh {brief(str(src.mesh))}"
                 )
-        copies = [Holdings(layout) for layout in plan._layouts[1:] or [plan.dst]]
+        copies = [Holdings(layout) for layout in plan.layouts[1:] or [plan.dst]]
         check_memory(src.nbytes * max(held.replicas * held.addends for held in copies))
         return self.run_job(PlanJob(plan), shards, None, checked_order(order))
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from planner.checkpoint.offline import convert
+from planner.checkpoint.conversion import convert
 from planner.cli.checkpoints import checking, input_options, note_unchecked, summary_text
 from planner.units import printable
 

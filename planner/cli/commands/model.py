@@ -8,7 +8,7 @@ import os
 import click
 
 from planner.checkpoint.budget import Budget
-from planner.checkpoint.finding import find, path_text
+from planner.checkpoint.input_files import find, path_text
 from planner.checkpoint.source import open_source
 from planner.checkpoint.wholeness import check_files
 from planner.cli import options

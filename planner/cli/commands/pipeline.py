@@ -20,8 +20,8 @@ from planner.errors import PlanError
 from planner.files import read_text
 from planner.pipeline.chunks import check_layers
 from planner.pipeline.plan import Boundary, Pipeline, plan_pipeline
-from planner.plan_json import plan_table
-from planner.plan_text import tensor_text
+from planner.plan.json_format import plan_table
+from planner.plan.printout import tensor_text
 from planner.units import bytes_text, seconds_text, table_text
 
 FORMAT_VERSION = 1
@@ -136,7 +136,7 @@ def _stage_meshes(texts: Sequence[str], pp: int) -> list[ProcessMesh]:
         )
     stage_of: dict[int, int] = {}
     for stage, mesh in enumerate(meshes):
-        for rank in mesh._ranks:
+        for rank in mesh.rank_ids:
             if stage_of.setdefault(rank, stage) != stage:
                 raise PlanError(
                     f"rank {rank} is in the meshes of stages {stage_of[rank]} and {stage}; "

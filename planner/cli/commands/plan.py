@@ -8,12 +8,12 @@ from typing import Any
 import click
 
 from placements import Layout
-from planner.baselines import paddle_rule, replicate_then_slice
 from planner.cli import FAILED_CHECK, options
 from planner.outputs import Outputs
-from planner.plan import Plan
-from planner.plan_json import plan_table
-from planner.plan_text import comparison_text, ratio_text, steps_text, summary_text
+from planner.plan.baselines import paddle_rule, replicate_then_slice
+from planner.plan.json_format import plan_table
+from planner.plan.printout import comparison_text, ratio_text, steps_text, summary_text
+from planner.plan.value import Plan
 from planner.search.reshard import MAX_ALTERNATIVES, plan_alternatives
 from planner.units import bytes_text
 

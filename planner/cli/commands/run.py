@@ -11,16 +11,16 @@ import numpy as np
 
 from planner.backends.mpi.backend import MPIBackend
 from planner.backends.mpi.wire import load_mpi
-from planner.baselines import paddle_rule, replicate_then_slice
 from planner.cli import FAILED_CHECK, options
 from planner.cli.ranks import RankCommand, on_all_ranks
 from planner.errors import PlanError
 from planner.files import read_text
 from planner.measure.pattern import Pattern
 from planner.measure.timing import timed
-from planner.plan import Plan
-from planner.plan_json import plan_table
-from planner.plan_text import ratio_text
+from planner.plan.baselines import paddle_rule, replicate_then_slice
+from planner.plan.json_format import plan_table
+from planner.plan.printout import ratio_text
+from planner.plan.value import Plan
 from planner.search.reshard import plan_reshard
 from planner.units import bytes_text, seconds_text, table_text
 
@@ -58,7 +58,7 @@ def command(path: str | None, repeat: int, compare: bool, form: str, **given: An
     world = load_mpi().COMM_WORLD
     with on_all_ranks():
         plan = _plan(path, given)
-        needed = 1 + max(*plan.src.mesh._ranks, *plan.dst.mesh._ranks)
+        needed = 1 + max(*plan.src.mesh.rank_ids, *plan.dst.mesh.rank_ids)
         if needed > world.Get_size():
             raise PlanError(
                 f"the plan needs {needed} ranks, and this job has {world.Get_size()}; "

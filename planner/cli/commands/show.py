@@ -15,7 +15,7 @@ from placements.drawing.grid import Grid
 from placements.drawing.terminal import draw
 from planner.cli import options
 from planner.errors import PlanError
-from planner.plan_text import tensor_text
+from planner.plan.printout import tensor_text
 from planner.units import printable
 
 _NUMBER = r"\s*-?[0-9]{1,19}\s*"

@@ -14,7 +14,7 @@ import click
 from placements import Layout, Partial, ProcessMesh, Replicate, Shard
 from planner.cli import options
 from planner.errors import PlanError
-from planner.plan_text import tensor_text
+from planner.plan.printout import tensor_text
 from planner.search.reshard import plan_reshard
 from planner.units import bytes_text, seconds_text, table_text
 

@@ -37,7 +37,7 @@ def model_floor(flows: Flows, reductions: Sequence[Problem]) -> int:
     received = totals(seat, flows.length[flow], len(ranks))
     total = int(received.sum())
     for src, dst, names in reductions:
-        if not dst._partials:
+        if not dst.partial_axes:
             received += held_bytes(dst, ranks) * len(names)
             total += src.nbytes * len(names) * (Holdings(src).addends + Holdings(dst).replicas - 2)
     return max(int(received.max()), -(-total // len(ranks)), _must_leave(flows))

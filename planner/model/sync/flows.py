@@ -11,10 +11,10 @@ import numpy as np
 from placements import Layout, ProcessMesh
 from placements.holdings import index_along
 from placements.mesh import Ints
+from placements.regions import flat_range, intersect
 from placements.split import DimSplit, Region, overlay, totals
 from planner.errors import PlanError
 from planner.model.sync.sets import ByNode, RankSets, distinct
-from planner.steps.regions import flat_range, intersect
 
 MAX_DELIVERIES = 2**25
 _ITEMSIZES = 64  # more than the bytes of any element
@@ -96,7 +96,7 @@ class Flows:
         for number, (src, dst, _) in enumerate(self.problems):
             if not src.nbytes or src == dst:
                 continue
-            if (key := (src._dims, dst._dims)) not in known:
+            if (key := (src.dim_splits, dst.dim_splits)) not in known:
                 known[key] = _overlaps(*key)
             before, after, elements = known[key]
             check_deliveries(count := count + len(elements))
@@ -107,7 +107,7 @@ class Flows:
 
     def _sets_of(self, layout: Layout) -> Ints:
         """Return the set of ranks that has each block."""
-        mesh, axes = layout.mesh, tuple(cut.axis for dim in layout._dims for cut in dim.cuts)
+        mesh, axes = layout.mesh, tuple(cut.axis for dim in layout.dim_splits for cut in dim.cuts)
         if (mesh, axes) not in self._blocks:
             seats = np.searchsorted(self.ranks, mesh.mesh.ravel())
             rows = seats[np.lexsort((seats, index_along(mesh, axes)))]

@@ -15,7 +15,7 @@ from placements.split import DimSplit
 from planner.cost.topology import Topology
 from planner.model.sync.flows import Problem
 from planner.model.sync.schedule import Links
-from planner.plan import Plan
+from planner.plan.value import Plan
 from planner.search.reshard import plan_reshard
 
 STACK_BYTES = 2**25  # past this, a message's latency no longer pays for the copy into a stack
@@ -38,7 +38,7 @@ class Stack(NamedTuple):
         sent, received = np.zeros((2, len(ranks)), np.int64)
         for step in self.plan.steps:
             if not step.is_local:
-                routing = step._routing
+                routing = step.routing
                 for load in routing.loads():
                     sent[np.searchsorted(ranks, routing.old.ranks)] += load.sent
                     received[np.searchsorted(ranks, routing.new.ranks)] += load.received
@@ -49,7 +49,7 @@ class Stack(NamedTuple):
         """Yield the bytes between seats in all the batches."""
         scale = self.plan.src.dtype.itemsize * len(self.batches)
         for step in self.plan.steps:
-            rows = [] if step.is_local else list(step._routing.messages())
+            rows = [] if step.is_local else list(step.routing.messages())
             sender, receiver, start, stop, _ = np.array(rows, np.int64).reshape(-1, 5).T
             ends = np.searchsorted(ranks, sender), np.searchsorted(ranks, receiver)
             yield Links(*ends, (stop - start) * scale)
@@ -58,14 +58,14 @@ class Stack(NamedTuple):
 
 
 def _ends_bytes(src: Layout, dst: Layout) -> int:
-    return (math.prod(src._largest_shape) + math.prod(dst._largest_shape)) * src.dtype.itemsize
+    return (math.prod(src.largest_shape) + math.prod(dst.largest_shape)) * src.dtype.itemsize
 
 
 def _stacked(layout: Layout, count: int) -> Layout:
     if count == 1:
         return layout
-    dims = (DimSplit(count, (), layout.split), *layout._dims)
-    return Layout._of(layout.mesh, layout.dtype, dims, layout._partials)
+    dims = (DimSplit(count, (), layout.split), *layout.dim_splits)
+    return Layout.from_splits(layout.mesh, layout.dtype, dims, layout.partial_axes)
 
 
 def stacks(problem: Problem, topology: Topology | None, limit: int) -> Iterator[Stack]:

@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 from placements import Layout
 from planner.cost.estimate import step_cost
-from planner.search.digits import REPLICATED, Space, State
-from planner.search.goal import Goal
-from planner.search.moves import Move, Moves
-from planner.search.partials import AVG, may_overflow
-from planner.search.pricing import ByTime, ByTraffic
+from planner.search.even.bounds import Goal
+from planner.search.even.class_moves import Move, Moves
+from planner.search.even.partial_moves import AVG, may_overflow
+from planner.search.even.pricing import ByTime, ByTraffic
+from planner.search.even.states import REPLICATED, Space, State
+from planner.search.even.subset_moves import WideMoves
 from planner.search.request import Request, Route
-from planner.search.wide import WideMoves
 from planner.steps.inference import LOCAL_KINDS
 from planner.steps.step import Step, priced_step
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from placements import Layout
 from planner.cost.estimate import TICKS_PER_SECOND, step_ticks
-from planner.plan import Plan
+from planner.plan.value import Plan
 from planner.units import bytes_text, seconds_text, table_text
 
 
@@ -32,11 +32,11 @@ def steps_text(plan: Plan) -> str:
     steps, topology = plan.steps, plan.topology
     columns = {
         "#": [str(number) for number in range(1, len(steps) + 1)],
-        "step": [step._name for step in steps],
+        "step": [step.label for step in steps],
         "over": [",".join(step.axes) or "-" for step in steps],
         "layout after": [str(step.layout) for step in steps],
         "on mesh": [str(step.layout.mesh) for step in steps],
-        "local": ["x".join(map(str, step.layout._largest_shape)) or "scalar" for step in steps],
+        "local": ["x".join(map(str, step.layout.largest_shape)) or "scalar" for step in steps],
         "traffic": [bytes_text(step.traffic_bytes) for step in steps],
     }
     if all(step.layout.mesh == plan.src.mesh for step in steps):

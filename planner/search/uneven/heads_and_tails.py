@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 
 from placements import Layout
 from placements.reductions import has_short_range
-from planner.search.pricing import span_levels
-from planner.search.scatter import replicated, scattered
+from placements.spans import Span, common_spans, edges_of, prime_spans, shared_spans
+from planner.search.even.pricing import span_levels
+from planner.search.uneven.recutting import replicated, scattered
 from planner.steps.inference import roles
-from planner.steps.spans import Span, common_spans, edges_of, prime_spans, shared_spans
 
 _FEW_SPANS = 3
 _LINEAR = ("avg", "sum")
@@ -59,7 +59,7 @@ class _Factors:
 
 
 def _dims_to_try(layout: Layout) -> list[int | None]:
-    lengths = layout._largest_shape
+    lengths = layout.largest_shape
     return [None, *sorted(range(layout.ndim), key=lambda dim: -lengths[dim])[:2]]
 
 
@@ -82,7 +82,7 @@ def departures(src: Layout, dst: Layout, tiers: tuple[int, ...]) -> Iterator[lis
     ways = [[dim] for dim in choices]
     if src.mesh.size != dst.mesh.size:  # no twin will line the cuts up with the target's
         ways += map(list, itertools.permutations(choices[1:], 2))
-    for keep in factors.keeps if src._partials else ():
+    for keep in factors.keeps if src.partial_axes else ():
         runs = [spans for _, spans in factors.op_runs(keep)]
         if short_range:
             runs = factors.averages_first(runs)

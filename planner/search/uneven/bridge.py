@@ -16,9 +16,9 @@ from placements import Layout
 from placements.holdings import addend_counts
 from planner.cost.estimate import step_cost
 from planner.errors import PlanError
-from planner.search.approaches import arrivals, departures
 from planner.search.request import Merit, Request, Route
-from planner.search.twin import twin_stops
+from planner.search.uneven.heads_and_tails import arrivals, departures
+from planner.search.uneven.stand_in import twin_stops
 from planner.steps.inference import exchange_action
 from planner.steps.step import Step, regular_step
 
@@ -70,7 +70,7 @@ class BridgeSearch:
             except PlanError:
                 pass
         found = regular_step(before, after, self._request.tiers)
-        return None if found is None or found._may_overflow else self._request.best_form(found)
+        return None if found is None or found.may_overflow else self._request.best_form(found)
 
     def _bridges(self, before: Layout, after: Layout) -> Iterator[tuple[Step, ...]]:
         if before == after:
@@ -82,14 +82,14 @@ class BridgeSearch:
         wanted = step is None or (self._request.topology is not None and not step.is_local)
         if self._request.exchange and wanted and exchange_action(before, after):
             exchange = Step("exchange", before, after, self._request.tiers)
-            if not exchange._may_overflow:
+            if not exchange.may_overflow:
                 yield (exchange,)
 
     def _least(self, before: Layout, after: Layout) -> int:
         """Return a quick lower bound on the cost of a bridge."""
-        if self._request.topology or after._partials:
+        if self._request.topology or after.partial_axes:
             return 0
-        old, new = (math.prod(side._largest_shape) for side in (before, after))
+        old, new = (math.prod(side.largest_shape) for side in (before, after))
         addends = math.prod(count for _, count in addend_counts(before))
         could_all_reduce = addends > 1 and old == new
         return (new if could_all_reduce else addends * new - min(old, new)) * before.dtype.itemsize

@@ -10,11 +10,11 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from planner.search.digits import REPLICATED, State, mask_of
-from planner.search.every_move import EveryMove
-from planner.search.goal import Goal
-from planner.search.moves import Move, applied
-from planner.search.placing import Placer
+from planner.search.even.bounds import Goal
+from planner.search.even.class_moves import Move, applied
+from planner.search.even.digit_choice import Placer
+from planner.search.even.every_move import EveryMove
+from planner.search.even.states import REPLICATED, State, mask_of
 
 
 class WideMoves(EveryMove):

@@ -11,13 +11,15 @@ from placements import Layout
 from placements.holdings import op_runs
 from placements.split import DimSplit
 from planner.cost.topology import Topology
-from planner.plan import Plan, check_pair
+from planner.plan.value import Plan, check_pair
 from planner.steps.inference import group_action
 from planner.steps.step import Step, regular_step
 
 
 def _changed(layout: Layout, dims: Iterable[DimSplit], partials: dict[int, str]) -> Layout:
-    return Layout._of(layout.mesh, layout.dtype, tuple(dims), tuple(sorted(partials.items())))
+    return Layout.from_splits(
+        layout.mesh, layout.dtype, tuple(dims), tuple(sorted(partials.items()))
+    )
 
 
 def _major_cuts(dim: DimSplit, count: int) -> DimSplit:
@@ -38,7 +40,7 @@ def _reducing(layout: Layout) -> Iterator[Layout]:
     partials = layout.partial_status
     for _, axes in op_runs(layout):
         partials = {axis: op for axis, op in partials.items() if axis not in axes}
-        yield _changed(layout, layout._dims, partials)
+        yield _changed(layout, layout.dim_splits, partials)
 
 
 def _plan(src: Layout, dst: Layout, steps: Iterable[Step], topology: Topology | None) -> Plan:
@@ -49,7 +51,7 @@ def replicate_then_slice(src: Layout, dst: Layout, *, topology: Topology | None 
     """Return the plan that builds the whole tensor on every source rank, and then cuts it."""
     check_pair(src, dst)
     tiers = topology.units if topology else ()
-    whole = _changed(src, (_major_cuts(dim, 0) for dim in src._dims), {})
+    whole = _changed(src, (_major_cuts(dim, 0) for dim in src.dim_splits), {})
     layouts = [*_reducing(src), whole, *reversed(list(_reducing(dst)))]
     steps = [
         regular_step(before, after, tiers) or Step("exchange", before, after, tiers)
@@ -65,29 +67,29 @@ def paddle_layouts(src: Layout, dst: Layout) -> Iterator[Layout]:
     if src.mesh.ndim == 1 and group_action(src, dst):
         yield dst
         return
-    dims, partials = list(src._dims), src.partial_status
+    dims, partials = list(src.dim_splits), src.partial_status
     wanted = dst.partial_status
-    for axis, op in src._partials:
+    for axis, op in src.partial_axes:
         if wanted.get(axis) != op and not dst.placements[axis].is_shard():
             del partials[axis]
             yield _changed(src, dims, partials)
     differing = [
         index
-        for index, (old, new) in enumerate(zip(src._dims, dst._dims))
+        for index, (old, new) in enumerate(zip(src.dim_splits, dst.dim_splits))
         if old != new and (old.cuts != new.cuts or not (old.is_even and new.is_even))
     ][::-1]
     for index in differing:
         for count in reversed(range(len(dims[index].cuts))):
-            dims[index] = _major_cuts(src._dims[index], count)
+            dims[index] = _major_cuts(src.dim_splits[index], count)
             yield _changed(src, dims, partials)
-    for axis, op in dst._partials:
+    for axis, op in dst.partial_axes:
         if axis not in partials:
             partials[axis] = op
             yield _changed(src, dims, partials)
     for index in differing:
-        for count, cut in enumerate(dst._dims[index].cuts, 1):
+        for count, cut in enumerate(dst.dim_splits[index].cuts, 1):
             partials.pop(cut.axis, None)
-            dims[index] = _major_cuts(dst._dims[index], count)
+            dims[index] = _major_cuts(dst.dim_splits[index], count)
             yield _changed(src, dims, partials)
 
 

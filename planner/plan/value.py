@@ -31,19 +31,19 @@ class Plan:
     _: KW_ONLY
     topology: Topology | None = None
     stopped_early: bool = False
-    _rounds: Rounds = ()
+    tiling: Rounds = ()
 
     @property
-    def _layouts(self) -> list[Layout]:
+    def layouts(self) -> list[Layout]:
         return [self.src, *(step.layout for step in self.steps)]
 
     @property
-    def _ranks(self) -> list[int]:
+    def rank_ids(self) -> list[int]:
         """The ranks of both meshes, in order."""
-        return sorted({*self.src.mesh._ranks, *self.dst.mesh._ranks})
+        return sorted({*self.src.mesh.rank_ids, *self.dst.mesh.rank_ids})
 
     @property
-    def _is_custom(self) -> bool:
+    def is_custom(self) -> bool:
         return any(step.custom for step in self.steps)
 
     @property
@@ -59,18 +59,18 @@ class Plan:
     @cached_property
     def largest_shard_bytes(self) -> int:
         """The biggest array that a rank holds between steps, the two ends included."""
-        largest = max([math.prod(layout._largest_shape) for layout in self._layouts])
+        largest = max([math.prod(layout.largest_shape) for layout in self.layouts])
         return largest * self.src.dtype.itemsize
 
     @cached_property
     def scratch_bytes(self) -> int:
         """The most memory that a rank needs beyond its two shards, in any memory order."""
-        return scratch_bytes(self.src, self.steps, self._rounds)
+        return scratch_bytes(self.src, self.steps, self.tiling)
 
     @property
     def rounds(self) -> int:
         """The most rounds that the plan runs in: 1 unless `max_scratch` asked for more."""
-        return math.prod(parts * batches for parts, batches in self._rounds)
+        return math.prod(parts * batches for parts, batches in self.tiling)
 
     @cached_property
     def estimated_seconds(self) -> float | None:
@@ -83,16 +83,16 @@ class Plan:
     def transfers(self) -> Iterator[Transfer]:
         """Yield the direct messages between different ranks, step by step."""
         for index, step in enumerate(self.steps):
-            yield from step._transfers(index)
+            yield from step.transfers_at(index)
 
     def with_layouts(self, layouts: Sequence[Layout], tiling: Rounds) -> Plan:
         """Return the same steps between other layouts, such as those of a smaller tensor."""
         between = zip(self.steps, layouts, layouts[1:])
         steps = tuple([replace(step, before=old, layout=new) for step, old, new in between])
-        return replace(self, src=layouts[0], dst=layouts[-1], steps=steps, _rounds=tiling)
+        return replace(self, src=layouts[0], dst=layouts[-1], steps=steps, tiling=tiling)
 
     @cached_property
-    def _checked(self) -> Plan:
+    def checked(self) -> Plan:
         """This plan, once it is known that valid steps lead from `src` to `dst`."""
         check_pair(self.src, self.dst)
         current = self.src
@@ -101,10 +101,10 @@ class Plan:
                 raise PlanError(f"step {number} starts from {step.before}, not from {current}")
             check_pair(current, step.layout)
             try:
-                _ = step._action
+                _ = step.action
             except PlanError as error:
                 raise PlanError(f"step {number}: {error}") from None
-            if step.custom and not (step._has_equal_pieces and self.topology and self.rounds == 1):
+            if step.custom and not (step.has_equal_pieces and self.topology and self.rounds == 1):
                 raise PlanError(
                     f"step {number} cannot be custom without equal pieces, a topology and one round"
                 )
@@ -115,14 +115,14 @@ class Plan:
 
     def to_json(self) -> str:
         """Return the plan as versioned JSON, which `from_json` reads."""
-        from planner.plan_json import write_plan
+        from planner.plan.json_format import write_plan
 
         return write_plan(self)
 
     @staticmethod
     def from_json(text: str | bytes) -> Plan:
         """Read a plan and check every step of it."""
-        from planner.plan_json import read_plan
+        from planner.plan.json_format import read_plan
 
         return read_plan(text)
 
@@ -132,7 +132,7 @@ class Plan:
         return plan_fragment(self)
 
     def __str__(self) -> str:
-        from planner.plan_text import plan_text
+        from planner.plan.printout import plan_text
 
         return plan_text(self)
 

@@ -12,8 +12,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from placements import ProcessMesh
-from placements.mesh import Ints
+from placements.mesh import Ints, ProcessMesh
 
 Span = tuple[int, int]
 
@@ -44,7 +43,7 @@ def common_spans(edges: Iterable[int]) -> list[Span] | None:
 
 def shared_spans(a: ProcessMesh, b: ProcessMesh) -> list[Span] | None:
     """Return the axes of the coarsest mesh that refines both, if there is one."""
-    return common_spans(edges_of(a) + edges_of(b)) if a._ranks == b._ranks else None
+    return common_spans(edges_of(a) + edges_of(b)) if a.rank_ids == b.rank_ids else None
 
 
 def prime_spans(spans: Iterable[Span]) -> list[Span]:
@@ -75,12 +74,12 @@ def split_positions(size: int, spans: Iterable[Span]) -> tuple[Ints, Ints]:
 
 def group_of(mesh: ProcessMesh, spans: Iterable[Span], rank: int) -> tuple[int, ...]:
     """Return the ranks that differ from `rank` only along `spans`, in coordinate order."""
-    positions = [own := mesh._position(rank)]
+    positions = [own := mesh.position_of(rank)]
     for lo, hi in spans:
         stride, radix = mesh.size // hi, hi // lo
         moves = [(coord - own // stride % radix) * stride for coord in range(radix)]
         positions = [position + move for position in positions for move in moves]
-    return tuple([mesh._ranks[position] for position in positions])
+    return tuple([mesh.rank_ids[position] for position in positions])
 
 
 def rank_groups(mesh: ProcessMesh, spans: Sequence[Span]) -> Ints:
@@ -105,7 +104,7 @@ def refined(mesh: ProcessMesh, edges: Iterable[int]) -> ProcessMesh:
                 label += "_"
             shape.append(stop // start)
             names.append(label)
-    return mesh._regrid(tuple(shape), tuple(names))
+    return mesh.regridded(tuple(shape), tuple(names))
 
 
 def span_names(mesh: ProcessMesh, spans: Sequence[Span]) -> list[str]:

@@ -10,7 +10,7 @@ from planner.cost.rounds import DimRounds, Rounds
 from planner.cost.topology import Topology
 from planner.errors import PlanError
 from planner.files import check_version, parse_json
-from planner.plan import Plan
+from planner.plan.value import Plan
 from planner.steps.inference import KINDS
 from planner.steps.step import Step
 
@@ -38,7 +38,8 @@ def plan_table(plan: Plan) -> dict[str, Any]:
                 "axes": list(step.axes),
                 "reduce": step.reduce,
                 "traffic_bytes": step.traffic_bytes,
-                "custom": step.custom and {"name": step.custom, "estimated_seconds": step._seconds},
+                "custom": step.custom
+                and {"name": step.custom, "estimated_seconds": step.custom_seconds},
             }
             for step in plan.steps
         ],
@@ -48,8 +49,8 @@ def plan_table(plan: Plan) -> dict[str, Any]:
         "scratch_bytes": plan.scratch_bytes,
         "estimated_seconds": plan.estimated_seconds,
         "stopped_early": plan.stopped_early,
-        "tiling": [list(dim) for dim in plan._rounds],
-        "topology": None if plan.topology is None else plan.topology._table(),
+        "tiling": [list(dim) for dim in plan.tiling],
+        "topology": None if plan.topology is None else plan.topology.as_table(),
     }
 
 
@@ -88,7 +89,7 @@ def _plan(table: dict[str, Any]) -> Plan:
 
     src, dst = (layout(_field(table, key, dict, "it"), key) for key in ("src", "dst"))
     network = _field(table, "topology", dict | None, "it")
-    topology = None if network is None else Topology._from_table(network)
+    topology = None if network is None else Topology.from_table(network)
     entries = _field(table, "steps", list, "it")
     if len(entries) > MAX_STEPS:
         raise PlanError(f"its {len(entries)} steps are past the limit, {MAX_STEPS}")
@@ -104,8 +105,8 @@ def _plan(table: dict[str, Any]) -> Plan:
         tuple(steps),
         topology=topology,
         stopped_early=_field(table, "stopped_early", bool, "it"),
-        _rounds=_rounds(_field(table, "tiling", list, "it"), src),
-    )._checked
+        tiling=_rounds(_field(table, "tiling", list, "it"), src),
+    ).checked
     _check_ranks(plan)
     for number, (step, entry) in enumerate(zip(steps, entries), 1):
         _check_stated(entry, step, ("traffic_bytes", "reduce"), f"step {number}")
@@ -132,8 +133,8 @@ def _check_stated(table: object, actual: object, keys: tuple[str, ...], where: s
 def _check_ranks(plan: Plan) -> None:
     ends = (plan.src.mesh, plan.dst.mesh)
     for number, step in enumerate(plan.steps, 1):
-        ranks = step.layout.mesh._ranks
-        if ranks not in (ends[0]._ranks, ends[1]._ranks):
+        ranks = step.layout.mesh.rank_ids
+        if ranks not in (ends[0].rank_ids, ends[1].rank_ids):
             raise PlanError(f"step {number} is on other ranks than the source or the target")
 
 

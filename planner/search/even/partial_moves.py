@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from placements.placement import OPS
-from planner.search.digits import OP_CODES, REPLICATED, State
+from planner.search.even.states import OP_CODES, REPLICATED, State
 from planner.steps.inference import due_together, may_go_first
 
 SUM, AVG, PROD = OP_CODES["sum"], OP_CODES["avg"], OP_CODES["prod"]

@@ -6,15 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from placements.spans import Span, split_positions
 from planner.cost.estimate import busiest_links, rates, ticks
 from planner.cost.topology import Topology
-from planner.search.digits import State
-from planner.search.goal import Goal, exchange_traffic, product
-from planner.search.moves import Move
+from planner.search.even.bounds import Goal, exchange_traffic, product
+from planner.search.even.class_moves import Move
+from planner.search.even.states import State
 from planner.steps.all_reduce import busiest_in_all_reduce
 from planner.steps.inference import KINDS, LOCAL_KINDS
 from planner.steps.routing import Grouping, in_unit
-from planner.steps.spans import Span, split_positions
 
 
 class Price(NamedTuple):

@@ -19,9 +19,9 @@ from placements import Layout, ProcessMesh
 from placements.limits import MAX_BLOCKS
 from placements.placement import OPS
 from placements.reductions import has_short_range
+from placements.spans import Span, common_spans, edges_of, prime_spans, refined
 from placements.split import Cut, DimSplit
 from planner.steps.inference import has_headroom
-from planner.steps.spans import Span, common_spans, edges_of, prime_spans, refined
 
 State = tuple[int, ...]  # for each factor: 0 if replicated, a digit's number, or an op's code
 REPLICATED = 0
@@ -76,7 +76,7 @@ def atoms_of(layout: Layout) -> list[Atom] | None:
     """Return all the digits of a layout, or None if it is not even."""
     edges = edges_of(layout.mesh)
     atoms = []
-    for index, dim in enumerate(layout._dims):
+    for index, dim in enumerate(layout.dim_splits):
         if dim.cuts:
             if not dim.is_even or (found := dim_atoms(index, dim, edges)) is None:
                 return None
@@ -122,7 +122,7 @@ class Space:
         edges: set[int] = set()
         atoms = []
         for layout in layouts:
-            if layout.mesh._ranks != mesh._ranks or (found := atoms_of(layout)) is None:
+            if layout.mesh.rank_ids != mesh.rank_ids or (found := atoms_of(layout)) is None:
                 return None
             atoms.append(found)
             edges.update(edges_of(layout.mesh), [span[1] for span, _ in found])
@@ -139,7 +139,7 @@ class Space:
                 if start <= lo < stop:
                     state[factor] = self.number(dim, above * lo // start, above * hi // start)
                     break
-            for axis, op in layout._partials:
+            for axis, op in layout.partial_axes:
                 if edges[axis] <= lo < edges[axis + 1]:
                     state[factor] = OP_CODES[op]
         return tuple(state)
@@ -197,7 +197,7 @@ class Space:
             elif role:
                 partials.append((axis, OPS[-1 - role]))
         dims = [DimSplit(length, digit_cuts(held)) for length, held in zip(self.shape, on_dim)]
-        return Layout._of(mesh, self.dtype, tuple(dims), tuple(partials))
+        return Layout.from_splits(mesh, self.dtype, tuple(dims), tuple(partials))
 
 
 def mask_of(state: Iterable[int]) -> int:

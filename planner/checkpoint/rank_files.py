@@ -35,7 +35,9 @@ def open_described(path: str, rules: Rules, pattern: str | None, budget: Budget)
     source = Source(budget)
     files = files_by_rank(path, rules.mesh, pattern)
     shards, kinds, with_offsets = _read_headers(source, files)
-    if absent := [rank for rank in itertools.islice(rules.mesh._ranks, 2**20) if rank not in files]:
+    if absent := [
+        rank for rank in itertools.islice(rules.mesh.rank_ids, 2**20) if rank not in files
+    ]:
         lost = _needed_by(rules, absent[0], shards)
         raise CheckpointError(
             f"rank {absent[0]}'s file is missing from {path}{lost}: the mesh of --from is "
@@ -88,7 +90,7 @@ def open_described(path: str, rules: Rules, pattern: str | None, budget: Budget)
 def _scale_shape(rules: Rules, name: str, weight: Layout, held: list[tuple[str, Shape]]) -> Shape:
     """Return the whole shape of scales that follow a weight. Each dim is cut with it, or whole."""
     choices = []
-    for dim, lengths in zip(weight._dims, zip(*[shape for _, shape in held])):
+    for dim, lengths in zip(weight.dim_splits, zip(*[shape for _, shape in held])):
         joined = dim.blocks * sum(lengths) // len(lengths)
         one_for_all = max(lengths) == 1 and not name.endswith("_inv")
         choices.append([1] if one_for_all else dict.fromkeys([joined, max(lengths)]))
@@ -152,7 +154,7 @@ def _check_holders(
 ) -> None:
     mesh = source.tensors[name].layout.mesh
     holders = dict(zip(found[::_FIELDS], found[1::_FIELDS]))
-    for rank in mesh._ranks:
+    for rank in mesh.rank_ids:
         if rank not in holders:
             raise absent_shard(name, rank, " or ".join(files[rank]))
     for rank, file in holders.items():
@@ -181,7 +183,7 @@ def _whole_shape(rules: Rules, rule: int, code: str, shapes: list[Shape]) -> Sha
     """
     for guess in _guesses(shapes, rules.mesh.size):
         try:
-            dims = rules._placed(rule, (guess, dtype_of(code)), None)._dims
+            dims = rules._placed(rule, (guess, dtype_of(code)), None).dim_splits
         except (PlacementError, PlanError):
             continue
         blocks = [(dim.blocks, lengths) for dim, lengths in zip(dims, zip(*shapes))]

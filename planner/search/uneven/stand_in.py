@@ -14,11 +14,11 @@ import numpy as np
 
 from placements import Layout
 from placements.mesh import Ints
+from placements.spans import edges_of, prime_factors
 from placements.split import DimSplit, containing, merged
-from planner.search.astar import EvenSearch
-from planner.search.digits import Space, dim_atoms
+from planner.search.even.astar import EvenSearch
+from planner.search.even.states import Space, dim_atoms
 from planner.search.request import Request
-from planner.steps.spans import edges_of, prime_factors
 
 
 class Stops(NamedTuple):
@@ -76,7 +76,7 @@ def _twin_length(old: DimSplit, new: DimSplit, ranks: int) -> int:
 def awkward_dims(src: Layout, dst: Layout) -> list[int]:
     """Return the dims on which no sequence of collectives leads from one cut to the other."""
     found = []
-    for index, (old, new) in enumerate(zip(src._dims, dst._dims)):
+    for index, (old, new) in enumerate(zip(src.dim_splits, dst.dim_splits)):
         length = math.lcm(old.cells, new.cells)
         ends = [(old, src), (new, dst)]
         a, b = (_stretch(dim, length) for dim, _ in ends)
@@ -87,8 +87,8 @@ def awkward_dims(src: Layout, dst: Layout) -> list[int]:
 
 
 def _with_lengths(layout: Layout, lengths: list[int]) -> Layout:
-    dims = tuple(DimSplit(length, dim.cuts) for length, dim in zip(lengths, layout._dims))
-    return Layout._of(layout.mesh, layout.dtype, dims, layout._partials)
+    dims = tuple(DimSplit(length, dim.cuts) for length, dim in zip(lengths, layout.dim_splits))
+    return Layout.from_splits(layout.mesh, layout.dtype, dims, layout.partial_axes)
 
 
 def _moved(layout: Layout, home: Layout) -> Layout | None:
@@ -109,23 +109,25 @@ def _moved(layout: Layout, home: Layout) -> Layout | None:
 
 def _real(layout: Layout, stretches: list[_Stretch], rule: str) -> Layout:
     dims = []
-    for dim, stretch in zip(layout._dims, stretches):
+    for dim, stretch in zip(layout.dim_splits, stretches):
         real = DimSplit(int(stretch.real[-1]), dim.cuts, rule)
         bounds = stretch(np.arange(dim.cells + 1) * (dim.length // dim.cells))
         by_rule = real.cell_bounds()
         if by_rule is None or (by_rule != bounds).any():
             real = real._replace(sizes=tuple(np.diff(bounds).tolist()))
         dims.append(real)
-    return Layout._of(layout.mesh, layout.dtype, tuple(dims), layout._partials)
+    return Layout.from_splits(layout.mesh, layout.dtype, tuple(dims), layout.partial_axes)
 
 
 def twin_stops(src: Layout, dst: Layout, request: Request) -> Stops | None:
     """Return the cheapest route of the pair's twin, if it has a twin."""
     if src.mesh.size != dst.mesh.size:
         return None
-    lengths = [_twin_length(old, new, src.mesh.size) for old, new in zip(src._dims, dst._dims)]
+    lengths = [
+        _twin_length(old, new, src.mesh.size) for old, new in zip(src.dim_splits, dst.dim_splits)
+    ]
     forward, backward = [], []
-    for old, new, length in zip(src._dims, dst._dims, lengths):
+    for old, new, length in zip(src.dim_splits, dst.dim_splits, lengths):
         a, b = _stretch(old, length), _stretch(new, length)
         if a is None or b is None:
             return None

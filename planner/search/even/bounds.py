@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from planner.cost.floor import reduction_floor
-from planner.search.digits import REPLICATED, Space, State, mask_of
+from planner.search.even.states import REPLICATED, Space, State, mask_of
 
 
 class Gap(NamedTuple):

@@ -10,10 +10,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from planner.search.digits import REPLICATED, State, mask_of
-from planner.search.goal import Goal
-from planner.search.partials import SUM, can_become, one_fill, reducible, scalable
-from planner.search.placing import Choice, Placer
+from planner.search.even.bounds import Goal
+from planner.search.even.digit_choice import Choice, Placer
+from planner.search.even.partial_moves import SUM, can_become, one_fill, reducible, scalable
+from planner.search.even.states import REPLICATED, State, mask_of
 
 Option = tuple[str, Choice]
 

@@ -7,11 +7,11 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 
 from placements.limits import MAX_BLOCKS
-from planner.search.digits import REPLICATED, Digit, Space, State, mask_of
-from planner.search.moves import Move, applied
-from planner.search.partials import SUM, can_become, one_fill, reducible, scalable
-from planner.search.placing import Choice, covered
-from planner.steps.spans import prime_factors
+from placements.spans import prime_factors
+from planner.search.even.class_moves import Move, applied
+from planner.search.even.digit_choice import Choice, covered
+from planner.search.even.partial_moves import SUM, can_become, one_fill, reducible, scalable
+from planner.search.even.states import REPLICATED, Digit, Space, State, mask_of
 
 
 def _subsets(factors: Sequence[int]) -> Iterator[tuple[int, ...]]:

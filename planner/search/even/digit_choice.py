@@ -6,9 +6,9 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from planner.search.digits import REPLICATED, Digit, State, mask_of, nest
-from planner.search.goal import Goal
-from planner.steps.spans import prime_factors
+from placements.spans import prime_factors
+from planner.search.even.bounds import Goal
+from planner.search.even.states import REPLICATED, Digit, State, mask_of, nest
 
 Choice = dict[int, int]  # a new entry for some factors of a state
 

@@ -9,7 +9,7 @@ from planner.backends.numpy_arrays import Array
 from planner.cost.topology import Topology
 from planner.einsum import EinsumPlan, plan_einsum
 from planner.errors import PlanError
-from planner.plan import Plan
+from planner.plan.value import Plan
 from planner.search.reshard import Ops
 from planner.spmd import world
 from planner.spmd.calls import Part, Team

@@ -12,10 +12,9 @@ from typing import TYPE_CHECKING
 
 from placements import Layout, ProcessMesh
 from planner.checkpoint.budget import DEFAULT_MAX_MEMORY, PER_SHARD, Budget
-from planner.checkpoint.described import open_described
 from planner.checkpoint.descriptors import Outputs
 from planner.checkpoint.errors import file_errors, tensor_named
-from planner.checkpoint.finding import (
+from planner.checkpoint.input_files import (
     MANIFEST,
     MERGED,
     PathLike,
@@ -25,6 +24,7 @@ from planner.checkpoint.finding import (
     rank_file,
 )
 from planner.checkpoint.manifest import Tensor, write_manifest
+from planner.checkpoint.rank_files import open_described
 from planner.checkpoint.source import Source, open_source
 from planner.checkpoint.staging import Staging, check_apart
 from planner.checkpoint.streaming import Progress, Stream
@@ -187,7 +187,7 @@ def _merged_layouts(stored: Source) -> dict[str, Layout]:
 def _ranks(meshes: set[ProcessMesh]) -> list[int]:
     ranks: set[int] = set()
     for mesh in meshes:
-        ranks.update(mesh._ranks[: MAX_FILES + 1])
+        ranks.update(mesh.rank_ids[: MAX_FILES + 1])
         if len(ranks) > MAX_FILES:
             raise PlanError(f"a checkpoint has at most {MAX_FILES} ranks, with a file for each")
     return sorted(ranks)

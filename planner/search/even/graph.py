@@ -11,11 +11,11 @@ from placements.errors import listed
 from planner.cost.estimate import TICKS_PER_SECOND, step_ticks
 from planner.cost.topology import Topology
 from planner.errors import PlanError
-from planner.search.digits import OP_CODES, Space
-from planner.search.every_move import EveryMove
-from planner.search.goal import Goal
-from planner.search.partials import may_overflow
-from planner.search.pricing import ByTraffic
+from planner.search.even.bounds import Goal
+from planner.search.even.every_move import EveryMove
+from planner.search.even.partial_moves import may_overflow
+from planner.search.even.pricing import ByTraffic
+from planner.search.even.states import OP_CODES, Space
 from planner.search.reshard import checked_request
 from planner.steps.step import Step
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from placements import Layout
 from placements.limits import MAX_BLOCKS
+from placements.spans import Span, edges_of, refined
 from placements.split import Cut, DimSplit
 from planner.steps.routing import shares
-from planner.steps.spans import Span, edges_of, refined
 
 
 def _freed(layout: Layout, spans: Sequence[Span]) -> tuple[Layout, list[int]]:
@@ -28,9 +28,9 @@ def _freed(layout: Layout, spans: Sequence[Span]) -> tuple[Layout, list[int]]:
     partials = tuple((a, ops[was]) for a, was in enumerate(parents) if was in ops and a not in axes)
     dims = tuple(
         dim._replace(cuts=tuple(cut._replace(axis=parents.index(cut.axis)) for cut in dim.cuts))
-        for dim in layout._dims
+        for dim in layout.dim_splits
     )
-    return Layout._of(mesh, layout.dtype, dims, partials), axes
+    return Layout.from_splits(mesh, layout.dtype, dims, partials), axes
 
 
 def _by_axis(
@@ -69,7 +69,7 @@ def scattered(layout: Layout, spans: Sequence[Span], dim: int | None) -> Layout 
     """
     if not layout.ndim:
         return None
-    lengths = list(layout._largest_shape)
+    lengths = list(layout.largest_shape)
     chosen = []
     for lo, hi in spans:
         cut = [-(-length // (hi // lo)) for length in lengths]
@@ -78,27 +78,27 @@ def scattered(layout: Layout, spans: Sequence[Span], dim: int | None) -> Layout 
         lengths[chosen[-1]] = cut[chosen[-1]]
     parts = _by_axis(layout, spans, chosen)
     layout, axes = _freed(layout, [span for span, _ in parts])
-    dims = list(layout._dims)
+    dims = list(layout.dim_splits)
     for axis, (_, index) in zip(axes, parts):
         if dims[index].cells * layout.mesh.shape[axis] > MAX_BLOCKS:
             return None
         dims[index] = _cut_further(dims[index], axis, layout.mesh.shape[axis])
-    return Layout._of(layout.mesh, layout.dtype, tuple(dims), layout._partials)
+    return Layout.from_splits(layout.mesh, layout.dtype, tuple(dims), layout.partial_axes)
 
 
 def gathered(layout: Layout, dims: Collection[int]) -> Layout:
     """Return the layout with `dims` whole."""
     kept = tuple(
         DimSplit(dim.length, (), dim.rule) if index in dims else dim
-        for index, dim in enumerate(layout._dims)
+        for index, dim in enumerate(layout.dim_splits)
     )
-    return Layout._of(layout.mesh, layout.dtype, kept, layout._partials)
+    return Layout.from_splits(layout.mesh, layout.dtype, kept, layout.partial_axes)
 
 
 def parked(layout: Layout, dims: Collection[int]) -> Layout:
     """Return the layout with `dims` whole, and the axes that cut them on the longest other dim."""
-    whole, lengths, edges = gathered(layout, dims), layout._largest_shape, edges_of(layout.mesh)
-    axes = sorted(cut.axis for dim in dims for cut in layout._dims[dim].cuts if cut.size > 1)
+    whole, lengths, edges = gathered(layout, dims), layout.largest_shape, edges_of(layout.mesh)
+    axes = sorted(cut.axis for dim in dims for cut in layout.dim_splits[dim].cuts if cut.size > 1)
     others = [dim for dim in range(layout.ndim) if dim not in dims]
     if not (axes and others):
         return whole
