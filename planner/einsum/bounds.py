@@ -17,7 +17,7 @@ def least_cost(src: Layout, dst: Layout, request: Request) -> int:
         floor = search.floor_bytes if search else None
         return floor_bytes(src, dst) if floor is None else floor
     if search:
-        return search._left(search._start)[0]
+        return search.least_cost
     if not (floor := floor_bytes(src, dst)):
         return 0
     # At best, the busiest rank spreads its bytes over the links of every level at once.

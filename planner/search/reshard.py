@@ -155,7 +155,7 @@ def _direct_route(src: Layout, dst: Layout, request: Request) -> tuple[Route | N
         if not (request.exchange and search.cramped) or route.cost in (0, floor):
             return route, floor
         routes.append(route)
-    routes += _bridged(src, dst, request, twin=search is None)[:1]
+    routes += _bridged(src, dst, request, stand_in=search is None)[:1]
     if not routes:
         return None, floor
     early = any(route.stopped_early for route in routes)
@@ -163,11 +163,11 @@ def _direct_route(src: Layout, dst: Layout, request: Request) -> tuple[Route | N
 
 
 def _bridged(
-    src: Layout, dst: Layout, request: Request, *, twin: bool = True, every: bool = False
+    src: Layout, dst: Layout, request: Request, *, stand_in: bool = True, every: bool = False
 ) -> list[Route]:
     from planner.search.uneven.bridge import BridgeSearch  # even pairs start faster without it
 
-    return BridgeSearch(src, dst, request, twin=twin).routes(every=every)
+    return BridgeSearch(src, dst, request, stand_in=stand_in).routes(every=every)
 
 
 def _by_way_of_whole_dims(src: Layout, dst: Layout, request: Request) -> Route | None:

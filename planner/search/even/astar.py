@@ -4,30 +4,32 @@ from __future__ import annotations
 
 import heapq
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from placements import Layout
 from planner.cost.estimate import step_cost
 from planner.search.even.bounds import Goal
-from planner.search.even.class_moves import Move, Moves
+from planner.search.even.class_moves import ClassMoves, Move
 from planner.search.even.partial_moves import AVG, may_overflow
 from planner.search.even.pricing import ByTime, ByTraffic
 from planner.search.even.states import REPLICATED, Space, State
-from planner.search.even.subset_moves import WideMoves
+from planner.search.even.subset_moves import SubsetMoves
 from planner.search.request import Request, Route
 from planner.steps.inference import LOCAL_KINDS
 from planner.steps.step import Step, priced_step
 
-# Both count moves tried. Past BUDGET the search makes straight for the goal; past SECOND_LOOK the
-# wider search leaves the plan that it was trying to beat. Either way the plan says so.
-BUDGET = 12_000
-SECOND_LOOK = 4_000
-GIVE_UP = 24_000  # the caller then goes by way of simpler layouts
+# The first three limits count the moves that one pass has tried.
+BUDGET = 12_000  # past this, a pass heads straight for the goal, and the plan says so
+SECOND_LOOK = 4_000  # past this, a pass stops trying to beat an earlier plan, and the plan says so
+GIVE_UP = 24_000  # past this, a pass finds nothing, and the caller goes by way of simpler layouts
 FEW_FACTORS = 3  # a mesh across nodes gets the second look if it has no more prime factors
 
 
 class _Node(NamedTuple):
+    """A path from the source, ending in `move`. Paths compare by their first three fields."""
+
     cost: int
     exchanged: bool
     collectives: int
@@ -38,28 +40,24 @@ class _Node(NamedTuple):
 
 
 class EvenSearch:
-    """The search for one pair. Nothing in it loops over ranks unless there is a topology."""
+    """The search for one pair: what its passes share, and which passes to run.
+
+    Nothing in it loops over ranks unless there is a topology.
+    """
 
     def __init__(
         self, space: Space, states: list[State], ends: tuple[Layout, Layout], request: Request
     ) -> None:
-        self._space, self._request = space, request
-        self._start, target = states
-        self._ends = ends
-        self._goal = goal = Goal(space, target)
-        goal.regular_only = not request.exchange
-        goal.as_replicas = REPLICATED if AVG in self._start else AVG
-        self._pricing = ByTime(goal, request.topology) if request.topology else ByTraffic(goal)
-        self._moves = Moves(goal, self._pricing.levels)
-        self._largest = space.elements if goal.is_partial else max(map(space.shard, states))
-        self._remaining: dict[State, tuple[int, int]] = {}
+        self.space, self.request, self._ends = space, request, ends
+        self.start, target = states
+        self._goal = goal = Goal.of(space, target)._replace(
+            regular_only=not request.exchange, as_replicas=REPLICATED if AVG in self.start else AVG
+        )
+        self.pricing = ByTime(space, request.topology) if request.topology else ByTraffic(space)
+        self.class_moves = ClassMoves(goal, self.pricing.levels)
+        self.largest_shard = space.elements if goal.is_partial else max(map(space.shard, states))
+        self.custom_kinds = {custom.kind for custom in request.collectives}
         self._layouts = dict(zip(states, ends))
-        self._stopped_early = False
-        self._work = 0
-        self._custom_kinds = {custom.kind for custom in request.collectives}
-        self._bounded = True
-        # With nothing to reduce, one exchange from the source has the least possible traffic.
-        self._direct_is_best = not request.topology and min(self._start + target, default=0) >= 0
 
     @classmethod
     def between(cls, src: Layout, dst: Layout, request: Request) -> EvenSearch | None:
@@ -69,154 +67,175 @@ class EvenSearch:
 
     @property
     def floor_bytes(self) -> int | None:
-        """The floor, where it has a closed form."""
-        floor = self._goal.floor(self._start)
-        return None if floor is None else floor * self._space.dtype.itemsize
+        """The plan's `floor_bytes`, if it has a closed form for this pair."""
+        floor = self._goal.floor(self.start)
+        return None if floor is None else floor * self.space.dtype.itemsize
+
+    @property
+    def least_cost(self) -> int:
+        """A lower bound on the cost of any route, in bytes, or in ticks on a topology."""
+        return self.pricing.remaining(self._goal, self.start)[0]
 
     @property
     def cramped(self) -> bool:
         """Whether the search wanted to cut the tensor finer than its shape evenly allows."""
-        return self._moves.place.cramped
+        return self.class_moves.choose.cramped
 
     def best(self, *, second_look: bool = True) -> Route | None:
-        """Return the cheapest route."""
-        node = next(self._arrivals(self._moves.regular), None)
-        ops = {held for held in self._start + self._goal.target if held < 0}
-        irregular = self.cramped or len(set(self._space.radices)) > 1 or len(ops) > 1
-        irregular |= any(self._pricing.levels) and len(self._start) <= FEW_FACTORS
-        if node is None or (irregular and second_look and not self._stopped_early):
-            self._goal.regular_only = True
-            self._remaining.clear()
-            wide = WideMoves(self._goal, links_differ=any(self._pricing.levels))
-            node = next(self._arrivals(wide.regular, rival=node), node)
-        if node is not None and self._custom_kinds:  # their costs may be below any bound
-            self._bounded = False
-            node = next(self._arrivals(self._moves.regular, rival=node), node)
-        return None if node is None else self._route(node)
+        """Return the cheapest route, after up to three passes.
+
+        The first tries class moves. The second, the "second look", tries subset moves where class
+        moves may miss the best plan. The third gives custom collectives their chance. A later pass
+        replaces the route only if it finds a better one.
+        """
+        goal, links_differ = self._goal, any(self.pricing.levels)
+        run = _Pass(self, goal, self.class_moves)
+        node = next(run.solutions(), None)
+        ops = {held for held in self.start + goal.target if held < 0}
+        irregular = self.cramped or len(set(self.space.radices)) > 1 or len(ops) > 1
+        irregular |= links_differ and len(self.start) <= FEW_FACTORS
+        if node is None or (irregular and second_look and not run.stopped_early):
+            goal = goal._replace(regular_only=True)
+            moves = SubsetMoves(goal, links_differ=links_differ)
+            run = _Pass(self, goal, moves, node, run.stopped_early)
+            node = next(run.solutions(), node)
+        if node is not None and self.custom_kinds:  # their costs may be below any bound
+            run = _Pass(self, goal, self.class_moves, node, run.stopped_early, bounded=False)
+            node = next(run.solutions(), node)
+        return None if node is None else self._route(node, run.stopped_early)
 
     def routes(self, visits: int) -> Iterator[Route]:
         """Yield routes, cheapest first, passing through any one state at most `visits` times."""
-        self._direct_is_best = False
-        return map(self._route, self._arrivals(self._moves.regular, visits=visits))
+        run = _Pass(self, self._goal, self.class_moves, visits=visits)
+        return (self._route(node, run.stopped_early) for node in run.solutions())
 
-    def _left(self, state: State) -> tuple[int, int]:
-        found = self._remaining.get(state) if self._bounded else (0, 0)
-        if found is None:
-            found = self._remaining[state] = self._pricing.remaining(state)
-        return found
+    def _layout(self, state: State) -> Layout:
+        if state not in self._layouts:
+            self._layouts[state] = self.space.layout(state)
+        return self._layouts[state]
 
-    def _key(self, node: _Node) -> tuple[int, ...]:
-        """Order nodes by the best merit that they could reach, then by how far they have come."""
-        cost, steps = self._left(node.move.state)
-        if self._stopped_early:
-            return cost, node.cost, node.collectives
-        steps = min(steps, 1) if node.exchanged else steps
-        return node.cost + cost, node.exchanged, node.collectives + steps, -node.cost, node.depth
+    def step(self, before: State, move: Move) -> Step:
+        """Return a move as a step between real layouts."""
+        ends = self._layout(before), self._layout(move.state)
+        traffic, final = self.pricing.traffic(before, move)
+        tiers = self.request.tiers
+        if final and not (tiers and move.kind == "exchange"):
+            return self.request.best_form(priced_step(move.kind, *ends, tiers, traffic))
+        return Step(move.kind, *ends, tiers)
 
-    def _arrivals(
-        self,
-        regular: Callable[[State], Iterator[Move]],
-        *,
-        visits: int = 1,
-        rival: _Node | None = None,
-    ) -> Iterator[_Node]:
-        """Yield the nodes that reach the goal in order of merit, if they beat `rival`."""
-        order = itertools.count()
-        root = _Node(0, False, 0, 0, Move("", self._start, ()), None)
+    def _route(self, node: _Node, stopped_early: bool) -> Route:
+        """Return the steps of a path. Slices that follow one another become one step."""
+        legs: list[tuple[State, Move]] = []
+        for earlier, later in itertools.pairwise(reversed(_path(node))):
+            joins = legs and legs[-1][1].kind == later.move.kind == "slice"
+            legs.append((legs.pop()[0] if joins else earlier.move.state, later.move))
+        steps = tuple([self.step(*leg) for leg in legs])
+        if not steps and self._ends[0] != self._ends[1]:
+            steps = (Step("slice", *self._ends, self.request.tiers),)
+        return Route(node.cost, steps, stopped_early)
+
+
+@dataclass
+class _Pass:
+    """One run of A* from the source. It owns its queue, its budget and its cache of bounds."""
+
+    search: EvenSearch
+    goal: Goal
+    moves: ClassMoves | SubsetMoves
+    rival: _Node | None = None  # an earlier pass's best path, which this one must beat
+    stopped_early: bool = False  # once a budget is spent, nearness to the goal outranks cost
+    bounded: bool = True  # if not, the cost that remains counts as 0, as in Dijkstra's search
+    visits: int = 1  # how many paths may go on from one state
+    _work: int = 0
+    _remaining: dict[State, tuple[int, int]] = field(default_factory=dict)
+
+    def solutions(self) -> Iterator[_Node]:
+        """Yield the paths that reach the goal, best first.
+
+        A path whose last move has only a lower bound for its price waits in the queue at that
+        bound. It is priced exactly, which is slow, only if it gets to the front.
+        """
+        order, rival, visits = itertools.count(), self.rival, self.visits
         queue: list[tuple[tuple[int, ...], int, _Node]] = []
         seen: dict[State, list[tuple[int, bool, int]]] = {}
 
+        def outdone(node: _Node) -> bool:
+            earlier = seen.get(node.move.state)
+            return earlier is not None and sum([other <= node[:3] for other in earlier]) >= visits
+
         def push(node: _Node) -> None:
-            if not _outdone(seen.get(node.move.state), node[:3], visits):
+            if not outdone(node):
                 key = self._key(node)
                 if rival is None or key[:3] < rival[:3]:
                     heapq.heappush(queue, (key, next(order), node))
 
-        push(root)
-        self._work = 0
+        push(_Node(0, False, 0, 0, Move("", self.search.start, ()), None))
         while queue:
-            node = heapq.heappop(queue)[2]
-            state = node.move.state
-            if _outdone(seen.get(state), node[:3], visits):
+            if outdone(node := heapq.heappop(queue)[2]):
                 continue
             if not node.final:
                 push(self._priced(node))
-            elif state == self._goal.target:
+            elif node.move.state == self.goal.target:
                 yield node
             else:
-                seen.setdefault(state, []).append(node[:3])
-                children = self._children(node, regular, revisits=visits > 1)
-                for child in itertools.islice(children, SECOND_LOOK):
+                seen.setdefault(node.move.state, []).append(node[:3])
+                for child in itertools.islice(self._children(node), SECOND_LOOK):
                     push(child)
             if rival is not None and self._work >= SECOND_LOOK:
-                self._stopped_early = True
+                self.stopped_early = True
                 return
             if self._work >= GIVE_UP:
                 return
-            if self._work >= BUDGET and not self._stopped_early:
-                self._stopped_early = True
+            if self._work >= BUDGET and not self.stopped_early:
+                self.stopped_early = True
                 queue[:] = sorted((self._key(node), turn, node) for _, turn, node in queue)
 
-    def _children(
-        self, node: _Node, regular: Callable[[State], Iterator[Move]], *, revisits: bool
-    ) -> Iterator[_Node]:
+    def _key(self, node: _Node) -> tuple[int, ...]:
+        """Order paths by the best merit that they could reach, then by how far they have come."""
         state = node.move.state
-        moves = regular(state)
-        too_late = self._direct_is_best and node.parent is not None
-        if not (self._goal.regular_only or node.exchanged or too_late):
-            moves = itertools.chain(moves, self._moves.exchanges(state))
-        passed = {earlier.move.state for earlier in _path(node)} if revisits else ()
+        if (left := self._remaining.get(state) if self.bounded else (0, 0)) is None:
+            left = self._remaining[state] = self.search.pricing.remaining(self.goal, state)
+        cost, steps = left
+        if self.stopped_early:
+            return cost, node.cost, node.collectives
+        steps = min(steps, 1) if node.exchanged else steps
+        return node.cost + cost, node.exchanged, node.collectives + steps, -node.cost, node.depth
+
+    def _may_exchange(self, node: _Node) -> bool:
+        """Tell whether an exchange is worth trying next. A path has at most one."""
+        if self.goal.regular_only or node.exchanged:
+            return False
+        # With nothing to reduce, one exchange straight from the source has the least possible
+        # traffic. A later one matters only for time, or as a runner-up.
+        reduces = min(self.search.start + self.goal.target, default=0) < 0
+        return not node.depth or reduces or self.visits > 1 or bool(self.search.request.topology)
+
+    def _children(self, node: _Node) -> Iterator[_Node]:
+        """Yield the path extended by each move that is safe, and keeps within the largest shard."""
+        search, space, state = self.search, self.search.space, node.move.state
+        moves = self.moves.regular(state)
+        if self._may_exchange(node):
+            moves = itertools.chain(moves, search.class_moves.exchanges(state))
+        passed = {earlier.move.state for earlier in _path(node)} if self.visits > 1 else ()
         for move in moves:
             self._work += 1
-            if self._space.short_range and may_overflow(state, move.kind, move.state):
+            if space.short_range and may_overflow(state, move.kind, move.state):
                 continue
-            grows = move.kind == "all_gather" and self._space.shard(move.state) > self._largest
+            grows = move.kind == "all_gather" and space.shard(move.state) > search.largest_shard
             if not grows and move.state not in passed:
-                custom = move.kind in self._custom_kinds
-                cost, final = (0, False) if custom else self._pricing.price(state, move)
-                yield _Node(
-                    node.cost + cost,
-                    node.exchanged or move.kind == "exchange",
-                    node.collectives + (move.kind not in LOCAL_KINDS),
-                    node.depth + 1,
-                    move,
-                    node,
-                    final,
-                )
-
-    def _layout(self, state: State) -> Layout:
-        if state not in self._layouts:
-            self._layouts[state] = self._space.layout(state)
-        return self._layouts[state]
-
-    def _step(self, before: State, move: Move) -> Step:
-        ends = self._layout(before), self._layout(move.state)
-        traffic, final = self._pricing.traffic(before, move)
-        tiers = self._request.tiers
-        if final and not (tiers and move.kind == "exchange"):
-            return self._request.best_form(priced_step(move.kind, *ends, tiers, traffic))
-        return Step(move.kind, *ends, tiers)
+                custom = move.kind in search.custom_kinds
+                cost, final = (0, False) if custom else search.pricing.price(state, move)
+                exchanged = node.exchanged or move.kind == "exchange"
+                count = node.collectives + (move.kind not in LOCAL_KINDS)
+                yield _Node(node.cost + cost, exchanged, count, node.depth + 1, move, node, final)
 
     def _priced(self, node: _Node) -> _Node:
+        """Return a path with the exact cost of its last move in place of the lower bound."""
         assert node.parent is not None
-        self._work += 10 + self._space.mesh.size // 256  # this step is priced rank by rank
-        cost = step_cost(self._step(node.parent.move.state, node.move), self._request.topology)
-        return node._replace(cost=node.parent.cost + cost, final=True)
-
-    def _route(self, node: _Node) -> Route:
-        root, *path = reversed(_path(node))
-        states = [root.move.state]
-        moves: list[Move] = []
-        for later in path:
-            if later.move.kind == "slice" and moves and moves[-1].kind == "slice":
-                states.pop()
-                moves.pop()
-            states.append(later.move.state)
-            moves.append(later.move)
-        steps = tuple([self._step(state, move) for state, move in zip(states, moves)])
-        if not steps and self._ends[0] != self._ends[1]:
-            steps = (Step("slice", *self._ends, self._request.tiers),)
-        return Route(node.cost, steps, self._stopped_early)
+        self._work += 10 + self.search.space.mesh.size // 256  # this step is priced rank by rank
+        step = self.search.step(node.parent.move.state, node.move)
+        cost = node.parent.cost + step_cost(step, self.search.request.topology)
+        return node._replace(cost=cost, final=True)
 
 
 def _path(node: _Node | None) -> list[_Node]:
@@ -226,9 +245,3 @@ def _path(node: _Node | None) -> list[_Node]:
         path.append(node)
         node = node.parent
     return path
-
-
-def _outdone(
-    earlier: list[tuple[int, bool, int]] | None, merit: tuple[int, bool, int], visits: int
-) -> bool:
-    return earlier is not None and sum([other <= merit for other in earlier]) >= visits

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from planner.cost.floor import reduction_floor
@@ -23,40 +22,49 @@ class Gap(NamedTuple):
     sharing: int  # ranks that may split the work, as the target is Partial over them
 
 
-class Goal:
-    """A target state, with lower bounds on the traffic to reach it."""
+class Goal(NamedTuple):
+    """A target state, with lower bounds on the traffic to reach it. Make one with `Goal.of`."""
 
-    def __init__(self, space: Space, target: State) -> None:
-        self.space, self.target = space, target
-        # A regular step cannot take a digit while any other overlaps it. Clearing the way costs
-        # at least as much as a permute, just as if some rank had none of its target.
-        self.regular_only = False
-        self.mask = mask_of(target)
-        self.is_partial = min(target, default=0) < 0
-        self.factors = range(len(target))
-        # Unless the source has an avg to pass on, an avg is made from replicas and costs as much.
-        self.as_replicas = REPLICATED
-        self._projections: dict[tuple[int, ...], Goal] = {}
-        self._starts = {space.digits[want][:2] for want in target if want > 0}
+    space: Space
+    target: State
+    factors: Sequence[int]  # the factors that count: all of them, except in `seen_by`
+    mask: int  # the target's digits
+    starts: frozenset[tuple[int, int]]  # the (dim, lo) of each of those digits
+    is_partial: bool
+    # Whether exchanges are ruled out. A regular step cannot take a digit while another overlaps
+    # it, and clearing the way costs at least a permute, so the bound is then higher.
+    regular_only: bool = False
+    # A Partial op that the bounds treat as Replicate. Unless the source has an avg to pass on,
+    # an avg in the target is made from replicas, and so costs as much as they do.
+    as_replicas: int = REPLICATED
+
+    @classmethod
+    def of(cls, space: Space, target: State) -> Goal:
+        """Return the goal of reaching `target` by steps of any kind."""
+        starts = frozenset([space.digits[want][:2] for want in target if want > 0])
+        is_partial = min(target, default=0) < 0
+        return cls(space, target, range(len(target)), mask_of(target), starts, is_partial)
 
     def seen_by(self, factors: tuple[int, ...]) -> Goal:
         """Return the goal of units that each hold all the ranks along the other factors."""
-        if factors not in self._projections:
-            target = [want if f in factors else 0 for f, want in enumerate(self.target)]
-            self._projections[factors] = Goal(self.space, tuple(target))
-        return self._projections[factors]
+        target = tuple([want if f in factors else 0 for f, want in enumerate(self.target)])
+        return Goal.of(self.space, target)._replace(factors=factors)
 
-    def gap(self, state: State, factors: Iterable[int]) -> Gap:
-        """Compare a state with the target, as if the mesh had only `factors`."""
-        space, target, mask = self.space, self.target, self.mask
+    def is_blocked_by(self, held: int) -> bool:
+        """Tell whether a digit is in the way: it cannot be held beside all of the target's."""
+        return bool(self.space.clashes[held] & self.mask)
+
+    def gap(self, state: State) -> Gap:
+        """Compare a state with the target."""
+        space, target, factors, mask, starts, _, _, as_replicas = self
         radices, clashes = space.radices, space.clashes
         ranks = blocks = addends = spread = movers = sharing = 1
         blocked, exact = False, True
         for factor in factors:
             have, want, radix = state[factor], target[factor], radices[factor]
-            if have == self.as_replicas:
+            if have == as_replicas:
                 have = REPLICATED
-            if want == self.as_replicas:
+            if want == as_replicas:
                 want = REPLICATED
             elif want < 0:
                 sharing *= radix
@@ -71,7 +79,7 @@ class Goal:
                     spread *= radix
                     if want:
                         movers *= radix
-                elif space.digits[have][:2] in self._starts:
+                elif space.digits[have][:2] in starts:
                     blocked = True
                 else:
                     exact = False
@@ -104,7 +112,7 @@ class Goal:
         """Return `cost.floor`'s bound in closed form, in elements, where there is one."""
         if self.is_partial:
             return 0
-        gap = self.gap(state, self.factors)
+        gap = self.gap(state)
         if not (gap.blocked or gap.exact):
             return None
         lacking = gap.needed * gap.addends - (0 if gap.blocked else gap.needed // gap.spread)
@@ -119,12 +127,6 @@ class Goal:
 
 def exchange_traffic(space: Space, before: State, after: State) -> tuple[int, bool]:
     """Return the elements that an exchange moves, or a lower bound, and which of the two it is."""
-    goal = Goal(space, after)
-    gap = goal.gap(before, goal.factors)
+    gap = Goal.of(space, after).gap(before)
     kept = 0 if gap.blocked else gap.needed // gap.spread
     return gap.needed * gap.addends - kept, gap.blocked or gap.exact
-
-
-def product(radices: Sequence[int], factors: Iterable[int]) -> int:
-    """Return the size of a group over `factors`."""
-    return math.prod([radices[factor] for factor in factors])

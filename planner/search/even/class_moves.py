@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from planner.search.even.bounds import Goal
-from planner.search.even.digit_choice import Choice, Placer
+from planner.search.even.digit_choice import Choice, DigitChooser
 from planner.search.even.partial_moves import SUM, can_become, one_fill, reducible, scalable
 from planner.search.even.states import REPLICATED, State, mask_of
 
@@ -34,12 +34,12 @@ def applied(state: State, choice: Choice) -> State:
     return tuple(after)
 
 
-class Moves:
+class ClassMoves:
     """The moves toward one goal. `levels` has the outermost link that each factor crosses."""
 
     def __init__(self, goal: Goal, levels: Sequence[int]) -> None:
         self.goal, self.space, self.target = goal, goal.space, goal.target
-        self.place = Placer(goal)
+        self.choose = DigitChooser(goal)
         self._levels = levels
         self._cuts = sorted(set(levels))[1:]
         primes = sorted(set(self.space.radices))
@@ -49,7 +49,7 @@ class Moves:
         """Yield moves of every kind but exchange."""
         busy = mask_of(state)
         idle = [factor for factor, held in enumerate(state) if held == REPLICATED]
-        if ready := self.place.own(idle, busy):  # this slice only makes later steps smaller
+        if ready := self.choose.own(idle, busy):  # this slice only makes later steps smaller
             yield Move("slice", applied(state, ready), tuple(ready))
             return
         generators = [self._slices, self._reductions, self._all_to_alls, self._gathers]
@@ -63,7 +63,7 @@ class Moves:
                     if after not in seen:
                         seen.add(after)
                         yield Move(kind, after, tuple(choice))
-        if (after := self.place.permuted(state)) != state:
+        if (after := self.choose.permuted(state)) != state:
             yield Move("permute", after, ())
 
     def _by_level(self, choice: Choice) -> Iterator[Choice]:
@@ -79,68 +79,66 @@ class Moves:
         for prime in self._primes:
             yield {f: held for f, held in choice.items() if self.space.radices[f] == prime}
 
-    def _blocks(self, held: int) -> bool:
-        return bool(self.space.clashes[held] & self.goal.mask)
-
     def _slices(self, state: State, busy: int) -> Iterator[Option]:
         """R -> S. Slicing idle replicas shrinks every step until they are gathered again."""
-        place, target = self.place, self.target
-        idle = [factor for factor, held in enumerate(state) if held == REPLICATED]
-        if not idle:
+        choose, target = self.choose, self.target
+        if not (idle := [factor for factor, held in enumerate(state) if held == REPLICATED]):
             return
         waiting = [factor for factor in idle if target[factor] > 0]
         free = [factor for factor in idle if target[factor] <= 0]
-        filled = place.filling(waiting + free, state)
-        yield "slice", place.spare(idle, busy, filled)
+        filled = choose.filling(waiting + free, state)
+        yield "slice", choose.spare(idle, busy, filled)
         yield "slice", filled
-        yield "slice", place.spare(idle, busy)
+        yield "slice", choose.spare(idle, busy)
         if waiting and free:
-            yield "slice", place.spare(free, busy)
-            yield "slice", place.spare(waiting, busy)
+            yield "slice", choose.spare(free, busy)
+            yield "slice", choose.spare(waiting, busy)
             yield "slice", {factor: filled[factor] for factor in waiting if factor in filled}
         if self.goal.is_partial:
-            yield "slice", place.spare([f for f in free if target[f] < 0], busy)
+            yield "slice", choose.spare([f for f in free if target[f] < 0], busy)
 
     def _reductions(self, state: State, busy: int) -> Iterator[Option]:
         """P -> S and P -> R."""
-        place, target = self.place, self.target
+        choose, target = self.choose, self.target
         for factors in reducible(state, self.space.headroom):
             due = [factor for factor in factors if target[factor] != state[factor]]
             for some in (due, factors) if len(due) < len(factors) else (due,):
-                own = place.own(some, busy)
+                own = choose.own(some, busy)
                 yield "reduce_scatter", own
                 if len(own) < len(some):
                     unblocked = [f for f in some if f in own or target[f] <= 0]
-                    yield "reduce_scatter", place.spare(some, busy, own)
-                    yield "reduce_scatter", place.spare(unblocked, busy, own)
-                    yield "reduce_scatter", place.spare(some, busy, place.filling(some, state, own))
+                    yield "reduce_scatter", choose.spare(some, busy, own)
+                    yield "reduce_scatter", choose.spare(unblocked, busy, own)
+                    yield (
+                        "reduce_scatter",
+                        choose.spare(some, busy, choose.filling(some, state, own)),
+                    )
                     yield "all_reduce", {f: REPLICATED for f in some if target[f] <= 0}
                     yield "all_reduce", {f: REPLICATED for f in some if f not in own}
                     yield "all_reduce", dict.fromkeys(some, REPLICATED)
 
     def _all_to_alls(self, state: State, busy: int) -> Iterator[Option]:
         """S -> S: to the target, out of another factor's way, or to get ready for a permute."""
-        place, target = self.place, self.target
-        astray = [f for f, held in enumerate(state) if 0 < held != target[f]]
-        if not astray:
+        choose, target = self.choose, self.target
+        if not (astray := [f for f, held in enumerate(state) if 0 < held != target[f]]):
             return
-        own = place.own(astray, busy)
+        own = choose.own(astray, busy)
         yield "all_to_all", own
-        blockers = [factor for factor in astray if self._blocks(state[factor])]
+        blockers = [factor for factor in astray if self.goal.is_blocked_by(state[factor])]
         if blockers:
             leaving = {factor: own[factor] for factor in blockers if factor in own}
             yield "all_to_all", leaving
-            yield "all_to_all", place.spare(blockers, busy, own)
-            yield "all_to_all", place.spare(blockers, busy, leaving)
-            yield "all_to_all", place.spare([f for f in blockers if target[f] <= 0], busy, own)
-            yield "all_to_all", place.filling(place.surplus(state), state)
+            yield "all_to_all", choose.spare(blockers, busy, own)
+            yield "all_to_all", choose.spare(blockers, busy, leaving)
+            yield "all_to_all", choose.spare([f for f in blockers if target[f] <= 0], busy, own)
+            yield "all_to_all", choose.filling(choose.surplus(state), state)
 
     def _gathers(self, state: State, busy: int) -> Iterator[Option]:
         """S -> R: last of all, or early to clear the way."""
         target = self.target
         astray = [f for f, held in enumerate(state) if 0 < held != target[f]]
         leaving = [factor for factor in astray if target[factor] <= 0]
-        blockers = [factor for factor in astray if self._blocks(state[factor])]
+        blockers = [factor for factor in astray if self.goal.is_blocked_by(state[factor])]
         sets = [leaving, [factor for factor in leaving if factor in blockers], blockers, astray]
         if self.goal.is_partial:
             sets.append([f for f in leaving if not target[f] < 0 or not can_become(1, target[f])])
@@ -151,7 +149,7 @@ class Moves:
         """R -> P and S -> P, and avg -> sum."""
         target = self.target
         ready = [f for f, want in enumerate(target) if want < 0 and can_become(state[f], want)]
-        blockers = [factor for factor in ready if self._blocks(state[factor])]
+        blockers = [factor for factor in ready if self.goal.is_blocked_by(state[factor])]
         for factors in (ready, blockers):
             yield "to_partial", {f: target[f] for f in one_fill(state, factors, target)}
         if SUM in target and self.space.headroom:
@@ -184,13 +182,14 @@ class Moves:
 
     def _scatter(self, state: State, free: list[int]) -> Choice:
         """Give digits beside the target's to free factors, keeping those that they already have."""
-        chosen = {f: state[f] for f in free if state[f] > 0 and not self._blocks(state[f])}
+        in_the_way = self.goal.is_blocked_by
+        chosen = {f: state[f] for f in free if state[f] > 0 and not in_the_way(state[f])}
         taken = self.goal.mask | mask_of(chosen.values())
         for factor in free:
             if factor not in chosen:
                 radix = self.space.radices[factor]
-                digit = self.place.free_digit(radix, taken | mask_of(state))
-                if digit := digit or self.place.free_digit(radix, taken):
+                digit = self.choose.free_digit(radix, taken | mask_of(state))
+                if digit := digit or self.choose.free_digit(radix, taken):
                     chosen[factor] = digit
                     taken |= 1 << digit
         return chosen

@@ -13,18 +13,15 @@ from planner.search.even.states import REPLICATED, Digit, State, mask_of, nest
 Choice = dict[int, int]  # a new entry for some factors of a state
 
 
-class Placer:
+class DigitChooser:
     """Finds digits that are free, which means that they nest with all of a `busy` mask."""
 
     def __init__(self, goal: Goal) -> None:
         self.goal, self.space = goal, goal.space
         self.cramped = False  # whether a spare digit was ever wanted and not found
         self._spares: dict[tuple[int, int], int] = {}
-        self._wanted = sorted((want for want in goal.target if want > 0), key=self._digit)
+        self._wanted = sorted([w for w in goal.target if w > 0], key=self.space.digits.__getitem__)
         self._blocks = self._blocks_of(goal.target)
-
-    def _digit(self, number: int) -> Digit:
-        return self.space.digits[number]
 
     def _blocks_of(self, state: Iterable[int]) -> list[int]:
         blocks = [1] * len(self.space.shape)
@@ -120,7 +117,7 @@ class Placer:
             counted = extra[dim] % (hi // lo) == 0
             if counted:
                 extra[dim] //= hi // lo
-            if counted or not space.clashes[state[factor]] & self.goal.mask:
+            if counted or not self.goal.is_blocked_by(state[factor]):
                 found.append(factor)
         return found
 
@@ -163,7 +160,7 @@ class Placer:
             lambda f, role: role == target[f] < 0,
             lambda f, role: role == REPLICATED and target[f] > 0,
             lambda f, role: role < 0 < target[f],
-            lambda f, role: role > 0 and target[f] > 0 and self._out_of_the_way(role),
+            lambda f, role: role > 0 and target[f] > 0 and not self.goal.is_blocked_by(role),
             lambda f, role: role == REPLICATED == target[f],
             lambda f, role: role == state[f],
             lambda f, role: True,
@@ -178,9 +175,6 @@ class Placer:
                             result[factor] = role
                             roles.remove(role)
                             break
-
-    def _out_of_the_way(self, digit: int) -> bool:
-        return not self.space.clashes[digit] & self.goal.mask
 
 
 def covered(digits: Iterable[Digit]) -> list[Digit]:

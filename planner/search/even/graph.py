@@ -11,7 +11,6 @@ from placements.errors import listed
 from planner.cost.estimate import TICKS_PER_SECOND, step_ticks
 from planner.cost.topology import Topology
 from planner.errors import PlanError
-from planner.search.even.bounds import Goal
 from planner.search.even.every_move import EveryMove
 from planner.search.even.partial_moves import may_overflow
 from planner.search.even.pricing import ByTraffic
@@ -58,7 +57,7 @@ def reshard_graph(
     )
     if moves.most_states() > MAX_STATES:
         raise too_large
-    pricing = ByTraffic(Goal(space, start))
+    pricing = ByTraffic(space)
     graph: nx.DiGraph[Layout] = nx.DiGraph()
     layouts, waiting, edges = {start: whole}, [start], 0
     while waiting:

@@ -9,9 +9,9 @@ import numpy as np
 from placements.spans import Span, split_positions
 from planner.cost.estimate import busiest_links, rates, ticks
 from planner.cost.topology import Topology
-from planner.search.even.bounds import Goal, exchange_traffic, product
+from planner.search.even.bounds import Goal, exchange_traffic
 from planner.search.even.class_moves import Move
-from planner.search.even.states import State
+from planner.search.even.states import Space, State
 from planner.steps.all_reduce import busiest_in_all_reduce
 from planner.steps.inference import KINDS, LOCAL_KINDS
 from planner.steps.routing import Grouping, in_unit
@@ -27,10 +27,9 @@ class Price(NamedTuple):
 class ByTraffic:
     """Prices in bytes, all in closed form."""
 
-    def __init__(self, goal: Goal) -> None:
-        self.goal, self.space = goal, goal.space
-        self.itemsize = goal.space.dtype.itemsize
-        self.levels = [0] * len(goal.target)
+    def __init__(self, space: Space) -> None:
+        self.space, self.itemsize = space, space.dtype.itemsize
+        self.levels = [0] * len(space.spans)
 
     def traffic(self, before: State, move: Move) -> Price:
         """Return a move's traffic in bytes."""
@@ -40,7 +39,7 @@ class ByTraffic:
         if kind == "exchange":
             elements, final = exchange_traffic(self.space, before, move.state)
             return Price(elements * self.itemsize, final)
-        shard, members = self.space.shard(before), product(self.space.radices, move.factors)
+        shard, members = self.space.shard(before), self.space.group_size(move.factors)
         if kind == "all_gather":
             shard *= members - 1
         elif kind == "all_reduce":
@@ -51,11 +50,11 @@ class ByTraffic:
 
     price = traffic
 
-    def remaining(self, state: State) -> tuple[int, int]:
+    def remaining(self, goal: Goal, state: State) -> tuple[int, int]:
         """Bound the cost to the goal, and the collectives in a plan that meets that bound."""
-        gap = self.goal.gap(state, self.goal.factors)
-        least = self.goal.least_traffic(gap)
-        return least * self.itemsize, max(least > 0, self.goal.least_steps(state, gap))
+        gap = goal.gap(state)
+        least = goal.least_traffic(gap)
+        return least * self.itemsize, max(least > 0, goal.least_steps(state, gap))
 
 
 def _spread(ranks: np.ndarray, span: Span, unit: int) -> bool:
@@ -73,8 +72,8 @@ def span_levels(ranks: np.ndarray, spans: tuple[Span, ...], units: tuple[int, ..
 class ByTime(ByTraffic):
     """Prices in ticks on a topology."""
 
-    def __init__(self, goal: Goal, topology: Topology) -> None:
-        super().__init__(goal)
+    def __init__(self, space: Space, topology: Topology) -> None:
+        super().__init__(space)
         self._topology = topology
         self._ranks = self.space.mesh.mesh.ravel()
         self.levels = span_levels(self._ranks, self.space.spans, topology.units)
@@ -83,6 +82,7 @@ class ByTime(ByTraffic):
         self._latency = [min(rate.latency for rate in level) for level in by_level]
         self._per_byte = [min(rate.per_byte for rate in level) for level in by_level]
         self._outer = self._aligned_levels()
+        self._unit_goals: dict[State, list[Goal]] = {}  # by target, one for each of `_outer`
 
     def _aligned_levels(self) -> list[tuple[int, tuple[int, ...]]]:
         """Return the levels whose units act as the ranks of a smaller mesh, with its factors."""
@@ -90,7 +90,7 @@ class ByTime(ByTraffic):
         for level, unit in enumerate(self._topology.units, 1):
             outer = tuple(factor for factor, own in enumerate(self.levels) if own >= level)
             count = len(Grouping(self._ranks // unit, self._ranks).keys)
-            if outer and count == product(self.space.radices, outer):
+            if outer and count == self.space.group_size(outer):
                 found.append((level, outer))
         return found
 
@@ -108,8 +108,8 @@ class ByTime(ByTraffic):
         if move.kind in LOCAL_KINDS:
             return Price(0)
         if move.kind in ("permute", "exchange"):
-            return Price(self._least(Goal(self.space, move.state), before), final=False)
-        shard, members = self.space.shard(before), product(self.space.radices, move.factors)
+            return Price(self._least(Goal.of(self.space, move.state), before), final=False)
+        shard, members = self.space.shard(before), self.space.group_size(move.factors)
         piece = shard if move.kind == "all_gather" else shard // members
         piece *= self.itemsize * (2 if move.kind == "all_reduce" else 1)
         loads = [piece * pairs for pairs in self._pairs_on_links(tuple(sorted(move.factors)))]
@@ -118,7 +118,7 @@ class ByTime(ByTraffic):
 
     def _least(self, goal: Goal, state: State) -> int:
         """Bound the time by what a rank must receive, and by what a whole node must."""
-        least = goal.least_traffic(goal.gap(state, goal.factors)) * self.itemsize
+        least = goal.least_traffic(goal.gap(state)) * self.itemsize
         if not least:
             return 0
         reach = max(self.levels)
@@ -126,12 +126,13 @@ class ByTime(ByTraffic):
         if reach:  # a rank can receive over both of its links at once
             per_byte = per_byte * self._per_byte[1] // (per_byte + self._per_byte[1])
         time: int = min(self._latency[: reach + 1]) + least * per_byte
-        for level, outer in self._outer:
-            nodes = goal.seen_by(outer)
-            if crossing := nodes.least_traffic(nodes.gap(state, outer)) * self.itemsize:
+        if goal.target not in self._unit_goals:
+            self._unit_goals[goal.target] = [goal.seen_by(outer) for _, outer in self._outer]
+        for (level, _), nodes in zip(self._outer, self._unit_goals[goal.target]):
+            if crossing := nodes.least_traffic(nodes.gap(state)) * self.itemsize:
                 time = max(time, self._latency[level] + crossing * self._per_byte[level])
         return time
 
-    def remaining(self, state: State) -> tuple[int, int]:
-        least = self._least(self.goal, state)
+    def remaining(self, goal: Goal, state: State) -> tuple[int, int]:
+        least = self._least(goal, state)
         return least, int(least > 0)

@@ -167,6 +167,10 @@ class Space:
         """Return the digits of a mask."""
         return [digit for number, digit in enumerate(self.digits) if mask >> number & 1]
 
+    def group_size(self, factors: Iterable[int]) -> int:
+        """Return the number of ranks in a group over `factors`."""
+        return math.prod([self.radices[factor] for factor in factors])
+
     def shard(self, state: State) -> int:
         """Return the elements that each rank holds."""
         return self.elements // math.prod([r for r, held in zip(self.radices, state) if held > 0])

@@ -12,17 +12,17 @@ from collections.abc import Iterator
 
 from planner.search.even.bounds import Goal
 from planner.search.even.class_moves import Move, applied
-from planner.search.even.digit_choice import Placer
+from planner.search.even.digit_choice import DigitChooser
 from planner.search.even.every_move import EveryMove
 from planner.search.even.states import REPLICATED, State, mask_of
 
 
-class WideMoves(EveryMove):
+class SubsetMoves(EveryMove):
     """Every move toward one goal, up to the choice of spare digits."""
 
     def __init__(self, goal: Goal, *, links_differ: bool) -> None:
         super().__init__(goal.space, [{want} if want < 0 else set() for want in goal.target])
-        self._goal, self._place = goal, Placer(goal)
+        self._goal, self._choose = goal, DigitChooser(goal)
         # Where links differ, keeping replicas a while can leave a nearer sender for a permute.
         self._slice_at_once = not links_differ
         self._wanted = goal.space.digits_in(goal.mask)
@@ -30,7 +30,7 @@ class WideMoves(EveryMove):
 
     def regular(self, state: State) -> Iterator[Move]:
         idle = [factor for factor, held in enumerate(state) if held == REPLICATED]
-        if self._slice_at_once and (ready := self._place.own(idle, mask_of(state))):
+        if self._slice_at_once and (ready := self._choose.own(idle, mask_of(state))):
             yield Move("slice", applied(state, ready), tuple(ready))
         else:
             yield from super().regular(state)
@@ -38,7 +38,7 @@ class WideMoves(EveryMove):
     def _free(self, radix: int, busy: int) -> list[int]:
         found = self._choices_of.get((radix, busy))
         if found is None:
-            spare = self._place.free_digit(radix, busy | self._goal.mask)
+            spare = self._choose.free_digit(radix, busy | self._goal.mask)
             found = [spare, *self._in_the_way(radix, busy)] if spare else super()._free(radix, busy)
             self._choices_of[radix, busy] = found
         return found

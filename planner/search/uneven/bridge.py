@@ -17,8 +17,8 @@ from placements.holdings import addend_counts
 from planner.cost.estimate import step_cost
 from planner.errors import PlanError
 from planner.search.request import Merit, Request, Route
-from planner.search.uneven.heads_and_tails import arrivals, departures
-from planner.search.uneven.stand_in import twin_stops
+from planner.search.uneven.heads_and_tails import heads, tails
+from planner.search.uneven.stand_in import stand_in_route
 from planner.steps.inference import exchange_action
 from planner.steps.step import Step, regular_step
 
@@ -26,20 +26,20 @@ from planner.steps.step import Step, regular_step
 class BridgeSearch:
     """The heads and tails of one pair, and the routes that they make."""
 
-    def __init__(self, src: Layout, dst: Layout, request: Request, *, twin: bool = True) -> None:
+    def __init__(self, src: Layout, dst: Layout, request: Request, *, stand_in: bool) -> None:
         self._request = request
         self._heads = {src: [Route(0, ())]}
         self._tails = {dst: [Route(0, ())]}
         self._stopped_early = False
-        for layouts in departures(src, dst, request.tiers):
+        for layouts in heads(src, dst, request.tiers):
             self._add(self._heads, layouts, [], backwards=False)
-        for layouts in arrivals(src, dst, request.tiers):
+        for layouts in tails(src, dst, request.tiers):
             self._add(self._tails, layouts, [], backwards=True)
-        for exchange in sorted({False, request.exchange}) if twin else ():
-            if stops := twin_stops(src, dst, request._replace(exchange=exchange)):
-                self._stopped_early |= stops.stopped_early
-                self._add(self._heads, stops.from_src, stops.kinds, backwards=False)
-                self._add(self._tails, stops.to_dst[::-1], stops.kinds[::-1], backwards=True)
+        for exchange in sorted({False, request.exchange}) if stand_in else ():
+            if route := stand_in_route(src, dst, request._replace(exchange=exchange)):
+                self._stopped_early |= route.stopped_early
+                self._add(self._heads, route.from_src, route.kinds, backwards=False)
+                self._add(self._tails, route.to_dst[::-1], route.kinds[::-1], backwards=True)
 
     def _add(
         self,
@@ -62,7 +62,7 @@ class BridgeSearch:
                 found[far].append(route)
 
     def _regular(self, before: Layout, after: Layout, kind: str = "") -> Step | None:
-        if kind == "all_to_all":  # the twin knows of those that stay within a dim
+        if kind == "all_to_all":  # the stand-in knows of those that stay within a dim
             try:
                 step = Step(kind, before, after, self._request.tiers)
                 if step.traffic_bytes:
@@ -98,9 +98,9 @@ class BridgeSearch:
         """Return routes, best first. Unless `every`, only the first is sure to be in its place."""
         pairs = [
             (self._hope(before, after, head, tail), before, after, head, tail)
-            for before, heads in self._heads.items()
-            for after, tails in self._tails.items()
-            for head, tail in itertools.product(heads, tails)
+            for before, ways_from in self._heads.items()
+            for after, ways_to in self._tails.items()
+            for head, tail in itertools.product(ways_from, ways_to)
         ]
         found: list[Route] = []
         for hope, before, after, head, tail in sorted(pairs, key=lambda pair: pair[0]):

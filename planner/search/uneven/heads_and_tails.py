@@ -42,14 +42,14 @@ class _Factors:
                 yield op, spans
 
     def averages_first(self, runs: list[list[Span]]) -> list[list[Span]]:
-        """Regroup each stretch of sums and averages as all its averages, and then all its sums."""
+        """Regroup each group of sums and averages as all its averages, and then all its sums."""
         found = []
-        for linear, stretch in itertools.groupby(runs, lambda run: self.ops[run[0]] in _LINEAR):
+        for linear, group in itertools.groupby(runs, lambda run: self.ops[run[0]] in _LINEAR):
             if linear:
-                spans = list(itertools.chain(*stretch))
+                spans = list(itertools.chain(*group))
                 found += [[span for span in spans if self.ops[span] == op] for op in _LINEAR]
             else:
-                found += stretch
+                found += group
         return [run for run in found if run]
 
     @property
@@ -75,12 +75,12 @@ def _scatter_in_turn(
     return layouts
 
 
-def departures(src: Layout, dst: Layout, tiers: tuple[int, ...]) -> Iterator[list[Layout]]:
+def heads(src: Layout, dst: Layout, tiers: tuple[int, ...]) -> Iterator[list[Layout]]:
     """Yield ways to reduce the source on its own mesh, each starting with the source."""
     factors = _Factors(src, dst, tiers)
     choices, short_range = _dims_to_try(src), has_short_range(src.dtype)
     ways = [[dim] for dim in choices]
-    if src.mesh.size != dst.mesh.size:  # no twin will line the cuts up with the target's
+    if src.mesh.size != dst.mesh.size:  # no stand-in will line the cuts up with the target's
         ways += map(list, itertools.permutations(choices[1:], 2))
     for keep in factors.keeps if src.partial_axes else ():
         runs = [spans for _, spans in factors.op_runs(keep)]
@@ -98,7 +98,7 @@ def departures(src: Layout, dst: Layout, tiers: tuple[int, ...]) -> Iterator[lis
                 yield _scatter_in_turn([src], [factors.replicas, *groups], dims)
 
 
-def arrivals(src: Layout, dst: Layout, tiers: tuple[int, ...]) -> Iterator[list[Layout]]:
+def tails(src: Layout, dst: Layout, tiers: tuple[int, ...]) -> Iterator[list[Layout]]:
     """Yield ways to finish by gathers and new Partials, each backwards from the target.
 
     The last gathers stay inside the nodes, so a node takes in each byte once.

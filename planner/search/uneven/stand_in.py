@@ -1,6 +1,6 @@
-"""Plan an uneven pair, or one on two meshes of a size, through an even twin on one mesh.
+"""Plan an uneven pair, or one on two meshes of a size, through an even stand-in on one mesh.
 
-The twin has the same cuts on dims that they divide. Its cut points map to the real ones, so its
+The stand-in has the same cuts on dims that they divide. Its cut points map to the real ones, so its
 layouts become real layouts with explicit sizes. Where the two ends' cut points do not nest there
 is no one such map, and each end gets its own.
 """
@@ -21,8 +21,8 @@ from planner.search.even.states import Space, dim_atoms
 from planner.search.request import Request
 
 
-class Stops(NamedTuple):
-    """A route of the twin: its kinds, and its layouts as each end of the real pair sees them."""
+class StandInRoute(NamedTuple):
+    """The stand-in's kinds of step, and its layouts as each end of the real pair sees them."""
 
     kinds: list[str]
     from_src: list[Layout]
@@ -30,39 +30,38 @@ class Stops(NamedTuple):
     stopped_early: bool
 
 
-class _Stretch(NamedTuple):
-    """A rising map from a twin dim to the real one, straight between known points."""
+class _PointMap(NamedTuple):
+    """A rising map from a stand-in dim to the real one, straight between known points."""
 
-    twin: Ints
+    stand_in: Ints
     real: Ints
 
     def __call__(self, points: Ints) -> Ints:
-        at = np.minimum(containing(self.twin, points), len(self.twin) - 2)
-        part = (points - self.twin[at]) / np.diff(self.twin)[at]
+        at = np.minimum(containing(self.stand_in, points), len(self.stand_in) - 2)
+        part = (points - self.stand_in[at]) / np.diff(self.stand_in)[at]
         width = np.diff(self.real)[at]
         offset = np.minimum(np.ceil(part * width).astype(np.int64), width)
         real: Ints = np.where(part < 1, self.real[at] + offset, self.real[at + 1])
         return real
 
 
-def _stretch(dim: DimSplit, length: int) -> _Stretch | None:
-    bounds = dim.cell_bounds()
-    return (
-        None if bounds is None else _Stretch(np.arange(len(bounds)) * (length // dim.cells), bounds)
-    )
+def _point_map(dim: DimSplit, length: int) -> _PointMap | None:
+    if (bounds := dim.cell_bounds()) is None:
+        return None
+    return _PointMap(np.arange(len(bounds)) * (length // dim.cells), bounds)
 
 
-def _joined(a: _Stretch, b: _Stretch) -> _Stretch | None:
+def _joined(a: _PointMap, b: _PointMap) -> _PointMap | None:
     """Return one map through the points of both, if they nest."""
-    twin = merged(a.twin, b.twin)
-    real = np.zeros_like(twin)
-    real[containing(twin, a.twin)] = a.real
-    real[containing(twin, b.twin)] = b.real
-    nests = (np.diff(real) >= 0).all() and (real[containing(twin, a.twin)] == a.real).all()
-    return _Stretch(twin, real) if nests else None
+    stand_in = merged(a.stand_in, b.stand_in)
+    real = np.zeros_like(stand_in)
+    real[containing(stand_in, a.stand_in)] = a.real
+    real[containing(stand_in, b.stand_in)] = b.real
+    nests = (np.diff(real) >= 0).all() and (real[containing(stand_in, a.stand_in)] == a.real).all()
+    return _PointMap(stand_in, real) if nests else None
 
 
-def _twin_length(old: DimSplit, new: DimSplit, ranks: int) -> int:
+def _stand_in_length(old: DimSplit, new: DimSplit, ranks: int) -> int:
     """Return a length near the real one that both splits divide, with room to cut it further."""
     if old.is_even and new.is_even:
         return old.length
@@ -79,7 +78,7 @@ def awkward_dims(src: Layout, dst: Layout) -> list[int]:
     for index, (old, new) in enumerate(zip(src.dim_splits, dst.dim_splits)):
         length = math.lcm(old.cells, new.cells)
         ends = [(old, src), (new, dst)]
-        a, b = (_stretch(dim, length) for dim, _ in ends)
+        a, b = (_point_map(dim, length) for dim, _ in ends)
         nested = all(dim_atoms(index, dim, edges_of(end.mesh)) is not None for dim, end in ends)
         if not (nested and a and b and _joined(a, b)):
             found.append(index)
@@ -107,11 +106,11 @@ def _moved(layout: Layout, home: Layout) -> Layout | None:
     return new.layout(tuple(moved))
 
 
-def _real(layout: Layout, stretches: list[_Stretch], rule: str) -> Layout:
+def _real(layout: Layout, maps: list[_PointMap], rule: str) -> Layout:
     dims = []
-    for dim, stretch in zip(layout.dim_splits, stretches):
-        real = DimSplit(int(stretch.real[-1]), dim.cuts, rule)
-        bounds = stretch(np.arange(dim.cells + 1) * (dim.length // dim.cells))
+    for dim, to_real in zip(layout.dim_splits, maps):
+        real = DimSplit(int(to_real.real[-1]), dim.cuts, rule)
+        bounds = to_real(np.arange(dim.cells + 1) * (dim.length // dim.cells))
         by_rule = real.cell_bounds()
         if by_rule is None or (by_rule != bounds).any():
             real = real._replace(sizes=tuple(np.diff(bounds).tolist()))
@@ -119,16 +118,14 @@ def _real(layout: Layout, stretches: list[_Stretch], rule: str) -> Layout:
     return Layout.from_splits(layout.mesh, layout.dtype, tuple(dims), layout.partial_axes)
 
 
-def twin_stops(src: Layout, dst: Layout, request: Request) -> Stops | None:
-    """Return the cheapest route of the pair's twin, if it has a twin."""
+def stand_in_route(src: Layout, dst: Layout, request: Request) -> StandInRoute | None:
+    """Return the cheapest route of the pair's stand-in, if it has a stand-in."""
     if src.mesh.size != dst.mesh.size:
         return None
-    lengths = [
-        _twin_length(old, new, src.mesh.size) for old, new in zip(src.dim_splits, dst.dim_splits)
-    ]
-    forward, backward = [], []
-    for old, new, length in zip(src.dim_splits, dst.dim_splits, lengths):
-        a, b = _stretch(old, length), _stretch(new, length)
+    lengths, forward, backward = [], [], []
+    for old, new in zip(src.dim_splits, dst.dim_splits):
+        lengths.append(length := _stand_in_length(old, new, src.mesh.size))
+        a, b = _point_map(old, length), _point_map(new, length)
         if a is None or b is None:
             return None
         both = _joined(a, b)
@@ -142,7 +139,7 @@ def twin_stops(src: Layout, dst: Layout, request: Request) -> Stops | None:
         return None
     layouts = [start, *(step.layout for step in route.steps)]
     at_end = [_moved(layout, end) or layout for layout in layouts[:-1]]
-    return Stops(
+    return StandInRoute(
         [step.kind for step in route.steps],
         [src] + [_real(layout, forward, src.split) for layout in layouts[1:]],
         [_real(layout, backward, src.split) for layout in at_end] + [dst],
