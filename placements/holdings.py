@@ -5,15 +5,12 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from placements.base_layout import BaseLayout
 from placements.mesh import Ints, ProcessMesh
 from placements.split import containing, merged, overlay, totals
-
-if TYPE_CHECKING:
-    from placements.layout import Layout
 
 
 def index_along(mesh: ProcessMesh, axes: Iterable[int]) -> Ints:
@@ -25,13 +22,13 @@ def index_along(mesh: ProcessMesh, axes: Iterable[int]) -> Ints:
     return (index + np.zeros(mesh.shape, np.int64)).ravel()
 
 
-def op_runs(layout: Layout) -> list[tuple[str, list[int]]]:
+def op_runs(layout: BaseLayout) -> list[tuple[str, list[int]]]:
     """Return the Partial axes, grouped where neighbours share an op."""
     runs = itertools.groupby(layout.partial_axes, key=lambda partial: partial[1])
     return [(op, [axis for axis, _ in run]) for op, run in runs]
 
 
-def addend_counts(layout: Layout) -> list[tuple[str, int]]:
+def addend_counts(layout: BaseLayout) -> list[tuple[str, int]]:
     """Return each op in turn, with the number of addends that it combines."""
     return [(op, math.prod(layout.mesh.shape[a] for a in axes)) for op, axes in op_runs(layout)]
 
@@ -50,7 +47,7 @@ def positions_in(mesh: ProcessMesh, ranks: Ints) -> Ints:
 class Holdings:
     """The rank, block and shard size at every position of a layout's mesh."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: BaseLayout) -> None:
         mesh = self.mesh = layout.mesh
         self.dims = layout.dim_splits
         self.ranks = mesh.mesh.ravel()
@@ -92,7 +89,7 @@ class Overlaps:
         return found
 
 
-def hold_the_same(a: Layout, b: Layout) -> bool:
+def hold_the_same(a: BaseLayout, b: BaseLayout) -> bool:
     """Tell whether two layouts give each rank the same elements of the same addend."""
     if (a.shape, a.dtype, a.mesh.size) != (b.shape, b.dtype, b.mesh.size):
         return False

@@ -67,11 +67,11 @@ class ProcessMesh:
                     f"a mesh of shape {sizes} needs {count} ranks, and {len(given)} were given"
                 )
             ids = _checked_ranks(_id_array(given))
-        return object.__new__(cls)._set(sizes, _checked_names(dim_names, len(sizes)), ids)
+        return cls._set(object.__new__(cls), sizes, _checked_names(dim_names, len(sizes)), ids)
 
     def regridded(self, shape: tuple[int, ...], names: tuple[str, ...]) -> ProcessMesh:
         """Return the same ranks in the same order on other axes, unchecked."""
-        return object.__new__(ProcessMesh)._set(shape, names, self.rank_ids)
+        return ProcessMesh._set(object.__new__(ProcessMesh), shape, names, self.rank_ids)
 
     @property
     def ndim(self) -> int:

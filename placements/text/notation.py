@@ -18,8 +18,8 @@ from placements.placement import (
     StridedShard,
 )
 from placements.reading import read_mapping
+from placements.text.layout_writing import BARE_PLACEMENTS
 from placements.text.tokens import Group, Tokens, Value, Word
-from placements.text.writing import BARE_PLACEMENTS
 
 _SHARDS = {
     "s": Shard,

@@ -1,4 +1,4 @@
-"""Write meshes and layouts as text that the parsers read back."""
+"""Write axis names, rank ids and meshes as text that the parsers read back."""
 
 from __future__ import annotations
 
@@ -6,15 +6,9 @@ import itertools
 import json
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from placements.text.tokens import plain_text
 
-if TYPE_CHECKING:
-    from placements.layout import Layout
-
-# Placements without parentheses, alone or run together: R, P, S0, RS1, Replicate.
-BARE_PLACEMENTS = re.compile(r"replicated?|partial|(?:[rp]|s\d+)+", re.IGNORECASE | re.ASCII)
 _WORD = re.compile(r"[^\W\d]\w*")
 
 
@@ -31,12 +25,6 @@ def name_text(name: str) -> str:
         c if c.isprintable() and plain_text(c, "a name") == c else json.dumps(c)[1:-1]
         for c in json.dumps(name, ensure_ascii=False)
     )
-
-
-def _entry_text(name: str) -> str:
-    """Return an axis name for a dims_mapping, where some plain words mean something else."""
-    reserved = name.lower() in ("none", "null") or BARE_PLACEMENTS.fullmatch(name)
-    return json.dumps(name) if reserved else name_text(name)
 
 
 def ranks_text(ranks: Sequence[int]) -> str:
@@ -58,24 +46,3 @@ def mesh_text(names: Sequence[str], shape: Sequence[int], ranks: Sequence[int]) 
     """Return a mesh as `x=2,y=2`, with `@ranks` unless they are 0..n-1."""
     axes = ",".join(f"{name_text(name)}={size}" for name, size in zip(names, shape))
     return axes if ranks == range(len(ranks)) else f"{axes}@{ranks_text(ranks)}"
-
-
-def layout_text(layout: Layout) -> str:
-    """Return placements, or a dims_mapping where that shows the order of the axes better."""
-    names = layout.mesh.dim_names
-    mapping = layout.multi_dims_mapping
-    if layout.split_factors or all(list(axes) == sorted(axes) for axes in mapping):
-        parts = [",".join(map(str, layout.placements))]
-    else:
-        entries = []
-        for axes in mapping:
-            text = ", ".join(_entry_text(names[axis]) for axis in axes)
-            entries.append(f"({text})" if len(axes) > 1 else text or "None")
-        parts = [f"[{', '.join(entries)}]"]
-        if ops := [f"{name_text(names[a])}:{op}" for a, op in layout.partial_status.items()]:
-            parts.append(f"partial={','.join(ops)}")
-    if layout.split != "chunk":
-        parts.append(f"split={layout.split}")
-    if sizes := [f"{dim}:{'/'.join(map(str, given))}" for dim, given in layout.sizes.items()]:
-        parts.append(f"sizes={','.join(sizes)}")
-    return "; ".join(parts)

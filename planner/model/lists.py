@@ -6,29 +6,26 @@ import json
 import os
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from placements.layout import region_shape
 from placements.split import Region, Runs
-from planner.model.lowering import kept_pieces
+from planner.model.base_plan import BaseModelPlan
 from planner.model.sync.schedule import Message
 from planner.outputs import Outputs
-
-if TYPE_CHECKING:
-    from planner.model.plan import ModelPlan
 
 FORMAT_VERSION = 1
 
 
-def write_lists(plan: ModelPlan, folder: str | os.PathLike[str]) -> None:
+def write_lists(plan: BaseModelPlan, folder: str | os.PathLike[str]) -> None:
     """Write rank-00000.json and so on. The folder gets its name only when all are written."""
     with Outputs() as outputs:
         outputs.folder(folder, "the lists folder", list_files(plan))
 
 
-def list_files(plan: ModelPlan) -> Iterator[tuple[str, Iterator[str]]]:
+def list_files(plan: BaseModelPlan) -> Iterator[tuple[str, Iterator[str]]]:
     """Return the name of each rank's file, with its text in pieces."""
-    plan._check_listable()
+    plan.check_listable()
     return ((f"rank-{rank:05d}.json", _rank_text(plan, rank)) for rank in plan.ranks)
 
 
@@ -57,11 +54,11 @@ def _local(piece: Region, held: Region) -> list[list[list[int]]]:
     return list(map(_stored, piece, held))
 
 
-def _rank_text(plan: ModelPlan, rank: int) -> Iterator[str]:
+def _rank_text(plan: BaseModelPlan, rank: int) -> Iterator[str]:
     """Yield one file, with a line for each message, so that none is ever whole in memory."""
     regions: tuple[dict[str, Region], dict[str, Region]] = ({}, {})
     tensors: dict[str, dict[str, Any]] = {}
-    for src, dst, names in plan._problems:
+    for src, dst, names in plan.problems:
         entry: dict[str, Any] = {"dtype": src.dtype.name, "shape": src.shape}
         for key, layout, owned in zip(("source_shape", "target_shape"), (src, dst), regions):
             entry[key] = None
@@ -73,7 +70,7 @@ def _rank_text(plan: ModelPlan, rank: int) -> Iterator[str]:
     kept = [
         {"name": name, "region": piece}
         | {key: _local(piece, owned[name]) for key, owned in zip(("source", "target"), regions)}
-        for names, _, _, piece in kept_pieces(plan, rank)
+        for names, _, _, piece in plan.kept_pieces(rank)
         for name in names
     ]
 

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import chain
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from placements import Layout
 from placements.errors import brief
-from placements.regions import intersect, region_size
+from placements.regions import region_size
 from placements.split import Region
 from planner.backends.emulator.backend import Emulator, check_memory
 from planner.backends.running import Backend
 from planner.errors import PlanError
+from planner.model.base_plan import BaseModelPlan
 from planner.model.sync.reductions import Stack
 from planner.model.sync.schedule import Message
 from planner.program.instructions import BYTE, Buffer, Round, Style, View
@@ -21,9 +21,6 @@ from planner.program.jobs import Job, Port, Strides, Subject
 from planner.program.lowering import lowered, styled
 from planner.program.views import Holder
 from planner.program.writer import Writer
-
-if TYPE_CHECKING:
-    from planner.model.plan import ModelPlan
 
 # A piece this large travels by itself, straight from and into the shards where it can.
 ALONE_BYTES = 2**17
@@ -35,19 +32,19 @@ _SIDES = ("source", "target")
 class ModelJob(Job):
     """A model plan. A rank brings {name: array}, and gets the same."""
 
-    def __init__(self, plan: ModelPlan) -> None:
+    def __init__(self, plan: BaseModelPlan) -> None:
         super().__init__()
         self.plan = plan
         self._layouts = (
             {name: cost.src for name, cost in plan.tensors.items()},
             {name: cost.dst for name, cost in plan.tensors.items()},
         )
-        self.steps = plan.rounds + sum(len(s.plan.steps) * len(s.batches) for s in plan._stacks)
+        self.steps = plan.rounds + sum(len(s.plan.steps) * len(s.batches) for s in plan.stacks)
 
     @cached_property
     def subject(self) -> Subject:
         plan = self.plan
-        return Subject(plan._digest, f"a model of {len(plan.tensors)} tensors", plan.ranks)
+        return Subject(plan.digest, f"a model of {len(plan.tensors)} tensors", plan.ranks)
 
     def ports(self, rank: int) -> tuple[list[Port], list[Port]]:
         sources, targets = (
@@ -91,14 +88,14 @@ class ModelJob(Job):
     def rounds(self, rank: int, strides: Strides, style: Style) -> Iterator[Round]:
         plan, (sources, targets) = self.plan, self.holders(rank, strides)
         writer = Writer(rank, BYTE)
-        for names, _, _, piece in kept_pieces(plan, rank):
+        for names, _, _, piece in plan.kept_pieces(rank):
             for name in names:
                 writer.copy(piece, targets[name], sources[name])
         yield writer.round
-        for number, messages in enumerate(plan._rounds_of(rank)):
+        for number, messages in enumerate(plan.rounds_of(rank)):
             yield self._round(rank, number, messages, sources, targets)
         step = plan.rounds
-        for stack in plan._stacks:
+        for stack in plan.stacks:
             stack = stack._replace(plan=styled(stack.plan, style))
             for names in stack.batches:
                 yield from _stack_rounds(stack, names, rank, (sources, targets), style, step)
@@ -176,17 +173,6 @@ def _stack_rounds(
     yield packing.round
     for one in chain(lowered(plan, rank, ends[0], ends[1], style, step), [unpacking.round]):
         yield Round(one.instructions, packing.round.scratch | one.scratch)
-
-
-def kept_pieces(
-    plan: ModelPlan, rank: int
-) -> Iterator[tuple[tuple[str, ...], Layout, Layout, Region]]:
-    """Yield the tensors, the two layouts and the region of all that a rank holds and wants."""
-    for src, dst, names in plan._flows.problems:
-        if rank in src.mesh and rank in dst.mesh:
-            piece = intersect(src.owned(rank), dst.owned(rank))
-            if region_size(piece):
-                yield names, src, dst, piece
 
 
 def run_model(job: ModelJob, backend: object, shards: Any, out: Any) -> dict[Any, Any]:

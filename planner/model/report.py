@@ -4,30 +4,28 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from planner.model.base_plan import BaseModelPlan
 from planner.plan.printout import ratio_text
 from planner.units import bytes_text, seconds_text, table_text
-
-if TYPE_CHECKING:
-    from planner.model.plan import ModelPlan
 
 FORMAT_VERSION = 1
 _SOME_RANKS = 16
 _RANK_FIGURES = ("sent_bytes", "received_bytes", "source_bytes", "target_bytes", "scratch_bytes")
 
 
-def model_text(plan: ModelPlan, *, top: int = 10, all_ranks: bool = False) -> str:
+def model_text(plan: BaseModelPlan, *, top: int = 10, all_ranks: bool = False) -> str:
     """Return the figures, the ranks and the costliest tensors."""
     parts = [headline(plan), table_text(list(figure_rows(plan))), _ranks(plan, all_ranks)]
     return "\n\n".join(parts + [_costliest(plan, top)] * bool(top and plan.total_bytes))
 
 
-def headline(plan: ModelPlan) -> str:
+def headline(plan: BaseModelPlan) -> str:
     """Return the size of the job."""
     return (
         f"{_counted(len(plan.tensors), 'tensor')} ({bytes_text(plan.model_bytes)}), "
-        f"{_counted(len(plan._problems), 'distinct problem')}, {_counted(len(plan.ranks), 'rank')}"
+        f"{_counted(len(plan.problems), 'distinct problem')}, {_counted(len(plan.ranks), 'rank')}"
     )
 
 
@@ -35,7 +33,7 @@ def _counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def figure_rows(plan: ModelPlan) -> Iterator[list[str]]:
+def figure_rows(plan: BaseModelPlan) -> Iterator[list[str]]:
     """Yield each figure with its name."""
     if (link := plan.busiest_link) is None:
         yield ["moved", "nothing: every rank already holds what it needs"]
@@ -46,9 +44,9 @@ def figure_rows(plan: ModelPlan) -> Iterator[list[str]]:
             f"{bytes_text(plan.total_bytes)} in all{relayed * (plan.relayed_bytes > 0)}",
         ]
         if plan.rounds:
-            messages = sum(int(phase.counts.sum()) for phase in plan._phases)
+            messages = sum(int(phase.counts.sum()) for phase in plan.phases)
             yield ["messages", f"{messages:,} in {_counted(plan.rounds, 'round')}"]
-        if runs := sum(len(stack.batches) for stack in plan._stacks):
+        if runs := sum(len(stack.batches) for stack in plan.stacks):
             yield ["reductions", f"{_counted(runs, 'plan')} for the tensors with a Partial"]
         busiest, floor = plan.busiest_bytes, plan.floor_bytes
         yield ["busiest rank", f"{bytes_text(busiest)} (rank {plan.busiest_rank})"]
@@ -71,7 +69,7 @@ def figure_rows(plan: ModelPlan) -> Iterator[list[str]]:
         ]
 
 
-def _ranks(plan: ModelPlan, all_ranks: bool) -> str:
+def _ranks(plan: BaseModelPlan, all_ranks: bool) -> str:
     """Return a table in which neighbouring ranks that print alike share a row."""
     figures = [getattr(plan, name) for name in _RANK_FIGURES]
     cells = {rank: [bytes_text(figure[rank]) for figure in figures[:-1]] for rank in plan.ranks}
@@ -92,13 +90,13 @@ def _ranks(plan: ModelPlan, all_ranks: bool) -> str:
     return text + f"\nand {_counted(hidden, 'rank')} that are no busier" * (hidden > 0)
 
 
-def _costliest(plan: ModelPlan, top: int) -> str:
+def _costliest(plan: BaseModelPlan, top: int) -> str:
     """Return a table with a row for each problem: its equal tensors would fill it otherwise."""
     rows = [["costliest tensors", "count", "shape", "from", "to", "moved, each"]]
-    moving = [problem for problem in plan._problems if plan._moved[problem.names[0]]]
+    moving = [problem for problem in plan.problems if plan.moved_each[problem.names[0]]]
     alike: dict[tuple[Any, ...], list[str]] = {}
-    for src, dst, names in sorted(moving, key=lambda problem: -plan._moved[problem.names[0]]):
-        key = (f"{src.dtype.name}{list(src.shape)}", str(src), str(dst), plan._moved[names[0]])
+    for src, dst, names in sorted(moving, key=lambda problem: -plan.moved_each[problem.names[0]]):
+        key = (f"{src.dtype.name}{list(src.shape)}", str(src), str(dst), plan.moved_each[names[0]])
         alike.setdefault(key, []).extend(names)
     for (*cells, moved), tensors in list(alike.items())[:top]:
         texts = [cell if len(cell) <= 40 else f"{cell[:37]}..." for cell in cells]
@@ -106,7 +104,7 @@ def _costliest(plan: ModelPlan, top: int) -> str:
     return table_text(rows, right=(1, 5))
 
 
-def model_table(plan: ModelPlan, *, top: int = 10) -> dict[str, Any]:
+def model_table(plan: BaseModelPlan, *, top: int = 10) -> dict[str, Any]:
     """Return the figures under their Python names, ready for JSON."""
     link = plan.busiest_link
     names = "model_bytes total_bytes relayed_bytes busiest_rank busiest_bytes floor_bytes "

@@ -6,9 +6,9 @@ from placements.text.writing import ranks_text
 from planner.pictures import markup
 from planner.pictures.markup import tag
 from planner.pictures.traffic_map import traffic_map
-from planner.plan.baselines import paddle_rule, replicate_then_slice
+from planner.plan.base import BasePlan
+from planner.plan.baseline_steps import paddle_steps, replicating_steps
 from planner.plan.printout import figure_rows, ratio_text, tensor_text
-from planner.plan.value import Plan
 from planner.steps.step import Step
 from planner.units import bytes_text, seconds_text
 
@@ -32,15 +32,19 @@ show((parseInt(location.hash.slice(1)) || 1) - 1);
 </script>"""
 
 
-def _costs(plan: Plan) -> str:
+def _costs(plan: BasePlan) -> str:
     ends, topology = (plan.src, plan.dst), plan.topology
-    plans = {
-        "this plan": plan,
-        "replicate, then slice": replicate_then_slice(*ends, topology=topology),
-        "Paddle's n-d rule": paddle_rule(*ends, topology=topology),
+    others = {
+        "replicate, then slice": replicating_steps(*ends, topology),
+        "Paddle's n-d rule": paddle_steps(*ends, topology),
+    }
+    plans = {"this plan": plan} | {
+        name: BasePlan(*ends, steps, topology=topology)
+        for name, steps in others.items()
+        if steps is not None
     }
     costs: list[tuple[str, int, float | None]] = [("floor", plan.floor_bytes, None)]
-    costs += [(name, p.traffic_bytes, p.estimated_seconds) for name, p in plans.items() if p]
+    costs += [(name, p.traffic_bytes, p.estimated_seconds) for name, p in plans.items()]
     timed = topology is not None
     rows = [
         [name, bytes_text(size), ratio_text(size, plan.traffic_bytes)]
@@ -64,7 +68,7 @@ def _groups(step: Step) -> str:
     return f"{len(groups)} group{'s' * (len(groups) > 1)} of {len(groups[0])}: {shown}{more}"
 
 
-def _pictures(plan: Plan) -> list[str]:
+def _pictures(plan: BasePlan) -> list[str]:
     """Draw each layout once, or if two dims cannot show every cut, each step in its own dims."""
     layouts = plan.layouts
     cut = {
@@ -89,7 +93,7 @@ def _pictures(plan: Plan) -> list[str]:
     return pictures
 
 
-def _body(plan: Plan, *, stepping: bool) -> str:
+def _body(plan: BasePlan, *, stepping: bool) -> str:
     steps = list(enumerate(plan.steps))
     parts = [
         tag("h1", tensor_text(plan.src)),
@@ -114,11 +118,11 @@ def _body(plan: Plan, *, stepping: bool) -> str:
     return "".join(parts) + "</div>"
 
 
-def plan_page(plan: Plan) -> str:
+def plan_page(plan: BasePlan) -> str:
     """Return one self-contained HTML document. The arrow keys move through the steps."""
     return markup.page(f"{plan.src} to {plan.dst}", _body(plan, stepping=True), _SCRIPT)
 
 
-def plan_fragment(plan: Plan) -> str:
+def plan_fragment(plan: BasePlan) -> str:
     """Return all the steps at once and with no script, for a notebook."""
     return markup.fragment(_body(plan, stepping=False))

@@ -1,7 +1,7 @@
 """A plan as JSON. docs/formats.md describes the format."""
 
 import json
-from typing import Any
+from typing import Any, TypeVar
 
 from placements import Layout, PlacementError, parse_layout
 from placements.errors import brief
@@ -10,12 +10,14 @@ from planner.cost.rounds import DimRounds, Rounds
 from planner.cost.topology import Topology
 from planner.errors import PlanError
 from planner.files import check_version, parse_json
-from planner.plan.value import Plan
+from planner.plan.base import BasePlan
 from planner.steps.inference import KINDS
 from planner.steps.step import Step
 
 FORMAT_VERSION = 1
 MAX_STEPS = 256
+
+AnyPlan = TypeVar("AnyPlan", bound=BasePlan)
 
 
 def layout_table(layout: Layout) -> dict[str, Any]:
@@ -23,7 +25,7 @@ def layout_table(layout: Layout) -> dict[str, Any]:
     return {"mesh": str(layout.mesh), "layout": str(layout)}
 
 
-def plan_table(plan: Plan) -> dict[str, Any]:
+def plan_table(plan: BasePlan) -> dict[str, Any]:
     """Return the value that `write_plan` writes."""
     return {
         "version": FORMAT_VERSION,
@@ -54,17 +56,17 @@ def plan_table(plan: Plan) -> dict[str, Any]:
     }
 
 
-def write_plan(plan: Plan) -> str:
+def write_plan(plan: BasePlan) -> str:
     """Return a plan as JSON text."""
     return json.dumps(plan_table(plan), indent=2)
 
 
-def read_plan(text: str | bytes) -> Plan:
+def read_plan(text: str | bytes, plan_type: type[AnyPlan]) -> AnyPlan:
     """Return the plan in a JSON text, or raise PlanError if any part of it is wrong."""
     table = parse_json(text, "the plan")
     check_version(_field(table, "version", object, "the plan"), "plan", FORMAT_VERSION)
     try:
-        return _plan(table)
+        return _plan(table, plan_type)
     except (PlacementError, PlanError) as error:
         raise PlanError(f"the plan is damaged: {error}") from None
 
@@ -77,7 +79,7 @@ def _field(table: object, key: str, kind: Any, where: str) -> Any:
     return table[key]
 
 
-def _plan(table: dict[str, Any]) -> Plan:
+def _plan(table: dict[str, Any], plan_type: type[AnyPlan]) -> AnyPlan:
     shape, dtype = _field(table, "shape", list, "it"), _field(table, "dtype", str, "it")
 
     def layout(entry: object, where: str) -> Layout:
@@ -99,7 +101,7 @@ def _plan(table: dict[str, Any]) -> Plan:
             raise PlanError(f"step {number} is a {brief(kind)}; the kinds are {', '.join(KINDS)}")
         before, after = steps[-1].layout if steps else src, layout(entry, f"step {number}")
         steps.append(Step(kind, before, after, topology.units if topology else (), *_custom(entry)))
-    plan = Plan(
+    plan = plan_type(
         src,
         dst,
         tuple(steps),
@@ -130,7 +132,7 @@ def _check_stated(table: object, actual: object, keys: tuple[str, ...], where: s
             raise PlanError(f"{where} states {key} {brief(stated)}, and its layouts give {found}")
 
 
-def _check_ranks(plan: Plan) -> None:
+def _check_ranks(plan: BasePlan) -> None:
     ends = (plan.src.mesh, plan.dst.mesh)
     for number, step in enumerate(plan.steps, 1):
         ranks = step.layout.mesh.rank_ids

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 
 from placements import Layout
 from planner.cost.estimate import TICKS_PER_SECOND, step_ticks
-from planner.plan.value import Plan
+from planner.plan.base import BasePlan
 from planner.units import bytes_text, seconds_text, table_text
 
 
-def plan_text(plan: Plan) -> str:
+def plan_text(plan: BasePlan) -> str:
     """Return the problem, the steps and the figures."""
     return "\n\n".join([_problem(plan), steps_text(plan), table_text(figure_rows(plan))])
 
@@ -18,14 +18,14 @@ def tensor_text(layout: Layout) -> str:
     return f"{layout.dtype.name}{list(layout.shape)} ({bytes_text(layout.nbytes)})"
 
 
-def _problem(plan: Plan) -> str:
+def _problem(plan: BasePlan) -> str:
     src, dst = plan.src, plan.dst
     if src.mesh == dst.mesh:
         return f"{tensor_text(src)} on mesh {src.mesh}\nfrom  {src}\nto    {dst}"
     return f"{tensor_text(src)}\nfrom  {src} on mesh {src.mesh}\nto    {dst} on mesh {dst.mesh}"
 
 
-def steps_text(plan: Plan) -> str:
+def steps_text(plan: BasePlan) -> str:
     """Return the table of steps. `local` is the largest shard's shape."""
     if not plan.steps:
         return "no steps: the layouts are the same"
@@ -48,7 +48,7 @@ def steps_text(plan: Plan) -> str:
     return table_text([list(columns), *zip(*columns.values())], right=figures)
 
 
-def figure_rows(plan: Plan) -> list[list[str]]:
+def figure_rows(plan: BasePlan) -> list[list[str]]:
     """Return each of a plan's figures, with its name."""
     if plan.traffic_bytes == plan.floor_bytes:
         floor = "no plan can do with less"
@@ -76,18 +76,18 @@ def ratio_text(cost: float, best: float) -> str:
     return f"{cost / best:.{2 if cost != best and cost < 1.1 * best else 1}f}x"
 
 
-def _cost(plan: Plan) -> float:
+def _cost(plan: BasePlan) -> float:
     return plan.traffic_bytes if plan.estimated_seconds is None else plan.estimated_seconds
 
 
-def summary_text(plan: Plan, best: Plan) -> str:
+def summary_text(plan: BasePlan, best: BasePlan) -> str:
     """Return a plan's cost in a few words, beside that of the best."""
     seconds = plan.estimated_seconds
     time = "" if seconds is None else f", estimated {seconds_text(seconds)}"
     return f"{bytes_text(plan.traffic_bytes)}{time} ({ratio_text(_cost(plan), _cost(best))})"
 
 
-def comparison_text(best: Plan, others: Mapping[str, Plan | None]) -> str:
+def comparison_text(best: BasePlan, others: Mapping[str, BasePlan | None]) -> str:
     """Return a table of plans for one problem, all priced alike."""
     timed = best.topology is not None
     rows = [["plan", "traffic", *["est. time"] * timed, "ratio", "largest shard", "collectives"]]

@@ -15,7 +15,8 @@ from planner.cost.estimate import step_cost
 from planner.cost.scratch import rounds_within
 from planner.cost.topology import Topology
 from planner.errors import PlanError
-from planner.plan.value import Plan, check_pair
+from planner.plan.base import check_pair
+from planner.plan.value import Plan
 from planner.search.even.astar import EvenSearch
 from planner.search.request import Request, Route
 from planner.steps.step import Step

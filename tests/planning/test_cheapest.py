@@ -10,7 +10,8 @@ import pytest
 
 from placements import Layout, ProcessMesh, Shard, parse_layout
 from planner import Link, PlanError, Topology, plan_alternatives, plan_reshard, reshard_graph
-from planner.plan.baselines import paddle_layouts, paddle_rule
+from planner.plan.baseline_steps import paddle_layouts
+from planner.plan.baselines import paddle_rule
 from planner.search.even import astar
 from planner.search.reshard import CACHE_SIZE, cached_plan
 from tests.support import checks, data

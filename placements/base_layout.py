@@ -1,0 +1,136 @@
+"""The data of a layout, and all that is read straight from it.
+
+Text, pictures and `Holdings` take a BaseLayout. `Layout` imports them in turn, and adds the
+constructors and the methods that need them.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from placements import reading
+from placements.errors import PlacementError
+from placements.mesh import ProcessMesh
+from placements.placement import Partial, Placement, Replicate, Shard, StridedShard
+from placements.split import DimSplit, Region
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class BaseLayout:
+    """How each dim of a tensor is cut over a mesh, and which axes hold addends."""
+
+    mesh: ProcessMesh
+    dtype: np.dtype[Any]
+    dim_splits: tuple[DimSplit, ...]
+    partial_axes: reading.Partials
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the whole tensor."""
+        return tuple([dim.length for dim in self.dim_splits])
+
+    @property
+    def ndim(self) -> int:
+        """The number of dims."""
+        return len(self.dim_splits)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the whole tensor."""
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def split(self) -> str:
+        """The rule by which uneven dims are cut."""
+        return self.dim_splits[0].rule if self.dim_splits else "chunk"
+
+    @property
+    def sizes(self) -> dict[int, tuple[int, ...]]:
+        """The explicit block sizes, by dim."""
+        return {
+            index: dim.sizes for index, dim in enumerate(self.dim_splits) if dim.sizes is not None
+        }
+
+    @property
+    def placements(self) -> tuple[Placement, ...]:
+        """One placement for each axis. Shard orders appear only where mesh order is not enough."""
+        found: list[Placement] = [Replicate()] * self.mesh.ndim
+        for index, dim in enumerate(self.dim_splits):
+            in_mesh_order = list(dim.cuts) == sorted(dim.cuts)
+            for order, cut in enumerate(dim.cuts):
+                found[cut.axis] = (StridedShard if cut.strided else Shard)(
+                    index, shard_order=None if in_mesh_order else order, split_factor=cut.factor
+                )
+        for axis, op in self.partial_axes:
+            found[axis] = Partial(op)
+        return tuple(found)
+
+    @property
+    def multi_dims_mapping(self) -> tuple[tuple[int, ...], ...]:
+        """The mesh axes on each dim, major first."""
+        return tuple(tuple(cut.axis for cut in dim.cuts) for dim in self.dim_splits)
+
+    @property
+    def _fuller_form(self) -> str:
+        """The attributes that hold all the cuts. Only placements tell a strided cut from others."""
+        strided = any(cut.strided for dim in self.dim_splits for cut in dim.cuts)
+        return "placements" if strided else "multi_dims_mapping and split_factors"
+
+    @property
+    def dims_mapping(self) -> tuple[int, ...]:
+        """The mesh axis on each dim, or -1. Refused where that form would lose something."""
+        mapping = self.multi_dims_mapping
+        if self.split_factors or any(len(axes) > 1 for axes in mapping):
+            raise PlacementError(
+                f"a flat dims_mapping cannot hold {self}, as it has room for one axis a dim and "
+                f"no split factor; use {self._fuller_form}"
+            )
+        return tuple(axes[0] if axes else -1 for axes in mapping)
+
+    @property
+    def sharding_specs(self) -> tuple[str | tuple[str, ...] | None, ...]:
+        """The axis name on each dim, as in Paddle's DistAttr; a tuple of names for several."""
+        if self.split_factors:
+            raise PlacementError(
+                f"axis names cannot hold the split factor of {self}; use {self._fuller_form}"
+            )
+        named = [tuple(self.mesh.dim_names[a] for a in axes) for axes in self.multi_dims_mapping]
+        return tuple(names[0] if len(names) == 1 else names or None for names in named)
+
+    @property
+    def partial_status(self) -> dict[int, str]:
+        """The op of each Partial axis."""
+        return dict(self.partial_axes)
+
+    @property
+    def split_factors(self) -> dict[int, int]:
+        """The split factor of each axis that has one."""
+        return {
+            cut.axis: cut.factor for dim in self.dim_splits for cut in dim.cuts if cut.factor > 1
+        }
+
+    def owned(self, rank: int) -> Region:
+        """Return, for each dim, the [start, stop) runs that `rank` holds, in storage order."""
+        return tuple([dim.runs(block) for dim, block in self._blocks_of(rank)])
+
+    def local_shape(self, rank: int) -> tuple[int, ...]:
+        """Return the shape of the array that `rank` holds."""
+        return tuple([int(dim.lengths()[block]) for dim, block in self._blocks_of(rank)])
+
+    def _blocks_of(self, rank: int) -> list[tuple[DimSplit, int]]:
+        coords = self.mesh.coords(rank)
+        found = []
+        for dim in self.dim_splits:
+            block = 0
+            for cut in dim.cuts:
+                block = block * cut.size + coords[cut.axis]
+            found.append((dim, block))
+        return found
+
+    @property
+    def largest_shape(self) -> tuple[int, ...]:
+        return tuple([dim.largest for dim in self.dim_splits])
