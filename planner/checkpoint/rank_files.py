@@ -57,19 +57,19 @@ def open_described(path: str, rules: Rules, pattern: str | None, budget: Budget)
                     f"{source.inputs.paths[file]}"
                 )
         weight = weight_of(name, shards)
-        if weight is not None and (rules._follows(name, weight) or not held[0][1]):
+        if weight is not None and (rules.follows_weight(name, weight) or not held[0][1]):
             scales[name] = weight, held
             continue
-        key = rules._match(name), found[3::_FIELDS].tobytes()
+        key = rules.rule_index(name), found[3::_FIELDS].tobytes()
         if key not in known:
             known[key] = _whole_shape(rules, key[0], held[0][0], [shape for _, shape in held])
         specs[name] = known[key], dtype_of(held[0][0])
     for name, (weight, held) in scales.items():
-        cut = rules._placed(rules._match(weight), specs[weight], None)
+        cut = rules.layout_by_rule(rules.rule_index(weight), specs[weight], None)
         specs[name] = _scale_shape(rules, name, cut, held), dtype_of(held[0][0])
     local_shape = cache(Layout.local_shape)
     in_order = {name: specs[name] for name in shards}
-    for name, layout in rules._as_stated(in_order, allow_partial=True).items():
+    for name, layout in rules.stated_layouts(in_order, allow_partial=True).items():
         found = shards.pop(name)
         tensor = Tensor(layout, kinds[found[3]][0])
         source.add(name, tensor)
@@ -94,7 +94,7 @@ def _scale_shape(rules: Rules, name: str, weight: Layout, held: list[tuple[str, 
         joined = dim.blocks * sum(lengths) // len(lengths)
         one_for_all = max(lengths) == 1 and not name.endswith("_inv")
         choices.append([1] if one_for_all else dict.fromkeys([joined, max(lengths)]))
-    block = configured_block(rules._sizes.config)
+    block = configured_block(rules.named_sizes.config)
     guesses = list(itertools.product(*choices))
     for guess in guesses:
         with contextlib.suppress(PlacementError, PlanError):
@@ -105,7 +105,7 @@ def _scale_shape(rules: Rules, name: str, weight: Layout, held: list[tuple[str, 
 
 def _needed_by(rules: Rules, rank: int, names: Collection[str]) -> str:
     """Name a tensor that a rank should hold. Those of a lost stage may be in no other file."""
-    if (stages := rules._stages) is None or stages.count == 1:
+    if (stages := rules.pipeline_stages) is None or stages.count == 1:
         return f", and {tensor_named(next(iter(names)))} needs it" if names else ""
     stage = next(
         s for s in range(stages.count) if rank in rules.mesh.get_mesh_with_dim(stages.axis, s)
@@ -113,7 +113,9 @@ def _needed_by(rules: Rules, rank: int, names: Collection[str]) -> str:
     layers = cache(lambda stages: stages.stage_of_layer(names))
     with contextlib.suppress(PlanError):
         for name in names:
-            if stage in (rules._stages_of(name, rules._rules[rules._match(name)][1], layers) or ()):
+            if stage in (
+                rules.stages_of(name, rules.patterns[rules.rule_index(name)][1], layers) or ()
+            ):
                 return f", and {tensor_named(name)} needs it"
     return f", and the tensors of stage {stage} need it"
 
@@ -183,7 +185,7 @@ def _whole_shape(rules: Rules, rule: int, code: str, shapes: list[Shape]) -> Sha
     """
     for guess in _guesses(shapes, rules.mesh.size):
         try:
-            dims = rules._placed(rule, (guess, dtype_of(code)), None).dim_splits
+            dims = rules.layout_by_rule(rule, (guess, dtype_of(code)), None).dim_splits
         except (PlacementError, PlanError):
             continue
         blocks = [(dim.blocks, lengths) for dim, lengths in zip(dims, zip(*shapes))]
@@ -195,7 +197,7 @@ def _whole_shape(rules: Rules, rule: int, code: str, shapes: list[Shape]) -> Sha
         )
         for shape in (exact, usual):
             with contextlib.suppress(PlacementError, PlanError):
-                rules._placed(rule, (shape, dtype_of(code)), None)
+                rules.layout_by_rule(rule, (shape, dtype_of(code)), None)
                 return shape
         return guess
     return shapes[0]

@@ -34,8 +34,8 @@ class Source:
         self.metadata: dict[str, str] = {}
         # For each tensor, a file's number and an offset for each position in its mesh. Objects
         # would take ten times the memory, and there can be millions of shards.
-        self._places: dict[str, array[int]] = {}
-        self._unread: dict[int, str] = {}
+        self.places: dict[str, array[int]] = {}
+        self.unread: dict[int, str] = {}
         self._tensors_on: Counter[ProcessMesh] = Counter()
 
     def add(self, name: str, tensor: Tensor) -> None:
@@ -49,16 +49,16 @@ class Source:
     def put(self, name: str, rank: int, file: int, offset: int) -> None:
         """Note where a rank's shard of a tensor is."""
         mesh = self.tensors[name].layout.mesh
-        if name not in self._places:
-            self._places[name] = array("q", [0, 0]) * mesh.size
-        places, at = self._places[name], 2 * mesh.position_of(rank)
+        if name not in self.places:
+            self.places[name] = array("q", [0, 0]) * mesh.size
+        places, at = self.places[name], 2 * mesh.position_of(rank)
         places[at], places[at + 1] = file, offset
 
     def place(self, name: str, rank: int) -> tuple[int, int]:
         """Return the number of the file that has a rank's shard, and the offset there."""
-        if rank in self._unread:
+        if rank in self.unread:
             self._attach(rank, name)
-        places, at = self._places[name], 2 * self.tensors[name].layout.mesh.position_of(rank)
+        places, at = self.places[name], 2 * self.tensors[name].layout.mesh.position_of(rank)
         return places[at], places[at + 1]
 
     def path_of(self, name: str, rank: int) -> str:
@@ -67,14 +67,14 @@ class Source:
 
     def attach_all(self) -> None:
         """Read and check every header."""
-        for rank in list(self._unread):
+        for rank in list(self.unread):
             self._attach(rank)
 
     def _held_by(self, rank: int) -> Iterable[str]:
         return (name for name, tensor in self.tensors.items() if rank in tensor.layout.mesh)
 
     def _attach(self, rank: int, wanted: str | None = None) -> None:
-        path = self._unread.pop(rank)
+        path = self.unread.pop(rank)
         if not os.path.exists(path):
             raise missing_file(path, self._held_by(rank) if wanted is None else [wanted])
         header = read_header(path, self.budget)
@@ -130,7 +130,7 @@ def open_source(path: str, budget: Budget, *, need_data: bool = True) -> Source:
     source = Source(budget, need_data=need_data)
     kind, first = find(path)
     if kind == "manifest":
-        tensors, source._unread, metadata = read_manifest(first, budget)
+        tensors, source.unread, metadata = read_manifest(first, budget)
         source.metadata = shared_metadata(metadata)
         for name, tensor in tensors.items():
             source.add(name, tensor)
@@ -163,7 +163,7 @@ def _add_whole_tensors(source: Source, files: dict[str, list[str]]) -> None:
                 source.put(name, 0, file, start)
             elif (known.code, known.layout.shape) == (code, shape):
                 source.tensors[name] = replicated(code, shape, known.layout.mesh.size + 1)
-                source._places[name].extend([file, start])
+                source.places[name].extend([file, start])
             else:
                 raise CheckpointError(
                     f"the replicas of {tensor_named(name)} disagree: it is "

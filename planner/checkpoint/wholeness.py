@@ -65,17 +65,17 @@ def check_files(
         config, unreadable = {}, f"nothing was checked against the model: {error}"
     # Rules that were loaded with a config of their own know the model too.
     for each in () if unreadable else rules:
-        config = config or each._sizes.config
+        config = config or each.named_sizes.config
     try:
         note = check_model(
             specs,
             config,
             allow_partial=allow_partial,
-            cuts=lambda: [it._all(specs, allow_partial=True) for it in rules],
+            cuts=lambda: [it.layouts_of_specs(specs, allow_partial=True) for it in rules],
             from_rules=from_rules,
         )
     except Disagreement as error:
         raise CheckpointError(f"{path}: {error}") from None
     for each in rules:
-        each._check_sizes(specs, config, allow_partial=allow_partial)
+        each.check_sizes(specs, config, allow_partial=allow_partial)
     return unreadable or note

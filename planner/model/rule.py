@@ -39,7 +39,7 @@ class Rule:
         self._axis = mesh.dim_names[axis_named(mesh, fields["axis"])] if "axis" in fields else None
         if stages is None and fields.keys() & {"stage", "tied"}:
             raise PlanError("stage and tied need a [stages] table")
-        self._stages = self._read_stages(fields["stage"]) if "stage" in fields else None
+        self.fixed_stages = self._read_stages(fields["stage"]) if "stage" in fields else None
         tied = fields.get("tied", 0)
         self._tied = sizes.count(int(tied) if isinstance(tied, bool) else tied, "tied", 0)
 
@@ -73,7 +73,7 @@ class Rule:
     @property
     def has_stage(self) -> bool:
         """Whether the rule names its stages, so that the tensor's layer does not matter."""
-        return self._stages is not None
+        return self.fixed_stages is not None
 
     @property
     def has_config_heads(self) -> bool:
@@ -87,7 +87,7 @@ class Rule:
             headless and self._sizes.tie_is_unsaid(self._tied)
         )
         last = {self._stage_count - 1} if tied else set()
-        return tuple(sorted((self._stages or {of_layer}) | last))
+        return tuple(sorted((self.fixed_stages or {of_layer}) | last))
 
     def layout(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Layout:
         """Return the layout on the mesh that the rule is written for."""

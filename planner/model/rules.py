@@ -58,27 +58,27 @@ class Rules:
             _plain(document), "the top level", ["mesh", "tensors"], ["version", "sizes", "stages"]
         )
         check_version(read_number(table.get("version", 1), "version", 1), "rules", FORMAT_VERSION)
-        self._origin = ""
+        self.origin = ""
         self._again = partial(Rules, table, sizes=sizes, config=checked_config(config))
-        self._sizes = named = Sizes(table.get("sizes", {}), config)
+        self.named_sizes = named = Sizes(table.get("sizes", {}), config)
         with within("mesh"):
             mesh = table["mesh"]
             mesh = mesh if isinstance(mesh, ProcessMesh) else parse_mesh(mesh)
         self.mesh = mesh = _resized(mesh, named, sizes) if sizes is not None else mesh
-        self._stages = stages = None
+        self.pipeline_stages = stages = None
         if "stages" in table:
             with within("[stages]"):
-                self._stages = stages = Stages(table["stages"], mesh, named)
+                self.pipeline_stages = stages = Stages(table["stages"], mesh, named)
             mesh = stage_mesh(mesh, stages.axis, (0,))
         if not isinstance(table["tensors"], dict) or not table["tensors"]:
             raise PlanError('[tensors] must be a table of patterns and layouts, such as "*" = "R"')
-        self._rules: list[tuple[str, Rule]] = []
+        self.patterns: list[tuple[str, Rule]] = []
         self._exact: dict[str, int] = {}
         self._wild: list[tuple[int, re.Pattern[str]]] = []
         for key, value in table["tensors"].items():
             with within(f"[tensors] {brief(key)}"):
                 self._add(key.strip(), Rule(value, mesh, stages.count if stages else None, named))
-        if "*" in (patterns := [pattern for pattern, _ in self._rules])[:-1]:
+        if "*" in (patterns := [pattern for pattern, _ in self.patterns])[:-1]:
             warnings.warn(
                 f"[tensors] {brief(patterns[patterns.index('*') + 1])} is never used, as '*' comes "
                 "before it and the first match wins; were the keys sorted?",
@@ -90,12 +90,12 @@ class Rules:
         if len(pattern) > MAX_NAME:
             raise PlanError(f"a pattern is past the limit, {MAX_NAME} characters")
         if not re.search(r"[*?\[]", pattern):
-            self._exact.setdefault(pattern, len(self._rules))
+            self._exact.setdefault(pattern, len(self.patterns))
         elif len(self._wild) == MAX_PATTERNS:
             raise PlanError(f"patterns with wildcards are past the limit, {MAX_PATTERNS}")
         else:
-            self._wild.append((len(self._rules), re.compile(fnmatch.translate(pattern))))
-        self._rules.append((pattern, rule))
+            self._wild.append((len(self.patterns), re.compile(fnmatch.translate(pattern))))
+        self.patterns.append((pattern, rule))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, config: Config = None) -> Rules:
@@ -120,7 +120,7 @@ class Rules:
         document = read_document(file, "rules file")
         with within(name):
             rules = cls(document, sizes=sizes or None, config=config)
-        rules._origin = f"{name}: "
+        rules.origin = f"{name}: "
         return rules
 
     def layout(self, name: str, shape: Sequence[int], dtype: Any = "float32") -> Layout:
@@ -136,17 +136,21 @@ class Rules:
         Quantisation scales follow their weights. With `allow_partial`, the model may have both of
         its ends and still fewer layers than the rules say.
         """
-        return self._all(model_specs(model), allow_partial=allow_partial)
+        return self.layouts_of_specs(model_specs(model), allow_partial=allow_partial)
 
-    def _all(self, specs: Mapping[str, Spec], *, allow_partial: bool = False) -> dict[str, Layout]:
+    def layouts_of_specs(
+        self, specs: Mapping[str, Spec], *, allow_partial: bool = False
+    ) -> dict[str, Layout]:
         rules = self
-        if kv_heads := kv_heads_in(specs, self._sizes):
+        if kv_heads := kv_heads_in(specs, self.named_sizes):
             rules = self._again()  # these rules may meet another model
-            rules._origin = self._origin
-            rules._sizes.set("kv_heads", kv_heads)
-        return rules._as_stated(specs, allow_partial=allow_partial)
+            rules.origin = self.origin
+            rules.named_sizes.set("kv_heads", kv_heads)
+        return rules.stated_layouts(specs, allow_partial=allow_partial)
 
-    def _as_stated(self, specs: Mapping[str, Spec], *, allow_partial: bool) -> dict[str, Layout]:
+    def stated_layouts(
+        self, specs: Mapping[str, Spec], *, allow_partial: bool
+    ) -> dict[str, Layout]:
         layers = cache(lambda stages: stages.stage_of_layer(self._in_layers(specs)))
         headless = not any("lm_head." in name for name in specs)
         weights = {name: weight for name in specs if (weight := weight_of(name, specs))}
@@ -157,52 +161,56 @@ class Rules:
         }
         for name, weight in weights.items():
             found[name] = self._scale_layout(name, specs[name], weight, found[weight], layers)
-        if (stages := self._stages) is not None and stages.count > 1:
+        if (stages := self.pipeline_stages) is not None and stages.count > 1:
             # One stage's tensors are an ordinary argument. With both ends, they are a model.
             rules = (
-                self._rules[index][1] for index in set(map(self._find, specs)) if index is not None
+                self.patterns[index][1]
+                for index in set(map(self._find, specs))
+                if index is not None
             )
-            ends = {rule._stages and min(rule._stages) for rule in rules if rule.has_stage}
+            ends = {
+                rule.fixed_stages and min(rule.fixed_stages) for rule in rules if rule.has_stage
+            }
             whole = ends >= {0, stages.count - 1} and not allow_partial
-            with within(self._origin.removesuffix(": ") or "the rules"):
+            with within(self.origin.removesuffix(": ") or "the rules"):
                 check_layer_count(
-                    stages, self._in_layers(specs) if whole else (), self._sizes.config
+                    stages, self._in_layers(specs) if whole else (), self.named_sizes.config
                 )
         return {name: found[name] for name in specs} if weights else found
 
     def _in_layers(self, names: Iterable[str]) -> Iterator[str]:
         """Yield the names that get their stage from their layer, as a vision tower's do not."""
         for name in names:
-            if (index := self._find(name)) is None or not self._rules[index][1].has_stage:
+            if (index := self._find(name)) is None or not self.patterns[index][1].has_stage:
                 yield name
 
-    def _check_sizes(
+    def check_sizes(
         self, names: Iterable[str], config: Mapping[str, Any], *, allow_partial: bool
     ) -> None:
         """Refuse sizes that contradict a checkpoint's config, or the layers that it holds."""
-        with within(self._origin.removesuffix(": ") or "the rules"):
-            check_heads(self._sizes, config)
-            if self._stages is not None:
+        with within(self.origin.removesuffix(": ") or "the rules"):
+            check_heads(self.named_sizes, config)
+            if self.pipeline_stages is not None:
                 held = () if allow_partial else self._in_layers(names)
-                check_layer_count(self._stages, held, config)
+                check_layer_count(self.pipeline_stages, held, config)
 
     def _layout(
         self, name: str, spec: Spec, layers: Callable[[Stages], list[int]], headless: bool = False
     ) -> Layout:
-        index = self._match(name)
-        pattern, rule = self._rules[index]
+        index = self.rule_index(name)
+        pattern, rule = self.patterns[index]
         try:
             if _TOWER.search(name) and rule.has_config_heads and self.mesh.size > 1:
                 raise PlanError(
                     "the heads in config.json are the language model's, and this is another "
                     "tower's; put a rule for that tower first, with its own heads or none cut"
                 )
-            return self._placed(index, spec, self._stages_of(name, rule, layers, headless))
+            return self.layout_by_rule(index, spec, self.stages_of(name, rule, layers, headless))
         except ValueError:
-            with within(f"{self._origin}[tensors] {brief(pattern)}, for tensor {brief(name)}"):
+            with within(f"{self.origin}[tensors] {brief(pattern)}, for tensor {brief(name)}"):
                 raise
 
-    def _follows(self, scale: str, weight: str) -> bool:
+    def follows_weight(self, scale: str, weight: str) -> bool:
         """Tell whether scales take their layout from their weight, and not from a rule.
 
         A rule that names scales is the user's word. One that takes the weight, its scales and
@@ -215,46 +223,46 @@ class Rules:
         return not blanket and not self._names_scales(index)
 
     def _names_scales(self, index: int) -> bool:
-        return bool(re.search("scale|zero_point|absmax|SCB", self._rules[index][0]))
+        return bool(re.search("scale|zero_point|absmax|SCB", self.patterns[index][0]))
 
     def _scale_layout(
         self, name: str, spec: Spec, weight: str, cut: Layout, layers: Callable[[Stages], list[int]]
     ) -> Layout:
         """Return the layout of the scales of a weight whose layout is `cut`."""
-        kind, block = name.rpartition(".")[2], configured_block(self._sizes.config)
-        what = f"{self._origin}tensor {name!r}"
-        if self._follows(name, weight) or not spec[0]:
+        kind, block = name.rpartition(".")[2], configured_block(self.named_sizes.config)
+        what = f"{self.origin}tensor {name!r}"
+        if self.follows_weight(name, weight) or not spec[0]:
             with within(what):
                 return following(kind, spec, cut, block)
         own = self._layout(name, spec, layers)
-        if self._names_scales(self._match(name)):
+        if self._names_scales(self.rule_index(name)):
             with within(what):
                 check_beside(kind, own, cut, block)
         return own
 
     def _find(self, name: str) -> int | None:
-        exact = self._exact.get(name, len(self._rules))
+        exact = self._exact.get(name, len(self.patterns))
         for index, pattern in self._wild:
             if index > exact:
                 break
             if pattern.match(name):
                 return index
-        return exact if exact < len(self._rules) else None
+        return exact if exact < len(self.patterns) else None
 
-    def _match(self, name: str) -> int:
+    def rule_index(self, name: str) -> int:
         if (index := self._find(name)) is None:
-            shipped = self._origin.removesuffix(": ").strip().lower()
+            shipped = self.origin.removesuffix(": ").strip().lower()
             copy = f" to a copy of {os.path.join(_SHIPPED, shipped)}.toml"
             raise PlanError(
-                f"{self._origin}no pattern in [tensors] matches {name!r}; add one (case matters)"
+                f"{self.origin}no pattern in [tensors] matches {name!r}; add one (case matters)"
                 f"{copy * (shipped in shipped_names())} that cuts it as its module is cut"
             )
         return index
 
-    def _stages_of(
+    def stages_of(
         self, name: str, rule: Rule, layers: Callable[[Stages], list[int]], headless: bool = False
     ) -> tuple[int, ...] | None:
-        stages = self._stages
+        stages = self.pipeline_stages
         if stages is None or stages.count == 1:
             return None
         if rule.has_stage:
@@ -268,25 +276,29 @@ class Rules:
             raise PlanError(f"[stages] has layers 0 to {len(stage_of) - 1}, and no layer {layer}")
         return rule.stages(stage_of[layer], headless)
 
-    def _placed(self, index: int, spec: Spec, stages: tuple[int, ...] | None) -> Layout:
+    def layout_by_rule(self, index: int, spec: Spec, stages: tuple[int, ...] | None) -> Layout:
         """Return a layout from the cache, so that equal tensors share one object."""
         if (found := self._layouts.get((index, spec, stages))) is None:
-            if stages is None or self._stages is None:
-                found = self._rules[index][1].layout(*spec)
+            if stages is None or self.pipeline_stages is None:
+                found = self.patterns[index][1].layout(*spec)
                 cuts = not all(placement.is_replicated() for placement in found.placements)
-                if cuts and self._stages is not None and self._stages.takes_only_axis:
+                if (
+                    cuts
+                    and self.pipeline_stages is not None
+                    and self.pipeline_stages.takes_only_axis
+                ):
                     raise PlanError(
                         f"no axis is left for {found}, as [stages] takes the only one of the mesh "
                         f"{self.mesh}; write R to keep the tensor whole on its stage"
                     )
             else:
-                ranks = stage_mesh(self.mesh, self._stages.axis, stages)
-                found = moved_to(self._placed(index, spec, None), ranks)
+                ranks = stage_mesh(self.mesh, self.pipeline_stages.axis, stages)
+                found = moved_to(self.layout_by_rule(index, spec, None), ranks)
             self._layouts[index, spec, stages] = found
         return found
 
     def __repr__(self) -> str:
-        return f"<Rules {self._origin}{len(self._rules)} patterns on mesh {self.mesh}>"
+        return f"<Rules {self.origin}{len(self.patterns)} patterns on mesh {self.mesh}>"
 
 
 Placing = Rules | Mapping[str, Layout]
@@ -295,7 +307,7 @@ Placing = Rules | Mapping[str, Layout]
 def layouts_of(specs: Mapping[str, Spec], placing: Placing, what: str) -> Mapping[str, Layout]:
     """Return the layouts of a model's tensors, from rules or from a dict that has them all."""
     if isinstance(placing, Rules):
-        return placing._all(specs)
+        return placing.layouts_of_specs(specs)
     if not isinstance(placing, Mapping):
         raise PlanError(
             f"{what} must be Rules, from Rules.load, or a dict of Layouts, not {brief(placing)}"

@@ -85,7 +85,7 @@ def command(
     limit = DEFAULT_SCRATCH if max_scratch is None else max_scratch
     specs, files = _shapes(model)
     unchecked = check_files(model, specs, files, rules, allow_partial=allow_partial)
-    old, new = (each._all(specs, allow_partial=allow_partial) for each in rules)
+    old, new = (each.layouts_of_specs(specs, allow_partial=allow_partial) for each in rules)
     plan = plan_model(specs, old, new, topology=topology, max_scratch=limit)
     if form == "json":
         report = json.dumps(model_table(plan, top=top), indent=2)
