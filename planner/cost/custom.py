@@ -11,7 +11,7 @@ from placements.errors import brief
 from planner.cost.estimate import step_ticks
 from planner.cost.topology import Topology
 from planner.errors import PlanError
-from planner.steps.inference import GROUP_KINDS
+from planner.steps.kinds import kind_names
 from planner.steps.step import Step
 
 MAX_SECONDS = 1e9
@@ -38,9 +38,10 @@ class CustomCollective:
             raise PlanError(
                 f"a collective's name must be a non-empty string, not {brief(self.name)}"
             )
-        if self.kind not in GROUP_KINDS:
-            kinds = ", ".join(GROUP_KINDS)
-            raise PlanError(f"a custom collective is one of {kinds}, not {brief(self.kind)}")
+        if self.kind not in (kinds := kind_names("grouped")):
+            raise PlanError(
+                f"a custom collective is one of {', '.join(kinds)}, not {brief(self.kind)}"
+            )
         for field in ("function", "cost", "applies"):
             if not callable(value := getattr(self, field)):
                 raise PlanError(f"{field} of {self.name!r} must be callable, not {brief(value)}")

@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from placements.errors import brief
 from planner.cost.topology import Link
 from planner.errors import PlanError
+from planner.steps.kinds import KINDS
 
 Figures = tuple[float, float, float]  # latency in us, us for each further peer, GB/s
 
@@ -63,7 +64,7 @@ def node_link(fitted: Mapping[str, Figures]) -> Link:
     No timings cover permute and exchange. They get the worst of the one-pass collectives'
     figures, so an exchange is never chosen only for having kinder constants.
     """
-    latency, per_peer, rate = zip(*(own for kind, own in fitted.items() if kind != "all_reduce"))
+    latency, per_peer, rate = zip(*(own for kind, own in fitted.items() if KINDS[kind].passes == 1))
     return link_of((max(latency), max(per_peer), min(rate)), fitted)
 
 

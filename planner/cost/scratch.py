@@ -11,6 +11,7 @@ from placements.reductions import working_dtype
 from placements.spans import group_size
 from planner.cost.rounds import DimRounds, Rounds, dim_tiles
 from planner.errors import PlanError
+from planner.steps.staging import Need, Sizes
 from planner.steps.step import Step
 
 _UFUNC_BUFFER = 8192  # elements of each operand that numpy copies to cast it or make it contiguous
@@ -34,12 +35,12 @@ def homes(steps: Sequence[Step]) -> list[Home]:
     """
     found = [Home("source", 0)]
     for stage, step in enumerate(steps, 1):
-        in_place = step.kind == "slice" or found[-1].stage >= stage
+        in_place = step.traits.is_view or found[-1].stage >= stage
         if in_place and (stage < len(steps) or found[-1].buffer == "target"):
             found.append(found[-1])
             continue
         last = stage
-        while last < len(steps) and steps[last].kind == "all_gather":
+        while last < len(steps) and steps[last].traits.grows_in_place:
             last += 1
         spare = "odd" if found[-1].buffer == "even" else "even"
         found.append(Home("target" if last == len(steps) else spare, last))
@@ -75,34 +76,21 @@ class _Memory:
             need[home.buffer] = max(need[home.buffer], shards[home.stage])
         reduced = 0
         for index, step in enumerate(self._steps):
-            before, after = shards[index : index + 2]
-            if step.custom:
-                result, staged = 0, before + after
-            elif step.kind == "all_reduce":
-                members = group_size(step.action.over)
-                result = min(after, -(-self._shards[index] // members))
-                staged = after + members * result
-            else:
-                result, staged = after, _staged(step, before, after)
+            staged, computed = _need(step, *shards[index : index + 2], self._shards[index])
             need["staging"] = max(need["staging"], staged)
-            if step.reduce or step.kind == "scale":
-                reduced = max(reduced, result)
+            reduced = max(reduced, computed)
         total = (need["even"] + need["odd"] + need["staging"]) * dtype.itemsize
         wide = 4 * (working_dtype(dtype) != dtype)
         return total + wide * reduced + 3 * min(reduced, _UFUNC_BUFFER) * (wide or dtype.itemsize)
 
 
-def _staged(step: Step, before: int, after: int) -> int:
-    """Return the most elements that a rank packs and unpacks in one step."""
-    if step.is_local:
-        return 0
+def _need(step: Step, before: int, after: int, shard: int) -> Need:
+    """Return what a step stages and computes in one round. `Sizes` explains the arguments."""
+    if step.custom:
+        return Need(before + after)
+    members = 1 if step.is_local else group_size(step.action.over)
     traffic = step.traffic_bytes // step.layout.dtype.itemsize
-    operands = group_size(step.action.over) if step.reduce else 1
-    # A piece is packed whole and once, though in an exchange only a share of it may be sent.
-    packed = before if step.kind == "exchange" else min(before, traffic)
-    # torch gathers only pieces of one size, so uneven ones are padded to the longest.
-    padded = before * group_size(step.action.over) if step.kind == "all_gather" else 0
-    return max(padded, packed + min(operands * after, traffic))
+    return step.traits.scratch(Sizes(before, after, shard, traffic, members, bool(step.reduce)))
 
 
 def scratch_bytes(src: Layout, steps: Sequence[Step], rounds: Rounds) -> int:

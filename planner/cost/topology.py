@@ -12,12 +12,12 @@ from typing import Any
 from placements.errors import brief
 from planner.errors import PlanError
 from planner.files import check_keys, check_version, read_document
-from planner.steps.inference import GROUP_KINDS
+from planner.steps.kinds import kind_names
 
 FORMAT_VERSION = 1
 MAX_LEVELS = 8
 _NUMBERS = ("latency_s", "bytes_per_s", "peer_latency_s")
-_KINDS = (*GROUP_KINDS, "permute", "exchange")
+_KINDS = kind_names("grouped", "free")  # those that use links
 
 
 def _number(value: object, name: str, least: float, most: float) -> float:

@@ -5,7 +5,7 @@ from planner.cost.estimate import rates
 from planner.cost.floor import floor_bytes
 from planner.search.even.astar import EvenSearch
 from planner.search.request import Request
-from planner.steps.inference import KINDS
+from planner.steps.kinds import KINDS
 
 
 def least_cost(src: Layout, dst: Layout, request: Request) -> int:

@@ -19,6 +19,7 @@ from planner.cost.topology import Link, Topology
 from planner.errors import PlanError
 from planner.measure.timing import blank_run, timed
 from planner.plan.value import Plan
+from planner.steps.kinds import KINDS
 from planner.steps.step import Step
 
 LONG_ENOUGH_S = 0.1  # sizes grow until a call takes this long
@@ -63,28 +64,28 @@ def fitted_link(points: dict[str, tuple[Point, Point]], peers: int) -> Link:
     figures = {}
     for kind, (small, large) in points.items():
         per_byte = max(large.seconds - small.seconds, large.seconds / 2) / large.link_bytes
-        others = 0 if kind == "permute" else per_peer * (peers - 1)
+        others = 0 if KINDS[kind].is_free else per_peer * (peers - 1)
         figures[kind] = (max(small.seconds - others, 0), 1 / per_byte)
 
     def link(latency: float, rate: float, **more: Any) -> Link:
         latency, rate, each = (float(f"{value:.3g}") for value in (latency, rate, per_peer))
         return Link(latency_s=latency, bytes_per_s=max(rate, 1), peer_latency_s=each, **more)
 
-    latencies, rates = zip(*(own for kind, own in figures.items() if kind != "all_reduce"))
+    latencies, rates = zip(*(own for kind, own in figures.items() if KINDS[kind].passes == 1))
     return link(max(latencies), min(rates), collectives={k: link(*f) for k, f in figures.items()})
 
 
 def _plan(kind: str, groups: Ints, elements: int, units: tuple[int, ...]) -> Plan:
     """Return one collective in every row of `groups` at once, on about `elements` a rank."""
-    members = groups.shape[1]
-    whole = elements * members if kind in ("all_to_all", "permute") else elements
+    members, free = groups.shape[1], KINDS[kind].is_free
+    whole = elements * members if all(end.is_shard() for end in _ENDS[kind]) else elements
     shape = (members, members * max(1, whole // members**2))
-    ids = (groups, np.roll(groups, 1, axis=1) if kind == "permute" else groups)
+    ids = (groups, np.roll(groups, 1, axis=1) if free else groups)
     src, dst = (
         Layout(ProcessMesh(ranks), [Replicate(), placement], shape=shape)
         for ranks, placement in zip(ids, _ENDS[kind])
     )
-    if kind != "permute":
+    if not free:
         return Plan(src, dst, (Step(kind, src, dst, units),))
     # Were the rows replicas, a rank could fetch its shard from a nearer one.
     src, dst = (

@@ -21,7 +21,7 @@ def _matrix(step: Step, ranks: Ints, width: int) -> np.ndarray:
     for sender, receiver, start, stop, _ in step.routing.messages():
         rows[bins[sender]][bins[receiver]] += stop - start
     matrix: np.ndarray = np.array(rows, float) * step.layout.dtype.itemsize
-    return matrix + matrix.T if step.kind == "all_reduce" else matrix
+    return matrix + matrix.T if step.traits.returns else matrix
 
 
 def _shaded_runs(matrix: np.ndarray) -> list[list[str]]:

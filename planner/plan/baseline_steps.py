@@ -12,7 +12,7 @@ from placements.holdings import op_runs
 from placements.split import DimSplit
 from planner.cost.topology import Topology
 from planner.plan.base import check_pair
-from planner.steps.inference import group_action
+from planner.steps.kinds import group_action
 from planner.steps.step import Step, regular_step
 
 
@@ -100,7 +100,7 @@ def paddle_steps(src: Layout, dst: Layout, topology: Topology | None) -> tuple[S
     steps = []
     for before, after in itertools.pairwise([*paddle_layouts(src, dst), dst]):
         if before != after:
-            if (action := group_action(before, after)) is None:
+            if (found := group_action(before, after)) is None:
                 return None
-            steps.append(Step(action.kind, before, after, topology.units if topology else ()))
+            steps.append(Step(found[0].name, before, after, topology.units if topology else ()))
     return tuple(steps)

@@ -11,7 +11,7 @@ from planner.cost.topology import Topology
 from planner.errors import PlanError
 from planner.files import check_version, parse_json
 from planner.plan.base import BasePlan
-from planner.steps.inference import KINDS
+from planner.steps.kinds import KINDS
 from planner.steps.step import Step
 
 FORMAT_VERSION = 1

@@ -22,10 +22,10 @@ def in_chunks(plan: Plan) -> Plan:
     if any(layout.split_factors for layout in layouts):
         return plan
     for step in plan.steps:
-        if step.kind == "exchange":
+        if step.traits.shares_sending:
             return plan
         if not step.is_local:
-            sent = step.traffic_bytes // (2 if step.kind == "all_reduce" else 1)
+            sent = step.traffic_bytes // step.traits.passes
             each = max(ROUND_BYTES, LEAST_MESSAGE_BYTES * step.routing.peers())
             parts = max(parts, sent // each)
     rounds = [DimRounds()] * plan.src.ndim

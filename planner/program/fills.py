@@ -12,7 +12,7 @@ def partial_fill(step: Step, rank: int) -> tuple[bool, complex]:
     The fill must be the identity once the earlier Partial axes have reduced it. So along an
     earlier sum or prod, coordinate 0 holds the identity and the rest hold that axis's own.
     """
-    _, over, op = step.action
+    over, op = step.action
     before = step.before
     spans = common_spans(edges_of(before.mesh) + edges_of(step.layout.mesh))
     assert op is not None and spans is not None

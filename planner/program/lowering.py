@@ -21,7 +21,6 @@ from planner.program.instructions import Buffer, Call, Round, Sizes, Style
 from planner.program.trading import Part, Trader
 from planner.program.views import Holder
 from planner.program.writer import Writer
-from planner.steps.inference import GROUP_KINDS
 from planner.steps.step import Step
 
 
@@ -97,7 +96,7 @@ class _RankStep:
         ends = step.before, step.layout
         self._ends = [end.owned(rank) if rank in end.mesh else None for end in ends]
         self._members: Sizes = ()  # in coordinate order
-        if step.kind in GROUP_KINDS and rank in step.before.mesh:
+        if step.traits.is_grouped and rank in step.before.mesh:
             self._members = group_of(step.before.mesh, step.action.over, rank)
         self._group = self._library_group()
         self._reduced = 0  # elements of an all_reduce that earlier rounds have done
@@ -112,7 +111,7 @@ class _RankStep:
         step, style = self._step, self._style
         if step.is_local or self._ends == [None, None] or not step.traffic_bytes:
             return None
-        if step.kind in GROUP_KINDS:
+        if step.traits.is_grouped:
             ranks, size = self._members, len(self._members)
         elif style.free_steps_too:
             ranks, size = step.groups()[0], step.routing.peers() + 1
@@ -220,14 +219,14 @@ class _RankStep:
         step, ranks = self._step, self._members if self._step.custom else self._group
         assert ranks is not None
         sent, received = [turn.had], [turn.has]
-        if step.kind in ("reduce_scatter", "all_to_all"):
+        if step.traits.scatters:
             sent = [intersect(turn.had, step.layout.owned(member)) for member in ranks]
-        if step.kind in ("all_gather", "all_to_all"):
+        if step.traits.gathers:
             received = [intersect(step.before.owned(member), turn.has) for member in ranks]
         if not region_size(turn.had):
             return
         divides = step.reduce == "avg" and not step.custom  # not every library can average
-        in_place = step.kind == "all_reduce" and not step.custom
+        in_place = step.traits.returns and not step.custom
         op = "sum" if divides else step.reduce
         call = Call(self._number, step.kind, ranks, op=op, in_place=in_place, custom=step.custom)
         turn.trader.slotted(call, turn.old, turn.new, sent, received)

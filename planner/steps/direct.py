@@ -17,11 +17,12 @@ _PAIRS_AT_ONCE = 2**20
 
 
 class Direct(Routing):
-    """An all_gather, reduce_scatter, all_to_all or exchange.
+    """An all_gather, reduce_scatter or all_to_all, and the base of an exchange.
 
-    Ranks trade only within a family: a collective's group, or in an exchange the ranks that hold
-    the same addend of a Partial that stays. Ranks with the same source hold the same array.
-    All the pieces wanted from a source are laid end to end, and its holders send equal shares.
+    Ranks trade only within a family, which in a collective is the group. A source is one array
+    that ranks hold before the step. In a collective each rank is a source of its own. Where a
+    source has several holders, all the pieces wanted from it are laid end to end, and the holders
+    send equal shares of that line.
     """
 
     def __init__(
@@ -33,21 +34,18 @@ class Direct(Routing):
         self._overlap = Overlaps(self.old, self.new)
         self._operands = members if action.op else 1
         self._operand = member * (action.op is not None)
-        self._members = None if action.kind == "exchange" else members
-        if action.kind == "exchange":
-            edges = edges_of(after.mesh)
-            kept = [(edges[axis], edges[axis + 1]) for axis, _ in after.partial_axes]
-            self._old_family = split_positions(before.mesh.size, kept)[1]
-            self._new_family = index_along(after.mesh, after.partial_status)
-            self._source = self.old.block * self.old.addends + self.old.addend
-            self._copies = self.new.replicas
-        else:
-            self._old_family = self._new_family = group
-            self._source = np.arange(before.mesh.size)
-            self._copies = members if action.kind == "all_gather" else 1
+        self._members = members
+        self._old_family, self._new_family, self._source, self._copies = self._families(group)
         self._holders = Grouping(self._source, self.old.ranks)
         self._senders = Grouping(self._old_family[self._holders.first], self._holders.keys)
         self._receivers = Grouping(self._new_family, self.new.ranks)
+
+    def _families(self, group: Ints) -> tuple[Ints, Ints, Ints, int]:
+        """Return each old and new position's family, each old one's source, and the copies.
+
+        The copies are how many ranks want each element of a source.
+        """
+        return group, group, np.arange(len(group)), self.new.replicas // self.old.replicas
 
     def _from_source(self, position: int, only: int | None = None) -> Iterator[Message]:
         """Yield the messages that carry the array at `position`, to all ranks or to `only`."""
@@ -129,8 +127,28 @@ class Direct(Routing):
         return loads
 
     def peers(self) -> int:
-        if self._members is not None:
-            return self._members - 1
+        return self._members - 1
+
+
+class Exchange(Direct):
+    """Every piece goes straight from its holders to the ranks that want it, on any two meshes.
+
+    Replicas of a shard are one source. A family is the ranks that hold the same addend of the
+    Partial axes that stay, so without such axes all ranks are one family.
+    """
+
+    def _families(self, group: Ints) -> tuple[Ints, Ints, Ints, int]:
+        old, after = self.old, self.after
+        edges = edges_of(after.mesh)
+        kept = [(edges[axis], edges[axis + 1]) for axis, _ in after.partial_axes]
+        return (
+            split_positions(self.before.mesh.size, kept)[1],
+            index_along(after.mesh, after.partial_status),
+            old.block * old.addends + old.addend,
+            self.new.replicas,
+        )
+
+    def peers(self) -> int:
         fan_out, fan_in = self._copies / self.old.replicas, float(self._operands)
         for old, new in zip(self.old.dims, self.new.dims):
             _, first, second = overlay(old, new)

@@ -1,11 +1,10 @@
-"""Work out which step, if any, turns one layout into another.
+"""Compare two layouts: which spans change their role, and whether that keeps the tensor's value.
 
-This is the one definition of a valid step. It reads the cut points themselves, so it does not
-assume that uneven cuts nest.
+The rows of `kinds.KINDS` are built from these tests, which are the one definition of a valid step.
+They read the cut points themselves, so they do not assume that uneven cuts nest.
 """
 
 import functools
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -17,20 +16,7 @@ from placements.reductions import REDUCTIONS
 from placements.spans import Span, edges_of, shared_spans
 from placements.split import overlay
 
-LOCAL_KINDS = ("slice", "to_partial", "scale")
-GROUP_KINDS = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all")
-KINDS = (*LOCAL_KINDS, *GROUP_KINDS, "permute", "exchange")
-
-_KIND_OF_CHANGE = {
-    "RS": "slice",
-    "SR": "all_gather",
-    "SS": "all_to_all",
-    "PS": "reduce_scatter",
-    "PR": "all_reduce",
-    "RP": "to_partial",
-    "SP": "to_partial",
-    "PP": "scale",
-}
+UNCHANGED = ""  # the letters of a change in which no span moves
 
 
 class Role(NamedTuple):
@@ -43,11 +29,31 @@ class Role(NamedTuple):
 
 
 class Action(NamedTuple):
-    """A kind of step, the spans that it acts on, and the op that it reduces or introduces."""
+    """The spans that a step acts over, and the op that it reduces or introduces."""
 
-    kind: str
     over: tuple[Span, ...] = ()
     op: str | None = None
+
+
+class RoleChange(NamedTuple):
+    """The roles of each span in two layouts, and which spans differ.
+
+    From S(0),P(sum) to S(0),S(1) on x=2,y=4, `moved` is [1] and `letters` is {"PS"}.
+    """
+
+    spans: list[Span]
+    old: list[Role]
+    new: list[Role]
+    moved: list[int]
+    letters: set[str]
+    headroom: bool
+
+    @property
+    def action(self) -> Action:
+        if not self.moved:
+            return Action()
+        op = self.old[self.moved[0]].op or self.new[self.moved[0]].op
+        return Action(tuple([self.spans[index] for index in self.moved]), op or None)
 
 
 def has_headroom(dtype: np.dtype[np.generic]) -> bool:
@@ -101,14 +107,19 @@ def roles(layout: Layout, spans: list[Span]) -> list[Role]:
     return found
 
 
-def group_action(before: Layout, after: Layout) -> Action | None:
-    """Return the local step or the collective that turns `before` into `after`, if there is one."""
+def role_change(before: Layout, after: Layout) -> RoleChange | None:
+    """Return how the spans change their roles, or None if no one mesh refines both meshes.
+
+    A span that shards one dim on both sides stays put only if every element keeps its coordinate
+    along that span. On x=2,y=2, from [(x, y)] to [x], x stays put on 8 elements, as both sides cut
+    at 4. From [(x, y)] to [y] it is y that shards on both sides, and it moves.
+    """
     spans = shared_spans(before.mesh, after.mesh)
     if spans is None:
         return None
     old, new = roles(before, spans), roles(after, spans)
     owners = functools.cache(lambda dim: overlay(before.dim_splits[dim], after.dim_splits[dim])[1:])
-    changed = defaultdict(list)
+    moved, letters = [], set()
     for index, ((lo, hi), was, now) in enumerate(zip(spans, old, new)):
         if was.letter == now.letter == "S" and was.dim == now.dim:
             first, second = owners(was.dim)
@@ -116,32 +127,37 @@ def group_action(before: Layout, after: Layout) -> Action | None:
         else:
             same = was == now
         if not same:
-            changed[_KIND_OF_CHANGE[was.letter + now.letter]].append(index)
-    if not changed:
-        return Action("slice")
-    if len(changed) > 1:
-        return None
-    [(kind, moved)] = changed.items()
-    if not _keeps_the_value(kind, moved, old, new, has_headroom(before.dtype)):
-        return None
-    op = new[moved[0]].op if kind == "to_partial" else old[moved[0]].op
-    return Action(kind, tuple(spans[index] for index in moved), op or None)
+            moved.append(index)
+            letters.add(was.letter + now.letter)
+    return RoleChange(spans, old, new, moved, letters or {UNCHANGED}, has_headroom(before.dtype))
 
 
-def _keeps_the_value(
-    kind: str, moved: list[int], old: list[Role], new: list[Role], headroom: bool
-) -> bool:
-    if kind in ("reduce_scatter", "all_reduce"):
-        return _can_reduce(moved, [role.op for role in old], headroom)
-    if kind == "to_partial":
-        # One fill value serves a rank only if no other op lies between the new axes.
-        ops = {role.op for role in new[moved[0] : moved[-1] + 1]} - {""}
-        from_shard = any(old[index].letter == "S" for index in moved)
-        return len(ops) == 1 and not (from_shard and ops == {"avg"})
-    if kind == "scale":
-        avg_to_sum = all((old[index].op, new[index].op) == ("avg", "sum") for index in moved)
-        return headroom and avg_to_sum and all(role.op != "prod" for role in old[: moved[-1]])
-    return True
+def has_one_fill(change: RoleChange) -> bool:
+    """Tell whether one value can fill what a rank lacks when spans become Partial.
+
+    R,R to P(sum),P(sum) fills with 0. R,R to P(sum),P(max) would need two values, and so would
+    two new sums with a max between them. No value is ignored by an avg, so a shard, which leaves
+    gaps, cannot become one.
+    """
+    moved = change.moved
+    ops = {role.op for role in change.new[moved[0] : moved[-1] + 1]} - {""}
+    return len(ops) == 1 and not ("SP" in change.letters and ops == {"avg"})
+
+
+def turns_avg_into_sum(change: RoleChange) -> bool:
+    """Tell whether dividing each addend by the group's size makes the change.
+
+    It does from P(avg) to P(sum). It does not from P(prod),P(avg) to P(prod),P(sum), where the
+    product would be divided once for each of its factors.
+    """
+    _, old, new, moved, _, headroom = change
+    avg_to_sum = all((old[index].op, new[index].op) == ("avg", "sum") for index in moved)
+    return headroom and avg_to_sum and all(role.op != "prod" for role in old[: moved[-1]])
+
+
+def reduces_in_order(change: RoleChange) -> bool:
+    """Tell whether one step may reduce the spans that move."""
+    return _can_reduce(change.moved, [role.op for role in change.old], change.headroom)
 
 
 def _can_reduce(reduced: list[int], ops: list[str], headroom: bool) -> bool:
@@ -165,7 +181,7 @@ def exchange_action(before: Layout, after: Layout) -> Action | None:
         if len(runs) > 1:
             return None
         over = tuple((edges[axis], edges[axis + 1]) for axis, _ in before.partial_axes)
-        return Action("exchange", over, runs[0][0] if runs else None)
+        return Action(over, runs[0][0] if runs else None)
     spans = shared_spans(before.mesh, after.mesh)
     if spans is None:
         return None
@@ -174,7 +190,7 @@ def exchange_action(before: Layout, after: Layout) -> Action | None:
         return None
     reduced = [index for index, was in enumerate(old) if was and not new[index]]
     if not reduced:
-        return Action("exchange")
+        return Action()
     if not _can_reduce(reduced, old, has_headroom(before.dtype)):
         return None
-    return Action("exchange", tuple(spans[index] for index in reduced), old[reduced[0]])
+    return Action(tuple(spans[index] for index in reduced), old[reduced[0]])

@@ -8,6 +8,7 @@ from placements import Layout
 from placements.holdings import addend_counts, positions_in
 from placements.mesh import Ints
 from placements.split import DimSplit, overlay
+from planner.steps.inference import Action
 from planner.steps.routing import Grouping, Load, Message, Routing, in_unit
 
 
@@ -38,7 +39,7 @@ class Permute(Routing):
         self._receiver = np.full(before.mesh.size, -1)
         self._level = np.full(after.mesh.size, -1)
         for level, unit in enumerate((*tiers, None)):
-            lacking, free = self._lacking(), np.flatnonzero(self._receiver < 0)
+            lacking, free = self.lacking(), np.flatnonzero(self._receiver < 0)
             if not (len(lacking) and len(free)):
                 break
             holders = Grouping(in_unit(held, old.ranks, unit)[free], old.ranks[free])
@@ -50,7 +51,8 @@ class Permute(Routing):
             self._sender[receivers], self._receiver[senders] = senders, receivers
             self._level[receivers] = level
 
-    def _lacking(self) -> Ints:
+    def lacking(self) -> Ints:
+        """Return the positions of the new mesh that need a shard and have no sender."""
         return np.flatnonzero((self._sender < 0) & (self.new.size > 0))
 
     @staticmethod
@@ -64,7 +66,14 @@ class Permute(Routing):
                 return None
             blocks.append(found)
         permute = Permute(before, after, tiers, blocks)
-        return None if len(permute._lacking()) else permute
+        return None if len(permute.lacking()) else permute
+
+    @staticmethod
+    def of_step(before: Layout, after: Layout, tiers: tuple[int, ...], action: Action) -> Permute:
+        """Return the routing of a step that is known to be valid."""
+        permute = Permute.between(before, after, tiers)
+        assert permute is not None
+        return permute
 
     def _message(self, position: int) -> Message:
         sender = self.old.ranks[self._sender[position]]
@@ -90,3 +99,8 @@ class Permute(Routing):
 
     def peers(self) -> int:
         return 1
+
+
+def permute_action(before: Layout, after: Layout) -> Action | None:
+    """Return the action of a permute, which names no span and no op, if there is such a step."""
+    return Action() if Permute.between(before, after, ()) else None

@@ -7,8 +7,9 @@ array arithmetic that never lists the messages, of which there may be ranks squa
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from placements.holdings import Holdings
 from placements.mesh import Ints
 from placements.regions import intersect
 from placements.split import Region, changes, totals
+from planner.steps.inference import Action
 
 
 class Message(NamedTuple):
@@ -77,6 +79,25 @@ class Routing(ABC):
     def busiest(self) -> int:
         """Return the most elements that any rank sends or receives."""
         return max(int(np.sum(side, axis=0).max()) for side in zip(*self.loads()))
+
+
+MakeRouting = Callable[[Layout, Layout, tuple[int, ...], Action], Routing]
+
+
+def _made(make: MakeRouting, *arguments: Any) -> Routing:
+    return make(*arguments)
+
+
+# Routings hold arrays over all ranks, so a few are kept here and none on the cached plans.
+_small_routings, _large_routings = lru_cache(maxsize=16)(_made), lru_cache(maxsize=2)(_made)
+
+
+def cached_routing(
+    make: MakeRouting, before: Layout, after: Layout, tiers: tuple[int, ...], action: Action
+) -> Routing:
+    """Return `make(before, after, tiers, action)`, which may have been made a moment ago."""
+    small = max(before.mesh.size, after.mesh.size) <= 2**14
+    return (_small_routings if small else _large_routings)(make, before, after, tiers, action)
 
 
 class Grouping:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import NamedTuple
 
 from placements import Layout
@@ -14,19 +14,10 @@ from placements.regions import flat_range, intersect, region_size
 from placements.spans import group_size, rank_groups, span_names
 from placements.split import Region
 from planner.errors import PlanError
-from planner.steps.all_reduce import AllReduce
-from planner.steps.direct import Direct
-from planner.steps.inference import (
-    GROUP_KINDS,
-    LOCAL_KINDS,
-    Action,
-    due_together,
-    exchange_action,
-    group_action,
-    is_true_all_to_all,
-)
+from planner.steps.inference import Action, due_together, is_true_all_to_all
+from planner.steps.kinds import KINDS, Kind, group_action, needs_no_message
 from planner.steps.permute import Permute
-from planner.steps.routing import Routing
+from planner.steps.routing import Routing, cached_routing
 
 
 class Transfer(NamedTuple):
@@ -53,39 +44,42 @@ class Step:
     custom: str | None = None  # the name of the CustomCollective that does it, if one does
     custom_seconds: float = 0.0  # that collective's own estimate
 
+    @property
+    def traits(self) -> Kind:
+        """The row of the table of kinds that describes this step."""
+        try:
+            return KINDS[self.kind]
+        except KeyError:
+            raise self._invalid() from None
+
     @cached_property
     def action(self) -> Action:
         """What the step does. Asking for this checks that the step is valid."""
-        before, after = self.before, self.layout
-        if self.kind == "exchange":
-            action = exchange_action(before, after)
-        elif self.kind == "permute":
-            action = Action("permute") if Permute.between(before, after, ()) else None
-        else:
-            action = group_action(before, after)
-            if self.kind == "slice" and (action is None or action.kind != "slice"):
-                action = Action("slice") if _needs_no_message(before, after) else None
-        if action is None or action.kind != self.kind:
-            raise PlanError(
-                f"no {self.kind} step turns {before} on mesh {before.mesh} "
-                f"into {after} on mesh {after.mesh}"
-            )
+        if (action := self.traits.action(self.before, self.layout)) is None:
+            raise self._invalid()
         return action
+
+    def _invalid(self) -> PlanError:
+        return PlanError(
+            f"no {self.kind} step turns {self.before} on mesh {self.before.mesh} "
+            f"into {self.layout} on mesh {self.layout.mesh}"
+        )
 
     @property
     def routing(self) -> Routing:
-        ranks = max(self.before.mesh.size, self.layout.mesh.size)
-        return (_small_routing if ranks <= 2**14 else _large_routing)(self)
+        """Who sends what to whom."""
+        make = self.traits.routing
+        return cached_routing(make, self.before, self.layout, self.tiers, self.action)
 
     @property
     def is_local(self) -> bool:
         """Whether the step is of a kind that sends no messages."""
-        return self.kind in LOCAL_KINDS
+        return self.traits.is_local
 
     @property
     def reduce(self) -> str | None:
         """The op by which the step combines addends, or None."""
-        return None if self.is_local else self.action.op
+        return self.action.op if self.traits.reduces else None
 
     @property
     def may_overflow(self) -> bool:
@@ -103,11 +97,8 @@ class Step:
     @property
     def axes(self) -> tuple[str, ...]:
         """The axes that the step acts over. Part of an axis is written y:(above)size."""
-        return tuple(span_names(self.before.mesh, () if self._is_free else self.action.over))
-
-    @property
-    def _is_free(self) -> bool:
-        return self.kind in ("permute", "exchange")
+        over = () if self.traits.is_free else self.action.over
+        return tuple(span_names(self.before.mesh, over))
 
     @cached_property
     def traffic_bytes(self) -> int:
@@ -124,9 +115,9 @@ class Step:
         """Whether this is a collective in which every member trades pieces of one size."""
         ends = (self.before, self.layout)
         even = all(dim.is_even for end in ends for dim in end.dim_splits)
-        if self.kind not in GROUP_KINDS or not (even and self.before.nbytes):
+        if not (self.traits.is_grouped and even and self.before.nbytes):
             return False
-        if self.kind != "all_to_all":
+        if not (self.traits.scatters and self.traits.gathers):
             return True
         group = self.groups()[0]
         had = self.before.owned(group[0])
@@ -137,7 +128,7 @@ class Step:
 
         In a local step each rank is alone. A permute or an exchange has one group, of all ranks.
         """
-        if self.kind in GROUP_KINDS:
+        if self.traits.is_grouped:
             return tuple(map(tuple, rank_groups(self.before.mesh, self.action.over).tolist()))
         if self.is_local:
             return tuple((rank,) for rank in self.layout.mesh.rank_ids)
@@ -147,7 +138,7 @@ class Step:
         if self.is_local:
             return
         routing = self.routing
-        for returning in (False, True) if self.kind == "all_reduce" else (False,):
+        for returning in (False, True) if self.traits.returns else (False,):
             op = None if returning else self.reduce
             for message in routing.messages():
                 ends = message[1::-1] if returning else message[:2]
@@ -160,29 +151,6 @@ class Step:
 
     def __repr__(self) -> str:
         return f"<Step {self.label}: {self.before} -> {self.layout}, {self.traffic_bytes} bytes>"
-
-
-def _routing_of(step: Step) -> Routing:
-    if step.kind == "permute":
-        permute = Permute.between(step.before, step.layout, step.tiers)
-        assert permute is not None
-        return permute
-    kind = AllReduce if step.kind == "all_reduce" else Direct
-    return kind(step.before, step.layout, step.tiers, step.action)
-
-
-# Routings hold arrays over all ranks, so a few are kept here and none on the cached plans.
-_small_routing = lru_cache(maxsize=16)(_routing_of)
-_large_routing = lru_cache(maxsize=2)(_routing_of)
-
-
-def _needs_no_message(before: Layout, after: Layout) -> bool:
-    if not before.nbytes or before.equivalent(after):
-        return True
-    action = exchange_action(before, after)
-    if action is None or action.op:
-        return False
-    return not Step("exchange", before, after).traffic_bytes
 
 
 def priced_step(
@@ -198,15 +166,16 @@ def priced_step(
 
 def regular_step(before: Layout, after: Layout, tiers: tuple[int, ...]) -> Step | None:
     """Return the one step, other than an exchange, that turns `before` into `after`."""
-    action = group_action(before, after)
-    if action and (action.kind != "all_to_all" or is_true_all_to_all(before, after, action.over)):
-        step = Step(action.kind, before, after, tiers)
+    kind, action = group_action(before, after) or (None, Action())
+    all_trade = kind and kind.scatters and kind.gathers
+    if kind and (not all_trade or is_true_all_to_all(before, after, action.over)):
+        step = Step(kind.name, before, after, tiers)
     elif Permute.between(before, after, tiers) and not (
         before.partial_axes and before.equivalent(after)
     ):
         step = Step("permute", before, after, tiers)
     else:
-        return Step("slice", before, after, tiers) if _needs_no_message(before, after) else None
-    if not step.is_local and not step.traffic_bytes and _needs_no_message(before, after):
+        return Step("slice", before, after, tiers) if needs_no_message(before, after) else None
+    if not step.is_local and not step.traffic_bytes and needs_no_message(before, after):
         return Step("slice", before, after, tiers)
     return step

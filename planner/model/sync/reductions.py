@@ -53,7 +53,7 @@ class Stack(NamedTuple):
             sender, receiver, start, stop, _ = np.array(rows, np.int64).reshape(-1, 5).T
             ends = np.searchsorted(ranks, sender), np.searchsorted(ranks, receiver)
             yield Links(*ends, (stop - start) * scale)
-            if step.kind == "all_reduce":
+            if step.traits.returns:
                 yield Links(ends[1], ends[0], (stop - start) * scale)
 
 

@@ -17,7 +17,7 @@ from planner.search.even.pricing import ByTime, ByTraffic
 from planner.search.even.states import REPLICATED, Space, State
 from planner.search.even.subset_moves import SubsetMoves
 from planner.search.request import Request, Route
-from planner.steps.inference import LOCAL_KINDS
+from planner.steps.kinds import LOCAL_KINDS
 from planner.steps.step import Step, priced_step
 
 # The first three limits count the moves that one pass has tried.

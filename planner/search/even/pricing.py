@@ -13,7 +13,7 @@ from planner.search.even.bounds import Goal, exchange_traffic
 from planner.search.even.class_moves import Move
 from planner.search.even.states import Space, State
 from planner.steps.all_reduce import busiest_in_all_reduce
-from planner.steps.inference import KINDS, LOCAL_KINDS
+from planner.steps.kinds import KINDS, LOCAL_KINDS
 from planner.steps.routing import Grouping, in_unit
 
 
