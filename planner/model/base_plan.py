@@ -22,11 +22,11 @@ from planner.cost.estimate import TICKS_PER_SECOND
 from planner.cost.topology import Topology
 from planner.errors import PlanError
 from planner.model.sizes import within
+from planner.model.sync.best_schedule import Schedule, best_schedule
 from planner.model.sync.bounds import Baseline, gather_then_broadcast, held_bytes, model_floor
-from planner.model.sync.choosing import Schedule, best_schedule
 from planner.model.sync.flows import Flows, Problem
+from planner.model.sync.phases import Links, Message
 from planner.model.sync.reductions import Stack, stacks
-from planner.model.sync.schedule import Links, Message
 
 MAX_MODEL_RANKS = 2**17
 

@@ -11,7 +11,7 @@ from typing import Any
 from placements.layout import region_shape
 from placements.split import Region, Runs
 from planner.model.base_plan import BaseModelPlan
-from planner.model.sync.schedule import Message
+from planner.model.sync.phases import Message
 from planner.outputs import Outputs
 
 FORMAT_VERSION = 1

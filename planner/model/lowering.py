@@ -14,8 +14,8 @@ from planner.backends.emulator.backend import Emulator, check_memory
 from planner.backends.running import Backend
 from planner.errors import PlanError
 from planner.model.base_plan import BaseModelPlan
+from planner.model.sync.phases import Message
 from planner.model.sync.reductions import Stack
-from planner.model.sync.schedule import Message
 from planner.program.instructions import BYTE, Buffer, Round, Style, View
 from planner.program.jobs import Job, Port, Strides, Subject
 from planner.program.lowering import lowered, styled

@@ -1,4 +1,9 @@
-"""Cut a model into flows: all the bytes that one set of ranks holds and another set wants."""
+"""Cut a model into flows. A flow is all the bytes that have the same holders and the same targets.
+
+Say that a tensor of 8 rows goes from Shard(0) on ranks 0 and 1 to Replicate on ranks 2 and 3. Rows
+0:4 are one piece, from {0} to {2, 3}, and rows 4:8 are another, from {1} to {2, 3}. A thousand
+such tensors have two thousand pieces and still only two flows, so routing them is no more work.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +19,7 @@ from placements.mesh import Ints
 from placements.regions import flat_range, intersect
 from placements.split import DimSplit, Region, overlay, totals
 from planner.errors import PlanError
-from planner.model.sync.sets import ByNode, RankSets, distinct
+from planner.model.sync.rank_sets import ByNode, RankSets, distinct
 
 MAX_DELIVERIES = 2**25
 _ITEMSIZES = 64  # more than the bytes of any element
@@ -45,7 +50,12 @@ def check_deliveries(count: int) -> None:
 
 
 def _overlaps(src: Sequence[DimSplit], dst: Sequence[DimSplit]) -> tuple[Ints, Ints, Ints]:
-    """Return the source block, the target block and the elements of every piece they share."""
+    """Return the source block, the target block and the element count of every piece.
+
+    A piece is what one source block shares with one target block. If 6 elements go from 2 blocks
+    to 3, the pieces are (0, 0, 2), (0, 1, 1), (1, 1, 1) and (1, 2, 2), returned as three columns.
+    With several dims, the pieces are every combination of those of each dim.
+    """
     by_dim = []
     for old, new in zip(src, dst):
         lengths, first, second = overlay(old, new)
@@ -61,35 +71,46 @@ def _overlaps(src: Sequence[DimSplit], dst: Sequence[DimSplit]) -> tuple[Ints, I
 
 
 class Flows:
-    """The flows of some problems, widest elements first so that joined flows stay aligned.
+    """The flows of some problems, as arrays with one entry for each flow.
 
-    A flow is a line of bytes: problem by problem, tensor by tensor, each piece in row-major order.
+        holders, targets  the numbers, in `sets`, of the seats that have it and that want it
+        length            its bytes
+        itemsize          the bytes of each of its elements
+        receiver_count    how many of its targets are not holders too
+
+    `deliveries` lists each pair of a flow and a seat that must receive it, as two columns.
+
+    A flow's bytes are in a fixed order: problem by problem, tensor by tensor, and each piece
+    row-major. Flows of wider elements come first, so that every element stays aligned when several
+    flows are packed into one message.
     """
 
     def __init__(self, problems: Sequence[Problem], ranks: Ints) -> None:
         self.problems, self.ranks, self.sets = problems, ranks, RankSets()
         self._blocks: dict[tuple[ProcessMesh, tuple[int, ...]], Ints] = {}
-        problem, holders, wanters, size = self._pieces()
+        problem, holders, targets, size = self._pieces()
         itemsize = np.array([p.src.dtype.itemsize for p in problems], np.int64)[problem]
         copies = np.array([len(p.names) for p in problems], np.int64)[problem]
         count = max(len(self.sets), 1)
-        keys, flow = distinct(((_ITEMSIZES - itemsize) * count + holders) * count + wanters)
+        # Pieces with equal keys are one flow. The key sorts by width, holders and targets.
+        keys, flow = distinct(((_ITEMSIZES - itemsize) * count + holders) * count + targets)
         self.itemsize = _ITEMSIZES - keys // count**2
-        self.holders, self.wanters = keys // count % count, keys % count
+        self.holders, self.targets = keys // count % count, keys % count
         self.length = totals(flow, size * copies, len(keys))
         order = np.argsort(flow, kind="stable")
         self._problem, self._size = problem[order], size[order]
         self._first = np.searchsorted(flow[order], np.arange(len(keys) + 1))
-        check_deliveries(int(self.sets.sizes(self.wanters).sum()))
-        which, seat = self.sets.members(self.wanters)
-        lacks = ByNode(self.sets, ranks).beside(self.holders[which], seat) < 0
-        self.needs = which[lacks], seat[lacks]
-        self.needers = np.bincount(which[lacks], minlength=len(keys))
+        check_deliveries(int(self.sets.sizes(self.targets).sum()))
+        which, seat = self.sets.members(self.targets)
+        # With each rank as its own node, a target has no group of holders if it is not a holder.
+        lacks = ByNode(self.sets, ranks).group_on_node_of(self.holders[which], seat) < 0
+        self.deliveries = which[lacks], seat[lacks]
+        self.receiver_count = np.bincount(which[lacks], minlength=len(keys))
         # The bytes that one tensor of each problem puts on the network.
-        self.moved = totals(problem, size * self.needers[flow], len(problems))
+        self.moved = totals(problem, size * self.receiver_count[flow], len(problems))
 
     def _pieces(self) -> tuple[Ints, ...]:
-        """Return the problem, the holders, the wanters and the bytes of every piece."""
+        """Return the problem, the holders, the targets and the bytes of every piece."""
         known: dict[object, tuple[Ints, Ints, Ints]] = {}  # pipeline stages share their cuts
         columns = [np.zeros((4, 0), np.int64)]
         count = 0
@@ -106,7 +127,7 @@ class Flows:
         return tuple(np.concatenate(columns, axis=1))
 
     def _sets_of(self, layout: Layout) -> Ints:
-        """Return the set of ranks that has each block."""
+        """For each block of a layout, return the number of the set of seats that replicate it."""
         mesh, axes = layout.mesh, tuple(cut.axis for dim in layout.dim_splits for cut in dim.cuts)
         if (mesh, axes) not in self._blocks:
             seats = np.searchsorted(self.ranks, mesh.mesh.ravel())
@@ -116,17 +137,21 @@ class Flows:
         return self._blocks[mesh, axes]
 
     def pieces(self, flow: int, start: int, stop: int) -> Iterator[Piece]:
-        """Yield, in order, what bytes `start` to `stop` of a flow are."""
+        """Yield, in order, the parts of tensors that are bytes `start` to `stop` of a flow.
+
+        If a flow is 16 bytes of tensor a and then 16 of tensor b, bytes 8 to 32 are the second
+        half of a's piece and all of b's.
+        """
         sets, itemsize = self.sets, int(self.itemsize[flow])
-        holder, wanter = (
+        holder, target = (
             int(self.ranks[sets.seats[sets.starts[end[flow]]]])
-            for end in (self.holders, self.wanters)
+            for end in (self.holders, self.targets)
         )
         mine = slice(self._first[flow], self._first[flow + 1])
         for problem, size in zip(self._problem[mine].tolist(), self._size[mine].tolist()):
             src, dst, names = self.problems[problem]
             if start < size * len(names):
-                whole = intersect(src.owned(holder), dst.owned(wanter))
+                whole = intersect(src.owned(holder), dst.owned(target))
                 for index in range(max(start, 0) // size, min(len(names), -(-stop // size))):
                     first, last = max(start - index * size, 0), min(stop - index * size, size)
                     if last - first == size:
@@ -134,6 +159,7 @@ class Flows:
                         continue
                     for region in flat_range(whole, first // itemsize, last // itemsize):
                         yield Piece(names[index], region)
+            # Count from the start of the next problem's bytes.
             start, stop = start - size * len(names), stop - size * len(names)
             if stop <= 0:
                 return

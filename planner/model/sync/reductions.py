@@ -14,7 +14,7 @@ from placements.mesh import Ints
 from placements.split import DimSplit
 from planner.cost.topology import Topology
 from planner.model.sync.flows import Problem
-from planner.model.sync.schedule import Links
+from planner.model.sync.phases import Links
 from planner.plan.value import Plan
 from planner.search.reshard import plan_reshard
 
@@ -53,15 +53,18 @@ class Stack(NamedTuple):
             sender, receiver, start, stop, _ = np.array(rows, np.int64).reshape(-1, 5).T
             ends = np.searchsorted(ranks, sender), np.searchsorted(ranks, receiver)
             yield Links(*ends, (stop - start) * scale)
+            # An all-reduce sends the results back along the links that brought the addends.
             if step.traits.returns:
                 yield Links(ends[1], ends[0], (stop - start) * scale)
 
 
 def _ends_bytes(src: Layout, dst: Layout) -> int:
+    """Return the bytes of the largest source shard and the largest target shard together."""
     return (math.prod(src.largest_shape) + math.prod(dst.largest_shape)) * src.dtype.itemsize
 
 
 def _stacked(layout: Layout, count: int) -> Layout:
+    """Return the layout of `count` such tensors, stacked along a new first dim that is not cut."""
     if count == 1:
         return layout
     dims = (DimSplit(count, (), layout.split), *layout.dim_splits)
@@ -69,7 +72,11 @@ def _stacked(layout: Layout, count: int) -> Layout:
 
 
 def stacks(problem: Problem, topology: Topology | None, limit: int) -> Iterator[Stack]:
-    """Yield the plans for one problem: one for its full batches, and one for what is left."""
+    """Yield the plans for one problem: one for its full batches, and one for what is left.
+
+    If 10 tensors of shape [64] fit 4 to a batch, one plan for shape [4, 64] runs twice, and one
+    for shape [2, 64] runs once. That pays the latency of three plans in place of ten.
+    """
     src, dst, names = problem
     each = max(_ends_bytes(src, dst), 1)
     size = max(1, min(STACK_BYTES, limit // 2) // each) if src.ndim < MAX_DIMS else 1

@@ -9,10 +9,10 @@ import numpy as np
 from placements.mesh import Ints
 
 
-def spread(counts: Ints) -> tuple[Ints, Ints]:
+def repeat_indices(counts: Ints) -> tuple[Ints, Ints]:
     """Repeat each index `counts` times. Return the indices, and each one's place in its run.
 
-    >>> [column.tolist() for column in spread(np.array([2, 0, 3]))]
+    >>> [column.tolist() for column in repeat_indices(np.array([2, 0, 3]))]
     [[0, 0, 2, 2, 2], [0, 1, 0, 1, 2]]
     """
     index = np.repeat(np.arange(len(counts)), counts)
@@ -26,7 +26,18 @@ def distinct(keys: Ints) -> tuple[Ints, Ints]:
 
 
 class RankSets:
-    """Sorted sets of seats. A rank's seat is its index among the model's ranks, in order."""
+    """Sorted sets of seats, each stored once and known by its number.
+
+    The members of all the sets lie end to end in `seats`, and an index into that is a *slot*.
+
+    >>> sets = RankSets()
+    >>> sets.number([[0, 1], [2], [0, 1]]).tolist()
+    [0, 1, 0]
+    >>> sets.seats.tolist(), sets.starts.tolist()
+    ([0, 1, 2], [0, 2, 3])
+    >>> [column.tolist() for column in sets.members(np.array([1, 0]))]
+    [[0, 1, 1], [2, 0, 1]]
+    """
 
     def __init__(self) -> None:
         self._numbers: dict[tuple[int, ...], int] = {}
@@ -70,7 +81,7 @@ class RankSets:
 
     def slots(self, sets: Ints) -> tuple[Ints, Ints]:
         """Return, for each member of each set, the index into `sets` and the slot."""
-        index, place = spread(self.sizes(sets))
+        index, place = repeat_indices(self.sizes(sets))
         return index, self.starts[sets][index] + place
 
     def members(self, sets: Ints) -> tuple[Ints, Ints]:
@@ -80,18 +91,30 @@ class RankSets:
 
 
 class ByNode:
-    """The sets so far, each divided into groups of members that share a node."""
+    """The sets that exist so far, each divided into groups of members that share a node.
+
+    `node` is the node of each seat. Below, nodes have two seats, so the set {0, 1, 4} has group 0
+    on the first node, none on the second, and group 1 on the third:
+
+    >>> sets = RankSets()
+    >>> which = sets.number([[0, 1, 4]])
+    >>> nodes = ByNode(sets, np.arange(6) // 2)
+    >>> nodes.group(0), nodes.group(1)
+    ([0, 1], [4])
+    >>> nodes.group_on_node_of(which.repeat(3), np.array([1, 2, 5])).tolist()
+    [0, -1, 1]
+    """
 
     def __init__(self, sets: RankSets, node: Ints) -> None:
         self.seats, self._node = sets.seats, node
         self._span = int(node.max(initial=0)) + 1
-        owner = spread(np.diff(sets.starts))[0]
+        owner = repeat_indices(np.diff(sets.starts))[0]
         self._keys, self.group_of_slot = distinct(owner * self._span + node[self.seats])
         self.sizes = np.bincount(self.group_of_slot, minlength=len(self._keys))
         self.starts = np.cumsum(self.sizes) - self.sizes
 
-    def beside(self, sets: Ints, seats: Ints) -> Ints:
-        """Return the group of each set that is on a seat's node, or -1."""
+    def group_on_node_of(self, sets: Ints, seats: Ints) -> Ints:
+        """For each set and seat, return the set's group on that seat's node, or -1 if none is."""
         keys = sets * self._span + self._node[seats]
         at = np.minimum(np.searchsorted(self._keys, keys), len(self._keys) - 1)
         return np.where(self._keys[at] == keys, at, -1)

@@ -12,11 +12,11 @@ from placements.mesh import Ints
 from placements.split import totals
 from planner.cost.topology import Topology
 from planner.errors import PlanError
-from planner.model.sync.balance import quotas
+from planner.model.sync.balance import balanced_shares
 from planner.model.sync.flows import Flows
+from planner.model.sync.phases import Phase
+from planner.model.sync.rank_sets import ByNode, distinct
 from planner.model.sync.routes import Router
-from planner.model.sync.schedule import Phase
-from planner.model.sync.sets import ByNode, distinct
 
 _AS_GOOD = 1000  # within one part in this many, the plan with shorter phases wins
 _MOST_TO_MIX = 2**17  # pairs of a flow and a receiver; a mix is worked out flow by flow
@@ -38,8 +38,13 @@ class Schedule(NamedTuple):
 def best_schedule(
     flows: Flows, given: Schedule, floor: int, topology: Topology | None, limit: int
 ) -> Schedule:
-    """Return `given`, which has no phases, with those that move the flows."""
-    if not flows.needers.any():
+    """Return the cheapest schedule for the flows, in which no rank needs over `limit` of scratch.
+
+    `given` has no phases, only the bytes that reductions already put on each seat. We route once
+    with no regard to nodes, and once for each level of the topology. With a topology the least
+    estimated time wins, and without one the fewest bytes through the busiest rank.
+    """
+    if not flows.receiver_count.any():
         return given
     found: list[Schedule] = []
     needs: list[int] = []
@@ -67,7 +72,10 @@ def best_schedule(
 
 
 def _schedules(flows: Flows, unit: int, given: Schedule) -> Iterator[Schedule]:
-    """Yield direct sends alone, then all that can be relayed, then a mix."""
+    """Yield three schedules: with no relays, with all that can be relayed, and with a mix.
+
+    The last two are left out if no byte has two receivers, as there is then nothing to relay.
+    """
     router = Router(flows, unit, given.sent)
 
     def routed(relayed: NDArray[np.float64], exact: bool = False) -> Schedule:
@@ -77,29 +85,35 @@ def _schedules(flows: Flows, unit: int, given: Schedule) -> Iterator[Schedule]:
         return Schedule(phases, sent, sum((phase.received for phase in phases), given.received))
 
     yield routed(np.zeros(len(flows.length)))
-    if flows.needers.max() > 1:
+    if flows.receiver_count.max() > 1:
         yield routed(np.ones(len(flows.length)))
-        if len(flows.needs[0]) <= _MOST_TO_MIX:
+        if len(flows.deliveries[0]) <= _MOST_TO_MIX:
             yield routed(_best_fractions(flows, given.sent), exact=True)
 
 
 def _best_fractions(flows: Flows, base: Ints) -> NDArray[np.float64]:
-    """Return the fraction of each flow to relay that levels all the senders.
+    """Return the fraction of each flow to relay, so that all the senders are equally busy.
 
-    A holder must send the first copy. Any holder or receiver may send the others.
+    The first copy of a byte must come from a holder. Each further copy may come from a holder or
+    from a target that has received it. We balance both kinds of work together, and the part of the
+    further copies that falls to targets is the fraction to relay.
+
+    Say that ranks 0 and 1 hold 12 bytes, and four other ranks want them. That is 48 bytes to send,
+    or 8 for each of the six ranks. The targets send 32 of the 36 bytes of further copies, so the
+    fraction is 8/9.
     """
     sets = flows.sets
-    moving, repeated = (np.flatnonzero(flows.needers > count) for count in (0, 1))
+    moving, repeated = (np.flatnonzero(flows.receiver_count > count) for count in (0, 1))
     anyone = sets.number(
-        sorted({*sets.listed(holders), *sets.listed(wanters)})
-        for holders, wanters in zip(flows.holders[repeated], flows.wanters[repeated])
+        sorted({*sets.listed(holders), *sets.listed(targets)})
+        for holders, targets in zip(flows.holders[repeated], flows.targets[repeated])
     )
     first, index = distinct(flows.holders[moving])
-    repeats = (flows.length * (flows.needers - 1))[repeated]
+    repeats = (flows.length * (flows.receiver_count - 1))[repeated]
     amounts = np.concatenate([repeats, totals(index, flows.length[moving], len(first))])
-    parts = quotas(sets, np.concatenate([anyone, first]), amounts, base)[0]
+    parts = balanced_shares(sets, np.concatenate([anyone, first]), amounts, base)[0]
     index, seats = sets.members(anyone)
-    relays = ByNode(sets, flows.ranks).beside(flows.holders[repeated][index], seats) < 0
+    relays = ByNode(sets, flows.ranks).group_on_node_of(flows.holders[repeated][index], seats) < 0
     fractions = np.zeros(len(flows.length))
     fractions[repeated] = totals(index, parts[: len(index)] * relays, len(repeats)) / repeats
     return fractions

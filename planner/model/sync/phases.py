@@ -1,4 +1,4 @@
-"""Join all that one rank sends another in a phase, and cut it into a message a round."""
+"""Pack all that one rank sends another in a phase into buckets, one message for each round."""
 
 from __future__ import annotations
 
@@ -12,16 +12,17 @@ from placements.split import totals
 from planner.cost.estimate import busiest_links, ticks
 from planner.cost.topology import Topology
 from planner.model.sync.flows import Flows, Piece
-from planner.model.sync.routes import Stretches
-from planner.model.sync.sets import distinct
+from planner.model.sync.rank_sets import distinct
+from planner.model.sync.routes import ByteRanges
 
 LEAST_MESSAGE = 2**20  # cutting a link's bytes finer than this mostly adds latency
 
 
 class Message(NamedTuple):
-    """One bucket: the pieces end to end, each in row-major order.
+    """One bucket: its pieces lie end to end, each in row-major order.
 
-    If it is `relayed`, the sender reads them from its target shards, and else from its source's.
+    The sender reads the pieces from its source shards. If the message is `relayed`, it has received
+    them in an earlier phase, and reads them from its target shards.
     """
 
     round: int
@@ -49,6 +50,7 @@ class Links(NamedTuple):
 
     def by_level(self, ranks: Ints, units: Sequence[int]) -> list[int]:
         """Return the most bytes, either way, on one link of each level of a topology."""
+        # Level 0 is inside a node. Each kind of unit that the bytes must leave adds one.
         level = np.zeros(len(self.nbytes), np.int64)
         for unit in units:
             level += ranks[self.sender] // unit != ranks[self.receiver] // unit
@@ -60,14 +62,15 @@ class Links(NamedTuple):
 
 
 class Phase:
-    """Stretches that may all travel at once.
+    """Byte ranges that may all travel at once, because none waits for another.
 
-    A round carries the same fraction of each busy link's bytes, so it is as balanced as the whole.
+    They go in one round unless `fit` finds that this needs too much scratch. Each round then
+    carries the same fraction of every link's bytes, so it is as well balanced as the whole phase.
     """
 
-    def __init__(self, flows: Flows, stretches: Stretches, relayed: bool) -> None:
-        self._flows, self._stretches, self.relayed = flows, stretches, relayed
-        links = self.links = Links.added([(stretches.sender, stretches.receiver, stretches.length)])
+    def __init__(self, flows: Flows, ranges: ByteRanges, relayed: bool) -> None:
+        self._flows, self._ranges, self.relayed = flows, ranges, relayed
+        links = self.links = Links.added([(ranges.sender, ranges.receiver, ranges.length)])
         count = len(flows.ranks)
         self.sent = totals(links.sender, links.nbytes, count)
         self.received = totals(links.receiver, links.nbytes, count)
@@ -78,6 +81,7 @@ class Phase:
         return -(-nbytes // self.alignment) * self.alignment
 
     def _both_ways(self, values: Ints) -> Ints:
+        """Given a value for each link, return the sum over the links into and out of each seat."""
         count, links = len(self.sent), self.links
         return totals(links.sender, values, count) + totals(links.receiver, values, count)
 
@@ -87,7 +91,12 @@ class Phase:
         return int(self._both_ways(np.ones_like(self._bucket)).max()) * self.alignment
 
     def fit(self, limit: int) -> None:
-        """Use as many rounds as it takes for a rank's messages of one round to fit in `limit`."""
+        """Choose bucket sizes so that a rank's messages of one round fit in `limit`.
+
+        If a rank sends 600 MiB to one peer and 200 MiB to another, a limit of 200 MiB gives four
+        rounds, with buckets of 150 and 50 MiB. A link with few bytes is not cut as finely, and
+        finishes early. That makes the first rounds fuller, so we add rounds until they fit.
+        """
         nbytes = self.links.nbytes
         least = min(LEAST_MESSAGE, limit // self.least_scratch // 4 * self.alignment)
         rounds = -(-int(self.scratch.max()) // limit)
@@ -127,16 +136,17 @@ class Phase:
 
     def messages(self, seat: int, first_round: int) -> Iterator[list[Message]]:
         """Yield, for each round, what a seat sends and receives."""
-        every, links, ranks = self._stretches, self.links, self._flows.ranks
+        every, links, ranks = self._ranges, self.links, self._flows.ranks
         mine = every.at((every.sender == seat) | (every.receiver == seat))
+        # Both ends of a link sort its ranges alike, so they agree on what each bucket holds.
         mine = mine.at(np.lexsort((mine.start, mine.flow)))
-        lines: dict[tuple[int, int], list[list[int]]] = {}
-        for *stretch, sender, receiver in zip(*(column.tolist() for column in mine)):
-            lines.setdefault((sender, receiver), []).append(stretch)
+        by_link: dict[tuple[int, int], list[list[int]]] = {}
+        for *byte_range, sender, receiver in zip(*(column.tolist() for column in mine)):
+            by_link.setdefault((sender, receiver), []).append(byte_range)
         streams = []
         for at in np.flatnonzero((links.sender == seat) | (links.receiver == seat)).tolist():
             ends = int(links.sender[at]), int(links.receiver[at])
-            buckets = self._buckets(lines[ends], int(self._bucket[at]))
+            buckets = self._buckets(by_link[ends], int(self._bucket[at]))
             streams.append((int(ranks[ends[0]]), int(ranks[ends[1]]), buckets))
         for number in range(first_round, first_round + self.rounds):
             yield [
@@ -145,10 +155,17 @@ class Phase:
                 if (bucket := next(buckets, None))
             ]
 
-    def _buckets(self, line: list[list[int]], size: int) -> Iterator[tuple[int, tuple[Piece, ...]]]:
+    def _buckets(
+        self, ranges: list[list[int]], size: int
+    ) -> Iterator[tuple[int, tuple[Piece, ...]]]:
+        """Fill buckets of `size` bytes from (flow, start, stop) ranges. Yield (bytes, pieces).
+
+        With a size of 8, ranges of 12 and 6 bytes give three buckets: 8 bytes of the first range,
+        then its last 4 with 4 of the second, and then the last 2.
+        """
         pieces: list[Piece] = []
         filled = 0
-        for flow, start, stop in line:
+        for flow, start, stop in ranges:
             while start < stop:
                 taken = min(stop - start, size - filled)
                 pieces += self._flows.pieces(flow, start, start + taken)
