@@ -13,6 +13,14 @@ Viewer = Callable[[Memory, int], Any]  # makes an array, given the memory and a 
 Messages = Sequence[tuple[int, Any]]  # (peer rank, a flat contiguous array)
 
 
+def in_parts(messages: Messages, most: int) -> Messages:
+    """Return messages of bytes, cut so that none is longer than `most`."""
+    for _, data in messages:
+        if len(data) > most:
+            return [(to, d[at : at + most]) for to, d in messages for at in range(0, len(d), most)]
+    return messages
+
+
 class Arrays(Protocol):
     """A kind of array, such as numpy's or torch's. `like` is another array of the run, or None."""
 

@@ -48,10 +48,12 @@ class Trader:
         outgoing: Sequence[Part],
         incoming: Sequence[Part],
         op: str | None = None,
+        more_sends: Messages = (),
     ) -> None:
         """Send parts of `old`, and fill `new` from those that arrive, combining them by `op`.
 
-        `new` may be `old` itself, as when a shard is reduced in place.
+        `new` may be `old` itself, as when a shard is reduced in place. Without a group,
+        `more_sends`, which may lie in any buffers, join the same batch.
         """
         writer, rank = self.writer, self.writer.rank
         kept = [part for part in incoming if part.peer == rank]
@@ -76,7 +78,7 @@ class Trader:
                 writer.copy(piece, own, old)
             addends.setdefault(piece, {})[operand] = own
         if self._group is None:
-            writer.communicate(self._step, sends, receives)
+            writer.communicate(self._step, [*sends, *more_sends], receives)
         else:
             self._all_to_all(self._group, sends, receives)
         for piece, by_operand in addends.items():

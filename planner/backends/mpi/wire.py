@@ -15,6 +15,7 @@ from typing import Any
 from placements.errors import brief
 from placements.ranks import ranks_text
 from planner.backends.mpi import style
+from planner.backends.transport import Messages, in_parts
 from planner.errors import PlanError
 
 _POLLS_BEFORE_YIELD = range(8)
@@ -63,13 +64,18 @@ def _free(groups: dict[tuple[int, ...], Any]) -> None:
         comm.Free()
 
 
-def _in_parts(messages: Sequence[tuple[int, Any]]) -> Sequence[tuple[int, Any]]:
-    """Return messages of bytes that are each short enough for MPI 3."""
-    most = style.MAX_MESSAGE_BYTES
-    for _, data in messages:
-        if len(data) > most:
-            return [(to, d[at : at + most]) for to, d in messages for at in range(0, len(d), most)]
-    return messages
+def check_communicator(comm: Any) -> None:
+    """Refuse anything but a communicator on which this rank can send."""
+    mpi = load_mpi()
+    if not isinstance(comm, mpi.Intracomm) or comm == mpi.COMM_NULL:
+        raise PlanError(
+            "comm must be an mpi4py intracommunicator that this rank is part of, "
+            f"such as MPI.COMM_WORLD, not {brief(comm)}"
+        )
+
+
+def _in_parts(messages: Messages) -> Messages:
+    return in_parts(messages, style.MAX_MESSAGE_BYTES)
 
 
 class Wire:
@@ -80,11 +86,7 @@ class Wire:
         if not mpi.Is_initialized() or mpi.Is_finalized():
             raise PlanError("MPI is not running; make the backend between MPI.Init and Finalize")
         comm = mpi.COMM_WORLD if comm is None else comm
-        if not isinstance(comm, mpi.Intracomm) or comm == mpi.COMM_NULL:
-            raise PlanError(
-                "comm must be an mpi4py intracommunicator that this rank is part of, "
-                f"such as MPI.COMM_WORLD, not {brief(comm)}"
-            )
+        check_communicator(comm)
         number = isinstance(timeout, numbers.Real) and not isinstance(timeout, bool)
         if timeout is not None and not (number and timeout > 0):
             raise PlanError(f"timeout must be some seconds above 0, or None, not {brief(timeout)}")
