@@ -8,13 +8,16 @@ from typing import TYPE_CHECKING
 from planner import lazy
 
 if TYPE_CHECKING:
-    from planner.cost.custom import CustomCollective
-    from planner.cost.topology import Link, Topology
-    from planner.errors import PlanError
-    from planner.plan.value import Plan
-    from planner.search.even.graph import reshard_graph
-    from planner.search.reshard import plan_alternatives, plan_reshard
-    from planner.steps.step import Step, Transfer
+    from planner.cost.custom import CustomCollective as CustomCollective
+    from planner.cost.topology import Link as Link
+    from planner.cost.topology import Topology as Topology
+    from planner.errors import PlanError as PlanError
+    from planner.plan.value import Plan as Plan
+    from planner.search.even.graph import reshard_graph as reshard_graph
+    from planner.search.reshard import plan_alternatives as plan_alternatives
+    from planner.search.reshard import plan_reshard as plan_reshard
+    from planner.steps.step import Step as Step
+    from planner.steps.step import Transfer as Transfer
     from planner.version import __version__ as __version__
 
 _HOMES = {
@@ -31,18 +34,4 @@ _HOMES = {
     "reshard_graph": "search.even.graph",
 }
 
-__all__ = [
-    "CustomCollective",
-    "Link",
-    "Plan",
-    "PlanError",
-    "Step",
-    "Topology",
-    "Transfer",
-    "plan_alternatives",
-    "plan_reshard",
-    "reshard_graph",
-]
-
-if not TYPE_CHECKING:
-    __getattr__, __dir__ = lazy.exports(__name__, _HOMES)
+lazy.export(__name__, _HOMES)

@@ -2,14 +2,14 @@
 
 import importlib
 import sys
-from collections.abc import Callable, Mapping
 from typing import Any
 
 
-def exports(
-    package: str, homes: Mapping[str, str]
-) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
-    """Return a package's `__getattr__` and `__dir__`. `homes` has each name's submodule."""
+def export(package: str, homes: dict[str, str]) -> None:
+    """Give a package its `__all__`, `__getattr__` and `__dir__`. `homes` has each name's submodule.
+
+    Type checkers cannot follow this, so the package also imports the names under TYPE_CHECKING.
+    """
     known = vars(sys.modules[package])
 
     def get(name: str) -> Any:
@@ -18,4 +18,5 @@ def exports(
         known[name] = getattr(importlib.import_module(f"{package}.{homes[name]}"), name)
         return known[name]
 
-    return get, lambda: sorted({*known, *homes})
+    public = [name for name in homes if not name.startswith("_")]
+    known.update(__all__=public, __getattr__=get, __dir__=lambda: sorted({*known, *homes}))

@@ -7,7 +7,7 @@ from collections.abc import Container, Sequence
 from fractions import Fraction
 
 from placements.errors import brief
-from planner.errors import PlanError
+from planner.errors import PlanError, within
 
 _BINARY = ("B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB")
 
@@ -53,10 +53,8 @@ def byte_count(size: object, what: str) -> int:
     (1073741824, 2000000000)
     """
     if isinstance(size, str):
-        try:
+        with within(what):
             return parse_bytes(size)
-        except PlanError as error:
-            raise PlanError(f"{what}: {error}") from None
     if isinstance(size, float) and size.is_integer():
         size = int(size)
     if isinstance(size, bool) or not isinstance(size, numbers.Integral) or int(size) < 0:

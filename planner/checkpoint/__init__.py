@@ -8,11 +8,14 @@ from typing import TYPE_CHECKING
 from planner import lazy
 
 if TYPE_CHECKING:
-    from planner.checkpoint.conversion import Summary, convert, verify
-    from planner.checkpoint.errors import CheckpointError
-    from planner.checkpoint.headers import read_layouts, read_shapes
-    from planner.checkpoint.loading import load_sharded
-    from planner.checkpoint.saving import save_sharded
+    from planner.checkpoint.conversion import Summary as Summary
+    from planner.checkpoint.conversion import convert as convert
+    from planner.checkpoint.conversion import verify as verify
+    from planner.checkpoint.errors import CheckpointError as CheckpointError
+    from planner.checkpoint.headers import read_layouts as read_layouts
+    from planner.checkpoint.headers import read_shapes as read_shapes
+    from planner.checkpoint.loading import load_sharded as load_sharded
+    from planner.checkpoint.saving import save_sharded as save_sharded
 
 _HOMES = {
     "CheckpointError": "errors",
@@ -25,16 +28,4 @@ _HOMES = {
     "verify": "conversion",
 }
 
-__all__ = [
-    "CheckpointError",
-    "Summary",
-    "convert",
-    "load_sharded",
-    "read_layouts",
-    "read_shapes",
-    "save_sharded",
-    "verify",
-]
-
-if not TYPE_CHECKING:
-    __getattr__, __dir__ = lazy.exports(__name__, _HOMES)
+lazy.export(__name__, _HOMES)

@@ -18,6 +18,7 @@ from planner.files import recording_inputs
 from planner.units import printable
 
 FAILED_CHECK, BAD_INPUT, INTERRUPTED, CLOSED_PIPE = 1, 2, 130, 141
+USER_ERRORS = (click.ClickException, PlacementError, PlanError, OSError, MemoryError)
 
 
 def command_names() -> list[str]:
@@ -48,9 +49,15 @@ def reshard() -> None:
     """
 
 
-def _fail(reason: str) -> int:
-    click.echo(f"error: {printable(reason)}", err=True)
-    return BAD_INPUT
+def reason_for(error: Exception, shrink: str = "mesh or shape") -> str:
+    """Return one of USER_ERRORS in one line. `shrink` is what to make smaller if memory ran out."""
+    if isinstance(error, click.ClickException):
+        return " ".join(error.format_message().split())
+    if isinstance(error, MemoryError):
+        return f"out of memory; try a smaller {shrink}"
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    return str(error)
 
 
 def run(arguments: Sequence[str] | None = None) -> int:
@@ -65,20 +72,15 @@ def run(arguments: Sequence[str] | None = None) -> int:
     except click.exceptions.NoArgsIsHelpError as error:
         click.echo(error.format_message(), err=True)
         return BAD_INPUT
-    except click.ClickException as error:
-        return _fail(" ".join(error.format_message().split()))
-    except (PlacementError, PlanError) as error:
-        return _fail(str(error))
     except (KeyboardInterrupt, click.Abort):
         return INTERRUPTED
     except BrokenPipeError:
         # Python flushes stdout again as it exits, which must not fail a second time.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return CLOSED_PIPE
-    except OSError as error:
-        return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
-    except MemoryError:
-        return _fail("out of memory; try a smaller mesh or shape")
+    except USER_ERRORS as error:
+        click.echo(f"error: {printable(reason_for(error))}", err=True)
+        return BAD_INPUT
     return 0
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import click
@@ -19,19 +19,15 @@ from placements.text.meshes import parse_shape
 from placements.text.pairs import borrowed_mesh, sides
 from planner.cost.presets import INSIDE_A_NODE
 from planner.cost.topology import Topology
-from planner.errors import PlanError
+from planner.errors import PlanError, within
 from planner.units import parse_bytes
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 
-@contextlib.contextmanager
-def about(flag: str, text: str) -> Iterator[None]:
+def about(flag: str, text: str) -> contextlib.AbstractContextManager[None]:
     """Put a flag and its value in front of any error about that value."""
-    try:
-        yield
-    except (PlacementError, PlanError) as error:
-        raise PlanError(f"{flag} {brief(text)}: {error}") from None
+    return within(f"{flag} {brief(text)}")
 
 
 def reading(parse: Callable[[str], Any]) -> Callable[..., Any]:

@@ -9,9 +9,8 @@ from typing import Any
 
 import click
 
-from placements import PlacementError
 from planner.backends.mpi.wire import load_mpi
-from planner.cli import BAD_INPUT
+from planner.cli import BAD_INPUT, USER_ERRORS, reason_for
 from planner.errors import PlanError
 
 
@@ -21,14 +20,8 @@ def on_all_ranks() -> Iterator[None]:
     reason = None
     try:
         yield
-    except click.ClickException as error:
-        reason = " ".join(error.format_message().split())
-    except (PlacementError, PlanError) as error:
-        reason = str(error)
-    except OSError as error:
-        reason = f"{error.filename}: {error.strerror}" if error.filename else str(error)
-    except MemoryError:
-        reason = "out of memory; try a smaller shape"
+    except USER_ERRORS as error:
+        reason = reason_for(error, shrink="shape")
     reasons = load_mpi().COMM_WORLD.allgather(reason)
     for rank, text in enumerate(reasons):
         if text is not None:

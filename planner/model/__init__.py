@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING
 from planner import lazy
 
 if TYPE_CHECKING:
-    from planner.model.plan import ModelPlan, plan_model
-    from planner.model.rules import Rules
-    from planner.model.state import shard_state
-    from planner.model.zero import GroupSharded, group_sharded
+    from planner.model.plan import ModelPlan as ModelPlan
+    from planner.model.plan import plan_model as plan_model
+    from planner.model.rules import Rules as Rules
+    from planner.model.state import shard_state as shard_state
+    from planner.model.zero import GroupSharded as GroupSharded
+    from planner.model.zero import group_sharded as group_sharded
 
 _HOMES = {
     "GroupSharded": "zero",
@@ -22,7 +24,4 @@ _HOMES = {
     "shard_state": "state",
 }
 
-__all__ = ["GroupSharded", "ModelPlan", "Rules", "group_sharded", "plan_model", "shard_state"]
-
-if not TYPE_CHECKING:
-    __getattr__, __dir__ = lazy.exports(__name__, _HOMES)
+lazy.export(__name__, _HOMES)

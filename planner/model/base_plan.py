@@ -20,8 +20,7 @@ from placements.regions import intersect, region_size
 from placements.split import Region, merged
 from planner.cost.estimate import TICKS_PER_SECOND
 from planner.cost.topology import Topology
-from planner.errors import PlanError
-from planner.model.sizes import within
+from planner.errors import PlanError, within
 from planner.model.sync.best_schedule import Schedule, best_schedule
 from planner.model.sync.bounds import Baseline, gather_then_broadcast, held_bytes, model_floor
 from planner.model.sync.flows import Flows, Problem

@@ -13,13 +13,13 @@ from typing import Any
 from placements import Layout, ProcessMesh, parse_mesh
 from placements.errors import brief
 from placements.limits import MAX_NESTING
-from planner.errors import PlanError
+from planner.errors import PlanError, within
 from planner.files import check_keys, check_version, read_document
 from planner.model.families import Config, checked_config
 from planner.model.rule import Rule, moved_to
 from planner.model.scales import check_beside, configured_block, following, weight_of
 from planner.model.shapes import MAX_NAME, Spec, checked_name, checked_spec, model_specs
-from planner.model.sizes import Sizes, read_number, within
+from planner.model.sizes import Sizes, read_number
 from planner.model.stages import Stages, stage_mesh
 from planner.model.stated import check_heads, check_layer_count, kv_heads_in
 

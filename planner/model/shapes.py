@@ -10,9 +10,8 @@ import numpy as np
 from placements.dtypes import as_dtype
 from placements.errors import brief
 from placements.reading import read_shape
-from planner.errors import PlanError
+from planner.errors import PlanError, within
 from planner.files import check_keys
-from planner.model.sizes import within
 
 MAX_TENSORS = 2_000_000
 MAX_NAME = 4096

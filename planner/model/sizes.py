@@ -2,27 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
-from placements import PlacementError
 from placements.errors import brief, whole
 from planner.errors import PlanError
 from planner.files import check_keys
 from planner.model.families import Config, checked_config, read_config
 
 Count = int | str  # a number, or the name of a size
-
-
-@contextmanager
-def within(where: str) -> Iterator[None]:
-    """Put the place of a fault in front of its message."""
-    try:
-        yield
-    except (PlacementError, PlanError) as error:
-        raise PlanError(f"{where}: {error}") from None
 
 
 def read_number(value: object, what: str, least: int | None) -> int:

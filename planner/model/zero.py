@@ -12,10 +12,9 @@ from placements.dtypes import as_dtype, is_float
 from placements.errors import brief, listed
 from placements.spans import edges_of
 from planner.cost.topology import Topology
-from planner.errors import PlanError
+from planner.errors import PlanError, within
 from planner.model.plan import ModelPlan, plan_model
 from planner.model.shapes import checked_name
-from planner.model.sizes import within
 from planner.model.sync.bounds import held_bytes
 from planner.search.uneven.recutting import scattered
 

@@ -7,7 +7,7 @@ from planner.pictures import markup
 from planner.pictures.markup import tag
 from planner.pictures.traffic_map import traffic_map
 from planner.plan.base import BasePlan
-from planner.plan.baseline_steps import paddle_steps, replicating_steps
+from planner.plan.baseline_steps import LABELS, baselines_of
 from planner.plan.printout import figure_rows, ratio_text, tensor_text
 from planner.steps.step import Step
 from planner.units import bytes_text, seconds_text
@@ -33,19 +33,10 @@ show((parseInt(location.hash.slice(1)) || 1) - 1);
 
 
 def _costs(plan: BasePlan) -> str:
-    ends, topology = (plan.src, plan.dst), plan.topology
-    others = {
-        "replicate, then slice": replicating_steps(*ends, topology),
-        "Paddle's n-d rule": paddle_steps(*ends, topology),
-    }
-    plans = {"this plan": plan} | {
-        name: BasePlan(*ends, steps, topology=topology)
-        for name, steps in others.items()
-        if steps is not None
-    }
+    plans = {"this plan": plan} | {LABELS[name]: p for name, p in baselines_of(plan).items() if p}
     costs: list[tuple[str, int, float | None]] = [("floor", plan.floor_bytes, None)]
     costs += [(name, p.traffic_bytes, p.estimated_seconds) for name, p in plans.items()]
-    timed = topology is not None
+    timed = plan.topology is not None
     rows = [
         [name, bytes_text(size), ratio_text(size, plan.traffic_bytes)]
         + ["-" if seconds is None else seconds_text(seconds)] * timed

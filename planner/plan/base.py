@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import Self, TypeVar
 
 from placements import Layout
 from placements.errors import brief
@@ -114,6 +114,9 @@ class BasePlan:
         if current != self.dst:
             raise PlanError(f"the steps end at {current}, not at the target, {self.dst}")
         return self
+
+
+AnyPlan = TypeVar("AnyPlan", bound=BasePlan)
 
 
 def check_pair(src: Layout, dst: Layout) -> None:

@@ -11,9 +11,11 @@ from placements import Layout
 from placements.holdings import op_runs
 from placements.split import DimSplit
 from planner.cost.topology import Topology
-from planner.plan.base import check_pair
+from planner.plan.base import AnyPlan, check_pair
 from planner.steps.kinds import group_action
 from planner.steps.step import Step, regular_step
+
+LABELS = {"replicate_then_slice": "replicate, then slice", "paddle": "Paddle's n-d rule"}
 
 
 def _changed(layout: Layout, dims: Iterable[DimSplit], partials: dict[int, str]) -> Layout:
@@ -104,3 +106,13 @@ def paddle_steps(src: Layout, dst: Layout, topology: Topology | None) -> tuple[S
                 return None
             steps.append(Step(found[0].name, before, after, topology.units if topology else ()))
     return tuple(steps)
+
+
+def baselines_of(plan: AnyPlan) -> dict[str, AnyPlan | None]:
+    """Return each baseline for a plan's own problem, by its key in LABELS, or None for no plan."""
+    src, dst, topology = plan.src, plan.dst, plan.topology
+    found = (rule(src, dst, topology) for rule in (replicating_steps, paddle_steps))
+    return {
+        name: None if steps is None else type(plan)(src, dst, steps, topology=topology)
+        for name, steps in zip(LABELS, found)
+    }

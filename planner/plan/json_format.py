@@ -1,23 +1,21 @@
 """A plan as JSON. docs/formats.md describes the format."""
 
 import json
-from typing import Any, TypeVar
+from typing import Any
 
-from placements import Layout, PlacementError, parse_layout
+from placements import Layout, parse_layout
 from placements.errors import brief
 from planner.cost.custom import checked_seconds
 from planner.cost.rounds import DimRounds, Rounds
 from planner.cost.topology import Topology
-from planner.errors import PlanError
+from planner.errors import PlanError, within
 from planner.files import check_version, parse_json
-from planner.plan.base import BasePlan
+from planner.plan.base import AnyPlan, BasePlan
 from planner.steps.kinds import KINDS
 from planner.steps.step import Step
 
 FORMAT_VERSION = 1
 MAX_STEPS = 256
-
-AnyPlan = TypeVar("AnyPlan", bound=BasePlan)
 
 
 def layout_table(layout: Layout) -> dict[str, Any]:
@@ -65,10 +63,8 @@ def read_plan(text: str | bytes, plan_type: type[AnyPlan]) -> AnyPlan:
     """Return the plan in a JSON text, or raise PlanError if any part of it is wrong."""
     table = parse_json(text, "the plan")
     check_version(_field(table, "version", object, "the plan"), "plan", FORMAT_VERSION)
-    try:
+    with within("the plan is damaged"):
         return _plan(table, plan_type)
-    except (PlacementError, PlanError) as error:
-        raise PlanError(f"the plan is damaged: {error}") from None
 
 
 def _field(table: object, key: str, kind: Any, where: str) -> Any:
@@ -84,10 +80,8 @@ def _plan(table: dict[str, Any], plan_type: type[AnyPlan]) -> AnyPlan:
 
     def layout(entry: object, where: str) -> Layout:
         text, mesh = _field(entry, "layout", str, where), _field(entry, "mesh", str, where)
-        try:
+        with within(where):
             return parse_layout(text, mesh=mesh, shape=shape, dtype=dtype)
-        except PlacementError as error:
-            raise PlanError(f"{where}: {error}") from None
 
     src, dst = (layout(_field(table, key, dict, "it"), key) for key in ("src", "dst"))
     network = _field(table, "topology", dict | None, "it")

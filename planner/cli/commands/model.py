@@ -14,13 +14,13 @@ from planner.checkpoint.wholeness import check_files
 from planner.cli import options
 from planner.cli.checkpoints import note_unchecked, partial_option
 from planner.cost.topology import Topology
+from planner.errors import within
 from planner.files import note_input, parse_json, read_text
 from planner.model.lists import list_files
 from planner.model.plan import DEFAULT_SCRATCH, plan_model
 from planner.model.report import model_table, model_text
 from planner.model.rules import Rules, shipped_names
 from planner.model.shapes import MAX_TENSORS, Spec, model_specs
-from planner.model.sizes import within
 from planner.outputs import Outputs
 from planner.units import parse_bytes
 

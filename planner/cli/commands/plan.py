@@ -10,7 +10,8 @@ import click
 from placements import Layout
 from planner.cli import FAILED_CHECK, options
 from planner.outputs import Outputs
-from planner.plan.baselines import paddle_rule, replicate_then_slice
+from planner.plan.baseline_steps import LABELS, baselines_of
+from planner.plan.baselines import replicate_then_slice
 from planner.plan.json_format import plan_table
 from planner.plan.printout import comparison_text, ratio_text, steps_text, summary_text
 from planner.plan.value import Plan
@@ -62,10 +63,13 @@ def command(
     code = _code(emit, src, dst) if emit else None
     choices = {key: given[key] for key in ("ops", "topology", "max_scratch")}
     plan, *others = plan_alternatives(src, dst, alternatives + 1, **choices)
-    baselines = _baselines(plan) if compare else None
+    baselines = baselines_of(plan) if compare else None
     verified = _verified(plan) if verify else None
     if html is not None:
-        _write_page(plan, html)
+        from planner.pictures import plan_page
+
+        with Outputs() as outputs:
+            outputs.file(html, "--html", plan_page(plan))
     if form == "json":
         table = plan_table(plan)
         if alternatives:
@@ -95,25 +99,10 @@ def _code(framework: str, src: Layout, dst: Layout) -> str:
     return pair_code(framework, src, dst)
 
 
-def _write_page(plan: Plan, path: str) -> None:
-    from planner.pictures import plan_page
-
-    with Outputs() as outputs:
-        outputs.file(path, "--html", plan_page(plan))
-
-
-def _baselines(plan: Plan) -> dict[str, Plan | None]:
-    return {
-        "replicate_then_slice": replicate_then_slice(plan.src, plan.dst, topology=plan.topology),
-        "paddle": paddle_rule(plan.src, plan.dst, topology=plan.topology),
-    }
-
-
 def _text(plan: Plan, others: list[Plan] | None, baselines: dict[str, Plan | None] | None) -> str:
     text = str(plan)
     if baselines:
-        labels = ("replicate, then slice", "Paddle's n-d rule")
-        text += f"\n\n{comparison_text(plan, dict(zip(labels, baselines.values())))}"
+        text += f"\n\n{comparison_text(plan, dict(zip(LABELS.values(), baselines.values())))}"
     elif (
         max(plan.src.mesh.size, plan.dst.mesh.size) <= _MOST_RANKS_TO_COMPARE
         and (naive := replicate_then_slice(plan.src, plan.dst).traffic_bytes) > plan.traffic_bytes

@@ -17,14 +17,12 @@ from planner.errors import PlanError
 from planner.files import read_text
 from planner.measure.pattern import Pattern
 from planner.measure.timing import timed
-from planner.plan.baselines import paddle_rule, replicate_then_slice
+from planner.plan.baseline_steps import LABELS, baselines_of
 from planner.plan.json_format import plan_table
 from planner.plan.printout import ratio_text
 from planner.plan.value import Plan
 from planner.search.reshard import plan_reshard
 from planner.units import bytes_text, seconds_text, table_text
-
-_LABELS = {"replicate_then_slice": "replicate, then slice", "paddle": "Paddle's n-d rule"}
 
 
 @click.command("run", cls=RankCommand)
@@ -64,10 +62,7 @@ def command(path: str | None, repeat: int, compare: bool, form: str, **given: An
                 f"the plan needs {needed} ranks, and this job has {world.Get_size()}; "
                 f"launch it as: mpiexec -n {needed} reshard run ..."
             )
-        baselines = {}
-        if compare:
-            rules = zip(_LABELS, (replicate_then_slice, paddle_rule))
-            baselines = {n: rule(plan.src, plan.dst, topology=plan.topology) for n, rule in rules}
+        baselines = baselines_of(plan) if compare else {}
     with MPIBackend(world) as backend:
         result = _trial(backend, world, plan, repeat)
         others = {
@@ -140,9 +135,9 @@ def _text(result: dict[str, Any], others: dict[str, dict[str, Any] | None]) -> s
     rows = [["plan", "traffic", "measured", "ratio"]]
     for name, trial in {"this plan": result, **others}.items():
         if trial is None:
-            rows.append([_LABELS[name], "-", "-", "-"])
+            rows.append([LABELS[name], "-", "-", "-"])
             continue
         seconds = trial["median_seconds"]
         figures = [seconds_text(seconds), ratio_text(seconds, result["median_seconds"])]
-        rows.append([_LABELS.get(name, name), bytes_text(trial["traffic_bytes"]), *figures])
+        rows.append([LABELS.get(name, name), bytes_text(trial["traffic_bytes"]), *figures])
     return "\n".join(lines + ["", table_text(rows, right=(1, 2, 3))] * bool(others))
