@@ -9,7 +9,7 @@ from planner import lazy
 
 if TYPE_CHECKING:
     from planner.cost.custom import CustomCollective as CustomCollective
-    from planner.cost.topology import Link as Link
+    from planner.cost.link import Link as Link
     from planner.cost.topology import Topology as Topology
     from planner.errors import PlanError as PlanError
     from planner.plan.value import Plan as Plan
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "CustomCollective": "cost.custom",
-    "Link": "cost.topology",
+    "Link": "cost.link",
     "Plan": "plan.value",
     "PlanError": "errors",
     "Step": "steps.step",

@@ -10,7 +10,7 @@ for each GPU, of 200 Gbit/s for the A100 and 400 Gbit/s after it.
 from collections.abc import Mapping
 
 from placements.errors import brief
-from planner.cost.topology import Link
+from planner.cost.link import Link
 from planner.errors import PlanError
 from planner.steps.kinds import KINDS
 

@@ -5,70 +5,18 @@ from __future__ import annotations
 import json
 import numbers
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from placements.errors import brief
+from planner.cost.link import LINK_FIGURES, LINK_KINDS, Link
+from planner.cost.presets import preset_links
 from planner.errors import PlanError
 from planner.files import check_keys, check_version, read_document
-from planner.steps.kinds import kind_names
 
 FORMAT_VERSION = 1
 MAX_LEVELS = 8
-_NUMBERS = ("latency_s", "bytes_per_s", "peer_latency_s")
-_KINDS = kind_names("grouped", "free")  # those that use links
-
-
-def _number(value: object, name: str, least: float, most: float) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise PlanError(f"{name} must be a number, not {brief(value)}")
-    if value < least or not value <= most:
-        raise PlanError(f"{name} must be from {least:g} to {most:g}, not {brief(value)}")
-    return float(value)
-
-
-@dataclass(frozen=True, init=False)
-class Link:
-    """The links of one level.
-
-    A step takes `latency_s`, plus `peer_latency_s` for each peer after the first, plus its bytes
-    at `bytes_per_s` each way. `collectives` gives other figures for some kinds of step.
-    """
-
-    latency_s: float
-    bytes_per_s: float
-    peer_latency_s: float
-    collectives: tuple[tuple[str, Link], ...]
-
-    def __init__(
-        self,
-        *,
-        latency_s: float,
-        bytes_per_s: float,
-        peer_latency_s: float = 0.0,
-        collectives: Mapping[str, Link] | Sequence[tuple[str, Link]] = (),
-    ) -> None:
-        special = dict(collectives)
-        for kind, link in special.items():
-            if kind not in _KINDS or not isinstance(link, Link) or link.collectives:
-                raise PlanError(
-                    f"collectives maps {', '.join(_KINDS)} to plain Links, "
-                    f"not {brief(kind)} to {brief(link)}"
-                )
-        self.__dict__.update(
-            latency_s=_number(latency_s, "latency_s", 0, 1e6),
-            bytes_per_s=_number(bytes_per_s, "bytes_per_s", 1, 1e18),
-            peer_latency_s=_number(peer_latency_s, "peer_latency_s", 0, 1e6),
-            collectives=tuple(sorted(special.items())),
-        )
-
-    def for_kind(self, kind: str) -> Link:
-        return dict(self.collectives).get(kind, self)
-
-    def as_table(self) -> dict[str, Any]:
-        table: dict[str, Any] = {name: getattr(self, name) for name in _NUMBERS}
-        return table | {kind: link.as_table() for kind, link in self.collectives}
 
 
 @dataclass(frozen=True, init=False)
@@ -108,8 +56,6 @@ class Topology:
     @classmethod
     def preset(cls, name: str, ranks_per_node: int = 8) -> Topology:
         """Return a100, h100, h200 or b200: NVLink inside a node, one network card for each GPU."""
-        from planner.cost.presets import preset_links
-
         cls([_ANY_LINK, _ANY_LINK], units=[ranks_per_node])  # check it before multiplying by it
         return cls(preset_links(name, ranks_per_node), units=[ranks_per_node])
 
@@ -135,7 +81,9 @@ class Topology:
             where = (
                 f"level {number}" if size else f"level {number} (the last, which joins all ranks)"
             )
-            fields = check_keys(level, where, [*_NUMBERS[:2], *size], [_NUMBERS[2], *_KINDS])
+            fields = check_keys(
+                level, where, [*LINK_FIGURES[:2], *size], [LINK_FIGURES[2], *LINK_KINDS]
+            )
             units += [fields.pop(key) for key in size]
             try:
                 links.append(_link(fields))
@@ -166,10 +114,10 @@ _ANY_LINK = Link(latency_s=0, bytes_per_s=1)
 
 
 def _link(fields: dict[str, Any]) -> Link:
-    common = {name: fields[name] for name in _NUMBERS if name in fields}
+    common = {name: fields[name] for name in LINK_FIGURES if name in fields}
     special = {
-        kind: Link(**common | check_keys(fields[kind], kind, [], _NUMBERS))
-        for kind in _KINDS
+        kind: Link(**common | check_keys(fields[kind], kind, [], LINK_FIGURES))
+        for kind in LINK_KINDS
         if kind in fields
     }
     return Link(**common, collectives=special)

@@ -15,7 +15,8 @@ from placements.mesh import Ints
 from planner.backends.mpi.backend import MPIBackend
 from planner.backends.mpi.wire import load_mpi
 from planner.cost.estimate import TICKS_PER_SECOND, step_ticks
-from planner.cost.topology import Link, Topology
+from planner.cost.link import Link
+from planner.cost.topology import Topology
 from planner.errors import PlanError
 from planner.measure.timing import blank_run, timed
 from planner.plan.value import Plan

@@ -1,10 +1,12 @@
 """Imports point one way, and what is optional loads only when it is used."""
 
 import ast
+import functools
 import importlib
 import subprocess
 import sys
 
+import networkx
 import pytest
 
 from tests.support.data import ROOT
@@ -29,6 +31,7 @@ LAYERS = [
 ]
 LEVEL = {part: level for level, line in enumerate(LAYERS) for part in line.split()}
 EXCEPTIONS = {("planner/plan/value.py", "pictures")}  # inside _repr_html_, for Jupyter
+KNOWN_CYCLES = {("planner.spmd.tensor", "planner.spmd.dist_einsum")}
 SOURCES = sorted([*ROOT.glob("placements/**/*.py"), *ROOT.glob("planner/**/*.py")])
 
 
@@ -37,13 +40,16 @@ def part_of(module):
     return rest.partition(".")[0] if first == "planner" else first
 
 
+@functools.cache
 def imported(path):
+    found = []
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
+            found += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
             assert not node.level, f"{path} has a relative import"
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+            found += [f"{node.module}.{alias.name}" for alias in node.names]
+    return found
 
 
 def test_imports_point_one_way():
@@ -57,6 +63,22 @@ def test_imports_point_one_way():
                 if ours and LEVEL.get(part, 99) > own and (name, part) not in EXCEPTIONS:
                     wrong.append(f"{name} imports {module}")
     assert not wrong
+
+
+def test_no_module_imports_itself_through_others():
+    """Every import counts, also one inside a function or under TYPE_CHECKING."""
+    modules = {
+        ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in SOURCES
+    }
+    graph = networkx.DiGraph()
+    for module, path in modules.items():
+        for name in imported(path):
+            target = name if name in modules else name.rpartition(".")[0]
+            if target in modules and (module, target) not in KNOWN_CYCLES:
+                graph.add_edge(module, target)
+    assert graph.has_edge("planner.plan.value", "planner.pictures.plan")  # one inside a function
+    assert next(networkx.simple_cycles(graph), None) is None
 
 
 @pytest.mark.parametrize(
