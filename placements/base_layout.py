@@ -16,7 +16,8 @@ from placements import reading
 from placements.errors import PlacementError
 from placements.mesh import ProcessMesh
 from placements.placement import Partial, Placement, Replicate, Shard, StridedShard
-from placements.split import DimSplit, Region
+from placements.regions import Region
+from placements.split import DimSplit
 
 
 @dataclass(frozen=True, init=False, repr=False)

@@ -1,4 +1,4 @@
-"""Element types: their names as people write them, and the reductions that each allows."""
+"""Element types: their names as people write them."""
 
 import re
 from typing import Any
@@ -75,18 +75,3 @@ def float_limits(dtype: np.dtype[Any]) -> Any:
 
     finfo: Any = ml_dtypes.finfo
     return finfo(dtype)
-
-
-def check_op(op: str, dtype: np.dtype[Any]) -> None:
-    """Refuse a reduction that has no meaning on `dtype`."""
-    if op == "avg" and not (is_float(dtype) or dtype.kind == "c"):
-        needs = "a float or complex dtype"
-    elif op in ("any", "all") and dtype.kind != "b":
-        needs = "dtype bool"
-    elif op in ("max", "min") and dtype.kind == "c":
-        needs = "a real dtype"
-    elif op == "sum" and dtype.kind == "V" and dtype.name == "float8_e8m0fnu":
-        needs = "a dtype that has a zero"
-    else:
-        return
-    raise PlacementError(f"Partial({op!r}) needs {needs}, not {dtype}")

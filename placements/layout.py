@@ -11,12 +11,13 @@ import numpy as np
 from placements import reading
 from placements.base_layout import BaseLayout
 from placements.drawing import grid, svg
-from placements.dtypes import as_dtype, check_op
+from placements.dtypes import as_dtype
 from placements.errors import PlacementError, also_named, brief
 from placements.holdings import hold_the_same
 from placements.mesh import ProcessMesh
 from placements.placement import Placement
-from placements.split import DimSplit, Region
+from placements.reductions import check_op
+from placements.split import DimSplit
 from placements.text.layout_writing import layout_text
 
 Axis = int | str
@@ -109,8 +110,3 @@ class Layout(BaseLayout):
             f"Layout({self.mesh!r}, {list(self.placements)}, shape={self.shape}, "
             f"dtype={self.dtype.name!r}{options})"
         )
-
-
-def region_shape(region: Region) -> tuple[int, ...]:
-    """Return the shape of the array that holds a region."""
-    return tuple([sum([stop - start for start, stop in runs]) for runs in region])

@@ -4,32 +4,8 @@ from __future__ import annotations
 
 from dataclasses import KW_ONLY, dataclass
 
-from placements.errors import PlacementError, brief, whole
-
-OPS = ("sum", "avg", "max", "min", "prod", "any", "all")
-OP_ALIASES = {"product": "prod", "mean": "avg"}
-UNREDUCED_OPS = ("sum", "max", "min")  # those that JAX's unreduced axes may have
-_BITWISE = {"bor": "any", "band": "all"}  # PyTorch's, which Layout then allows only for bools
-
-
-def op_name(op: object) -> str:
-    """Return the standard name of a reduction that is given by name or as a member of an enum.
-
-    Our ReduceOp, PyTorch's ReduceOp, Paddle's ReduceType and JAX's UnreducedKind are all read by
-    their members' names. A bare number is refused, as those enums number the ops differently.
-    """
-    if isinstance(op, str):
-        name = op.lower()
-    else:
-        member = getattr(op, "op", op)  # an instance of PyTorch's ReduceOp wraps the member
-        is_member = hasattr(type(member), "__members__")
-        name = str(getattr(member, "name", "")).lower().removeprefix("kred") if is_member else ""
-        name = _BITWISE.get(name, name)
-    name = OP_ALIASES.get(name, name)
-    if name not in OPS:
-        why = " (a number is a different op in each framework)" * isinstance(op, int)
-        raise PlacementError(f"unknown Partial op {brief(op)}{why}; the ops are {', '.join(OPS)}")
-    return name
+from placements.errors import whole
+from placements.reductions import op_name
 
 
 class Placement:

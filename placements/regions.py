@@ -1,11 +1,27 @@
-"""Arithmetic on regions: for each dim, sorted [start, stop) runs of global indices."""
+"""Regions of a tensor, and all the arithmetic on them.
+
+A region has, for each dim, sorted [start, stop) runs of global indices. Rows 0, 1, 4 and 5 of an
+8 x 3 tensor are `(((0, 2), (4, 6)), ((0, 3),))`, and a rank stores them as one 4 x 3 array. A box
+is the simple case, with one run for each dim: `((0, 2), (0, 3))`.
+"""
 
 import bisect
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
-from placements.layout import region_shape
-from placements.split import Region, Runs
+import numpy as np
+from numpy.typing import NDArray
+
+Run = tuple[int, int]
+Runs = tuple[Run, ...]
+Region = tuple[Runs, ...]
+Stretch = tuple[int, int, int]  # (start in one array, start in another, length)
+
+
+def region_shape(region: Region) -> tuple[int, ...]:
+    """Return the shape of the array that holds a region."""
+    return tuple([sum([stop - start for start, stop in runs]) for runs in region])
 
 
 def region_size(region: Region) -> int:
@@ -73,3 +89,78 @@ def flat_range(region: Region, start: int, stop: int) -> Iterator[Region]:
 def elements_before(region: Region, index: int, part: Region) -> int:
     """Count the elements of `part` that come before row-major element `index` of `region`."""
     return sum(region_size(intersect(box, part)) for box in flat_range(region, 0, index))
+
+
+def stored_starts(runs: Runs, held: Runs) -> Iterator[int]:
+    """Yield where each run starts in an array that stores `held`."""
+    at = stored = 0
+    for start, _ in runs:
+        while held[at][1] <= start:
+            stored += held[at][1] - held[at][0]
+            at += 1
+        yield stored + start - held[at][0]
+
+
+def stored_runs(runs: Runs, held: Runs) -> list[list[int]]:
+    """Return runs of global indices as runs of indices into an array that stores `held`.
+
+    >>> stored_runs(((2, 4), (8, 9)), ((0, 4), (8, 12)))
+    [[2, 5]]
+    """
+    found: list[list[int]] = []
+    for (start, stop), at in zip(runs, stored_starts(runs, held)):
+        if found and found[-1][1] == at:
+            found[-1][1] += stop - start
+        else:
+            found.append([at, at + stop - start])
+    return found
+
+
+def box_shape(box: Sequence[Run]) -> tuple[int, ...]:
+    """Return the shape of the array that holds a box."""
+    return tuple([stop - start for start, stop in box])
+
+
+def box_index(box: Sequence[Run]) -> Any:
+    """Return the index that views a box. The ellipsis keeps a 0-d array an array."""
+    return (*[slice(start, stop) for start, stop in box], ...)
+
+
+def common_stretches(first: Runs, second: Runs) -> list[Stretch]:
+    """Return what two sets of runs share, by position in the arrays that hold them.
+
+    >>> common_stretches(((0, 2), (6, 8)), ((1, 7),))
+    [(1, 0, 1), (2, 5, 1)]
+    """
+    found = []
+    i = j = in_first = in_second = 0
+    while i < len(first) and j < len(second):
+        (a, a_stop), (b, b_stop) = first[i], second[j]
+        start, stop = max(a, b), min(a_stop, b_stop)
+        if start < stop:
+            found.append((in_first + start - a, in_second + start - b, stop - start))
+        if a_stop <= b_stop:
+            i, in_first = i + 1, in_first + a_stop - a
+        else:
+            j, in_second = j + 1, in_second + b_stop - b
+    return found
+
+
+def run_indices(runs: Runs) -> NDArray[np.int64]:
+    """List every index of some runs."""
+    return np.concatenate([np.arange(*run) for run in runs or [(0, 0)]])
+
+
+def region_index(region: Region) -> Any:
+    """Return the numpy index of a region in the whole tensor. That of a box gives a view."""
+    if all(len(runs) == 1 for runs in region):
+        return box_index([runs[0] for runs in region])
+    return np.ix_(*map(run_indices, region))
+
+
+def cut_out(tensor: NDArray[Any], region: Region) -> NDArray[Any]:
+    """Return a copy of a region of the whole tensor, in C order."""
+    for dim, runs in enumerate(region):
+        parts = [tensor[(*[slice(None)] * dim, slice(*run))] for run in runs or [(0, 0)]]
+        tensor = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=dim)
+    return np.array(tensor, order="C")

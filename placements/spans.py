@@ -35,6 +35,18 @@ def edges_of(mesh: ProcessMesh) -> list[int]:
     return list(itertools.accumulate(mesh.shape, operator.mul, initial=1))
 
 
+def axis_spans(mesh: ProcessMesh, axes: Iterable[int]) -> tuple[Span, ...]:
+    """Return the spans of whole axes."""
+    edges = edges_of(mesh)
+    return tuple([(edges[axis], edges[axis + 1]) for axis in axes])
+
+
+def coordinate(position: int, size: int, span: Span) -> int:
+    """Return the coordinate along a span of a position in a mesh of `size` ranks."""
+    lo, hi = span
+    return position // (size // hi) % (hi // lo)
+
+
 def common_spans(edges: Iterable[int]) -> list[Span] | None:
     """Return the spans between the edges, or None if no one mesh has all those edges."""
     spans = list(itertools.pairwise(sorted(set(edges))))

@@ -10,15 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from placements.mesh import Ints
+from placements.regions import Runs
 
 RULES = ("chunk", "balanced", "padded")
 _MANY_RUNS = 2**12
 _MOST_UNEVEN_CELLS = 2**21  # that split factors add, and that are still worth listing
 _LOPSIDED = 1000  # one split has this many times the segments of another
-
-Run = tuple[int, int]
-Runs = tuple[Run, ...]
-Region = tuple[Runs, ...]
 
 
 class Cut(NamedTuple):

@@ -10,6 +10,7 @@ import numpy as np
 
 from placements import Layout
 from placements.dtypes import float_limits, is_float
+from placements.regions import region_index
 from placements.split import DimSplit, containing, merged
 from planner.backends.emulator.backend import Emulator, memory_bytes
 from planner.backends.numpy_arrays import Array
@@ -90,12 +91,8 @@ def _addend_shape(layout: Layout) -> tuple[int, ...]:
 
 
 def _index(layout: Layout, rank: int) -> tuple[Any, ...]:
-    coords, owned = layout.mesh.coords(rank), layout.owned(rank)
-    addend = [coords[axis] for axis in layout.partial_status]
-    if all(len(runs) == 1 for runs in owned):
-        return (*addend, *(slice(*runs[0]) for runs in owned), ...)
-    lists = [np.concatenate([np.arange(*run) for run in (*runs, (0, 0))]) for runs in owned]
-    return (*addend, *np.ix_(*lists))
+    coords = layout.mesh.coords(rank)
+    return (*[coords[axis] for axis in layout.partial_status], *region_index(layout.owned(rank)))
 
 
 def _reduced(layout: Layout, addends: Array) -> Array:

@@ -10,9 +10,9 @@ import numpy as np
 from placements.base_layout import BaseLayout
 from placements.errors import PlacementError, brief
 from placements.holdings import Holdings, op_runs
+from placements.ranks import rank_list_text
 from placements.reading import dim_index
 from placements.split import DimSplit, containing
-from placements.text.writing import ranks_text
 
 _MOST_RUNS = 4
 
@@ -83,7 +83,7 @@ class Grid:
 
     def label(self, holders: list[list[int]], width: int) -> str:
         """Return `0,4` for replicas and `sum(0,4|1,5)` for addends, cut short to `width`."""
-        addends = [ranks_text(ranks) for ranks in holders[: max(width, 2)]]
+        addends = [rank_list_text(ranks) for ranks in holders[: max(width, 2)]]
         ops = ",".join(op for op, _ in op_runs(self.layout))
         if not ops:
             return abridged(addends[0], width)
@@ -120,7 +120,7 @@ class Grid:
             listed = len(empty) if len(gaps) < _MOST_RUNS else int(gaps[_MOST_RUNS - 1]) + 1
             more = f" and {len(empty) - listed} more" * (len(empty) > listed)
             noun = "rank" if len(empty) == 1 else "ranks"
-            notes.append(f"empty shards: {noun} {ranks_text(empty[:listed].tolist())}{more}")
+            notes.append(f"empty shards: {noun} {rank_list_text(empty[:listed].tolist())}{more}")
         return notes
 
     def hue(self, rank: int) -> int:

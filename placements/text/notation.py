@@ -7,17 +7,9 @@ from typing import Any
 from placements.errors import PlacementError, brief
 from placements.limits import MAX_AXES
 from placements.mesh import ProcessMesh
-from placements.placement import (
-    OP_ALIASES,
-    OPS,
-    UNREDUCED_OPS,
-    Partial,
-    Placement,
-    Replicate,
-    Shard,
-    StridedShard,
-)
+from placements.placement import Partial, Placement, Replicate, Shard, StridedShard
 from placements.reading import read_mapping
+from placements.reductions import OP_ALIASES, OPS, UNREDUCED_OPS
 from placements.text.layout_writing import BARE_PLACEMENTS
 from placements.text.tokens import Group, Tokens, Value, Word
 

@@ -10,23 +10,12 @@ import numpy as np
 
 from placements import Layout
 from placements.errors import whole
-from placements.layout import region_shape
-from placements.split import Region
+from placements.regions import Region, Stretch, box_shape, common_stretches, region_shape
 from planner.checkpoint.addends import filler, reduced
 from planner.checkpoint.budget import Budget
 from planner.checkpoint.input_files import PathLike, path_text
 from planner.checkpoint.manifest import Checksum
-from planner.checkpoint.slabs import (
-    Array,
-    Slab,
-    Span,
-    common,
-    copy_spans,
-    holdings,
-    shaped,
-    slab_shape,
-    slabs,
-)
+from planner.checkpoint.slabs import Array, Slab, copy_spans, holdings, shaped, slabs
 from planner.checkpoint.source import Source, open_source
 from planner.checkpoint.targets import Layouts, as_rules, layouts_for
 from planner.checkpoint.wholeness import check_source
@@ -82,7 +71,9 @@ class _Reader:
         stored = self._source.tensors[name].layout
         out = np.empty(region_shape(region), f"u{stored.dtype.itemsize}")
         for number, shard in enumerate(holdings(stored)):
-            if shard.addend == addend and all(spans := list(map(common, shard.region, region))):
+            if shard.addend == addend and all(
+                spans := list(map(common_stretches, shard.region, region))
+            ):
                 spread = shard.ranks[self._rank % len(shard.ranks)]
                 holder = self._rank if self._rank in shard.ranks else spread
                 if checksum := self._read(
@@ -92,13 +83,13 @@ class _Reader:
         return out
 
     def _read(
-        self, place: tuple[int, int], shape: tuple[int, ...], spans: list[list[Span]], out: Array
+        self, place: tuple[int, int], shape: tuple[int, ...], spans: list[list[Stretch]], out: Array
     ) -> str | None:
         """Copy spans of a stored shard to `out`, and return its checksum if all of it was read."""
         file, offset = place
         checksum, complete = Checksum(), True
         for slab in slabs(shape, _SLAB_BYTES // out.itemsize):
-            values = shaped(self._buffer, slab_shape(slab), out.itemsize)
+            values = shaped(self._buffer, box_shape(slab), out.itemsize)
             needed = _clipped(spans, slab)
             everything = [(0, values.nbytes)]
             ranges = everything if self._check_all else list(_byte_ranges(needed, values))
@@ -111,9 +102,9 @@ class _Reader:
         return checksum.hexdigest() if complete else None
 
 
-def _clipped(spans: list[list[Span]], slab: Slab) -> list[list[Span]]:
+def _clipped(spans: list[list[Stretch]], slab: Slab) -> list[list[Stretch]]:
     """Return the parts of spans that are in a slab, counted from its corner."""
-    found: list[list[Span]] = []
+    found: list[list[Stretch]] = []
     for on_dim, (low, high) in zip(spans, slab):
         found.append([])
         for at, to, length in on_dim:
@@ -123,7 +114,7 @@ def _clipped(spans: list[list[Span]], slab: Slab) -> list[list[Span]]:
     return found
 
 
-def _byte_ranges(spans: list[list[Span]], slab: Array) -> Iterator[tuple[int, int]]:
+def _byte_ranges(spans: list[list[Stretch]], slab: Array) -> Iterator[tuple[int, int]]:
     """Yield the [start, stop) bytes of a slab that hold some spans."""
     if not all(spans):
         return

@@ -13,12 +13,13 @@ import numpy as np
 from placements import Layout, PlacementError
 from placements.dtypes import as_dtype
 from placements.errors import brief
+from placements.regions import box_index
 from planner.backends.numpy_arrays import checked_shard
 from planner.checkpoint.descriptors import Outputs
 from planner.checkpoint.errors import CheckpointError, file_errors, tensor_named
 from planner.checkpoint.input_files import MANIFEST, PathLike, path_text, rank_file
 from planner.checkpoint.manifest import Checksum, Tensor, write_manifest
-from planner.checkpoint.slabs import Array, bits, boxed, holdings, slabs
+from planner.checkpoint.slabs import Array, bits, holdings, slabs
 from planner.checkpoint.staging import Staging
 from planner.checkpoint.targets import checked_layouts, in_file_order, start_file
 from planner.checkpoint.tensorfile import check_name, checked_metadata, code_of
@@ -207,7 +208,7 @@ def _append(outputs: Outputs, path: str, array: Array) -> bytes:
     """Write an array of any strides without copying all of it, and return its checksum."""
     checksum, values = Checksum(), bits(array)
     for slab in slabs(values.shape, _SLAB_BYTES // values.itemsize):
-        data = np.ascontiguousarray(values[boxed(slab)])
+        data = np.ascontiguousarray(values[box_index(slab)])
         checksum.update(data.data)
         outputs.append(path, data)
     return checksum.digest()

@@ -18,13 +18,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from placements import Layout
-from placements.layout import region_shape
-from placements.split import Region, Run, Runs
+from placements.regions import Region, Run, Stretch, box_index, region_shape
 from planner.checkpoint.tensorfile import Shape
 
 Array = NDArray[Any]
 Slab = tuple[Run, ...]
-Span = tuple[int, int, int]  # (start in one array, start in another, length)
 
 _FEW_BOXES, _BATCH = 32, 512
 _SHORT_BOX = 64  # elements; a longer box is quicker to copy as a slice
@@ -84,37 +82,9 @@ def slabs(shape: Shape, most: int) -> Iterator[Slab]:
             yield (*above, (start, min(start + step, shape[dim])), *whole[dim + 1 :])
 
 
-def slab_shape(slab: Slab) -> Shape:
-    """Return the shape of the array that holds a slab."""
-    return tuple([stop - start for start, stop in slab])
-
-
-def boxed(box: Sequence[Run]) -> Any:
-    """Return the index that views a box. The ellipsis keeps a 0-d array an array."""
-    return (*[slice(start, stop) for start, stop in box], ...)
-
-
-def common(first: Runs, second: Runs) -> list[Span]:
-    """Return what two sets of runs share, by position in the arrays that hold them.
-
-    >>> common(((0, 2), (6, 8)), ((1, 7),))
-    [(1, 0, 1), (2, 5, 1)]
-    """
-    spans = []
-    i = j = in_first = in_second = 0
-    while i < len(first) and j < len(second):
-        (a, a_stop), (b, b_stop) = first[i], second[j]
-        start, stop = max(a, b), min(a_stop, b_stop)
-        if start < stop:
-            spans.append((in_first + start - a, in_second + start - b, stop - start))
-        if a_stop <= b_stop:
-            i, in_first = i + 1, in_first + a_stop - a
-        else:
-            j, in_second = j + 1, in_second + b_stop - b
-    return spans
-
-
-def copy_spans(out: Array, source: Array, spans: list[list[Span]], *, back: bool = False) -> None:
+def copy_spans(
+    out: Array, source: Array, spans: list[list[Stretch]], *, back: bool = False
+) -> None:
     """Copy from each span's first position in `source` to its second in `out`, or the reverse."""
     if back:
         spans = [[(second, first, length) for first, second, length in dim] for dim in spans]
@@ -133,13 +103,13 @@ def copy_spans(out: Array, source: Array, spans: list[list[Span]], *, back: bool
             out[np.ix_(*second)] = source[np.ix_(*first)]
 
 
-def _copy_boxes(out: Array, source: Array, spans: Sequence[list[Span]]) -> None:
+def _copy_boxes(out: Array, source: Array, spans: Sequence[list[Stretch]]) -> None:
     for box in itertools.product(*spans):
-        first = boxed([(at, at + length) for at, _, length in box])
-        out[boxed([(at, at + length) for _, at, length in box])] = source[first]
+        first = box_index([(at, at + length) for at, _, length in box])
+        out[box_index([(at, at + length) for _, at, length in box])] = source[first]
 
 
-def _indices(spans: list[Span]) -> tuple[Array, Array]:
+def _indices(spans: list[Stretch]) -> tuple[Array, Array]:
     """List every position of some spans, in the first array and in the second.
 
     >>> [side.tolist() for side in _indices([(4, 0, 2), (9, 2, 1)])]
@@ -153,14 +123,14 @@ def _indices(spans: list[Span]) -> tuple[Array, Array]:
 class Piece(NamedTuple):
     """A shard's part of a slab: for each dim, spans in the slab and in the packed piece."""
 
-    spans: list[list[Span]]
+    spans: list[list[Stretch]]
     shape: Shape
 
     def view(self, slab: Array) -> Array | None:
         """Return the piece in place, if it is consecutive in the slab."""
         if any([len(spans) > 1 for spans in self.spans]):  # noqa: C419
             return None
-        found: Array = slab[boxed([(at, at + length) for ((at, _, length),) in self.spans])]
+        found: Array = slab[box_index([(at, at + length) for ((at, _, length),) in self.spans])]
         return found if found.flags.c_contiguous else None
 
 

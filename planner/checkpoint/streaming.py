@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 import numpy as np
 
 from placements import Layout
+from placements.regions import box_shape
 from planner.checkpoint.addends import filler, reduced
 from planner.checkpoint.budget import PER_RUN
 from planner.checkpoint.descriptors import Outputs
@@ -20,7 +21,6 @@ from planner.checkpoint.slabs import (
     holdings,
     piece_of,
     shaped,
-    slab_shape,
     slabs,
 )
 from planner.checkpoint.source import Source
@@ -66,7 +66,7 @@ class Stream:
         checksums = {rank: Checksum() for rank in cursors}
 
         def fetch(addend: tuple[int, ...]) -> Array:
-            values = shaped(self._slab, slab_shape(slab), itemsize)
+            values = shaped(self._slab, box_shape(slab), itemsize)
             for shard in shards:
                 if shard.addend != addend or not (piece := piece_of(slab, shard.region)):
                     continue

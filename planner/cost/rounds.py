@@ -12,7 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from placements import Layout
-from placements.split import DimSplit, Region, Runs, containing, merged, totals
+from placements.regions import Region, Runs
+from placements.split import DimSplit, containing, merged, totals
 
 
 class DimRounds(NamedTuple):

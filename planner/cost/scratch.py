@@ -76,7 +76,7 @@ class _Memory:
             need[home.buffer] = max(need[home.buffer], shards[home.stage])
         reduced = 0
         for index, step in enumerate(self._steps):
-            staged, computed = _need(step, *shards[index : index + 2], self._shards[index])
+            staged, computed = _need(step, shards[index], shards[index + 1], self._shards[index])
             need["staging"] = max(need["staging"], staged)
             reduced = max(reduced, computed)
         total = (need["even"] + need["odd"] + need["staging"]) * dtype.itemsize

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from placements import Layout, Placement, parse_layout
-from placements.dtypes import check_op
 from placements.errors import brief
+from placements.reductions import check_op
 from planner.cost.estimate import step_cost
 from planner.cost.topology import Topology
 from planner.einsum.bounds import least_cost

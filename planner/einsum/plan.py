@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from placements import Layout
-from placements.dtypes import is_float
-from placements.split import Region
+from placements.reductions import working_dtype
+from placements.regions import Region, run_indices
 from planner.backends.numpy_arrays import Array, checked_shard
 from planner.einsum.equation import BROADCAST, Equation, read_equation
 from planner.errors import PlanError
@@ -29,8 +29,7 @@ def _squared(array: Array, term: str, region: Region) -> Array:
         places = [at for at, other in enumerate(term) if other == index]
         cut = min(places, key=lambda at: array.shape[at])
         if array.shape[cut] < array.shape[dim]:
-            runs = [np.arange(start, stop) for start, stop in region[cut] or [(0, 0)]]
-            array = array.take(np.concatenate(runs), dim)
+            array = array.take(run_indices(region[cut]), dim)
             region = (*region[:dim], region[cut], *region[dim + 1 :])
     return array
 
@@ -74,7 +73,7 @@ class EinsumPlan:
         if len(shards) != len(self.inputs):
             raise PlanError(f"the einsum needs {len(self.inputs)} shard(s), not {len(shards)}")
         dtype = self.layout.dtype
-        wide = np.dtype(np.float32) if is_float(dtype) and dtype.itemsize < 4 else dtype
+        wide = working_dtype(dtype)
         arrays = []
         for plan, term, shard in zip(self.inputs, self._read.terms, shards):
             stretched = tuple(dim for dim, index in enumerate(term) if index == BROADCAST)

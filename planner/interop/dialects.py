@@ -19,8 +19,8 @@ from placements import Layout, PlacementError, ProcessMesh
 from placements.errors import brief
 from placements.holdings import Holdings, index_along, op_runs, positions_in
 from placements.mesh import Ints
-from placements.placement import UNREDUCED_OPS
 from placements.reading import Partials, check_mesh
+from placements.reductions import UNREDUCED_OPS
 from placements.split import Cut, DimSplit
 
 TORCH_OPS = {  # the argument of torch's Partial

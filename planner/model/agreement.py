@@ -10,6 +10,7 @@ from typing import Any
 
 from placements import Layout
 from placements.errors import brief
+from placements.ranks import numbers_text
 from planner.errors import PlanError
 from planner.model.families import HEAD, Expected, Family, family_of, template_of
 from planner.model.scales import block_counts, configured_block, weight_of
@@ -63,14 +64,6 @@ def check_model(
     if not allow_partial:
         comparison.check_whole()
     return comparison.note()
-
-
-def numbers_text(numbers: Iterable[int]) -> str:
-    """Return numbers as runs, such as "0, 2-3"."""
-    have = set(numbers)
-    runs = zip(sorted(have - {n + 1 for n in have}), sorted(have - {n - 1 for n in have}))
-    texts = [str(first) if first == last else f"{first}-{last}" for first, last in runs]
-    return ", ".join(texts[:8] + ["..."] * (len(texts) > 8))
 
 
 def _check_layer_numbers(names: Iterable[str], config: Mapping[str, Any]) -> None:

@@ -16,8 +16,8 @@ import numpy as np
 from placements import Layout
 from placements.errors import brief, whole
 from placements.mesh import Ints
-from placements.regions import intersect, region_size
-from placements.split import Region, merged
+from placements.regions import Region, intersect, region_size
+from placements.split import merged
 from planner.cost.estimate import TICKS_PER_SECOND
 from planner.cost.topology import Topology
 from planner.errors import PlanError, within

@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
-from placements.layout import region_shape
-from placements.split import Region, Runs
+from placements.regions import Region, region_shape, stored_runs
 from planner.model.base_plan import BaseModelPlan
 from planner.model.sync.phases import Message
 from planner.outputs import Outputs
@@ -29,29 +28,9 @@ def list_files(plan: BaseModelPlan) -> Iterator[tuple[str, Iterator[str]]]:
     return ((f"rank-{rank:05d}.json", _rank_text(plan, rank)) for rank in plan.ranks)
 
 
-def _stored(runs: Runs, held: Runs) -> list[list[int]]:
-    """Return runs of global indices as runs of indices into an array that stores `held`.
-
-    >>> _stored(((2, 4), (8, 9)), ((0, 4), (8, 12)))
-    [[2, 5]]
-    """
-    found: list[list[int]] = []
-    at = skipped = 0
-    for start, stop in runs:
-        while held[at][1] <= start:
-            skipped += held[at][1] - held[at][0]
-            at += 1
-        shift = skipped - held[at][0]
-        if found and found[-1][1] == start + shift:
-            found[-1][1] = stop + shift
-        else:
-            found.append([start + shift, stop + shift])
-    return found
-
-
 @lru_cache(maxsize=2**14)
 def _local(piece: Region, held: Region) -> list[list[list[int]]]:
-    return list(map(_stored, piece, held))
+    return list(map(stored_runs, piece, held))
 
 
 def _rank_text(plan: BaseModelPlan, rank: int) -> Iterator[str]:

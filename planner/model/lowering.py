@@ -8,8 +8,7 @@ from itertools import chain
 from typing import Any
 
 from placements.errors import brief
-from placements.regions import region_size
-from placements.split import Region
+from placements.regions import Region, region_size
 from planner.backends.emulator.backend import Emulator, check_memory
 from planner.backends.running import Backend
 from planner.errors import PlanError

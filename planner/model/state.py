@@ -7,8 +7,8 @@ from typing import Any, overload
 
 import numpy as np
 
-from placements import Layout
 from placements.errors import brief, whole
+from placements.regions import cut_out
 from planner.backends.numpy_arrays import Array
 from planner.errors import PlanError
 from planner.model.rules import Placing, layouts_of
@@ -41,12 +41,5 @@ def shard_state(state: Mapping[str, Any], rules: Placing, *, rank: int | None = 
                 "addends are; shard it without the Partial, and reshard it with plan_model"
             )
         for holder in layout.mesh.rank_ids if only is None else [only] * (only in layout.mesh):
-            shards.setdefault(holder, {})[name] = _shard(np.asarray(array), layout, holder)
+            shards.setdefault(holder, {})[name] = cut_out(np.asarray(array), layout.owned(holder))
     return dict(sorted(shards.items())) if only is None else shards.get(only, {})
-
-
-def _shard(array: Array, layout: Layout, rank: int) -> Array:
-    for dim, runs in enumerate(layout.owned(rank)):
-        parts = [array[(*[slice(None)] * dim, slice(*run))] for run in runs or [(0, 0)]]
-        array = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=dim)
-    return np.array(array, order="C")

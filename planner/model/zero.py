@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from placements import Layout
 from placements.dtypes import as_dtype, is_float
 from placements.errors import brief, listed
-from placements.spans import edges_of
+from placements.spans import axis_spans
 from planner.cost.topology import Topology
 from planner.errors import PlanError, within
 from planner.model.plan import ModelPlan, plan_model
@@ -154,6 +154,5 @@ def _derived(layout: Layout, axis: str, op: str) -> tuple[Layout, Layout]:
         )
     if layout.mesh.shape[index] == 1:
         return layout, layout
-    span = edges_of(layout.mesh)[index], edges_of(layout.mesh)[index + 1]
     partial = Layout.from_splits(layout.mesh, layout.dtype, layout.dim_splits, ((index, op),))
-    return partial, scattered(layout, [span], None) or layout
+    return partial, scattered(layout, [*axis_spans(layout.mesh, [index])], None) or layout

@@ -2,7 +2,7 @@
 
 from placements.drawing.grid import Grid, abridged, most_cut_dims
 from placements.drawing.svg import figure
-from placements.text.writing import ranks_text
+from placements.ranks import rank_list_text
 from planner.pictures import markup
 from planner.pictures.markup import tag
 from planner.pictures.traffic_map import traffic_map
@@ -54,7 +54,7 @@ def _groups(step: Step) -> str:
     if step.is_local:
         return "Each rank works alone, and sends nothing."
     groups = step.groups()
-    shown = "  ".join(f"[{abridged(ranks_text(group), 20)}]" for group in groups[:_MOST_GROUPS])
+    shown = "  ".join(f"[{abridged(rank_list_text(group), 20)}]" for group in groups[:_MOST_GROUPS])
     more = f" and {len(groups) - _MOST_GROUPS} more" * (len(groups) > _MOST_GROUPS)
     return f"{len(groups)} group{'s' * (len(groups) > 1)} of {len(groups[0])}: {shown}{more}"
 

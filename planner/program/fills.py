@@ -1,7 +1,7 @@
 """What a rank holds where a new Partial gives it no data."""
 
 from placements.reductions import REDUCTIONS, identity
-from placements.spans import common_spans, edges_of
+from placements.spans import coordinate, shared_spans
 from planner.steps.inference import roles
 from planner.steps.step import Step
 
@@ -14,12 +14,12 @@ def partial_fill(step: Step, rank: int) -> tuple[bool, complex]:
     """
     over, op = step.action
     before = step.before
-    spans = common_spans(edges_of(before.mesh) + edges_of(step.layout.mesh))
+    spans = shared_spans(before.mesh, step.layout.mesh)
     assert op is not None and spans is not None
     position, size = before.mesh.position_of(rank), before.mesh.size
     keeps, fill = True, op
     for span, role in reversed(list(zip(spans, roles(before, spans)))):
-        if position // (size // span[1]) % (span[1] // span[0]):
+        if coordinate(position, size, span):
             if span in over and role.letter == "R" and REDUCTIONS[op].accumulates:
                 keeps = False
             elif span < over[0] and role.op and REDUCTIONS[role.op].accumulates:

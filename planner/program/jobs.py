@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from placements import Layout
 from placements.errors import brief
-from placements.split import Region
+from placements.regions import Region
 from planner.errors import PlanError
 from planner.plan.value import Plan
 from planner.program.instructions import Buffer, Round, Sizes, Style

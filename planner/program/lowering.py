@@ -9,9 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 from placements import Layout
 from placements.reductions import REDUCTIONS, has_short_range
-from placements.regions import elements_before, intersect, region_size
+from placements.regions import Region, elements_before, intersect, region_size
 from placements.spans import group_of, group_size
-from placements.split import Region
 from planner.cost.rounds import tiles
 from planner.cost.scratch import homes
 from planner.plan.value import Plan

@@ -10,8 +10,7 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from placements.regions import region_size
-from placements.split import Region
+from placements.regions import Region, region_size
 from planner.program.instructions import Call, Collective, Copy, Sizes, Slots, Style, View
 from planner.program.views import Holder
 from planner.program.writer import Messages, Writer

@@ -10,8 +10,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from placements.layout import region_shape
-from placements.split import Region, Runs
+from placements.regions import Region, Runs, region_shape, stored_starts
 from planner.program.instructions import Buffer, Sizes, View
 
 
@@ -69,20 +68,10 @@ class Holder(NamedTuple):
         return View(self.buffer, offset, (reach // itemsize,), (itemsize,))
 
 
-def _offsets(runs: Runs, held: Runs) -> Iterator[int]:
-    """Yield where each run starts in an array that stores `held`."""
-    at = stored = 0
-    for start, _ in runs:
-        while held[at][1] <= start:
-            stored += held[at][1] - held[at][0]
-            at += 1
-        yield stored + start - held[at][0]
-
-
 def _stretches(runs: Runs, holders: Sequence[Runs]) -> list[tuple[int, Sizes]]:
     """Return (length, offset in each array), joining runs that are neighbours in all of them."""
     found: list[tuple[int, Sizes]] = []
-    for (start, stop), offsets in zip(runs, zip(*[_offsets(runs, held) for held in holders])):
+    for (start, stop), offsets in zip(runs, zip(*[stored_starts(runs, held) for held in holders])):
         length = stop - start
         if found and all(b - a == found[-1][0] for a, b in zip(found[-1][1], offsets)):
             joined, offsets = found.pop()

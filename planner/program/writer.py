@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from placements.reductions import working_dtype
-from placements.regions import region_size
-from placements.split import Region
+from placements.regions import Region, region_size
 from planner.program.instructions import (
     Buffer,
     Communicate,

@@ -9,8 +9,8 @@ from functools import lru_cache
 import numpy as np
 
 from placements import PlacementError
-from placements.dtypes import check_op
 from placements.errors import brief, whole
+from placements.reductions import check_op
 from planner.backends.numpy_arrays import Array
 from planner.errors import PlanError
 from planner.spmd import algorithms

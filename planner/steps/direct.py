@@ -8,7 +8,7 @@ import numpy as np
 from placements import Layout
 from placements.holdings import Overlaps, index_along
 from placements.mesh import Ints
-from placements.spans import edges_of, group_size, split_positions
+from placements.spans import axis_spans, group_size, split_positions
 from placements.split import merged, overlay
 from planner.steps.inference import Action
 from planner.steps.routing import Grouping, Load, Message, Routing, in_unit, share_start, shares
@@ -139,8 +139,7 @@ class Exchange(Direct):
 
     def _families(self, group: Ints) -> tuple[Ints, Ints, Ints, int]:
         old, after = self.old, self.after
-        edges = edges_of(after.mesh)
-        kept = [(edges[axis], edges[axis + 1]) for axis, _ in after.partial_axes]
+        kept = axis_spans(after.mesh, after.partial_status)
         return (
             split_positions(self.before.mesh.size, kept)[1],
             index_along(after.mesh, after.partial_status),

@@ -5,15 +5,12 @@ They read the cut points themselves, so they do not assume that uneven cuts nest
 """
 
 import functools
-from collections.abc import Sequence
 from typing import NamedTuple
-
-import numpy as np
 
 from placements import Layout
 from placements.holdings import op_runs
-from placements.reductions import REDUCTIONS
-from placements.spans import Span, edges_of, shared_spans
+from placements.reductions import has_headroom, may_go_first
+from placements.spans import Span, axis_spans, edges_of, shared_spans
 from placements.split import overlay
 
 UNCHANGED = ""  # the letters of a change in which no span moves
@@ -54,36 +51,6 @@ class RoleChange(NamedTuple):
             return Action()
         op = self.old[self.moved[0]].op or self.new[self.moved[0]].op
         return Action(tuple([self.spans[index] for index in self.moved]), op or None)
-
-
-def has_headroom(dtype: np.dtype[np.generic]) -> bool:
-    """Tell whether values may be scaled by a group's size and still stay in range."""
-    return dtype.itemsize >= 4
-
-
-def may_go_first(op: str, earlier: str, headroom: bool) -> bool:
-    """Tell whether `op` may be applied before the op of an earlier axis.
-
-    Sum and avg commute, but summing first makes the values in between larger.
-    """
-    return op == earlier or ({op, earlier} == {"sum", "avg"} and (headroom or op == "avg"))
-
-
-def due_together(ops: Sequence[str], op: str) -> int:
-    """Return how many addend axes a step must reduce if it applies `op` in float16 or float8.
-
-    `ops` has the op of each Partial axis, in mesh order. A step combines in float32, but stores its
-    result in the tensor's own type. Had it added only 4e4 + 4e4 of the addends 4e4, 4e4, -4e4 and
-    -4e4, that would be infinite in float16, though the whole sum is 0. So a sum or a product is
-    done in one step, and a sum waits for the averages that commute with it.
-
-    >>> due_together(["sum", "sum", "max", "sum"], "sum"), due_together(["avg", "avg"], "avg")
-    (2, 0)
-    """
-    if not REDUCTIONS[op].accumulates:
-        return 0
-    commuting = ("sum", "avg") if op == "sum" else (op,)
-    return next((count for count, other in enumerate(ops) if other not in commuting), len(ops))
 
 
 def roles(layout: Layout, spans: list[Span]) -> list[Role]:
@@ -177,10 +144,10 @@ def is_true_all_to_all(before: Layout, after: Layout, over: tuple[Span, ...]) ->
 def exchange_action(before: Layout, after: Layout) -> Action | None:
     """Return the exchange between two layouts. It reduces the Partial axes that do not stay."""
     if not after.partial_axes:
-        runs, edges = op_runs(before), edges_of(before.mesh)
+        runs = op_runs(before)
         if len(runs) > 1:
             return None
-        over = tuple((edges[axis], edges[axis + 1]) for axis, _ in before.partial_axes)
+        over = axis_spans(before.mesh, before.partial_status)
         return Action(over, runs[0][0] if runs else None)
     spans = shared_spans(before.mesh, after.mesh)
     if spans is None:

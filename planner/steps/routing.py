@@ -16,8 +16,8 @@ import numpy as np
 from placements import Layout
 from placements.holdings import Holdings
 from placements.mesh import Ints
-from placements.regions import intersect
-from placements.split import Region, changes, totals
+from placements.regions import Region, intersect
+from placements.split import changes, totals
 from planner.steps.inference import Action
 
 

@@ -9,12 +9,11 @@ from functools import cached_property
 from typing import NamedTuple
 
 from placements import Layout
-from placements.reductions import has_short_range
-from placements.regions import flat_range, intersect, region_size
+from placements.reductions import due_together, has_short_range
+from placements.regions import Region, flat_range, intersect, region_size
 from placements.spans import group_size, rank_groups, span_names
-from placements.split import Region
 from planner.errors import PlanError
-from planner.steps.inference import Action, due_together, is_true_all_to_all
+from planner.steps.inference import Action, is_true_all_to_all
 from planner.steps.kinds import KINDS, Kind, group_action, needs_no_message
 from planner.steps.permute import Permute
 from planner.steps.routing import Routing, cached_routing

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 
 from placements import Layout, Partial, ProcessMesh, Shard, parse_layout
-from placements.placement import OPS
+from placements.reductions import OPS
 from planner.backends import Emulator
 from planner.einsum import plan_einsum
 from tests.einsum import einsums

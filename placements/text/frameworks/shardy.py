@@ -6,8 +6,9 @@ from typing import NamedTuple
 from placements.errors import PlacementError, brief
 from placements.limits import MAX_AXES, MAX_DIMS
 from placements.mesh import ProcessMesh
-from placements.placement import UNREDUCED_OPS, Partial, Replicate
+from placements.placement import Partial, Replicate
 from placements.reading import Shape, read_mapping
+from placements.reductions import UNREDUCED_OPS
 from placements.text.description import Description, Placed, PrintedMesh
 from placements.text.frameworks import fields
 from placements.text.frameworks.hlo import MANUAL

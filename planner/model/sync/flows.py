@@ -16,8 +16,8 @@ import numpy as np
 from placements import Layout, ProcessMesh
 from placements.holdings import index_along
 from placements.mesh import Ints
-from placements.regions import flat_range, intersect
-from placements.split import DimSplit, Region, overlay, totals
+from placements.regions import Region, flat_range, intersect
+from placements.split import DimSplit, overlay, totals
 from planner.errors import PlanError
 from planner.model.sync.rank_sets import ByNode, RankSets, distinct
 

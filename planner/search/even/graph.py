@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from placements import Layout, Partial, ProcessMesh
-from placements.dtypes import check_op
 from placements.errors import listed
+from placements.reductions import check_op
 from planner.cost.estimate import TICKS_PER_SECOND, step_ticks
 from planner.cost.topology import Topology
 from planner.errors import PlanError

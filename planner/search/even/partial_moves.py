@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 
-from placements.placement import OPS
+from placements.reductions import OPS, due_together, may_go_first
 from planner.search.even.states import OP_CODES, REPLICATED, State
-from planner.steps.inference import due_together, may_go_first
 
 SUM, AVG, PROD = OP_CODES["sum"], OP_CODES["avg"], OP_CODES["prod"]
 

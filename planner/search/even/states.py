@@ -17,11 +17,9 @@ from typing import NamedTuple
 
 from placements import Layout, ProcessMesh
 from placements.limits import MAX_BLOCKS
-from placements.placement import OPS
-from placements.reductions import has_short_range
+from placements.reductions import OPS, has_headroom, has_short_range
 from placements.spans import Span, common_spans, edges_of, prime_spans, refined
 from placements.split import Cut, DimSplit
-from planner.steps.inference import has_headroom
 
 State = tuple[int, ...]  # for each factor: 0 if replicated, a digit's number, or an op's code
 REPLICATED = 0
