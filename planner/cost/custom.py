@@ -48,7 +48,7 @@ class CustomCollective:
 
 
 def declared(collectives: Iterable[CustomCollective]) -> tuple[CustomCollective, ...]:
-    """Check a list of declarations."""
+    """Return a user's collectives as a tuple, once it is known that each has a name of its own."""
     found = tuple(collectives) if isinstance(collectives, Iterable) else None
     if found is None or not all(isinstance(item, CustomCollective) for item in found):
         raise PlanError(f"collectives must be a list of CustomCollective, not {brief(collectives)}")

@@ -41,7 +41,12 @@ def rates(topology: Topology, kind: str) -> tuple[Rate, ...]:
 def ticks(
     topology: Topology, kind: str, link_bytes: Sequence[int], peers: int, rounds: int = 1
 ) -> int:
-    """Return a step's time from the bytes on each level's busiest link. Levels work at once."""
+    """Return a step's time from the bytes on each level's busiest link. Levels work at once.
+
+    So the step waits for the longest latency, and then for the slowest transfer. If the links
+    inside a node need 5 us and then 10 us, and the network 40 us and then 8 us, it takes 50 us.
+    Each round pays the latency again.
+    """
     used = [(rate, load) for rate, load in zip(rates(topology, kind), link_bytes) if load]
     if not used:
         return 0
@@ -52,7 +57,9 @@ def ticks(
 def busiest_links(levels: Sequence[Ints], ranks: Ints, units: Sequence[int]) -> list[int]:
     """Return the most on one link of each level, from each rank's traffic at each level.
 
-    What leaves a rack also leaves its node, but does not use the links inside the node.
+    What leaves a rack also leaves its node, but does not use the links inside the node. With two
+    nodes of 2 ranks, where each rank sends 10 inside its node and 20 out of it, the result is
+    [10, 40]: a rank has an inner link of its own, and the ranks of a node share the outer one.
     """
     found = [int(levels[0].max())]
     for level, unit in enumerate(units, 1):
@@ -62,6 +69,7 @@ def busiest_links(levels: Sequence[Ints], ranks: Ints, units: Sequence[int]) -> 
 
 
 def _link_elements(routing: Routing) -> list[int]:
+    """Return the elements on each level's busiest link, in its busier direction."""
     sent, received = zip(*routing.loads())
     outward = busiest_links(sent, routing.old.ranks, routing.tiers)
     inward = busiest_links(received, routing.new.ranks, routing.tiers)

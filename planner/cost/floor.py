@@ -8,12 +8,24 @@ from placements.split import totals
 
 
 def reduction_floor(elements: int, addends: int, replicas: int, ranks: int) -> int:
-    """Return the mean elements a rank must send to reduce addends onto replicas."""
+    """Return the mean elements a rank must send to reduce addends onto replicas.
+
+    An element takes `addends - 1` messages to combine, and `replicas - 1` more to hand out. For an
+    all_reduce of 100 elements over 4 ranks, that is 600 in all:
+
+    >>> reduction_floor(100, addends=4, replicas=4, ranks=4)
+    150
+    """
     return -(-elements * (addends + replicas - 2) // ranks)
 
 
 def floor_bytes(src: Layout, dst: Layout) -> int:
-    """Return bytes that the busiest rank of any plan must send or receive."""
+    """Return bytes that the busiest rank of any plan must send or receive.
+
+    It is the largest of a few bounds: what must leave a rank, what must reach one, and the mean
+    work of a reduction. From S(0) to R, with 100 elements on 4 ranks, 25 must leave each rank and
+    75 must reach it, so the floor is 75 elements. A Partial target may need no message at all.
+    """
     if dst.partial_axes or not src.nbytes:
         return 0
     old, new = Holdings(src), Holdings(dst)
@@ -36,7 +48,12 @@ def _must_leave(
 ) -> int:
     """Return the most that the holders of one array must each send, sharing the work equally.
 
-    An element may stay among its holders only if every rank that wants it is one of them.
+    An element may stay among its holders only if every rank that wants it is one of them. If
+    ranks 0 and 1 hold all 100 elements, and ranks 1 and 2 are to hold half each, then the half for
+    rank 1 stays. The other 50 must leave, which is 25 for each holder.
+
+    `source` numbers the array at each old position. For each new position, `holds` is the number
+    of the array that its rank has now, or -1, and `kept` is how much of that it still wants.
     """
     copies = np.argsort(new.block, kind="stable").reshape(new.blocks, new.replicas)
     first = copies[:, 0]

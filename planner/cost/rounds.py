@@ -3,6 +3,13 @@
 Every step moves elements without regard to their neighbours, so any subset of the tensor can go
 through the plan alone. A tile takes a like part of every segment between the plan's cut points,
 which shrinks all shards and all messages together.
+
+A segment is a stretch of a dim that no layout of the plan cuts. If a dim of 8 is cut at 4, it has
+two, and these are the tiles of two rounds:
+
+    index                  0 1 2 3 | 4 5 6 7
+    DimRounds(parts=2)     a a b b | a a b b     both ranks work in both rounds
+    DimRounds(batches=2)   a a a a | b b b b     for when parts of one element are still too much
 """
 
 import itertools
@@ -38,7 +45,10 @@ class DimTiles:
         return -(-len(self._lengths) // rounds.batches)
 
     def longest(self, split: DimSplit, rounds: DimRounds) -> int:
-        """Return a bound on how much of any block lies in any tile."""
+        """Return a bound on how much of any block lies in any tile.
+
+        A tile has at most one part of each of the block's segments, and at most one batch of parts.
+        """
         bounds, owner = split.segments()
         parts = -(-self._lengths // rounds.parts)
         held = totals(owner[containing(bounds, self._bounds[:-1])], parts, split.blocks)

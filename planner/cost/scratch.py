@@ -31,7 +31,12 @@ def homes(steps: Sequence[Step]) -> list[Home]:
     """Return a home for the source and for the result of each step.
 
     A slice is a view of its input, and an all_gather fills in around its input, so neither needs
-    a buffer of its own.
+    a buffer of its own. Here the reduce_scatter writes its result straight into its place in the
+    target, and the all_gather fills in the rest:
+
+        the data after    (start)  slice    all_to_all  reduce_scatter  all_gather
+        lies in           source   source   even        target          target
+        shaped as stage   0        0        2           4               4
     """
     found = [Home("source", 0)]
     for stage, step in enumerate(steps, 1):
@@ -70,6 +75,10 @@ class _Memory:
         )
 
     def _bytes(self, shards: list[int]) -> int:
+        """Return the scratch of one round, given the most elements that a rank has at each stage.
+
+        The steps take turns with each buffer, so it is as large as the largest use of it.
+        """
         dtype = self.layouts[0].dtype
         need = Counter[str]()
         for home in homes(self._steps):
@@ -80,6 +89,7 @@ class _Memory:
             need["staging"] = max(need["staging"], staged)
             reduced = max(reduced, computed)
         total = (need["even"] + need["odd"] + need["staging"]) * dtype.itemsize
+        # Narrow floats are combined in a float32 copy, and numpy buffers a ufunc's three arrays.
         wide = 4 * (working_dtype(dtype) != dtype)
         return total + wide * reduced + 3 * min(reduced, _UFUNC_BUFFER) * (wide or dtype.itemsize)
 
@@ -100,7 +110,12 @@ def scratch_bytes(src: Layout, steps: Sequence[Step], rounds: Rounds) -> int:
 
 
 def rounds_within(src: Layout, steps: Sequence[Step], limit: int) -> Rounds:
-    """Return few rounds that keep scratch within `limit`. Leading dims are cut first."""
+    """Return few rounds that keep scratch within `limit`. Leading dims are cut first.
+
+    Each dim in turn gets the fewest parts that fit, or the most that it can have if none does. For
+    a 4 x 1000 tensor that is 40 times too large, dim 0 is cut into single rows, and dim 1 makes up
+    the rest. Only when all dims are in their smallest parts are segments put in batches.
+    """
     memory = _Memory(src, steps)
     if memory.whole() <= limit:
         return ()

@@ -114,6 +114,7 @@ _ANY_LINK = Link(latency_s=0, bytes_per_s=1)
 
 
 def _link(fields: dict[str, Any]) -> Link:
+    """Return the Link of a [[level]] table. A kind's figures default to those of the level."""
     common = {name: fields[name] for name in LINK_FIGURES if name in fields}
     special = {
         kind: Link(**common | check_keys(fields[kind], kind, [], LINK_FIGURES))

@@ -9,7 +9,14 @@ from planner.steps.routing import Grouping, Load, Message, Routing, in_unit, sha
 
 
 def busiest_in_all_reduce(shard: int, members: int) -> int:
-    """Return the elements that the member with the largest share sends."""
+    """Return the elements that the member with the largest share sends.
+
+    It sends all but its share to be reduced, and then its reduced share to each other member.
+    Of 10 elements over 4 members, that is 7 and then 3 times 3.
+
+    >>> busiest_in_all_reduce(10, 4)
+    16
+    """
     return shard + (members - 2) * -(-shard // members)
 
 
@@ -51,6 +58,8 @@ class AllReduce(Routing):
         loads = []
         for unit in (*self.tiers, None):
             near = Grouping(in_unit(self._group, self.old.ranks, unit), self._member)
+            # To each other member in its unit, a rank sends that member's share and later its own.
+            # The total of the unit's shares has its own once already, hence the 2.
             within = near.total(own)[near.group] + (near.counts[near.group] - 2) * own
             loads.append(Load(within - inner, within - inner))
             inner = within

@@ -48,7 +48,12 @@ class Direct(Routing):
         return group, group, np.arange(len(group)), self.new.replicas // self.old.replicas
 
     def _from_source(self, position: int, only: int | None = None) -> Iterator[Message]:
-        """Yield the messages that carry the array at `position`, to all ranks or to `only`."""
+        """Yield the messages that carry the array at `position`, to all ranks or to `only`.
+
+        Receivers are served tier by tier. Say ranks 0 and 2 hold the array, ranks 1, 3 and 4 want
+        it, and a node has 2 ranks. First 0 serves 1 and 2 serves 3, inside their nodes. Rank 4 has
+        no holder in its node, so it waits for the last tier, where 0 and 2 each send it half.
+        """
         holders = self.old.ranks[self._holders.members(self._source[position])]
         wanting = self._receivers.members(self._old_family[position])
         sizes = self._overlap(np.full(len(wanting), position), wanting).astype(self.exact)
@@ -90,12 +95,19 @@ class Direct(Routing):
         return found
 
     def _met_within(self, unit: int, holders: Grouping) -> tuple[Ints, Ints]:
-        """Return what each unit wants of each source that it holds, and what each rank finds."""
+        """Count the elements that need not leave a unit of `unit` consecutive ranks.
+
+        `holders` groups the old positions by source and unit. The first result has, for each such
+        group, how much of its source the unit's ranks want. The second has, for each new position,
+        how much of what it wants is held in its unit. In an all_gather of 4 shards of 10 elements
+        over nodes of 2 ranks, all of both are 20: a rank's own shard counts.
+        """
         receivers = Grouping(in_unit(self._new_family, self.new.ranks, unit), self.new.ranks)
         first = holders.first
         starts, counts = receivers.find(in_unit(self._old_family, self.old.ranks, unit)[first])
         wanted = np.zeros(len(first), self.exact)
         found = np.zeros(self.after.mesh.size, self.exact)
+        # There may be ranks squared pairs of a source and a receiver, so take a batch at a time.
         batch = max(1, _PAIRS_AT_ONCE // max(1, int(counts.max())))
         for begin in range(0, len(first), batch):
             some = counts[begin : begin + batch]
@@ -108,6 +120,11 @@ class Direct(Routing):
         return wanted, found
 
     def loads(self) -> list[Load]:
+        """Widen the unit from one rank to all. What each widening newly meets is that tier's load.
+
+        In an all_gather of 4 shards of 10 elements over nodes of 2 ranks, a rank finds 10 in
+        itself, 20 in its node and 40 in all. So it receives 10 inside its node and 20 from outside.
+        """
         inner = Grouping(in_unit(self._source, self.old.ranks, 1), self.old.ranks)
         served, have = self._met_within(1, inner)
         loads = []
@@ -148,6 +165,11 @@ class Exchange(Direct):
         )
 
     def peers(self) -> int:
+        """Multiply, over the dims, the most blocks of one side that a block of the other meets.
+
+        From 4 blocks of rows to 2 blocks of columns, an old shard meets 2 new ones and a new shard
+        meets 4 old ones, so this is 4. Replicas of the source divide its receivers among them.
+        """
         fan_out, fan_in = self._copies / self.old.replicas, float(self._operands)
         for old, new in zip(self.old.dims, self.new.dims):
             _, first, second = overlay(old, new)
@@ -160,7 +182,13 @@ class Exchange(Direct):
 def _deal(
     holders: list[int], receivers: Ints, sizes: Ints, operand: int, only: int | None
 ) -> Iterator[Message]:
-    """Lay the receivers' pieces end to end, and give each holder an equal share to send."""
+    """Lay the receivers' pieces end to end, and give each holder an equal share to send.
+
+    Ranks 5, 6 and 7 want 4 elements each, and ranks 0 and 1 hold them. The line of 12 is cut at 6:
+
+        0 sends   5 its elements 0 to 4, and 6 its elements 0 to 2
+        1 sends   6 its elements 2 to 4, and 7 its elements 0 to 4
+    """
     ends = np.cumsum(sizes)
     cuts = [share_start(int(ends[-1]), len(holders), i) for i in range(len(holders) + 1)]
     chosen = slice(None) if only is None else receivers == only

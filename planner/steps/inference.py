@@ -17,7 +17,11 @@ UNCHANGED = ""  # the letters of a change in which no span moves
 
 
 class Role(NamedTuple):
-    """What a span does in a layout. A shard's coordinate is `block // stride % radix`."""
+    """What a span does in a layout. `letter` is S, R or P, for Shard, Replicate or Partial.
+
+    A span that shards `dim` gives block b to the ranks whose coordinate is `b // stride % size`.
+    If x=2 and then y=4 cut a dim into 8 blocks, x has stride 4 and y has stride 1.
+    """
 
     letter: str
     op: str = ""
@@ -54,7 +58,11 @@ class RoleChange(NamedTuple):
 
 
 def roles(layout: Layout, spans: list[Span]) -> list[Role]:
-    """Return the role of each span, given spans that refine the layout's mesh."""
+    """Return the role of each span, given spans that refine the layout's mesh.
+
+    Take S(0),P(sum) on x=4,y=2, with x in halves: the spans (1, 2), (2, 4) and (4, 8). Their roles
+    are a shard of dim 0 with stride 2, a shard of dim 0 with stride 1, and a Partial sum.
+    """
     edges = edges_of(layout.mesh)
     by_axis = {axis: Role("P", op) for axis, op in layout.partial_axes}
     for index, dim in enumerate(layout.dim_splits):
@@ -128,7 +136,11 @@ def reduces_in_order(change: RoleChange) -> bool:
 
 
 def _can_reduce(reduced: list[int], ops: list[str], headroom: bool) -> bool:
-    """A step applies one op, and may go ahead of an earlier op only if the two commute."""
+    """A step applies one op, and may go ahead of an earlier op only if the two commute.
+
+    `ops` has each span's op, or "" if it is not Partial. Of ["sum", "max"], a step may reduce
+    span 0. It may not reduce span 1, since a sum of maxima is not the maximum of the sums.
+    """
     op = ops[reduced[0]]
     return all(ops[index] == op for index in reduced) and all(
         may_go_first(op, other, headroom) for other in ops[: reduced[-1]] if other
@@ -136,13 +148,22 @@ def _can_reduce(reduced: list[int], ops: list[str], headroom: bool) -> bool:
 
 
 def is_true_all_to_all(before: Layout, after: Layout, over: tuple[Span, ...]) -> bool:
-    """Tell whether the spans leave one set of dims for another, so that all members trade."""
+    """Tell whether the spans leave one set of dims for another, so that all members trade.
+
+    From S(0) to S(1), each rank has a piece for each other. From S(0),S(1) to S(1),S(0) on a square
+    mesh, both dims are left and entered, and each rank has just one partner.
+    """
     left, entered = ({role.dim for role in roles(side, list(over))} for side in (before, after))
     return not left & entered
 
 
 def exchange_action(before: Layout, after: Layout) -> Action | None:
-    """Return the exchange between two layouts. It reduces the Partial axes that do not stay."""
+    """Return the exchange between two layouts. It reduces the Partial axes that do not stay.
+
+    From P(sum),P(sum) to S(0),P(sum) it adds along the first axis, and the addends of the second
+    stay apart. It applies one op and makes no new Partial, so there is none from P(sum),P(max) to
+    R,R, nor from R,R to P(sum),R.
+    """
     if not after.partial_axes:
         runs = op_runs(before)
         if len(runs) > 1:

@@ -13,7 +13,11 @@ from planner.steps.routing import Grouping, Load, Message, Routing, in_unit
 
 
 def _old_blocks(old: DimSplit, new: DimSplit) -> Ints | None:
-    """Return the old block that equals each new one, or None if the blocks differ."""
+    """Return the old block that equals each new one, or None if the blocks differ.
+
+    On x=2,y=2, from a dim cut by (x, y) to one cut by (y, x), the four blocks are the same and only
+    their holders change. From a dim cut by x to one cut by (x, y), no block has an equal.
+    """
     _, first, second = overlay(old, new)
     backward, forward = np.zeros(new.blocks, np.int64), np.zeros(old.blocks, np.int64)
     backward[second], forward[first] = first, second
@@ -22,19 +26,29 @@ def _old_blocks(old: DimSplit, new: DimSplit) -> Ints | None:
 
 
 class Permute(Routing):
-    """Each rank that lacks its new shard is paired with the nearest free rank that holds it."""
+    """Each rank that lacks its new shard is paired with the nearest free rank that holds it.
+
+    A rank is free until it has been given a receiver. Pairs are made inside nodes first:
+
+        rank        0  1 | 2  3      two nodes of two ranks
+        holds       A  B | A  B
+        wants       B  A | B  A
+        sent by     1  0 | 3  2      and not by 3, 2, 1 and 0, which hold the same
+    """
 
     def __init__(
         self, before: Layout, after: Layout, tiers: tuple[int, ...], blocks: list[Ints]
     ) -> None:
         super().__init__(before, after, tiers)
         old, new = self.old, self.new
+        # Number every array by its old block and addend, so that equal arrays get equal numbers.
         wanted = np.zeros(after.mesh.size, np.int64)
         for dim, old_block, new_block in zip(old.dims, blocks, new.dim_blocks):
             wanted = wanted * dim.blocks + old_block[new_block]
         wanted = wanted * new.addends + new.addend
         held = old.block * old.addends + old.addend
         here = positions_in(before.mesh, new.ranks)
+        # These three are indexed by position, and have -1 where there is no such message.
         self._sender = np.where((here >= 0) & (held[here] == wanted), here, -1)
         self._receiver = np.full(before.mesh.size, -1)
         self._level = np.full(after.mesh.size, -1)
@@ -44,6 +58,7 @@ class Permute(Routing):
                 break
             holders = Grouping(in_unit(held, old.ranks, unit)[free], old.ranks[free])
             keys = in_unit(wanted, new.ranks, unit)[lacking]
+            # The n-th rank of a unit that lacks an array takes it from the unit's n-th free holder.
             turn = Grouping(keys, new.ranks[lacking]).index
             starts, counts = holders.find(keys)
             paired = turn < counts

@@ -2,6 +2,8 @@
 
 A routing answers two ways: message by message, and as each rank's totals. The totals come from
 array arithmetic that never lists the messages, of which there may be ranks squared.
+
+A rank's position is its row-major place in a mesh. Arrays over ranks are indexed by position.
 """
 
 from __future__ import annotations
@@ -101,7 +103,16 @@ def cached_routing(
 
 
 class Grouping:
-    """Items grouped by equal key, each group in order of `tiebreak`."""
+    """Items grouped by equal key, each group in order of `tiebreak`.
+
+    For each group, `keys` has its key, `counts` its size and `first` its first item. For each item,
+    `group` has the number of its group and `index` its place there. `order` lists the items, group
+    after group, and `starts` says where each group begins in that list.
+
+    >>> found = Grouping(np.array([7, 3, 7]), tiebreak=np.array([1, 0, 0]))
+    >>> found.order.tolist(), found.group.tolist(), found.index.tolist()
+    ([1, 2, 0], [1, 0, 1], [1, 0, 0])
+    """
 
     def __init__(self, keys: Ints, tiebreak: Ints) -> None:
         self.order = np.lexsort((tiebreak, keys))
@@ -133,12 +144,19 @@ class Grouping:
 
 
 def in_unit(keys: Ints, ranks: Ints, unit: int | None) -> Ints:
-    """Return keys that are equal only within a unit of `unit` ranks. None is everywhere."""
+    """Return keys that are equal only within a unit of `unit` ranks. None is everywhere.
+
+    With units of 2, one key on ranks 0, 1 and 2 stays equal on ranks 0 and 1, and differs on 2.
+    """
     return keys if unit is None else (keys << 31) + ranks // unit
 
 
 def share_start(total: int, parts: int, index: int) -> int:
-    """Return where share `index` starts when `total` is cut as evenly as it can be."""
+    """Return where share `index` starts when `total` is cut as evenly as it can be.
+
+    >>> [share_start(10, 4, index) for index in range(5)]
+    [0, 3, 6, 8, 10]
+    """
     return index * (total // parts) + min(index, total % parts)
 
 

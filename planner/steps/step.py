@@ -134,6 +134,7 @@ class Step:
         return (tuple(dict.fromkeys([*self.before.mesh.rank_ids, *self.layout.mesh.rank_ids])),)
 
     def transfers_at(self, index: int) -> Iterator[Transfer]:
+        """Yield the step's messages as regions of the tensor, given its index in its plan."""
         if self.is_local:
             return
         routing = self.routing
@@ -156,6 +157,7 @@ def priced_step(
     kind: str, before: Layout, after: Layout, tiers: tuple[int, ...], traffic_bytes: int
 ) -> Step:
     """Return a step whose traffic is already known in closed form."""
+    # The search makes many of these. Filling the cached property spares each of them a routing.
     step = object.__new__(Step)
     step.__dict__.update(
         kind=kind, before=before, layout=after, tiers=tiers, traffic_bytes=traffic_bytes
@@ -164,7 +166,12 @@ def priced_step(
 
 
 def regular_step(before: Layout, after: Layout, tiers: tuple[int, ...]) -> Step | None:
-    """Return the one step, other than an exchange, that turns `before` into `after`."""
+    """Return the one step, other than an exchange, that turns `before` into `after`.
+
+    A local step or a collective is tried first, and then a permute. Whichever fits, if it would
+    send nothing then a slice is returned. That happens where a dim is too short to reach all
+    ranks: S(0) to S(1) of a 1 x 1 tensor leaves the one element on rank 0.
+    """
     kind, action = group_action(before, after) or (None, Action())
     all_trade = kind and kind.scatters and kind.gathers
     if kind and (not all_trade or is_true_all_to_all(before, after, action.over)):
