@@ -4,10 +4,12 @@
 
 All run in the same processes, in turn, and every result is checked first. A time is the median
 over the turns of the slowest rank's. DTensor allocates its result; the rest are given theirs.
+A second table sets Fortran-ordered arrays beside C-ordered ones; `--parts orders` needs no torch.
 """
 
 import argparse
 import contextlib
+import functools
 import math
 import os
 import random
@@ -29,6 +31,8 @@ SIZES = ["4KiB", "64KiB", "1MiB", "16MiB", "64MiB", "256MiB"]
 SAMPLE_S = 0.004  # short calls are repeated to fill this
 HEADER = ["size", "reshard", "ours", "run()", "DTensor", "obvious", "Alltoallw", "best by hand"]
 HEADER += ["DTensor/ours", "obvious/ours", "ours/best", "allocated", "scratch_bytes", "best way"]
+ORDER_HEADER = ["size", "reshard", "F", "C", "C mirrored", "F/C", "F/mirrored"]
+PARTS = ["peers", "orders"]
 
 
 @contextlib.contextmanager
@@ -121,17 +125,48 @@ def row(comm, backend, redistribute, size: int, src: str, dst: str, turns: int) 
     ]
 
 
-def measure(sizes: list[str], turns: int) -> None:
+def order_row(comm, backend, size: int, src: str, dst: str, turns: int) -> list[str]:
+    """Time Fortran arrays, with no `order` given, beside C arrays.
+
+    Rows of a Fortran array lie as columns of a C array do. So the C reshard that moves the same
+    memory is the mirrored one, with S(0) and S(1) swapped.
+    """
+    side = math.isqrt(size // 4) // comm.size * comm.size
+    mirrored = [text.translate(str.maketrans("01", "10")) for text in (src, dst)]
+    local, expected = arrays(src, dst, side, comm.rank, comm.size)
+    calls = {}
+    for name, texts, turned in (
+        ("F", (src, dst), np.asfortranarray),
+        ("C", (src, dst), np.ascontiguousarray),
+        ("mirrored", mirrored, lambda array: np.ascontiguousarray(array.T)),
+    ):
+        ends = [parse_layout(t, mesh=f"x={comm.size}", shape=(side, side)) for t in texts]
+        prepared, out = backend.prepare(plan_reshard(*ends)), np.zeros_like(turned(expected))
+        calls[name] = functools.partial(prepared, turned(local), out=out)
+        assert np.array_equal(calls[name](), turned(expected)), name
+    times = medians(comm, calls, turns)
+    ratios = [f"{times['F'] / times[name]:.2f}" for name in ("C", "mirrored")]
+    shown = map(seconds_text, times.values())
+    return [bytes_text(4 * side * side), f"{src} to {dst}", *shown, *ratios]
+
+
+def measure(sizes: list[str], turns: int, parts: list[str]) -> None:
     from mpi4py import MPI
 
     from benchmarks.mpi.by_hand import WAYS
 
-    comm, rows = MPI.COMM_WORLD, [HEADER]
-    with MPIBackend() as backend, dtensor(comm) as redistribute:
-        for size in map(parse_bytes, sizes):
-            rows += [row(comm, backend, redistribute, size, *pair, turns) for pair in WAYS]
+    comm, tables = MPI.COMM_WORLD, []
+    cases = [(size, *pair, turns) for size in map(parse_bytes, sizes) for pair in WAYS]
+    with MPIBackend() as backend:
+        if "peers" in parts:
+            with dtensor(comm) as redistribute:
+                rows = [row(comm, backend, redistribute, *case) for case in cases]
+            tables.append(table_text([HEADER, *rows], right=range(2, 13)))
+        if "orders" in parts:
+            rows = [order_row(comm, backend, *case) for case in cases]
+            tables.append(table_text([ORDER_HEADER, *rows], right=range(2, 7)))
     if comm.rank == 0:
-        print(f"\n{library_name()}, {comm.size} ranks\n{table_text(rows, right=range(2, 13))}")
+        print(f"\n{library_name()}, {comm.size} ranks", *tables, sep="\n")
 
 
 if __name__ == "__main__":
@@ -139,13 +174,15 @@ if __name__ == "__main__":
     parser.add_argument("--library", nargs="+", choices=LIBRARIES, default=LIBRARIES)
     parser.add_argument("--ranks", nargs="+", type=int, default=[2, 4])
     parser.add_argument("--sizes", nargs="+", default=SIZES)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--turns", type=int, default=11)
     parser.add_argument("--as-rank", action="store_true", help=argparse.SUPPRESS)
     given = parser.parse_args()
     if given.as_rank:
-        measure(given.sizes, given.turns)
+        measure(given.sizes, given.turns, given.parts)
     else:
         passed = ["--as-rank", "--turns", str(given.turns), "--sizes", *given.sizes]
+        passed += ["--parts", *given.parts]
         for ranks in given.ranks:
             for library in given.library:
                 start(library, ranks, __spec__.name, passed)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from planner.backends.transport import Arrays, Memory, Messages
@@ -29,7 +30,8 @@ SCRATCH = "scratch"  # the name of the one block that holds all of a round's scr
 MAX_STORED_ROUNDS = 4096  # with more, each round is compiled as it runs
 
 
-class Batch(NamedTuple):
+@dataclass(slots=True)  # quicker to make than a NamedTuple, which shows in a small plan
+class Batch:
     """Messages of bytes, for the backend to start together and wait for."""
 
     step: int
@@ -168,8 +170,13 @@ def _communicating(instruction: Communicate, arrays: Arrays) -> _Operation:
     sends, receives = (
         [(peer, arrays.bytes_viewer(view)) for peer, view in side] for side in instruction[1:]
     )
-    return lambda memory, offset: Batch(
-        step,
-        [(peer, viewer(memory, offset())) for peer, viewer in sends],
-        [(peer, viewer(memory, offset())) for peer, viewer in receives],
-    )
+
+    def operation(memory: Memory, offset: Callable[[], int]) -> Batch:
+        outgoing, incoming = [], []
+        for peer, viewer in sends:
+            outgoing.append((peer, viewer(memory, offset())))
+        for peer, viewer in receives:
+            incoming.append((peer, viewer(memory, offset())))
+        return Batch(step, outgoing, incoming)
+
+    return operation

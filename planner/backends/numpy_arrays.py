@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from placements import Layout
 from placements.reductions import REDUCTIONS
-from planner.backends.transport import Memory, Viewer
+from planner.backends.transport import UNSHARED, Memory, Viewer
 from planner.errors import PlanError
 from planner.program.instructions import BYTE, Buffer, Copy, Sizes, View
 from planner.program.jobs import Port
@@ -21,6 +21,7 @@ Array = NDArray[Any]
 
 _OVERLAP_WORK: Any = 10**6  # candidates that numpy may try: the exact question is NP-complete
 HUGE_PAGE = 2**21
+_LEAST_SHARED_BYTES = 2**14  # a smaller block of scratch is quicker to make than to look up
 
 
 def checked_shard(layout: Layout, rank: int, array: object, what: str = "shard") -> Array:
@@ -57,6 +58,8 @@ def overlaps_itself(shape: Sizes, strides: Sizes, itemsize: int) -> bool:
 
 def overlap(a: Array, b: Array) -> bool:
     """Tell whether two arrays share memory, erring toward yes if that is very hard to decide."""
+    if a.flags.owndata and b.flags.owndata:
+        return a is b and a.size > 0
     try:
         return bool(np.shares_memory(a, b, _OVERLAP_WORK))
     except np.exceptions.TooHardError:
@@ -108,7 +111,8 @@ class NumpyArrays:
 
     def scratch(self, nbytes: int, like: Any, spare: int) -> Array:
         """MPI pins a large message page by page, so scratch on huge pages is faster."""
-        if self._pool is not None and (block := self._pool.get(nbytes)) is not None:
+        pool = None if spare == UNSHARED or nbytes < _LEAST_SHARED_BYTES else self._pool
+        if pool is not None and (block := pool.get(nbytes)) is not None:
             return block
         padded = max(nbytes, HUGE_PAGE) + HUGE_PAGE  # numpy asks for them from 4 MiB on
         if nbytes >= HUGE_PAGE // 2 and 2 * padded <= nbytes + spare:
@@ -116,8 +120,8 @@ class NumpyArrays:
             block = block[-block.ctypes.data % HUGE_PAGE :][:nbytes]
         else:
             block = np.empty(nbytes, BYTE)
-        if self._pool is not None:
-            self._pool[nbytes] = block
+        if pool is not None:
+            pool[nbytes] = block
         return block
 
     def viewer(self, view: View) -> Viewer:
@@ -130,27 +134,30 @@ class NumpyArrays:
 
     def copier(self, copy: Copy) -> Callable[[Memory, int, int], None]:
         casts = copy.out.buffer.dtype != copy.source.buffer.dtype
-        out, source = map(self.viewer, copy if casts else _by_rows(copy))
+        out, source = copy if casts else _by_rows(copy)
+        (out_name, out_type), _, shape, out_strides = out
+        (name, dtype), _, _, strides = source
 
         def plain(memory: Memory, to: int, at: int) -> None:
-            out(memory, to)[...] = source(memory, at)
+            there = np.ndarray(shape, out_type, memory[out_name], to, out_strides)
+            there[...] = np.ndarray(shape, dtype, memory[name], at, strides)
 
         return np.errstate(all="ignore")(plain) if casts else plain
 
     def fill(self, out: Array, value: complex) -> None:
         out.fill(value)
 
+    @np.errstate(all="ignore")  # a warning made an error would strand the other ranks
     def reduce(
         self, out: Array, operands: list[Array], op: str, divisor: int, wide: Array | None
     ) -> None:
         total, work, ufunc = operands[0], out if wide is None else wide, REDUCTIONS[op].ufunc
-        with np.errstate(all="ignore"):  # a warning made an error would strand the other ranks
-            for operand in operands[1:]:
-                total = ufunc(total, operand, out=work, dtype=work.dtype)
-            if divisor > 1:
-                total = np.divide(total, divisor, out=work, dtype=work.dtype)
-            if total is not out:
-                np.copyto(out, total, casting="unsafe")
+        for operand in operands[1:]:
+            total = ufunc(total, operand, work, dtype=work.dtype)
+        if divisor > 1:
+            total = np.divide(total, divisor, work, dtype=work.dtype)
+        if total is not out:
+            np.copyto(out, total, casting="unsafe")
 
 
 ARRAYS = NumpyArrays()

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from placements.errors import brief
 from planner.backends.interpreter import Program
 from planner.backends.transport import Arrays
 from planner.errors import PlanError
 from planner.program.instructions import Sizes, Style
-from planner.program.jobs import Job, Port
+from planner.program.jobs import Job
 
 _CACHED_PROGRAMS = 8
 
 
-class Bound(NamedTuple):
+@dataclass(slots=True)
+class Bound:
     """A rank's arrays for one run, once they are checked."""
 
     memory: dict[str, Any]  # by buffer name; the scratch is still to be added
@@ -32,7 +34,13 @@ class Part:
         self.job, self.rank, self.arrays = job, rank, arrays
         self.ports = job.ports(rank)
         self._programs: dict[tuple[Any, ...], Program] = {}
-        self.contiguous: tuple[None, ...] = (None,) * (len(self.ports[0]) + len(self.ports[1]))
+        shapes = [port.shape for ports in self.ports for port in ports]
+        self.contiguous: tuple[None, ...] = (None,) * len(shapes)
+        self._matrices = []  # for each port whose order matters, its first and last long dim
+        for at, shape in enumerate(shapes):
+            long = [dim for dim, length in enumerate(shape) if length > 1]
+            if len(long) > 1 and 0 not in shape:
+                self._matrices.append((at, long[0], long[-1]))
 
     def bind(self, given: Any, out: Any, order: str = "C") -> Bound:
         """Check the caller's arrays, and make any that are missing for the results."""
@@ -40,8 +48,8 @@ class Part:
         shards, outs = self.job.arrays(self.ports, self.rank, given, out)
         memory, strides, targets, sources, like = {}, [], [], {}, None
         try:
-            for port, shard in zip(source_ports, shards):
-                like = sources[port.tensor] = arrays.source(port, shard, like)
+            for at, port in enumerate(source_ports):
+                like = sources[port.tensor] = arrays.source(port, shards[at], like)
                 memory[port.buffer.name], steps = arrays.memory_of(like)
                 strides.append(steps)
             for at, port in enumerate(target_ports):
@@ -64,7 +72,7 @@ class Part:
         """Return the program for arrays with these strides."""
         if (program := self._programs.get(key := (strides, style, column_major))) is None:
             if len(self._programs) >= _CACHED_PROGRAMS:
-                self._programs.popitem()
+                del self._programs[next(iter(self._programs))]
             names = [port.buffer.name for ports in self.ports for port in ports]
             style = style._replace(column_major=column_major)
             rounds = functools.partial(self.job.rounds, self.rank, dict(zip(names, strides)), style)
@@ -73,15 +81,10 @@ class Part:
 
     def suits_column_major(self, strides: Sequence[Sizes | None]) -> bool:
         """Tell whether none of these arrays has its last dim nearer in memory than its first."""
-        ports = self.ports[0] + self.ports[1]
-        return all(_is_column_major(port, steps) for port, steps in zip(ports, strides))
-
-
-def _is_column_major(port: Port, strides: Sizes | None) -> bool:
-    long = [dim for dim, length in enumerate(port.shape) if length > 1]
-    if len(long) < 2 or 0 in port.shape:
+        for at, first, last in self._matrices:
+            if (steps := strides[at]) is None or abs(steps[first]) >= abs(steps[last]):
+                return False
         return True
-    return strides is not None and abs(strides[long[0]]) < abs(strides[long[-1]])
 
 
 def checked_order(order: object) -> str:

@@ -11,7 +11,7 @@ from placements.errors import brief
 from planner.backends.custom import functions_for, run_custom
 from planner.backends.interpreter import SCRATCH, Batch, Program
 from planner.backends.part import Bound, Part, checked_order
-from planner.backends.transport import Channel, Transport
+from planner.backends.transport import UNSHARED, Channel, Transport
 from planner.cost.custom import CustomCollective, declared
 from planner.errors import PlanError
 from planner.plan.value import Plan
@@ -111,28 +111,30 @@ class Prepared:
     ) -> None:
         self._transport, self._job, self._order = transport, job, order
         self._part, self._channel, self._fault = _joined(transport, job)
-        self._option = " with check=True" if check else ""
         self._agrees = check or bool(job.customs)
         self._votes = transport.on_host and job.order_bytes >= VOTE_ONCE_BYTES
-        self._column_major = False
+        self._column_major = False  # the order of the messages, as the ranks last agreed
         self._scratch: Any = None
-        self._fitted: tuple[Any, bool, Program] | None = None
         try:
             checked_order(order)
-            self._functions = functions_for(job.customs, collectives)
+            self._functions = functions_for(job.customs, collectives) if job.customs else {}
         except PlanError as error:
             self._fault = self._fault or str(error)
 
     def get_ready(self) -> None:
-        """Do ahead of time what the first call would, for the arrays that it is likely to get."""
-        if self._channel is not None:
-            complaint, wish = self._fault, self._order == "F" and self._job.order_bytes > 0
-            try:
-                if not (complaint or wish):
-                    self._fit(self._part.contiguous, None, early=True)
-            except Exception as error:
-                complaint = self._complaint(error)
-            self._column_major = self._channel.agree(complaint, self._option, wish)
+        """Agree on the job, and do ahead of time what a call with C-contiguous arrays would."""
+        if (channel := self._channel) is None:
+            return
+        complaint, wish = self._fault, self._order == "F" and self._job.order_bytes > 0
+        try:
+            if not (complaint or wish):
+                if self._transport.on_host:
+                    self._fitted(channel, self._part.contiguous, False, None)
+                else:  # the device of the scratch is not known yet
+                    self._part.program(self._part.contiguous, channel.style)
+        except Exception as error:
+            complaint = self._complaint(error)
+        self._column_major = channel.agree(complaint, " with check=True" * self._agrees, wish)
 
     def __call__(self, local: Any, *, out: Any = None) -> Any:
         """Return this rank's result: `out` if that is given, and else a new array."""
@@ -140,58 +142,59 @@ class Prepared:
         part, channel = self._part, self._channel
         if channel is None:
             return self._job.result([], [])
-        # All the memory is got before the agreement, so that nothing can fail once data moves.
+        if self._agrees or self._votes or self._fault:
+            bound, program = self._agreed(channel, local, out)
+        else:
+            bound = part.bind(local, out, self._order)
+            program = self._fitted(channel, bound.strides, self._column_major, bound.like)
+        bound.memory[SCRATCH] = self._scratch
+        if not self._transport.on_host:
+            self._scratch = None
+        try:
+            for traffic in program.run(bound.memory):
+                if isinstance(traffic, Batch):
+                    channel.move(traffic.sends, traffic.receives)
+                elif (custom := traffic.call.custom) is None:
+                    channel.call(*traffic)
+                else:
+                    move = functools.partial(channel.move, exactly=True)
+                    run_custom(traffic, part.rank, self._functions[custom], move)
+        except BaseException:
+            channel.abandon()
+            raise
+        return self._job.result(part.ports[1], bound.targets)
+
+    def _agreed(self, channel: Channel, local: Any, out: Any) -> tuple[Bound, Program]:
+        """Check the arrays, and agree on the job and on the order of its messages.
+
+        The memory for either outcome is got first, so that nothing can fail once data moves.
+        """
+        part, job = self._part, self._job
         try:
             if self._fault:
                 raise PlanError(self._fault)
             bound = part.bind(local, out, self._order)
-            asks = self._agrees or self._votes
-            if asks:
-                self._column_major = self._job.order_bytes > 0 and part.suits_column_major(
-                    bound.strides
-                )
-            program = self._fit(bound.strides, bound.like)
+            wish = job.order_bytes > 0 and part.suits_column_major(bound.strides)
+            by_rows = self._fitted(channel, bound.strides, False, bound.like)
+            by_columns = self._fitted(channel, bound.strides, True, bound.like) if wish else by_rows
         except Exception as error:
             if self._agrees:
-                channel.agree(self._complaint(error), self._option, False)
+                channel.agree(self._complaint(error), "", False)
             raise
-        if asks:
-            self._column_major = channel.agree(None, self._option, self._column_major)
-            self._votes &= self._job.order_bytes >= VOTE_ALWAYS_BYTES
-        try:
-            self._run(self._fit(bound.strides, bound.like) if asks else program, bound, channel)
-        except BaseException:
-            channel.abandon()
-            raise
-        finally:
-            if not self._transport.on_host:
-                self._scratch = None
-        return self._job.result(part.ports[1], bound.targets)
+        self._column_major = channel.agree(None, "" if self._agrees else " once prepared", wish)
+        self._votes &= job.order_bytes >= VOTE_ALWAYS_BYTES
+        return bound, by_columns if self._column_major else by_rows
 
-    def _fit(self, strides: Any, like: Any, *, early: bool = False) -> Program:
-        """Return the program for these strides, and see that the scratch is large enough."""
-        assert self._channel is not None
-        if self._fitted is None or self._fitted[:2] != (strides, self._column_major):
-            program = self._part.program(strides, self._channel.style, self._column_major)
-            self._fitted = strides, self._column_major, program
-        program = self._fitted[2]
-        if (needed := program.scratch_bytes) is None or (early and not self._transport.on_host):
-            return program
-        if self._scratch is None or len(self._scratch) < needed:
+    def _fitted(self, channel: Channel, strides: Any, column_major: bool, like: Any) -> Program:
+        """Return the program for these strides, and see that the scratch is large enough for it."""
+        program = self._part.program(strides, channel.style, column_major)
+        needed = program.scratch_bytes
+        if needed is not None and (self._scratch is None or len(self._scratch) < needed):
             self._scratch = None  # free the old one first
-            self._scratch = self._part.arrays.scratch(needed, like, self._job.spare_bytes(needed))
+            # A custom function may run other plans on this backend while the scratch is in use.
+            spare = UNSHARED if self._job.customs else max(0, self._job.spare_bytes(needed))
+            self._scratch = self._part.arrays.scratch(needed, like, spare)
         return program
-
-    def _run(self, program: Program, bound: Bound, channel: Channel) -> None:
-        bound.memory[SCRATCH] = self._scratch
-        for traffic in program.run(bound.memory):
-            if isinstance(traffic, Batch):
-                channel.move(traffic.sends, traffic.receives)
-            elif (custom := traffic.call.custom) is None:
-                channel.call(*traffic)
-            else:
-                move = functools.partial(channel.move, exactly=True)
-                run_custom(traffic, self._part.rank, self._functions[custom], move)
 
     def _complaint(self, error: Exception) -> str:
         if isinstance(error, PlanError):

@@ -11,6 +11,7 @@ from planner.program.jobs import Port, Subject
 Memory = Mapping[str, Any]  # by buffer name, what `Arrays.memory_of` and `Arrays.scratch` return
 Viewer = Callable[[Memory, int], Any]  # makes an array, given the memory and a view's offset
 Messages = Sequence[tuple[int, Any]]  # (peer rank, a flat contiguous array)
+UNSHARED = -1  # as the `spare` of `Arrays.scratch`: a block that no other run may be given
 
 
 def in_parts(messages: Messages, most: int) -> Messages:

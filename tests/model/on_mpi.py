@@ -1,12 +1,14 @@
 """Run under mpiexec -n 4 by test_on_mpi.py. Every rank checks its own results."""
 
 import random
+from unittest import mock
 
 import numpy as np
 from mpi4py import MPI
 
 from planner import PlanError
 from planner.backends import Emulator, MPIBackend
+from planner.backends.mpi import style
 from planner.model import Rules, plan_model
 from tests.model import models
 from tests.support import problems
@@ -57,6 +59,8 @@ def large_pieces_and_faults(mpi):
 if __name__ == "__main__":
     with MPIBackend(timeout=120) as backend:
         random_models(backend)
+        with mock.patch.object(style, "LEAST_GROUP", 2):
+            random_models(backend)
         large_pieces_and_faults(backend)
         passed = MPI.COMM_WORLD.gather(backend.rank)
         if passed:

@@ -14,7 +14,7 @@ from planner.backends import Emulator, MPIBackend, interpreter
 from planner.backends.mpi import agreement, style
 from planner.program import chunks
 from planner.program.jobs import PlanJob
-from tests.mpi import commands, memory
+from tests.mpi import collectives, commands, memory
 from tests.mpi.common import RANK, WORLD, all_raise, error_of, plan_of, runs_right, shard
 from tests.support import oracle
 
@@ -311,6 +311,7 @@ CASES = [
     large_plans_run_in_chunks_with_the_same_bits,
     commands.the_check_of_reshard_run_finds_damage,
     commands.the_commands_run_check_and_refuse,
+    *collectives.CASES,
     prepared_plans_share_scratch_and_allocate_none_when_called,
     backends_that_are_dropped_without_closing_do_not_pile_up,
     a_missing_rank_is_named_after_the_timeout,

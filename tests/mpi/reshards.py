@@ -1,14 +1,19 @@
-"""On 8 ranks: the field cases, then random reshards. Arguments: COUNT [FIRST_SEED]."""
+"""On 8 ranks: the field cases, then random reshards. Arguments: COUNT [FIRST_SEED].
+
+Each runs twice: as messages, and with every group of two or more using MPI's collectives.
+"""
 
 import itertools
 import random
 import sys
 import time
+from unittest import mock
 
 import numpy as np
 from mpi4py import MPI
 
 from planner.backends import Emulator, MPIBackend
+from planner.backends.mpi import style
 from planner.measure.pattern import Pattern
 from tests.support import checks, oracle
 
@@ -55,7 +60,7 @@ def nap_until_all_arrive():
 
 def main(count, first=0):
     rng, waiting = random.Random(WORLD.rank), plans(count, first)
-    with MPIBackend(timeout=200) as mpi:
+    with MPIBackend(timeout=200) as mpi, MPIBackend(timeout=200) as grouped:
         while True:
             batch = None
             if WORLD.rank == 0:
@@ -64,6 +69,10 @@ def main(count, first=0):
             if not (batch := WORLD.bcast(batch)):
                 return
             mine = [run(mpi, plan, shards.get(WORLD.rank), rng) for _, plan, _, shards in batch]
+            with mock.patch.object(style, "LEAST_GROUP", 2):
+                for (name, plan, _, shards), sent in zip(batch, mine):
+                    result = run(grouped, plan, shards.get(WORLD.rank), rng)
+                    assert result is sent is None or result.tobytes() == sent.tobytes(), name
             for name, plan, _, _ in batch[::10]:  # the check of `reshard run` raises no false alarm
                 pattern = Pattern(plan)
                 assert not pattern.fault(WORLD, mpi.run(plan, pattern.shard(WORLD.rank))), name

@@ -6,11 +6,15 @@ from collections import Counter, deque
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from placements.ranks import ranks_text
 from planner.backends.emulator.threads import Meeting
 from planner.backends.interpreter import Batch, Calling, Traffic
 from planner.backends.numpy_arrays import Array
 from planner.program.instructions import Slots
+
+_NOTHING = np.empty(0)
 
 
 class Network:
@@ -83,16 +87,22 @@ class Network:
         if custom is not None:
             Meeting(members, self._functions[custom], self.sent[step], self.received[step]).run()
         else:  # an all_to_all or an all_gather: the emulator never asks for a library's reductions
-            for source, sender in enumerate(ranks):
-                call, send, _ = members[sender]
-                for target, receiver in enumerate(ranks):
-                    wanted, _, receive = members[receiver]
-                    place = _slot(receive, wanted.received, source)
-                    self._carry(step, sender, receiver, _slot(send, call.sent, target), place)
+            places = {
+                rank: _slots(members[rank].receive, members[rank].call.received, ranks)
+                for rank in ranks
+            }
+            for sender, (call, send, _) in members.items():
+                for receiver, data in _slots(send, call.sent, ranks).items():
+                    self._carry(
+                        step, sender, receiver, data, places[receiver].pop(sender, _NOTHING)
+                    )
+            if any(places.values()):
+                raise AssertionError(f"{ranks_text(ranks)} disagree on a collective")
         self._ready.extend(ranks)
 
 
-def _slot(array: Array, slots: Slots | None, index: int) -> Array:
+def _slots(array: Array, slots: Slots | None, ranks: tuple[int, ...]) -> dict[int, Array]:
+    """Return the part of an array that is for each rank, or from it, unless that is empty."""
     if slots is None:
-        return array
-    return array[slots.starts[index] : slots.starts[index] + slots.counts[index]]
+        return dict.fromkeys(ranks if array.size else (), array)
+    return {rank: array[at : at + count] for rank, at, count in zip(ranks, *slots) if count}

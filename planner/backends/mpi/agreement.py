@@ -46,7 +46,9 @@ class Agreement:
         wire, (digest, text, ranks) = self._wire, self._subject
         talk, ticket = _Talk(wire, wish), _TICKET + digest + option.encode()
         try:
-            agreed = complaint is None and all(talk.swap(ticket, *peers) for peers in self._stages)
+            agreed = complaint is None
+            for to, expected in self._stages:
+                agreed = agreed and talk.swap(ticket, to, expected)
             if not agreed:
                 plan = f"{text} [{digest[:3].hex()}]{option}"
                 talk.confer(Report(ticket.hex(), plan, complaint), rank_runs(ranks))
@@ -72,7 +74,8 @@ class _Talk:
         self._meshes: list[list[list[int]]] = []  # the ranks that each report names, as runs
 
     def _send(self, message: bytes, peers: Sequence[int]) -> None:
-        self.sent += [self._wire.comm.Isend(message, peer, TAG) for peer in peers]
+        for peer in peers:
+            self.sent.append(self._wire.comm.Isend(message, peer, TAG))
 
     def _read(self, peer: int) -> bytearray | None:
         """Return a peer's next message if it has come. A report is also put on record."""

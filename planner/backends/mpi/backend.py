@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from operator import methodcaller
 from typing import Any
 
 from planner.backends.mpi.agreement import Agreement
@@ -17,6 +18,12 @@ from planner.program.instructions import BYTE, Call, Slots
 from planner.program.jobs import Subject
 
 _LAST_TAG = 32767  # the most that every MPI library must allow
+_CALLS = {
+    "all_to_all": "Ialltoallv",
+    "all_gather": "Iallgatherv",
+    "reduce_scatter": "Ireduce_scatter_block",
+    "all_reduce": "Iallreduce",
+}
 
 
 class MPIBackend(Backend):
@@ -74,25 +81,21 @@ class MPIChannel:
         (self._wire.move_exactly if exactly else self._wire.move)(self._tag, sends, receives)
 
     def call(self, call: Call, send: Array, receive: Array) -> None:
-        mpi, comm = self._wire.mpi, self._wire.group(call.ranks, self._tag)
-        if call.kind == "all_to_all":
-            request = comm.Ialltoallv(
-                self._slots(send, call.sent), self._slots(receive, call.received)
-            )
-        elif call.kind == "all_gather":
-            own = mpi.IN_PLACE if call.in_place else send.view(BYTE)
-            request = comm.Iallgatherv(own, self._slots(receive, call.received))
+        mpi = self._wire.mpi
+        arguments: tuple[Any, ...]
+        if call.op is None:
+            arguments = self._as_bytes(send, call.sent), self._as_bytes(receive, call.received)
         else:
-            start = comm.Iallreduce if call.kind == "all_reduce" else comm.Ireduce_scatter_block
-            op = getattr(mpi, LIBRARY_OPS[call.op or ""])
-            request = start(mpi.IN_PLACE if call.in_place else send, receive, op)
-        self._wire.finish_collective(request, call.ranks)
+            arguments = send, receive, getattr(mpi, LIBRARY_OPS[call.op])
+        if call.in_place:
+            arguments = mpi.IN_PLACE, *arguments[1:]
+        self._wire.collective(self._tag, call.ranks, methodcaller(_CALLS[call.kind], *arguments))
 
-    def _slots(self, array: Array, slots: Slots | None) -> list[Any]:
-        assert slots is not None
-        size = array.itemsize
-        counts, starts = ([n * size for n in numbers] for numbers in (slots.counts, slots.starts))
-        return [array.view(BYTE), counts, starts, self._wire.mpi.BYTE]
+    def _as_bytes(self, array: Array, slots: Slots | None) -> list[Any]:
+        """Describe an array to mpi4py as bytes, since MPI lacks some dtypes."""
+        places = () if slots is None else (slots.counts, slots.starts)
+        scaled = [[n * array.itemsize for n in numbers] for numbers in places]
+        return [array.view(BYTE), *scaled, self._wire.mpi.BYTE]
 
     def abandon(self) -> None:
         self._wire.abandon(())

@@ -9,13 +9,17 @@ from planner.program.instructions import Style
 LEAST_GROUP = 16
 MAX_MESSAGE_BYTES = 2**30  # MPI 3 counts are C ints
 
-# MPI's own max and min need not pass a NaN on, so floats leave those to the ordered reduction.
 LIBRARY_OPS = {"sum": "SUM", "prod": "PROD", "max": "MAX", "min": "MIN"}
 
 
 def _library_reduces(op: str, dtype: np.dtype[Any]) -> bool:
-    if dtype.kind in "iu":
-        return op in LIBRARY_OPS
+    """Tell whether every MPI library can be trusted with a reduction.
+
+    MPI's max and min need not pass a NaN on. Open MPI 4.1 saturates sums of short integers, which
+    must wrap, and compares 64-bit unsigned ones as if they had a sign.
+    """
+    if dtype.kind == "i":
+        return op in LIBRARY_OPS and dtype.itemsize >= 4
     return op in ("sum", "avg", "prod") and dtype.char in "fdFD"
 
 

@@ -6,15 +6,13 @@ import contextlib
 import numbers
 import os
 import time
-import warnings
-import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from placements.errors import brief
 from placements.ranks import ranks_text
-from planner.backends.mpi import style
+from planner.backends.mpi import groups, style
 from planner.backends.transport import Messages, in_parts
 from planner.errors import PlanError
 
@@ -24,10 +22,6 @@ _yield: Callable[[], None] = getattr(os, "sched_yield", lambda: time.sleep(0))
 
 # MPI may still read or write the buffers of unfinished requests, so these are never released.
 _stranded: list[Any] = []
-
-# The copies of communicators that are not yet freed, by a name that all their ranks share.
-_copies: dict[bytes, tuple[dict[tuple[int, ...], Any], weakref.ref[Wire]]] = {}
-MANY_BACKENDS = 1000  # MPICH has room for about 2,000 communicators
 
 
 def load_mpi() -> Any:
@@ -48,22 +42,6 @@ def finish(request: Any) -> None:
         _yield()
 
 
-def _free_dropped(votes: Counter[bytes]) -> None:
-    """Free the communicators of backends that all their ranks have dropped without closing.
-
-    Freeing is collective, so the garbage collector cannot do it: it runs when it likes on each
-    rank. Making a backend is collective too, so that is when the ranks compare notes.
-    """
-    for name, count in votes.items():
-        if name in _copies and count == len(next(iter(_copies[name][0]))):
-            _free(_copies.pop(name)[0])
-
-
-def _free(groups: dict[tuple[int, ...], Any]) -> None:
-    for _, comm in sorted(groups.items()):
-        comm.Free()
-
-
 def check_communicator(comm: Any) -> None:
     """Refuse anything but a communicator on which this rank can send."""
     mpi = load_mpi()
@@ -72,10 +50,6 @@ def check_communicator(comm: Any) -> None:
             "comm must be an mpi4py intracommunicator that this rank is part of, "
             f"such as MPI.COMM_WORLD, not {brief(comm)}"
         )
-
-
-def _in_parts(messages: Messages) -> Messages:
-    return in_parts(messages, style.MAX_MESSAGE_BYTES)
 
 
 class Wire:
@@ -94,43 +68,28 @@ class Wire:
         self.comm = comm.Dup()
         self.rank: int = comm.Get_rank()
         self.size: int = comm.Get_size()
-        dropped = [name for name, (_, wire) in _copies.items() if wire() is None]
-        told = self.comm.allgather((mpi.Get_processor_name(), os.urandom(16), dropped))
+        told = self.comm.allgather((mpi.Get_processor_name(), os.urandom(16), groups.dropped()))
         self.hosts: list[str] = [host for host, _, _ in told]
         self.unusable: str | None = None
         self._test = mpi.Request.Testall
-        self._name: bytes = told[0][1]
-        self._groups = {tuple(range(self.size)): self.comm}  # by their ranks, this copy first
-        _copies[self._name] = self._groups, weakref.ref(self)
-        _free_dropped(Counter(name for _, _, names in told for name in names))
-        if len(_copies) == MANY_BACKENDS:
-            warnings.warn(
-                f"{MANY_BACKENDS} MPIBackends are open, and MPI will run out of communicators; "
-                "close() each when you are done with it, or reuse one",
-                RuntimeWarning,
-                stacklevel=3,
-            )
+        self._comms = groups.Communicators(told[0][1], self.comm, self)
+        groups.free_dropped(Counter(name for _, _, names in told for name in names))
 
     def close(self) -> None:
-        """Free the communicator, unless stray messages could reach one that took its place."""
+        """Free the communicators, unless stray messages could reach one that took their place."""
         if self.unusable is None:
             self.unusable = "this MPIBackend is closed"
-            del _copies[self._name]
             if not self.mpi.Is_finalized():
-                _free(self._groups)
+                self._comms.free()
 
     def abandon(self, requests: Sequence[Any]) -> None:
         """Refuse all further use, as messages are left that a later call could take for its own."""
         self.unusable = "this MPIBackend was stopped in the middle of a call; make a new one"
-        _copies.pop(self._name, None)
+        self._comms.forget()
         _stranded.extend(requests)
 
     def move(
-        self,
-        tag: int,
-        sends: Sequence[tuple[int, Any]],
-        receives: Sequence[tuple[int, Any]],
-        statuses: list[Any] | None = None,
+        self, tag: int, sends: Messages, receives: Messages, statuses: list[Any] | None = None
     ) -> None:
         """Start all of these messages, as (peer, bytes), and wait for them.
 
@@ -138,13 +97,13 @@ class Wire:
         before announcing its own message, the answer to it would queue behind the peer's data, and
         the two directions of a link would take turns.
         """
-        comm, requests = self.comm, []
+        comm, most, requests = self.comm, style.MAX_MESSAGE_BYTES, []
         try:
-            for peer, data in (sends := _in_parts(sends)):
+            for peer, data in (sends := in_parts(sends, most)):
                 requests.append(comm.Isend(data, peer, tag))
-            for peer, data in (receives := _in_parts(receives)):
+            for peer, data in (receives := in_parts(receives, most)):
                 requests.append(comm.Irecv(data, peer, tag))
-            if not self._test(requests, statuses) and not self.wait(requests, statuses):
+            if not self.wait(requests, statuses):
                 messages = zip([*sends, *receives], requests)
                 late = [peer for (peer, _), request in messages if not request.Test()]
                 raise self.timed_out(late, "in the middle of a plan")
@@ -155,13 +114,11 @@ class Wire:
                     request.Cancel()
             raise
 
-    def move_exactly(
-        self, tag: int, sends: Sequence[tuple[int, Any]], receives: Sequence[tuple[int, Any]]
-    ) -> None:
+    def move_exactly(self, tag: int, sends: Messages, receives: Messages) -> None:
         """Move messages whose sizes a user chose. MPI itself lets a short one pass in silence."""
-        mpi = self.mpi
+        mpi, most = self.mpi, style.MAX_MESSAGE_BYTES
         sends, receives = (
-            _in_parts([(peer, data.view("u1")) for peer, data in side if data.size])
+            in_parts([(peer, data.view("u1")) for peer, data in side if data.size], most)
             for side in (sends, receives)
         )
         statuses = [mpi.Status() for _ in (*sends, *receives)]
@@ -178,24 +135,41 @@ class Wire:
                 self.abandon(())
                 raise self._misfit(peer, str(count), data.nbytes)
 
-    def group(self, ranks: tuple[int, ...], tag: int) -> Any:
-        """Return a communicator for some ranks, in this order. Only they take part in making it."""
-        if ranks not in self._groups:
-            everyone = self.comm.Get_group()
-            members = everyone.Incl(ranks)
-            self._groups[ranks] = self.comm.Create_group(members, tag)
-            members.Free()
-            everyone.Free()
-        return self._groups[ranks]
+    def collective(self, tag: int, ranks: tuple[int, ...], start: Callable[[Any], Any]) -> None:
+        """Do one of MPI's collectives. `start` begins it on a communicator of `ranks`.
 
-    def finish_collective(self, request: Any, ranks: Iterable[int]) -> None:
-        """Wait for a collective. MPI can neither cancel one nor say who is late for it."""
+        A collective has no tag, so it would match that of a plan which is called out of turn. Each
+        member therefore first hears from the one before it, under the plan's own tag.
+        """
+        kept = self._comms.kept
+        if (comm := kept.get(ranks)) is not None:
+            self._pass_on(tag, ranks, 1, True)
+        else:
+            # Making a communicator has no timeout, so first learn that all members have come.
+            # After hops of 1, 2, 4, ... places, each has heard of all, and whether they have room.
+            has_room = groups.has_room()
+            for power in range((len(ranks) - 1).bit_length()):
+                has_room = self._pass_on(tag, ranks, 2**power, has_room)
+            comm = self._comms.make(ranks, tag)
+            if has_room:
+                kept[ranks] = comm
+        requests = [start(comm)]
         try:
-            if not self.wait([request]):
+            if not self.wait(requests):  # MPI can neither cancel it nor say who is late
                 raise self.timed_out(set(ranks) - {self.rank}, "in a collective")
         except BaseException:
-            self.abandon([request])
+            self.abandon(requests)
             raise
+        if ranks not in kept:
+            comm.Free()
+
+    def _pass_on(self, tag: int, ranks: tuple[int, ...], hop: int, flag: bool) -> bool:
+        """Send a flag `hop` places round the ring. Return whether it and the one heard are set."""
+        me, heard = ranks.index(self.rank), bytearray(1)
+        self.move(
+            tag, [(ranks[(me + hop) % len(ranks)], bytes([flag]))], [(ranks[me - hop], heard)]
+        )
+        return flag and bool(heard[0])
 
     def _misfit(self, peer: int, sent: str, expected: int) -> PlanError:
         return PlanError(
@@ -205,6 +179,8 @@ class Wire:
 
     def wait(self, requests: list[Any], statuses: list[Any] | None = None) -> bool:
         """Tell whether the requests end in time. It never sleeps: polling is what moves data."""
+        if self._test(requests, statuses):
+            return True
         test, deadline = self._test, time.monotonic() + self.timeout
         while True:
             for _ in _POLLS_BEFORE_YIELD:
