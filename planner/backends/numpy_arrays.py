@@ -153,9 +153,9 @@ class NumpyArrays:
     ) -> None:
         total, work, ufunc = operands[0], out if wide is None else wide, REDUCTIONS[op].ufunc
         for operand in operands[1:]:
-            total = ufunc(total, operand, work, dtype=work.dtype)
+            total = ufunc(total, operand, out=work, dtype=work.dtype)
         if divisor > 1:
-            total = np.divide(total, divisor, work, dtype=work.dtype)
+            total = np.divide(total, divisor, out=work, dtype=work.dtype)
         if total is not out:
             np.copyto(out, total, casting="unsafe")
 
