@@ -31,6 +31,6 @@ def borrowed_mesh(side: Description, other: Description) -> ProcessMesh | None:
         return theirs if other.mesh and side.implied.size == 1 else None
     if other.mesh:
         return theirs
-    from placements.text.frameworks.refining import common_mesh
+    from placements.text.frameworks.axis_parts import common_mesh
 
     return common_mesh(side.implied, theirs)

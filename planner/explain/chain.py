@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from placements import Layout, ProcessMesh
-from placements.text.frameworks.refining import axes_within, axis_spans, refined
+from placements.text.frameworks.axis_parts import axes_within, axis_spans, refined
 from planner.explain.counts import Counts, TooLarge, cheapest_counts, primes, tiles
 
 Mapping = tuple[tuple[int, ...], ...]  # the mesh axes on each dim, major first

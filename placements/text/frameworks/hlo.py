@@ -16,7 +16,7 @@ from placements.placement import Partial
 from placements.reading import Shape, read_mapping
 from placements.text.description import Description, Placed, joined_shape
 from placements.text.frameworks import fields
-from placements.text.frameworks.refining import Span, axes_within, refined
+from placements.text.frameworks.axis_parts import Span, axes_within, refined
 
 START = (
     r"\{\s*+(?:devices\s*+=|(?:single_device|maximal_mesh)\["

@@ -11,9 +11,9 @@ from placements.reading import Shape, read_mapping
 from placements.reductions import UNREDUCED_OPS
 from placements.text.description import Description, Placed, PrintedMesh
 from placements.text.frameworks import fields
+from placements.text.frameworks.axis_parts import Span, axes_within, axis_spans, refined
 from placements.text.frameworks.hlo import MANUAL
 from placements.text.frameworks.meshes import shardy_mesh
-from placements.text.frameworks.refining import Span, axes_within, axis_spans, refined
 from placements.text.tokens import Tokens, unquoted
 
 START = r"(?:<\s*+@([\w.$]++)|(?P<inline><\s*+mesh<|\{mesh(?=\[)))"

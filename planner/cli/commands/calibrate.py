@@ -8,7 +8,7 @@ import click
 
 from planner.backends.mpi.wire import load_mpi
 from planner.cli import options
-from planner.cli.ranks import RankCommand, on_all_ranks
+from planner.cli.under_mpiexec import RankCommand, on_all_ranks
 from planner.errors import PlanError
 from planner.measure.calibration import calibrate
 from planner.outputs import Outputs, check_writable

@@ -12,7 +12,7 @@ import numpy as np
 from planner.backends.mpi.backend import MPIBackend
 from planner.backends.mpi.wire import load_mpi
 from planner.cli import FAILED_CHECK, options
-from planner.cli.ranks import RankCommand, on_all_ranks
+from planner.cli.under_mpiexec import RankCommand, on_all_ranks
 from planner.errors import PlanError
 from planner.files import read_text
 from planner.measure.pattern import Pattern
