@@ -34,8 +34,8 @@ FAULTS = {
     ),
     "a miscounted step": (
         "planner/search/even/pricing.py",
-        "shard *= members - 1",
-        "shard *= members",
+        "kind.even_traffic(shard, members)",
+        "kind.even_traffic(shard, members + 1)",
     ),
     "ops reordered": (
         "planner/steps/inference.py",

@@ -4,9 +4,12 @@ from typing import NamedTuple
 
 from planner.cost.custom import CustomCollective, cheapest_form
 from planner.cost.topology import Topology
+from planner.steps.kinds import KINDS
 from planner.steps.step import Step
 
 Merit = tuple[int, bool, int, int]
+# The kinds that `ops="regular"` leaves out: their messages differ in size even if shards do not.
+EXCHANGES = {name for name, kind in KINDS.items() if not (kind.is_local or kind.even_traffic)}
 
 
 class Request(NamedTuple):
@@ -24,12 +27,12 @@ class Request(NamedTuple):
 
     @property
     def tiers(self) -> tuple[int, ...]:
-        """The unit sizes by which senders are chosen near their receivers."""
+        """The ranks in a unit at each level, such as a node. Steps use it to pick near senders."""
         return self.topology.units if self.topology else ()
 
 
 class Route(NamedTuple):
-    """Steps from the source to the target. Routes compare by `merit`: least is best."""
+    """Some steps, and their cost in bytes, or in ticks on a topology."""
 
     cost: int
     steps: tuple[Step, ...]
@@ -37,6 +40,6 @@ class Route(NamedTuple):
 
     @property
     def merit(self) -> Merit:
-        """Cost, then no exchange, then few communicating steps, then few steps."""
+        """What routes compare by, least first: cost, any exchange, collectives, then all steps."""
         kinds = [step.kind for step in self.steps if not step.is_local]
-        return self.cost, "exchange" in kinds, len(kinds), len(self.steps)
+        return self.cost, not EXCHANGES.isdisjoint(kinds), len(kinds), len(self.steps)

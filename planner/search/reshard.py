@@ -50,7 +50,8 @@ def plan_reshard(
                 "custom collectives are compared by time, so they need a topology, "
                 "such as Topology.preset('h100')"
             )
-        # Their answers may change, so this is not cached. They take whole shards, in one round.
+        # A custom collective's cost function may change its answers, so this plan is not cached.
+        # It also runs in one round, on whole shards, and is dropped if that needs too much scratch.
         plan = cached_plan.__wrapped__(src, dst, request._replace(collectives=customs), None)
         if limit is None or plan.scratch_bytes <= limit:
             return plan
@@ -91,6 +92,7 @@ def plan_alternatives(
 
 
 def _outline(steps: Iterable[Step], request: Request) -> tuple[tuple[str, object, int], ...]:
+    """Return what tells alternatives apart: the kind, axes and cost of each collective."""
     return tuple((s.kind, s.axes, step_cost(s, request.topology)) for s in steps if not s.is_local)
 
 
@@ -127,7 +129,7 @@ def cached_plan(src: Layout, dst: Layout, request: Request, limit: int | None) -
         )
     plan = _plan_of(src, dst, route, request, limit)
     if floor is not None:
-        plan.__dict__["floor_bytes"] = floor
+        plan.__dict__["floor_bytes"] = floor  # spares the plan working it out rank by rank
     return plan
 
 
@@ -143,7 +145,11 @@ def _plan_of(src: Layout, dst: Layout, route: Route, request: Request, limit: in
 
 
 def _direct_route(src: Layout, dst: Layout, request: Request) -> tuple[Route | None, int | None]:
-    """Return the best route, and the floor if the search has it in closed form."""
+    """Return the best route, if any, and the floor if the search has it in closed form.
+
+    An even pair on one mesh goes to A*. Any other pair goes to the bridge search. An even pair on
+    a small tensor may go to both, and the better route wins.
+    """
     if src == dst:
         return Route(0, ()), 0
     search = EvenSearch.between(src, dst, request) if src.nbytes else None
@@ -152,7 +158,8 @@ def _direct_route(src: Layout, dst: Layout, request: Request) -> tuple[Route | N
     routes = []
     floor = search.floor_bytes if search else None
     if search and (route := search.best()):
-        # Where digits run out, an uneven scatter may still share the work better.
+        # If the tensor was too small to cut as finely as A* wanted, an uneven cut may share the
+        # work better. The bridge search tries that, unless this route is already at the floor.
         if not (request.exchange and search.cramped) or route.cost in (0, floor):
             return route, floor
         routes.append(route)
@@ -166,15 +173,18 @@ def _direct_route(src: Layout, dst: Layout, request: Request) -> tuple[Route | N
 def _bridged(
     src: Layout, dst: Layout, request: Request, *, stand_in: bool = True, every: bool = False
 ) -> list[Route]:
-    from planner.search.uneven.bridge import BridgeSearch  # even pairs start faster without it
+    # Imported here, so that a process that plans only even pairs starts faster.
+    from planner.search.uneven.bridge import BridgeSearch
 
     return BridgeSearch(src, dst, request, stand_in=stand_in).routes(every=every)
 
 
 def _by_way_of_whole_dims(src: Layout, dst: Layout, request: Request) -> Route | None:
-    """Without an exchange, a dim whose cut points do not nest must be made whole and cut again.
+    """Return a route that makes some dims whole and cuts them again, as a last resort.
 
-    Its axes wait on another dim if they can, which keeps the shards small.
+    Without an exchange, that is the only way between cut points that do not nest. Three ways are
+    tried, smallest shards first: move the axes of those dims to another dim for a while, gather
+    those dims, or gather the whole tensor.
     """
     from planner.search.uneven.recutting import gathered, parked
     from planner.search.uneven.stand_in import awkward_dims

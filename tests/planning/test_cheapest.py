@@ -1,6 +1,7 @@
 """Plan quality: against an exhaustive search, against the frameworks, and against the floor."""
 
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -13,7 +14,10 @@ from planner import Link, PlanError, Topology, plan_alternatives, plan_reshard, 
 from planner.plan.baseline_steps import paddle_layouts
 from planner.plan.baselines import paddle_rule
 from planner.search.even import astar
+from planner.search.even.states import OP_CODES, REPLICATED, Space
+from planner.search.request import Request
 from planner.search.reshard import CACHE_SIZE, cached_plan
+from planner.steps.kinds import KINDS
 from tests.support import checks, data
 from tests.support.reference import Reference, merit
 
@@ -133,6 +137,30 @@ def test_alternatives_differ_rise_in_cost_and_are_right(shape):
     assert [p.traffic_bytes for p in plans] == sorted(p.traffic_bytes for p in plans)
     for plan in plans:
         checks.check_run(plan)
+
+
+def test_the_search_page_shows_a_true_move_of_each_kind():
+    page = (data.ROOT / "docs" / "search.md").read_text()
+    rows = re.findall(r"^\|" + r" `(.+?)` \|" * 5 + r" (\d+) \|$", page, re.MULTILINE)
+    assert sorted(row[0] for row in rows) == sorted(KINDS)
+    names = {code: op for op, code in OP_CODES.items()} | {REPLICATED: "R"}
+    for kind, src, dst, *written, traffic in rows:
+        ends = pair(src, dst, "x=2,y=2", (8, 8))
+        space, states = Space.around(*ends)
+        for state, text in zip(states, written):
+            roles = [names.get(held) or "({},{},{})".format(*space.digits[held]) for held in state]
+            assert f"[{' '.join(roles)}]" == text
+        search = astar.EvenSearch(space, states, ends, Request(exchange=True))
+        moves = [*search.class_moves.regular(states[0]), *search.class_moves.exchanges(states[0])]
+        [move] = [move for move in moves if move[:2] == (kind, states[1])]
+        assert search.step(states[0], move).traffic_bytes == int(traffic)
+
+
+def test_a_search_gives_the_same_answers_after_a_second_look():
+    ends = pair("S0,P", "S1,R", "x=2,y=3", (6, 6))
+    fresh, used = (astar.EvenSearch.between(*ends, Request(exchange=True)) for _ in range(2))
+    assert used.best() == used.best()
+    assert list(used.routes(visits=2)) == list(fresh.routes(visits=2))
 
 
 def test_a_search_that_stops_early_says_so(monkeypatch):

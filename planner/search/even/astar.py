@@ -1,4 +1,7 @@
-"""A* over the states of an even pair on one mesh."""
+"""A* over the states of an even pair on one mesh.
+
+`EvenSearch` holds what is true of the pair. Each `_Pass` is one run of A* with one set of moves.
+"""
 
 from __future__ import annotations
 
@@ -16,8 +19,8 @@ from planner.search.even.partial_moves import AVG, may_overflow
 from planner.search.even.pricing import ByTime, ByTraffic
 from planner.search.even.states import REPLICATED, Space, State
 from planner.search.even.subset_moves import SubsetMoves
-from planner.search.request import Request, Route
-from planner.steps.kinds import LOCAL_KINDS
+from planner.search.request import EXCHANGES, Request, Route
+from planner.steps.kinds import KINDS
 from planner.steps.step import Step, priced_step
 
 # The first three limits count the moves that one pass has tried.
@@ -119,7 +122,7 @@ class EvenSearch:
         ends = self._layout(before), self._layout(move.state)
         traffic, final = self.pricing.traffic(before, move)
         tiers = self.request.tiers
-        if final and not (tiers and move.kind == "exchange"):
+        if final and not (tiers and KINDS[move.kind].shares_sending):
             return self.request.best_form(priced_step(move.kind, *ends, tiers, traffic))
         return Step(move.kind, *ends, tiers)
 
@@ -127,7 +130,7 @@ class EvenSearch:
         """Return the steps of a path. Slices that follow one another become one step."""
         legs: list[tuple[State, Move]] = []
         for earlier, later in itertools.pairwise(reversed(_path(node))):
-            joins = legs and legs[-1][1].kind == later.move.kind == "slice"
+            joins = earlier.move.kind == later.move.kind and KINDS[later.move.kind].is_view
             legs.append((legs.pop()[0] if joins else earlier.move.state, later.move))
         steps = tuple([self.step(*leg) for leg in legs])
         if not steps and self._ends[0] != self._ends[1]:
@@ -221,12 +224,14 @@ class _Pass:
             self._work += 1
             if space.short_range and may_overflow(state, move.kind, move.state):
                 continue
-            grows = move.kind == "all_gather" and space.shard(move.state) > search.largest_shard
-            if not grows and move.state not in passed:
+            kind = KINDS[move.kind]
+            grows = kind.gathers and not kind.scatters
+            too_large = grows and space.shard(move.state) > search.largest_shard
+            if not too_large and move.state not in passed:
                 custom = move.kind in search.custom_kinds
                 cost, final = (0, False) if custom else search.pricing.price(state, move)
-                exchanged = node.exchanged or move.kind == "exchange"
-                count = node.collectives + (move.kind not in LOCAL_KINDS)
+                exchanged = node.exchanged or move.kind in EXCHANGES
+                count = node.collectives + (not kind.is_local)
                 yield _Node(node.cost + cost, exchanged, count, node.depth + 1, move, node, final)
 
     def _priced(self, node: _Node) -> _Node:

@@ -1,4 +1,15 @@
-"""The target of one search, and how far any state must be from it."""
+"""The target of one search, and lower bounds on the traffic from any state to it.
+
+A bound compares each digit that a factor holds, and should not, with the target's digits. Toward
+the target [(1,1,2) R]:
+
+    [(0,1,2) R]    The digit nests with the target's. Each rank has half of its target shard.
+    [R (1,1,2)]    The digit blocks: it starts where one of the target's does, on another factor.
+                   The rank at x=0,y=1 holds the right half and wants the left, so it has nothing.
+
+A digit may also overlap the target's and start elsewhere, as (0,2,4) overlaps (0,1,3). What a rank
+has then depends on the rank, and the gap is not exact.
+"""
 
 from __future__ import annotations
 
@@ -10,15 +21,15 @@ from planner.search.even.states import REPLICATED, Space, State, mask_of
 
 
 class Gap(NamedTuple):
-    """How a state differs from the target, over some of the factors."""
+    """How a state differs from the target, in the few numbers that the bounds need."""
 
     needed: int  # elements in a target shard
-    ranks: int
-    addends: int  # that are still to be combined
+    ranks: int  # in a group over the factors that count, less those that end as Partial
+    addends: int  # how many values must still be combined into each element
     spread: int  # a rank has 1 / spread of its target shard, unless it is blocked
     movers: int  # the part of the spread that comes from factors that must change their digit
     blocked: bool  # some rank has none of its target shard
-    exact: bool  # every digit in the way either blocks or nests
+    exact: bool  # each digit held either blocks, or nests with the target's; see above
     sharing: int  # ranks that may split the work, as the target is Partial over them
 
 
@@ -46,7 +57,11 @@ class Goal(NamedTuple):
         return cls(space, target, range(len(target)), mask_of(target), starts, is_partial)
 
     def seen_by(self, factors: tuple[int, ...]) -> Goal:
-        """Return the goal of units that each hold all the ranks along the other factors."""
+        """Return the goal as whole nodes see it, if `factors` are those that cross nodes.
+
+        A node holds whatever any of its ranks holds. If y stays inside a node, the target
+        [(0,1,2) (1,1,2)] becomes [(0,1,2) R] over x alone. That bounds the bytes that enter a node.
+        """
         target = tuple([want if f in factors else 0 for f, want in enumerate(self.target)])
         return Goal.of(self.space, target)._replace(factors=factors)
 
@@ -89,8 +104,10 @@ class Goal(NamedTuple):
     def least_traffic(self, gap: Gap) -> int:
         """Return elements that some rank must receive, in any sequence of steps between states.
 
-        Without addends, that is what it needs and lacks. With them, it also takes its equal part
-        in the reduction, and keeps at most that part of the result without receiving it.
+        Without addends, that is what it needs and lacks: from [(0,1,2) R] to [(1,1,2) R], 16 of
+        its 32 elements. With addends, a rank also does an equal share of the reduction, and that
+        share is all of the result that it can have without receiving it. From [(0,1,2) sum] to the
+        same target, the bound is 40.
         """
         needed, ranks, addends, spread, movers, blocked, exact, sharing = gap
         blocked = blocked or (self.regular_only and not exact)
@@ -102,14 +119,21 @@ class Goal(NamedTuple):
         return -(-least // sharing)
 
     def least_steps(self, state: State, gap: Gap) -> int:
-        """Return a bound on the collectives in a plan whose traffic is only `least_traffic`."""
+        """Return a bound on the collectives in a plan whose traffic is only `least_traffic`.
+
+        It takes one to reduce, one to change digits, and one to make the shard larger.
+        """
         if self.is_partial:
             return 0
         grows = self.space.shard(state) < gap.needed
         return (gap.addends > 1) + (gap.movers > 1 or gap.blocked or not gap.exact) + grows
 
     def floor(self, state: State) -> int | None:
-        """Return `cost.floor`'s bound in closed form, in elements, where there is one."""
+        """Return the floor of `planner.cost.floor` in elements, or None if it has no closed form.
+
+        The floor holds for any plan at all. `least_traffic` holds only for steps between states, so
+        it can be higher.
+        """
         if self.is_partial:
             return 0
         gap = self.gap(state)
@@ -126,7 +150,7 @@ class Goal(NamedTuple):
 
 
 def exchange_traffic(space: Space, before: State, after: State) -> tuple[int, bool]:
-    """Return the elements that an exchange moves, or a lower bound, and which of the two it is."""
+    """Return the elements that an exchange moves, and True; or a lower bound, and False."""
     gap = Goal.of(space, after).gap(before)
     kept = 0 if gap.blocked else gap.needed // gap.spread
     return gap.needed * gap.addends - kept, gap.blocked or gap.exact

@@ -1,8 +1,11 @@
-"""The moves that the search tries from a state.
+"""The moves that the search tries first from a state.
 
-All possible moves are far too many, and most differ only in the choice of a spare digit. These
-act on whole classes of factors at once. `every_move` has the full set, and the tests check on
-small meshes that these reach the same costs.
+There are far too many possible moves, and most differ only in the choice of a spare digit. So each
+move here acts on a whole class of factors at once, such as all that are idle (replicated), all that
+are astray (holding a digit that is not their target), or all that block the target's digits.
+`every_move` has the full set, and the tests check on small meshes that both reach the same costs.
+
+In the examples, "toward" gives the target. states.py explains how a state is written.
 """
 
 from __future__ import annotations
@@ -15,7 +18,7 @@ from planner.search.even.digit_choice import Choice, DigitChooser
 from planner.search.even.partial_moves import SUM, can_become, one_fill, reducible, scalable
 from planner.search.even.states import REPLICATED, State, mask_of
 
-Option = tuple[str, Choice]
+Option = tuple[str, Choice]  # a kind of step, and what it changes
 
 
 class Move(NamedTuple):
@@ -41,7 +44,7 @@ class ClassMoves:
         self.goal, self.space, self.target = goal, goal.space, goal.target
         self.choose = DigitChooser(goal)
         self._levels = levels
-        self._cuts = sorted(set(levels))[1:]
+        self._cuts = sorted(set(levels))[1:]  # the levels at which a move may be split in two
         primes = sorted(set(self.space.radices))
         self._primes = primes if len(primes) > 1 else []
 
@@ -49,7 +52,8 @@ class ClassMoves:
         """Yield moves of every kind but exchange."""
         busy = mask_of(state)
         idle = [factor for factor, held in enumerate(state) if held == REPLICATED]
-        if ready := self.choose.own(idle, busy):  # this slice only makes later steps smaller
+        # Slicing to a target digit is free and makes later steps smaller, so try nothing else.
+        if ready := self.choose.own(idle, busy):
             yield Move("slice", applied(state, ready), tuple(ready))
             return
         generators = [self._slices, self._reductions, self._all_to_alls, self._gathers]
@@ -67,20 +71,27 @@ class ClassMoves:
             yield Move("permute", after, ())
 
     def _by_level(self, choice: Choice) -> Iterator[Choice]:
-        """Yield a choice, and its parts inside and across each level of links."""
+        """Yield a choice, then the part of it that stays inside each unit, and the part across."""
         yield choice
         for cut in self._cuts:
             yield {f: held for f, held in choice.items() if self._levels[f] < cut}
             yield {f: held for f, held in choice.items() if self._levels[f] >= cut}
 
     def _parts(self, choice: Choice) -> Iterator[Choice]:
-        """Yield a choice by level and by prime: unlike primes may have to take turns."""
+        """Yield a choice, and its parts by level of link and by prime.
+
+        Digits of 2 and of 3 can be in each other's way, so their factors may have to take turns.
+        """
         yield from self._by_level(choice)
         for prime in self._primes:
             yield {f: held for f, held in choice.items() if self.space.radices[f] == prime}
 
     def _slices(self, state: State, busy: int) -> Iterator[Option]:
-        """R -> S. Slicing idle replicas shrinks every step until they are gathered again."""
+        """Give digits to idle factors. That is free, and every later step moves smaller shards.
+
+        Toward [R (0,1,2)], y's own digit is taken, so it gets a spare:
+        [(0,1,2) R] -> [(0,1,2) (0,2,4)]
+        """
         choose, target = self.choose, self.target
         if not (idle := [factor for factor, held in enumerate(state) if held == REPLICATED]):
             return
@@ -98,7 +109,11 @@ class ClassMoves:
             yield "slice", choose.spare([f for f in free if target[f] < 0], busy)
 
     def _reductions(self, state: State, busy: int) -> Iterator[Option]:
-        """P -> S and P -> R."""
+        """Reduce Partial factors onto their own digits, or else onto spares or replicas.
+
+        Toward [(1,1,2) R]:
+        [(0,1,2) sum] -> [(0,1,2) (0,2,4)] by reduce_scatter, or [(0,1,2) R] by all_reduce
+        """
         choose, target = self.choose, self.target
         for factors in reducible(state, self.space.headroom):
             due = [factor for factor in factors if target[factor] != state[factor]]
@@ -118,7 +133,12 @@ class ClassMoves:
                     yield "all_reduce", dict.fromkeys(some, REPLICATED)
 
     def _all_to_alls(self, state: State, busy: int) -> Iterator[Option]:
-        """S -> S: to the target, out of another factor's way, or to get ready for a permute."""
+        """Change digits: to the target's, out of another factor's way, or ready for a permute.
+
+        Toward [(1,1,2) R], x takes its own digit, or y makes room for it to do so:
+        [(0,1,2) R] -> [(1,1,2) R]
+        [(0,1,2) (1,1,2)] -> [(0,1,2) (0,2,4)]
+        """
         choose, target = self.choose, self.target
         if not (astray := [f for f, held in enumerate(state) if 0 < held != target[f]]):
             return
@@ -134,7 +154,10 @@ class ClassMoves:
             yield "all_to_all", choose.filling(choose.surplus(state), state)
 
     def _gathers(self, state: State, busy: int) -> Iterator[Option]:
-        """S -> R: last of all, or early to clear the way."""
+        """Give up digits, either because the target is replicated there or to clear the way.
+
+        Toward [(1,1,2) R]: [(0,1,2) (1,1,2)] -> [(0,1,2) R]
+        """
         target = self.target
         astray = [f for f, held in enumerate(state) if 0 < held != target[f]]
         leaving = [factor for factor in astray if target[factor] <= 0]
@@ -146,7 +169,11 @@ class ClassMoves:
             yield "all_gather", dict.fromkeys(factors, REPLICATED)
 
     def _new_partials(self, state: State, busy: int) -> Iterator[Option]:
-        """R -> P and S -> P, and avg -> sum."""
+        """Make the target's Partials locally, from replicas, from shards, or from averages.
+
+        Toward [(0,1,2) sum]: [(0,1,2) (1,1,2)] -> [(0,1,2) sum] by to_partial, and
+        [(0,1,2) avg] -> [(0,1,2) sum] by scale
+        """
         target = self.target
         ready = [f for f, want in enumerate(target) if want < 0 and can_become(state[f], want)]
         blockers = [factor for factor in ready if self.goal.is_blocked_by(state[factor])]
@@ -158,7 +185,11 @@ class ClassMoves:
             yield "scale", dict.fromkeys(averaged, SUM)
 
     def exchanges(self, state: State) -> Iterator[Move]:
-        """Yield exchanges to the target, or to it with replicas sliced, to be gathered next."""
+        """Yield exchanges to the target, or to the target with its replicas cut into shards.
+
+        In the second case each replica reduces only its share, and an all_gather follows. Toward
+        [(1,1,2) R]: [(0,1,2) sum] -> [(1,1,2) R] or [(1,1,2) (0,2,4)]
+        """
         target = self.target
         addends = [factor for factor, held in enumerate(state) if held < 0]
         due = [factor for factor in addends if state[factor] != target[factor]]
@@ -181,7 +212,7 @@ class ClassMoves:
                     yield Move("exchange", after, ())
 
     def _scatter(self, state: State, free: list[int]) -> Choice:
-        """Give digits beside the target's to free factors, keeping those that they already have."""
+        """Give `free` factors digits that nest with the target's, keeping their own if they do."""
         in_the_way = self.goal.is_blocked_by
         chosen = {f: state[f] for f in free if state[f] > 0 and not in_the_way(state[f])}
         taken = self.goal.mask | mask_of(chosen.values())

@@ -1,4 +1,8 @@
-"""Choose digits for factors: their own targets, ones that lead toward the target, or spares."""
+"""Choose digits for factors: their own targets, ones that lead toward the target, or spares.
+
+A spare is a digit that a factor holds only for a while, to keep the shards small. A run is some
+neighbouring digits joined into one, as (0,1,2) and (0,2,4) join into (0,1,4).
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,7 @@ Choice = dict[int, int]  # a new entry for some factors of a state
 
 
 class DigitChooser:
-    """Finds digits that are free, which means that they nest with all of a `busy` mask."""
+    """Finds free digits: those that nest with all the digits in a mask called `busy`."""
 
     def __init__(self, goal: Goal) -> None:
         self.goal, self.space = goal, goal.space
@@ -24,6 +28,7 @@ class DigitChooser:
         self._blocks = self._blocks_of(goal.target)
 
     def _blocks_of(self, state: Iterable[int]) -> list[int]:
+        """Return how many blocks a state cuts each dim into."""
         blocks = [1] * len(self.space.shape)
         for held in state:
             if held > 0:
@@ -37,7 +42,11 @@ class DigitChooser:
         return {f: target[f] for f in factors if target[f] > 0 and not clashes[target[f]] & busy}
 
     def spare(self, factors: Iterable[int], busy: int, chosen: Choice | None = None) -> Choice:
-        """Add to `chosen` digits that are in nobody's way, or failing that any free ones."""
+        """Add to `chosen` a spare for each of `factors` that it lacks.
+
+        A spare should also nest with the target's digits, so that it blocks no later move. If the
+        tensor is too small for that, any free digit will do, and `cramped` is set.
+        """
         chosen = dict(chosen or {})
         busy |= mask_of(chosen.values())
         for factor in factors:
@@ -53,7 +62,7 @@ class DigitChooser:
         return chosen
 
     def free_digit(self, radix: int, busy: int) -> int:
-        """Return a free digit on the first dim that has one, as major as it can be, or 0."""
+        """Return the coarsest free digit on the first dim that has one, or 0 if none has."""
         found = self._spares.get((radix, busy))
         if found is None:
             found = self._spares[radix, busy] = self._find_free(radix, busy)
@@ -78,7 +87,11 @@ class DigitChooser:
         return 0
 
     def filling(self, factors: Sequence[int], state: State, chosen: Choice | None = None) -> Choice:
-        """Add to `chosen` digits that make the blocks more like the target's, for a permute."""
+        """Add to `chosen` digits that make the blocks more like the target's.
+
+        Once the blocks are the same, one permute finishes the job, whichever factor holds which.
+        Toward [(1,1,2) R], y takes the digit that x wants: [(0,1,2) R] -> [(0,1,2) (1,1,2)]
+        """
         space = self.space
         chosen = dict(chosen or {})
         busy = mask_of(state) | mask_of(chosen.values())
@@ -91,6 +104,7 @@ class DigitChooser:
         return chosen
 
     def _missing(self, radix: int, busy: int, state: list[int]) -> int:
+        """Return a free digit of the target's, or one on a dim that has too few blocks, or 0."""
         space = self.space
         blocks = self._blocks_of(state)
         short = [
@@ -108,7 +122,7 @@ class DigitChooser:
         return 0
 
     def surplus(self, state: State) -> list[int]:
-        """Return the factors, most minor first, whose digits add nothing to the target's blocks."""
+        """Return the factors, finest digit first, that add nothing to the target's blocks."""
         space = self.space
         extra = [h // math.gcd(h, w) for h, w in zip(self._blocks_of(state), self._blocks)]
         held = [(space.digits[digit], f) for f, digit in enumerate(state) if digit > 0]
@@ -122,7 +136,11 @@ class DigitChooser:
         return found
 
     def permuted(self, state: State) -> State:
-        """Return the state with the same blocks in which most factors have their targets."""
+        """Return the state with the same blocks in which most factors have their targets.
+
+        A permute can hand the digits to other factors, and can cut a run into primes in another
+        order. On x=2,y=3, toward [R (0,1,3)]: [(0,1,2) (0,2,6)] -> [(0,3,6) (0,1,3)]
+        """
         space, target = self.space, self.goal.target
         runs = covered(space.digits_in(mask_of(state)))
         result: list[int | None] = [None] * len(state)
@@ -142,7 +160,7 @@ class DigitChooser:
         return tuple([REPLICATED if held is None else held for held in result])
 
     def _leftover_digits(self, runs: list[Digit]) -> dict[int, list[int]]:
-        """Factor runs into digits, with the primes that the target has no use for most minor."""
+        """Cut runs into digits, by radix. Primes that the target has no use for come finest."""
         slots = defaultdict(list)
         for dim, lo, hi in runs:
             useful = math.gcd(hi // lo, self._blocks[dim] // math.gcd(self._blocks[dim], lo))
@@ -154,12 +172,16 @@ class DigitChooser:
     def _hand_out(
         self, slots: dict[int, list[int]], state: State, result: list[int | None]
     ) -> None:
-        """Give the other factors the remaining roles, so that the least is left to do."""
+        """Fill the gaps in `result` with the roles in `slots`, so that the least is left to do.
+
+        A role is a digit, an op or REPLICATED. Each preference is offered to all the factors before
+        the next one is.
+        """
         target, radices = self.goal.target, self.space.radices
         preferences = [
-            lambda f, role: role == target[f] < 0,
-            lambda f, role: role == REPLICATED and target[f] > 0,
-            lambda f, role: role < 0 < target[f],
+            lambda f, role: role == target[f] < 0,  # it is already the target's Partial
+            lambda f, role: role == REPLICATED and target[f] > 0,  # a free slice finishes it
+            lambda f, role: role < 0 < target[f],  # a reduce_scatter finishes it
             lambda f, role: role > 0 and target[f] > 0 and not self.goal.is_blocked_by(role),
             lambda f, role: role == REPLICATED == target[f],
             lambda f, role: role == state[f],
@@ -189,7 +211,10 @@ def covered(digits: Iterable[Digit]) -> list[Digit]:
 
 
 def _carve(runs: list[Digit], digit: Digit) -> bool:
-    """Take a digit out of the run that contains it, if one does."""
+    """Take a digit out of the run that contains it, and tell whether one did.
+
+    Taking (0,2,4) out of the run (0,1,8) leaves the runs (0,1,2) and (0,4,8).
+    """
     for at, run in enumerate(runs):
         if not nest(run, digit) and digit.lo % run.lo == 0 and run.hi % digit.hi == 0:
             rest = (Digit(run.dim, run.lo, digit.lo), Digit(run.dim, digit.hi, run.hi))

@@ -1,4 +1,7 @@
-"""Every regular move from a state. This is the move set by which plans are "cheapest"."""
+"""Every regular move from a state. A plan is "cheapest" among the paths made of these moves.
+
+The search itself tries fewer: see class_moves.py and subset_moves.py. `reshard_graph` uses all.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +23,11 @@ def _subsets(factors: Sequence[int]) -> Iterator[tuple[int, ...]]:
 
 
 def _arrangements(roles: list[tuple[int, int]]) -> Iterator[tuple[int, ...]]:
-    """Yield, lazily, each different order of sorted (radix, role) pairs within each radix."""
+    """Yield each different order of sorted (radix, role) pairs, moving roles only within a radix.
+
+    >>> list(_arrangements([(2, 0), (2, 5), (3, 7)]))
+    [(0, 5, 7), (5, 0, 7)]
+    """
     if not roles:
         yield ()
     for at, (radix, role) in enumerate(roles):
@@ -30,7 +37,10 @@ def _arrangements(roles: list[tuple[int, int]]) -> Iterator[tuple[int, ...]]:
 
 
 def _divisors(number: int, most: int) -> list[int]:
-    """Return the divisors up to `most` that are made of small primes, or are all that is left."""
+    """Return the divisors of `number` up to `most`.
+
+    Factoring a huge number is slow, so past 2**40 only the primes up to 13 are tried.
+    """
     found = {1}
     for prime in prime_factors(number if number <= 2**40 else math.gcd(number, 30030**4)):
         found |= {divisor * prime for divisor in found if divisor * prime <= most}
@@ -65,6 +75,7 @@ class EveryMove:
         return [digit for digit in self._all_digits(radix) if not self.space.clashes[digit] & busy]
 
     def _placings(self, factors: Sequence[int], busy: int) -> Iterator[Choice]:
+        """Yield each way to give all of `factors` digits that nest with `busy` and one another."""
         if not factors:
             yield {}
             return
@@ -81,6 +92,7 @@ class EveryMove:
                 yield Move("permute", after, ())
 
     def _choices(self, state: State) -> Iterator[tuple[str, Choice]]:
+        """Yield each kind of step but permute and exchange, on each subset that it can act on."""
         busy = mask_of(state)
         for some in _subsets([f for f, held in enumerate(state) if held == REPLICATED]):
             yield from (("slice", choice) for choice in self._placings(some, busy))
@@ -104,7 +116,11 @@ class EveryMove:
             yield from (("scale", dict.fromkeys(some, SUM)) for some in _subsets(scalable(state)))
 
     def _same_blocks(self, state: State) -> Iterator[State]:
-        """Yield each way to factor the blocks again and to share out the roles."""
+        """Yield the states that a permute can reach: those with the same blocks on other ranks.
+
+        On x=2,y=3, [(0,1,2) (0,2,6)] and [(0,3,6) (0,1,3)] both cut dim 0 into six. Partials of
+        mixed ops stay where they are, since moving them could change the order of the ops.
+        """
         space = self.space
         mixed = len({held for held in state if held < 0}) > 1
         movable = [f for f, held in enumerate(state) if held >= 0 or not mixed]

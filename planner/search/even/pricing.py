@@ -12,8 +12,7 @@ from planner.cost.topology import Topology
 from planner.search.even.bounds import Goal, exchange_traffic
 from planner.search.even.class_moves import Move
 from planner.search.even.states import Space, State
-from planner.steps.all_reduce import busiest_in_all_reduce
-from planner.steps.kinds import KINDS, LOCAL_KINDS
+from planner.steps.kinds import KINDS
 from planner.steps.routing import Grouping, in_unit
 
 
@@ -25,7 +24,7 @@ class Price(NamedTuple):
 
 
 class ByTraffic:
-    """Prices in bytes, all in closed form."""
+    """Prices in bytes, worked out from the states alone, with no loop over the ranks."""
 
     def __init__(self, space: Space) -> None:
         self.space, self.itemsize = space, space.dtype.itemsize
@@ -33,25 +32,18 @@ class ByTraffic:
 
     def traffic(self, before: State, move: Move) -> Price:
         """Return a move's traffic in bytes."""
-        kind = move.kind
-        if kind in LOCAL_KINDS:
+        if (kind := KINDS[move.kind]).is_local:
             return Price(0)
-        if kind == "exchange":
+        if kind.even_traffic is None:
             elements, final = exchange_traffic(self.space, before, move.state)
             return Price(elements * self.itemsize, final)
         shard, members = self.space.shard(before), self.space.group_size(move.factors)
-        if kind == "all_gather":
-            shard *= members - 1
-        elif kind == "all_reduce":
-            shard = busiest_in_all_reduce(shard, members)
-        elif kind != "permute":
-            shard -= shard // members
-        return Price(shard * self.itemsize)
+        return Price(kind.even_traffic(shard, members) * self.itemsize)
 
     price = traffic
 
     def remaining(self, goal: Goal, state: State) -> tuple[int, int]:
-        """Bound the cost to the goal, and the collectives in a plan that meets that bound."""
+        """Return lower bounds on the cost to the goal, and on the collectives at that cost."""
         gap = goal.gap(state)
         least = goal.least_traffic(gap)
         return least * self.itemsize, max(least > 0, goal.least_steps(state, gap))
@@ -65,7 +57,10 @@ def _spread(ranks: np.ndarray, span: Span, unit: int) -> bool:
 
 
 def span_levels(ranks: np.ndarray, spans: tuple[Span, ...], units: tuple[int, ...]) -> list[int]:
-    """Return, for each span, the outermost level of links that its groups cross."""
+    """Return, for each span, the outermost level of links that its groups cross.
+
+    On x=2,y=2 with two ranks in a node, x crosses nodes and y does not, so this is [1, 0].
+    """
     return [sum(_spread(ranks, span, unit) for unit in units) for span in spans]
 
 
@@ -85,7 +80,11 @@ class ByTime(ByTraffic):
         self._unit_goals: dict[State, list[Goal]] = {}  # by target, one for each of `_outer`
 
     def _aligned_levels(self) -> list[tuple[int, tuple[int, ...]]]:
-        """Return the levels whose units act as the ranks of a smaller mesh, with its factors."""
+        """Return each level whose units line up with the mesh, and the factors that cross it.
+
+        On x=2,y=2 with two ranks in a node, a node is one value of x. The nodes then act as the
+        ranks of the mesh x=2, and the traffic bound for that mesh holds for the links between them.
+        """
         found = []
         for level, unit in enumerate(self._topology.units, 1):
             outer = tuple(factor for factor, own in enumerate(self.levels) if own >= level)
@@ -105,19 +104,20 @@ class ByTime(ByTraffic):
         return self._pairs[factors]
 
     def price(self, before: State, move: Move) -> Price:
-        if move.kind in LOCAL_KINDS:
+        """Return a move's time, or a lower bound if that depends on which ranks send to which."""
+        if (kind := KINDS[move.kind]).is_local:
             return Price(0)
-        if move.kind in ("permute", "exchange"):
+        if kind.is_free:
             return Price(self._least(Goal.of(self.space, move.state), before), final=False)
         shard, members = self.space.shard(before), self.space.group_size(move.factors)
-        piece = shard if move.kind == "all_gather" else shard // members
-        piece *= self.itemsize * (2 if move.kind == "all_reduce" else 1)
+        piece = shard // members if kind.scatters or kind.returns else shard
+        piece *= self.itemsize * kind.passes
         loads = [piece * pairs for pairs in self._pairs_on_links(tuple(sorted(move.factors)))]
-        final = move.kind != "all_reduce" or shard % members == 0
+        final = not kind.returns or shard % members == 0  # else its shares differ in size
         return Price(ticks(self._topology, move.kind, loads, members - 1), final)
 
     def _least(self, goal: Goal, state: State) -> int:
-        """Bound the time by what a rank must receive, and by what a whole node must."""
+        """Return a lower bound on time, from what a rank must receive and what a node must."""
         least = goal.least_traffic(goal.gap(state)) * self.itemsize
         if not least:
             return 0

@@ -1,11 +1,17 @@
 """The states of the search: what each prime factor of a mesh does.
 
-An index into a dim is a mixed-radix number. The digit (dim, lo, hi) has lo blocks above it and
-radix hi / lo. A state gives each prime factor of the mesh one digit, or makes it replicated or
-partial. Shard order and split factors are then plain states:
+Think of the index into a dim as a number with several digits. The digit (dim, lo, hi) cuts the dim
+into `lo` equal blocks, and each of those into hi / lo parts, and says which part an index is in.
+hi / lo is its radix. On a dim of 8, a rank with value 0 of the digit (0, 1, 2) holds rows 0 to 3,
+and one with value 0 of (0, 2, 4) holds rows 0, 1, 4 and 5.
 
-    [S(0), S(0)] on 2x2           x: (0, 1, 2)   y: (0, 2, 4)
-    [S(0,factor=2), R] on 2x2     x: (0, 2, 4)   y: replicated
+A state gives each prime factor of the mesh one digit, or makes it replicated or Partial. Shard
+order and split factors then need no special cases. Comments in this folder write states as on the
+right, for an 8x8 tensor on the mesh x=2,y=2 unless they say otherwise:
+
+    S(0),S(0)               [(0,1,2) (0,2,4)]
+    S(0,factor=2),R         [(0,2,4) R]
+    S(1),P(sum)             [(1,1,2) sum]
 """
 
 from __future__ import annotations
@@ -27,7 +33,7 @@ OP_CODES = {op: -1 - index for index, op in enumerate(OPS)}
 
 
 class Digit(NamedTuple):
-    """Part of the index into a dim."""
+    """Part of the index into a dim: which of hi / lo parts it is in, within one of `lo` blocks."""
 
     dim: int
     lo: int
@@ -38,13 +44,26 @@ Atom = tuple[Span, Digit]  # a span of the mesh, and the digit of the same radix
 
 
 def nest(a: Digit, b: Digit) -> bool:
-    """Tell whether two digits can be held at once: each value of one meets all of the other."""
+    """Tell whether two digits can be held at once, so that all the shards are of one size.
+
+    On one dim, the blocks of the finer digit must subdivide the parts of the coarser.
+
+    >>> nest(Digit(0, 1, 2), Digit(0, 2, 6))  # halves, then thirds of each half
+    True
+    >>> nest(Digit(0, 1, 2), Digit(0, 1, 3))  # halves and thirds of the whole dim
+    False
+    """
     return a.dim != b.dim or b.lo % a.hi == 0 or a.lo % b.hi == 0
 
 
 def dim_atoms(index: int, dim: DimSplit, edges: Sequence[int]) -> list[Atom] | None:
-    """Return the digits that a dim's cuts take, or None if its split factors do not nest."""
-    free = [(1, 0)]  # the digits that a rank still has in full, major first; 0 is open-ended
+    """Return the digits that a dim's cuts take, or None if its split factors do not nest.
+
+    Each cut skips as many of the coarsest free digits as its split factor says, and takes the next.
+    A later cut may take what an earlier one skipped. For S(0,factor=2),S(0), x skips (0,1,2) and
+    takes (0,2,4), and then y takes (0,1,2).
+    """
+    free = [(1, 0)]  # the (lo, hi) that no cut has taken, coarsest first; a hi of 0 has no end
     atoms = []
     for cut in dim.cuts:
         skipped: list[tuple[int, int]] = []
@@ -83,7 +102,7 @@ def atoms_of(layout: Layout) -> list[Atom] | None:
 
 
 def digit_cuts(held: Iterable[tuple[Digit, int]]) -> tuple[Cut, ...]:
-    """Return the cuts by which axes take digits of one dim, given as (digit, axis)."""
+    """Undo `dim_atoms`: return the cuts of one dim, given its digits as (digit, axis)."""
     cuts = []
     above = 1
     for (_, lo, hi), axis in sorted(held):
@@ -94,12 +113,17 @@ def digit_cuts(held: Iterable[tuple[Digit, int]]) -> tuple[Cut, ...]:
 
 @lru_cache(maxsize=256)
 def _factors(edges: frozenset[int]) -> tuple[Span, ...] | None:
+    """Return the prime spans that respect all of `edges`, or None if there are none."""
     spans = common_spans(edges)
     return None if spans is None else tuple(prime_spans(spans))
 
 
 class Space:
-    """The states of one tensor on one mesh. Sets of digits are bit masks over their numbers."""
+    """The states of one tensor on one mesh.
+
+    A digit gets a number when it is first used, so a state is a tuple of ints, and a set of digits
+    is a bit mask. Testing a digit against a whole state is then `clashes[digit] & mask`.
+    """
 
     def __init__(self, like: Layout, mesh: ProcessMesh, spans: tuple[Span, ...]) -> None:
         self.mesh, self.spans = mesh, spans
@@ -108,7 +132,7 @@ class Space:
         self.headroom = has_headroom(like.dtype)
         self.short_range = has_short_range(like.dtype)
         self.radices = [hi // lo for lo, hi in spans]
-        self.digits = [Digit(-1, 1, 1)]
+        self.digits = [Digit(-1, 1, 1)]  # number 0 is no digit, since it means replicated
         self.clashes = [0]  # for each digit, those that do not nest with it, itself included
         self._numbers: dict[Digit, int] = {}
         self._edges = edges_of(mesh)
@@ -130,6 +154,7 @@ class Space:
         return space, [space._state(layout, found) for layout, found in zip(layouts, atoms)]
 
     def _state(self, layout: Layout, atoms: list[Atom]) -> State:
+        """Share out a layout's digits among prime factors: (0,1,4) becomes (0,1,2) and (0,2,4)."""
         state = [REPLICATED] * len(self.spans)
         edges = edges_of(layout.mesh)
         for factor, (lo, hi) in enumerate(self.spans):
@@ -174,7 +199,10 @@ class Space:
         return self.elements // math.prod([r for r, held in zip(self.radices, state) if held > 0])
 
     def layout(self, state: State) -> Layout:
-        """Return a state as a Layout, splitting only the axes whose factors part ways."""
+        """Return a state as a Layout, splitting an axis only if its factors do different things.
+
+        On the mesh x=4, [(0,1,2) (0,2,4)] is S(0). [(0,1,2) R] is S(0),R on the mesh x_0=2,x_1=2.
+        """
         starts: list[int] = []
         roles: list[Digit | int] = []
         for (lo, _), held in zip(self.spans, state):

@@ -1,8 +1,11 @@
-"""A wider choice of moves, for a second look where the usual ones may fall short.
+"""Moves on any subset of the factors, for a second look where class moves may miss the best plan.
 
-That is where primes differ (digits of 2 and of 3 get in each other's way), where digits are
-scarce, where Partial ops are mixed, and where links differ. Any subset of factors may move. Only
-digits that the target cannot tell apart are left out: one spare stands for them all.
+That is where primes differ (digits of 2 and of 3 get in each other's way), where the tensor is too
+small for spare digits, where Partial ops are mixed, and where links differ. From [(0,1,2) (1,1,2)]
+toward [(1,1,2) (0,1,2)], class moves gather both factors or neither. These also gather either one.
+
+They are still fewer than `EveryMove`'s: all the digits that do not overlap the target's are equally
+good, so one spare stands for them all.
 """
 
 from __future__ import annotations
@@ -36,6 +39,7 @@ class SubsetMoves(EveryMove):
             yield from super().regular(state)
 
     def _free(self, radix: int, busy: int) -> list[int]:
+        """Return the digits worth trying: one spare, and those that overlap the target's."""
         found = self._choices_of.get((radix, busy))
         if found is None:
             spare = self._choose.free_digit(radix, busy | self._goal.mask)

@@ -1,8 +1,12 @@
 """The search for pairs that are uneven or on two meshes.
 
 A route is a head of regular steps from the source, a bridge of at most one step, and a tail of
-regular steps to the target. The bridge may be an exchange, which can join any two layouts. Every
-step is checked against the real cut points and priced exactly.
+regular steps to the target. The bridge may be an exchange, which can join any two layouts. For a
+7x5 tensor on x=2,y=2, the best route has a head, a bridge and no tail:
+
+    S(0),P(sum)  --reduce_scatter-->  S(0),S(0)  --exchange-->  S(1),R
+
+Every step is checked against the real cut points and priced exactly.
 """
 
 from __future__ import annotations
@@ -20,16 +24,19 @@ from planner.search.request import Merit, Request, Route
 from planner.search.uneven.heads_and_tails import heads, tails
 from planner.search.uneven.stand_in import stand_in_route
 from planner.steps.inference import exchange_action
+from planner.steps.kinds import KINDS
 from planner.steps.step import Step, regular_step
 
 
 class BridgeSearch:
-    """The heads and tails of one pair, and the routes that they make."""
+    """The heads and tails of one pair, and the routes that they make.
+
+    With `stand_in`, the best route of the pair's even stand-in adds heads and tails of its own.
+    """
 
     def __init__(self, src: Layout, dst: Layout, request: Request, *, stand_in: bool) -> None:
         self._request = request
-        self._heads = {src: [Route(0, ())]}
-        self._tails = {dst: [Route(0, ())]}
+        self._heads, self._tails = {src: [Route(0, ())]}, {dst: [Route(0, ())]}
         self._stopped_early = False
         for layouts in heads(src, dst, request.tiers):
             self._add(self._heads, layouts, [], backwards=False)
@@ -49,9 +56,13 @@ class BridgeSearch:
         *,
         backwards: bool,
     ) -> None:
-        """Record the way along `layouts` to each of them, as far as regular steps go."""
+        """Record in `found` the route along `layouts` to each of them, while regular steps exist.
+
+        For [a, b, c] that is a -> b under b, and a -> b -> c under c. If `backwards`, a is the
+        target, and the routes are b -> a and c -> b -> a.
+        """
         cost, steps = 0, []
-        for (near, far), kind in zip(itertools.pairwise(layouts), [*kinds, *[""] * len(layouts)]):
+        for (near, far), kind in zip(itertools.pairwise(layouts), kinds or itertools.repeat("")):
             step = self._regular(*((far, near) if backwards else (near, far)), kind)
             if step is None:
                 return
@@ -62,7 +73,9 @@ class BridgeSearch:
                 found[far].append(route)
 
     def _regular(self, before: Layout, after: Layout, kind: str = "") -> Step | None:
-        if kind == "all_to_all":  # the stand-in knows of those that stay within a dim
+        """Return the one regular step between two layouts, if there is a safe one."""
+        # `regular_step` does not look for an all_to_all within one dim. The stand-in may name one.
+        if kind and KINDS[kind].scatters and KINDS[kind].gathers:
             try:
                 step = Step(kind, before, after, self._request.tiers)
                 if step.traffic_bytes:
@@ -73,6 +86,7 @@ class BridgeSearch:
         return None if found is None or found.may_overflow else self._request.best_form(found)
 
     def _bridges(self, before: Layout, after: Layout) -> Iterator[tuple[Step, ...]]:
+        """Yield the ways to join a head to a tail: no step, a regular step, or an exchange."""
         if before == after:
             yield ()
             return
@@ -95,7 +109,11 @@ class BridgeSearch:
         return (new if could_all_reduce else addends * new - min(old, new)) * before.dtype.itemsize
 
     def routes(self, *, every: bool = False) -> list[Route]:
-        """Return routes, best first. Unless `every`, only the first is sure to be in its place."""
+        """Return routes, best first.
+
+        Pricing a bridge is slow, so heads and tails are paired in order of the best that they could
+        do. Unless `every`, this stops once no pairing can beat the best route so far.
+        """
         pairs = [
             (self._hope(before, after, head, tail), before, after, head, tail)
             for before, ways_from in self._heads.items()

@@ -1,4 +1,7 @@
-"""Sequences of layouts that lead away from a source, or up to a target, by regular steps."""
+"""Heads and tails: layouts that lead away from a source, or up to a target, by regular steps.
+
+These are only proposals. The bridge search checks each step, and keeps what is valid.
+"""
 
 from __future__ import annotations
 
@@ -12,12 +15,12 @@ from planner.search.even.pricing import span_levels
 from planner.search.uneven.recutting import replicated, scattered
 from planner.steps.inference import roles
 
-_FEW_SPANS = 3
-_LINEAR = ("avg", "sum")
+_FEW_SPANS = 3  # up to this many Partial spans, a head may also reduce them one at a time
+_LINEAR = ("avg", "sum")  # the ops that commute with each other
 
 
 class _Factors:
-    """The prime spans of a layout's mesh that cut no dim."""
+    """The prime factors of a layout's mesh that cut no dim: the replicated and the Partial."""
 
     def __init__(self, layout: Layout, other: Layout, tiers: tuple[int, ...]) -> None:
         shared = shared_spans(layout.mesh, other.mesh)
@@ -42,7 +45,11 @@ class _Factors:
                 yield op, spans
 
     def averages_first(self, runs: list[list[Span]]) -> list[list[Span]]:
-        """Regroup each group of sums and averages as all its averages, and then all its sums."""
+        """Reorder neighbouring sums and averages so that all the averages come first.
+
+        The ops sum, avg, sum, max become avg, both sums together, max. In float16 a sum must be
+        one step, so that it cannot overflow on the way.
+        """
         found = []
         for linear, group in itertools.groupby(runs, lambda run: self.ops[run[0]] in _LINEAR):
             if linear:
@@ -54,11 +61,12 @@ class _Factors:
 
     @property
     def keeps(self) -> tuple[bool, ...]:
-        """The choices for `op_runs` that differ."""
+        """The values of `keep` worth trying. It matters only if both ends share a Partial."""
         return (True, False) if self.in_both else (False,)
 
 
 def _dims_to_try(layout: Layout) -> list[int | None]:
+    """Return the two longest dims of a shard, after None, which lets `scattered` choose."""
     lengths = layout.largest_shape
     return [None, *sorted(range(layout.ndim), key=lambda dim: -lengths[dim])[:2]]
 
@@ -76,7 +84,11 @@ def _scatter_in_turn(
 
 
 def heads(src: Layout, dst: Layout, tiers: tuple[int, ...]) -> Iterator[list[Layout]]:
-    """Yield ways to reduce the source on its own mesh, each starting with the source."""
+    """Yield ways to reduce the source on its own mesh, each starting with the source.
+
+    S(0),P(sum) leads to S(0),R by an all_reduce, and to S(0),S(0) or S(0),S(1) by a
+    reduce_scatter. On a topology, a head may reduce inside the nodes first.
+    """
     factors = _Factors(src, dst, tiers)
     choices, short_range = _dims_to_try(src), has_short_range(src.dtype)
     ways = [[dim] for dim in choices]
@@ -99,9 +111,11 @@ def heads(src: Layout, dst: Layout, tiers: tuple[int, ...]) -> Iterator[list[Lay
 
 
 def tails(src: Layout, dst: Layout, tiers: tuple[int, ...]) -> Iterator[list[Layout]]:
-    """Yield ways to finish by gathers and new Partials, each backwards from the target.
+    """Yield ways to finish by gathers and new Partials, each listed backwards from the target.
 
-    The last gathers stay inside the nodes, so a node takes in each byte once.
+    S(1),R is reached by an all_gather from S(1),S(0) or S(1),S(1), so the bridge need bring each
+    replica only a share. On a topology the last gathers stay inside the nodes, so that a node takes
+    in each byte once.
     """
     factors = _Factors(dst, src, tiers)
     for keep in factors.keeps:

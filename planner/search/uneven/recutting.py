@@ -1,4 +1,4 @@
-"""Change what the replicated and Partial axes of any layout do, even or not."""
+"""Cut a layout further, or make its dims whole. This works on any layout, even or not."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ from planner.steps.routing import shares
 
 
 def _freed(layout: Layout, spans: Sequence[Span]) -> tuple[Layout, list[int]]:
-    """Make each span, which cuts no dim, a replicated axis of its own. Return those axes too."""
+    """Make each span, which must cut no dim, a replicated axis of its own. Return those axes too.
+
+    Freeing the span (2, 4) of P(sum) on x=4 gives P(sum),R on x_0=2,x_1=2, and the axes [1].
+    """
     mesh = refined(layout.mesh, [edge for span in spans for edge in span])
     old, new = edges_of(layout.mesh), edges_of(mesh)
     parents: list[int] = []
@@ -52,7 +55,10 @@ def replicated(layout: Layout, spans: Sequence[Span]) -> Layout:
 
 
 def _cut_further(dim: DimSplit, axis: int, size: int) -> DimSplit:
-    """Add a most minor cut, leaving the other cut points where they are."""
+    """Cut each block of a dim into `size` parts, leaving the old cut points where they are.
+
+    The blocks of 4 and 3 rows, each cut in two, become 2, 2, 2 and 1.
+    """
     if not dim.cuts or (dim.sizes is None and dim.rule != "padded"):
         return dim._replace(cuts=(*dim.cuts, Cut(axis, size)))
     bounds = dim.cell_bounds()
@@ -63,9 +69,10 @@ def _cut_further(dim: DimSplit, axis: int, size: int) -> DimSplit:
 
 
 def scattered(layout: Layout, spans: Sequence[Span], dim: int | None) -> Layout | None:
-    """Return the layout with replicated or Partial spans cutting `dim`.
+    """Return the layout with replicated or Partial spans cutting `dim`, or None if they cannot.
 
-    With no dim, each span cuts the one that leaves the largest shard smallest.
+    Scattering y on dim 0 turns S(0),P(sum) into S(0),S(0). With no dim given, each span cuts the
+    one that leaves the largest shard smallest.
     """
     if not layout.ndim:
         return None
@@ -96,7 +103,10 @@ def gathered(layout: Layout, dims: Collection[int]) -> Layout:
 
 
 def parked(layout: Layout, dims: Collection[int]) -> Layout:
-    """Return the layout with `dims` whole, and the axes that cut them on the longest other dim."""
+    """Return the layout with `dims` whole, and the axes that cut them on the longest other dim.
+
+    Parking dim 0 turns S(0),P(sum) into S(1),P(sum), so the shards stay about the same size.
+    """
     whole, lengths, edges = gathered(layout, dims), layout.largest_shape, edges_of(layout.mesh)
     axes = sorted(cut.axis for dim in dims for cut in layout.dim_splits[dim].cuts if cut.size > 1)
     others = [dim for dim in range(layout.ndim) if dim not in dims]

@@ -1,8 +1,13 @@
-"""Plan an uneven pair, or one on two meshes of a size, through an even stand-in on one mesh.
+"""Plan an uneven pair, or one on two meshes of equal size, through an even stand-in on one mesh.
 
-The stand-in has the same cuts on dims that they divide. Its cut points map to the real ones, so its
-layouts become real layouts with explicit sizes. Where the two ends' cut points do not nest there
-is no one such map, and each end gets its own.
+The stand-in has the same placements, on dims of lengths that the cuts divide. A* plans it, and
+each layout on its route is mapped back to the real tensor. On x=2,y=2, 8 rows stand in for 7:
+
+    stand-in cut points    0  2  4  6  8
+    real cut points        0  2  4  6  7
+
+If the cut points of the two real ends do not nest, no one map fits both. Each end then gets its
+own, and a bridge has to join the two halves of the route.
 """
 
 from __future__ import annotations
@@ -31,7 +36,7 @@ class StandInRoute(NamedTuple):
 
 
 class _PointMap(NamedTuple):
-    """A rising map from a stand-in dim to the real one, straight between known points."""
+    """Maps cut points of a stand-in dim to real ones, interpolating between those it knows."""
 
     stand_in: Ints
     real: Ints
@@ -46,13 +51,14 @@ class _PointMap(NamedTuple):
 
 
 def _point_map(dim: DimSplit, length: int) -> _PointMap | None:
+    """Return the map from a stand-in of `length`, cut as `dim` is, to `dim`'s own cut points."""
     if (bounds := dim.cell_bounds()) is None:
         return None
     return _PointMap(np.arange(len(bounds)) * (length // dim.cells), bounds)
 
 
 def _joined(a: _PointMap, b: _PointMap) -> _PointMap | None:
-    """Return one map through the points of both, if they nest."""
+    """Return one map through the points of both, or None if they disagree or are out of order."""
     stand_in = merged(a.stand_in, b.stand_in)
     real = np.zeros_like(stand_in)
     real[containing(stand_in, a.stand_in)] = a.real
@@ -73,7 +79,10 @@ def _stand_in_length(old: DimSplit, new: DimSplit, ranks: int) -> int:
 
 
 def awkward_dims(src: Layout, dst: Layout) -> list[int]:
-    """Return the dims on which no sequence of collectives leads from one cut to the other."""
+    """Return the dims on which no sequence of regular steps leads from one cut to the other.
+
+    Eight rows cut 4/4 and cut 1/7 are such a pair: both have two blocks, with different ends.
+    """
     found = []
     for index, (old, new) in enumerate(zip(src.dim_splits, dst.dim_splits)):
         length = math.lcm(old.cells, new.cells)
@@ -91,7 +100,10 @@ def _with_lengths(layout: Layout, lengths: list[int]) -> Layout:
 
 
 def _moved(layout: Layout, home: Layout) -> Layout | None:
-    """Return an even layout on the mesh of `home`, matching the two meshes' factors by size."""
+    """Return an even layout on the mesh of `home`, matching the two meshes' factors by size.
+
+    A layout on x=2,y=3 moves to a=3,b=2 by giving x's role to b and y's role to a.
+    """
     if Space.around(layout, home):
         return layout
     here, there = Space.around(layout), Space.around(home)
@@ -107,6 +119,7 @@ def _moved(layout: Layout, home: Layout) -> Layout | None:
 
 
 def _real(layout: Layout, maps: list[_PointMap], rule: str) -> Layout:
+    """Map a stand-in's layout to the real tensor, with explicit sizes where `rule` won't do."""
     dims = []
     for dim, to_real in zip(layout.dim_splits, maps):
         real = DimSplit(int(to_real.real[-1]), dim.cuts, rule)
