@@ -20,7 +20,7 @@ from planner.search.even.pricing import ByTime, ByTraffic
 from planner.search.even.states import REPLICATED, Space, State
 from planner.search.even.subset_moves import SubsetMoves
 from planner.search.request import EXCHANGES, Request, Route
-from planner.steps.kinds import KINDS
+from planner.steps.kinds import KINDS, LOCAL_KINDS
 from planner.steps.step import Step, priced_step
 
 # The first three limits count the moves that one pass has tried.
@@ -28,6 +28,7 @@ BUDGET = 12_000  # past this, a pass heads straight for the goal, and the plan s
 SECOND_LOOK = 4_000  # past this, a pass stops trying to beat an earlier plan, and the plan says so
 GIVE_UP = 24_000  # past this, a pass finds nothing, and the caller goes by way of simpler layouts
 FEW_FACTORS = 3  # a mesh across nodes gets the second look if it has no more prime factors
+_GROWING = {name for name, kind in KINDS.items() if kind.gathers and not kind.scatters}
 
 
 class _Node(NamedTuple):
@@ -210,7 +211,7 @@ class _Pass:
             return False
         # With nothing to reduce, one exchange straight from the source has the least possible
         # traffic. A later one matters only for time, or as a runner-up.
-        reduces = min(self.search.start + self.goal.target, default=0) < 0
+        reduces = self.goal.is_partial or min(self.search.start, default=0) < 0
         return not node.depth or reduces or self.visits > 1 or bool(self.search.request.topology)
 
     def _children(self, node: _Node) -> Iterator[_Node]:
@@ -224,14 +225,12 @@ class _Pass:
             self._work += 1
             if space.short_range and may_overflow(state, move.kind, move.state):
                 continue
-            kind = KINDS[move.kind]
-            grows = kind.gathers and not kind.scatters
-            too_large = grows and space.shard(move.state) > search.largest_shard
+            too_large = move.kind in _GROWING and space.shard(move.state) > search.largest_shard
             if not too_large and move.state not in passed:
                 custom = move.kind in search.custom_kinds
                 cost, final = (0, False) if custom else search.pricing.price(state, move)
                 exchanged = node.exchanged or move.kind in EXCHANGES
-                count = node.collectives + (not kind.is_local)
+                count = node.collectives + (move.kind not in LOCAL_KINDS)
                 yield _Node(node.cost + cost, exchanged, count, node.depth + 1, move, node, final)
 
     def _priced(self, node: _Node) -> _Node:

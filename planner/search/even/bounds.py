@@ -67,7 +67,7 @@ class Goal(NamedTuple):
 
     def is_blocked_by(self, held: int) -> bool:
         """Tell whether a digit is in the way: it cannot be held beside all of the target's."""
-        return bool(self.space.clashes[held] & self.mask)
+        return self.space.clashes[held] & self.mask != 0
 
     def gap(self, state: State) -> Gap:
         """Compare a state with the target."""

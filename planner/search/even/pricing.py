@@ -12,7 +12,7 @@ from planner.cost.topology import Topology
 from planner.search.even.bounds import Goal, exchange_traffic
 from planner.search.even.class_moves import Move
 from planner.search.even.states import Space, State
-from planner.steps.kinds import KINDS
+from planner.steps.kinds import KINDS, LOCAL_KINDS
 from planner.steps.routing import Grouping, in_unit
 
 
@@ -32,9 +32,9 @@ class ByTraffic:
 
     def traffic(self, before: State, move: Move) -> Price:
         """Return a move's traffic in bytes."""
-        if (kind := KINDS[move.kind]).is_local:
+        if move.kind in LOCAL_KINDS:
             return Price(0)
-        if kind.even_traffic is None:
+        if (kind := KINDS[move.kind]).even_traffic is None:
             elements, final = exchange_traffic(self.space, before, move.state)
             return Price(elements * self.itemsize, final)
         shard, members = self.space.shard(before), self.space.group_size(move.factors)
@@ -105,9 +105,9 @@ class ByTime(ByTraffic):
 
     def price(self, before: State, move: Move) -> Price:
         """Return a move's time, or a lower bound if that depends on which ranks send to which."""
-        if (kind := KINDS[move.kind]).is_local:
+        if move.kind in LOCAL_KINDS:
             return Price(0)
-        if kind.is_free:
+        if (kind := KINDS[move.kind]).is_free:
             return Price(self._least(Goal.of(self.space, move.state), before), final=False)
         shard, members = self.space.shard(before), self.space.group_size(move.factors)
         piece = shard // members if kind.scatters or kind.returns else shard
