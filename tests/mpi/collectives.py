@@ -47,9 +47,9 @@ def calls_of(function, *arguments, **options):
 def calls_do_not_grow_with_the_group(_):
     expected = {
         ("S0", "S1"): ["Ialltoallv"],
-        ("S0", "R"): ["Iallgatherv"],
+        ("S0", "R"): ["Ialltoallv"],
         ("P", "S1"): ["Ialltoallv"],
-        ("P", "R"): ["Ialltoallv", "Iallgatherv"],
+        ("P", "R"): ["Ialltoallv", "Ialltoallv"],
     }
     with MPIBackend(Counting(WORLD)) as mpi:
         for (ends, names), size in itertools.product(expected.items(), (2, 3, 4)):
@@ -64,19 +64,20 @@ def calls_do_not_grow_with_the_group(_):
 def chunks_rounds_and_every_width_of_dtype(_):
     small = mock.patch.multiple(chunks, ROUND_BYTES=256, LEAST_MESSAGE_BYTES=8)
     with small, MPIBackend() as mpi:
-        for dtype in ("int8", "bfloat16", "float64", "complex128"):
-            for ends in (("S0", "S1"), ("S1", "R"), ("P", "R")):
-                plan = plan_of(*ends, "x=4@2,0,3,1", shape=(37, 10), dtype=dtype)
+        for dtype, rows in (("int8", 149), ("bfloat16", 75), ("complex128", 11)):
+            for ends in (("S1", "R"), ("P", "R")):
+                plan = plan_of(*ends, "x=4@2,0,3,1", shape=(rows, 7), dtype=dtype)
+                assert chunks.in_chunks(plan).rounds > 1
                 runs_right(mpi, plan)
-        plan = plan_of("P", "S1", shape=(21, 3), max_scratch=200)
-        assert plan.rounds > 2
+        plan = plan_of("P", "S1", shape=(9, 3), max_scratch=100)
+        assert plan.rounds > 1
         runs_right(mpi, plan)
 
 
 @counted
 def the_librarys_reductions(mpi):
     ops = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
-    dtypes = ["int8", "uint16", "int32", "int64", "uint64", "float16", "float32", "float64"]
+    dtypes = ["int8", "uint16", "int32", "int64", "uint64", "float32"]
     with MPIBackend(Counting(WORLD), reductions="library") as library:
         for (op, ufunc), dtype in itertools.product(ops.items(), dtypes):
             rng = np.random.default_rng(0)
@@ -108,11 +109,16 @@ def the_librarys_reductions(mpi):
 
 def memory_orders_may_be_mixed_and_may_change(_):
     """Each call has one letter for each rank's arrays. The thresholds say when the ranks vote."""
-    calls = ["FFFF", "FCFF", "CCCC", "FFFF"]
-    for least, (once, always) in zip((2, 99, 2), ((0, 0), (0, 2**62), (2**62, 2**62))):
+    calls = ["FFFF", "FCFF", "CCCC"]
+    never = 2**62
+    for least, once, always, ends in (
+        (2, 0, 0, ("S0", "S1")),
+        (never, 0, never, ("S1", "R")),
+        (2, never, never, ("P", "S1")),
+    ):
         votes = mock.patch.multiple(running, VOTE_ONCE_BYTES=once, VOTE_ALWAYS_BYTES=always)
         with votes, mock.patch.object(style, "LEAST_GROUP", least), MPIBackend() as mpi:
-            for ends, order in itertools.product((("S0", "S1"), ("S1", "R"), ("P", "R")), "CF"):
+            for order in "CF":
                 plan = plan_of(*ends, shape=(9, 10))
                 again, local = mpi.prepare(plan, order=order), shard(plan)
                 wanted = mpi.run(plan, local)

@@ -18,12 +18,6 @@ from planner.program.instructions import BYTE, Call, Slots
 from planner.program.jobs import Subject
 
 _LAST_TAG = 32767  # the most that every MPI library must allow
-_CALLS = {
-    "all_to_all": "Ialltoallv",
-    "all_gather": "Iallgatherv",
-    "reduce_scatter": "Ireduce_scatter_block",
-    "all_reduce": "Iallreduce",
-}
 
 
 class MPIBackend(Backend):
@@ -82,20 +76,41 @@ class MPIChannel:
 
     def call(self, call: Call, send: Array, receive: Array) -> None:
         mpi = self._wire.mpi
-        arguments: tuple[Any, ...]
         if call.op is None:
-            arguments = self._as_bytes(send, call.sent), self._as_bytes(receive, call.received)
+            sent, received = self._slots(call, send.size)
+            arrays = self._as_bytes(send, sent), self._as_bytes(receive, received)
+            start = methodcaller("Ialltoallv", *arrays)
         else:
-            arguments = send, receive, getattr(mpi, LIBRARY_OPS[call.op])
-        if call.in_place:
-            arguments = mpi.IN_PLACE, *arguments[1:]
-        self._wire.collective(self._tag, call.ranks, methodcaller(_CALLS[call.kind], *arguments))
+            name = "Iallreduce" if call.kind == "all_reduce" else "Ireduce_scatter_block"
+            op = getattr(mpi, LIBRARY_OPS[call.op])
+            start = methodcaller(name, mpi.IN_PLACE if call.in_place else send, receive, op)
+        self._wire.collective(self._tag, call.ranks, start)
 
-    def _as_bytes(self, array: Array, slots: Slots | None) -> list[Any]:
-        """Describe an array to mpi4py as bytes, since MPI lacks some dtypes."""
-        places = () if slots is None else (slots.counts, slots.starts)
-        scaled = [[n * array.itemsize for n in numbers] for numbers in places]
-        return [array.view(BYTE), *scaled, self._wire.mpi.BYTE]
+    def _slots(self, call: Call, count: int) -> tuple[Slots, Slots]:
+        """Return what to send and receive. An all_gather sends its one piece to every member.
+
+        MPI's own Iallgatherv passes pieces on in stages, and in each a late rank holds up the rest.
+        """
+        assert call.received is not None
+        if call.sent is not None:
+            return call.sent, call.received
+        sent, received = [count] * len(call.ranks), list(call.received.counts)
+        if call.in_place:
+            me = call.ranks.index(self._wire.rank)
+            sent[me] = received[me] = 0
+        return Slots((0,) * len(sent), tuple(sent)), Slots(call.received.starts, tuple(received))
+
+    def _as_bytes(self, array: Array, slots: Slots) -> list[Any]:
+        """Describe an array to mpi4py as bytes, since MPI lacks some dtypes.
+
+        Open MPI takes two arrays at one address to mean MPI_IN_PLACE, even if one is empty. So each
+        is given from its first slot in use, and an unused one is replaced.
+        """
+        size, byte = array.itemsize, self._wire.mpi.BYTE
+        counts = [count * size for count in slots.counts]
+        first = min([start for start, count in zip(*slots) if count], default=0)
+        starts = [(start - first) * size if count else 0 for start, count in zip(*slots)]
+        return [array[first:].view(BYTE) if any(counts) else bytearray(1), counts, starts, byte]
 
     def abandon(self) -> None:
         self._wire.abandon(())
