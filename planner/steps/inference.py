@@ -82,6 +82,8 @@ def roles(layout: Layout, spans: list[Span]) -> list[Role]:
     return found
 
 
+# Choosing a step, checking it and routing it all ask about one pair of layouts in turn.
+@functools.lru_cache(maxsize=64)
 def role_change(before: Layout, after: Layout) -> RoleChange | None:
     """Return how the spans change their roles, or None if no one mesh refines both meshes.
 
@@ -157,6 +159,7 @@ def is_true_all_to_all(before: Layout, after: Layout, over: tuple[Span, ...]) ->
     return not left & entered
 
 
+@functools.lru_cache(maxsize=64)
 def exchange_action(before: Layout, after: Layout) -> Action | None:
     """Return the exchange between two layouts. It reduces the Partial axes that do not stay.
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
+
 import numpy as np
 
 from placements import Layout
@@ -116,6 +118,7 @@ class Permute(Routing):
         return 1
 
 
+@lru_cache(maxsize=64)
 def permute_action(before: Layout, after: Layout) -> Action | None:
     """Return the action of a permute, which names no span and no op, if there is such a step."""
     return Action() if Permute.between(before, after, ()) else None

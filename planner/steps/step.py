@@ -15,7 +15,7 @@ from placements.spans import group_size, rank_groups, span_names
 from planner.errors import PlanError
 from planner.steps.inference import Action, is_true_all_to_all
 from planner.steps.kinds import KINDS, Kind, group_action, needs_no_message
-from planner.steps.permute import Permute
+from planner.steps.permute import permute_action
 from planner.steps.routing import Routing, cached_routing
 
 
@@ -176,9 +176,7 @@ def regular_step(before: Layout, after: Layout, tiers: tuple[int, ...]) -> Step 
     all_trade = kind and kind.scatters and kind.gathers
     if kind and (not all_trade or is_true_all_to_all(before, after, action.over)):
         step = Step(kind.name, before, after, tiers)
-    elif Permute.between(before, after, tiers) and not (
-        before.partial_axes and before.equivalent(after)
-    ):
+    elif permute_action(before, after) and not (before.partial_axes and before.equivalent(after)):
         step = Step("permute", before, after, tiers)
     else:
         return Step("slice", before, after, tiers) if needs_no_message(before, after) else None
