@@ -3,6 +3,7 @@
     python -m benchmarks.redistribute                       # every pair, about 4 minutes
     python -m benchmarks.redistribute --part 1/4 --save a   # a quarter of them
     python -m benchmarks.redistribute --report a b c d
+    python -m benchmarks.redistribute --compiled            # a compiled tensor-parallel step
 
 The pairs are all those of Shard(0), Shard(1), Replicate and Partial that DTensor accepts. DTensor
 gets the best, pair by pair, of its greedy and least-cost planners, with and without a flattened
@@ -105,6 +106,36 @@ def measure(calls):
     return samples[0], samples[best]
 
 
+def compiled_step(width):
+    """Time an MLP forward and backward, with sequence and tensor parallelism on 4 ranks."""
+    import torch
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import DTensor, Replicate, Shard
+
+    from planner.interop.torch import redistribute
+
+    def contender(move):
+        def forward(x, up, down):
+            hidden = torch.relu(move(x, mesh, [Replicate()]) @ up)
+            return move(hidden @ down, mesh, [Shard(0)]).to_local().sum()
+
+        compiled = torch.compile(forward, fullgraph=True)
+        return lambda: torch.autograd.grad(compiled(*tensors), tensors)
+
+    with world() as rank:
+        mesh = init_device_mesh("cpu", (4,))
+        shards = [(width // 4, width, 0), (width, width, 1), (width, width, 0)]
+        tensors = [
+            DTensor.from_local(torch.rand(rows, columns), mesh, [Shard(dim)]).requires_grad_()
+            for rows, columns, dim in shards
+        ]
+        moves = redistribute, lambda x, mesh, placements: x.redistribute(mesh, placements)
+        ours, theirs = measure([contender(move) for move in moves])
+        if rank == 0:
+            row = {"pair": "compiled step", "moves": True, "ours": ours, "theirs": theirs}
+            print(json.dumps(row))
+
+
 def worker(part, parts, side):
     with world() as rank:
         settings = dtensor_settings()
@@ -148,9 +179,12 @@ def main():
     parser.add_argument("--part", default="1/1", help="K/N: every Nth pair, from the Kth")
     parser.add_argument("--save", type=Path, help="keep the samples in this file")
     parser.add_argument("--report", type=Path, nargs="+", help="report on saved samples")
+    parser.add_argument("--compiled", type=int, nargs="?", const=256, metavar="WIDTH")
     options = parser.parse_args()
     if options.report:
         text = "".join(path.read_text() for path in options.report)
+    elif options.compiled:
+        text = torchrun(4, "benchmarks.redistribute", "step", options.compiled, timeout=3600)
     else:
         arguments = ["worker", *options.part.split("/"), options.side]
         text = torchrun(4, "benchmarks.redistribute", *arguments, timeout=3600)
@@ -160,4 +194,7 @@ def main():
 
 
 if __name__ == "__main__":
-    worker(*map(int, sys.argv[2:])) if sys.argv[1:2] == ["worker"] else main()
+    if sys.argv[1:2] in (["worker"], ["step"]):
+        {"worker": worker, "step": compiled_step}[sys.argv[1]](*map(int, sys.argv[2:]))
+    else:
+        main()

@@ -169,6 +169,8 @@ class Style(NamedTuple):
     most_bytes: int = 2**62
     # Whether the library's own reduction, in its own order, is to be used for an op and dtype.
     library_reduces: Callable[[str, np.dtype[Any]], bool] = _never
+    # Whether that holds for a reduce_scatter too, and not just for an all_reduce.
+    library_scatters: bool = True
     # Whether to run large steps a chunk at a time, which pays inside one host.
     chunked: bool = False
     # Whether messages hold their elements in column-major order, which suits Fortran's arrays.

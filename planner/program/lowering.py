@@ -126,6 +126,8 @@ class _RankStep:
         op, dtype = self._step.reduce, self._step.layout.dtype
         if op is None or not self._members or not self._style.library_reduces(op, dtype):
             return False
+        if self._step.kind == "reduce_scatter" and not self._style.library_scatters:
+            return False
         grows = op == "avg" or (REDUCTIONS[op].accumulates and len(self._members) > 2)
         return not (grows and has_short_range(dtype))
 

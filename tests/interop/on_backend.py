@@ -12,6 +12,9 @@ import torch.distributed as dist
 from placements import Layout, Partial, ProcessMesh, Replicate, Shard
 from planner import Plan, PlanError, plan_reshard
 from planner.backends import Emulator, TorchBackend
+from planner.backends.torch.arrays import TorchArrays
+from planner.model import plan_model
+from planner.program.instructions import Style
 from tests.interop.torchrun import world
 from tests.support import oracle
 
@@ -130,7 +133,7 @@ def one_bad_rank_fails_all_and_loses_nothing(backend):
     ]:
         with pytest.raises(PlanError, match=f"rank 1's .*{message}"):
             backend.run(plan, local, out=out) if backend.rank == 1 else backend.run(plan, good)
-    with pytest.raises(PlanError, match=r"different plans.*\[2\]"):
+    with pytest.raises(PlanError, match=r"different plans.*; rank 2: float32"):
         backend.prepare(plan_reshard(plan.dst, plan.src) if backend.rank == 2 else plan)
     with pytest.raises(PlanError, match=f"only {backend.size} ranks"):
         backend.prepare(line(backend.size + 1))
@@ -168,13 +171,15 @@ def the_callers_messages_are_left_alone(backend):
 
 
 def single_calls_cannot_deadlock_even_if_each_blocks(backend):
-    """This is the path for a group that NCCL has not set up yet."""
+    """This is the path for a group that NCCL has not set up yet, or of a library unknown to us."""
 
     def blocking(call):
         return lambda *args, **kwargs: mock.Mock(done=call(*args, **kwargs).wait())
 
-    plan = line(backend.size)
+    plan = line(backend.size - 1)
     with (
+        mock.patch.object(backend.transport.wire, "libraries", {"cpu": "unknown"}),
+        mock.patch.object(backend.transport, "style", Style()),
         mock.patch.object(backend.transport.wire, "_connected", set()),
         mock.patch.object(dist, "isend", blocking(dist.isend)),
         mock.patch.object(dist, "irecv", blocking(dist.irecv)),
@@ -213,7 +218,99 @@ def peak_memory_is_within_max_scratch(backend):
         assert (out == 4).all()
 
 
+def the_librarys_reductions(backend):
+    mesh, rank = ProcessMesh.from_shape([3]), backend.rank
+    with TorchBackend(reductions="library") as library:
+        for dtype, op, end in itertools.product(
+            ["float32", "bfloat16", "int16", "int64", "bool", "complex64"],
+            ["sum", "avg", "max", "prod", "any", "all"],
+            [Replicate(), Shard(1)],
+        ):
+            try:
+                src = Layout(mesh, [Partial(op)], shape=(5, 7), dtype=dtype)
+            except ValueError:
+                continue
+            if rank < 3:
+                plan = plan_reshard(src, Layout(mesh, [end], shape=(5, 7), dtype=dtype))
+                shards = {member: noise(src, member) for member in range(3)}
+                found = to_numpy(library.run(plan, to_torch(shards[rank])), src.dtype)
+                slack = {"bfloat16": 0.05, "float32": 1e-5, "complex64": 1e-5}.get(dtype, 0)
+                both = [a.astype(complex) for a in (found, Emulator().run(plan, shards)[rank])]
+                np.testing.assert_allclose(*both, rtol=slack, atol=slack)
+        with pytest.raises(PlanError, match=r"different plans.*reductions='library'"):
+            (library if rank == 1 else backend).prepare(line(backend.size))
+
+
+def fortran_order(backend):
+    """Messages go column by column only if every rank's tensors lie so."""
+    mesh, whole = ProcessMesh.from_shape([4]), torch.arange(96.0).reshape(8, 12)
+    plan = plan_reshard(*[Layout(mesh, [Shard(dim)], shape=(8, 12)) for dim in (0, 1)])
+    for odd_one in (None, 2) if backend.rank < 4 else ():
+        local = whole.chunk(4)[backend.rank]
+        local = local if backend.rank == odd_one else local.T.contiguous().T
+        found = backend.run(plan, local, order="F")
+        assert found.stride() == (1, 8) and torch.equal(found, whole.chunk(4, 1)[backend.rank])
+
+
+def a_model_of_mixed_dtypes(backend):
+    model = {dtype: ((9, 7), dtype) for dtype in ["bool", "float64", "bfloat16", "int16"]}
+    src, dst = (
+        {name: Layout(mesh, [Shard(dim)], shape=(9, 7), dtype=name) for name in model}
+        for dim, mesh in enumerate([ProcessMesh([0, 1, 2, 3]), ProcessMesh([3, 5, 6])])
+    )
+    made, rank = {name: oracle.make(layout) for name, layout in src.items()}, backend.rank
+    shards = {name: to_torch(held[rank]) for name, (_, held) in made.items() if rank in held}
+    found = plan_model(model, src, dst).run(backend, shards)
+    assert set(found) == (set(model) if rank in (3, 5, 6) else set())
+    for name, tensor in found.items():
+        whole = torch.cat([to_torch(made[name][1][member]) for member in range(4)])
+        assert torch.equal(tensor, whole.chunk(3, 1)[[3, 5, 6].index(rank)])
+
+
+def our_groups_leave_the_callers_alone(backend):
+    """Ranks 0 and 1 make a group that 2 does not, and then all three make one of each kind."""
+    with TorchBackend() as fresh:
+        if fresh.rank < 2:
+            fresh.run(line(2), torch.ones(1, 2))
+        if fresh.rank < 3:
+            assert fresh.run(line(3), torch.ones(1, 3)).tolist() == [[1]] * 3
+    for local in (True, False):
+        group = dist.new_group([0, 1, 2], use_local_synchronization=local)
+        if backend.rank < 3:
+            dist.all_reduce(total := torch.ones(1), group=group)
+            assert total.item() == 3
+
+
+def part_of_a_subgroup(backend):
+    group = dist.new_group([2, 4, 5, 7])
+    if backend.rank in (2, 4, 5, 7):
+        with TorchBackend(group) as small:
+            local = torch.full((1, 3), float(backend.rank)) if small.rank else None
+            found = small.run(line(3, first=1), local)
+        assert found is None if backend.rank == 2 else found.tolist() == [[4], [5], [7]]
+
+
+def a_planted_fault_is_caught(backend):
+    """The comparison in `run` must be able to fail."""
+    mesh = ProcessMesh.from_shape([backend.size])
+    src, dst = (Layout(mesh, [p], shape=(8, 3)) for p in (Partial(), Shard(0)))
+    shards, real = {rank: noise(src, rank) for rank in range(backend.size)}, TorchArrays.reduce
+
+    def forgetful(self, out, operands, *rest):
+        real(self, out, operands[:-1], *rest)
+
+    with mock.patch.object(TorchArrays, "reduce", forgetful), pytest.raises(AssertionError):
+        run(TorchBackend(), plan_reshard(src, dst), shards)
+    run(backend, plan_reshard(src, dst), shards)
+
+
 EDGES = [
+    our_groups_leave_the_callers_alone,  # first, while all ranks have made as many groups
+    the_librarys_reductions,
+    fortran_order,
+    a_model_of_mixed_dtypes,
+    part_of_a_subgroup,
+    a_planted_fault_is_caught,
     every_op_on_every_dtype,
     one_bad_rank_fails_all_and_loses_nothing,
     a_subgroup_numbers_its_own_ranks,

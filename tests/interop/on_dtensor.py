@@ -1,4 +1,7 @@
-"""Under torchrun on 4 ranks: redistribute against DTensor's own values and gradients."""
+"""Under torchrun on 4 ranks: redistribute against DTensor's own values and gradients.
+
+The custom collectives, which also need 4 ranks, share the launch.
+"""
 
 import itertools
 import warnings
@@ -10,15 +13,17 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor._redistribute import Redistribute
+from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from placements import PlacementError, parse_layout
 from planner import PlanError, Topology, plan_reshard
 from planner.backends import TorchBackend
-from planner.interop import torch_redistribute
-from planner.interop.torch import from_mesh, layout_of, redistribute, to_dtensor, to_mesh
+from planner.backends.torch import backend
+from planner.interop.torch import from_mesh, layout_of, redistribute, routes, to_dtensor, to_mesh
 from tests.interop.torch_cases import CASTS, ORDER_FLAG, UNEVEN_STRIDES, cut
 from tests.interop.torchrun import world
+from tests.support.custom import check_on_ranks
 
 R, P, S0, S1 = Replicate(), Partial(), Shard(0), Shard(1)
 PLACEMENTS = list(itertools.product([R, P, S0, S1], repeat=2))
@@ -163,10 +168,51 @@ def a_training_step_and_second_derivatives(mesh):
         same(ours, theirs)
 
 
-def inside_a_compiled_function(mesh):
-    step = torch.compile(lambda x: redistribute(x * 2, mesh, (S1, R)) + 1, backend="eager")
+def compiled_whole_with_its_backward_pass(mesh):
+    network, other = Topology.preset("h100", ranks_per_node=2), DeviceMesh("cpu", [1, 2, 3])
+
+    def step(x, w):
+        y = redistribute(x * 2, mesh, (S0, S1)) @ w
+        y = redistribute(y, placements=[R, Shard(-1)], topology=network, max_scratch="1MiB")
+        return redistribute(y + 1, mesh, (S1, S0))
+
     with warnings.catch_warnings(action="ignore"):
-        same(step(make(mesh, (S0, S1), (4, 4))), make(mesh, (S1, R), (4, 4)) * 2 + 1)
+        compiled = torch.compile(step, backend="aot_eager", fullgraph=True)
+        for rows in (4, 8):  # at the second, the compiler tries to leave the size open
+            x, w = make(mesh, (S1, S0), (rows, 4)), make(mesh, (R, S0), (4, 6), 1)
+            y = compiled(x.requires_grad_(), w.requires_grad_())
+            y.backward(make(mesh, (S1, S0), (rows, 6), 2))
+            a, b, grad = values((rows, 4), 0), values((4, 6), 1), values((rows, 6), 2)
+            assert y.placements == (S1, S0)
+            assert torch.equal(y.full_tensor(), 2 * a @ b + 1)
+            assert torch.equal(x.grad.full_tensor(), 2 * grad @ b.T)
+            assert torch.equal(w.grad.full_tensor(), 2 * a.T @ grad)
+        # Rank 0 gets nothing, and must send all the same.
+        cross = torch.compile(
+            lambda x: redistribute(x, other, (R,)), backend="aot_eager", fullgraph=True
+        )
+        y = cross(make(mesh, (S0, S1), (4, 4))).to_local()
+    assert torch.equal(y, values((4, 4), 0)) if dist.get_rank() else not y.numel()
+
+
+def a_move_on_one_axis_is_one_call_on_the_meshs_group(mesh):
+    for src, dst in [(P, R), (P, S0), (S0, R), (S0, S1), (Partial("max"), R)]:
+        x = make(mesh, (R, src), (6, 10))
+        with (
+            CommDebugMode() as watched,
+            mock.patch.object(backend, "call_collective", wraps=backend.call_collective) as call,
+        ):
+            redistribute(x, mesh, (R, dst))
+        assert watched.get_total_counts() == 1
+        assert call.call_args.args[3] is mesh.get_group("y")
+
+
+def a_mesh_whose_ranks_are_out_of_order(_):
+    mesh = DeviceMesh("cpu", [[3, 1], [0, 2]])
+    for src, dst in [((S0, S1), (R, R)), ((P, S0), (S1, S0)), ((S0, R), (S1, R))]:
+        found = redistribute(make(mesh, src), mesh, dst).to_local()
+        whole = values((5, 7), 0) + (values((5, 7), 10) if P in src else 0)
+        assert torch.equal(found, cut(whole, mesh, dst))
 
 
 def across_meshes(mesh):
@@ -245,7 +291,7 @@ def bad_input(mesh):
 
 def a_repeated_call_does_not_plan(mesh):
     redistribute(make(mesh, (S0, R), (3, 3)), mesh, (R, S1))
-    with mock.patch.object(torch_redistribute, "plan_reshard", None):
+    with mock.patch.object(routes, "plan_reshard", None):
         y = redistribute(make(mesh, (Shard(0), R), (3, 3), 1), mesh, [Replicate(), Shard(1)])
     same(y, make(mesh, (R, S1), (3, 3), 1))
 
@@ -261,14 +307,26 @@ def a_plan_of_ones_own_from_dtensor_to_dtensor(mesh):
         to_dtensor(x.to_local(), dst, mesh)
 
 
+def custom_collectives(_):
+    def gather(tensor):
+        everyone = [None] * 4
+        dist.all_gather_object(everyone, tensor.numpy())
+        return everyone
+
+    check_on_ranks(lambda collectives: TorchBackend(collectives=collectives), gather, torch.tensor)
+
+
 CHECKS = [
+    custom_collectives,
     every_pair_that_dtensor_accepts,
     new_partials_keep_the_value,
     other_placements_and_shapes,
     options,
     partials_that_only_dtensor_can_finish,
     a_training_step_and_second_derivatives,
-    inside_a_compiled_function,
+    compiled_whole_with_its_backward_pass,
+    a_move_on_one_axis_is_one_call_on_the_meshs_group,
+    a_mesh_whose_ranks_are_out_of_order,
     across_meshes,
     two_pipeline_stages,
     slices_of_a_mesh,

@@ -29,7 +29,3 @@ def test_what_fully_shard_and_parallelize_module_make():
     from tests.interop.on_fsdp import CHECKS
 
     assert passed(torchrun(6, "tests.interop.on_fsdp")) == {c.__name__ for c in CHECKS}
-
-
-def test_custom_collectives():
-    assert torchrun(4, "tests.interop.on_custom").count("custom collectives ran") == 4

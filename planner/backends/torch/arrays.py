@@ -48,6 +48,13 @@ def _signed(dtype: Any) -> Any:
     return twins.get(dtype)
 
 
+def as_bytes(flat: Tensor) -> Tensor:
+    """View a flat, contiguous tensor as bytes. One of a single element may have any stride."""
+    if flat.stride() != (1,):
+        flat = flat.as_strided(flat.shape, (1,))
+    return flat.view(load("torch").uint8)
+
+
 class TorchArrays:
     """The `Arrays` of torch. New tensors go beside the run's others, or else on `device`.
 

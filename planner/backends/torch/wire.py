@@ -1,7 +1,4 @@
-"""Move batches of messages over a torch.distributed group, with calls that NCCL supports.
-
-Those are isend and irecv of bytes, alone or in batch_isend_irecv, and one all_reduce to connect.
-"""
+"""A torch.distributed group: what it can carry, its smaller groups, and batches of messages."""
 
 from __future__ import annotations
 
@@ -9,10 +6,12 @@ import weakref
 from typing import Any
 
 from placements.errors import brief
-from planner.backends.torch.arrays import Tensor
+from planner.backends.torch.arrays import as_bytes
+from planner.backends.torch.groups import Groups
 from planner.backends.transport import Messages
 from planner.errors import PlanError
 from planner.extras import load
+from planner.program.instructions import Sizes
 
 TAG = 0x72736864  # keeps these messages apart from the caller's on gloo; NCCL ignores tags
 
@@ -40,7 +39,8 @@ class Wire:
             raise PlanError("the process group has been destroyed") from None
         pairs = [entry.split(":") for entry in self._config.split(",")]
         # gloo claims CUDA, but only for collectives: its send would read the pointer as the host's.
-        self._carried = [kind for kind, backend in pairs if kind == "cpu" or backend != "gloo"]
+        self.libraries = {kind: name for kind, name in pairs if kind == "cpu" or name != "gloo"}
+        self.groups = Groups(group)
         self._connected = {"cpu"}
         if (bound := group.bound_device_id) is not None:
             self._connected.add(bound.type)
@@ -50,13 +50,13 @@ class Wire:
         torch = load("torch")
         available = torch.accelerator.is_available()
         accelerator = torch.accelerator.current_accelerator() if available else None
-        if accelerator is None or accelerator.type not in self._carried:
+        if accelerator is None or accelerator.type not in self.libraries:
             return torch.device("cpu")
         return torch.device(accelerator.type, torch.accelerator.current_device_index())
 
     def check(self, device: Any) -> None:
         """Refuse a device that the group cannot send from."""
-        if device.type not in self._carried and device.type != "meta":
+        if device.type not in self.libraries and device.type != "meta":
             raise PlanError(
                 f"the process group ({self._config}) cannot send and receive {device.type} "
                 "tensors; use gloo for cpu and nccl for cuda, as in "
@@ -73,8 +73,12 @@ class Wire:
             self._dist.all_reduce(load("torch").zeros(1, device=device), group=self._live_group())
             self._connected.add(device.type)
 
+    def among(self, ranks: Sizes, device: Any) -> Any:
+        """Return the group for a collective of these ranks. They all call this, and no other."""
+        return self.groups.among(self._live_group(), ranks, device, self.libraries[device.type])
+
     def _live_group(self) -> Any:
-        if (group := self.group()) is None:
+        if (group := self.group()) is None or not self.groups.is_alive(group):
             raise PlanError("the process group has been destroyed")
         return group
 
@@ -83,8 +87,8 @@ class Wire:
         if not (sends or receives) or (kind := (sends or receives)[0][1].device.type) == "meta":
             return
         dist, group = self._dist, self._live_group()
-        calls = [(dist.irecv, peer, _as_bytes(tensor)) for peer, tensor in receives]
-        calls += [(dist.isend, peer, _as_bytes(tensor)) for peer, tensor in sends]
+        calls = [(dist.irecv, peer, as_bytes(tensor)) for peer, tensor in receives]
+        calls += [(dist.isend, peer, as_bytes(tensor)) for peer, tensor in sends]
         if kind in self._connected:
             works = dist.batch_isend_irecv(
                 [
@@ -104,8 +108,3 @@ class Wire:
             ]
         for work in works:
             work.wait()
-
-
-def _as_bytes(tensor: Tensor) -> Tensor:
-    """NCCL lacks int16, among others. A tensor of one element is contiguous at any stride."""
-    return (tensor if len(tensor) > 1 else tensor.as_strided((1,), (1,))).view(load("torch").uint8)

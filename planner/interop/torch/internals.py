@@ -19,6 +19,16 @@ class Reading(NamedTuple):
     shard_order: Any = None  # for each dim, the axes in the order in which they cut it
 
 
+def parts_of(dtensor: Any) -> tuple[Any, Any]:
+    """Return a DTensor's spec, and its local tensor as autograd does not see it."""
+    return dtensor._spec, dtensor._local_tensor
+
+
+def strided_shard() -> Any:
+    """Return torch's class for a StridedShard."""
+    return load("torch.distributed.tensor.placement_types")._StridedShard
+
+
 def reading_of(spec: Any) -> Reading:
     """Return how to read a spec's placements. A field that torch lacks has its default."""
     return Reading(getattr(spec, _ORDER_FLAG, True), getattr(spec, "shard_order", None))
@@ -50,3 +60,28 @@ def reduce_axes(dtensor: Any, axes: list[int]) -> Any:
         if "redistributing to Partial" not in str(error):  # raised before anything is sent
             raise
     return dtensor.redistribute(mesh, [replicate if p.is_partial() else p for p in wanted])
+
+
+def is_traced(tensor: Any) -> bool:
+    """Tell whether a tensor is a stand-in without data, such as the compiler traces with."""
+    if type(tensor) is load("torch").Tensor:
+        return False
+    functional = load("torch._subclasses.functional_tensor").FunctionalTensor
+    return isinstance(tensor, functional) or load("torch._subclasses.fake_tensor").is_fake(tensor)
+
+
+def real_mesh(mesh: Any) -> Any:
+    """Return a DeviceMesh, given it or the stand-in that a newer compiler wraps it in."""
+    return getattr(mesh, "real_obj", mesh)
+
+
+def outside_any_trace() -> Any:
+    """Return a context in which tensors are real, even while the compiler traces."""
+    return load("torch.utils._python_dispatch")._disable_current_modes()
+
+
+def keep_in_order(operator: Any) -> None:
+    """Tell the compiler never to drop or reorder the calls of an operator."""
+    effects = load("torch._higher_order_ops.effects")
+    kinds = getattr(effects, "EffectType", None) or effects._EffectType
+    effects._register_effectful_op(operator, kinds.ORDERED)

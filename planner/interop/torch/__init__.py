@@ -1,6 +1,6 @@
 """PyTorch's DeviceMesh, placements and DTensor, and a stand-in for DTensor.redistribute."""
 
-from planner.interop.torch_objects import (
+from planner.interop.torch.objects import (
     from_mesh,
     from_placements,
     layout_of,
@@ -8,7 +8,7 @@ from planner.interop.torch_objects import (
     to_mesh,
     to_placements,
 )
-from planner.interop.torch_redistribute import redistribute
+from planner.interop.torch.redistribution import redistribute
 
 __all__ = [
     "from_mesh",

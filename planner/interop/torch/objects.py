@@ -21,9 +21,9 @@ from placements.reading import check_mesh
 from planner.backends.torch.arrays import torch_dtype
 from planner.extras import load
 from planner.interop.dialects import TORCH_OPS
-from planner.interop.torch_order import as_order, spelt_for_torch
-from planner.interop.torch_slices import Slice, replicated
-from planner.interop.torch_versions import Reading, reading_of, root_of
+from planner.interop.torch.internals import Reading, parts_of, reading_of, root_of, strided_shard
+from planner.interop.torch.slices import Slice, replicated
+from planner.interop.torch.strided_order import as_order, spelt_for_torch
 
 _OUR_OPS = {theirs: ours for ours, theirs in TORCH_OPS.items()}
 
@@ -90,7 +90,7 @@ def layout_of(dtensor: Any, mesh: Any = None) -> Layout:
     `mesh` limits that to a part of the parent, such as a pipeline stage or the tensor's own slice.
     """
     check_dtensor(dtensor)
-    part, spec = slice_of(dtensor.device_mesh), dtensor._spec
+    part, (spec, _) = slice_of(dtensor.device_mesh), parts_of(dtensor)
     layout = read_layout(part.own, spec.placements, dtensor.shape, dtensor.dtype, reading_of(spec))
     check_shard(dtensor, layout)
     if mesh is not None and not isinstance(mesh, ProcessMesh):
@@ -100,13 +100,13 @@ def layout_of(dtensor: Any, mesh: Any = None) -> Layout:
 
 def check_shard(dtensor: Any, layout: Layout) -> None:
     """Refuse a DTensor whose shard on this rank contradicts the layout that its spec gives."""
-    rank, found = dtensor.device_mesh.get_rank(), tuple(dtensor._local_tensor.shape)
+    rank, found = dtensor.device_mesh.get_rank(), tuple(parts_of(dtensor)[1].shape)
     if rank not in layout.mesh or found == (shape := layout.local_shape(rank)):
         return
     if 0 in found and 0 in shape:
         return
     cause = "DTensor.from_local needs the whole tensor's shape and stride, and torch.chunk's shards"
-    if any(type(p) is types()._StridedShard for p in dtensor.placements):
+    if any(type(p) is strided_shard() for p in dtensor.placements):
         cause = (
             "distribute_tensor cuts an uneven _StridedShard otherwise than DTensor reads it, so "
             "distribute the tensor as Replicate, and then call planner.interop.torch.redistribute"
@@ -143,7 +143,7 @@ def _placement(theirs: Any, order: int | None, is_bool: bool) -> Placement:
     known, kind = types(), type(theirs)
     if kind is known.Shard:
         return Shard(theirs.dim, shard_order=order)
-    if kind is known._StridedShard:
+    if kind is strided_shard():
         return StridedShard(theirs.dim, shard_order=order, split_factor=theirs.split_factor)
     if kind is known.Replicate:
         return Replicate()
@@ -167,7 +167,7 @@ def to_placements(layout: Layout, mesh: Any = None) -> tuple[Any, ...]:
     for placement in _spelt(layout, mesh):
         match placement:
             case StridedShard(dim, split_factor=factor):
-                found.append(known._StridedShard(dim, split_factor=factor))
+                found.append(strided_shard()(dim, split_factor=factor))
             case Shard(dim):
                 found.append(known.Shard(dim))
             case Partial(op):

@@ -2,43 +2,36 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Sequence
-from functools import cache, lru_cache, partial
+from functools import cache
 from typing import Any, NamedTuple
 
-from placements import Layout, PlacementError
+from placements import PlacementError
 from placements.errors import brief, listed
-from planner.backends.running import Prepared
-from planner.backends.torch.backend import TorchTransport
-from planner.backends.torch.wire import Wire
 from planner.cost.topology import Topology
 from planner.errors import PlanError
 from planner.extras import load
-from planner.interop.dialects import for_torch
-from planner.interop.torch_objects import (
+from planner.interop.torch.internals import (
+    Reading,
+    is_traced,
+    make_spec,
+    parts_of,
+    reading_of,
+    reduce_axes,
+    strided_shard,
+)
+from planner.interop.torch.objects import (
     check_device_mesh,
     check_dtensor,
     check_shard,
     partial_op,
-    read_layout,
-    slice_of,
     types,
 )
-from planner.interop.torch_slices import Slice, common_mesh, replicated
-from planner.interop.torch_versions import Reading, make_spec, reading_of, reduce_axes
-from planner.program.jobs import PlanJob
-from planner.search.reshard import checked_limit, checked_request, plan_reshard
-
-CACHE_SIZE = 1024
+from planner.interop.torch.routes import End, Options, Placements, Routes
+from planner.interop.torch.slices import common_mesh
+from planner.search.reshard import checked_limit, checked_request
 
 DTensor = Any
-Placements = tuple[Any, ...]
-
-
-class _Options(NamedTuple):
-    topology: Topology | None
-    max_scratch: int | None
 
 
 class _Pass(NamedTuple):
@@ -48,7 +41,7 @@ class _Pass(NamedTuple):
     result: Any
     sent_back: Any
     is_gradient: bool
-    options: _Options
+    options: Options
     reading: Reading = Reading()  # of the placements that it arrives in
 
 
@@ -69,21 +62,22 @@ def redistribute(
     Every rank of either mesh calls this, and later takes part in the backward pass. `device_mesh`
     is DTensor's name for `mesh`. `async_op` is accepted, and the call waits all the same.
     """
-    torch = load("torch")
+    try:
+        import torch  # the compiler can follow an import statement, and cannot follow `load`
+    except ImportError:
+        torch = load("torch")
     if mesh is not None and device_mesh is not None:
         raise PlacementError("give mesh or device_mesh, not both")
     mesh = device_mesh if mesh is None else mesh
-    # The compiler must not trace the search, or drop messages whose effects it cannot see.
-    run = _uncompiled() if torch.compiler.is_compiling() else _redistribute
-    return run(dtensor, mesh, placements, forward_dtype, backward_dtype, topology, max_scratch)
+    given = dtensor, mesh, placements, forward_dtype, backward_dtype, topology, max_scratch
+    if torch.compiler.is_dynamo_compiling():
+        from planner.interop.torch.compiling import traced
+
+        return traced(*given)
+    return redistribute_now(*given)
 
 
-@cache
-def _uncompiled() -> Any:
-    return load("torch").compiler.disable(_redistribute)
-
-
-def _redistribute(
+def redistribute_now(
     dtensor: DTensor,
     mesh: Any,
     placements: Any,
@@ -92,18 +86,24 @@ def _redistribute(
     topology: Topology | None,
     max_scratch: int | str | None,
 ) -> DTensor:
+    """Check the arguments of `redistribute`, and do its work."""
     torch = load("torch")
     check_dtensor(dtensor)
-    spec, dtype = dtensor._spec, dtensor._local_tensor.dtype
-    mesh = spec.mesh if mesh is None else mesh
-    check_device_mesh(mesh)
+    spec, local = parts_of(dtensor)
+    dtype, differentiates = local.dtype, dtensor.requires_grad and torch.is_grad_enabled()
+    if mesh is None or mesh is spec.mesh:
+        mesh = spec.mesh
+    else:
+        check_device_mesh(mesh)
     placements = _checked_placements(placements, len(spec.shape))
     for given in (forward_dtype, backward_dtype):
         if given is not None and not isinstance(given, torch.dtype):
             raise PlacementError(f"expected a torch dtype, not {brief(given)}")
     if topology is not None:
         checked_request("any", topology)
-    options = _Options(topology, checked_limit(max_scratch))
+    limit = checked_limit(max_scratch)
+    if not differentiates and forward_dtype is None and _is_there(spec, mesh, placements):
+        return load("torch.distributed.tensor").DTensor(local.detach(), spec, requires_grad=False)
 
     is_bool = dtype == torch.bool
     special = [axis for axis, p in enumerate(spec.placements) if _is_special(p, is_bool)]
@@ -118,10 +118,8 @@ def _redistribute(
         dtensor = reduce_axes(dtensor, special)
 
     sent = forward_dtype or dtype
-    move = _function().apply if torch.is_grad_enabled() and dtensor.requires_grad else _moved
-    return move(
-        dtensor, mesh, placements, _Pass(sent, sent, backward_dtype or dtype, False, options)
-    )
+    trip = _Pass(sent, sent, backward_dtype or dtype, False, Options(topology, limit))
+    return (_function().apply if differentiates else _moved)(dtensor, mesh, placements, trip)
 
 
 def _checked_placements(given: Any, ndim: int) -> Placements:
@@ -133,7 +131,7 @@ def _checked_placements(given: Any, ndim: int) -> Placements:
         if kind is known.Shard:
             if -ndim <= placement.dim < 0:
                 found[axis] = kind(placement.dim + ndim)
-        elif kind is known._StridedShard:
+        elif kind is strided_shard():
             if -ndim <= placement.dim < 0:
                 found[axis] = kind(placement.dim + ndim, split_factor=placement.split_factor)
         elif not isinstance(placement, known.Placement):
@@ -155,8 +153,8 @@ def _function() -> Any:
     def forward(
         ctx: Any, dtensor: DTensor, mesh: Any, placements: Placements, trip: _Pass
     ) -> DTensor:
-        ctx.source, ctx.placements = dtensor._spec, placements
-        back, reading = trip.sent_back, reading_of(dtensor._spec)
+        ctx.source, ctx.placements = parts_of(dtensor)[0], placements
+        back, reading = trip.sent_back, reading_of(ctx.source)
         ctx.trip = _Pass(back, dtensor.dtype, back, True, trip.options, reading)
         return _moved(dtensor, mesh, placements, trip)
 
@@ -172,7 +170,7 @@ def _function() -> Any:
             home = tuple(replicate if p.is_partial() and p != g else p for p, g in pairs)
         else:
             home = _whole(source.placements)
-            start, end = _slice_of(source.mesh), _slice_of(grad.device_mesh)
+            start, end = (Routes.get().mesh(m).slice for m in (source.mesh, grad.device_mesh))
             if common_mesh(start, end) is None and not set(start.own.rank_ids) <= set(
                 end.own.rank_ids
             ):
@@ -189,120 +187,55 @@ def _whole(placements: Placements) -> Placements:
     return tuple(types().Replicate() if p.is_partial() else p for p in placements)
 
 
-class _Job:
-    """What holds until the default process group is destroyed."""
-
-    current: _Job | None = None
-
-    def __init__(self) -> None:
-        self.wire = Wire()
-        self.transport = cache(partial(TorchTransport, self.wire))
-        self.meshes: weakref.WeakKeyDictionary[Any, Slice] = weakref.WeakKeyDictionary()
-
-    @classmethod
-    def get(cls) -> _Job:
-        world = load("torch.distributed").group.WORLD
-        if cls.current is None or world is None or cls.current.wire.group() is not world:
-            cls.current = cls()
-        return cls.current
-
-
-def _slice_of(mesh: Any) -> Slice:
-    meshes = _Job.get().meshes
-    if (found := meshes.get(mesh)) is None:
-        found = meshes[mesh] = slice_of(mesh)
-    return found
-
-
-class _End(NamedTuple):
-    """Where a tensor starts or arrives."""
-
-    mesh: Slice
-    placements: Placements
-    kinds: tuple[type, ...]  # torch 2.6 finds a _StridedShard equal to a Shard
-    reading: Reading
-
-
 def _kinds(placements: Placements) -> tuple[type, ...]:
     return tuple(map(type, placements))
 
 
-class _Route(NamedTuple):
-    """All that a call needs and that does not depend on the data."""
-
-    job: PlanJob
-    in_place: bool  # every rank holds its target shard already, and this rank has one
-    source: Layout
-    stride: tuple[int, ...]
-
-
-@lru_cache(maxsize=CACHE_SIZE)
-def _route(
-    source: _End,
-    target: _End,
-    shape: tuple[int, ...],
-    dtype: Any,
-    options: _Options,
-    rank: int,
-) -> _Route:
-    src, dst = (
-        read_layout(end.mesh.own, end.placements, shape, dtype, end.reading)
-        for end in (source, target)
-    )
-    # Refuse mixed Partial ops, on which DTensor's next operation would fail.
-    for_torch(dst, ordered=not dst.split_factors)
-    if (common := common_mesh(source.mesh, target.mesh)) is not None:
-        src, dst = replicated(src, source.mesh, common), replicated(dst, target.mesh, common)
-    plan = plan_reshard(src, dst, topology=options.topology, max_scratch=options.max_scratch)
-    return _Route(
-        PlanJob(plan),
-        rank in src.mesh and not plan.traffic_bytes and src.equivalent(dst),
-        src,
-        load("torch").empty(shape, device="meta").stride(),
+def _is_there(spec: Any, mesh: Any, placements: Placements) -> bool:
+    return bool(
+        placements == spec.placements
+        and _kinds(placements) == _kinds(spec.placements)
+        and (mesh is spec.mesh or mesh == spec.mesh)
     )
 
 
 def _moved(dtensor: DTensor, mesh: Any, placements: Placements, trip: _Pass) -> DTensor:
     """Move a DTensor, outside autograd."""
     sent, result, _, is_gradient, options, reading = trip
-    spec, local = dtensor._spec, dtensor._local_tensor
-    make = load("torch.distributed.tensor").DTensor
-    kinds, source_kinds = _kinds(placements), _kinds(spec.placements)
-    same_placements = placements == spec.placements and kinds == source_kinds
-    if is_gradient and reading != reading_of(spec):
-        same_placements = False  # a gradient must be cut exactly as its tensor is
-    if same_placements and mesh == spec.mesh and local.dtype == sent == result:
+    spec, local = parts_of(dtensor)
+    make, read_as = load("torch.distributed.tensor").DTensor, reading_of(spec)
+    is_cut_alike = not is_gradient or reading == read_as  # a gradient must be cut as its tensor is
+    if is_cut_alike and local.dtype == sent == result and _is_there(spec, mesh, placements):
         return make(local.detach(), spec, requires_grad=False)
     if mesh.device_type != spec.mesh.device_type:
         raise PlacementError(
             f"the meshes are on {spec.mesh.device_type} and {mesh.device_type}, "
             "and need one device type"
         )
-    wire = _Job.get().wire
-    route = _route(
-        _End(_slice_of(spec.mesh), spec.placements, source_kinds, reading_of(spec)),
-        _End(_slice_of(mesh), placements, kinds, reading),
-        spec.shape,
+    routes, traced = Routes.get(), is_traced(local)
+    route = routes.route(
+        End(routes.mesh(spec.mesh), spec.placements, _kinds(spec.placements), read_as),
+        End(routes.mesh(mesh), placements, _kinds(placements), reading),
+        tuple(map(int, spec.shape)) if traced else spec.shape,  # a plan is for one shape
         sent,
         options,
-        wire.rank,
     )
-    is_source = wire.rank in route.source.mesh
-    if is_source and local.shape != route.source.local_shape(wire.rank):
+    if route.source_shape is not None and local.shape != route.source_shape:
         try:
-            check_shard(dtensor, route.source)
+            check_shard(dtensor, route.plan.src)
         except PlacementError as error:
             raise PlanError(str(error)) from None
-        local = local.reshape(route.source.local_shape(wire.rank))  # empty, in another shape
+        local = local.reshape(route.source_shape)  # empty, in another shape
     stride = route.stride
     moved = local if local.dtype == sent else local.to(sent)
     if route.in_place:
         moved, stride = moved.detach(), spec.stride
+    elif traced:
+        from planner.interop.torch.operators import record
+
+        moved = record(route, moved)
     else:
-        if len(route.job.subject.ranks) == wire.size:
-            wire.connect(local.device)
-        run = Prepared(_Job.get().transport(local.device), route.job, (), False, "C")
-        moved = run(moved if is_source else None)
+        moved = route.run(moved)
     if moved is None:
         # Outside the mesh, the backward pass of from_local needs torch's own empty(0), and that of
         # to_local needs every dim.

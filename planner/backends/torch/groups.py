@@ -1,0 +1,100 @@
+"""Find or make the process group for a collective among some ranks, with only those ranks calling.
+
+`torch.distributed.new_group` cannot do that. Every rank of the job must call it, unless it is told
+`use_local_synchronization`. Then it names the group after the number of groups that this process
+has, so members that have different numbers never meet, and each group that we made would put the
+caller's later ones out of step. So our groups are built from torch's backend classes, and stay out
+of its registry. This file holds the backend's uses of torch's private names.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import weakref
+from collections import Counter
+from typing import Any
+
+from planner.extras import load
+from planner.program.instructions import Sizes
+
+# torch's class for each library that we make groups of. "fake" is its stand-in for tests, which
+# waits for nobody, and so can use new_group.
+LIBRARIES = {"gloo": "ProcessGroupGloo", "nccl": "ProcessGroupNCCL", "fake": None}
+
+# How often this process has made each group. All members count alike, so each name is fresh.
+_times_made = weakref.WeakKeyDictionary[Any, Counter[str]]()
+
+
+class Groups:
+    """The groups among the ranks of one parent group, which number their members in rising order.
+
+    Every member asks for a group at the same point in its program, so all of them choose alike.
+    """
+
+    def __init__(self, parent: Any) -> None:
+        self._dist = load("torch.distributed")
+        self._registry = self._dist.distributed_c10d._world
+        self._chosen = weakref.WeakValueDictionary[tuple[Sizes, str], Any]()
+        self._made: dict[Any, Any] = {}  # each group that we made, and its library's object
+        weakref.finalize(parent, _shut_down, self._made)
+
+    def among(self, parent: Any, ranks: Sizes, device: Any, library: str) -> Any:
+        """Return the group of these ranks of `parent`, for tensors of this device."""
+        if len(ranks) == parent.size():
+            return parent
+        group = self._chosen.get(key := (ranks, device.type))
+        if group is None or not (group in self._made or self.is_alive(group)):
+            group = self._of_a_mesh(parent, ranks) or self._make(parent, ranks, device, library)
+            self._chosen[key] = group
+        return group
+
+    def is_alive(self, group: Any) -> bool:
+        """Tell whether a group of the caller's has not been destroyed."""
+        return group in self._registry.pg_group_ranks
+
+    def close(self) -> None:
+        """Free the groups that we made."""
+        _shut_down(self._made)
+
+    def _of_a_mesh(self, parent: Any, ranks: Sizes) -> Any:
+        """Return a group that some DeviceMesh has made, since each costs NCCL device memory.
+
+        A backend that was given a group of its own, to keep its traffic apart, borrows none.
+        """
+        dist = self._dist
+        for group, members in self._registry.pg_group_ranks.items():
+            if (
+                parent is dist.group.WORLD
+                and tuple(members) == ranks
+                and group.group_desc.startswith("mesh_")
+                and dist.get_backend_config(group) == dist.get_backend_config(parent)
+            ):
+                return group
+        return None
+
+    def _make(self, parent: Any, ranks: Sizes, device: Any, library: str) -> Any:
+        dist, rank, size = self._dist, ranks.index(parent.rank()), len(ranks)
+        if (maker := LIBRARIES[library]) is None:
+            members = [dist.get_global_rank(parent, member) for member in ranks]
+            return dist.new_group(members, use_local_synchronization=True)
+        name = hashlib.blake2b(repr((ranks, device.type)).encode(), digest_size=16).hexdigest()
+        times = _times_made.setdefault(parent, Counter())
+        times[name] += 1
+        _, parents_store = self._registry.pg_map[parent]
+        store = dist.PrefixStore(f"reshard-planner/{name}/{times[name]}", parents_store)
+        timeout = parent._get_backend(device).options._timeout
+        backend = getattr(dist, maker)(store, rank, size, timeout)
+        group = dist.ProcessGroup(store, rank, size)
+        kind = getattr(dist.ProcessGroup.BackendType, library.upper())
+        group._set_default_backend(kind)
+        group._register_backend(device, kind, backend)
+        self._made[group] = backend
+        return group
+
+
+def _shut_down(made: dict[Any, Any]) -> None:
+    for backend in made.values():
+        # torch 2.6 has only the second name, and only for NCCL.
+        if stop := getattr(backend, "shutdown", None) or getattr(backend, "_shutdown", None):
+            stop()
+    made.clear()
