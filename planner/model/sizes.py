@@ -17,7 +17,7 @@ Count = int | str  # a number, or the name of a size
 def read_number(value: object, what: str, least: int | None) -> int:
     """Return a whole number, which may be in quotes."""
     if isinstance(value, str) and len(value) < 40 and value.strip().removeprefix("-").isdecimal():
-        value = int(value)
+        value = int(value.strip())
     return whole(value, what, least)
 
 

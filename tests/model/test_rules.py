@@ -241,6 +241,7 @@ def test_errors_name_the_key(mesh, rule, reason):
         ("llama:tp=2", "", "shipped rules are gpt2, llama-fsdp, llama-tp"),
         ("llama-tp:ep=2", "", "no size 'ep'; theirs are pp, dp, tp, heads"),
         ("llama-tp:tp=2", "layers.0.a.k_proj.weight", "add kv_heads=N"),
+        ("llama-tp:tp=\x1e2,heads=\x1e1", "layers.0.a.q_proj.weight", "add kv_heads=N"),
         ("llama-tp:pp=2,layers=4", "layers.4.a.up_proj.weight", "layers 0 to 3, and no layer 4"),
         ("llama-tp:pp=2,layers=3,vpp=2", "layers.0.a.up_proj.weight", "stage 1 has 1 layer"),
         ("llama-tp:pp=2,layers=4", "a.up_proj.weight", "give the rule a stage"),

@@ -117,10 +117,20 @@ def test_colour_only_on_a_terminal_and_never_with_no_color():
 
 
 @pytest.mark.parametrize(
-    "extra", ["--dims 0,0", "--dims 5", "--at 2=9", "--at 2=-5", "--at x", "--dims 0 --at 0=1"]
+    "extra",
+    [
+        "--dims 0,0",
+        "--dims 5",
+        "--at 2=9",
+        "--at 2=-5",
+        "--at x",
+        "--dims 0 --at 0=1",
+        "--dims 0,1\x1c",
+        "--at 2\x1c=1",
+    ],
 )
 def test_bad_choices_of_dims(capsys, extra):
-    assert run(["show", "S0,S1", "--mesh", "2x2", "--shape", "4,4,4", *extra.split()]) == 2
+    assert run(["show", "S0,S1", "--mesh", "2x2", "--shape", "4,4,4", *extra.split(" ")]) == 2
     assert capsys.readouterr().err.startswith("error: ")
 
 

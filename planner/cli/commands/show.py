@@ -18,7 +18,7 @@ from planner.errors import PlanError
 from planner.plan.printout import tensor_text
 from planner.units import printable
 
-_NUMBER = r"\s*-?[0-9]{1,19}\s*"
+_NUMBER = r"[ \t]*-?[0-9]{1,19}[ \t]*"  # int() refuses some of what \s matches
 
 
 def _dims(text: str) -> list[int]:
