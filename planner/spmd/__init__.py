@@ -22,10 +22,10 @@ from planner.spmd.collectives import (
     send,
 )
 from planner.spmd.dist_einsum import einsum
-from planner.spmd.engine import Task
 from planner.spmd.errors import DeadlockError, MismatchError, RankError
 from planner.spmd.launcher import launch, spawn
 from planner.spmd.makers import dtensor_from_fn, dtensor_from_local, shard_tensor
+from planner.spmd.tasks import Task
 from planner.spmd.tensor import DistTensor, reshard, unshard_dtensor
 from planner.spmd.world import (
     Group,

@@ -4,32 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from enum import IntEnum
-from functools import lru_cache
-
-import numpy as np
+from functools import lru_cache, partial
 
 from placements import PlacementError
 from placements.errors import brief, whole
 from placements.reductions import check_op
 from planner.backends.numpy_arrays import Array
 from planner.errors import PlanError
-from planner.spmd import algorithms
-from planner.spmd.buffers import (
+from planner.spmd import lowering
+from planner.spmd.agreement import Side, collective
+from planner.spmd.arguments import (
     Destination,
     DType,
     array_text,
     dtype_name,
-    landing,
     misfit,
-    packed,
     pieces_of,
     readable,
-    same_place,
     writable,
 )
-from planner.spmd.calls import Part, Team, collective, point_to_point
-from planner.spmd.engine import Task, Work
-from planner.spmd.world import Group, resolve
+from planner.spmd.tasks import Task, Work
+from planner.spmd.team import Team
+from planner.spmd.world import Group, Members, resolve
 
 Arrays = Sequence[Array] | Array  # one array a rank, or one array that holds them all
 
@@ -66,15 +62,25 @@ def _name_for(op: int, dtype: DType) -> str:
     return name
 
 
-def _member(group: Group, rank: int, what: str) -> int:
-    if (index := group.get_group_rank(whole(rank, what))) < 0:
+def _member(group: Members, rank: int, what: str) -> int:
+    if (index := group.index.get(whole(rank, what), -1)) < 0:
         raise PlanError(f"{what} is a global rank, and {brief(rank)} is not among {group}")
     return index
 
 
 def barrier(group: Group | None = None) -> None:
     """Return once every member has arrived."""
-    collective(resolve(group), "barrier", lambda: Part("", lambda team: None))
+    collective(group, "barrier", lambda _: Side("", lambda team: None))
+
+
+def _reduce(tensor: Array, op: object, dst: int | None, members: Members) -> Side:
+    root = None if dst is None else _member(members, dst, "dst")
+    gets = root in (None, members.me)
+    array = (writable if gets else readable)(tensor, "tensor")
+    name = _op_name(op, array.dtype)
+    terms = array_text(array) + ("" if dst is None else f", dst={dst}") + f", op={name}"
+    body = partial(lowering.reduce, array=array, op=name, root=root)
+    return Side(terms, body, None, [array], [array] * gets)
 
 
 def all_reduce(
@@ -84,19 +90,7 @@ def all_reduce(
     sync_op: bool = True,
 ) -> Task:
     """Replace `tensor` by the reduction of all the members' tensors."""
-
-    def prepare() -> Part:
-        array = writable(tensor, "tensor")
-        name = _op_name(op, array.dtype)
-
-        def body(team: Team) -> Work:
-            with landing(array, keep=True) as flat:
-                pieces = algorithms.shares(flat, team.size)
-                yield from algorithms.reduce(team, pieces, pieces[team.me], name, range(team.size))
-
-        return Part(f"{array_text(array)}, op={name}", body, writes=[array])
-
-    return collective(resolve(group), "all_reduce", prepare, sync_op)
+    return collective(group, "all_reduce", partial(_reduce, tensor, op, None), sync_op)
 
 
 def reduce(
@@ -107,28 +101,7 @@ def reduce(
     sync_op: bool = True,
 ) -> Task:
     """Replace `tensor` on `dst` by the reduction of all. The others' tensors stay as they are."""
-    members = resolve(group)
-
-    def prepare() -> Part:
-        root = _member(members, dst, "dst")
-        gets = members.rank == root
-        array = (writable if gets else readable)(tensor, "tensor")
-        name = _op_name(op, array.dtype)
-
-        def body(team: Team) -> Work:
-            if gets:
-                with landing(array, keep=True) as flat:
-                    pieces = algorithms.shares(flat, team.size)
-                    yield from algorithms.reduce(team, pieces, pieces[root], name, [root])
-            else:
-                pieces = algorithms.shares(packed(array), team.size)
-                out = np.empty_like(pieces[team.me])
-                yield from algorithms.reduce(team, pieces, out, name, [root])
-
-        terms = f"{array_text(array)}, dst={dst}, op={name}"
-        return Part(terms, body, reads=[array], writes=[array] * gets)
-
-    return collective(members, "reduce", prepare, sync_op)
+    return collective(group, "reduce", lambda m: _reduce(tensor, op, whole(dst, "dst"), m), sync_op)
 
 
 def reduce_scatter(
@@ -139,12 +112,11 @@ def reduce_scatter(
     sync_op: bool = True,
 ) -> Task:
     """Fill `tensor` on member i with the reduction of every member's `tensor_list[i]`."""
-    members = resolve(group)
 
-    def prepare() -> Part:
+    def prepare(members: Members) -> Side:
         out = writable(tensor, "tensor")
-        pieces = pieces_of(tensor_list, members.nranks, "tensor_list", out)
-        name, own = _op_name(op, out.dtype), pieces[members.rank]
+        pieces = pieces_of(tensor_list, members.size, "tensor_list", out)
+        name = _op_name(op, out.dtype)
 
         def body(team: Team) -> Work:
             wanted = tuple([shape for shape, _ in team.details])
@@ -155,25 +127,19 @@ def reduce_scatter(
                     if shapes != wanted
                 }
             )
-            in_place = same_place(own, out)
-            with landing(out, keep=in_place) as result:
-                flat = [
-                    result if in_place and at == team.me else packed(piece, [result])
-                    for at, piece in enumerate(pieces)
-                ]
-                yield from algorithms.reduce(team, flat, result, name)
+            return lowering.reduce_scatter(team, pieces, out, name)
 
         detail = (out.shape, tuple([piece.shape for piece in pieces]))
-        return Part(f"{dtype_name(out.dtype)}, op={name}", body, detail, pieces, [out])
+        return Side(f"{dtype_name(out.dtype)}, op={name}", body, detail, pieces, [out])
 
-    return collective(members, "reduce_scatter", prepare, sync_op)
+    return collective(group, "reduce_scatter", prepare, sync_op)
 
 
-def _gather(name: str, tensor: Array, into: object, dst: int | None, members: Group) -> Part:
+def _gather(name: str, tensor: Array, into: object, dst: int | None, members: Members) -> Side:
     root = None if dst is None else _member(members, dst, "dst")
     array = readable(tensor, "tensor")
-    gets = root in (None, members.rank)
-    out = Destination(into, members.nranks, name, array.dtype) if gets else None
+    gets = root in (None, members.me)
+    out = Destination(into, members.size, name, array.dtype) if gets else None
 
     def body(team: Team) -> Work:
         shapes = [shape for shape, _ in team.details]
@@ -181,23 +147,18 @@ def _gather(name: str, tensor: Array, into: object, dst: int | None, members: Gr
         team.refuse({at: faults.get(room) for at, (_, room) in enumerate(team.details)})
         readers = range(team.size) if root is None else [root]
         places = {} if out is None else dict(enumerate(out.places(shapes)))
-        yield from algorithms.exchange(team, dict.fromkeys(readers, array), places)
+        return lowering.exchange(team, dict.fromkeys(readers, array), places)
 
     terms = dtype_name(array.dtype) + ("" if dst is None else f", dst={dst}")
-    return Part(terms, body, (array.shape, out and out.room), [array], out.arrays if out else ())
+    return Side(terms, body, (array.shape, out and out.room), [array], out.arrays if out else ())
 
 
 def all_gather(
     tensor_list: Arrays, tensor: Array, group: Group | None = None, sync_op: bool = True
 ) -> Task:
     """Put every member's `tensor` in `tensor_list`: an empty list, a list of arrays or an array."""
-    members = resolve(group)
-    return collective(
-        members,
-        "all_gather",
-        lambda: _gather("tensor_list", tensor, tensor_list, None, members),
-        sync_op,
-    )
+    prepare = partial(_gather, "tensor_list", tensor, tensor_list, None)
+    return collective(group, "all_gather", prepare, sync_op)
 
 
 def gather(
@@ -208,11 +169,10 @@ def gather(
     sync_op: bool = True,
 ) -> Task:
     """Put every member's `tensor` in the `gather_list` of `dst`. The others' lists are ignored."""
-    members = resolve(group)
     return collective(
-        members,
+        group,
         "gather",
-        lambda: _gather("gather_list", tensor, gather_list, whole(dst, "dst"), members),
+        lambda m: _gather("gather_list", tensor, gather_list, whole(dst, "dst"), m),
         sync_op,
     )
 
@@ -225,12 +185,11 @@ def scatter(
     sync_op: bool = True,
 ) -> Task:
     """Fill `tensor` on member i with `tensor_list[i]` of `src`. The others' lists are ignored."""
-    members = resolve(group)
 
-    def prepare() -> Part:
+    def prepare(members: Members) -> Side:
         root, out = _member(members, src, "src"), writable(tensor, "tensor")
-        gives = members.rank == root
-        pieces = pieces_of(tensor_list, members.nranks, "tensor_list", out) if gives else []
+        gives = members.me == root
+        pieces = pieces_of(tensor_list, members.size, "tensor_list", out) if gives else []
 
         def body(team: Team) -> Work:
             sizes = zip([shape for shape, _ in team.details], team.details[root][1])
@@ -241,12 +200,12 @@ def scatter(
                     if room != sent
                 }
             )
-            yield from algorithms.exchange(team, dict(enumerate(pieces)), {root: out})
+            return lowering.exchange(team, dict(enumerate(pieces)), {root: out})
 
         detail = (out.shape, [piece.shape for piece in pieces])
-        return Part(f"{dtype_name(out.dtype)}, src={src}", body, detail, pieces, [out])
+        return Side(f"{dtype_name(out.dtype)}, src={src}", body, detail, pieces, [out])
 
-    return collective(members, "scatter", prepare, sync_op)
+    return collective(group, "scatter", prepare, sync_op)
 
 
 def alltoall(
@@ -256,70 +215,59 @@ def alltoall(
     sync_op: bool = True,
 ) -> Task:
     """Put member i's `in_tensor_list[j]` in member j's `out_tensor_list[i]`."""
-    members = resolve(group)
 
-    def prepare() -> Part:
-        pieces = pieces_of(in_tensor_list, members.nranks, "in_tensor_list")
-        out = Destination(out_tensor_list, members.nranks, "out_tensor_list", pieces[0].dtype)
+    def prepare(members: Members) -> Side:
+        pieces = pieces_of(in_tensor_list, members.size, "in_tensor_list")
+        out = Destination(out_tensor_list, members.size, "out_tensor_list", pieces[0].dtype)
 
         def body(team: Team) -> Work:
             rows, rooms = zip(*team.details)
             columns = list(zip(*rows))
             team.refuse(dict(enumerate(map(misfit, rooms, columns))))
             places = dict(enumerate(out.places(columns[team.me])))
-            yield from algorithms.exchange(team, dict(enumerate(pieces)), places)
+            return lowering.exchange(team, dict(enumerate(pieces)), places)
 
         detail = ([piece.shape for piece in pieces], out.room)
-        return Part(dtype_name(pieces[0].dtype), body, detail, pieces, out.arrays)
+        return Side(dtype_name(pieces[0].dtype), body, detail, pieces, out.arrays)
 
-    return collective(members, "alltoall", prepare, sync_op)
+    return collective(group, "alltoall", prepare, sync_op)
+
+
+def _copy(tensor: Array, gets: bool, route: str, order: Sequence[int]) -> Side:
+    """Return a rank's side of copying the tensor of member `order[0]` to the others."""
+    array = (writable if gets else readable)(tensor, "tensor")
+    body = partial(lowering.broadcast, array=array, members=order)
+    return Side(f"{array_text(array)}, {route}", body, None, [array], [array] * gets)
 
 
 def broadcast(tensor: Array, src: int, group: Group | None = None, sync_op: bool = True) -> Task:
     """Fill every member's `tensor` with that of `src`."""
-    members = resolve(group)
 
-    def prepare() -> Part:
+    def prepare(members: Members) -> Side:
         root = _member(members, src, "src")
-        gets = members.rank != root
-        array = (writable if gets else readable)(tensor, "tensor")
-        order = [*range(root, members.nranks), *range(root)]
-        return Part(
-            f"{array_text(array)}, src={src}",
-            lambda team: algorithms.broadcast(team, array, order),
-            reads=[array],
-            writes=[array] * gets,
-        )
+        order = [*range(root, members.size), *range(root)]
+        return _copy(tensor, members.me != root, f"src={src}", order)
 
-    return collective(members, "broadcast", prepare, sync_op)
+    return collective(group, "broadcast", prepare, sync_op)
 
 
-def _transfer(name: str, tensor: Array, peer: int, members: Group, sync_op: bool) -> Task:
-    gets, me = name == "recv", members._world.rank
-    if members.is_member():
-        peer = members.rank_ids[_member(members, peer, "src" if gets else "dst")]
-
-    def prepare() -> Part:
-        array = (writable if gets else readable)(tensor, "tensor")
-        route = f"from {peer} to {me}" if gets else f"from {me} to {peer}"
-        return Part(
-            f"{array_text(array)}, {route}",
-            lambda team: algorithms.broadcast(team, array, [0, 1]),
-            reads=[array],
-            writes=[array] * gets,
-        )
-
-    return point_to_point(members, name, peer, prepare, sync_op)
+def _transfer(name: str, tensor: Array, peer: int, group: Group | None, sync_op: bool) -> Task:
+    members, gets = resolve(group), name == "recv"
+    if members.me >= 0:
+        peer = members.ranks[_member(members, peer, "src" if gets else "dst")]
+    me = members.scheduler.link.rank
+    route = f"from {peer} to {me}" if gets else f"from {me} to {peer}"
+    return collective(group, name, lambda _: _copy(tensor, gets, route, [0, 1]), sync_op, peer)
 
 
 def send(tensor: Array, dst: int = 0, group: Group | None = None, sync_op: bool = True) -> Task:
     """Send `tensor` to `dst`. However small it is, this completes only once `dst` receives."""
-    return _transfer("send", tensor, dst, resolve(group), sync_op)
+    return _transfer("send", tensor, dst, group, sync_op)
 
 
 def recv(tensor: Array, src: int = 0, group: Group | None = None, sync_op: bool = True) -> Task:
     """Fill `tensor` with what `src` sends next."""
-    return _transfer("recv", tensor, src, resolve(group), sync_op)
+    return _transfer("recv", tensor, src, group, sync_op)
 
 
 def isend(tensor: Array, dst: int, group: Group | None = None) -> Task:

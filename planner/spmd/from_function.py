@@ -15,7 +15,7 @@ from placements.errors import brief, is_sequence
 from placements.reading import read_shape
 from planner.backends.numpy_arrays import Array
 from planner.errors import PlanError
-from planner.spmd.buffers import Shape, readable
+from planner.spmd.arguments import Shape, readable
 
 
 class TensorFunction:

@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import Any
 
 from planner.spmd.errors import DeadlockError, RankError, by_rank
-from planner.spmd.over_hub import BLOCKED, HEADER, HUB, RAISED
+from planner.spmd.hub_link import BLOCKED, HEADER, HUB, RAISED
 
 _CHECK_SECONDS = 0.01
 

@@ -18,16 +18,16 @@ from placements.errors import brief, listed, whole
 from planner.errors import PlanError
 from planner.outputs import Outputs
 from planner.spmd import world
-from planner.spmd.calls import share
+from planner.spmd.agreement import share
+from planner.spmd.emulated_rank import run_function
 from planner.spmd.hub import Hub, Line
-from planner.spmd.over_hub import flush_output
-from planner.spmd.rank import run_function
+from planner.spmd.hub_link import flush_output
 
 MAX_RANKS = 1024
 _STOP_SECONDS = 2.0
 _ROOT = str(Path(__file__).parents[2])
 _BOOT = (
-    f"import sys; sys.path.append({_ROOT!r}); from planner.spmd.rank import run_script; "
+    f"import sys; sys.path.append({_ROOT!r}); from planner.spmd.emulated_rank import run_script; "
     "sys.path.pop(); run_script()"
 )
 PathLike = str | os.PathLike[str]
@@ -63,7 +63,8 @@ def spawn(
         if whole(nprocs, "nprocs") not in (-1, size := world.get_world_size()):
             raise PlanError(f"nprocs is {nprocs}, and this run has {size} ranks; pass {size} or -1")
         had_world, result = world.is_initialized(), func(*args)
-        results = share(world.init_parallel_env(), "the end of spawn", result)
+        world.started()
+        results = share("the end of spawn", result)
         if not had_world:
             world.destroy_process_group()
         return results

@@ -15,11 +15,12 @@ from placements.reading import read_shape
 from planner.backends.numpy_arrays import Array, checked_shard
 from planner.errors import PlanError
 from planner.search.reshard import plan_reshard
-from planner.spmd import algorithms, world
-from planner.spmd.buffers import DType, Shape, dtype_name, readable
-from planner.spmd.calls import Part, Team
-from planner.spmd.engine import Work
+from planner.spmd import lowering, world
+from planner.spmd.agreement import Side
+from planner.spmd.arguments import DType, Shape, dtype_name, readable
 from planner.spmd.from_function import TensorFunction
+from planner.spmd.tasks import Work
+from planner.spmd.team import Team
 from planner.spmd.tensor import (
     DistTensor,
     Placements,
@@ -28,7 +29,7 @@ from planner.spmd.tensor import (
     layout_for,
     layout_text,
     mesh_of,
-    program_for,
+    plan_side,
 )
 
 _CHECKSUM_BATCH = 2**16  # elements
@@ -67,7 +68,7 @@ def _as_addend(team: Team, layout: Layout, local: Array) -> Work:
         plan = plan_reshard(
             Layout.from_splits(layout.mesh, layout.dtype, layout.dim_splits, ()), layout
         )
-        local = yield from program_for(plan, team.ranks[team.me]).run(team, local)
+        local = yield from plan_side(plan, local).body(team)
     return DistTensor(local, layout)
 
 
@@ -103,7 +104,7 @@ def shard_tensor(
         wanted = array.dtype if dtype is None else as_dtype(dtype)
         return array, layout_for(mesh, placements, array.shape, wanted, split, sizes)
 
-    def prepare() -> Part:
+    def prepare() -> Side:
         array, layout = read()
 
         def body(team: Team) -> Work:
@@ -117,10 +118,10 @@ def shard_tensor(
             )
             return (yield from _as_addend(team, layout, local))
 
-        world.current().engine.settle(array)
+        world.current().scheduler.settle(array)
         local = _cut_out(array, layout, rank).astype(layout.dtype, copy=False)
         compares = check and layout.mesh.size > 1
-        return Part(layout_text(layout), body, _checksum(array) if compares else None)
+        return Side(layout_text(layout), body, _checksum(array) if compares else None)
 
     return among([mesh_of(mesh)], "shard_tensor", prepare) or DistTensor(None, read()[1])
 
@@ -174,26 +175,26 @@ def dtensor_from_fn(
             local = call.shard((0,) * cuts.ndim, lambda: np.ix_(*[np.arange(0)] * cuts.ndim))
         return local, layout_for(mesh, placements, call.shape, local.dtype), False
 
-    def prepare() -> Part:
+    def prepare() -> Side:
         array, layout, is_whole = make()
 
         def from_shard(team: Team) -> Work:
             [row] = [row for row in _replica_rows(layout, addends=True) if rank in row]
-            yield from algorithms.broadcast(team, array, [team.index[peer] for peer in row])
+            yield from lowering.broadcast(team, array, [team.index[peer] for peer in row])
             return (yield from _as_addend(team, layout, array))
 
         def from_whole(team: Team) -> Work:
             whole = array
             if len(set(team.details)) > 1:  # shards of different tensors would make neither
                 whole = np.array(array, order="C")
-                yield from algorithms.broadcast(team, whole, [team.index[r] for r in grid.rank_ids])
+                yield from lowering.broadcast(team, whole, [team.index[r] for r in grid.rank_ids])
             return (yield from _as_addend(team, layout, _cut_out(whole, layout, rank)))
 
         if not is_whole:
-            return Part(layout_text(layout), from_shard)
-        world.current().engine.settle(array)
+            return Side(layout_text(layout), from_shard)
+        world.current().scheduler.settle(array)
         checksum = _checksum(array) if grid.size > 1 else None
-        return Part(f"{layout_text(layout)}, made whole", from_whole, checksum)
+        return Side(f"{layout_text(layout)}, made whole", from_whole, checksum)
 
     return among([grid], "dtensor_from_fn", prepare) or DistTensor(None, make()[1])
 
@@ -255,7 +256,7 @@ def dtensor_from_local(
             return None
         return layout_for(mesh, placements, read_shape(shape, 1), kind, split)
 
-    def prepare() -> Part:
+    def prepare() -> Side:
         local = readable(local_tensor, "local_tensor", None if dtype is None else as_dtype(dtype))
         given = stated(local.dtype)
         cuts = given or _geometry(mesh, placements, (0,) * local.ndim, split)
@@ -286,10 +287,10 @@ def dtensor_from_local(
             )
             return DistTensor(local, layout)
 
-        world.current().engine.settle(local)
+        world.current().scheduler.settle(local)
         terms = f"{local.ndim}-d {dtype_name(local.dtype)} as {cuts} on {grid}"
         checksum = _checksum(local) if check and len(rows[0]) > 1 else None
-        return Part(layout_text(given) if given else terms, body, (local.shape, checksum))
+        return Side(layout_text(given) if given else terms, body, (local.shape, checksum))
 
     if rank in grid:
         result: DistTensor = among([grid], "dtensor_from_local", prepare)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NoReturn
@@ -13,20 +12,21 @@ import numpy as np
 from placements import Layout, Placement, ProcessMesh, parse_layout
 from placements.errors import brief
 from placements.reading import check_mesh
-from planner.backends.interpreter import SCRATCH
+from planner.backends.custom import functions_for
 from planner.backends.numpy_arrays import ARRAYS, Array, checked_shard
-from planner.backends.part import Part as RankPart
+from planner.backends.part import Part
+from planner.cost.custom import CustomCollective, declared
 from planner.cost.topology import Topology
 from planner.einsum.equation import matmul_subscripts
 from planner.errors import PlanError
 from planner.plan.value import Plan
 from planner.program.instructions import Style
-from planner.program.jobs import PlanJob
+from planner.program.jobs import CACHED_PLANS, job_of
 from planner.search.reshard import Ops, plan_reshard
 from planner.spmd import world
-from planner.spmd.buffers import overlap, writable
-from planner.spmd.calls import Part, Team, collective
-from planner.spmd.engine import Work
+from planner.spmd.agreement import Side, submit
+from planner.spmd.tasks import Work
+from planner.spmd.team import Team
 
 Placements = Sequence[Placement] | str | None
 Sizes = dict[int, Sequence[int]] | None
@@ -45,7 +45,7 @@ class DistTensor:
     def __post_init__(self) -> None:
         if not isinstance(self.layout, Layout):
             raise PlanError(f"a DistTensor needs a Layout, not {brief(self.layout)}")
-        object.__setattr__(self, "local", _shard(self.layout, world.get_rank(), self.local))
+        object.__setattr__(self, "local", own_shard(self.layout, world.get_rank(), self.local))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -70,7 +70,7 @@ class DistTensor:
     def __matmul__(self, other: DistTensor) -> DistTensor:
         from planner.spmd.dist_einsum import einsum
 
-        return einsum(matmul_subscripts(self.shape, _checked_tensor(other).shape), self, other)
+        return einsum(matmul_subscripts(self.shape, checked_tensor(other).shape), self, other)
 
     def __array__(self, *args: object, **options: object) -> NoReturn:
         raise PlanError(
@@ -83,7 +83,8 @@ class DistTensor:
         return f"<DistTensor {layout_text(self.layout)}, local={local}>"
 
 
-def _shard(layout: Layout, rank: int, local: object) -> Array | None:
+def own_shard(layout: Layout, rank: int, local: object) -> Array | None:
+    """Return a rank's shard if it suits the layout. Outside the mesh it must be None."""
     if rank in layout.mesh:
         return checked_shard(layout, rank, local)
     if local is not None:
@@ -131,42 +132,44 @@ def layout_for(
     return where
 
 
-def among(meshes: Sequence[ProcessMesh], name: str, prepare: Callable[[], Part]) -> Any:
+def among(meshes: Sequence[ProcessMesh], name: str, prepare: Callable[[], Side]) -> Any:
     """Run a call on the ranks of these meshes, and return its result. Other ranks get None."""
     group = world.started().group_of(tuple(meshes))
-    return collective(group, name, prepare)._result if group.is_member() else None
+    return submit(group, name, lambda _: prepare()).result if group.me >= 0 else None
 
 
-def plan_digest(text: str) -> str:
-    """Return a short name for a plan's JSON, which ranks can compare."""
-    return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
+@lru_cache(maxsize=CACHED_PLANS)
+def plan_text(plan: Plan) -> str:
+    """Return a short name for a plan, which ranks can compare."""
+    job = job_of(plan)
+    customs = "".join(f" with the custom {kind} {name!r}" for name, kind in sorted(job.customs))
+    return f"plan {job.subject.digest.hex()[:16]}{customs}"
 
 
-class Program:
-    """One rank's part in a plan, lowered as for every other backend."""
+@lru_cache(maxsize=CACHED_PLANS)
+def _part(plan: Plan, rank: int) -> tuple[Part, str]:
+    terms = f"{layout_text(plan.src)} to {plan.dst} on {plan.dst.mesh}, {plan_text(plan)}"
+    return Part(job_of(plan), rank, ARRAYS), terms
 
-    def __init__(self, plan: Plan, rank: int) -> None:
-        self.plan, self._rank = plan, rank
-        self._part = RankPart(job := PlanJob(plan), rank, ARRAYS)
-        digest = job.subject.digest.hex()[:16]
-        self.text = f"{layout_text(plan.src)} to {plan.dst} on {plan.dst.mesh}, plan {digest}"
 
-    def run(self, team: Team, source: Array | None, out: Array | None = None) -> Work:
-        """Return the target shard."""
-        bound = self._part.bind(source, out)
-        program = self._part.program(bound.strides, Style())
-        bound.memory[SCRATCH] = ARRAYS.scratch(program.scratch_bytes or 0, None, 0)
-        for _, sends, receives in program.run(bound.memory):
-            yield from team.move(
-                *([(team.index[peer], data) for peer, data in side] for side in (sends, receives))
-            )
+def plan_side(
+    plan: Plan, source: Array | None, out: Any = None, customs: Sequence[CustomCollective] = ()
+) -> Side:
+    """Check this rank's arrays, and return its side of a plan. The body gives the target shard."""
+    part, terms = _part(plan, world.get_rank())
+    bound = part.bind(source, out)
+    program = part.program(bound.strides, Style())
+    functions = functions_for(part.job.customs, customs) if part.job.customs else None
+
+    def body(team: Team) -> Work:
+        yield from team.run(program, bound.memory, team.index, functions)
         return bound.targets[0] if bound.targets else None
 
+    return Side(terms, body, None, [] if source is None else [source], bound.targets)
 
-program_for = lru_cache(maxsize=256)(Program)
 
-
-def _checked_tensor(value: object) -> DistTensor:
+def checked_tensor(value: object) -> DistTensor:
+    """Return an argument that must be a DistTensor."""
     if not isinstance(value, DistTensor):
         raise PlanError(
             f"expected a DistTensor, from shard_tensor or dtensor_from_local, not {brief(value)}"
@@ -180,25 +183,19 @@ def _move(
     mesh: ProcessMesh,
     target: Callable[[], Layout],
     out: Array | None,
+    collectives: Iterable[CustomCollective],
     **options: Any,
 ) -> DistTensor:
-    src, rank = tensor.layout, world.started().rank
+    dst = None
 
-    def prepare() -> Part:
-        program = program_for(plan_reshard(src, target(), **options), rank)
-        dst, source, place = program.plan.dst, _shard(src, rank, tensor.local), None
-        if out is not None and rank in mesh:
-            place = checked_shard(dst, rank, writable(out, "out"), "out")
-            if source is not None and overlap(source, place):
-                raise PlanError("out shares memory with the tensor; pass another array, or no out")
+    def prepare() -> Side:
+        nonlocal dst
+        dst, customs = target(), declared(collectives)
+        plan = plan_reshard(tensor.layout, dst, collectives=customs, **options)
+        return plan_side(plan, tensor.local, out, customs)
 
-        def body(team: Team) -> Work:
-            return DistTensor((yield from program.run(team, source, place)), dst)
-
-        reads, writes = ([] if array is None else [array] for array in (source, place))
-        return Part(program.text, body, None, reads, writes)
-
-    return among([src.mesh, mesh], name, prepare) or DistTensor(None, target())
+    local = among([tensor.layout.mesh, mesh], name, prepare)
+    return DistTensor(local, dst or target())
 
 
 def reshard(
@@ -212,26 +209,41 @@ def reshard(
     ops: Ops = "any",
     topology: Topology | None = None,
     max_scratch: int | str | None = None,
+    collectives: Iterable[CustomCollective] = (),
 ) -> DistTensor:
     """Return the tensor in another layout, by the cheapest plan. Both meshes' ranks must call it.
 
-    The new shard is `out`, if given. The last three options are those of `plan_reshard`.
+    The new shard is `out`, if given. The last four options are those of `plan_reshard`.
     """
-    src = _checked_tensor(dist_tensor).layout
+    src = checked_tensor(dist_tensor).layout
     return _move(
         "reshard",
         dist_tensor,
         mesh_of(mesh),
         lambda: layout_for(mesh, placements, src.shape, src.dtype, split, sizes),
         out,
+        collectives,
         ops=ops,
         topology=topology,
         max_scratch=max_scratch,
     )
 
 
-def unshard_dtensor(dist_tensor: DistTensor) -> Array | None:
+def unshard_dtensor(
+    dist_tensor: DistTensor,
+    *,
+    topology: Topology | None = None,
+    collectives: Iterable[CustomCollective] = (),
+) -> Array | None:
     """Return the whole tensor as a new array on each rank of its mesh, and None on any other."""
-    src = _checked_tensor(dist_tensor).layout
+    src = checked_tensor(dist_tensor).layout
     whole = Layout(src.mesh, shape=src.shape, dtype=src.dtype)
-    return _move("unshard_dtensor", dist_tensor, src.mesh, lambda: whole, None).local
+    return _move(
+        "unshard_dtensor",
+        dist_tensor,
+        src.mesh,
+        lambda: whole,
+        None,
+        collectives,
+        topology=topology,
+    ).local

@@ -15,9 +15,9 @@ from placements.errors import brief, listed, whole
 from placements.ranks import ranks_text
 from placements.reading import check_mesh
 from planner.errors import PlanError
-from planner.spmd.engine import Engine
-from planner.spmd.over_hub import HubTransport
-from planner.spmd.over_mpi import MPITransport, under_mpiexec, world_communicator
+from planner.spmd.hub_link import HubLink
+from planner.spmd.mpi_link import MPILink, under_mpiexec, world_communicator
+from planner.spmd.tasks import Scheduler
 
 Timeout = datetime.timedelta | float
 DEFAULT_TIMEOUT = 1800.0
@@ -27,23 +27,32 @@ def _digest(ranks: Sequence[int]) -> bytes:
     return hashlib.blake2b(repr(list(ranks)).encode(), digest_size=12).digest()
 
 
+class Members:
+    """A group as the calls see it. The ranks of some meshes are one too, but have no Group."""
+
+    def __init__(self, world: World, ranks: Sequence[int], serial: int, timeout: float) -> None:
+        self.scheduler, self.ranks, self.timeout = world.scheduler, tuple(ranks), timeout
+        self.ascending, self.index = sorted(ranks), {rank: at for at, rank in enumerate(ranks)}
+        self.me, self.size, self.id = self.index.get(world.rank, -1), len(ranks), -1
+        # Members work out the same key without a message, whatever other groups they have made.
+        self.key = (world.number, _digest(self.ascending), serial)
+        self.order = b"" if list(ranks) == self.ascending else _digest(ranks)
+
+    def __str__(self) -> str:
+        members = f"ranks {brief(list(self.ranks))}" if self.order else ranks_text(self.ranks)
+        return f"group {self.id} ({members})" if self.key[2] else members
+
+
 class Group:
     """Ranks that call collectives together. Get one from `new_group` or `get_mesh_group`."""
 
-    def __init__(self, world: World, ranks: Sequence[int], serial: int, timeout: float) -> None:
-        self._world, self.rank_ids, self._timeout = world, tuple(ranks), timeout
-        self._sorted = sorted(ranks)
-        self._places = {rank: place for place, rank in enumerate(ranks)}
-        # Members work out the same key without a message, whatever other groups they have made.
-        self._key = (world.number, _digest(self._sorted), serial)
-        self._order = b"" if list(ranks) == self._sorted else _digest(ranks)
-        self._id = -1
-        self._destroyed = False
+    def __init__(self, members: Members) -> None:
+        self._members, self.rank_ids = members, members.ranks
 
     @property
     def id(self) -> int:
         """The number that `get_group` takes. The default group is 0."""
-        return self._id
+        return self._members.id
 
     @property
     def ranks(self) -> list[int]:
@@ -53,7 +62,7 @@ class Group:
     @property
     def rank(self) -> int:
         """This process's index in the group, or -1."""
-        return self._places.get(self._world.rank, -1)
+        return self._members.me
 
     @property
     def nranks(self) -> int:
@@ -68,15 +77,15 @@ class Group:
     @property
     def backend(self) -> str:
         """Either "mpi" or "emulator"."""
-        return self._world.engine.transport.name
+        return self._members.scheduler.link.name
 
     def is_member(self) -> bool:
         """Tell whether this process is in the group."""
-        return self._world.rank in self._places
+        return self.rank >= 0
 
     def get_group_rank(self, rank: int) -> int:
         """Return the index of a global rank, or -1."""
-        return self._places.get(whole(rank, "rank"), -1)
+        return self._members.index.get(whole(rank, "rank"), -1)
 
     def get_global_rank(self, rank: int) -> int:
         """Return the global rank at an index."""
@@ -85,37 +94,37 @@ class Group:
         return self.rank_ids[rank]
 
     def __str__(self) -> str:
-        members = f"ranks {brief(self.ranks)}" if self._order else ranks_text(self.rank_ids)
-        return f"group {self._id} ({members})" if self._key[2] else members
+        return str(self._members)
 
     def __repr__(self) -> str:
-        return f"<Group id={self._id} ranks={brief(self.ranks)} rank={self.rank}>"
+        return f"<Group id={self.id} ranks={brief(self.ranks)} rank={self.rank}>"
 
 
 class World:
     """All that lasts from `init_parallel_env` to `destroy_process_group`."""
 
-    def __init__(self, engine: Engine, number: int, timeout: float) -> None:
-        self.engine, self.number, self.timeout = engine, number, timeout
-        self.rank, self.size = engine.transport.rank, engine.transport.size
-        self.groups: dict[int, Group] = {}
+    def __init__(self, scheduler: Scheduler, number: int, timeout: float) -> None:
+        self.scheduler, self.number, self.timeout = scheduler, number, timeout
+        self.rank, self.size = scheduler.link.rank, scheduler.link.size
+        self.groups: dict[Group, Members] = {}  # those not destroyed
         self.serials: Counter[bytes] = Counter()
         self.mesh_groups: dict[tuple[int, ...], Group] = {}
         self.group_of = lru_cache(maxsize=256)(self._group_of)
         self._ids = itertools.count()
-        self.default = self.register(Group(self, range(self.size), 0, timeout))
+        self.default = self.new_group(range(self.size), 0, timeout)
 
-    def register(self, group: Group) -> Group:
-        """Give a group its id."""
-        group._id = next(self._ids)
-        self.groups[group._id] = group
+    def new_group(self, ranks: Sequence[int], serial: int, timeout: float) -> Group:
+        """Return a group with the next id."""
+        members = Members(self, ranks, serial, timeout)
+        members.id = next(self._ids)
+        self.groups[group := Group(members)] = members
         return group
 
-    def _group_of(self, meshes: tuple[ProcessMesh, ...]) -> Group:
+    def _group_of(self, meshes: tuple[ProcessMesh, ...]) -> Members:
         """Return the ranks of some meshes, as a group that has no id."""
         for mesh in meshes:
             self.check_ranks(mesh.rank_ids, "the mesh")
-        return Group(self, sorted({r for mesh in meshes for r in mesh.rank_ids}), 0, self.timeout)
+        return Members(self, sorted({r for mesh in meshes for r in mesh.rank_ids}), 0, self.timeout)
 
     def check_ranks(self, ranks: Sequence[int], what: str) -> None:
         """Refuse ranks that do not exist."""
@@ -127,11 +136,11 @@ class World:
 
 class _Process:
     world: World | None = None
-    link: HubTransport | None = None  # set in an emulated rank
+    link: HubLink | None = None  # set in an emulated rank
     worlds_made = 0
 
 
-def become_emulated(link: HubTransport) -> None:
+def become_emulated(link: HubLink) -> None:
     """Make this process an emulated rank, forgetting whatever it inherited."""
     _Process.world, _Process.link, _Process.worlds_made = None, link, 0
 
@@ -144,7 +153,7 @@ def was_launched() -> bool:
 def drain() -> None:
     """Finish the tasks that are still under way."""
     if _Process.world is not None:
-        _Process.world.engine.drain()
+        _Process.world.scheduler.drain()
 
 
 def _finish() -> None:
@@ -161,18 +170,19 @@ def current() -> World:
 
 def started() -> World:
     """Return the world, making it if need be."""
-    return _Process.world or init_parallel_env()._world
+    init_parallel_env()
+    return current()
 
 
-def resolve(group: Group | None) -> Group:
-    """Return the group that an argument means."""
+def resolve(group: Group | None) -> Members:
+    """Return the members of the group that an argument means."""
     if group is None:
-        return current().default
-    if not isinstance(group, Group):
+        group = current().default
+    elif not isinstance(group, Group):
         raise PlanError(f"group must come from new_group or get_mesh_group, not be {brief(group)}")
-    if group._destroyed or group._world is not _Process.world:
+    if _Process.world is None or group not in _Process.world.groups:
         raise PlanError(f"group {group.id} was destroyed; make another with new_group")
-    return group
+    return _Process.world.groups[group]
 
 
 def _seconds(timeout: Timeout | None, default: float) -> float:
@@ -202,9 +212,9 @@ def init_parallel_env(*, comm: Any = None, timeout: Timeout | None = None) -> Gr
     if _Process.link is None and comm is None:
         comm = world_communicator()
     if comm is None:
-        world = World(Engine(_Process.link or HubTransport()), _Process.worlds_made, seconds)
+        world = World(Scheduler(_Process.link or HubLink()), _Process.worlds_made, seconds)
     else:
-        world = World(Engine(MPITransport(comm, _finish)), 0, seconds)
+        world = World(Scheduler(MPILink(comm, _finish)), 0, seconds)
     _Process.world = world
     _Process.worlds_made += 1
     return world.default
@@ -217,16 +227,14 @@ def is_initialized() -> bool:
 
 def destroy_process_group(group: Group | None = None) -> None:
     """Forget a group. For the default group, finish this rank's tasks and forget every group."""
-    group = resolve(group)
-    world = group._world
-    if group is world.default:
+    ranks, world = resolve(group).ranks, current()
+    if group is None or group is world.default:
         _Process.world = None
-        world.engine.close()
+        world.scheduler.close()
         return
-    group._destroyed = True
-    del world.groups[group.id]
-    if world.mesh_groups.get(group.rank_ids) is group:
-        del world.mesh_groups[group.rank_ids]
+    del world.groups[group]
+    if world.mesh_groups.get(ranks) is group:
+        del world.mesh_groups[ranks]
 
 
 def new_group(
@@ -243,7 +251,7 @@ def new_group(
     world.check_ranks(members, "the group")
     seconds, key = _seconds(timeout, world.timeout), _digest(members)
     world.serials[key] += 1
-    return world.register(Group(world, members, world.serials[key], seconds))
+    return world.new_group(members, world.serials[key], seconds)
 
 
 def get_mesh_group(mesh: ProcessMesh, *axes: int | str | Sequence[int | str]) -> Group:
@@ -257,13 +265,13 @@ def get_mesh_group(mesh: ProcessMesh, *axes: int | str | Sequence[int | str]) ->
     rows = mesh.groups(*(axes or range(mesh.ndim)))
     ranks = next((row for row in rows if world.rank in row), rows[0])
     if ranks not in world.mesh_groups:
-        world.mesh_groups[ranks] = world.register(Group(world, ranks, 0, world.timeout))
+        world.mesh_groups[ranks] = world.new_group(ranks, 0, world.timeout)
     return world.mesh_groups[ranks]
 
 
 def get_group(id: int = 0) -> Group:
     """Return the group that has this id."""
-    groups = current().groups
+    groups = {group.id: group for group in current().groups}
     if whole(id, "id") not in groups:
         raise PlanError(f"there is no group {brief(id)}; the ids are {brief(list(groups))}")
     return groups[id]
@@ -271,7 +279,7 @@ def get_group(id: int = 0) -> Group:
 
 def get_backend(group: Group | None = None) -> str:
     """Return "mpi" or "emulator"."""
-    return resolve(group).backend
+    return resolve(group).scheduler.link.name
 
 
 def _place() -> tuple[int, int]:
@@ -283,9 +291,11 @@ def _place() -> tuple[int, int]:
 
 def get_rank(group: Group | None = None) -> int:
     """Return this process's global rank, or its index in a group (-1 outside it)."""
-    return _place()[0] if group is None else resolve(group).rank
+    return _place()[0] if group is None else resolve(group).me
 
 
 def get_world_size(group: Group | None = None) -> int:
     """Return the number of ranks, in all or in a group (-1 outside it)."""
-    return _place()[1] if group is None else resolve(group).world_size
+    if group is None:
+        return _place()[1]
+    return -1 if resolve(group).me < 0 else group.nranks

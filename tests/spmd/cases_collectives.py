@@ -177,7 +177,7 @@ def case_barrier_holds_every_rank(rank):
 
 
 def case_messages_are_split_at_the_backends_limit(rank):
-    transport = world.current().engine.transport
+    transport = world.current().scheduler.link
     start, sizes = transport.start, []
 
     def spy(sends, receives):

@@ -157,7 +157,7 @@ def case_mismatched_tensors(rank):
         (lambda: dist.reshard(rows, LINE, [Partial() if odd else Shard(1)]), "P(sum)"),
         (lambda: dist.reshard(rows, LINE, [Shard(2 * odd)]), "at least 3 dims"),
         (lambda: dist.reshard(rows, LINE, "R", out=np.zeros((4, 4 + odd))), "out is float64[4, 5]"),
-        (lambda: dist.reshard(rows, rows.layout, out=rows.local if odd else None), "shares memory"),
+        (lambda: dist.reshard(rows, rows.layout, out=rows.local if odd else None), "overlaps"),
         (lambda: dist.all_reduce(whole) if odd else dist.unshard_dtensor(rows), "unshard_dtensor"),
         (lambda: dist.dtensor_from_local(whole + odd, LINE, [Replicate()]), "replica of rank 0"),
         (lambda: dist.dtensor_from_local(whole[:, odd:], LINE, [Shard(0)]), "has shape (4, 3)"),

@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+import planner.spmd as dist
+from tests.spmd import cases_custom
 from tests.support.data import ROOT
 from tests.support.launch import mpiexec
 
@@ -48,3 +50,12 @@ def test_ranks_that_cannot_see_each_other_do_not_run_as_worlds_of_one():
     script = "import planner.spmd as dist; dist.init_parallel_env()"
     done = run(sys.executable, "-c", script, MV2_COMM_WORLD_SIZE="4")
     assert done.returncode and "MPI sees only this one" in done.stderr
+
+
+def test_a_custom_message_of_the_wrong_size_is_named_on_both_backends():
+    words = "rank 0 expects 8 bytes from rank 1, which sends 16"
+    with pytest.raises(dist.RankError, match=words):
+        dist.spawn(cases_custom.misfit, nprocs=2)
+    script = "from tests.spmd.cases_custom import misfit; misfit()"
+    done = run(*mpiexec(), "-n", "2", sys.executable, "-c", script)
+    assert done.returncode != 0 and words in done.stderr

@@ -18,7 +18,7 @@ from planner.errors import PlanError
 
 _POLLS_BEFORE_YIELD = range(8)
 _LONGEST_NAP_S = 1e-3
-_yield: Callable[[], None] = getattr(os, "sched_yield", lambda: time.sleep(0))
+yield_cpu: Callable[[], None] = getattr(os, "sched_yield", lambda: time.sleep(0))
 
 # MPI may still read or write the buffers of unfinished requests, so these are never released.
 _stranded: list[Any] = []
@@ -39,7 +39,7 @@ def load_mpi() -> Any:
 def finish(request: Any) -> None:
     """Wait for a request. Unlike MPI's own waits, this lets other ranks have the core."""
     while not request.Test():
-        _yield()
+        yield_cpu()
 
 
 def check_communicator(comm: Any) -> None:
@@ -188,13 +188,13 @@ class Wire:
                     return True
             if time.monotonic() > deadline:
                 return False
-            _yield()
+            yield_cpu()
 
     def pause(self, since: float) -> float:
         """Leave the core to others, and return the time waited. Naps add at most 2% to it."""
         waited = time.monotonic() - since
         if waited < 5e-3:
-            _yield()
+            yield_cpu()
         else:
             time.sleep(min(waited / 100, _LONGEST_NAP_S))
         return waited

@@ -13,7 +13,7 @@ from typing import Any
 
 from planner.backends.numpy_arrays import Array
 from planner.spmd.errors import DeadlockError
-from planner.spmd.transport import Message, Queues, Transport
+from planner.spmd.link import Link, Message, Queues
 
 HEADER = struct.Struct("<iiQ")  # the other rank, a tag, and the bytes that follow
 HUB = -1
@@ -29,7 +29,7 @@ def flush_output() -> None:
             stream.flush()
 
 
-class HubTransport(Transport):
+class HubLink(Link):
     """One emulated rank. With no socket it is a world of one."""
 
     name = "emulator"
@@ -66,11 +66,10 @@ class HubTransport(Transport):
     def start(self, sends: Sequence[Message], receives: Sequence[Message]) -> Callable[[], bool]:
         missing = [0]
         for peer, tag, data in receives:
+            missing[0] += 1
+            self._expected.put((peer, tag), (data, missing))
             if (peer, tag) in self._arrived:
-                data.data[:] = self._arrived.take((peer, tag))
-            else:
-                missing[0] += 1
-                self._expected.put((peer, tag), (data, missing))
+                self._deliver(peer, tag, self._arrived.take((peer, tag)))
         for peer, tag, data in sends:
             self._send(peer, tag, data.data)
         return lambda: not missing[0]
@@ -81,8 +80,9 @@ class HubTransport(Transport):
             self.notes.put((sender, key), note)
         elif (sender, tag) in self._expected:
             data, missing = self._expected.take((sender, tag))
-            data.data[:] = payload
-            missing[0] -= 1
+            if len(data) == len(payload):  # else the call fails, on the note that told the size
+                data.data[:] = payload
+                missing[0] -= 1
         else:
             self._arrived.put((sender, tag), payload)
 

@@ -16,7 +16,7 @@ from contextlib import suppress
 from typing import Any
 
 from planner.spmd import world
-from planner.spmd.over_hub import RAISED, RETURNED, HubTransport, flush_output
+from planner.spmd.hub_link import RAISED, RETURNED, HubLink, flush_output
 
 
 def _watch(launcher: int) -> None:
@@ -33,7 +33,7 @@ def _users_part(error: BaseException) -> str:
     return "".join(traceback.format_exception(type(error), error, trace)).rstrip()
 
 
-def _live(link: HubTransport, launcher: int, logged: bool, main: Callable[[], Any]) -> None:
+def _live(link: HubLink, launcher: int, logged: bool, main: Callable[[], Any]) -> None:
     threading.Thread(target=_watch, args=(launcher,), daemon=True).start()
     world.become_emulated(link)
     for stream in (sys.stdout, sys.stderr):  # whole lines, so that ranks do not garble each other
@@ -91,7 +91,7 @@ def run_function(
     if "numpy.random" in sys.modules:  # under mpiexec too, unseeded ranks draw different numbers
         sys.modules["numpy.random"].seed()
     rank, size, launcher = place
-    _live(HubTransport(rank, size, hub), launcher, log is not None, lambda: func(*args))
+    _live(HubLink(rank, size, hub), launcher, log is not None, lambda: func(*args))
 
 
 def run_script() -> None:
@@ -108,5 +108,5 @@ def run_script() -> None:
         else:
             runpy.run_path(os.path.abspath(script), run_name="__main__")
 
-    link = HubTransport(rank, size, socket.socket(fileno=descriptor))
+    link = HubLink(rank, size, socket.socket(fileno=descriptor))
     _live(link, launcher, bool(logged), main)

@@ -1,4 +1,8 @@
-"""What a backend must supply. All else is shared, so the backends give the same bits."""
+"""What MPI or the emulator must supply. All else is shared, so the two give the same bits.
+
+A backend's Transport runs one job at a time, and waits for it. A Link never waits, so that a rank
+can have many calls under way.
+"""
 
 from __future__ import annotations
 
@@ -34,7 +38,7 @@ class Queues(Generic[T]):
         return queue.popleft()
 
 
-class Transport(ABC):
+class Link(ABC):
     """Moves small Python values (notes) and raw bytes (messages), each in the order sent."""
 
     name: str

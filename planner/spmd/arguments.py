@@ -1,10 +1,9 @@
-"""Check the arrays that a caller hands over, and lay pieces out in them."""
+"""Check the arrays that a caller hands over, and find each member's piece in them."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -13,14 +12,13 @@ from numpy.lib.array_utils import byte_bounds
 
 from placements.dtypes import as_dtype
 from placements.errors import brief
-from planner.backends.numpy_arrays import Array
+from planner.backends.numpy_arrays import Array, overlap, overlaps_itself
 from planner.errors import PlanError
 
 Shape = tuple[int, ...]
 DType = np.dtype[Any]
 # Where pieces are to go: one array's shape, a list's shapes, or neither for an empty list.
 Room = tuple[Shape | None, tuple[Shape, ...] | None]
-_OVERLAP_WORK = 100_000
 _KEEP_A_COPY = "set x = numpy.array(x) before the call, and read the result from x"
 
 
@@ -58,23 +56,9 @@ def writable(value: object, what: str, dtype: DType | None = None) -> Array:
         raise PlanError(f"{what} is a scalar, which cannot hold a result; {_KEEP_A_COPY}")
     if not array.flags.writeable:
         raise PlanError(f"{what} is read-only, so it cannot hold a result; {_KEEP_A_COPY}")
-    if not array.flags.forc and _overlaps_itself(array):
-        raise PlanError(f"{what} has elements that share memory; {_KEEP_A_COPY}")
+    if not array.flags.forc and overlaps_itself(array.shape, array.strides, array.itemsize):
+        raise PlanError(f"{what} has elements that may share memory; {_KEEP_A_COPY}")
     return array
-
-
-def _overlaps_itself(array: Array) -> bool:
-    # If two elements coincide, so do two that first differ on some dim, one of them at index 0.
-    leading = (array[(0,) * dim] for dim in range(array.ndim))
-    return any(overlap(part[:1], part[1:]) for part in leading)
-
-
-def overlap(a: Array, b: Array) -> bool:
-    """Tell whether two arrays share memory, erring toward yes if that is very hard to decide."""
-    try:
-        return bool(np.shares_memory(a, b, max_work=_OVERLAP_WORK))  # type: ignore[arg-type]
-    except np.exceptions.TooHardError:
-        return True
 
 
 def _one_each(value: object, count: int, what: str) -> Sequence[object]:
@@ -169,26 +153,3 @@ def misfit(room: Room, shapes: Sequence[Shape]) -> str | None:
         f"has an array of shape {whole}, which is not shapes {brief(list(shapes))} "
         "stacked or joined along the first dim"
     )
-
-
-def same_place(a: Array, b: Array) -> bool:
-    """Tell whether two arrays are the same elements in the same order."""
-    return a is b or (a.shape, a.strides, a.ctypes.data) == (b.shape, b.strides, b.ctypes.data)
-
-
-def packed(array: Array, apart_from: Sequence[Array] = ()) -> Array:
-    """Return the values flat and contiguous, copied if writing to `apart_from` could harm them."""
-    if not array.flags.c_contiguous or any(overlap(array, other) for other in apart_from):
-        array = array.copy()
-    return array.reshape(-1)
-
-
-@contextmanager
-def landing(array: Array, *, keep: bool = False) -> Iterator[Array]:
-    """Lend a flat contiguous stand-in for an output; with `keep`, it starts with the values."""
-    if array.flags.c_contiguous:
-        yield array.reshape(-1)
-    else:
-        spare = array.copy() if keep else np.empty(array.shape, array.dtype)
-        yield spare.reshape(-1)
-        array[...] = spare

@@ -13,9 +13,10 @@ from types import TracebackType
 from typing import Any
 
 from placements.errors import brief
-from planner.backends.mpi.wire import load_mpi
+from planner.backends.mpi.style import MAX_MESSAGE_BYTES
+from planner.backends.mpi.wire import check_communicator, load_mpi, yield_cpu
 from planner.errors import PlanError
-from planner.spmd.transport import Message, Transport
+from planner.spmd.link import Link, Message
 
 _NOTES = 0  # the tag of notes; each running call has another for its messages
 _SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE")
@@ -23,8 +24,7 @@ _RANK_VARIABLES = ("PMI_RANK", "PMIX_RANK")
 _GRACE_SECONDS = 0.5  # a rank that left because it is failing gets to print its own error first
 _SPIN_SECONDS = 0.002
 _SMALL_BYTES = 2**15  # a message of this size needs only a few polls
-_closing: list[MPITransport] = []
-_yield_cpu = getattr(os, "sched_yield", lambda: None)
+_closing: list[MPILink] = []
 
 
 def under_mpiexec() -> bool:
@@ -49,25 +49,24 @@ def world_communicator() -> Any:
     return comm
 
 
-class MPITransport(Transport):
+class MPILink(Link):
     """Making one is collective over `comm`. `finish` is called before MPI ends."""
 
     name = "mpi"
-    max_message_bytes = 2**30  # MPI 3 counts are C ints
+    max_message_bytes = MAX_MESSAGE_BYTES
     times_out = True
 
     def __init__(self, comm: Any, finish: Callable[[], None]) -> None:
         mpi = self._mpi = load_mpi()
-        if not isinstance(comm, mpi.Intracomm) or comm == mpi.COMM_NULL:
-            raise PlanError(f"comm must be an mpi4py intracommunicator, not {brief(comm)}")
+        check_communicator(comm)
         super().__init__(comm.Get_rank(), comm.Get_size())
         self._comm = comm.Dup()
         self.allows_threads = mpi.Query_thread() == mpi.THREAD_MULTIPLE
         self._posted: list[Any] = []
         self._left: dict[int, float] = {}
         self._moving = 0
-        self._clean = True
-        _closing[:] = [old for old in _closing if not old._release()]
+        self.clean = True
+        _closing[:] = [old for old in _closing if not old.release()]
         _guard_exit(finish)
 
     def post(self, peer: int, key: Hashable, note: Any) -> None:
@@ -99,7 +98,7 @@ class MPITransport(Transport):
 
     def idle(self, seconds: float, waiting_for: Callable[[], str]) -> None:
         if seconds < _SPIN_SECONDS or self._moving:  # MPI moves bytes only while it is called
-            _yield_cpu()
+            yield_cpu()
         else:
             time.sleep(min(seconds / 20, 0.002))
 
@@ -107,15 +106,15 @@ class MPITransport(Transport):
         return peer in self._left and time.monotonic() - self._left[peer] > _GRACE_SECONDS
 
     def close(self, *, cleanly: bool) -> None:
-        self._clean = cleanly
+        self.clean = cleanly
         for peer in range(self.size):
             self.post(peer, None, None)
         _closing.append(self)
 
-    def _release(self) -> bool:
+    def release(self) -> bool:
         """Free the communicator if every rank has left it, so that no note is still to come."""
         self.poll()
-        if len(self._left) < self.size or self._posted or not self._clean:
+        if len(self._left) < self.size or self._posted or not self.clean:
             return False
         self._comm.Free()
         return True
@@ -154,10 +153,10 @@ def _guard_exit(finish: Callable[[], None]) -> None:
         except Exception:
             traceback.print_exc()
             abort()
-        if not all(old._clean for old in _closing):
+        if not all(old.clean for old in _closing):
             abort()
         while _closing:
-            _closing[:] = [old for old in _closing if not old._release()]
+            _closing[:] = [old for old in _closing if not old.release()]
             time.sleep(0.001)
 
     sys.excepthook = on_error
