@@ -25,7 +25,7 @@ with atheris.instrument_imports(include=["placements", "planner"]):
     import planner.plan.json_format
     from placements import PlacementError, parse_layout, parse_mesh
     from placements.dtypes import as_dtype
-    from placements.text.frameworks import describe_printed  # noqa: F401 (it loads late)
+    from placements.text.frameworks import describe_printed  # it loads late
     from placements.text.meshes import parse_shape
     from planner import Plan, PlanError, Topology
     from planner.checkpoint import read_shapes, verify

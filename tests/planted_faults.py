@@ -38,7 +38,7 @@ FAULTS = {
         "kind.even_traffic(shard, members + 1)",
     ),
     "ops reordered": (
-        "planner/steps/inference.py",
+        "placements/reductions.py",
         "return op == earlier or (",
         "return True or (",
     ),
