@@ -183,6 +183,9 @@ def kind_names(*scopes: Scope) -> tuple[str, ...]:
     return tuple([name for name, kind in KINDS.items() if kind.scope in scopes])
 
 
+LOCAL_KINDS = frozenset(kind_names("local"))  # a set, for the inner loop of the search
+
+
 def group_action(before: Layout, after: Layout) -> tuple[Kind, Action] | None:
     """Return the local step or the collective that turns `before` into `after`, if there is one."""
     if change := inference.role_change(before, after):
