@@ -27,6 +27,7 @@ Axis = int | str
 class Layout(BaseLayout):
     """A tensor of one shape and dtype, spread over a mesh.
 
+    >>> from placements import Partial, Shard
     >>> mesh = ProcessMesh.from_shape({"x": 2, "y": 2})
     >>> Layout(mesh, [Shard(0), Partial()], shape=(8, 6)).owned(3)
     (((4, 8),), ((0, 6),))
