@@ -62,8 +62,8 @@ def redistribute(
     Every rank of either mesh calls this, and later takes part in the backward pass. `device_mesh`
     is DTensor's name for `mesh`. `async_op` is accepted, and the call waits all the same.
     """
-    try:
-        import torch  # the compiler can follow an import statement, and cannot follow `load`
+    try:  # the compiler can follow an import statement, and cannot follow `load`
+        import torch  # type: ignore[import-not-found, unused-ignore]
     except ImportError:
         torch = load("torch")
     if mesh is not None and device_mesh is not None:
