@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from placements import Layout, Partial, Placement, PlacementError, ProcessMesh, Shard, StridedShard
-from planner.interop.dialects import PADDLE_OPS, TORCH_OPS, for_jax, for_paddle, for_torch
+from planner.interop.dialects import PADDLE_OPS, TORCH_OPS, for_jax, for_paddle
+from planner.interop.torch_order import spelt_for_torch
 
 
 class _Writer(NamedTuple):
@@ -39,6 +40,12 @@ def _paddle_placement(placement: Placement) -> str:
 def _paddle_header(layouts: Sequence[Layout]) -> str:
     numpy = any("np." in _ids(layout.mesh, "np") for layout in layouts)
     return "import numpy as np\n" * numpy + "import paddle.distributed as dist\n"
+
+
+def _for_dtensor(layout: Layout, mesh: ProcessMesh | None) -> Layout:
+    """Return a layout whose placements, as a DTensor reads them, hold `layout`."""
+    placements = spelt_for_torch(layout, mesh)
+    return Layout(mesh or layout.mesh, placements, shape=layout.shape, dtype=layout.dtype)
 
 
 def _torch_placement(placement: Placement) -> str:
@@ -86,7 +93,7 @@ _WRITERS = {
         lambda layout, _: f"[{', '.join(map(_paddle_placement, layout.placements))}]",
     ),
     "torch": _Writer(
-        for_torch,
+        _for_dtensor,
         _torch_header,
         lambda mesh, _: (
             f"DeviceMesh(device, {_ids(mesh, 'torch')}, mesh_dim_names={mesh.dim_names!r})"

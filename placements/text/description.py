@@ -14,6 +14,7 @@ from placements.layout import Layout
 from placements.mesh import ProcessMesh
 from placements.placement import Placement
 from placements.reading import Shape, read_shape
+from placements.strided import as_order
 from placements.text.notation import Suffixes
 
 Lengths = tuple[int | None, ...]  # None is a length that the text leaves open
@@ -50,6 +51,7 @@ class Description:
 
     `place` returns the placements and their mesh, which may refine the one that it was given.
     `implied` is a mesh that will do for a text that numbers devices and names no axes.
+    `torch` says that torch printed the text, so that a strided shard stands for an order of axes.
     """
 
     place: Callable[[ProcessMesh, Shape], Placed]
@@ -58,6 +60,7 @@ class Description:
     shape: Lengths | None = None
     dtype: np.dtype[Any] | None = None
     xla: bool = False
+    torch: bool = False
     suffixes: Suffixes = field(default_factory=Suffixes)
 
     def layout(self, mesh: ProcessMesh | None, shape: Lengths | None, dtype: Any) -> Layout:
@@ -77,6 +80,8 @@ class Description:
         }
         split = "chunk" if suffixes.split is None else suffixes.split
         layout = Layout(mesh, placements, shape=whole, split=split, **options)
+        if self.torch and suffixes.split is None and not suffixes.sizes:
+            return as_order(layout)
         # XLA's rule differs from the default only where several axes cut an uneven dim.
         if (
             self.xla

@@ -22,6 +22,8 @@ _PRINTED = re.compile(
     r"|sharding\s*+=|\[\s*+(?:[0-9]++\s*+,\s*+){0,32}[0-9]++\{"
     r"|\A\s*+(?:bool|(?:b?float|u?int|complex|b?f|[iuc])[0-9]\w*+)\["
 )
+# torch writes _StridedShard, or runs placements together. We write `_S(0,2),S(0)`, with a comma.
+_TORCH_STRIDED = re.compile(r"_StridedShard\(|_S\([^()]*+\)[RPS_]|[RP)]_S\(")
 _LABEL = re.compile(r"\s*+(?:placements|spec)\s*+[=:]")
 _SUFFIX = re.compile(r";\s*+(?:partial|split|sizes)\s*+[=:]", re.IGNORECASE)
 
@@ -69,5 +71,6 @@ def describe(text: str) -> Description:
     values = read_values(tokens)
     return Description(
         lambda mesh, shape: (mesh, read_placements(values, mesh, shape)),
+        torch=bool(_TORCH_STRIDED.search(syntax)),
         suffixes=read_suffixes(tokens),
     )

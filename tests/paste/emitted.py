@@ -55,15 +55,22 @@ def in_jax(mesh, sharding, layout):
 
 def in_torch(mesh, placements, layout):
     import torch
+    from torch.distributed.tensor import Shard
     from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
     whole = torch.from_numpy(numbered(layout.shape))
+    # A DTensor takes strided shards for an order of axes, if they spell one.
+    cuts = list(enumerate(placements))
+    order = DTensorSpec._maybe_convert_StridedShard_to_shard_order(tuple(placements), mesh)
+    if order is not None:
+        cuts = [(axis, Shard(it.tensor_dim)) for it in order for axis in it.mesh_dims]
     shards = {}
     for coords in np.ndindex(*mesh.shape):
         local = whole
-        for placement, size, coord in zip(placements, mesh.shape, coords):
+        for axis, placement in cuts:
             if hasattr(placement, "dim"):
-                local = placement._split_tensor(local, size, with_padding=False)[0][coord]
+                pieces, _ = placement._split_tensor(local, mesh.shape[axis], with_padding=False)
+                local = pieces[coords[axis]]
         shards[int(mesh.mesh[coords])] = local.numpy()
     meta = TensorMeta(whole.shape, whole.stride(), getattr(torch, layout.dtype.name))
     spec = DTensorSpec(mesh, tuple(placements), meta)

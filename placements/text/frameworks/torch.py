@@ -39,7 +39,7 @@ def read_short_spec(text: str) -> Description:
             values = values[0].items
     placements = placement_list(values)
     checked = None if shape is None else fields.checked_lengths(shape)
-    return Description(lambda mesh, _: (mesh, placements), shape=checked, dtype=dtype)
+    return Description(lambda mesh, _: (mesh, placements), shape=checked, dtype=dtype, torch=True)
 
 
 def read_repr(text: str) -> Description:
@@ -58,6 +58,7 @@ def read_repr(text: str) -> Description:
         mesh=find_mesh(text),
         shape=shape,
         dtype=fields.printed_dtype(name) if name else None,
+        torch="use_strided_shard_as_shard_order=False" not in text,
     )
 
 

@@ -18,12 +18,13 @@ from placements import (
 from placements.dtypes import as_dtype
 from placements.errors import brief, listed
 from placements.reading import check_mesh
+from placements.strided import as_order
 from planner.backends.torch.arrays import torch_dtype
 from planner.extras import load
 from planner.interop.dialects import TORCH_OPS
 from planner.interop.torch.internals import Reading, parts_of, reading_of, root_of, strided_shard
 from planner.interop.torch.slices import Slice, replicated
-from planner.interop.torch.strided_order import as_order, spelt_for_torch
+from planner.interop.torch.strided_order import spelt_for_torch
 
 _OUR_OPS = {theirs: ours for ours, theirs in TORCH_OPS.items()}
 

@@ -18,26 +18,8 @@ from contextlib import suppress
 
 from placements import Layout, Placement, PlacementError, ProcessMesh, Shard, StridedShard
 from placements.errors import brief
+from placements.strided import as_order
 from planner.interop.dialects import for_torch
-
-
-def as_order(layout: Layout) -> Layout:
-    """Read a layout's StridedShards as an order of axes. If one is no order, change nothing."""
-    if not layout.split_factors:
-        return layout
-    placements, sizes = list(layout.placements), layout.mesh.shape
-    for dim, axes in enumerate(layout.multi_dims_mapping):
-        order: list[int] = []
-        for axis in sorted(axes, reverse=True):
-            # An axis goes after the later axes whose sizes multiply to its factor.
-            products = [math.prod(sizes[a] for a in order[:at]) for at in range(len(order) + 1)]
-            if (factor := layout.split_factors.get(axis, 1)) not in products:
-                return layout
-            order.insert(products.index(factor), axis)
-        for at, axis in enumerate(order):
-            placements[axis] = Shard(dim, shard_order=at)
-    ordered = Layout(layout.mesh, placements, shape=layout.shape, dtype=layout.dtype)
-    return layout if ordered.equivalent(layout) else ordered
 
 
 def spelt_for_torch(layout: Layout, mesh: ProcessMesh | None) -> Sequence[Placement]:
