@@ -102,6 +102,8 @@ def convert(
         stored.budget.keep(PER_SHARD // 2 * layouts[name].mesh.size, "the table of checksums")
         tensors[name] = Tensor(layouts[name], stored.tensors[name].code)
     stream = Stream(stored, len(ranks), progress)
+    for name, tensor in tensors.items():
+        stream.reserve(name, tensor.layout)
 
     with file_errors(f"write {out}"):
         check_apart(out, path, stored.inputs.paths)

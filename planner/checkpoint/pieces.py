@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import shlex
 from collections.abc import Iterable, Mapping
 
 from placements import Layout
+from planner.checkpoint.budget import DEFAULT_MAX_MEMORY, Budget
 from planner.checkpoint.errors import CheckpointError, tensor_named
 from planner.checkpoint.pickles import unused_path
+from planner.checkpoint.tensorfile import Shape, dtype_of, read_header
 from planner.errors import PlanError
 from planner.files import parse_json
+from planner.model.agreement import check_model
+from planner.model.disagreement import Disagreement
+from planner.model.families import read_config
 
 # torch's HuggingFaceStorageWriter records here where each shard of a file starts.
 _OFFSETS = "DCP_SHARDING_INFO"
@@ -76,8 +82,39 @@ def is_torch_rank_file(name: str) -> bool:
     return bool(_TORCH_RANK.match(name))
 
 
+def _check_joinable(folder: str) -> None:
+    """Refuse HuggingFaceStorageWriter's files if one is lost, as torch joins them with zeros."""
+    names = {n: int(it[1]) for n in sorted(os.listdir(folder)) if (it := _TORCH_RANK.match(n))}
+    names = {name: rank for name, rank in names.items() if name.endswith(".safetensors")}
+    lost = f"a rank's file is missing from {folder}"
+    for number, rank in enumerate(sorted(set(names.values()) - {0}), 1):
+        if number != rank:
+            raise CheckpointError(f"{lost}: it has shard-{rank:05d} and no shard-{number:05d}")
+    boxes: dict[tuple[str, str], dict[Shape, Shape]] = {}
+    for file in names:
+        header = read_header(path := os.path.join(folder, file), Budget(DEFAULT_MAX_MEMORY))
+        for name, start in recorded_offsets(path, header.metadata).items():
+            if (entry := header.entries.get(name)) and 0 not in entry.shape:
+                boxes.setdefault((name, entry.code), {})[tuple(start)] = entry.shape
+    specs = {}
+    for (name, code), held in boxes.items():
+        ends = [map(sum, zip(start, shape)) for start, shape in held.items()]
+        whole = tuple(map(max, zip(*ends)))
+        if (count := sum(map(math.prod, held.values()))) < math.prod(whole):
+            raise CheckpointError(
+                f"{lost}: by {_OFFSETS}, {tensor_named(name)} is at least {list(whole)}, and the "
+                f"files hold only {count} of its {math.prod(whole)} elements"
+            )
+        specs[name] = whole, dtype_of(code)
+    try:  # the last rank's file leaves no hole, only tensors that are too short
+        check_model(specs, read_config(folder), allow_partial=True)
+    except Disagreement as error:
+        raise CheckpointError(f"{lost}, or its config is wrong: once joined, {error}") from None
+
+
 def torch_folder_advice(folder: str) -> str:
     """Return how to make whole tensors of the files of HuggingFaceStorageWriter."""
+    _check_joinable(folder or os.curdir)
     out = unused_path(folder, "whole", "")
     command = f'python -c "{_CONSOLIDATE}" {shlex.join([folder or os.curdir, out])}'
     if os.path.isfile(config := os.path.join(folder, "config.json")):

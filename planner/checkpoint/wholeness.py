@@ -9,7 +9,8 @@ from placements import Layout
 from planner.checkpoint.errors import CheckpointError
 from planner.checkpoint.pieces import missing_numbered
 from planner.errors import PlanError
-from planner.model.agreement import ON_PURPOSE, Disagreement, check_model
+from planner.model.agreement import check_model
+from planner.model.disagreement import ON_PURPOSE, Disagreement
 from planner.model.families import read_config
 from planner.model.shapes import Spec
 

@@ -6,27 +6,26 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from placements import Layout
 from placements.errors import brief
 from placements.ranks import numbers_text
-from planner.errors import PlanError
+from planner.model.disagreement import OTHER_TOWER, Disagreement, lacking, shape_text
 from planner.model.families import HEAD, Expected, Family, family_of, template_of
 from planner.model.scales import block_counts, configured_block, weight_of
 from planner.model.shapes import MAX_TENSORS, Spec
+from planner.model.towers import check_tower
+from planner.model.usual_names import check_counts, check_embedding, lacks_head, usual_prefix
 
-ON_PURPOSE = "if a part of the model is what you want, add --allow-partial (allow_partial=True)"
 _IN_LAYER = re.compile(r"(|.*?\.)((?:layers|h)\.[0-9].*)")
-OTHER_TOWER = re.compile("vision|visual|audio|image|encoder|projector|connector")
+# What PEFT, torch.compile and activation checkpointing put in the names of what they wrap.
+_WRAPPER = re.compile(r"\b(base_layer|original_module|_orig_mod|_checkpoint_wrapped_module)\.")
 _NO_WEIGHT = re.compile(r"(bias|inv_freq|_scale|_scale_inv|_cached|_extra_state)$|\.lora_")
 _UNSAID = "config.json lacks some sizes, which were not checked"
 _PADDINGS = (8, 16, 32, 64, *range(128, 8193, 128))
+_Value = TypeVar("_Value")
 Cuts = Callable[[], Sequence[Mapping[str, Layout]]]
-
-
-class Disagreement(PlanError):
-    """The tensors contradict the config."""
 
 
 def check_model(
@@ -45,56 +44,50 @@ def check_model(
     if not config:
         return "there is no config.json, so nothing shows whether this is a whole model"
     # An adapter's file has only what was trained, beside the config of the whole model.
-    allow_partial = allow_partial or any(".lora_" in name for name in specs)
-    if (family := family_of(config)) is None:
+    allow_partial = allow_partial or all(".lora_" in name for name in specs)
+    specs = _unwrapped(specs)
+
+    def cuts_by_plain_name() -> list[Mapping[str, Layout]]:
+        return [_unwrapped(layouts) for layouts in cuts()]
+
+    family = family_of(config)
+    if family is None:
+        note = _check_unknown(specs, config, cuts_by_plain_name, allow_partial, from_rules)
+    elif (comparison := _Comparison(family, specs, config, from_rules)).recognised:
+        comparison.check_numbers()
+        comparison.check_shapes(cuts_by_plain_name)
         if not allow_partial:
-            _check_layer_numbers(specs, config)
-        if "model_type" not in config:  # written by hand, with Llama's keys if any
-            _Comparison(Family("llama", config), specs, config, from_rules).check_shapes(cuts)
-        _check_embedding(specs, config)
-        return (
-            f"config.json has the model_type {brief(config.get('model_type'))}, which is not a "
-            "known family, so nothing shows whether this is a whole model"
-        )
-    comparison = _Comparison(family, specs, config, from_rules)
-    if not comparison.recognised:
-        return f"the tensors' names are not those of a {family.name} model, so none was checked"
-    comparison.check_numbers()
-    comparison.check_shapes(cuts)
+            comparison.check_whole()
+        note = comparison.note()
+    else:
+        note = f"the tensors' names are not those of a {family.name} model, so none was checked"
+    return "; ".join(filter(None, [note, check_tower(specs, config, allow_partial=allow_partial)]))
+
+
+def _unwrapped(named: Mapping[str, _Value]) -> dict[str, _Value]:
+    return {_WRAPPER.sub("", name): value for name, value in named.items()}
+
+
+def _check_unknown(
+    specs: Mapping[str, Spec],
+    config: Mapping[str, Any],
+    cuts: Cuts,
+    allow_partial: bool,
+    from_rules: bool,
+) -> str:
+    """Check what the usual names imply of a model whose family is not known."""
+    prefix = usual_prefix(specs)
     if not allow_partial:
-        comparison.check_whole()
-    return comparison.note()
-
-
-def _check_layer_numbers(names: Iterable[str], config: Mapping[str, Any]) -> None:
-    """Count the layers of an unknown family, where it names them as Llama does."""
-    count = config.get("num_hidden_layers")
-    matches = (re.match(r"model\.layers\.([0-9]{1,9})\.", name) for name in names)
-    held = {int(match[1]) for match in matches if match}
-    counted_otherwise = config.get("num_layers", count) != count
-    if (
-        held
-        and type(count) is int
-        and not counted_otherwise
-        and sum(n < count for n in held) < count
-    ):
-        raise Disagreement(
-            f"config.json says {count} layers, and the files hold layers {numbers_text(held)}; "
-            f"a file or a pipeline stage is probably missing; {ON_PURPOSE}"
-        )
-
-
-def _check_embedding(specs: Mapping[str, Spec], config: Mapping[str, Any]) -> None:
-    """Refuse an unknown family's embedding if it has a multiple or a fraction of its rows."""
-    name, vocab = "model.embed_tokens.weight", config.get("vocab_size")
-    shape = specs[name][0] if name in specs else ()
-    if len(shape) != 2 or type(vocab) is not int or vocab < 1 or (rows := shape[0]) == vocab:
-        return
-    if rows % vocab == 0 or 2 * rows <= vocab + 1:
-        raise Disagreement(
-            f"tensor {name!r} should have {vocab} rows by config.json and is {list(shape)}; "
-            "shards and replicas were probably confused, or some ranks' files are missing"
-        )
+        check_counts(specs, config, prefix)
+    if "model_type" not in config:  # written by hand, with Llama's keys if any
+        _Comparison(Family("llama", config), specs, config, from_rules).check_shapes(cuts)
+    if check_embedding(specs, config, prefix):
+        stack = {n: it for n, it in specs.items() if n.startswith(prefix) and HEAD not in n}
+        _Comparison(Family("usual", config), stack, config, from_rules).check_shapes(cuts)
+    return (
+        f"config.json has the model_type {brief(config.get('model_type'))}, which is not a "
+        "known family, so nothing shows whether this is a whole model"
+    )
 
 
 def _prefix(family: Family, names: Iterable[str]) -> str:
@@ -163,7 +156,7 @@ class _Comparison:
 
     def check_shapes(self, cuts: Cuts) -> None:
         """Refuse the first tensor whose shape is not the config's."""
-        wrong, upright = [], 0
+        wrong, turned_integers, upright = [], [], 0
         for name, expected in self._present():
             shape = self._specs[name][0]
             if None in expected.shape:
@@ -171,10 +164,14 @@ class _Comparison:
             if self._fits(shape, expected):
                 upright += "{layer}" in expected.template and len(set(shape)) > 1
                 self._check_scales(name)
-            elif self._is_packed(name):
+            elif self._is_packed(name, expected):
                 self._notes["the shapes of packed quantised weights were not checked"] = None
+                if shape[::-1] == expected.shape:  # EETQ stores them so
+                    turned_integers.append((name, expected))
             else:
                 wrong.append((name, expected))
+        if turned_integers and self._cut_upright(turned_integers, cuts):
+            wrong += turned_integers
         if not wrong:
             return
         turned = [it for it in wrong if self._fits(self._specs[it[0]][0][::-1], it[1])]
@@ -183,7 +180,7 @@ class _Comparison:
             return
         name, expected = wrong[0]
         raise Disagreement(
-            f"tensor {name!r} should be {_shape_text(expected.shape)} by config.json "
+            f"tensor {name!r} should be {shape_text(expected.shape)} by config.json "
             f"({', '.join(expected.dims)}) and is {list(self._specs[name][0])}; "
             + self._cause(self._specs[name][0], expected)
         )
@@ -211,11 +208,15 @@ class _Comparison:
             return False  # copies of the embedding, laid end to end
         return any(rows == -(-vocab // multiple) * multiple for multiple in _PADDINGS)
 
-    def _is_packed(self, name: str) -> bool:
-        """Tell whether a weight may hold several values in each of its elements."""
-        dtype = self._specs[name][1]
-        quantised = self._config.get("quantization_config") or self._config.get("quantization")
-        return (dtype.kind in "iu" and bool(quantised)) or f"{name}.absmax" in self._specs
+    def _is_packed(self, name: str, expected: Expected) -> bool:
+        """Tell whether a weight may hold several values in each of its elements.
+
+        Some tools declare that outside config.json, so too few integers are a sign too.
+        """
+        shape, dtype = self._specs[name]
+        declared = self._config.get("quantization_config") or self._config.get("quantization")
+        fewer = None in expected.shape or math.prod(shape) < math.prod(filter(None, expected.shape))
+        return (dtype.kind in "iu" and bool(declared or fewer)) or f"{name}.absmax" in self._specs
 
     def _check_scales(self, name: str) -> None:
         block, scale = configured_block(self._config), f"{name}_scale_inv"
@@ -251,7 +252,14 @@ class _Comparison:
     def check_whole(self) -> None:
         """Refuse files that lack a tensor, unless they may hold it in another form."""
         missing = [self._prefix + it.name for it in self._absent()] + self._absent_scales()
-        if self._head is None and self._needs_head():
+        embedding = self._prefix + self._family.embedding
+        if self._family.tied and self._head is not None:  # either name of the pair will do
+            missing = [name for name in missing if name != embedding]
+        if (
+            not self._family.tied
+            and self._prefix
+            and lacks_head(self._specs, self._config, embedding)
+        ):
             missing.append(HEAD)
         if not missing:
             return
@@ -267,7 +275,7 @@ class _Comparison:
             what += ", and config.json does not tie it to the embedding"
         else:
             what += f", of the {self._family.name} model that config.json describes"
-        raise Disagreement(f"{what}; a file or a pipeline stage is probably missing; {ON_PURPOSE}")
+        raise lacking(what)
 
     def _absent(self) -> Iterable[Expected]:
         """Yield the tensors that are missing, and that no tensor under another name stands for."""
@@ -301,14 +309,3 @@ class _Comparison:
             if self._specs[name][1].name.startswith("float8")
             and not {f"{name}_scale_inv", f"{name}_scale"} & self._specs.keys()
         ]
-
-    def _needs_head(self) -> bool:
-        """A base model has no head, and a classifier has its own beside the prefix."""
-        classes = self._config.get("architectures")
-        generates = not classes or re.search("CausalLM|LMHead|Generation", str(classes))
-        other_head = any(not name.startswith(self._prefix) for name in self._specs)
-        return bool(generates and self._prefix and not self._family.tied and not other_head)
-
-
-def _shape_text(shape: tuple[int | None, ...]) -> str:
-    return f"[{', '.join('any' if length is None else str(length) for length in shape)}]"

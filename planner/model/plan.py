@@ -30,17 +30,19 @@ def plan_model(
     *,
     topology: Topology | None = None,
     max_scratch: int | str = DEFAULT_SCRATCH,
+    allow_partial: bool = False,
 ) -> ModelPlan:
     """Plan to move a model: a dict from name to an array, or to a (shape, dtype) pair.
 
     `src` and `dst` are each Rules, or a dict from name to Layout. The plan keeps the busiest rank's
-    bytes least, or with a topology the estimated time.
+    bytes least, or with a topology the estimated time. `allow_partial` is as in `Rules.layouts`.
     """
     checked_request("any", topology)
     limit = checked_limit(max_scratch)
     if not (specs := model_specs(model)):
         raise PlanError("the model has no tensors")
-    old, new = layouts_of(specs, src, "src"), layouts_of(specs, dst, "dst")
+    old = layouts_of(specs, src, "src", allow_partial)
+    new = layouts_of(specs, dst, "dst", allow_partial)
     # Sorted, so that ranks whose dicts are in different orders still make the same plan.
     same: dict[tuple[int, int], list[str]] = {}
     for name in sorted(specs):

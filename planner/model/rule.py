@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from placements import Layout, ProcessMesh, Replicate, parse_layout
+from placements import Layout, ProcessMesh, Replicate
 from placements.errors import brief
+from placements.text.layouts import describe
 from planner.errors import PlanError
 from planner.files import check_keys
 from planner.model.cuts import Structure, dims_to_fit, fitted
@@ -80,18 +82,21 @@ class Rule:
         """Whether the rule takes a number of heads from the model's config."""
         return any(self._sizes.from_config(n) for key, n in self._counts.items() if key != "block")
 
-    def stages(self, of_layer: int, headless: bool = False) -> tuple[int, ...]:
-        """Return the stages that hold the tensor. A `headless` model has no lm_head of its own."""
+    def is_tied(self, alone: bool) -> bool:
+        """Tell whether the last stage has a copy. `alone` models lack a head or an embedding."""
         # transformers 4 leaves tie_word_embeddings out of a config where it is true.
-        tied = self._sizes.get(self._tied, 0) or (
-            headless and self._sizes.tie_is_unsaid(self._tied)
-        )
-        last = {self._stage_count - 1} if tied else set()
+        unsaid = alone and self._sizes.tie_is_unsaid(self._tied)
+        return bool(self._sizes.get(self._tied, 0) or unsaid)
+
+    def stages(self, of_layer: int, alone: bool = False) -> tuple[int, ...]:
+        """Return the stages that hold the tensor. `alone` is as in `is_tied`."""
+        last = {self._stage_count - 1} if self.is_tied(alone) else set()
         return tuple(sorted((self.fixed_stages or {of_layer}) | last))
 
     def layout(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Layout:
         """Return the layout on the mesh that the rule is written for."""
-        layout = parse_layout(self._text, mesh=self._mesh, shape=shape, dtype=dtype)
+        # In a rules file, a strided shard is ours however it is spelt.
+        layout = replace(describe(self._text), torch=False).layout(self._mesh, shape, dtype)
         if not (self._counts or self._parts):
             return layout
         only_block = self._parts is None and "block" in self._counts

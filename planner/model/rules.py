@@ -15,9 +15,9 @@ from placements.errors import brief
 from placements.limits import MAX_NESTING
 from planner.errors import PlanError, within
 from planner.files import check_keys, check_version, read_document
-from planner.model.families import Config, checked_config
+from planner.model.families import HEAD, Config, checked_config
 from planner.model.rule import Rule, moved_to
-from planner.model.scales import check_beside, configured_block, following, weight_of
+from planner.model.scales import SCALE_WORDS, check_beside, configured_block, following, weight_of
 from planner.model.shapes import MAX_NAME, Spec, checked_name, checked_spec, model_specs
 from planner.model.sizes import Sizes, read_number
 from planner.model.stages import Stages, stage_mesh
@@ -26,6 +26,8 @@ from planner.model.stated import check_heads, check_layer_count, kv_heads_in
 FORMAT_VERSION = 1
 MAX_PATTERNS = 10_000  # with wildcards; plain names are not limited
 _TOWER = re.compile("vision|visual|audio")
+_EMBEDS = re.compile("embed|wte")
+_EMBEDDINGS = ("model.embed_tokens.weight", "transformer.wte.weight")
 _SHIPPED = os.path.join(os.path.dirname(__file__), "shipped")
 
 
@@ -152,15 +154,16 @@ class Rules:
         self, specs: Mapping[str, Spec], *, allow_partial: bool
     ) -> dict[str, Layout]:
         layers = cache(lambda stages: stages.stage_of_layer(self._in_layers(specs)))
-        headless = not any("lm_head." in name for name in specs)
+        embeds = any(_EMBEDS.search(name) and not _TOWER.search(name) for name in specs)
+        heads = any("lm_head." in name for name in specs)
         weights = {name: weight for name in specs if (weight := weight_of(name, specs))}
         found = {
-            name: self._layout(name, spec, layers, headless)
+            name: self._layout(name, spec, layers, not (embeds if name.endswith(HEAD) else heads))
             for name, spec in specs.items()
             if name not in weights
         }
         for name, weight in weights.items():
-            found[name] = self._scale_layout(name, specs[name], weight, found[weight], layers)
+            found[name] = self._scale_layout(name, specs, weight, found[weight], layers)
         if (stages := self.pipeline_stages) is not None and stages.count > 1:
             # One stage's tensors are an ordinary argument. With both ends, they are a model.
             rules = (
@@ -195,7 +198,7 @@ class Rules:
                 check_layer_count(self.pipeline_stages, held, config)
 
     def _layout(
-        self, name: str, spec: Spec, layers: Callable[[Stages], list[int]], headless: bool = False
+        self, name: str, spec: Spec, layers: Callable[[Stages], list[int]], alone: bool = False
     ) -> Layout:
         index = self.rule_index(name)
         pattern, rule = self.patterns[index]
@@ -205,7 +208,7 @@ class Rules:
                     "the heads in config.json are the language model's, and this is another "
                     "tower's; put a rule for that tower first, with its own heads or none cut"
                 )
-            return self.layout_by_rule(index, spec, self.stages_of(name, rule, layers, headless))
+            return self.layout_by_rule(index, spec, self.stages_of(name, rule, layers, alone))
         except ValueError:
             with within(f"{self.origin}[tensors] {brief(pattern)}, for tensor {brief(name)}"):
                 raise
@@ -223,19 +226,26 @@ class Rules:
         return not blanket and not self._names_scales(index)
 
     def _names_scales(self, index: int) -> bool:
-        return bool(re.search("scale|zero_point|absmax|SCB", self.patterns[index][0]))
+        return bool(SCALE_WORDS.search(self.patterns[index][0]))
 
     def _scale_layout(
-        self, name: str, spec: Spec, weight: str, cut: Layout, layers: Callable[[Stages], list[int]]
+        self,
+        name: str,
+        specs: Mapping[str, Spec],
+        weight: str,
+        cut: Layout,
+        layers: Callable[[Stages], list[int]],
     ) -> Layout:
         """Return the layout of the scales of a weight whose layout is `cut`."""
         kind, block = name.rpartition(".")[2], configured_block(self.named_sizes.config)
-        what = f"{self.origin}tensor {name!r}"
+        what, spec = f"{self.origin}tensor {name!r}", specs[name]
         if self.follows_weight(name, weight) or not spec[0]:
             with within(what):
                 return following(kind, spec, cut, block)
         own = self._layout(name, spec, layers)
-        if self._names_scales(self.rule_index(name)):
+        # With GPTQ's g_idx, any row may use any group's scales, so engines keep those whole.
+        indexed = f"{name.rpartition('.')[0]}.g_idx" in specs and cut.dim_splits[0].blocks > 1
+        if self._names_scales(self.rule_index(name)) and not indexed:
             with within(what):
                 check_beside(kind, own, cut, block)
         return own
@@ -260,13 +270,14 @@ class Rules:
         return index
 
     def stages_of(
-        self, name: str, rule: Rule, layers: Callable[[Stages], list[int]], headless: bool = False
+        self, name: str, rule: Rule, layers: Callable[[Stages], list[int]], alone: bool = False
     ) -> tuple[int, ...] | None:
         stages = self.pipeline_stages
         if stages is None or stages.count == 1:
             return None
         if rule.has_stage:
-            return rule.stages(0, headless)
+            own = rule.stages(0, alone)
+            return self._with_embedding(name, own) if alone and name.endswith(HEAD) else own
         if (layer := stages.layer_of(name)) is None:
             raise PlanError(
                 "the name has no layer number where the pattern in [stages] expects one; "
@@ -274,7 +285,15 @@ class Rules:
             )
         if layer >= len(stage_of := layers(stages)):
             raise PlanError(f"[stages] has layers 0 to {len(stage_of) - 1}, and no layer {layer}")
-        return rule.stages(stage_of[layer], headless)
+        return rule.stages(stage_of[layer], alone)
+
+    def _with_embedding(self, head: str, own: tuple[int, ...]) -> tuple[int, ...]:
+        """Add the embedding's stages to those of a tied head that is stored in place of both."""
+        for name in _EMBEDDINGS:
+            index = self._find(head.removesuffix(HEAD) + name)
+            if index is not None and (rule := self.patterns[index][1]).is_tied(alone=True):
+                return tuple(sorted({*own, *rule.stages(0)}))
+        return own
 
     def layout_by_rule(self, index: int, spec: Spec, stages: tuple[int, ...] | None) -> Layout:
         """Return a layout from the cache, so that equal tensors share one object."""
@@ -304,10 +323,12 @@ class Rules:
 Placing = Rules | Mapping[str, Layout]
 
 
-def layouts_of(specs: Mapping[str, Spec], placing: Placing, what: str) -> Mapping[str, Layout]:
+def layouts_of(
+    specs: Mapping[str, Spec], placing: Placing, what: str, allow_partial: bool = False
+) -> Mapping[str, Layout]:
     """Return the layouts of a model's tensors, from rules or from a dict that has them all."""
     if isinstance(placing, Rules):
-        return placing.layouts_of_specs(specs)
+        return placing.layouts_of_specs(specs, allow_partial=allow_partial)
     if not isinstance(placing, Mapping):
         raise PlanError(
             f"{what} must be Rules, from Rules.load, or a dict of Layouts, not {brief(placing)}"

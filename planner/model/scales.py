@@ -13,19 +13,26 @@ from placements import Layout, Replicate, Shard
 from planner.errors import PlanError
 from planner.model.shapes import Spec
 
-_SCALE = re.compile(
-    r"(.*\.|)(weight_scale(_inv|_2)?|weight_zero_point|scale_weight|SCB|weight\.absmax"
-    r"|(input|activation)_(scale(_ub)?|zero_point))"
-)
-_ENDINGS = ("scale", "_inv", "_2", "_ub", "zero_point", "scale_weight", "SCB", "absmax")
+# The last part of a name that holds any of these goes with the weight of its module.
+SCALE_WORDS = re.compile("scale|zero_point|zeros|weight_offset|biases|g_idx|absmax|SCB")
+_WEIGHTS = ("weight", "qweight", "weight_packed", "W_q")
+# Stacked experts have no module each: gate_up_proj_scale_inv goes with gate_up_proj.
+_OF_STACK = re.compile(r"(.+?)_(?:weight_|input_)?(?:scale(?:s|_inv|_2)?|zero_point|zeros)")
+# These have an element for each input feature. The number is the weight's dim of those.
+_PER_INPUT = {"g_idx": 0, "weight_g_idx": -1, "pre_quant_scale": -1, "smooth_scale": -1}
 _USUAL_BLOCKS = (128, *(2**power for power in range(13)))
 Block = tuple[int, ...]
 
 
 def weight_of(name: str, names: Container[str]) -> str | None:
     """Return the weight that a tensor is the scale of, if it is one and the weight is there."""
-    match = _SCALE.fullmatch(name) if name.endswith(_ENDINGS) else None
-    return weight if match and (weight := f"{match[1]}weight") in names else None
+    last = name.rpartition(".")[2]
+    if not SCALE_WORDS.search(last):
+        return None
+    module = name.removesuffix(last).removesuffix("weight." if last == "absmax" else "")
+    stack = _OF_STACK.fullmatch(last)
+    choices = [stack[1], f"{stack[1]}_blocks"] if stack and not SCALE_WORDS.search(stack[1]) else []
+    return next((module + it for it in (*choices, *_WEIGHTS) if module + it in names), None)
 
 
 def configured_block(config: Mapping[str, Any]) -> Block | None:
@@ -52,6 +59,9 @@ def block_of(
     >>> block_of("weight_scale", (6, 4), (6,), None)  # one scale for each row
     (1, 4)
     """
+    if name in _PER_INPUT:
+        return None
+    scale = tuple(count // each for count, each in zip(scale, _packing(weight, scale)))
     scale += (1,) * (len(weight) - len(scale))
     if len(scale) != len(weight) or 0 in scale + weight or name.endswith("absmax"):
         return None  # bitsandbytes scales runs of the flattened weight, which no cut respects
@@ -59,8 +69,17 @@ def block_of(
     squares = [(side, side) for side in (*_USUAL_BLOCKS, exact[-1])] if weight else []
     choices = [(1,) * (len(weight) - 2) + it for it in ([configured] if configured else squares)]
     if not name.endswith("_inv"):  # only that name is always for blocks
-        choices.insert(0, exact)
+        choices.insert(1 if configured else 0, exact)
     return next((block for block in choices if block_counts(weight, block) == scale), None)
+
+
+def _packing(weight: tuple[int, ...], scale: tuple[int, ...]) -> tuple[int, ...]:
+    """Return the scales for one element of each dim: 8 where AWQ packs 8 columns in an int32."""
+    if len(weight) != len(scale):
+        return (1,) * len(scale)
+    return tuple(
+        n // length if 0 < length < n and n % length == 0 else 1 for length, n in zip(weight, scale)
+    )
 
 
 @lru_cache(maxsize=4096)  # so that equal scales share one Layout
@@ -72,7 +91,14 @@ def following(name: str, spec: Spec, weight: Layout, configured: Block | None) -
     shape, dtype = spec
     cut = [index for index, dim in enumerate(weight.dim_splits) if dim.blocks > 1]
     sizes = {}
-    if cut and any(count > 1 for count in shape):
+    if name in _PER_INPUT:
+        if cut and _PER_INPUT[name] % len(weight.shape) in cut:
+            raise PlanError(
+                "it has an element for each input feature, and its weight is cut along those; "
+                "keep that weight whole, or give this tensor and the scales the rules that the "
+                "engine which will load them needs"
+            )
+    elif cut and any(count > 1 for count in shape):
         if (block := block_of(name, weight.shape, shape, configured)) is None:
             raise PlanError(
                 f"scales of shape {list(shape)} are not one for each row or block of a weight of "
@@ -80,7 +106,8 @@ def following(name: str, spec: Spec, weight: Layout, configured: Block | None) -
             )
         for index in cut:
             if index < len(shape) and shape[index] > 1:
-                sizes[index] = _blocks_in(weight, index, block[index])
+                each = _packing(weight.shape, shape)[index]
+                sizes[index] = [each * n for n in _blocks_in(weight, index, block[index])]
     placements = [
         it if isinstance(it, Shard) and it.dim in sizes else Replicate() for it in weight.placements
     ]

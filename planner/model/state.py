@@ -16,19 +16,29 @@ from planner.model.shapes import model_specs
 
 
 @overload
-def shard_state(state: Mapping[str, Any], rules: Placing) -> dict[int, dict[str, Array]]: ...
+def shard_state(
+    state: Mapping[str, Any], rules: Placing, *, allow_partial: bool = False
+) -> dict[int, dict[str, Array]]: ...
 
 
 @overload
-def shard_state(state: Mapping[str, Any], rules: Placing, *, rank: int) -> dict[str, Array]: ...
+def shard_state(
+    state: Mapping[str, Any], rules: Placing, *, rank: int, allow_partial: bool = False
+) -> dict[str, Array]: ...
 
 
-def shard_state(state: Mapping[str, Any], rules: Placing, *, rank: int | None = None) -> Any:
+def shard_state(
+    state: Mapping[str, Any],
+    rules: Placing,
+    *,
+    rank: int | None = None,
+    allow_partial: bool = False,
+) -> Any:
     """Return copies of the shards, as {rank: {name: array}}, or as {name: array} for one `rank`.
 
     `rules` is Rules, or a dict from name to Layout. A rank has only the tensors of its stage.
     """
-    layouts = layouts_of(model_specs(state), rules, "rules")
+    layouts = layouts_of(model_specs(state), rules, "rules", allow_partial)
     only = None if rank is None else whole(rank, "a rank", 0)
     shards: dict[int, dict[str, Array]] = {}
     for name, array in state.items():

@@ -7,7 +7,7 @@ from typing import Any
 
 from placements.ranks import numbers_text
 from planner.errors import PlanError
-from planner.model.agreement import ON_PURPOSE, OTHER_TOWER
+from planner.model.disagreement import ON_PURPOSE, OTHER_TOWER
 from planner.model.shapes import Spec
 from planner.model.sizes import Sizes
 from planner.model.stages import Stages

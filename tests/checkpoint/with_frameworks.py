@@ -100,6 +100,31 @@ def test_gemma_3_keeps_its_vision_tower_whole_and_its_head(tmp_path):
     assert any("embed_tokens" in name for name in ranks[3])
 
 
+@pytest.mark.parametrize("tower", ["clip_vision_model", "siglip_vision_model"])
+def test_a_multimodal_model_needs_its_head_and_its_tower(tmp_path, tower):
+    vision = {"model_type": tower, "hidden_size": 12, "num_attention_heads": 3}
+    vision |= {"num_hidden_layers": 2, "intermediate_size": 8, "image_size": 8, "patch_size": 4}
+    text = SIZES | {"model_type": "llama"}
+    config = transformers.LlavaConfig(text_config=text, vision_config=vision)
+    transformers.LlavaForConditionalGeneration(config).save_pretrained(tmp_path)
+    assert verify(tmp_path).unchecked == ""
+    stored = stores.read(file := tmp_path / "model.safetensors")
+    for lost in ("lm_head", "vision", "language", "encoder.layers.1", "0.mlp.fc2.bias"):
+        stores.write(file, {name: array for name, array in stored.items() if lost not in name})
+        with pytest.raises(CheckpointError, match="probably missing"):
+            verify(tmp_path)
+
+
+def test_a_tied_model_from_save_model(tmp_path):
+    model = built("qwen2", tie_word_embeddings=True)
+    model.config.save_pretrained(tmp_path / "in")
+    safetensors.torch.save_model(model, tmp_path / "in/model.safetensors")
+    convert(tmp_path / "in", tmp_path / "out", to="llama-tp:pp=2")
+    for rank in (0, 1):
+        found = stores.read_ranks(tmp_path / "out")[rank]["lm_head.weight"]
+        assert (found == model.model.embed_tokens.weight.detach().numpy()).all()
+
+
 def follow_the_advice(path, monkeypatch):
     """Run the command in an error as printed, in this process, and return the file it names."""
     with pytest.raises(PlanError) as caught:

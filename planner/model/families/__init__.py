@@ -5,6 +5,7 @@ A family is one TOML file in this folder:
     model_types        the values of `model_type` that it describes
     like, without      the family that it starts from, and patterns of tensors to take away
     prefix             what stands before every name but the output head's, as in "model."
+    embedding          the tensor that a tied head shares, if not embed_tokens.weight
     [defaults]         what transformers assumes for a key that a config leaves out
     [nested_defaults]  the same for the main sizes, which only a `text_config` leaves out
     [sizes]            formulas over the config's keys and earlier sizes
@@ -99,6 +100,10 @@ def read_config(config: Config) -> dict[str, Any]:
         return {}
     inner = found.get("text_config")  # where multimodal models keep their language model's
     keys = {**found, **inner} if isinstance(inner, Mapping) else dict(found)
+    if isinstance(inner, Mapping):  # the wrapper is the class that was saved, and has the head
+        keys["architectures"] = found.get("architectures")
+        if found.get("tie_word_embeddings") is True:
+            keys["tie_word_embeddings"] = True
     if (name := model_types().get(str(keys.get("model_type")))) is None:
         return keys
     tables = _tables(name)
@@ -125,6 +130,7 @@ class Family:
     def __init__(self, name: str, config: Mapping[str, Any]) -> None:
         self.name, self._tables = name, _tables(name)
         self.prefix: str = self._tables["prefix"]
+        self.embedding: str = self._tables.get("embedding", "embed_tokens.weight")
         self.templates: Mapping[str, Any] = self._tables["tensors"]
         # A key that is null, such as q_lora_rank, switches its feature off.
         self.sizes = {key: 0 if value is None else value for key, value in config.items()}
