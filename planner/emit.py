@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from placements import Layout, Partial, Placement, PlacementError, ProcessMesh, Shard, StridedShard
 from planner.interop.dialects import PADDLE_OPS, TORCH_OPS, for_jax, for_paddle
-from planner.interop.torch_order import spelt_for_torch
+from planner.interop.torch.strided_order import spelt_for_torch
 
 
 class _Writer(NamedTuple):
