@@ -16,7 +16,9 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from placements import ProcessMesh, parse_layout
-from planner import Topology, plan_reshard
+from planner import Topology
+from planner.cost.cluster.levels import levels_of
+from planner.cost.cluster.nccl_tests import Timings
 from planner.cost.presets import INSIDE_A_NODE, Figures, node_link
 from planner.plan.value import Plan
 from planner.steps.step import regular_step
@@ -35,11 +37,7 @@ def kind_of(table: dict) -> str:
 
 
 def errors(table: dict, topology: Topology) -> list[float]:
-    """Return the product's own estimate over the measured time, for each size.
-
-    On one node that is the one collective. Across nodes NCCL picks its own algorithm, so it is
-    the best plan for the same job.
-    """
+    """Return the product's own estimate of the one collective over its measured time, by size."""
     kind, ranks = kind_of(table), table["ranks"]
     mesh = ProcessMesh.from_shape([ranks])
     found = []
@@ -47,10 +45,7 @@ def errors(table: dict, topology: Topology) -> list[float]:
         each = max(1, size // ranks)
         shape = (ranks, ranks, each) if kind == "all_to_all" else (ranks, 1, each)
         src, dst = (parse_layout(end, mesh=mesh, shape=shape, dtype="int8") for end in ENDS[kind])
-        if table["nodes"] == 1:
-            plan = Plan(src, dst, (regular_step(src, dst, topology.units),), topology=topology)
-        else:
-            plan = plan_reshard(src, dst, topology=topology)
+        plan = Plan(src, dst, (regular_step(src, dst, topology.units),), topology=topology)
         found.append(plan.estimated_seconds * 1e6 / us)
     return found
 
@@ -87,14 +82,38 @@ def main(path: str) -> None:
             row.append(median_error([e for table in unseen for e in errors(table, topology)]))
         rows.append(row)
     print(f"\n{table_text(rows, right=range(1, 4))}\n")
-    rows, everything = [["across nodes", "median error", "estimate / measured"]], []
+    across_nodes([table for table in tables if table["nodes"] > 1])
+
+
+def cluster_fit(tables: list[dict]) -> Topology:
+    """Return what `Topology.load` makes of the output of nccl-tests with these timings."""
+    timings = [
+        Timings(
+            kind_of(table),
+            (table["ranks"] // table["nodes"],) * table["nodes"],
+            [(size, us / 1e6) for size, us in table["rows"]],
+            table["gpu"],
+        )
+        for table in tables
+    ]
+    links, units = levels_of(None, timings)
+    return Topology(links, units=units)
+
+
+def across_nodes(tables: list[dict]) -> None:
+    """Score each table on a fit to the other tables of its cluster, and on the preset."""
+    rows = [["median error across nodes", "left out of the fit", "preset"]]
+    left_out, as_preset = [], []
     for table in tables:
-        if table["nodes"] > 1:
-            gpu = "h100" if "H100" in table["gpu"] else "a100"
-            ratios = errors(table, Topology.preset(gpu, table["ranks"] // table["nodes"]))
-            rows.append([table["id"], median_error(ratios), f"{statistics.median(ratios):.2f}"])
-            everything += ratios
-    rows.append(["all", median_error(everything), f"{statistics.median(everything):.2f}"])
+        cluster = table["id"].split("-")[0]
+        rest = [other for other in tables if other is not table and other["id"].startswith(cluster)]
+        gpu = "h100" if "H100" in table["gpu"] else "a100"
+        preset = errors(table, Topology.preset(gpu, table["ranks"] // table["nodes"]))
+        own = errors(table, cluster_fit(rest)) if rest else preset  # a lone table has no fit
+        rows.append([table["id"], median_error(own), median_error(preset)])
+        left_out += own
+        as_preset += preset
+    rows.append(["all", median_error(left_out), median_error(as_preset)])
     print(table_text(rows, right=(1, 2)))
 
 

@@ -3,77 +3,109 @@
 Times are whole ticks, so that sums are exact and equal plans tie in every process.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
 from placements.mesh import Ints
+from placements.spans import split_positions
+from planner.cost.algorithms import Loads, Spread, spread_of
 from planner.cost.topology import Topology
-from planner.steps.routing import Grouping, Routing
+from planner.steps.routing import Grouping
 from planner.steps.step import Step
 
 TICKS_PER_SECOND = 10**21
 
 
 class Rate(NamedTuple):
-    """A Link in ticks."""
+    """A Link in ticks. `per_rank_byte` is 0 where a rank may use all of the link."""
 
     latency: int
     per_peer: int
     per_byte: int
+    per_rank_byte: int
+    algorithm: str
+
+    def transfer(self, link_bytes: int, rank_bytes: int) -> int:
+        """Return the time that the busiest link, or the busiest rank's share of it, takes."""
+        return max(self.per_byte * link_bytes, self.per_rank_byte * rank_bytes)
+
+
+@lru_cache(maxsize=256)
+def protocols(topology: Topology, kind: str) -> tuple[tuple[Rate, ...], ...]:
+    """Return, for each level, the figures of each protocol that a kind of step may run with."""
+    return tuple(
+        tuple(
+            Rate(
+                round(link.latency_s * TICKS_PER_SECOND),
+                round(link.peer_latency_s * TICKS_PER_SECOND),
+                round(TICKS_PER_SECOND / link.bytes_per_s),
+                round(TICKS_PER_SECOND / (level.rank_bytes_per_s or math.inf)),
+                link.algorithm,
+            )
+            for link in level.protocols(kind)
+        )
+        for level in topology.links
+    )
 
 
 @lru_cache(maxsize=256)
 def rates(topology: Topology, kind: str) -> tuple[Rate, ...]:
-    """Return each level's figures for one kind of step."""
-    links = [link.for_kind(kind) for link in topology.links]
-    return tuple(
-        Rate(
-            round(link.latency_s * TICKS_PER_SECOND),
-            round(link.peer_latency_s * TICKS_PER_SECOND),
-            round(TICKS_PER_SECOND / link.bytes_per_s),
-        )
-        for link in links
-    )
+    """Return each level's best figures for one kind of step, over all its protocols."""
+    return tuple(Rate(*map(min, zip(*level))) for level in protocols(topology, kind))
 
 
 def ticks(
-    topology: Topology, kind: str, link_bytes: Sequence[int], peers: int, rounds: int = 1
+    topology: Topology,
+    kind: str,
+    loads: Loads,
+    peers: int,
+    rounds: int = 1,
+    spread: Spread | None = None,
+    traffic: int = 0,
 ) -> int:
-    """Return a step's time from the bytes on each level's busiest link. Levels work at once.
+    """Return a step's time from the loads of its direct messages. Levels work at once.
 
     So the step waits for the longest latency, and then for the slowest transfer. If the links
     inside a node need 5 us and then 10 us, and the network 40 us and then 8 us, it takes 50 us.
-    Each round pays the latency again.
+    Each round pays the latency again. The outermost level that the step uses picks the fastest of
+    its protocols. For a ring or a tree, the loads follow from `spread` and the step's `traffic`.
     """
-    used = [(rate, load) for rate, load in zip(rates(topology, kind), link_bytes) if load]
+    used = [level for level, load in enumerate(loads.links) if load]
     if not used:
         return 0
-    waiting = max(rate.latency + rate.per_peer * (peers - 1) for rate, _ in used)
-    return waiting * rounds + max(rate.per_byte * load for rate, load in used)
+    inner, times = rates(topology, kind)[: used[-1]], []
+    for outer in protocols(topology, kind)[used[-1]]:
+        if outer.algorithm == "direct":
+            carried, waits = (
+                loads,
+                [rate for rate, load in zip((*inner, outer), loads.links) if load],
+            )
+            waiting = max([rate.latency + rate.per_peer * (peers - 1) for rate in waits])
+        else:  # its hops inside the nodes are part of its own figures
+            assert spread is not None
+            carried = spread.loads(outer.algorithm, traffic)
+            waiting = outer.latency + outer.per_peer * (spread.hops(outer.algorithm) - 1)
+        moving = max(map(Rate.transfer, (*inner, outer), *carried))
+        times.append(waiting * rounds + moving)
+    return min(times)
 
 
-def busiest_links(levels: Sequence[Ints], ranks: Ints, units: Sequence[int]) -> list[int]:
+def busiest_links(levels: Sequence[Ints], ranks: Ints, units: Sequence[int]) -> Loads:
     """Return the most on one link of each level, from each rank's traffic at each level.
 
     What leaves a rack also leaves its node, but does not use the links inside the node. With two
-    nodes of 2 ranks, where each rank sends 10 inside its node and 20 out of it, the result is
+    nodes of 2 ranks, where each rank sends 10 inside its node and 20 out of it, the links carry
     [10, 40]: a rank has an inner link of its own, and the ranks of a node share the outer one.
     """
-    found = [int(levels[0].max())]
+    links, each = [int(levels[0].max())], [int(levels[0].max())]
     for level, unit in enumerate(units, 1):
         leaving = sum(levels[level + 1 :], levels[level])
-        found.append(int(Grouping(ranks // unit, ranks).total(leaving).max()))
-    return found
-
-
-def _link_elements(routing: Routing) -> list[int]:
-    """Return the elements on each level's busiest link, in its busier direction."""
-    sent, received = zip(*routing.loads())
-    outward = busiest_links(sent, routing.old.ranks, routing.tiers)
-    inward = busiest_links(received, routing.new.ranks, routing.tiers)
-    return list(map(max, outward, inward))
+        links.append(int(Grouping(ranks // unit, ranks).total(leaving).max()))
+        each.append(int(leaving.max()))
+    return Loads(links, each)
 
 
 def step_ticks(step: Step, topology: Topology, rounds: int = 1) -> int:
@@ -84,9 +116,16 @@ def step_ticks(step: Step, topology: Topology, rounds: int = 1) -> int:
         return round(step.custom_seconds * TICKS_PER_SECOND)
     if step.tiers != topology.units:
         step = replace(step, tiers=topology.units)
-    itemsize = step.layout.dtype.itemsize
-    link_bytes = [elements * itemsize for elements in _link_elements(step.routing)]
-    return ticks(topology, step.kind, link_bytes, step.routing.peers(), rounds)
+    routing, units, spread = step.routing, topology.units, None
+    sent, received = zip(*routing.loads())
+    outward = busiest_links(sent, routing.old.ranks, units)
+    loads = outward.or_more(busiest_links(received, routing.new.ranks, units))
+    if any(rate.algorithm != "direct" for own in protocols(topology, step.kind) for rate in own):
+        group, _ = split_positions(step.before.mesh.size, step.action.over)
+        spread = spread_of(group, routing.old.ranks, units)
+    nbytes = loads.times(step.layout.dtype.itemsize)
+    traffic = step.traffic_bytes if spread else 0
+    return ticks(topology, step.kind, nbytes, routing.peers(), rounds, spread, traffic)
 
 
 def step_cost(step: Step, topology: Topology | None) -> int:

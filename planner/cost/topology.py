@@ -13,7 +13,7 @@ from placements.errors import brief
 from planner.cost.link import LINK_FIGURES, LINK_KINDS, Link
 from planner.cost.presets import preset_links
 from planner.errors import PlanError
-from planner.files import check_keys, check_version, read_document
+from planner.files import check_keys, check_version, parse_document, read_text
 
 FORMAT_VERSION = 1
 MAX_LEVELS = 8
@@ -37,6 +37,15 @@ class Topology:
             raise PlanError(f"a topology has 1 to {MAX_LEVELS} Links, not {brief(links)}")
         if len(units) != len(links) - 1:
             raise PlanError(f"{len(links)} levels need {len(links) - 1} units, not {brief(units)}")
+        if any(link.algorithm != "direct" for link in links):
+            raise PlanError("an algorithm belongs to one kind of step; give it in collectives")
+        if links[0].rank_bytes_per_s or any(
+            k.algorithm != "direct" for _, k in links[0].collectives
+        ):
+            raise PlanError(
+                "the first level is one rank's own link, so it has no rank_bytes_per_s, and a ring "
+                "or a tree would load it no differently"
+            )
         inner = 1
         for unit in units:
             whole = isinstance(unit, numbers.Integral) and not isinstance(unit, bool)
@@ -60,13 +69,31 @@ class Topology:
         return cls(preset_links(name, ranks_per_node), units=[ranks_per_node])
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> Topology:
-        """Read a topology from a TOML file, or the same in JSON."""
-        document = read_document(path, "topology file")
+    def load(cls, path: str | os.PathLike[str], *more: str | os.PathLike[str]) -> Topology:
+        """Read a topology file, in TOML or JSON, or what nccl-tests and nvidia-smi topo -m print.
+
+        The output of those tools may be in one file or in several.
+        """
+        from planner.cost.cluster.levels import is_tool_output, levels_in  # seldom needed
+
+        names = ", ".join(map(os.fspath, (path, *more)))
+        texts = [read_text(each, "topology file") for each in (path, *more)]
+        for each, text in zip((path, *more), texts) if more else ():
+            if not is_tool_output(text):
+                raise PlanError(
+                    f"{os.fspath(each)} is not the output of nccl-tests or of nvidia-smi topo -m, "
+                    "and only those can be read together"
+                )
+        document = (
+            None if is_tool_output(texts[0]) else parse_document(texts[0], f"topology file {names}")
+        )
         try:
-            return cls.from_table(document)
+            if document is not None:
+                return cls.from_table(document)
+            links, units = levels_in("\n".join(texts))
+            return cls(links, units=units)
         except PlanError as error:
-            raise PlanError(f"{os.fspath(path)}: {error}") from None
+            raise PlanError(f"{names}: {error}") from None
 
     @classmethod
     def from_table(cls, document: object) -> Topology:
@@ -82,7 +109,10 @@ class Topology:
                 f"level {number}" if size else f"level {number} (the last, which joins all ranks)"
             )
             fields = check_keys(
-                level, where, [*LINK_FIGURES[:2], *size], [LINK_FIGURES[2], *LINK_KINDS]
+                level,
+                where,
+                [*LINK_FIGURES[:2], *size],
+                [LINK_FIGURES[2], "rank_bytes_per_s", *LINK_KINDS],
             )
             units += [fields.pop(key) for key in size]
             try:
@@ -102,23 +132,31 @@ class Topology:
         for level in self.as_table()["level"]:
             lines += ["", "[[level]]"]
             for key, value in level.items():
-                if isinstance(value, dict):
-                    pairs = ", ".join(f"{name} = {number!r}" for name, number in value.items())
-                    lines.append(f"{key} = {{ {pairs} }}")
+                if isinstance(value, list):
+                    lines += [f"{key} = [", *[f"  {_inline(each)}," for each in value], "]"]
                 else:
-                    lines.append(f"{key} = {json.dumps(value)}")
+                    lines.append(f"{key} = {_inline(value)}")
         return "\n".join(lines) + "\n"
 
 
 _ANY_LINK = Link(latency_s=0, bytes_per_s=1)
 
 
+def _inline(value: object) -> str:
+    if not isinstance(value, dict):
+        return json.dumps(value)
+    return f"{{ {', '.join(f'{name} = {json.dumps(each)}' for name, each in value.items())} }}"
+
+
 def _link(fields: dict[str, Any]) -> Link:
-    """Return the Link of a [[level]] table. A kind's figures default to those of the level."""
+    """A kind of step takes the level's own figures for those that it leaves out."""
     common = {name: fields[name] for name in LINK_FIGURES if name in fields}
-    special = {
-        kind: Link(**common | check_keys(fields[kind], kind, [], LINK_FIGURES))
+    special = [
+        (kind, Link(**common | check_keys(table, kind, [], [*LINK_FIGURES, "algorithm"])))
         for kind in LINK_KINDS
         if kind in fields
-    }
-    return Link(**common, collectives=special)
+        for table in (
+            fields[kind] if fields[kind] and type(fields[kind]) is list else [fields[kind]]
+        )
+    ]
+    return Link(**common, rank_bytes_per_s=fields.get("rank_bytes_per_s"), collectives=special)

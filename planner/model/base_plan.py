@@ -161,7 +161,7 @@ class BaseModelPlan:
         """The most bytes, either way, on one link at each level of the topology, if any."""
         if self.topology is None:
             return ()
-        return tuple(self._links.by_level(self.rank_ids, self.topology.units))
+        return tuple(self._links.by_level(self.rank_ids, self.topology.units).links)
 
     @cached_property
     def gather_then_broadcast(self) -> Baseline:

@@ -9,6 +9,7 @@ import numpy as np
 
 from placements.mesh import Ints
 from placements.split import totals
+from planner.cost.algorithms import Loads
 from planner.cost.estimate import busiest_links, ticks
 from planner.cost.topology import Topology
 from planner.model.sync.flows import Flows, Piece
@@ -48,7 +49,7 @@ class Links(NamedTuple):
         pairs, index = distinct((sender << 31) + receiver)
         return Links(pairs >> 31, pairs & (2**31 - 1), totals(index, nbytes, len(pairs)))
 
-    def by_level(self, ranks: Ints, units: Sequence[int]) -> list[int]:
+    def by_level(self, ranks: Ints, units: Sequence[int]) -> Loads:
         """Return the most bytes, either way, on one link of each level of a topology."""
         # Level 0 is inside a node. Each kind of unit that the bytes must leave adds one.
         level = np.zeros(len(self.nbytes), np.int64)
@@ -58,7 +59,7 @@ class Links(NamedTuple):
         for seat in (self.sender, self.receiver):
             loads = totals(level * len(ranks) + seat, self.nbytes, (len(units) + 1) * len(ranks))
             found.append(busiest_links(list(loads.reshape(-1, len(ranks))), ranks, units))
-        return list(map(max, *found))
+        return found[0].or_more(found[1])
 
 
 class Phase:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from placements.spans import Span, split_positions
+from planner.cost.algorithms import Loads, Spread, spread_of
 from planner.cost.estimate import busiest_links, rates, ticks
 from planner.cost.topology import Topology
 from planner.search.even.bounds import Goal, exchange_traffic
@@ -72,7 +73,7 @@ class ByTime(ByTraffic):
         self._topology = topology
         self._ranks = self.space.mesh.mesh.ravel()
         self.levels = span_levels(self._ranks, self.space.spans, topology.units)
-        self._pairs: dict[tuple[int, ...], list[int]] = {}
+        self._pairs: dict[tuple[int, ...], tuple[Loads, Spread]] = {}
         by_level = list(zip(*(rates(topology, kind) for kind in KINDS)))
         self._latency = [min(rate.latency for rate in level) for level in by_level]
         self._per_byte = [min(rate.per_byte for rate in level) for level in by_level]
@@ -93,14 +94,17 @@ class ByTime(ByTraffic):
                 found.append((level, outer))
         return found
 
-    def _pairs_on_links(self, factors: tuple[int, ...]) -> list[int]:
-        """Return how many of a collective's equal messages cross each level's busiest link."""
+    def _pairs_on_links(self, factors: tuple[int, ...]) -> tuple[Loads, Spread]:
+        """Return how many of a collective's equal messages load each level, and how it lies."""
         if factors not in self._pairs:
             ranks, units = self._ranks, self._topology.units
             group, _ = split_positions(len(ranks), [self.space.spans[f] for f in factors])
             near = [Grouping(in_unit(group, ranks, unit), ranks) for unit in (1, *units, None)]
             peers = np.diff([grouping.counts[grouping.group] for grouping in near], axis=0)
-            self._pairs[factors] = busiest_links(list(peers), ranks, units)
+            self._pairs[factors] = (
+                busiest_links(list(peers), ranks, units),
+                spread_of(group, ranks, units),
+            )
         return self._pairs[factors]
 
     def price(self, before: State, move: Move) -> Price:
@@ -112,9 +116,12 @@ class ByTime(ByTraffic):
         shard, members = self.space.shard(before), self.space.group_size(move.factors)
         piece = shard // members if kind.scatters or kind.returns else shard
         piece *= self.itemsize * kind.passes
-        loads = [piece * pairs for pairs in self._pairs_on_links(tuple(sorted(move.factors)))]
+        pairs, spread = self._pairs_on_links(tuple(sorted(move.factors)))
+        loads, peers = pairs.times(piece), members - 1
         final = not kind.returns or shard % members == 0  # else its shares differ in size
-        return Price(ticks(self._topology, move.kind, loads, members - 1), final)
+        return Price(
+            ticks(self._topology, move.kind, loads, peers, 1, spread, piece * peers), final
+        )
 
     def _least(self, goal: Goal, state: State) -> int:
         """Return a lower bound on time, from what a rank must receive and what a node must."""

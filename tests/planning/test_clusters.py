@@ -1,0 +1,227 @@
+"""Rings, trees and the limit for each rank, and clusters described by their own tools' output."""
+
+import math
+
+import pytest
+
+from placements import parse_layout
+from planner import Link, Plan, PlanError, Topology, plan_reshard
+from planner.cli import run
+from planner.steps.step import regular_step
+
+MIB, GIB = 2**20, 2**30
+ENDS = {"all_gather": "S0 R", "reduce_scatter": "P S0", "all_reduce": "P R", "alltoall": "S0 S1"}
+FAST = Link(latency_s=0, bytes_per_s=1e18)
+
+
+def seconds(topology, name, ranks, size, mesh=None, beside=""):
+    """The estimate for one collective, with `size` as nccl-tests counts it."""
+    shape = (ranks, ranks if name == "alltoall" else 1, size // ranks)
+    src, dst = (
+        parse_layout(text + beside, mesh=mesh or f"x={ranks}", shape=shape, dtype="int8")
+        for text in ENDS[name].split()
+    )
+    step = regular_step(src, dst, topology.units)
+    return Plan(src, dst, (step,), topology=topology).estimated_seconds
+
+
+def network(algorithm, kind, **limit):
+    own = Link(latency_s=1e-4, peer_latency_s=1e-5, bytes_per_s=1e9, algorithm=algorithm)
+    inter = Link(latency_s=1, bytes_per_s=1, collectives={kind: own}, **limit)
+    return Topology.two_level(4, intra=FAST, inter=inter)
+
+
+def test_a_ring_leaves_each_node_once_and_waits_for_every_hop():
+    direct, ring = (network(algorithm, "all_gather") for algorithm in ("direct", "ring"))
+    assert seconds(direct, "all_gather", 8, 8 * MIB) == pytest.approx(16e-5 + 16 * MIB / 1e9)
+    assert seconds(ring, "all_gather", 8, 8 * MIB) == pytest.approx(16e-5 + 7 * MIB / 1e9)
+    # On x=4,y=2 a node has two members each of two groups, whose rings share its link.
+    both = seconds(ring, "all_gather", 4, 4 * MIB, "x=4,y=2", ",R")
+    assert both == pytest.approx(12e-5 + 2 * 3 * MIB / 1e9)
+    limited = network("ring", "all_gather", rank_bytes_per_s=1e8)
+    assert seconds(limited, "all_gather", 8, 8 * MIB) == pytest.approx(16e-5 + 7 * MIB / 4 / 1e8)
+
+
+def test_a_tree_waits_for_the_logarithm_of_the_nodes():
+    found = seconds(network("tree", "all_reduce"), "all_reduce", 64, 64 * MIB)
+    assert found == pytest.approx(1e-4 + 3e-5 + 2 * 15 / 16 * 64 * MIB / 1e9)
+
+
+def test_the_fastest_protocol_applies():
+    eager, bulk = Link(latency_s=1e-6, bytes_per_s=1e6), Link(latency_s=1e-3, bytes_per_s=1e9)
+    topology = Topology(
+        [Link(latency_s=1, bytes_per_s=1, collectives={"all_gather": [eager, bulk]})]
+    )
+    assert seconds(topology, "all_gather", 2, 20) == pytest.approx(1e-6 + 10 / 1e6)
+    assert seconds(topology, "all_gather", 2, 2 * GIB) == pytest.approx(1e-3 + GIB / 1e9)
+
+
+@pytest.mark.parametrize("name", ["a100", "h100", "h200", "b200"])
+def test_one_gpu_has_one_card(name):
+    def send(to):
+        src, dst = (parse_layout("R", mesh=f"x=1@{r}", shape=(GIB,), dtype="int8") for r in (0, to))
+        return plan_reshard(src, dst, topology=Topology.preset(name)).estimated_seconds
+
+    assert send(8) == pytest.approx(GIB / (25e9 if name == "a100" else 50e9), rel=0.01)
+    assert send(8) > 4 * send(1)
+
+
+def test_the_new_figures_survive_a_file_and_a_stored_plan(tmp_path):
+    preset = Topology.preset("h100")
+    (tmp_path / "t.toml").write_text(preset.to_toml())
+    assert Topology.load(tmp_path / "t.toml") == preset
+    src, dst = (parse_layout(text, mesh="x=16", shape=(4096,)) for text in "PR")
+    plan = plan_reshard(src, dst, topology=preset)
+    assert Plan.from_json(plan.to_json()).estimated_seconds == plan.estimated_seconds
+
+
+@pytest.mark.parametrize(
+    ("inner", "outer", "words"),
+    [
+        ("rank_bytes_per_s = 5", "", "one rank's own link"),
+        ("", 'all_to_all = { algorithm = "ring" }', "a ring can carry"),
+        ("", 'all_gather = [{ algorithm = "star" }]', "direct, ring or tree"),
+        ("", "all_gather = []", "must be a table"),
+        ("", "rank_bytes_per_s = 0", "rank_bytes_per_s must be from"),
+    ],
+)
+def test_bad_figures_are_refused(tmp_path, inner, outer, words):
+    level = "[[level]]\nlatency_s = 1\nbytes_per_s = 9\n"
+    (tmp_path / "t.toml").write_text(f"{level}ranks = 2\n{inner}\n{level}{outer}\n")
+    with pytest.raises(PlanError, match=words):
+        Topology.load(tmp_path / "t.toml")
+
+
+def matrix(*rows, cards=("NIC0",)):
+    """Text in the form of nvidia-smi's, which underlines its header and separates by tabs."""
+    rows = [row.split() for row in rows]
+    names = [f"GPU{index}" for index in range(len(rows))]
+    lines = ["\t\x1b[4m" + "\t".join([*names, *cards, "CPU Affinity", "NUMA Affinity"]) + "\x1b[0m"]
+    for name, row in zip(names, rows):
+        cells = [" X " if cell == "X" else cell for cell in row]
+        lines.append("\t".join([name, *cells, *["SYS"] * len(cards), "0-31,64-95", "0"]))
+    for card in cards:
+        lines.append(
+            "\t".join([card, *["SYS"] * len(rows), *[" X " if c == card else "PIX" for c in cards]])
+        )
+    return "\n".join([*lines, "", "Legend:", "", "  X    = Self", "  NV#  = Connection traversing"])
+
+
+def switched(link, **options):
+    return matrix(
+        *[" ".join("X" if a == b else link for b in range(8)) for a in range(8)], **options
+    )
+
+
+PAIRS = matrix("X NV4 SYS SYS", "NV4 X SYS SYS", "SYS SYS X NV4", "SYS SYS NV4 X")
+
+
+def loaded(tmp_path, *texts):
+    paths = [tmp_path / f"{index}.txt" for index in range(len(texts))]
+    for path, text in zip(paths, texts):
+        path.write_text(text)
+    return Topology.load(*paths)
+
+
+def test_a_switched_node_with_a_card_for_each_gpu_is_the_preset(tmp_path):
+    cards = [f"mlx5_{index}" for index in range(10)]
+    assert loaded(tmp_path, switched("NV18", cards=cards)) == Topology.preset("h100")
+    assert loaded(tmp_path, switched("NV12", cards=cards).replace("\t", "   ")) == Topology.preset(
+        "a100"
+    )
+
+
+def test_nvlink_in_pairs_is_a_level_of_its_own(tmp_path):
+    topology = loaded(tmp_path, PAIRS)
+    assert topology.units == (2, 4)
+    times = [seconds(topology, "all_gather", 2, GIB, f"x=2@0,{other}") for other in (1, 2, 4)]
+    assert 2 * times[0] < times[1] <= times[2]
+
+
+def test_pairs_that_are_not_neighbours_are_renumbered_aloud(tmp_path):
+    crossed = matrix("X SYS NV4 SYS", "SYS X SYS NV4", "NV4 SYS X SYS", "SYS NV4 SYS X")
+    with pytest.warns(UserWarning, match="CUDA_VISIBLE_DEVICES=0,2,1,3"):
+        assert loaded(tmp_path, crossed) == loaded(tmp_path, PAIRS)
+
+
+def test_a_node_without_nvlink_is_cut_by_socket(tmp_path):
+    text = matrix("X PIX SYS SYS", "PIX X SYS SYS", "SYS SYS X PHB", "SYS SYS PHB X", cards=())
+    assert loaded(tmp_path, text).units == (2, 4)
+    assert loaded(tmp_path, matrix("X")).units == (1,)
+
+
+def true_seconds(name, nodes, size):
+    """A cluster of 4 GPUs a node, written apart from the product's model."""
+    ranks = 4 * nodes
+    if nodes == 1:
+        return 9e-6 + size * 0.75 * (2 if name == "all_reduce" else 1) / 9e10
+    if name == "alltoall":
+        return 5e-6 * ranks + size * (ranks - 4) / ranks * 4 / 1.5e10
+    if name == "all_reduce":
+        return min(2e-5 * math.log2(nodes) + size / 2e9, 2e-5 * ranks + 2 * size / 3e10)
+    return 1e-5 * ranks + size / 3e10
+
+
+def nccl_output(name, nodes, *, named=True, checked=True):
+    """Text in the form of nccl-tests', with a line of NCCL's own log in the table."""
+    ranks = 4 * nodes
+    lines = [f"# Collective test starting: {name}_perf"] * named + ["#", "# Using devices"]
+    for rank in range(ranks):
+        where = f"Pid {4000 + rank:6} on  node-{rank // 4} device {rank % 4:2} [0x07]"
+        lines.append(f"#  Rank {rank:2} Group  0 {where} NVIDIA L40S")
+    lines += [
+        "#          out-of-place          in-place",
+        "#  size count type redop root time algbw busbw #wrong",
+    ]
+    for size in [0, *(ranks * 4**power for power in range(2, 14))]:
+        count = size // 4 // (1 if name == "all_reduce" else ranks)
+        op, us = "sum" if "reduce" in name else "none", true_seconds(name, nodes, size) * 1e6
+        first = "0" if checked else "N/A"
+        second = "N/A" if name == "alltoall" else first
+        half = f"{us:9.2f} 1.00 1.00"
+        lines.append(f"{size:12} {count:12} float {op:>6} -1 {half} {first} {half} {second}")
+    lines.insert(-3, "node-0:77:77 [0] NCCL INFO Connected all rings")
+    return "\n".join([*lines, "# Avg bus bandwidth    : 1.0", ""])
+
+
+@pytest.mark.parametrize("named", [True, False])
+def test_timings_predict_a_size_of_cluster_that_was_not_timed(tmp_path, named):
+    names = ["all_gather", "all_reduce", "alltoall"]
+    texts = [nccl_output(name, nodes, named=named) for name in names for nodes in (1, 2, 8)]
+    topology = loaded(tmp_path, *texts)
+    assert topology == loaded(tmp_path, "".join(texts))
+    for name in ENDS:
+        for nodes, size in ((1, 4096), (1, GIB), (4, 4096), (4, 16 * MIB), (32, 4096), (32, GIB)):
+            expected = true_seconds(name, nodes, size)
+            assert seconds(topology, name, 4 * nodes, size) == pytest.approx(expected, rel=0.25)
+
+
+def test_the_command_joins_a_matrix_and_timings(tmp_path, capsys):
+    (tmp_path / "topo.txt").write_text(PAIRS)
+    (tmp_path / "run.log").write_text(nccl_output("all_gather", 1))
+    files = [str(tmp_path / name) for name in ("topo.txt", "run.log")]
+    assert run(["topology", *files, "-o", str(tmp_path / "t.toml")]) == 0
+    topology = Topology.load(tmp_path / "t.toml")
+    assert topology.units == (2, 4)
+    assert seconds(topology, "all_gather", 4, 4096) == pytest.approx(9e-6, rel=0.1)
+    assert run(["topology", *files, "-o", files[0]]) == 2
+    assert (tmp_path / "topo.txt").read_text() == PAIRS
+
+
+@pytest.mark.parametrize(
+    ("texts", "words"),
+    [
+        ([PAIRS.replace("GPU3\tSYS", "GPU3\tPIX")], "the matrix is damaged"),
+        (["\n".join(PAIRS.splitlines()[:4])], "GPU3 is missing"),
+        ([PAIRS, switched("NV12")], "two different rows"),
+        ([nccl_output("all_gather", 1, named=False, checked=False)], "could be of"),
+        ([nccl_output("all_reduce", 2).replace("#  Rank  3", "#")], "lacks some of"),
+        ([nccl_output("broadcast", 2)], "there is no table"),
+        ([matrix("X NV4", "NV4 X"), nccl_output("all_reduce", 2)], "same kind of machine"),
+        ([PAIRS, Topology.preset("h100").to_toml()], "only those can be read together"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_output_is_refused(tmp_path, texts, words):
+    with pytest.raises(PlanError, match=words):
+        loaded(tmp_path, *texts)
