@@ -63,8 +63,12 @@ class BaseLayout:
         for index, dim in enumerate(self.dim_splits):
             in_mesh_order = list(dim.cuts) == sorted(dim.cuts)
             for order, cut in enumerate(dim.cuts):
+                block = dim.block_size(order)
                 found[cut.axis] = (StridedShard if cut.strided else Shard)(
-                    index, shard_order=None if in_mesh_order else order, split_factor=cut.factor
+                    index,
+                    shard_order=None if in_mesh_order else order,
+                    split_factor=1 if block else cut.factor,
+                    block_size=block or None,
                 )
         for axis, op in self.partial_axes:
             found[axis] = Partial(op)
@@ -77,27 +81,29 @@ class BaseLayout:
 
     @property
     def _fuller_form(self) -> str:
-        """The attributes that hold all the cuts. Only placements tell a strided cut from others."""
-        strided = any(cut.strided for dim in self.dim_splits for cut in dim.cuts)
-        return "placements" if strided else "multi_dims_mapping and split_factors"
+        """The attributes that hold all the cuts. Only placements show a stride or a block size."""
+        dims = self.dim_splits
+        special = any(cut.strided or dim.block_sizes for dim in dims for cut in dim.cuts)
+        return "placements" if special else "multi_dims_mapping and split_factors"
 
     @property
     def dims_mapping(self) -> tuple[int, ...]:
         """The mesh axis on each dim, or -1. Refused where that form would lose something."""
         mapping = self.multi_dims_mapping
-        if self.split_factors or any(len(axes) > 1 for axes in mapping):
+        if self.deals_in_turn or any(len(axes) > 1 for axes in mapping):
             raise PlacementError(
                 f"a flat dims_mapping cannot hold {self}, as it has room for one axis a dim and "
-                f"no split factor; use {self._fuller_form}"
+                f"no split factor or block size; use {self._fuller_form}"
             )
         return tuple(axes[0] if axes else -1 for axes in mapping)
 
     @property
     def sharding_specs(self) -> tuple[str | tuple[str, ...] | None, ...]:
         """The axis name on each dim, as in Paddle's DistAttr; a tuple of names for several."""
-        if self.split_factors:
+        if self.deals_in_turn:
             raise PlacementError(
-                f"axis names cannot hold the split factor of {self}; use {self._fuller_form}"
+                f"axis names cannot hold the split factor or block size of {self}; "
+                f"use {self._fuller_form}"
             )
         named = [tuple(self.mesh.dim_names[a] for a in axes) for axes in self.multi_dims_mapping]
         return tuple(names[0] if len(names) == 1 else names or None for names in named)
@@ -109,10 +115,15 @@ class BaseLayout:
 
     @property
     def split_factors(self) -> dict[int, int]:
-        """The split factor of each axis that has one."""
+        """The split factor of each axis that has one. With a block size, it counts the turns."""
         return {
             cut.axis: cut.factor for dim in self.dim_splits for cut in dim.cuts if cut.factor > 1
         }
+
+    @property
+    def deals_in_turn(self) -> bool:
+        """Whether any axis has a split factor or a block size."""
+        return bool(self.split_factors) or any(dim.block_sizes for dim in self.dim_splits)
 
     def owned(self, rank: int) -> Region:
         """Return, for each dim, the [start, stop) runs that `rank` holds, in storage order."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import KW_ONLY, dataclass
 
-from placements.errors import whole
+from placements.errors import PlacementError, whole
 from placements.reductions import op_name
 
 
@@ -30,20 +30,28 @@ class Shard(Placement):
 
     Several axes on one dim cut it in turn, by ascending `shard_order` and then in mesh order.
     With `split_factor` f on an axis of size k, the dim is cut into f*k chunks, dealt out in turn.
+    With `block_size` b it is block-cyclic: index i is on coordinate `i // b % k`.
     """
 
     dim: int
     _: KW_ONLY
     shard_order: int | None = None
     split_factor: int = 1
+    block_size: int | None = None
 
     def __post_init__(self) -> None:
-        order = self.shard_order
+        order, block = self.shard_order, self.block_size
         self.__dict__.update(
             dim=whole(self.dim, "a Shard's dim"),
             shard_order=None if order is None else whole(order, "shard_order", 0),
             split_factor=whole(self.split_factor, "split_factor", 1),
+            block_size=None if block is None else whole(block, "block_size", 1),
         )
+        if block is not None and (self.split_factor > 1 or isinstance(self, StridedShard)):
+            raise PlacementError(
+                "block_size fixes the length of the pieces, and a split factor their number; "
+                "give a plain Shard one or the other"
+            )
 
     def is_shard(self, dim: int | None = None) -> bool:
         return dim is None or dim == self.dim
@@ -52,9 +60,9 @@ class Shard(Placement):
         """Return the dim that is cut."""
         return self.dim
 
-    def _key(self) -> tuple[int, int, int, bool]:
+    def _key(self) -> tuple[int, int, int, bool, int | None]:
         strided = isinstance(self, StridedShard) and self.split_factor > 1
-        return self.dim, self.shard_order or 0, self.split_factor, strided
+        return self.dim, self.shard_order or 0, self.split_factor, strided, self.block_size
 
     def __eq__(self, other: object) -> bool:
         return self._key() == other._key() if isinstance(other, Shard) else NotImplemented
@@ -62,17 +70,20 @@ class Shard(Placement):
     def __hash__(self) -> int:
         return hash(self._key())
 
-    def _arguments(self, order: str, factor: str) -> str:
+    def _arguments(self, order: str, factor: str, block: str = "") -> str:
         text = str(self.dim)
         if self.split_factor > 1:
             text += f"{factor}{self.split_factor}"
+        if self.block_size is not None:
+            text += f"{block}{self.block_size}"
         return text if self.shard_order is None else f"{text}{order}{self.shard_order}"
 
     def __str__(self) -> str:
-        return f"S({self._arguments(',order=', ',factor=')})"
+        return f"S({self._arguments(',order=', ',factor=', ',block=')})"
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({self._arguments(', shard_order=', ', split_factor=')})"
+        arguments = self._arguments(", shard_order=", ", split_factor=", ", block_size=")
+        return f"{type(self).__name__}({arguments})"
 
 
 class StridedShard(Shard):

@@ -12,6 +12,7 @@ from placements.split import RULES, Cut, DimSplit
 
 Partials = tuple[tuple[int, str], ...]  # (axis, op), in mesh order
 Shape = tuple[int, ...]
+Cuts = tuple[tuple[Cut, int], ...]  # each with its block size, or 0
 
 
 def read_shape(shape: Any, itemsize: int) -> Shape:
@@ -43,7 +44,7 @@ def dim_index(dim: int, shape: Shape, what: str) -> int:
 
 def read_placements(
     mesh: ProcessMesh, placements: Any, shape: Shape
-) -> tuple[list[tuple[Cut, ...]], Partials]:
+) -> tuple[list[Cuts], Partials]:
     """Return the cuts on each dim, major first, and the Partial axes."""
     check_mesh(mesh)
     given = listed(placements, "placements")
@@ -52,13 +53,14 @@ def read_placements(
             f"{len(given)} placements are too many for the mesh {brief(str(mesh))}: "
             f"give one for each axis, so at most {mesh.ndim}"
         )
-    ordered: list[list[tuple[int, Cut]]] = [[] for _ in shape]
+    ordered: list[list[tuple[int, Cut, int]]] = [[] for _ in shape]
     partials = []
     for axis, item in enumerate(given):
         if isinstance(item, Shard):
             strided = isinstance(item, StridedShard) and item.split_factor > 1
             cut = Cut(axis, mesh.shape[axis], item.split_factor, strided)
-            ordered[dim_index(item.dim, shape, brief(item))].append((item.shard_order or 0, cut))
+            entry = item.shard_order or 0, cut, item.block_size or 0
+            ordered[dim_index(item.dim, shape, brief(item))].append(entry)
         elif isinstance(item, Partial):
             partials.append((axis, item.op))
         elif not isinstance(item, Replicate):
@@ -66,16 +68,14 @@ def read_placements(
                 f"{brief(item)} is not a placement; use Shard(dim), Replicate() or Partial(op), "
                 "or parse_layout for text"
             )
-    return [tuple(cut for _, cut in sorted(cuts)) for cuts in ordered], tuple(partials)
+    return [tuple(cut[1:] for cut in sorted(cuts)) for cuts in ordered], tuple(partials)
 
 
-def read_splits(
-    shape: Shape, cuts: list[tuple[Cut, ...]], rule: str, sizes: Any
-) -> tuple[DimSplit, ...]:
+def read_splits(shape: Shape, cuts: list[Cuts], rule: str, sizes: Any) -> tuple[DimSplit, ...]:
     """Combine the cuts with the split rule and any explicit sizes."""
     if not isinstance(rule, str) or rule not in RULES:
         raise PlacementError(f"unknown split rule {brief(rule)}; the rules are {', '.join(RULES)}")
-    dims = [DimSplit(length, on_dim, rule) for length, on_dim in zip(shape, cuts)]
+    dims = [_dim_split(length, on_dim, rule) for length, on_dim in zip(shape, cuts)]
     for index, dim in enumerate(dims):
         if dim.cells > MAX_BLOCKS:
             raise PlacementError(
@@ -91,8 +91,25 @@ def read_splits(
     return tuple(dims)
 
 
+def _dim_split(length: int, cuts: Cuts, rule: str) -> DimSplit:
+    """Give each block-cyclic cut the number of turns that the longest array before it takes."""
+    if not any(block for _, block in cuts):
+        return DimSplit(length, tuple([cut for cut, _ in cuts]), rule)
+    blocks = [block for _, block in cuts]
+    while not blocks[-1]:
+        blocks.pop()
+    dim = DimSplit(length, (), rule, None, tuple(blocks))
+    for cut, block in cuts:
+        if block and dim.cells <= MAX_BLOCKS:  # past that, the caller refuses the dim
+            cut = cut._replace(factor=max(1, -(-dim.largest // (block * cut.size))))
+        dim = dim._replace(cuts=(*dim.cuts, cut))
+    return dim
+
+
 def _with_sizes(dim: DimSplit, index: int, given: Any) -> DimSplit:
     what = f"sizes for dim {index}"
+    if dim.block_sizes:
+        raise PlacementError(f"dim {index} has a block size, so it cannot have sizes as well")
     sizes = [whole(size, f"each of the {what}", 0) for size in listed(given, what)]
     # With split factors on several axes, f*k blocks for each axis may be finer than the cells.
     if len(sizes) not in (dim.cells, math.prod(cut.size * cut.factor for cut in dim.cuts)):

@@ -1,8 +1,9 @@
-"""How one dim is cut into blocks: the split rules, split factors and explicit sizes."""
+"""How one dim is cut into blocks: by a rule, a split factor, a block size or explicit sizes."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -35,12 +36,31 @@ class Segments(NamedTuple):
 
 
 class DimSplit(NamedTuple):
-    """A dim and the cuts on it, major first. Blocks are numbered row-major over the cuts."""
+    """A dim and the cuts on it, major first. Blocks are numbered row-major over the cuts.
+
+    `block_sizes` is empty, or has the block size of each cut up to the last that has one, and 0 for
+    the others. Such a cut's factor is the number of turns that it takes to deal the longest array.
+    """
 
     length: int
     cuts: tuple[Cut, ...] = ()
     rule: str = "chunk"
     sizes: tuple[int, ...] | None = None
+    block_sizes: tuple[int, ...] = ()
+
+    def block_size(self, cut: int) -> int:
+        """Return the block size of the cut at this index, or 0."""
+        return self.block_sizes[cut] if cut < len(self.block_sizes) else 0
+
+    def with_sizes(self, sizes: Iterable[int]) -> DimSplit:
+        """Return the same cuts with a size for each cell, in place of any other rule."""
+        listed = tuple(sizes)
+        return DimSplit(sum(listed), self.cuts, self.rule, listed)
+
+    @property
+    def cuts_in_turn(self) -> bool:
+        """Whether each cut applies to what the one before left, and not to a list of cells."""
+        return self.sizes is None and (self.rule != "padded" or bool(self.block_sizes))
 
     @property
     def blocks(self) -> int:
@@ -61,6 +81,11 @@ class DimSplit(NamedTuple):
         """Whether all cells are equally long."""
         if self.sizes is not None:
             return min(self.sizes) == max(self.sizes)
+        above = 1
+        for cut, block in zip(self.cuts, self.block_sizes):
+            above *= cut.size
+            if block and self.length != above * cut.factor * block:
+                return False
         return self.length % self.cells == 0
 
     @property
@@ -76,14 +101,15 @@ class DimSplit(NamedTuple):
         """
         if self.sizes is not None:
             return np.concatenate([[0], np.cumsum(self.sizes, dtype=np.int64)])
-        if self.rule == "padded" or self.is_even:
+        if not self.cuts_in_turn or self.is_even:
             return _cut_points(np.array([self.length]), self.cells, "chunk").ravel()
         too_many = self.cells - self.blocks > _MOST_UNEVEN_CELLS
         if too_many or any(cut.factor > 1 for cut in self.cuts[:-1]):
             return None
         bounds = np.array([0, self.length])
-        for cut in self.cuts:
-            bounds = np.append(_piece_starts(np.diff(bounds), cut, self.rule), self.length)
+        for index, cut in enumerate(self.cuts):
+            starts = _piece_starts(np.diff(bounds), cut, self.rule, self.block_size(index))
+            bounds = np.append(starts, self.length)
         return bounds
 
     def segments(self) -> Segments:
@@ -141,13 +167,17 @@ def _cut_points(lengths: Ints, parts: int, rule: str) -> Ints:
     return np.asarray(points, np.int64)
 
 
-def _piece_starts(lengths: Ints, cut: Cut, rule: str) -> Ints:
+def _piece_starts(lengths: Ints, cut: Cut, rule: str, block: int) -> Ints:
     """Lay arrays end to end, cut each into factor * size pieces, and return where they start."""
     parts = cut.factor * cut.size
     if cut.strided:
         lengths, parts = np.diff(_cut_points(lengths, cut.factor, rule)).ravel(), cut.size
     offsets = np.cumsum(lengths) - lengths
-    starts: Ints = offsets[:, None] + _cut_points(lengths, parts, rule)[:, :-1]
+    if block:
+        points = np.minimum(np.arange(parts) * min(block, int(lengths.max())), lengths[:, None])
+    else:
+        points = _cut_points(lengths, parts, rule)[:, :-1]
+    starts: Ints = offsets[:, None] + points
     return starts.ravel()
 
 
@@ -181,12 +211,18 @@ def _shares(lengths: Ints, cut: Cut, rule: str) -> Ints:
 def _lengths(dim: DimSplit) -> Ints:
     if dim.is_even:
         return np.full(dim.blocks, dim.length // dim.blocks, np.int64)
-    if dim.sizes is not None or dim.rule == "padded":
+    if not dim.cuts_in_turn:
         bounds, owner = dim.segments()
         return totals(owner, bounds[1:] - bounds[:-1], dim.blocks)
     lengths = np.array([dim.length], np.int64)
-    for cut in dim.cuts:
-        lengths = _shares(lengths, cut, dim.rule).ravel()
+    for index, cut in enumerate(dim.cuts):
+        if block := min(dim.block_size(index), dim.length):
+            turns, rest = np.divmod(lengths[:, None], min(block * cut.size, dim.length + 1))
+            lengths = (
+                turns * block + np.clip(rest - np.arange(cut.size) * block, 0, block)
+            ).ravel()
+        else:
+            lengths = _shares(lengths, cut, dim.rule).ravel()
     return lengths
 
 
@@ -196,23 +232,25 @@ def _without_empty_turns(cut: Cut, longest: int) -> Cut:
     return cut._replace(factor=min(cut.factor, max(needed, 1)))
 
 
-def _cut_in_turn(length: int, cuts: tuple[Cut, ...], rule: str) -> Segments:
+def _cut_in_turn(dim: DimSplit) -> Segments:
     """Apply each cut to the arrays that the cuts before it left."""
+    length, cuts, rule = dim[:3]
     # The first cut deals one array out in turn, so its pieces need no sorting.
     first = _without_empty_turns(cuts[0], length) if cuts else Cut(0, 1)
-    starts = _piece_starts(np.array([length]), first, rule)
+    starts = _piece_starts(np.array([length]), first, rule, dim.block_size(0))
     bounds, owner = np.append(starts, length), np.tile(np.arange(first.size), first.factor)
     if len(cuts) < 2:
         return Segments(bounds, owner)
     filled = np.diff(bounds) > 0
     starts, lengths, owner = starts[filled], np.diff(bounds)[filled], owner[filled]
     blocks = first.size
-    for cut in cuts[1:]:
+    for index, cut in enumerate(cuts[1:], 1):
         order = np.argsort(owner, kind="stable")
         starts, lengths, owner = starts[order], lengths[order], owner[order]
         stored = np.cumsum(lengths) - lengths
         held = totals(owner, lengths, blocks)
-        pieces = _piece_starts(held, _without_empty_turns(cut, int(held.max())), rule)
+        needed = _without_empty_turns(cut, int(held.max()))
+        pieces = _piece_starts(held, needed, rule, dim.block_size(index))
         edges = merged(stored, pieces, np.array([length]))
         piece, segment = containing(pieces, edges[:-1]), containing(stored, edges[:-1])
         starts = starts[segment] + edges[:-1] - stored[segment]
@@ -230,12 +268,12 @@ def _segments(dim: DimSplit) -> Segments:
     if dim.sizes is None and dim.is_even and len(dim.cuts) == 1 and dim.blocks > 1:
         bounds = np.arange(dim.cells + 1) * (dim.length // dim.cells)
         return Segments(bounds, np.tile(np.arange(dim.blocks), dim.cuts[0].factor))
-    if dim.sizes is None and dim.rule != "padded":
-        bounds, owner = _cut_in_turn(dim.length, dim.cuts, dim.rule)
+    if dim.cuts_in_turn:
+        bounds, owner = _cut_in_turn(dim)
     else:
         cell_bounds = dim.cell_bounds()
         assert cell_bounds is not None
-        cells, owner = _cut_in_turn(dim.cells, dim.cuts, "chunk")
+        cells, owner = _cut_in_turn(DimSplit(dim.cells, dim.cuts))
         bounds = cell_bounds[cells]
     filled = np.diff(bounds) > 0
     starts, owner = bounds[:-1][filled], owner[filled]

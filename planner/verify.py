@@ -116,13 +116,15 @@ def _shrunk_dim(splits: Sequence[DimSplit], longest: int) -> list[DimSplit]:
     if all(split.is_even for split in splits) or len(bounds) < len(splits):
         if any(split.sizes and not split.is_even for split in splits):
             return list(splits)
+        if any(split.block_sizes and not split.is_even for split in splits):
+            return list(splits)
         shorter = min(length, length % cells + cells * longest)
-        return [split._replace(length=shorter, sizes=None) for split in splits]
+        return [DimSplit(shorter, split.cuts, split.rule) for split in splits]
     old = merged(*bounds)
     new = np.append(0, np.cumsum(np.minimum(np.diff(old), longest)))
     sizes = [tuple(np.diff(new[containing(old, points)]).tolist()) for points in bounds]
     return [
-        split._replace(length=int(new[-1]), sizes=own if split.cuts else None)
+        split.with_sizes(own) if split.cuts else split._replace(length=int(new[-1]))
         for split, own in zip(splits, sizes)
     ]
 

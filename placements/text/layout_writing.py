@@ -20,7 +20,7 @@ def layout_text(layout: BaseLayout) -> str:
     """Return placements, or a dims_mapping where that shows the order of the axes better."""
     names = layout.mesh.dim_names
     mapping = layout.multi_dims_mapping
-    if layout.split_factors or all(list(axes) == sorted(axes) for axes in mapping):
+    if layout.deals_in_turn or all(list(axes) == sorted(axes) for axes in mapping):
         parts = [",".join(map(str, layout.placements))]
     else:
         entries = []

@@ -25,6 +25,8 @@ _SHARD_OPTIONS = {
     "order": "shard_order",
     "shard_order": "shard_order",
     "factor": "split_factor",
+    "block": "block_size",
+    "block_size": "block_size",
     "sf": "split_factor",
     "split_factor": "split_factor",
 }
@@ -299,10 +301,14 @@ def _shard(kind: type[Shard], call: Group) -> Shard:
     arguments: dict[str, Any] = dict(zip(positional, call.items))
     for key, value in call.options.items():
         if key not in _SHARD_OPTIONS or _SHARD_OPTIONS[key] in arguments:
-            raise PlacementError(f"a Shard takes dim, order and factor once each, not {brief(key)}")
+            raise PlacementError(
+                f"a Shard takes dim, order, factor and block once each, not {brief(key)}"
+            )
         arguments[_SHARD_OPTIONS[key]] = None if _is_none(value) else value
     if "dim" not in arguments or len(call.items) > len(positional):
-        raise PlacementError("a Shard is written S(dim), S(dim,order=1) or S(dim,factor=2)")
+        raise PlacementError(
+            "a Shard is written S(dim), S(dim,order=1), S(dim,factor=2) or S(dim,block=64)"
+        )
     return kind(**arguments)
 
 

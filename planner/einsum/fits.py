@@ -165,6 +165,6 @@ class Fits:
             if dim in ruled and dim.rule != rule:
                 if (bounds := dim.cell_bounds()) is None:
                     return None
-                dim = dim._replace(sizes=tuple(np.diff(bounds).tolist()))
+                dim = dim.with_sizes(np.diff(bounds).tolist())
             settled.append(dim._replace(rule=rule))
         return Layout.from_splits(self._mesh, dtype, tuple(settled), tuple(partials))

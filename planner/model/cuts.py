@@ -37,9 +37,9 @@ def dims_to_fit(layout: Layout, axis: str | None, only_block: bool) -> list[int]
         )
     for index in cut:
         dim = layout.dim_splits[index]
-        if dim.sizes is not None or any(each.factor > 1 for each in dim.cuts):
+        if dim.sizes is not None or dim.block_sizes or any(each.factor > 1 for each in dim.cuts):
             raise PlanError(
-                f"dim {index} of {layout} has its own sizes or split factor; "
+                f"dim {index} of {layout} has its own sizes, block size or split factor; "
                 "give those or heads, parts and block, not both"
             )
     return cut

@@ -29,7 +29,9 @@ def _major_cuts(dim: DimSplit, count: int) -> DimSplit:
     if count == len(dim.cuts):
         return dim
     fewer = DimSplit(dim.length, dim.cuts[:count], dim.rule)
-    if not count or (dim.sizes is None and dim.rule != "padded"):
+    if any(blocks := dim.block_sizes[:count]):
+        return fewer._replace(block_sizes=blocks[: max(i for i, b in enumerate(blocks) if b) + 1])
+    if not count or dim.cuts_in_turn:
         return fewer
     bounds = dim.cell_bounds()
     assert bounds is not None

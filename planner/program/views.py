@@ -7,6 +7,7 @@ CPython's free lists, which in a plan of many rounds can outweigh the scratch it
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -98,8 +99,34 @@ def _combs(runs: Runs, holders: Sequence[Runs]) -> list[_Comb]:
     if len(runs) == 1 and all(len(held) == 1 for held in holders):
         [(start, stop)] = runs
         return [_Comb(stop - start, tuple([start - held[0][0] for held in holders]))]
+    stretches = _stretches(runs, holders)
+    period = _period(stretches)
+    return [comb for first in range(period) for comb in _in_a_row(stretches[first::period])]
+
+
+def _period(stretches: list[tuple[int, Sizes]]) -> int:
+    """Return after how many stretches their lengths and gaps repeat, or 1 if they never do.
+
+    Blocks of 3 and blocks of 7 meet in stretches of unequal lengths, but the pattern comes back
+    every 42 rows on two ranks. Every fourth stretch, say, is then one comb. The first and the last
+    stretch may be cut short, so they have no say.
+    """
+    inner = stretches[1:-1]
+    marks = [(a[0], *map(operator.sub, b[1], a[1])) for a, b in itertools.pairwise(inner)]
+    # The longest proper prefix that is also a suffix, as in Knuth, Morris and Pratt's search.
+    borders = [0]
+    for mark in marks[1:]:
+        border = borders[-1]
+        while border and marks[border] != mark:
+            border = borders[border - 1]
+        borders.append(border + (marks[border] == mark))
+    return len(marks) - borders[-1] if borders[-1] else 1
+
+
+def _in_a_row(stretches: list[tuple[int, Sizes]]) -> list[_Comb]:
+    """Join each row of stretches that have one length and are evenly spaced."""
     combs: list[_Comb] = []
-    for length, offsets in _stretches(runs, holders):
+    for length, offsets in stretches:
         if combs and combs[-1].length == length:
             _, first, teeth, spacing = combs[-1]
             if teeth == 1:

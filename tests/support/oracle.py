@@ -31,7 +31,11 @@ def _chunks(items, count, rule, which=slice(None)):
 def _take(items, cuts, rule):
     for shard, size, coord in cuts:
         mine = slice(coord, None, size)
-        if isinstance(shard, StridedShard):
+        if shard.block_size:
+            parts = [
+                [item for i, item in enumerate(items) if i // shard.block_size % size == coord]
+            ]
+        elif isinstance(shard, StridedShard):
             chunks = _chunks(items, shard.split_factor, rule)
             parts = [part for chunk in chunks for part in _chunks(chunk, size, rule, mine)]
         else:
@@ -54,7 +58,7 @@ def indices(layout, coords):
         if dim in layout.sizes:
             ends = itertools.accumulate(layout.sizes[dim], initial=0)
             cells = [everything[a:b] for a, b in itertools.pairwise(ends)]
-        elif layout.split == "padded":
+        elif layout.split == "padded" and not any(cut[0].block_size for cut in cuts):
             above = itertools.accumulate([size for _, size, _ in cuts], lambda a, b: a * b)
             count = math.lcm(*[n * cut[0].split_factor for n, cut in zip(above, cuts)])
             cells = _chunks(everything, count, "chunk")

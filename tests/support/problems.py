@@ -44,16 +44,17 @@ def layout(rng, on, shape, dtype="float32", *, plain=False, partial=0.2):
             factor = 1 if plain else rng.choice([1, 1, 1, 1, 1, 2, 3])
             kind = rng.choice([Shard, StridedShard])
             order = rng.choice([None, 0, 1, 2])
-            placements.append(
-                kind(rng.randrange(len(shape)), shard_order=order, split_factor=factor)
-            )
+            options = {"split_factor": factor}
+            if not plain and rng.random() < 0.15:
+                kind, options = Shard, {"block_size": rng.choice([1, 2, 2, 3, 5, 20])}
+            placements.append(kind(rng.randrange(len(shape)), shard_order=order, **options))
         else:
             placements.append(Replicate())
     split = "chunk" if plain else rng.choice(["chunk", "chunk", "balanced", "padded"])
     sizes = {}
     for dim, length in enumerate(shape):
         cuts = [(p, size) for p, size in zip(placements, on.shape) if p.is_shard(dim)]
-        if cuts and not plain and rng.random() < 0.15:
+        if cuts and not plain and rng.random() < 0.15 and not any(p.block_size for p, _ in cuts):
             blocks = math.prod(p.split_factor * size for p, size in cuts)
             points = sorted(rng.randint(0, length) for _ in range(blocks - 1))
             sizes[dim] = [b - a for a, b in zip([0, *points], [*points, length])]

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -44,7 +45,17 @@ def fitted(samples: Sequence[Sample], level: int, guesses: Sequence[Link]) -> li
             if (error := np.abs(np.log(times.min(axis=0) / seconds)).mean()) < best[0]:
                 best = error, figures
             chosen = np.array(list(figures))[times.argmin(axis=0)]
-    return [_link(guesses[index], own) for index, own in sorted(best[1].items())]
+    links = [_link(guesses[index], own) for index, own in sorted(best[1].items())]
+    # A protocol for large messages says little about its latency. Lest it seem the quicker for
+    # small ones on a larger cluster, it waits no less than the one before it.
+    for index, (small, large) in enumerate(itertools.pairwise(links), 1):
+        if small.algorithm == large.algorithm:
+            links[index] = replace(
+                large,
+                latency_s=max(small.latency_s, large.latency_s),
+                peer_latency_s=max(small.peer_latency_s, large.peer_latency_s),
+            )
+    return links
 
 
 def _terms(samples: Sequence[Sample], level: int, guess: Link) -> Floats:

@@ -59,7 +59,7 @@ def _cut_further(dim: DimSplit, axis: int, size: int) -> DimSplit:
 
     The blocks of 4 and 3 rows, each cut in two, become 2, 2, 2 and 1.
     """
-    if not dim.cuts or (dim.sizes is None and dim.rule != "padded"):
+    if not dim.cuts or dim.cuts_in_turn:
         return dim._replace(cuts=(*dim.cuts, Cut(axis, size)))
     bounds = dim.cell_bounds()
     assert bounds is not None

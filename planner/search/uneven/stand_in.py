@@ -126,7 +126,7 @@ def _real(layout: Layout, maps: list[_PointMap], rule: str) -> Layout:
         bounds = to_real(np.arange(dim.cells + 1) * (dim.length // dim.cells))
         by_rule = real.cell_bounds()
         if by_rule is None or (by_rule != bounds).any():
-            real = real._replace(sizes=tuple(np.diff(bounds).tolist()))
+            real = real.with_sizes(np.diff(bounds).tolist())
         dims.append(real)
     return Layout.from_splits(layout.mesh, layout.dtype, tuple(dims), layout.partial_axes)
 
