@@ -66,6 +66,15 @@ def overlap(a: Array, b: Array) -> bool:
         return True
 
 
+def repeats_memory(array: Array) -> bool:
+    """Tell whether two elements of an array do share memory. Interleaved strides need not."""
+    if not overlaps_itself(array.shape, array.strides, array.itemsize):
+        return False
+    # If two elements coincide, so do two that first differ on some dim, one of them at index 0.
+    leading = (array[(0,) * dim] for dim in range(array.ndim))
+    return any(overlap(part[:1], part[1:]) for part in leading)
+
+
 class NumpyArrays:
     """The `Arrays` of numpy.
 
@@ -84,7 +93,7 @@ class NumpyArrays:
         if out is not array or not out.flags.carray:
             if isinstance(array, np.generic) or not out.flags.writeable:
                 raise PlanError(f"rank {rank}'s out is read-only; pass a writable array, or no out")
-            if overlaps_itself(out.shape, out.strides, out.itemsize):
+            if repeats_memory(out):
                 raise PlanError(
                     f"rank {rank}'s out has strides {out.strides}, so its elements may overlap; "
                     "pass an ordinary array or a slice of one"

@@ -76,7 +76,7 @@ class Topology:
         """
         from planner.cost.cluster.levels import is_tool_output, levels_in  # seldom needed
 
-        names = ", ".join(map(os.fspath, (path, *more)))
+        names = ", ".join(os.fspath(each) for each in (path, *more))
         texts = [read_text(each, "topology file") for each in (path, *more)]
         for each, text in zip((path, *more), texts) if more else ():
             if not is_tool_output(text):

@@ -12,7 +12,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from placements.dtypes import as_dtype
 from placements.errors import brief
-from planner.backends.numpy_arrays import Array, overlap, overlaps_itself
+from planner.backends.numpy_arrays import Array, overlap, repeats_memory
 from planner.errors import PlanError
 
 Shape = tuple[int, ...]
@@ -56,7 +56,7 @@ def writable(value: object, what: str, dtype: DType | None = None) -> Array:
         raise PlanError(f"{what} is a scalar, which cannot hold a result; {_KEEP_A_COPY}")
     if not array.flags.writeable:
         raise PlanError(f"{what} is read-only, so it cannot hold a result; {_KEEP_A_COPY}")
-    if not array.flags.forc and overlaps_itself(array.shape, array.strides, array.itemsize):
+    if not array.flags.forc and repeats_memory(array):
         raise PlanError(f"{what} has elements that may share memory; {_KEEP_A_COPY}")
     return array
 

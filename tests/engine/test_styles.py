@@ -122,3 +122,14 @@ def test_a_buffer_of_another_dtype_is_cast_on_the_way():
     result = Emulator().run_job(Widening(plan), shards, None)[1]
     assert result["a"].dtype == result["b"].dtype == np.float64
     assert (result["a"] == whole[:, 3:]).all() and (result["b"] == 2 * whole[:, 3:]).all()
+
+
+def test_an_out_with_interleaved_strides_is_written_and_one_that_repeats_is_refused():
+    src, dst = (parse_layout(text, mesh="x=1", shape=(3, 2)) for text in ("S0", "S1"))
+    job, whole = PlanJob(plan_reshard(src, dst)), np.arange(6, dtype="float32").reshape(3, 2)
+    out = np.lib.stride_tricks.as_strided(np.zeros(8, "float32"), (3, 2), (8, 12))
+    Emulator().run_job(job, {0: whole}, {0: out})
+    assert (out == whole).all()
+    repeating = np.lib.stride_tricks.as_strided(np.zeros(9, "float32"), (3, 2), (8, 16))
+    with pytest.raises(PlanError, match="may overlap"):
+        Emulator().run_job(job, {0: whole}, {0: repeating})

@@ -32,7 +32,6 @@ LAYERS = [
 LEVEL = {part: level for level, line in enumerate(LAYERS) for part in line.split()}
 EXCEPTIONS = {("planner/plan/value.py", "pictures")}  # inside _repr_html_, for Jupyter
 KNOWN_CYCLES = {
-    ("planner.interop.torch.redistribution", "planner.interop.torch.compiling"),
     ("planner.spmd.tensor", "planner.spmd.dist_einsum"),
 }
 SOURCES = sorted([*ROOT.glob("placements/**/*.py"), *ROOT.glob("planner/**/*.py")])

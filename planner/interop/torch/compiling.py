@@ -11,7 +11,7 @@ from typing import Any
 
 from planner.cost.topology import Topology
 from planner.extras import load
-from planner.interop.torch.redistribution import redistribute_now
+from planner.interop.torch.eager import redistribute_now
 
 _torch = load("torch")
 _DTensor = load("torch.distributed.tensor").DTensor
