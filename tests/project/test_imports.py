@@ -22,6 +22,7 @@ LAYERS = [
     "program",
     "backends",
     "search verify",
+    "ops",
     "einsum",
     "interop spmd pipeline measure",
     "model",
