@@ -9,7 +9,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from placements.dtypes import as_dtype
 from placements.errors import brief
+from planner.cost.arithmetic import DEFAULT, GivenRates, Rates, preset_rates, read_rates
 from planner.cost.link import LINK_FIGURES, LINK_KINDS, Link
 from planner.cost.presets import preset_links
 from planner.errors import PlanError
@@ -26,12 +28,17 @@ class Topology:
     `units` has one size fewer than `links`: ranks in a node, ranks in a rack, and so on. Rank r
     is in node r // units[0]. `links[0]` is one rank's link inside its node, and each later one is
     the whole link out of one unit of the level before.
+
+    `flops_per_s` is optional: how fast one rank multiplies matrices, as one number or by dtype.
     """
 
     links: tuple[Link, ...]
     units: tuple[int, ...]
+    flops_per_s: Rates = ()
 
-    def __init__(self, links: Sequence[Link], *, units: Sequence[int] = ()) -> None:
+    def __init__(
+        self, links: Sequence[Link], *, units: Sequence[int] = (), flops_per_s: GivenRates = None
+    ) -> None:
         links, units = tuple(links), tuple(units)
         if not 1 <= len(links) <= MAX_LEVELS or not all(isinstance(k, Link) for k in links):
             raise PlanError(f"a topology has 1 to {MAX_LEVELS} Links, not {brief(links)}")
@@ -55,18 +62,32 @@ class Topology:
                     f"{f' and a multiple of {inner}' * (inner > 1)}, not {brief(unit)}"
                 )
             inner = unit
-        self.__dict__.update(links=links, units=tuple(map(int, units)))
+        self.__dict__.update(
+            links=links, units=tuple(map(int, units)), flops_per_s=read_rates(flops_per_s)
+        )
+
+    def flops_for(self, dtype: Any) -> float | None:
+        """Return one rank's flops a second in a dtype, or None if the topology gives no rates.
+
+        A dtype that is not listed gets the rate named "default", or else the slowest.
+        """
+        rates = dict(self.flops_per_s)
+        others = rates.get(DEFAULT) or min(rates.values(), default=None)
+        return rates.get(as_dtype(dtype).name, others)
 
     @classmethod
-    def two_level(cls, ranks_per_node: int, *, intra: Link, inter: Link) -> Topology:
+    def two_level(
+        cls, ranks_per_node: int, *, intra: Link, inter: Link, flops_per_s: GivenRates = None
+    ) -> Topology:
         """Return nodes joined by a network. `inter` is one node's whole link, each way."""
-        return cls([intra, inter], units=[ranks_per_node])
+        return cls([intra, inter], units=[ranks_per_node], flops_per_s=flops_per_s)
 
     @classmethod
     def preset(cls, name: str, ranks_per_node: int = 8) -> Topology:
         """Return a100, h100, h200 or b200: NVLink inside a node, one network card for each GPU."""
         cls([_ANY_LINK, _ANY_LINK], units=[ranks_per_node])  # check it before multiplying by it
-        return cls(preset_links(name, ranks_per_node), units=[ranks_per_node])
+        links = preset_links(name, ranks_per_node)
+        return cls(links, units=[ranks_per_node], flops_per_s=preset_rates(name))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *more: str | os.PathLike[str]) -> Topology:
@@ -97,7 +118,7 @@ class Topology:
 
     @classmethod
     def from_table(cls, document: object) -> Topology:
-        table = check_keys(document, "a topology", ["level"], ["version"])
+        table = check_keys(document, "a topology", ["level"], ["version", "flops_per_s"])
         check_version(table.get("version", 1), "topology", FORMAT_VERSION)
         levels = table["level"]
         if not isinstance(levels, list) or not levels:
@@ -119,16 +140,19 @@ class Topology:
                 links.append(_link(fields))
             except PlanError as error:
                 raise PlanError(f"level {number}: {error}") from None
-        return cls(links, units=units)
+        return cls(links, units=units, flops_per_s=table.get("flops_per_s"))
 
     def as_table(self) -> dict[str, Any]:
         sizes = [{"ranks": unit} for unit in self.units] + [{}]
         levels = [size | link.as_table() for size, link in zip(sizes, self.links)]
-        return {"version": FORMAT_VERSION, "level": levels}
+        rates = {"flops_per_s": dict(self.flops_per_s)} if self.flops_per_s else {}
+        return {"version": FORMAT_VERSION, **rates, "level": levels}
 
     def to_toml(self) -> str:
         """Return the text of a file that `load` reads."""
         lines = [f"version = {FORMAT_VERSION}"]
+        if self.flops_per_s:
+            lines.append(f"flops_per_s = {_inline(dict(self.flops_per_s))}")
         for level in self.as_table()["level"]:
             lines += ["", "[[level]]"]
             for key, value in level.items():

@@ -125,7 +125,8 @@ def loaded(tmp_path, *texts):
 
 def test_a_switched_node_with_a_card_for_each_gpu_is_the_preset(tmp_path):
     cards = [f"mlx5_{index}" for index in range(10)]
-    assert loaded(tmp_path, switched("NV18", cards=cards)) == Topology.preset("h100")
+    found, preset = loaded(tmp_path, switched("NV18", cards=cards)), Topology.preset("h100")
+    assert (found.links, found.units) == (preset.links, preset.units)
     assert loaded(tmp_path, switched("NV12", cards=cards).replace("\t", "   ")) == Topology.preset(
         "a100"
     )
