@@ -32,8 +32,8 @@ with atheris.instrument_imports(include=["placements", "planner"]):
     from planner.cli.commands.pipeline import _costs, _numbers
     from planner.cli.commands.show import _dims, _indices
     from planner.cli.options import parse_topology, read_pair
-    from planner.einsum.equation import read_equation
     from planner.model import Rules
+    from planner.ops.equation import read_equation
     from planner.units import parse_bytes
 
 from tests.paste.test_messages import REFUSED, WITH_MESH, WITHOUT_MESH

@@ -14,11 +14,11 @@ from placements.errors import brief
 from placements.reductions import check_op
 from planner.cost.estimate import step_cost
 from planner.cost.topology import Topology
-from planner.einsum.bounds import least_cost
-from planner.einsum.equation import read_equation
 from planner.einsum.fits import Fit, Fits
 from planner.einsum.plan import EinsumPlan
 from planner.errors import PlanError
+from planner.ops.bounds import least_cost
+from planner.ops.equation import read_equation
 from planner.plan.value import Plan
 from planner.search.request import Request
 from planner.search.reshard import Ops, cached_plan, checked_request

@@ -21,7 +21,7 @@ import numpy as np
 from placements import Layout, ProcessMesh
 from placements.limits import MAX_BLOCKS
 from placements.split import Cut, DimSplit
-from planner.einsum.equation import BROADCAST, Equation
+from planner.ops.equation import BROADCAST, Equation
 
 
 class Carry(NamedTuple):

@@ -13,8 +13,8 @@ from placements import Layout
 from placements.reductions import working_dtype
 from placements.regions import Region, run_indices
 from planner.backends.numpy_arrays import Array, checked_shard
-from planner.einsum.equation import BROADCAST, Equation, read_equation
 from planner.errors import PlanError
+from planner.ops.equation import BROADCAST, Equation, read_equation
 from planner.plan.json_format import layout_table, plan_table
 from planner.plan.printout import steps_text, tensor_text
 from planner.plan.value import Plan

@@ -17,8 +17,8 @@ from planner.backends.numpy_arrays import ARRAYS, Array, checked_shard
 from planner.backends.part import Part
 from planner.cost.custom import CustomCollective, declared
 from planner.cost.topology import Topology
-from planner.einsum.equation import matmul_subscripts
 from planner.errors import PlanError
+from planner.ops.equation import matmul_subscripts
 from planner.plan.value import Plan
 from planner.program.instructions import Style
 from planner.program.jobs import CACHED_PLANS, job_of

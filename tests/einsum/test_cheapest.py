@@ -11,7 +11,7 @@ from placements import Layout, Partial, ProcessMesh, Replicate, Shard
 from planner import Link, Topology, plan_reshard
 from planner.cost.estimate import step_cost
 from planner.einsum import choose, plan_einsum
-from planner.einsum.bounds import least_cost
+from planner.ops.bounds import least_cost
 from planner.search.request import Request
 from tests.support import oracle, problems
 
