@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -65,12 +66,13 @@ def fitted(layout: Layout, index: int, structure: Structure, first_only: bool) -
     for length, heads, _ in parts:
         if groups:
             pieces = [n * (length // heads) for n in _head_shares(heads, groups, ranks)]
+            _check_blocks(pieces, structure.block or 1)
         else:
             pieces = _block_shares(length, structure.block or 1, bound, dim.rule)
         for piece in pieces:
             rest = dim.cuts[len(bound) :]
             sizes += DimSplit(piece, rest, dim.rule).lengths().tolist() if rest else [piece]
-    return _with_sizes(layout, index, len(parts), sizes)
+    return with_sizes(layout, index, len(parts), sizes)
 
 
 class _Part(NamedTuple):
@@ -136,6 +138,16 @@ def _head_shares(heads: int, groups: int, ranks: int) -> list[int]:
     return even_shares(heads // groups, ranks // groups) * groups
 
 
+def _check_blocks(pieces: Sequence[int], block: int) -> None:
+    """Refuse heads that part a block. Moving the cut would part them from other tensors' heads."""
+    for end in itertools.accumulate(pieces[:-1]):
+        if end % block:
+            raise PlanError(
+                f"whole heads need a cut at {end}, inside a block of {block}; "
+                f"use a number of ranks that leaves each a multiple of {block}"
+            )
+
+
 def _block_shares(length: int, block: int, cuts: tuple[Cut, ...], rule: str) -> list[int]:
     """Cut the blocks as the split rule cuts elements, so a tensor of their scales lines up."""
     shares, left = [], length
@@ -143,6 +155,15 @@ def _block_shares(length: int, block: int, cuts: tuple[Cut, ...], rule: str) -> 
         shares.append(min(count * block, left))
         left -= shares[-1]
     return shares
+
+
+def stretches_within(start: int, stop: int, share: int, ranks: int) -> list[int]:
+    """Return how much of [start, stop) each rank has, if each takes the next `share` elements.
+
+    >>> stretches_within(3, 10, share=4, ranks=4)
+    [1, 4, 2, 0]
+    """
+    return [max(0, min(stop, (n + 1) * share) - max(start, n * share)) for n in range(ranks)]
 
 
 def _rebuilt(
@@ -180,7 +201,8 @@ def _with_copies(layout: Layout, index: int, bound: int, groups: int) -> tuple[L
     return _rebuilt(layout, mesh, placements, layout.sizes), kept
 
 
-def _with_sizes(layout: Layout, index: int, parts: int, sizes: list[int]) -> Layout:
+def with_sizes(layout: Layout, index: int, parts: int, sizes: list[int]) -> Layout:
+    """Return the layout with dim `index` in `parts` parts, and `sizes` for each part's blocks."""
     dim = layout.dim_splits[index]
     if not dim.cuts or (parts == 1 and sizes == dim.lengths().tolist()):
         return layout
@@ -191,4 +213,5 @@ def _with_sizes(layout: Layout, index: int, parts: int, sizes: list[int]) -> Lay
         for p in layout.placements
     ]
     given = {index: sizes} if min(sizes) < max(sizes) else {}
-    return _rebuilt(layout, layout.mesh, placements, {**layout.sizes, **given})
+    kept = {dim: lengths for dim, lengths in layout.sizes.items() if dim != index}
+    return _rebuilt(layout, layout.mesh, placements, kept | given)

@@ -14,31 +14,44 @@ from placements.text.layouts import describe
 from planner.errors import PlanError
 from planner.files import check_keys
 from planner.model.cuts import Structure, dims_to_fit, fitted
+from planner.model.padding import Padding
 from planner.model.sizes import Count, Sizes, read_number
-from planner.model.stages import axis_named
+from planner.model.stages import Stages, axis_named
 
 _COUNTS = ("heads", "kv_heads", "block")
-_OPTIONS = (*_COUNTS, "parts", "axis", "stage", "tied")
+_PADDING = ("pad", "pad_each", "length")
+_OPTIONS = (*_COUNTS, "parts", "axis", "stage", "tied", "when", *_PADDING)
 MAX_PARTS = 1024
+
+
+def alternatives(value: object) -> list[object]:
+    """Return the entries under one key: a list of tables that differ in `when`, or just one."""
+    several = isinstance(value, list) and all(isinstance(item, dict) for item in value)
+    return value if several and isinstance(value, list) and value else [value]
 
 
 class Rule:
     """A layout as text, with what the tensor is made of and which stages hold it."""
 
-    def __init__(self, value: object, mesh: ProcessMesh, stages: int | None, sizes: Sizes) -> None:
+    def __init__(
+        self, value: object, mesh: ProcessMesh, stages: Stages | None, sizes: Sizes
+    ) -> None:
         if isinstance(value, dict) and not any(key.strip().lower() == "layout" for key in value):
             raise PlanError("the rule lacks the key 'layout'; a pattern with dots needs quotes")
         table = value if isinstance(value, dict) else {"layout": value}
         fields = check_keys(table, "the rule", ["layout"], _OPTIONS)
-        self._mesh, self._sizes, self._stage_count = mesh, sizes, stages or 1
+        self._sizes = sizes
+        self._stage_count, self._last = (stages.count, stages.last) if stages else (1, 0)
+        self.applies = sizes.holds(fields.get("when", 1))
         self._text = fields["layout"]
         if not isinstance(self._text, str):
             raise PlanError(f'a layout is text, such as "R,S(0)", not {brief(self._text)}')
         self._counts = {key: sizes.count(fields[key], key) for key in _COUNTS if key in fields}
-        if "block" in fields and len(self._counts) > 1:
-            raise PlanError("give block or heads, not both")
         self._parts = self._read_parts(fields["parts"]) if "parts" in fields else None
         self._axis = mesh.dim_names[axis_named(mesh, fields["axis"])] if "axis" in fields else None
+        self.padding = Padding(fields, sizes) if fields.keys() & set(_PADDING) else None
+        if self.padding and (self._counts or self._parts):
+            raise PlanError("a padded tensor is cut evenly, so it has no heads, parts or block")
         if stages is None and fields.keys() & {"stage", "tied"}:
             raise PlanError("stage and tied need a [stages] table")
         self.fixed_stages = self._read_stages(fields["stage"]) if "stage" in fields else None
@@ -60,7 +73,7 @@ class Rule:
 
     def _read_stages(self, value: object) -> set[int]:
         count = self._stage_count
-        named = {"first": [0], "last": [count - 1], "all": range(count)}
+        named = {"first": [0], "last": [self._last], "all": range(count)}
         found: set[int] = set()
         for item in value if isinstance(value, list) and value else [value]:
             if isinstance(item, str) and item.strip().lower() in named:
@@ -90,16 +103,23 @@ class Rule:
 
     def stages(self, of_layer: int, alone: bool = False) -> tuple[int, ...]:
         """Return the stages that hold the tensor. `alone` is as in `is_tied`."""
-        last = {self._stage_count - 1} if self.is_tied(alone) else set()
+        last = {self._last} if self.is_tied(alone) else set()
         return tuple(sorted((self.fixed_stages or {of_layer}) | last))
 
-    def layout(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Layout:
-        """Return the layout on the mesh that the rule is written for."""
+    def head_count(self) -> int | None:
+        """Return the number of heads that the tensor is made of, if the rule gives one."""
+        count = self._counts.get("heads") or self._counts.get("kv_heads")
+        return None if count is None else self._sizes.get(count)
+
+    def layout(self, shape: tuple[int, ...], dtype: np.dtype[Any], mesh: ProcessMesh) -> Layout:
+        """Return the layout on a mesh with the axes that the rule is written for."""
         # In a rules file, a strided shard is ours however it is spelt.
-        layout = replace(describe(self._text), torch=False).layout(self._mesh, shape, dtype)
+        layout = replace(describe(self._text), torch=False).layout(mesh, shape, dtype)
+        if self.padding:
+            return self.padding.fitted(layout)
         if not (self._counts or self._parts):
             return layout
-        only_block = self._parts is None and "block" in self._counts
+        only_block = self._parts is None and set(self._counts) == {"block"}
         for index in dims_to_fit(layout, self._axis, only_block):
             dim = layout.dim_splits[index]
             # On one rank nothing is cut, so the number of heads need not be known.

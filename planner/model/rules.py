@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import fnmatch
 import os
 import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cache, partial
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 from placements import Layout, ProcessMesh, parse_mesh
@@ -15,16 +14,19 @@ from placements.errors import brief
 from placements.limits import MAX_NESTING
 from planner.errors import PlanError, within
 from planner.files import check_keys, check_version, read_document
+from planner.model.experts import Experts
 from planner.model.families import HEAD, Config, checked_config
-from planner.model.rule import Rule, moved_to
+from planner.model.patterns import Patterns
+from planner.model.resizing import resized
+from planner.model.rule import Rule, alternatives, moved_to
 from planner.model.scales import SCALE_WORDS, check_beside, configured_block, following, weight_of
-from planner.model.shapes import MAX_NAME, Spec, checked_name, checked_spec, model_specs
-from planner.model.sizes import Sizes, read_number
+from planner.model.shapes import Spec, checked_name, checked_spec, model_specs
+from planner.model.sizes import Sizes, read_flag, read_number
 from planner.model.stages import Stages, stage_mesh
 from planner.model.stated import check_heads, check_layer_count, kv_heads_in
 
 FORMAT_VERSION = 1
-MAX_PATTERNS = 10_000  # with wildcards; plain names are not limited
+_OPTIONAL = ("version", "sizes", "stages", "experts", "fixed_order")
 _TOWER = re.compile("vision|visual|audio")
 _EMBEDS = re.compile("embed|wte")
 _EMBEDDINGS = ("model.embed_tokens.weight", "transformer.wte.weight")
@@ -56,9 +58,7 @@ class Rules:
         sizes: Mapping[str, int] | str | None = None,
         config: Config = None,
     ) -> None:
-        table = check_keys(
-            _plain(document), "the top level", ["mesh", "tensors"], ["version", "sizes", "stages"]
-        )
+        table = check_keys(_plain(document), "the top level", ["mesh", "tensors"], _OPTIONAL)
         check_version(read_number(table.get("version", 1), "version", 1), "rules", FORMAT_VERSION)
         self.origin = ""
         self._again = partial(Rules, table, sizes=sizes, config=checked_config(config))
@@ -66,38 +66,35 @@ class Rules:
         with within("mesh"):
             mesh = table["mesh"]
             mesh = mesh if isinstance(mesh, ProcessMesh) else parse_mesh(mesh)
-        self.mesh = mesh = _resized(mesh, named, sizes) if sizes is not None else mesh
+        fixed_order = read_flag(table.get("fixed_order", False), "fixed_order")
+        self.mesh = mesh = mesh if sizes is None else resized(mesh, named, sizes, fixed_order)
         self.pipeline_stages = stages = None
         if "stages" in table:
             with within("[stages]"):
                 self.pipeline_stages = stages = Stages(table["stages"], mesh, named)
             mesh = stage_mesh(mesh, stages.axis, (0,))
+        self._stage_mesh = mesh
+        self.experts = None
+        if "experts" in table:
+            with within("[experts]"):
+                self.experts = Experts(table["experts"], mesh, named)
         if not isinstance(table["tensors"], dict) or not table["tensors"]:
             raise PlanError('[tensors] must be a table of patterns and layouts, such as "*" = "R"')
         self.patterns: list[tuple[str, Rule]] = []
-        self._exact: dict[str, int] = {}
-        self._wild: list[tuple[int, re.Pattern[str]]] = []
+        self._matcher = Patterns()
         for key, value in table["tensors"].items():
             with within(f"[tensors] {brief(key)}"):
-                self._add(key.strip(), Rule(value, mesh, stages.count if stages else None, named))
+                choices = [Rule(each, mesh, stages, named) for each in alternatives(value)]
+                if rule := next((each for each in choices if each.applies), None):
+                    self._matcher.add(key.strip())
+                    self.patterns.append((key.strip(), rule))
         if "*" in (patterns := [pattern for pattern, _ in self.patterns])[:-1]:
             warnings.warn(
                 f"[tensors] {brief(patterns[patterns.index('*') + 1])} is never used, as '*' comes "
                 "before it and the first match wins; were the keys sorted?",
                 stacklevel=2,
             )
-        self._layouts: dict[tuple[int, Spec, tuple[int, ...] | None], Layout] = {}
-
-    def _add(self, pattern: str, rule: Rule) -> None:
-        if len(pattern) > MAX_NAME:
-            raise PlanError(f"a pattern is past the limit, {MAX_NAME} characters")
-        if not re.search(r"[*?\[]", pattern):
-            self._exact.setdefault(pattern, len(self.patterns))
-        elif len(self._wild) == MAX_PATTERNS:
-            raise PlanError(f"patterns with wildcards are past the limit, {MAX_PATTERNS}")
-        else:
-            self._wild.append((len(self.patterns), re.compile(fnmatch.translate(pattern))))
-        self.patterns.append((pattern, rule))
+        self._layouts: dict[tuple[int, Spec, tuple[int, ...] | None, int | None], Layout] = {}
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, config: Config = None) -> Rules:
@@ -128,7 +125,7 @@ class Rules:
     def layout(self, name: str, shape: Sequence[int], dtype: Any = "float32") -> Layout:
         """Return the layout of one tensor."""
         spec = checked_spec(shape, dtype)
-        return self._layout(checked_name(name), spec, lambda stages: stages.stage_of_layer(None))
+        return self._layout(checked_name(name), spec, Dealing(self, None))
 
     def layouts(
         self, model: Mapping[str, Any], *, allow_partial: bool = False
@@ -153,17 +150,17 @@ class Rules:
     def stated_layouts(
         self, specs: Mapping[str, Spec], *, allow_partial: bool
     ) -> dict[str, Layout]:
-        layers = cache(lambda stages: stages.stage_of_layer(self._in_layers(specs)))
+        dealing = Dealing(self, specs)
         embeds = any(_EMBEDS.search(name) and not _TOWER.search(name) for name in specs)
         heads = any("lm_head." in name for name in specs)
         weights = {name: weight for name in specs if (weight := weight_of(name, specs))}
         found = {
-            name: self._layout(name, spec, layers, not (embeds if name.endswith(HEAD) else heads))
+            name: self._layout(name, spec, dealing, not (embeds if name.endswith(HEAD) else heads))
             for name, spec in specs.items()
             if name not in weights
         }
         for name, weight in weights.items():
-            found[name] = self._scale_layout(name, specs, weight, found[weight], layers)
+            found[name] = self._scale_layout(name, specs, weight, found[weight], dealing)
         if (stages := self.pipeline_stages) is not None and stages.count > 1:
             # One stage's tensors are an ordinary argument. With both ends, they are a model.
             rules = (
@@ -174,14 +171,14 @@ class Rules:
             ends = {
                 rule.fixed_stages and min(rule.fixed_stages) for rule in rules if rule.has_stage
             }
-            whole = ends >= {0, stages.count - 1} and not allow_partial
+            whole = ends >= {0, stages.last} and not allow_partial
             with within(self.origin.removesuffix(": ") or "the rules"):
                 check_layer_count(
-                    stages, self._in_layers(specs) if whole else (), self.named_sizes.config
+                    stages, self.in_layers(specs) if whole else (), self.named_sizes.config
                 )
         return {name: found[name] for name in specs} if weights else found
 
-    def _in_layers(self, names: Iterable[str]) -> Iterator[str]:
+    def in_layers(self, names: Iterable[str]) -> Iterator[str]:
         """Yield the names that get their stage from their layer, as a vision tower's do not."""
         for name in names:
             if (index := self._find(name)) is None or not self.patterns[index][1].has_stage:
@@ -194,12 +191,10 @@ class Rules:
         with within(self.origin.removesuffix(": ") or "the rules"):
             check_heads(self.named_sizes, config)
             if self.pipeline_stages is not None:
-                held = () if allow_partial else self._in_layers(names)
+                held = () if allow_partial else self.in_layers(names)
                 check_layer_count(self.pipeline_stages, held, config)
 
-    def _layout(
-        self, name: str, spec: Spec, layers: Callable[[Stages], list[int]], alone: bool = False
-    ) -> Layout:
+    def _layout(self, name: str, spec: Spec, dealing: Dealing, alone: bool = False) -> Layout:
         index = self.rule_index(name)
         pattern, rule = self.patterns[index]
         try:
@@ -208,7 +203,8 @@ class Rules:
                     "the heads in config.json are the language model's, and this is another "
                     "tower's; put a rule for that tower first, with its own heads or none cut"
                 )
-            return self.layout_by_rule(index, spec, self.stages_of(name, rule, layers, alone))
+            stages = self.stages_of(name, rule, dealing.stage_of_layer, alone)
+            return self.layout_by_rule(index, spec, stages, dealing.group_of(name))
         except ValueError:
             with within(f"{self.origin}[tensors] {brief(pattern)}, for tensor {brief(name)}"):
                 raise
@@ -234,7 +230,7 @@ class Rules:
         specs: Mapping[str, Spec],
         weight: str,
         cut: Layout,
-        layers: Callable[[Stages], list[int]],
+        dealing: Dealing,
     ) -> Layout:
         """Return the layout of the scales of a weight whose layout is `cut`."""
         kind, block = name.rpartition(".")[2], configured_block(self.named_sizes.config)
@@ -242,7 +238,7 @@ class Rules:
         if self.follows_weight(name, weight) or not spec[0]:
             with within(what):
                 return following(kind, spec, cut, block)
-        own = self._layout(name, spec, layers)
+        own = self._layout(name, spec, dealing)
         # With GPTQ's g_idx, any row may use any group's scales, so engines keep those whole.
         indexed = f"{name.rpartition('.')[0]}.g_idx" in specs and cut.dim_splits[0].blocks > 1
         if self._names_scales(self.rule_index(name)) and not indexed:
@@ -251,13 +247,7 @@ class Rules:
         return own
 
     def _find(self, name: str) -> int | None:
-        exact = self._exact.get(name, len(self.patterns))
-        for index, pattern in self._wild:
-            if index > exact:
-                break
-            if pattern.match(name):
-                return index
-        return exact if exact < len(self.patterns) else None
+        return self._matcher.find(name)
 
     def rule_index(self, name: str) -> int:
         if (index := self._find(name)) is None:
@@ -295,11 +285,21 @@ class Rules:
                 return tuple(sorted({*own, *rule.stages(0)}))
         return own
 
-    def layout_by_rule(self, index: int, spec: Spec, stages: tuple[int, ...] | None) -> Layout:
-        """Return a layout from the cache, so that equal tensors share one object."""
-        if (found := self._layouts.get((index, spec, stages))) is None:
-            if stages is None or self.pipeline_stages is None:
-                found = self.patterns[index][1].layout(*spec)
+    def layout_by_rule(
+        self, index: int, spec: Spec, stages: tuple[int, ...] | None, group: int | None = None
+    ) -> Layout:
+        """Return a layout from the cache, so that equal tensors share one object.
+
+        `group` is the group of ranks that holds the tensor, if it is an expert's.
+        """
+        if (found := self._layouts.get((index, spec, stages, group))) is None:
+            ranks = self._stage_mesh
+            if stages is not None and self.pipeline_stages is not None:
+                ranks = stage_mesh(self.mesh, self.pipeline_stages.axis, stages)
+            if group is not None and self.experts is not None:
+                ranks = self.experts.mesh_of(ranks, group)
+            if stages is None and not group:
+                found = self.patterns[index][1].layout(*spec, ranks)
                 cuts = not all(placement.is_replicated() for placement in found.placements)
                 if (
                     cuts
@@ -311,13 +311,42 @@ class Rules:
                         f"{self.mesh}; write R to keep the tensor whole on its stage"
                     )
             else:
-                ranks = stage_mesh(self.mesh, self.pipeline_stages.axis, stages)
-                found = moved_to(self.layout_by_rule(index, spec, None), ranks)
-            self._layouts[index, spec, stages] = found
+                first = self.layout_by_rule(index, spec, None, None if group is None else 0)
+                found = moved_to(first, ranks)
+            self._layouts[index, spec, stages, group] = found
         return found
 
     def __repr__(self) -> str:
         return f"<Rules {self.origin}{len(self.patterns)} patterns on mesh {self.mesh}>"
+
+
+class Dealing:
+    """Where one model's layers and experts go. Totals that nothing states are counted in names."""
+
+    def __init__(self, rules: Rules, names: Collection[str] | None) -> None:
+        self._rules, self._names = rules, names
+        self._layers: list[int] | None = None
+
+    def stage_of_layer(self, stages: Stages) -> list[int]:
+        """Return each layer's stage."""
+        if self._layers is None:
+            self._layers = stages.stage_of_layer(self._rules.in_layers(self._names or ()))
+        return self._layers
+
+    @cached_property
+    def group_of_expert(self) -> list[int]:
+        """Each expert's group of ranks."""
+        experts = self._rules.experts
+        return experts.group_of_expert(self._names) if experts else []
+
+    def group_of(self, name: str) -> int | None:
+        """Return the group of ranks that holds a tensor, or None if all of its stage do."""
+        experts = self._rules.experts
+        if experts is None or experts.groups == 1 or (expert := experts.expert_of(name)) is None:
+            return None
+        if expert >= len(groups := self.group_of_expert):
+            raise PlanError(f"[experts] has experts 0 to {len(groups) - 1}, and no expert {expert}")
+        return groups[expert]
 
 
 Placing = Rules | Mapping[str, Layout]
@@ -354,48 +383,3 @@ def _plain(value: Any, depth: int = 0) -> Any:
                 raise PlanError(f"the keys of rules are text, not {brief(key)}")
         return {key: _plain(item, depth + 1) for key, item in value.items()}
     return [_plain(item, depth + 1) for item in value] if isinstance(value, list | tuple) else value
-
-
-def _given_sizes(sizes: Mapping[str, int] | str) -> tuple[dict[str, object], str]:
-    """Return the sizes by lower-case name, and the text of any rank ids."""
-    ranks = ""
-    if isinstance(sizes, str):
-        text, at, ranks = sizes.partition("@")
-        # Rank ids have commas too, so they end where the next name=value starts.
-        ranks, *more = re.split(r",(?=[^,]*=)", at + ranks, maxsplit=1)
-        text = ",".join([text, *more])
-        pairs: list[Any] = [item.split("=") for item in text.split(",") if item.strip()]
-    else:
-        pairs = list(sizes.items()) if isinstance(sizes, Mapping) else [()]
-    if any(len(pair) != 2 or not isinstance(pair[0], str) for pair in pairs):
-        raise PlanError(f"sizes are written as in pp=2,tp=4 or tp=2@4-5, not {brief(sizes)}")
-    given = {name.strip().lower(): value for name, value in pairs}
-    if len(given) < len(pairs):
-        raise PlanError(f"a size is given twice in {brief(sizes)}")
-    return given, ranks
-
-
-def _resized(mesh: ProcessMesh, named: Sizes, sizes: Mapping[str, int] | str) -> ProcessMesh:
-    """Set the user's sizes. Ranks are numbered row-major over the axes in the order given."""
-    given, ranks = _given_sizes(sizes)
-    axes = {name.lower(): axis for axis, name in enumerate(mesh.dim_names)}
-    shape = list(mesh.shape)
-    for name, value in given.items():
-        if name in axes:
-            shape[axes[name]] = read_number(value, name, 1)
-        elif name in named.names:
-            named.set(name, value)
-        else:
-            known = ", ".join([*mesh.dim_names, *named.names])
-            raise PlanError(f"these rules have no size {brief(name)}; theirs are {known}")
-    typed = [axes[name] for name in given if name in axes]
-    in_turn = iter(typed)
-    order = [next(in_turn) if axis in typed else axis for axis in range(mesh.ndim)]
-    grid = ProcessMesh.from_shape([shape[axis] for axis in order])
-    if ranks:
-        grid = parse_mesh("x".join(map(str, grid.shape)) + ranks)
-    elif mesh.rank_ids != range(mesh.size):
-        grid = ProcessMesh.from_shape(grid.shape, ranks=mesh.rank_ids)
-    return ProcessMesh(
-        grid.mesh.transpose(list(map(order.index, range(mesh.ndim)))), mesh.dim_names
-    )

@@ -21,8 +21,18 @@ def read_number(value: object, what: str, least: int | None) -> int:
     return whole(value, what, least)
 
 
+def read_flag(value: object, what: str) -> bool:
+    """Return true or false, and refuse anything else."""
+    if not isinstance(value, bool):
+        raise PlanError(f"{what} is true or false, not {brief(value)}")
+    return value
+
+
 class Sizes:
-    """The [sizes] table. Each entry lists keys of config.json to try, then perhaps a default."""
+    """The [sizes] table. Each entry lists keys of config.json to try, then perhaps a default.
+
+    In place of a key, "model_type=mixtral" gives 1 if the config says so.
+    """
 
     def __init__(self, table: object, config: Config) -> None:
         if not isinstance(table, dict):
@@ -54,16 +64,28 @@ class Sizes:
                 f"{what} must be a number or a name from [sizes] "
                 f"({', '.join(self._choices) or 'which is empty'}), not {brief(value)}"
             )
-        if what != "layers":  # which can be counted from a model's names
+        if what not in ("layers", "count", "length"):  # which a whole model shows
             self._needed[name] = None
         return name
+
+    def holds(self, condition: object) -> bool:
+        """Tell whether a `when` holds: it names a size that is not 0, perhaps after "not"."""
+        if isinstance(condition, str) and condition.strip().lower().startswith("not "):
+            return not self.get(self.count(condition.strip()[4:], "when", 0), 0)
+        number = int(condition) if isinstance(condition, bool) else condition
+        return bool(self.get(self.count(number, "when", 0), 0))
+
+    def _configured(self, choice: str) -> Any:
+        key, equals, wanted = choice.partition("=")
+        value = self.config.get(key.strip())
+        return (str(value).lower() == wanted.strip() or None) if equals else value
 
     def find(self, count: Count, least: int = 1) -> int | None:
         """Return the number for a count, or None if nothing gives one."""
         if isinstance(count, int):
             return count
         for choice in self._choices[count]:
-            value = choice if isinstance(choice, int) else self.config.get(choice)
+            value = choice if isinstance(choice, int) else self._configured(choice)
             if value is not None:
                 what = count if isinstance(choice, int) else f"{choice} in config.json"
                 return whole(int(value) if isinstance(value, bool) else value, what, least)

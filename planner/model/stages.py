@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import fnmatch
-import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -13,10 +11,17 @@ from placements import ProcessMesh
 from placements.errors import brief
 from planner.errors import PlanError
 from planner.files import check_keys
+from planner.model.patterns import NumberPattern
 from planner.model.sizes import Count, Sizes
-from planner.pipeline.chunks import check_layers, chunks_of, dealt_segments, even_shares
+from planner.pipeline.chunks import (
+    check_layers,
+    checked_order,
+    chunks_of,
+    dealt_segments,
+    even_shares,
+)
 
-_NUMBER = re.compile(r"(?<![0-9])[0-9]{1,18}(?![0-9])")
+_KEYS = ("pattern", "layers", "vpp", "segments", "order", "leftovers")
 
 
 def axis_named(mesh: ProcessMesh, name: object) -> int:
@@ -39,21 +44,19 @@ class Stages:
     """Finds a tensor's layer from its name, and the stage of that layer."""
 
     def __init__(self, table: object, mesh: ProcessMesh, sizes: Sizes) -> None:
-        fields = check_keys(table, "the table", ["axis"], ["pattern", "layers", "vpp", "segments"])
+        fields = check_keys(table, "the table", ["axis"], _KEYS)
         self.axis = axis_named(mesh, fields["axis"])
         self.count = mesh.shape[self.axis]
         self._sizes = sizes
         self.takes_only_axis = mesh.ndim == 1
-        pattern = fields.get("pattern", "*.{layer}.*")
-        sides = re.split(r"(?i)\{\s*layer\s*\}", pattern.strip()) if type(pattern) is str else []
-        if len(sides) != 2:
-            raise PlanError(
-                f'pattern needs one {{layer}}, as in "model.layers.{{layer}}.*", '
-                f"not {brief(pattern)}"
-            )
-        self._before, self._after = (re.compile(fnmatch.translate(side)) for side in sides)
+        self._pattern = NumberPattern(fields.get("pattern", "*.{layer}.*"), "layer")
+        self._order = checked_order(fields.get("order", "loop"))
+        self._leftovers = fields.get("leftovers", "first")
+        if self._leftovers not in ("first", "before_last"):
+            raise PlanError(f'leftovers is "first" or "before_last", not {brief(self._leftovers)}')
         self._vpp = sizes.count(fields.get("vpp", 1), "vpp")
         self._total: Count | None = None
+        self._chunks = 0  # on each stage, where segments gives them
         self._stage_of_layer: list[int] | None = None
         if "segments" in fields:
             if fields.keys() & {"layers", "vpp"}:
@@ -64,6 +67,7 @@ class Stages:
                     f"segments needs the same number for each of the {self.count} stages, "
                     f"and has {len(segments)} in all"
                 )
+            self._chunks = len(segments) // self.count
             self._stage_of_layer = self._spread(segments)
         elif isinstance(layers := fields.get("layers"), list):
             if len(layers) != self.count:
@@ -80,11 +84,32 @@ class Stages:
         ]
 
     def _dealt(self, layers: list[int]) -> list[int]:
-        return self._spread(dealt_segments(layers, self._sizes.get(self._vpp)))
+        return self._spread(dealt_segments(layers, self._sizes.get(self._vpp), self._order))
 
     def _spread(self, segments: list[int]) -> list[int]:
         check_layers(sum(segments))
-        return [c.stage for c in chunks_of(segments, self.count) for _ in range(*c.layers)]
+        chunks = chunks_of(segments, self.count, self._order)
+        return [chunk.stage for chunk in chunks for _ in range(*chunk.layers)]
+
+    def dealt_evenly(self, total: int) -> list[int]:
+        """Return the stage of each of `total` layers. Leftovers go as the table says."""
+        shares = even_shares(total, self.count)
+        if self._leftovers == "before_last":  # 6 layers on 4 stages are 1, 2, 2, 1
+            shares = [*reversed(shares[:-1]), shares[-1]]
+        return self._dealt(shares)
+
+    @property
+    def last(self) -> int:
+        """The stage of the last layer. A V with an even number of chunks ends where it began."""
+        if self._order == "loop":
+            return self.count - 1
+        chunks = self._chunks or self._sizes.get(self._vpp)
+        return self.count - 1 if chunks % 2 else 0
+
+    def is_known(self) -> bool:
+        """Tell whether the number of layers is known without a model's names."""
+        total = self._total
+        return self._stage_of_layer is not None or bool(total and self._sizes.find(total))
 
     def stated_layers(self) -> int | None:
         """Return the number of layers, if the user or the rules give it and not the config."""
@@ -98,19 +123,14 @@ class Stages:
 
     def layer_of(self, name: str) -> int | None:
         """Return the first number in a name that stands where the pattern has {layer}."""
-        for number in _NUMBER.finditer(name):
-            if self._before.match(name, 0, number.start()) and self._after.match(
-                name, number.end()
-            ):
-                return int(number[0])
-        return None
+        return self._pattern.number_in(name)
 
     def stage_of_layer(self, names: Iterable[str] | None) -> list[int]:
         """Return each layer's stage. If no total is known, count the layers in a model's names."""
         if self._stage_of_layer is not None:
             return self._stage_of_layer
         if self._total is not None and (total := self._sizes.find(self._total)):
-            self._stage_of_layer = self._dealt(even_shares(total, self.count))
+            self._stage_of_layer = self.dealt_evenly(total)
             return self._stage_of_layer
         layers = {self.layer_of(name) for name in names or ()} - {None}
         if not layers or layers != set(range(len(layers))):
@@ -118,4 +138,4 @@ class Stages:
                 "the number of layers is not known, and only a whole model with layers from 0 up "
                 "shows it; set layers in [stages], or add layers=N after the name of shipped rules"
             )
-        return self._dealt(even_shares(len(layers), self.count))
+        return self.dealt_evenly(len(layers))

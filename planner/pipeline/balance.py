@@ -1,8 +1,9 @@
 """Cut layers into pp * vpp segments so that the heaviest stage is lightest.
 
-Segment j adds to stage j % pp. Costs are exact integers. With one chunk a stage, bisection solves
-it. With more, annealing finds a good answer, and then a depth-first search finds better ones until
-it proves that there are none or runs out of steps. Budgets count steps, so results repeat.
+Segments visit the stages in a loop or in a V. Costs are exact integers. With one chunk a stage,
+bisection solves it. With more, annealing finds a good answer, and then a depth-first search finds
+better ones until it proves that there are none or runs out of steps. Budgets count steps, so
+results repeat.
 """
 
 from __future__ import annotations
@@ -13,6 +14,8 @@ import math
 import random
 from collections.abc import Iterator
 from typing import NamedTuple
+
+from planner.pipeline.chunks import stage_of_segment
 
 ANNEALING_STEPS = 400_000
 SEARCH_STEPS = 1_500_000
@@ -26,21 +29,21 @@ class Balanced(NamedTuple):
     floor: int
 
 
-def stage_loads(prefix: list[int], edges: list[int], pp: int) -> list[int]:
+def stage_loads(prefix: list[int], edges: list[int], pp: int, order: str = "loop") -> list[int]:
     """Return each stage's cost, given the running totals of the layers' costs."""
     loads = [0] * pp
     for j, (start, stop) in enumerate(itertools.pairwise(edges)):
-        loads[j % pp] += prefix[stop] - prefix[start]
+        loads[stage_of_segment(j, pp, order)] += prefix[stop] - prefix[start]
     return loads
 
 
-def balanced(costs: list[int], pp: int, vpp: int) -> Balanced:
+def balanced(costs: list[int], pp: int, vpp: int, order: str = "loop") -> Balanced:
     """Return the best segments found. They are proven best if they meet the floor."""
-    search = _Search(costs, pp, vpp)
+    search = _Search(costs, pp, vpp, order)
     prefix, count = search.prefix, pp * vpp
 
     def heaviest(edges: list[int]) -> int:
-        return max(stage_loads(prefix, edges, pp))
+        return max(stage_loads(prefix, edges, pp, order))
 
     best = _least_segment(prefix, count)
     if vpp == 1 or pp == 1:
@@ -49,7 +52,7 @@ def balanced(costs: list[int], pp: int, vpp: int) -> Balanced:
     best, floor = min(best, dealt, key=heaviest), search.floor()
     for steps in (_QUICK_SEARCH_STEPS, SEARCH_STEPS):
         if steps == SEARCH_STEPS and floor < heaviest(best):
-            best = _annealed(prefix, best, pp, floor)
+            best = _annealed(prefix, best, pp, order, floor)
         search.steps = steps
         while floor < heaviest(best) and search.steps > 0:
             if better := search.within(heaviest(best) - 1):
@@ -92,13 +95,14 @@ def _levelled(prefix: list[int], edges: list[int]) -> list[int]:
     return edges
 
 
-def _annealed(prefix: list[int], start: list[int], pp: int, floor: int) -> list[int]:
+def _annealed(prefix: list[int], start: list[int], pp: int, order: str, floor: int) -> list[int]:
     """Shift runs of edges by one layer, which moves a layer's worth from one segment to another."""
     rng = random.Random(0)
     layers, count = len(prefix) - 1, len(start) - 1
     typical = max(prefix[-1] // layers, 1)
     edges, best = list(start), start
-    loads = stage_loads(prefix, edges, pp)
+    loads = stage_loads(prefix, edges, pp, order)
+    stages = [stage_of_segment(j, pp, order) for j in range(count)]
     least = max(loads)
 
     def energy(load: int) -> float:
@@ -116,8 +120,9 @@ def _annealed(prefix: list[int], start: list[int], pp: int, floor: int) -> list[
         changed: dict[int, int] = {}
         for j in range(first, last + 1):
             gain = prefix[edges[j] + shift] - prefix[edges[j]]
-            changed[(j - 1) % pp] = changed.get((j - 1) % pp, loads[(j - 1) % pp]) + gain
-            changed[j % pp] = changed.get(j % pp, loads[j % pp]) - gain
+            before, after = stages[j - 1], stages[j]
+            changed[before] = changed.get(before, loads[before]) + gain
+            changed[after] = changed.get(after, loads[after]) - gain
         rise = sum(energy(load) - energy(loads[stage]) for stage, load in changed.items())
         heat = 0.6 * (1 - steps * 4 / ANNEALING_STEPS % 1) ** 2 + 0.01  # four coolings
         if rise <= 0 or rng.random() < math.exp(-rise / heat):
@@ -132,9 +137,10 @@ def _annealed(prefix: list[int], start: list[int], pp: int, floor: int) -> list[
 class _Search:
     """Finds segments that keep every stage within a limit. Limits must only ever fall."""
 
-    def __init__(self, costs: list[int], pp: int, vpp: int) -> None:
+    def __init__(self, costs: list[int], pp: int, vpp: int, order: str) -> None:
         self.prefix = list(itertools.accumulate(costs, initial=0))
         self._costs, self._pp, self._vpp = costs, pp, vpp
+        self._stages = [stage_of_segment(j, pp, order) for j in range(pp * vpp)]
         self._lightest = list(itertools.accumulate(reversed(costs), min))[::-1]
         self._dead: set[tuple[int, ...]] = set()
         self.steps = 0
@@ -170,9 +176,9 @@ class _Search:
     def _choices(self, j: int, start: int, loads: list[int], limit: int) -> Iterator[int]:
         """Yield where segment j could stop. While it waits, `loads` includes that segment."""
         pp, prefix, left = self._pp, self.prefix, self._pp * self._vpp - j
-        layers, stage = len(prefix) - 1, j % pp
+        layers, stage = len(prefix) - 1, self._stages[j]
         self.steps -= 4 + pp // 2
-        state = (j, start, *(loads if left >= pp else loads[stage:]))
+        state = (j, start, *(loads if left >= pp else [loads[to] for to in self._stages[j:]]))
         if state in self._dead or not self._has_room(j, start, loads, limit):
             return
         before = loads[stage]
@@ -191,10 +197,12 @@ class _Search:
         pp, lightest = self._pp, self._lightest[start]
         laps = self._vpp - j // pp
         room = seats = 0
-        for stage, load in enumerate(loads):
-            if chunks := laps - (stage < j % pp):
+        last, lap = self._stages[-1], j - j % pp
+        for place, stage in enumerate(self._stages[lap : lap + pp]):
+            if chunks := laps - (place < j % pp):
+                load = loads[stage]
                 # The last layer, often the heaviest, is sure to be on the last stage.
-                spare = limit - load - (stage == pp - 1) * (self._costs[-1] - lightest)
+                spare = limit - load - (stage == last) * (self._costs[-1] - lightest)
                 if spare < chunks * lightest:
                     return False
                 room += limit - load

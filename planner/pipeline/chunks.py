@@ -27,6 +27,23 @@ def check_layers(count: int) -> int:
     return count
 
 
+def checked_order(order: object) -> str:
+    """Return "loop" or "v": how the segments of a pipeline visit its stages."""
+    if not isinstance(order, str) or order.strip().lower() not in ("loop", "v"):
+        raise PlanError(f'order is "loop" or "v", not {brief(order)}')
+    return order.strip().lower()
+
+
+def stage_of_segment(segment: int, pp: int, order: str = "loop") -> int:
+    """Return the stage that runs a segment. A V goes down the stages and then back up.
+
+    >>> [stage_of_segment(segment, 3, "v") for segment in range(6)]
+    [0, 1, 2, 2, 1, 0]
+    """
+    chunk, place = divmod(segment, pp)
+    return pp - 1 - place if order == "v" and chunk % 2 else place
+
+
 def even_shares(total: int, parts: int) -> list[int]:
     """Deal `total` things to `parts` takers in turn.
 
@@ -36,7 +53,7 @@ def even_shares(total: int, parts: int) -> list[int]:
     return [total // parts + (part < total % parts) for part in range(parts)]
 
 
-def dealt_segments(layers: Sequence[int], vpp: int) -> list[int]:
+def dealt_segments(layers: Sequence[int], vpp: int, order: str = "loop") -> list[int]:
     """Return the segment lengths when each stage deals its layers to its chunks in turn.
 
     >>> dealt_segments([4, 3], 2)
@@ -53,10 +70,13 @@ def dealt_segments(layers: Sequence[int], vpp: int) -> list[int]:
                 f"vpp={brief(vpp)} needs at least one for each chunk"
             )
     check_layers(sum(counts))
-    return list(itertools.chain(*zip(*(even_shares(count, vpp) for count in counts))))
+    pp, shares = len(counts), [even_shares(count, vpp) for count in counts]
+    return [shares[stage_of_segment(j, pp, order)][j // pp] for j in range(pp * vpp)]
 
 
-def chunks_of(segments: Sequence[int], pp: int) -> tuple[Chunk, ...]:
+def chunks_of(segments: Sequence[int], pp: int, order: str = "loop") -> tuple[Chunk, ...]:
     """Return the chunks in layer order, given each segment's length."""
     spans = itertools.pairwise(itertools.accumulate(segments, initial=0))
-    return tuple(Chunk(j % pp, j // pp, span) for j, span in enumerate(spans))
+    return tuple(
+        Chunk(stage_of_segment(j, pp, order), j // pp, span) for j, span in enumerate(spans)
+    )

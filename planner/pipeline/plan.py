@@ -14,7 +14,7 @@ from placements import Layout
 from placements.errors import brief, listed, whole
 from planner.errors import PlanError
 from planner.pipeline.balance import balanced, stage_loads
-from planner.pipeline.chunks import Chunk, check_layers, chunks_of, dealt_segments
+from planner.pipeline.chunks import Chunk, check_layers, checked_order, chunks_of, dealt_segments
 
 if TYPE_CHECKING:
     from planner.cost.topology import Topology
@@ -54,6 +54,7 @@ class Pipeline:
     ) -> tuple[Boundary, ...]:
         """Return the reshard after each chunk but the last.
 
+        Where a V turns the activations stay on their stage, so there is one only if layouts differ.
         `outputs` has, for each stage, the layout of the activations that leave its chunks, and
         `inputs` that of those that enter them, if it differs.
         """
@@ -72,6 +73,9 @@ class Pipeline:
                 plan_reshard(leaving[before.stage], entering[after.stage], topology=topology),
             )
             for before, after in itertools.pairwise(self.chunks)
+            if before.stage != after.stage
+            or self.pp == 1
+            or leaving[before.stage] != entering[after.stage]
         )
 
 
@@ -81,31 +85,34 @@ def plan_pipeline(
     vpp: int = 1,
     costs: Sequence[float] | None = None,
     pp: int | None = None,
+    order: str = "loop",
 ) -> Pipeline:
     """Assign layers to chunks, given the `layers` of each stage, or each layer's cost and `pp`.
+
+    With `order="v"`, the chunks go down the stages and then back up, as the ZBV schedule needs.
 
     >>> [chunk.layers for chunk in plan_pipeline([4, 3], vpp=2).chunks]
     [(0, 2), (2, 4), (4, 6), (6, 7)]
     >>> plan_pipeline(costs=[5, 1, 1, 1, 2], pp=2).stage_costs
     (5, 5)
     """
-    vpp = whole(vpp, "vpp", 1)
+    vpp, order = whole(vpp, "vpp", 1), checked_order(order)
     if layers is not None:
-        segments = dealt_segments(layers, vpp)
+        segments = dealt_segments(layers, vpp, order)
         stages = len(segments) // vpp
         if pp is not None and whole(pp, "pp", 1) != stages:
             raise PlanError(
                 f"pp is {brief(pp)}, and layers lists {stages}; give one number a stage"
             )
         if costs is None:
-            return Pipeline(stages, vpp, chunks_of(segments, stages))
+            return Pipeline(stages, vpp, chunks_of(segments, stages, order))
         pp = stages
     if costs is None or pp is None:
         raise PlanError("give the layers of each stage, or each layer's cost and pp")
     exact = list(map(_exact, listed(costs, "costs")))
     if layers is not None and sum(segments) != len(exact):
         raise PlanError(f"the stages hold {sum(segments)} layers, and there are {len(exact)} costs")
-    return _by_cost(exact, whole(pp, "pp", 1), vpp)
+    return _by_cost(exact, whole(pp, "pp", 1), vpp, order)
 
 
 def _exact(cost: Any) -> Fraction:
@@ -118,7 +125,7 @@ def _exact(cost: Any) -> Fraction:
     return Fraction(int(cost) if isinstance(cost, numbers.Integral) else repr(float(cost)))
 
 
-def _by_cost(costs: list[Fraction], pp: int, vpp: int) -> Pipeline:
+def _by_cost(costs: list[Fraction], pp: int, vpp: int, order: str) -> Pipeline:
     if check_layers(len(costs)) < pp * vpp:
         raise PlanError(
             f"pp={brief(pp)} and vpp={brief(vpp)} need at least {brief(pp * vpp)} layers, one a "
@@ -128,8 +135,8 @@ def _by_cost(costs: list[Fraction], pp: int, vpp: int) -> Pipeline:
     scaled = [cost.numerator * (scale // cost.denominator) for cost in costs]
     grain = math.gcd(*scaled) or 1
     grains = [cost // grain for cost in scaled]
-    edges, floor = balanced(grains, pp, vpp)
-    loads = stage_loads(list(itertools.accumulate(grains, initial=0)), edges, pp)
+    edges, floor = balanced(grains, pp, vpp, order)
+    loads = stage_loads(list(itertools.accumulate(grains, initial=0)), edges, pp, order)
     least, *stages = (n * grain if scale == 1 else n * grain / scale for n in (floor, *loads))
-    chunks = chunks_of([stop - start for start, stop in itertools.pairwise(edges)], pp)
+    chunks = chunks_of([stop - start for start, stop in itertools.pairwise(edges)], pp, order)
     return Pipeline(pp, vpp, chunks, tuple(stages), least, max(loads) == floor)

@@ -11,6 +11,7 @@ from planner.backends import Emulator
 from planner.cli import run
 from planner.model import Rules, shard_state
 from planner.pipeline import balance, plan_pipeline
+from tests.support.data import load
 
 
 def loads(costs, edges, pp):
@@ -158,3 +159,45 @@ def test_costs_may_be_narrow_floats(dtype):
     assert plan_pipeline(costs=np.array([1, 1, 2], dtype), pp=2).stage_costs == (2, 2)
     with pytest.raises(PlanError, match="a layer's cost"):
         plan_pipeline(costs=np.array([1, np.inf], dtype), pp=2)
+
+
+def test_a_v_goes_down_the_stages_and_back_up_as_zbv_needs():
+    case = load("stored_forms")["torchtitan-774"]
+    pipeline = plan_pipeline([2] * 4, vpp=2, order="v")
+    held = {str(s): [c.layers[0] for c in pipeline.chunks if c.stage == s] for s in range(4)}
+    assert held == case["expected_layers_by_rank"]
+    outputs = [parse_layout("R", mesh=f"x=1@{rank}", shape=(2,)) for rank in range(4)]
+    crossings = [list(boundary[:3]) for boundary in pipeline.boundaries(outputs)]
+    assert crossings == case["expected_other"]["boundaries"]
+
+    ends = {"embedding": "first", "final_norm": "last", "lm_head": "last"}
+    tensors = {name: {"layout": "R", "stage": stage} for name, stage in ends.items()}
+    for stages in ({"layers": 8, "vpp": 2}, {"segments": [1] * 8}):
+        table = {"axis": "pp", "order": "v", **stages}
+        rules = Rules({"mesh": "pp=4", "stages": table, "tensors": tensors | {"*": "R"}})
+        for rank, layers in held.items():
+            for layer in layers:
+                assert rules.layout(f"h.{layer}.w", (2,)).mesh.process_ids == (int(rank),)
+        for name in ends:
+            assert rules.layout(name, (2,)).mesh.process_ids == (case["expected_other"][name],)
+
+
+def test_a_v_gives_each_stage_its_own_number_of_layers():
+    chunks = plan_pipeline([5, 2], vpp=2, order="v").chunks
+    assert list(chunks) == [(0, 0, (0, 3)), (1, 0, (3, 4)), (1, 1, (4, 5)), (0, 1, (5, 7))]
+
+
+@pytest.mark.parametrize("stages", [[0, 1, 1, 0], [0, 1, 2, 2, 1, 0], [0, 1, 1, 0, 0, 1]])
+def test_costs_in_a_v_are_balanced_as_well_as_by_brute_force(stages):
+    def heaviest(edges):
+        spans = list(zip(stages, itertools.pairwise(edges)))
+        return max(sum(sum(costs[a:b]) for s, (a, b) in spans if s == each) for each in stages)
+
+    rng, pp = random.Random(0), max(stages) + 1
+    for _ in range(15):
+        costs = [rng.randrange(12) for _ in range(9)]
+        cuts = itertools.combinations(range(1, 9), len(stages) - 1)
+        best = min(heaviest([0, *inner, 9]) for inner in cuts)
+        found = plan_pipeline(costs=costs, pp=pp, vpp=len(stages) // pp, order="v")
+        assert [chunk.stage for chunk in found.chunks] == stages
+        assert heaviest([0, *(c.layers[1] for c in found.chunks)]) == best == found.floor_cost

@@ -18,7 +18,7 @@ from planner.cli import options
 from planner.cost.topology import Topology
 from planner.errors import PlanError
 from planner.files import read_text
-from planner.pipeline.chunks import check_layers
+from planner.pipeline.chunks import Chunk, check_layers
 from planner.pipeline.plan import Boundary, Pipeline, plan_pipeline
 from planner.plan.json_format import plan_table
 from planner.plan.printout import tensor_text
@@ -70,6 +70,13 @@ def _costs(text: str) -> list[Any]:
 @click.option("--pp", type=int, metavar="N", help="The number of stages, for --costs.")
 @click.option("--vpp", type=int, default=1, show_default=True, help="The chunks on each stage.")
 @click.option(
+    "--order",
+    type=click.Choice(["loop", "v"], case_sensitive=False),
+    default="loop",
+    show_default=True,
+    help="How chunks visit the stages: round and round, or down and back up as ZBV needs.",
+)
+@click.option(
     "--mesh",
     "meshes",
     multiple=True,
@@ -101,6 +108,7 @@ def command(
     costs: list[float] | None,
     pp: int | None,
     vpp: int,
+    order: str,
     form: str,
     **activations: Any,
 ) -> None:
@@ -113,12 +121,12 @@ def command(
     """
     if layers is None and (costs is None or pp is None):
         raise PlanError("give --layers, as in --layers 4,3, or give --costs and --pp")
-    pipeline = plan_pipeline(layers, vpp=vpp, costs=costs, pp=pp)
+    pipeline = plan_pipeline(layers, vpp=vpp, costs=costs, pp=pp, order=order)
     boundaries = _boundaries(pipeline, **activations)
     if form == "json":
         click.echo(json.dumps(_table(pipeline, boundaries), indent=2))
     else:
-        click.echo(_text(pipeline, boundaries))
+        click.echo(_text(pipeline, boundaries, order))
 
 
 def _stage_meshes(texts: Sequence[str], pp: int) -> list[ProcessMesh]:
@@ -185,14 +193,17 @@ def _table(pipeline: Pipeline, boundaries: Sequence[Boundary] | None) -> dict[st
     return table
 
 
-def _text(pipeline: Pipeline, boundaries: Sequence[Boundary] | None) -> str:
+def _text(pipeline: Pipeline, boundaries: Sequence[Boundary] | None, order: str) -> str:
     lengths = [stop - start for _, _, (start, stop) in pipeline.chunks]
     rows = [["stage", *(f"chunk {chunk}" for chunk in range(pipeline.vpp)), "layers"]]
+    of_stage: dict[int, list[Chunk]] = {}
+    for chunk in pipeline.chunks:
+        of_stage.setdefault(chunk.stage, []).append(chunk)
     for stage in range(pipeline.pp):
-        spans = [chunk.layers for chunk in pipeline.chunks[stage :: pipeline.pp]]
+        spans = [chunk.layers for chunk in of_stage[stage]]
         cells = [f"{start}-{stop - 1}" if stop > start + 1 else str(start) for start, stop in spans]
-        rows.append([str(stage), *cells, str(sum(lengths[stage :: pipeline.pp]))])
-    notes = [f"segments = {lengths}"]
+        rows.append([str(stage), *cells, str(sum(stop - start for start, stop in spans))])
+    notes = [f"segments = {lengths}", *['order = "v"'] * (order == "v")]
     if costs := pipeline.stage_costs:
         for row, cell in zip(rows, ["cost", *(f"{cost:.12g}" for cost in costs)]):
             row.append(cell)
