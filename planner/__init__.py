@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from planner.errors import PlanError as PlanError
     from planner.plan.value import Plan as Plan
     from planner.search.even.graph import reshard_graph as reshard_graph
+    from planner.search.matrix import cost_matrix as cost_matrix
     from planner.search.reshard import plan_alternatives as plan_alternatives
     from planner.search.reshard import plan_reshard as plan_reshard
     from planner.steps.step import Step as Step
@@ -29,6 +30,7 @@ _HOMES = {
     "Topology": "cost.topology",
     "Transfer": "steps.step",
     "__version__": "version",
+    "cost_matrix": "search.matrix",
     "plan_alternatives": "search.reshard",
     "plan_reshard": "search.reshard",
     "reshard_graph": "search.even.graph",

@@ -120,8 +120,7 @@ def checked_limit(max_scratch: float | str | None) -> int | None:
 @lru_cache(maxsize=CACHE_SIZE)
 def cached_plan(src: Layout, dst: Layout, request: Request, limit: int | None) -> Plan:
     """Return the plan for checked arguments."""
-    route, floor = _direct_route(src, dst, request)
-    route = route or _by_way_of_whole_dims(src, dst, request)
+    route, floor = best_route(src, dst, request)
     if route is None:
         raise PlanError(
             f"found no plan of regular collectives from {src} on mesh {brief(str(src.mesh))} "
@@ -142,6 +141,12 @@ def _plan_of(src: Layout, dst: Layout, route: Route, request: Request, limit: in
         stopped_early=route.stopped_early,
         tiling=() if limit is None else rounds_within(src, route.steps, limit),
     )
+
+
+def best_route(src: Layout, dst: Layout, request: Request) -> tuple[Route | None, int | None]:
+    """Return the route of the cheapest plan, if any, and the floor if the search came by it."""
+    route, floor = _direct_route(src, dst, request)
+    return route or _by_way_of_whole_dims(src, dst, request), floor
 
 
 def _direct_route(src: Layout, dst: Layout, request: Request) -> tuple[Route | None, int | None]:
