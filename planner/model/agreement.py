@@ -288,6 +288,7 @@ class _Comparison:
             and not _NO_WEIGHT.search(name)
             and not weight_of(name, self._held)
         ]
+        yield from self._absent_stacks()
         modules = {name.rpartition(".")[0] for name in others}
         layers = {self._held[name][1] for name in others} - {None}
         for expected in self._family.tensors(self._count):
@@ -299,6 +300,18 @@ class _Comparison:
                 self._notes["weights that are fused or packed were not all checked"] = None
             else:
                 yield expected
+
+    def _absent_stacks(self) -> Iterable[Expected]:
+        """Yield the stacks of experts that a layer lacks, where it has another of them."""
+        stacks: dict[str, list[Expected]] = {}
+        for expected in self._family.tensors(self._count):
+            if expected.optional and len(expected.dims) == 3:
+                stacks.setdefault(expected.name.rpartition(".")[0], []).append(expected)
+        for module, group in stacks.items():
+            if any(it.name in self._held for it in group):
+                # A packed stack has a longer name, such as down_proj_blocks.
+                held = [n for n in self._held if n.startswith(module) and not _NO_WEIGHT.search(n)]
+                yield from (it for it in group if not any(n.startswith(it.name) for n in held))
 
     def _absent_scales(self) -> list[str]:
         if configured_block(self._config) is None:

@@ -12,11 +12,11 @@ from planner.backends import Emulator, MPIBackend, TorchBackend
 from planner.cost.topology import Topology
 from planner.errors import PlanError
 from planner.model.base_plan import BaseModelPlan
+from planner.model.from_config import specs_of
 from planner.model.lists import write_lists
 from planner.model.lowering import ModelJob, run_model
 from planner.model.report import model_text
 from planner.model.rules import Placing, layouts_of
-from planner.model.shapes import model_specs
 from planner.model.sync.flows import Problem
 from planner.search.reshard import checked_limit, checked_request
 
@@ -24,7 +24,7 @@ DEFAULT_SCRATCH = 2**30
 
 
 def plan_model(
-    model: Mapping[str, Any],
+    model: Any,
     src: Placing,
     dst: Placing,
     *,
@@ -32,14 +32,14 @@ def plan_model(
     max_scratch: int | str = DEFAULT_SCRATCH,
     allow_partial: bool = False,
 ) -> ModelPlan:
-    """Plan to move a model: a dict from name to an array, or to a (shape, dtype) pair.
+    """Plan to move a model: a dict from name to an array or to a (shape, dtype) pair, or a config.
 
     `src` and `dst` are each Rules, or a dict from name to Layout. The plan keeps the busiest rank's
     bytes least, or with a topology the estimated time. `allow_partial` is as in `Rules.layouts`.
     """
     checked_request("any", topology)
     limit = checked_limit(max_scratch)
-    if not (specs := model_specs(model)):
+    if not (specs := specs_of(model)):
         raise PlanError("the model has no tensors")
     old = layouts_of(specs, src, "src", allow_partial)
     new = layouts_of(specs, dst, "dst", allow_partial)

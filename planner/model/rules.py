@@ -14,6 +14,9 @@ from placements.errors import brief
 from placements.limits import MAX_NESTING
 from planner.errors import PlanError, within
 from planner.files import check_keys, check_version, read_document
+from planner.model.derived import expanded
+from planner.model.derived.expert_stacks import dealt_stack, is_expert_stack
+from planner.model.derived.tp_plan import refuse_unsized
 from planner.model.experts import Experts
 from planner.model.families import HEAD, Config, checked_config
 from planner.model.patterns import Patterns
@@ -58,7 +61,8 @@ class Rules:
         sizes: Mapping[str, int] | str | None = None,
         config: Config = None,
     ) -> None:
-        table = check_keys(_plain(document), "the top level", ["mesh", "tensors"], _OPTIONAL)
+        document = expanded(_plain(document), config)
+        table = check_keys(document, "the top level", ["mesh", "tensors"], _OPTIONAL)
         check_version(read_number(table.get("version", 1), "version", 1), "rules", FORMAT_VERSION)
         self.origin = ""
         self._again = partial(Rules, table, sizes=sizes, config=checked_config(config))
@@ -204,7 +208,10 @@ class Rules:
                     "tower's; put a rule for that tower first, with its own heads or none cut"
                 )
             stages = self.stages_of(name, rule, dealing.stage_of_layer, alone)
-            return self.layout_by_rule(index, spec, stages, dealing.group_of(name))
+            found = self.layout_by_rule(index, spec, stages, dealing.group_of(name))
+            if self.experts and self.experts.groups > 1 and is_expert_stack(name, spec[0]):
+                return dealt_stack(self.experts, found, self.layout_by_rule(index, spec, stages, 0))
+            return found
         except ValueError:
             with within(f"{self.origin}[tensors] {brief(pattern)}, for tensor {brief(name)}"):
                 raise
@@ -358,6 +365,7 @@ def layouts_of(
     """Return the layouts of a model's tensors, from rules or from a dict that has them all."""
     if isinstance(placing, Rules):
         return placing.layouts_of_specs(specs, allow_partial=allow_partial)
+    refuse_unsized(placing, what)
     if not isinstance(placing, Mapping):
         raise PlanError(
             f"{what} must be Rules, from Rules.load, or a dict of Layouts, not {brief(placing)}"

@@ -78,3 +78,19 @@ def test_a_bad_model_is_one_line(text, reason, tmp_path, capsys):
     assert run(["model", "bad.json", *LINE]) == 2
     [line] = capsys.readouterr().err.splitlines()
     assert reason in line
+
+
+def test_a_config_alone_gives_the_plan_of_the_files(tmp_path, capsys):
+    config = {"model_type": "gpt2", "n_embd": 8, "n_layer": 2, "n_head": 2, "n_positions": 4}
+    (tmp_path / "gpt").mkdir()
+    for name in ("gpt/config.json", "other.json"):
+        (tmp_path / name).write_text(json.dumps(config | {"vocab_size": 10, "dtype": "float16"}))
+    line = ["--src", "gpt2:pp=2", "--dst", "auto:tp=2@2-3", "--format", "json"]
+    reports = []
+    for model in ("gpt/config.json", "gpt", "other.json"):
+        assert run(["model", model, *line]) == 0
+        reports.append(json.loads(capsys.readouterr().out))
+    assert reports == [reports[0]] * 3
+    assert reports[0]["model_bytes"] == 2 * (10 * 8 + 4 * 8 + 2 * 8 + 2 * (12 * 8 * 8 + 13 * 8))
+    (tmp_path / "gpt/pytorch_model.bin").write_bytes(b"")
+    assert run(["model", "gpt", *line]) != 0  # its tensors may not be the config's

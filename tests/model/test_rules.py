@@ -238,7 +238,7 @@ def test_errors_name_the_key(mesh, rule, reason):
 @pytest.mark.parametrize(
     ("name", "tensor", "reason"),
     [
-        ("llama:tp=2", "", "shipped rules are gpt2, llama-fsdp, llama-tp"),
+        ("llama:tp=2", "", "shipped rules are auto, gpt2, llama-fsdp, llama-tp"),
         ("llama-tp:ep=2", "", "no size 'ep'; theirs are pp, dp, tp, heads"),
         ("llama-tp:tp=2", "layers.0.a.k_proj.weight", "add kv_heads=N"),
         ("llama-tp:tp=\x1e2,heads=\x1e1", "layers.0.a.q_proj.weight", "add kv_heads=N"),

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 import os
+import re
+from typing import NamedTuple
 
 import click
 
@@ -16,6 +18,8 @@ from planner.cli.checkpoints import note_unchecked, partial_option
 from planner.cost.topology import Topology
 from planner.errors import within
 from planner.files import note_input, parse_json, read_text
+from planner.model.families import Config, is_config, read_config
+from planner.model.from_config import config_specs
 from planner.model.lists import list_files
 from planner.model.plan import DEFAULT_SCRATCH, plan_model
 from planner.model.report import model_table, model_text
@@ -23,6 +27,8 @@ from planner.model.rules import Rules, shipped_names
 from planner.model.shapes import MAX_TENSORS, Spec, model_specs
 from planner.outputs import Outputs
 from planner.units import parse_bytes
+
+_OF_CHECKPOINT = re.compile(r"(\.(safetensors|bin|pth?|ckpt|distcp|pdparams)|^manifest\.json)$")
 
 
 @click.command("model")
@@ -71,8 +77,9 @@ def command(
 ) -> None:
     """Plan a whole model's move from one set of rules to another.
 
-    MODEL is a safetensors file, a Hugging Face folder, the output of `reshard convert`, or JSON
-    such as {"fc.weight": {"shape": [8, 4], "dtype": "bfloat16"}}. No weights are read.
+    MODEL is a config.json, a safetensors file, a Hugging Face folder, the output of `reshard
+    convert`, or JSON such as {"fc.weight": {"shape": [8, 4], "dtype": "bfloat16"}}. No weights
+    are read.
 
     \b
     Example:
@@ -81,10 +88,15 @@ def command(
     note_input(
         os.path.join(model if os.path.isdir(model) else os.path.dirname(model), "config.json")
     )
-    rules = [Rules.load(path, config=model) for path in (src, dst)]
     limit = DEFAULT_SCRATCH if max_scratch is None else max_scratch
-    specs, files = _shapes(model)
-    unchecked = check_files(model, specs, files, rules, allow_partial=allow_partial)
+    specs, files, config = _shapes(model)
+    rules = [Rules.load(path, config=config or model) for path in (src, dst)]
+    unchecked = ""
+    if config is None:
+        unchecked = check_files(model, specs, files, rules, allow_partial=allow_partial)
+    else:  # the tensors are the config's own, so only the rules' sizes can disagree with it
+        for each in rules:
+            each.check_sizes(specs, read_config(config), allow_partial=allow_partial)
     old, new = (each.layouts_of_specs(specs, allow_partial=allow_partial) for each in rules)
     plan = plan_model(specs, old, new, topology=topology, max_scratch=limit)
     if form == "json":
@@ -102,8 +114,17 @@ def command(
     click.echo(report)
 
 
-def _shapes(path: str) -> tuple[dict[str, Spec], list[str]]:
-    """Return a model's tensors, and the safetensors files that they were read from."""
+class _Model(NamedTuple):
+    """A model's tensors, and the safetensors files or else the config that they come from."""
+
+    specs: dict[str, Spec]
+    files: list[str]
+    config: Config = None
+
+
+def _shapes(path: str) -> _Model:
+    if _has_only_config(path):
+        path = os.path.join(path, "config.json")
     if os.path.isdir(path) or not _is_text(path):
         return _checkpoint_shapes(path)
     document = parse_json(read_text(path, "model"), f"model {path}")
@@ -112,15 +133,24 @@ def _shapes(path: str) -> tuple[dict[str, Spec], list[str]]:
             return _checkpoint_shapes(path)
         document.pop("__metadata__", None)  # so that a safetensors header will do
     with within(path):
-        return model_specs(document), []
+        if is_config(document):
+            return _Model(config_specs(document), [], document)
+        return _Model(model_specs(document), [])
 
 
-def _checkpoint_shapes(path: str) -> tuple[dict[str, Spec], list[str]]:
+def _has_only_config(path: str) -> bool:
+    """Tell whether a folder has a config.json, and no weights or any part of a checkpoint."""
+    return os.path.isfile(os.path.join(path, "config.json")) and not any(
+        _OF_CHECKPOINT.search(name) for _, _, names in os.walk(path) for name in names
+    )
+
+
+def _checkpoint_shapes(path: str) -> _Model:
     source = open_source(path_text(path), Budget(), need_data=False)
     for file in (find(path)[1], *source.inputs.paths):
         note_input(file)
     specs = {name: (t.layout.shape, t.layout.dtype) for name, t in source.tensors.items()}
-    return specs, source.inputs.paths
+    return _Model(specs, source.inputs.paths)
 
 
 def _is_text(path: str) -> bool:

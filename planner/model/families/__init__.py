@@ -6,6 +6,10 @@ A family is one TOML file in this folder:
     like, without      the family that it starts from, and patterns of tensors to take away
     prefix             what stands before every name but the output head's, as in "model."
     embedding          the tensor that a tied head shares, if not embed_tokens.weight
+    inputs             other tensors that are used before the first layer
+    transposed         true if the layers' weights are [in, out]
+    wrapper            the multimodal model around it: its `model_type`, the `prefix` that it puts
+                       before the names, and the file of its `tower`, which has a [projector] too
     [defaults]         what transformers assumes for a key that a config leaves out
     [nested_defaults]  the same for the main sizes, which only a `text_config` leaves out
     [sizes]            formulas over the config's keys and earlier sizes
@@ -13,6 +17,9 @@ A family is one TOML file in this folder:
     [tensors]          each on-disk name's dims, as formulas that say what the dim is made of.
                        `when` is a condition. `optional` marks another way to store the same
                        weights, such as fused. A sub-table's name is put before its keys.
+                       `dtype` is for a tensor that does not have the model's.
+    [cuts]             the formulas of the dims that tensor parallelism cuts, each with the keys
+                       of a rule that say where. `auto` cuts every tensor that has such a dim.
 """
 
 from __future__ import annotations
@@ -33,7 +40,8 @@ from planner.model.families.formulas import evaluate
 
 HEAD = "lm_head.weight"
 Config = Mapping[str, Any] | str | os.PathLike[str] | None
-_TABLES = ("defaults", "nested_defaults", "sizes", "layer_sizes", "tensors")
+_TABLES = ("defaults", "nested_defaults", "sizes", "layer_sizes", "tensors", "cuts")
+_MAX_CONFIG_BYTES = 2**20
 
 
 class Expected(NamedTuple):
@@ -86,13 +94,30 @@ def checked_config(config: Any) -> Config:
     return config
 
 
+def is_config(document: object) -> bool:
+    """Tell a model's config from a table of its tensors."""
+    return isinstance(document, Mapping) and isinstance(document.get("model_type"), str)
+
+
+def _config_in(path: str | os.PathLike[str]) -> Any:
+    """Return the config that a JSON file holds, whatever its name, or None."""
+    is_json = os.fspath(path).lower().endswith(".json") and os.path.isfile(path)
+    if not is_json or os.path.getsize(path) > _MAX_CONFIG_BYTES:
+        return None
+    try:
+        document = read_document(path, "model config")
+    except PlanError:
+        return None  # whoever reads the file for what it is will say what is wrong with it
+    return document if is_config(document) else None
+
+
 def read_config(config: Config) -> dict[str, Any]:
     """Return the language model's keys, with its family's defaults, or {} if there is no config.
 
-    A path is that of the model's folder, or of any file beside its config.json.
+    A path is that of a config, of the model's folder, or of any file beside its config.json.
     """
     found: Any = config
-    if isinstance(config, str | os.PathLike):
+    if isinstance(config, str | os.PathLike) and (found := _config_in(config)) is None:
         folder = config if os.path.isdir(config) else os.path.dirname(config)
         path = os.path.join(folder, "config.json")
         found = read_document(path, "model config") if os.path.isfile(path) else None
@@ -102,6 +127,9 @@ def read_config(config: Config) -> dict[str, Any]:
     keys = {**found, **inner} if isinstance(inner, Mapping) else dict(found)
     if isinstance(inner, Mapping):  # the wrapper is the class that was saved, and has the head
         keys["architectures"] = found.get("architectures")
+        keys["wrapper_type"] = found.get("model_type")
+        for key in ("dtype", "torch_dtype"):
+            keys[key] = found.get(key) or inner.get(key)
         if found.get("tie_word_embeddings") is True:
             keys["tie_word_embeddings"] = True
     if (name := model_types().get(str(keys.get("model_type")))) is None:
@@ -132,6 +160,13 @@ class Family:
         self.prefix: str = self._tables["prefix"]
         self.embedding: str = self._tables.get("embedding", "embed_tokens.weight")
         self.templates: Mapping[str, Any] = self._tables["tensors"]
+        self.formulas: Mapping[str, str] = self._tables["sizes"]
+        self.cuts: Mapping[str, Mapping[str, Any]] = self._tables["cuts"]
+        self.inputs: list[str] = self._tables.get("inputs", [])
+        self.transposed: bool = self._tables.get("transposed", False)
+        self.wrapper: Mapping[str, str] = self._tables.get("wrapper", {})
+        self.projector: Mapping[str, list[str]] = self._tables.get("projector", {})
+        config = {**self._tables["defaults"], **config}
         # A key that is null, such as q_lora_rank, switches its feature off.
         self.sizes = {key: 0 if value is None else value for key, value in config.items()}
         self.sizes |= {"experts": 0, "spare_layers": 0}  # unless the family has them
@@ -144,6 +179,17 @@ class Family:
         yield from self._of_layer(None)
         for layer in range(self.sizes["layers"] or 0 if layers is None else layers):
             yield from self._of_layer(layer)
+
+    def spare_tensors(self) -> Iterator[Expected]:
+        """Yield the tensors of the layers after the last, which a checkpoint may have."""
+        if layers := self.sizes["layers"]:
+            for layer in range(layers, layers + (self.sizes["spare_layers"] or 0)):
+                yield from self._of_layer(layer)
+
+    def config_keys(self, size: str) -> list[str]:
+        """Return the keys to try for a size whose formula is a choice, as in "a or b"."""
+        names = self.formulas[size].split(" or ")
+        return [k for n in names for k in (self.config_keys(n) if n in self.formulas else [n])]
 
     def head(self) -> Expected:
         """Return the output head, which a model with tied embeddings need not store."""
