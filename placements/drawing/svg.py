@@ -57,6 +57,7 @@ def figure(grid: Grid, title: str = "", most_cells: int = _MOST_CELLS) -> str:
         )
         picture = (
             f'<div style="position:relative"><svg viewBox="0 0 {_SIDE} {height}" role="img" '
+            f'aria-label="The ranks that hold each block of {html.escape(_short(str(layout)))}" '
             'style="display:block;width:100%" font-family="monospace" font-size="11" '
             f'text-anchor="middle" fill="#111">{cells}</svg>'
             f"{hatch * bool(layout.partial_axes)}</div>"

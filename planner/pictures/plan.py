@@ -1,49 +1,40 @@
-"""A page that steps through a plan."""
+"""A page that steps through a plan, and shows what any one rank does in it."""
+
+import itertools
 
 from placements.drawing.grid import Grid, abridged, most_cut_dims
 from placements.drawing.svg import figure
 from placements.ranks import rank_list_text
 from planner.pictures import markup
 from planner.pictures.markup import tag
+from planner.pictures.plan_data import plan_data
 from planner.pictures.traffic_map import traffic_map
 from planner.plan.base import BasePlan
 from planner.plan.baseline_steps import LABELS, baselines_of
-from planner.plan.printout import figure_rows, ratio_text, tensor_text
+from planner.plan.printout import comparison_rows, cost_of, figure_rows, minimised_text, tensor_text
 from planner.steps.step import Step
-from planner.units import bytes_text, seconds_text
+from planner.units import bytes_text
 
 _MOST_GROUPS = 8
-_CELLS_ON_A_PAGE = 6200
-
-# Without the script, every step shows at once.
-_SCRIPT = """<script>
-const all = selector => [...document.querySelectorAll(selector)];
-const buttons = all("nav button");
-let current = 0;
-function show(step) {
-  current = Math.max(0, Math.min(buttons.length - 1, step));
-  all("[data-step]").forEach(e => e.hidden = +e.dataset.step !== current);
-  all("[data-stage]").forEach(e => e.hidden = ![0, 1].includes(e.dataset.stage - current));
-  buttons.forEach((button, i) => button.setAttribute("aria-pressed", i === current));
-}
-buttons.forEach((button, i) => button.onclick = () => show(i));
-onkeydown = e => show(current + ({ArrowLeft: -1, ArrowRight: 1}[e.key] || 0));
-show((parseInt(location.hash.slice(1)) || 1) - 1);
-</script>"""
+_MOST_PAIRS = 32
+_CELLS_IN_A_NOTEBOOK = 6200
 
 
-def _costs(plan: BasePlan) -> str:
-    plans = {"this plan": plan} | {LABELS[name]: p for name, p in baselines_of(plan).items() if p}
-    costs: list[tuple[str, int, float | None]] = [("floor", plan.floor_bytes, None)]
-    costs += [(name, p.traffic_bytes, p.estimated_seconds) for name, p in plans.items()]
-    timed = plan.topology is not None
-    rows = [
-        [name, bytes_text(size), ratio_text(size, plan.traffic_bytes)]
-        + ["-" if seconds is None else seconds_text(seconds)] * timed
-        for name, size, seconds in costs
+def _summary(plan: BasePlan) -> list[str]:
+    """Return the problem and its figures, which are those that the terminal prints."""
+    others = {LABELS[name]: other for name, other in baselines_of(plan).items()}
+    head, *rows = comparison_rows(plan, others)
+    costs = [0 if other is None else cost_of(other) for other in (plan, *others.values())]
+    ends = [
+        (word, f"{end} on mesh {end.mesh}") for word, end in (("from", plan.src), ("to", plan.dst))
     ]
-    head = ["", "traffic a rank", "ratio", *["estimated time"] * timed]
-    return markup.table(head, rows, markup.bars([size for _, size, _ in costs], own=1))
+    return [
+        tag("h1", tensor_text(plan.src)),
+        markup.facts([*ends, *figure_rows(plan)]),
+        markup.table(head, rows, markup.bars(costs, own=0)),
+        tag("small", minimised_text(plan)),
+        tag("h2", "Steps" if plan.steps else "No steps: the layouts are the same"),
+    ]
 
 
 def _heading(step: Step) -> str:
@@ -53,67 +44,76 @@ def _heading(step: Step) -> str:
 def _groups(step: Step) -> str:
     if step.is_local:
         return "Each rank works alone, and sends nothing."
+    if step.traits.is_free and step.routing.peers() == 1:
+        messages = step.routing.messages()
+        pairs = [f"{m.sender} to {m.receiver}" for m in itertools.islice(messages, _MOST_PAIRS)]
+        more = ", and so on" * (next(messages, None) is not None)
+        return f"Pairs of ranks: {', '.join(pairs)}{more}."
     groups = step.groups()
     shown = "  ".join(f"[{abridged(rank_list_text(group), 20)}]" for group in groups[:_MOST_GROUPS])
     more = f" and {len(groups) - _MOST_GROUPS} more" * (len(groups) > _MOST_GROUPS)
     return f"{len(groups)} group{'s' * (len(groups) > 1)} of {len(groups[0])}: {shown}{more}"
 
 
-def _pictures(plan: BasePlan) -> list[str]:
-    """Draw each layout once, or if two dims cannot show every cut, each step in its own dims."""
-    layouts = plan.layouts
-    cut = {
-        index for layout in layouts for index, dim in enumerate(layout.dim_splits) if dim.blocks > 1
-    }
-    if len(cut) <= 2 or len(layouts) <= 2:
-        dims = most_cut_dims(layouts)
-        wanted = [(f'data-stage="{stage}"', stage, dims) for stage in range(len(layouts))]
-    else:
-        wanted = [
-            (f'data-step="{step}"', stage, most_cut_dims(layouts[step : step + 2]))
-            for step in range(len(plan.steps))
-            for stage in (step, step + 1)
+def _described(step: Step, number: int) -> str:
+    summary = f"{number}. {_heading(step)}: {bytes_text(step.traffic_bytes)} a rank"
+    return (
+        f'<p data-step="{number - 1}">{tag("b", summary)}<br>{markup.text(_groups(step), 800)}</p>'
+    )
+
+
+def _controls(plan: BasePlan) -> str:
+    """Return the choice of a rank, and for more than two dims that of the dims and the slice."""
+    shape = plan.src.shape
+    parts = ['<label>Rank <input id="rank" type="number" min="0" inputmode="numeric"></label>']
+    if len(shape) > 2:
+        options = "".join(f'<option value="{dim}">dim {dim}</option>' for dim in range(len(shape)))
+        parts += [f"<label>{way} <select>{options}</select></label>" for way in ("Down", "Across")]
+        parts += [
+            f'<label>Index in dim {dim} <input data-dim="{dim}" type="number" min="0" '
+            f'max="{length - 1}" placeholder="the rank\'s"></label>'
+            for dim, length in enumerate(shape)
         ]
-    cells = min(1024, _CELLS_ON_A_PAGE // len(wanted))
-    pictures = []
-    for shown_with, stage, dims in wanted:
-        title = f"after step {stage}" if stage else "source"
-        pictures.append(
-            f"<div {shown_with}>{figure(Grid(layouts[stage], dims), title, cells)}</div>"
-        )
-    return pictures
-
-
-def _body(plan: BasePlan, *, stepping: bool) -> str:
-    steps = list(enumerate(plan.steps))
-    parts = [
-        tag("h1", tensor_text(plan.src)),
-        tag("p", f"from {plan.src} to {plan.dst}"),
-        _costs(plan),
-        tag("p", "; ".join(" ".join(row) for row in figure_rows(plan))),
-        tag("h2", "Steps" if steps else "No steps: the layouts are the same"),
-    ]
-    if stepping:
-        buttons = (tag("button", f"{index + 1}. {step.kind}") for index, step in steps)
-        parts.append(f"<nav>{''.join(buttons)}</nav>")
-    for index, step in steps:
-        summary = f"{index + 1}. {_heading(step)}: {bytes_text(step.traffic_bytes)} a rank"
-        parts.append(
-            f'<p data-step="{index}">{tag("b", summary)}<br>{markup.text(_groups(step))}</p>'
-        )
-    parts.append('<div class="row">')
-    parts += _pictures(plan)
-    for index, step in steps:
-        if not step.is_local:
-            parts.append(f'<div data-step="{index}">{traffic_map(step, index + 1)}</div>')
-    return "".join(parts) + "</div>"
+    return f'<div class="controls">{"".join(parts)}</div>'
 
 
 def plan_page(plan: BasePlan) -> str:
-    """Return one self-contained HTML document. The arrow keys move through the steps."""
-    return markup.page(f"{plan.src} to {plan.dst}", _body(plan, stepping=True), _SCRIPT)
+    """Return one self-contained HTML document. Its scripts draw the pictures and fill the table."""
+    steps = list(enumerate(plan.steps, 1))
+    buttons = "".join(tag("button", f"{number}. {step.kind}") for number, step in steps)
+    maps = [
+        f'<div data-step="{number - 1}">{traffic_map(step, number)}</div>'
+        for number, step in steps
+        if not step.is_local
+    ]
+    parts = [
+        *_summary(plan),
+        f'<nav aria-label="Steps">{buttons}</nav>',
+        *[_described(step, number) for number, step in steps],
+        _controls(plan),
+        f'<div class="row" id="pictures">{"".join(maps)}</div>',
+        tag(
+            "small",
+            "In a cell, commas part replicas, | parts addends, and .. stands for more ranks. "
+            "Click one to choose its rank. The arrow keys change the step.",
+        ),
+        '<h2 id="who" aria-live="polite"></h2>',
+        '<table class="wide"><thead><tr><th scope="col">when</th><th scope="col">region</th>'
+        '<th scope="col">local shape</th></tr></thead><tbody id="holdings"></tbody></table>',
+        '<div class="row" id="peers"></div>',
+        "<noscript>The pictures and the choice of a rank need JavaScript.</noscript>",
+    ]
+    scripts = markup.script(plan_data(plan), "ranks.js", "picture.js", "stepping.js")
+    return markup.page(f"{plan.src} to {plan.dst}", "".join(parts), scripts)
 
 
 def plan_fragment(plan: BasePlan) -> str:
     """Return all the steps at once and with no script, for a notebook."""
-    return markup.fragment(_body(plan, stepping=False))
+    parts, cells = _summary(plan), min(1024, _CELLS_IN_A_NOTEBOOK // (2 * len(plan.steps) or 1))
+    for number, step in enumerate(plan.steps, 1):
+        ends = {"before": step.before, "after": step.layout}
+        dims = most_cut_dims(list(ends.values()))
+        pictures = [figure(Grid(layout, dims), title, cells) for title, layout in ends.items()]
+        pictures += [] if step.is_local else [f"<div>{traffic_map(step, number)}</div>"]
+        parts += [_described(step, number), f'<div class="row">{"".join(pictures)}</div>']
+    return markup.fragment("".join(parts))

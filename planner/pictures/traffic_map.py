@@ -46,13 +46,13 @@ def traffic_map(step: Step, number: int) -> str:
         pairs = np.arange(0, len(matrix), 2)
         matrix, width = np.add.reduceat(np.add.reduceat(matrix, pairs), pairs, 1), width * 2
     count = len(matrix)
-    parts = [f'<rect width="{count}" height="{count}" fill="#f1f3f6"/>']
+    parts = [f'<rect width="{count}" height="{count}" fill="var(--panel)"/>']
     for shade, path in enumerate(paths, 1):
-        light = round(88 - 50 * shade / _SHADES)
-        parts.append(f'<path fill="hsl(215 85% {light}%)" d="{"".join(path)}"/>')
+        strength = f"{0.1 + 0.9 * shade / _SHADES:.2f}"
+        parts.append(f'<path fill="var(--own)" fill-opacity="{strength}" d="{"".join(path)}"/>')
     if count <= 16:
         parts += [
-            f'<rect x="{x}" y="{y}" width="1" height="1" fill="#0000" stroke="#fff" '
+            f'<rect x="{x}" y="{y}" width="1" height="1" fill="#0000" stroke="var(--paper)" '
             f'stroke-width=".04">'
             f"<title>{ranks[y]} to {ranks[x]}: {bytes_text(int(size))}</title></rect>"
             for (y, x), size in np.ndenumerate(matrix)
@@ -66,11 +66,13 @@ def traffic_map(step: Step, number: int) -> str:
         )
     margin = font * (len(str(ranks[-1])) * 0.65 + 1)
     cell = "one pair of ranks" if width == 1 else f"{width} by {width} ranks"
-    note = f"A cell is {cell}, and the darkest is {bytes_text(int(matrix.max()))}."
+    note = f"A cell is {cell}, and the strongest colour is {bytes_text(int(matrix.max()))}."
     return (
         f"<div>step {number}: senders down, receivers across</div>"
-        f'<svg role="img" font-size="{font:g}" '
+        f'<svg role="img" aria-label="The bytes between {len(ranks)} ranks in step {number}. '
+        f'{note}" '
+        f'fill="currentColor" font-size="{font:g}" '
         f'viewBox="{-margin:g} {-2 * font:g} {count + margin + font:g} {count + 2 * font:g}" '
-        f'style="display:block;width:100%" font-family="monospace">{"".join(parts)}</svg>'
+        f'font-family="monospace">{"".join(parts)}</svg>'
         f"{tag('small', note)}"
     )

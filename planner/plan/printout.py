@@ -76,7 +76,8 @@ def ratio_text(cost: float, best: float) -> str:
     return f"{cost / best:.{2 if cost != best and cost < 1.1 * best else 1}f}x"
 
 
-def _cost(plan: BasePlan) -> float:
+def cost_of(plan: BasePlan) -> float:
+    """Return what the search made least: the estimated time on a topology, and else the traffic."""
     return plan.traffic_bytes if plan.estimated_seconds is None else plan.estimated_seconds
 
 
@@ -84,11 +85,23 @@ def summary_text(plan: BasePlan, best: BasePlan) -> str:
     """Return a plan's cost in a few words, beside that of the best."""
     seconds = plan.estimated_seconds
     time = "" if seconds is None else f", estimated {seconds_text(seconds)}"
-    return f"{bytes_text(plan.traffic_bytes)}{time} ({ratio_text(_cost(plan), _cost(best))})"
+    return f"{bytes_text(plan.traffic_bytes)}{time} ({ratio_text(cost_of(plan), cost_of(best))})"
+
+
+def minimised_text(plan: BasePlan) -> str:
+    """Say what the plan is the cheapest in, and so what the ratios of a comparison mean."""
+    cost = "traffic" if plan.topology is None else "estimated time"
+    return f"This plan minimises {cost}. A ratio is another plan's {cost} over this one's."
 
 
 def comparison_text(best: BasePlan, others: Mapping[str, BasePlan | None]) -> str:
-    """Return a table of plans for one problem, all priced alike."""
+    """Return `comparison_rows` as a table, with what its ratios mean."""
+    rows = comparison_rows(best, others)
+    return f"{table_text(rows, right=range(1, len(rows[0]) - 1))}\n{minimised_text(best)}"
+
+
+def comparison_rows(best: BasePlan, others: Mapping[str, BasePlan | None]) -> list[list[str]]:
+    """Return a heading, and a row for each of some plans for one problem, all priced alike."""
     timed = best.topology is not None
     rows = [["plan", "traffic", *["est. time"] * timed, "ratio", "largest shard", "collectives"]]
     for name, plan in {"this plan": best, **others}.items():
@@ -100,9 +113,9 @@ def comparison_text(best: BasePlan, others: Mapping[str, BasePlan | None]) -> st
                 name,
                 bytes_text(plan.traffic_bytes),
                 *[seconds_text(plan.estimated_seconds or 0)] * timed,
-                ratio_text(_cost(plan), _cost(best)),
+                ratio_text(cost_of(plan), cost_of(best)),
                 bytes_text(plan.largest_shard_bytes),
                 ", ".join(step.kind for step in plan.steps if step.traffic_bytes) or "none",
             ]
         )
-    return table_text(rows, right=range(1, len(rows[0]) - 1))
+    return rows

@@ -13,10 +13,9 @@ from planner.outputs import Outputs
 from planner.plan.baseline_steps import LABELS, baselines_of
 from planner.plan.baselines import replicate_then_slice
 from planner.plan.json_format import plan_table
-from planner.plan.printout import comparison_text, ratio_text, steps_text, summary_text
+from planner.plan.printout import comparison_text, cost_of, steps_text, summary_text
 from planner.plan.value import Plan
 from planner.search.reshard import MAX_ALTERNATIVES, plan_alternatives
-from planner.units import bytes_text
 
 # Pricing a baseline takes about 500 bytes a rank, so past this it waits for --compare.
 _MOST_RANKS_TO_COMPARE = 2**17
@@ -103,12 +102,12 @@ def _text(plan: Plan, others: list[Plan] | None, baselines: dict[str, Plan | Non
     text = str(plan)
     if baselines:
         text += f"\n\n{comparison_text(plan, dict(zip(LABELS.values(), baselines.values())))}"
-    elif (
-        max(plan.src.mesh.size, plan.dst.mesh.size) <= _MOST_RANKS_TO_COMPARE
-        and (naive := replicate_then_slice(plan.src, plan.dst).traffic_bytes) > plan.traffic_bytes
-    ):
-        ratio = f" ({ratio_text(naive, plan.traffic_bytes)})" if plan.traffic_bytes else ""
-        text += f"\nreplicating first would move {bytes_text(naive)}{ratio}"
+    elif max(plan.src.mesh.size, plan.dst.mesh.size) <= _MOST_RANKS_TO_COMPARE:
+        naive = replicate_then_slice(plan.src, plan.dst, topology=plan.topology)
+        if cost_of(naive) > cost_of(plan):
+            text += (
+                f"\nreplicating first would move {summary_text(naive, plan).removesuffix(' (-)')}"
+            )
     for number, other in enumerate(others or [], 1):
         text += f"\n\nalternative {number}: {summary_text(other, plan)}\n{steps_text(other)}"
     return text + "\n\nno alternative was found" * (others == [])
