@@ -20,6 +20,15 @@ from planner.units import printable
 FAILED_CHECK, BAD_INPUT, INTERRUPTED, CLOSED_PIPE = 1, 2, 130, 141
 USER_ERRORS = (click.ClickException, PlacementError, PlanError, OSError, MemoryError)
 
+# How `reshard --help` groups the commands. One that is in no group is listed last.
+JOBS = {
+    "Plan a reshard": ("plan", "show", "table", "einsum", "explain"),
+    "Move a whole model": ("model", "pipeline"),
+    "Convert a checkpoint": ("convert", "inspect", "verify"),
+    "Run on real or emulated ranks": ("run", "launch"),
+    "Describe a cluster": ("topology", "calibrate"),
+}
+
 
 def command_names() -> list[str]:
     """Return the subcommands, without importing them."""
@@ -36,6 +45,19 @@ class _Commands(click.Group):
             ctx.fail(f"no command {cmd_name!r}; the commands are {', '.join(command_names())}")
         command: click.Command = importlib.import_module(f"{__name__}.commands.{cmd_name}").command
         return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        left = command_names()
+        width = max(map(len, left))
+        for job, names in {**JOBS, "Other commands": tuple(left)}.items():
+            rows = []
+            for name in names:
+                if name in left and (command := self.get_command(ctx, name)):
+                    left.remove(name)
+                    rows.append((name.ljust(width), command.get_short_help_str(200)))
+            if rows:
+                with formatter.section(job):
+                    formatter.write_dl(rows)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -17,8 +17,12 @@ _RANK_FIGURES = ("sent_bytes", "received_bytes", "source_bytes", "target_bytes",
 
 def model_text(plan: BaseModelPlan, *, top: int = 10, all_ranks: bool = False) -> str:
     """Return the figures, the ranks and the costliest tensors."""
-    parts = [headline(plan), table_text(list(figure_rows(plan))), _ranks(plan, all_ranks)]
-    return "\n\n".join(parts + [_costliest(plan, top)] * bool(top and plan.total_bytes))
+    rows, left_out = rank_rows(plan, all_ranks)
+    ranks = f"{table_text(rows, right=range(1, 6))}\n{left_out}".rstrip("\n")
+    parts = [headline(plan), table_text(list(figure_rows(plan))), ranks]
+    if top and plan.total_bytes:
+        parts.append(table_text(costliest_rows(plan, top)[0], right=(1, 5)))
+    return "\n\n".join(parts)
 
 
 def headline(plan: BaseModelPlan) -> str:
@@ -69,8 +73,8 @@ def figure_rows(plan: BaseModelPlan) -> Iterator[list[str]]:
         ]
 
 
-def _ranks(plan: BaseModelPlan, all_ranks: bool) -> str:
-    """Return a table in which neighbouring ranks that print alike share a row."""
+def rank_rows(plan: BaseModelPlan, all_ranks: bool) -> tuple[list[list[str]], str]:
+    """Return a table in which neighbours that print alike share a row, and what it leaves out."""
     figures = [getattr(plan, name) for name in _RANK_FIGURES]
     cells = {rank: [bytes_text(figure[rank]) for figure in figures[:-1]] for rank in plan.ranks}
     rows = []
@@ -85,13 +89,13 @@ def _ranks(plan: BaseModelPlan, all_ranks: bool) -> str:
     shown = sorted(range(len(rows)), key=lambda at: -rows[at][0])
     shown = sorted(shown if all_ranks else shown[:_SOME_RANKS])
     head = ["ranks", "sent", "received", "before", "after", "scratch"]
-    text = table_text([head, *(rows[at][2] for at in shown)], right=range(1, 6))
     hidden = len(plan.ranks) - sum(rows[at][1] for at in shown)
-    return text + f"\nand {_counted(hidden, 'rank')} that are no busier" * (hidden > 0)
+    left_out = f"and {_counted(hidden, 'rank')} that are no busier" * (hidden > 0)
+    return [head, *(rows[at][2] for at in shown)], left_out
 
 
-def _costliest(plan: BaseModelPlan, top: int) -> str:
-    """Return a table with a row for each problem: its equal tensors would fill it otherwise."""
+def costliest_rows(plan: BaseModelPlan, top: int) -> tuple[list[list[str]], list[int]]:
+    """Return a table, and each row's bytes. Equal tensors share a row, lest they fill it."""
     rows = [["costliest tensors", "count", "shape", "from", "to", "moved, each"]]
     moving = [problem for problem in plan.problems if plan.moved_each[problem.names[0]]]
     alike: dict[tuple[Any, ...], list[str]] = {}
@@ -101,7 +105,7 @@ def _costliest(plan: BaseModelPlan, top: int) -> str:
     for (*cells, moved), tensors in list(alike.items())[:top]:
         texts = [cell if len(cell) <= 40 else f"{cell[:37]}..." for cell in cells]
         rows.append([tensors[0], f"{len(tensors):,}", *texts, bytes_text(moved)])
-    return table_text(rows, right=(1, 5))
+    return rows, [key[-1] for key in alike][:top]
 
 
 def model_table(plan: BaseModelPlan, *, top: int = 10) -> dict[str, Any]:

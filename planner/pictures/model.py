@@ -1,31 +1,32 @@
 """A page that shows a model plan's load on each rank, and its costliest tensors."""
 
-import itertools
+from collections.abc import Sequence
 
 import numpy as np
 
 from planner.model.plan import ModelPlan
-from planner.model.report import figure_rows, headline
+from planner.model.report import costliest_rows, figure_rows, headline, rank_rows
 from planner.pictures import markup
 from planner.pictures.markup import tag
 from planner.units import bytes_text
 
-_WIDTH, _HALF, _MARGIN = 1080, 130, 70
-_MOST_BARS = 1024
-_MOST_TENSORS = 25
+_HALF = 100  # the height of the busiest rank's bar, in the picture's own units
+_MOST_BARS = 256
 
 
 def _loads(plan: ModelPlan) -> str:
-    """Return bars for each rank: bytes sent above the line, and bytes received below it."""
-    ranks = plan.ranks
+    """Return bars for each rank: bytes sent above the line, and bytes received below it.
+
+    The picture stretches to any width, so its words stand outside it.
+    """
+    ranks, busiest = plan.ranks, plan.busiest_rank
     together = -(-len(ranks) // _MOST_BARS)
     starts = range(0, len(ranks), together)
-    step, scale = _WIDTH / len(starts), _HALF / (plan.busiest_bytes or 1)
-    wide = step * 0.8 if step > 4 else step + 0.1  # thin bars overlap, or seams show
+    scale, wide = _HALF / plan.busiest_bytes, 0.8 if len(starts) <= 64 else 1.05  # or seams show
     parts = []
     for word, loads, colour in (
-        ("sends", plan.sent_bytes, "#1f6feb"),
-        ("receives", plan.received_bytes, "#d98324"),
+        ("sends", plan.sent_bytes, "var(--own)"),
+        ("receives", plan.received_bytes, "var(--received)"),
     ):
         values = np.maximum.reduceat([loads[rank] for rank in ranks], starts).tolist()
         for index, (start, value) in enumerate(zip(starts, values)):
@@ -33,50 +34,51 @@ def _loads(plan: ModelPlan) -> str:
             last = ranks[min(start + together, len(ranks)) - 1]
             who = f"rank {last}" if together == 1 else f"the busiest of {ranks[start]} to {last}"
             parts.append(
-                f'<rect x="{index * step:.2f}" y="{top:.1f}" width="{wide:.2f}" fill="{colour}" '
-                f'height="{value * scale:.1f}">'
+                f'<rect x="{index + 0.5 - wide / 2:g}" y="{top:.1f}" width="{wide}" '
+                f'fill="{colour}" height="{value * scale:.1f}">'
                 f"<title>{who} {word} {bytes_text(value)}</title></rect>"
             )
-    floor = plan.floor_bytes * scale
-    parts.append(
-        f'<path d="M0 {-floor:.1f}H{_WIDTH}M0 {floor:.1f}H{_WIDTH}" stroke="#111" '
-        'stroke-dasharray="5 4"/>'
-    )
-    most = bytes_text(plan.busiest_bytes)
-    for y, label in ((-_HALF, most), (-_HALF / 2, "sent"), (_HALF / 2, "received"), (_HALF, most)):
-        parts.append(f'<text x="-6" y="{y + 4}" text-anchor="end">{label}</text>')
-    for index in range(0, len(starts), -(-len(starts) // 16)):
-        x = index * step + wide / 2
-        parts.append(
-            f'<text x="{x:.1f}" y="{_HALF + 18}" text-anchor="middle">{ranks[starts[index]]}</text>'
-        )
-    box = f"{-_MARGIN} {-_HALF - 10} {_WIDTH + _MARGIN + 20} {2 * _HALF + 36}"
+    floor, count, at = plan.floor_bytes * scale, len(starts), ranks.index(busiest) // together
+    line = 'fill="none" vector-effect="non-scaling-stroke"'
+    if floor:
+        path = f"M0 {-floor:.1f}H{count}M0 {floor:.1f}H{count}"
+        parts.append(f'<path d="{path}" {line} stroke="currentColor" stroke-dasharray="5 4"/>')
+    frame = f"M{at} {-_HALF - 3}h1V{_HALF + 3}h-1z"
+    parts.append(f'<path id="busiest" d="{frame}" {line} stroke="var(--mark)" stroke-width="2"/>')
     each = "rank" if together == 1 else f"{together} ranks, showing the busiest"
+    note = (
+        f"Bytes sent point up and bytes received down, with one bar for each {each}. The frame "
+        f"marks the busiest, rank {busiest}, at {bytes_text(plan.busiest_bytes)}."
+    )
+    note += f" The dashed line is the floor, {bytes_text(plan.floor_bytes)}." * bool(floor)
     return (
-        f'<svg viewBox="{box}" role="img" font-size="12" shape-rendering="crispEdges" '
-        f'style="display:block;width:100%">{"".join(parts)}</svg>'
-        + tag("small", f"One bar for each {each}. The dashed line is the floor for the busiest.")
+        f'<svg viewBox="0 {-_HALF - 6} {count} {2 * _HALF + 12}" preserveAspectRatio="none" '
+        'shape-rendering="crispEdges" '
+        f'role="img" aria-label="{note}" style="height:240px;overflow:visible">'
+        f"{''.join(parts)}</svg>"
+        '<div style="display:flex;justify-content:space-between">'
+        f"<span>rank {ranks[0]}</span><span>rank {ranks[-1]}</span></div>{tag('small', note, 500)}"
     )
 
 
-def _tensors(plan: ModelPlan) -> str:
-    costliest = list(itertools.islice(plan.tensors.items(), _MOST_TENSORS))
-    rows = [
-        [name, f"{src.dtype.name}{list(src.shape)}", src, dst, bytes_text(moved)]
-        for name, (src, dst, moved) in costliest
-    ]
-    bars = markup.bars([cost.moved_bytes for _, cost in costliest])
-    return markup.table(["tensor", "shape", "from", "to", "moved"], rows, bars)
-
-
-def model_page(plan: ModelPlan) -> str:
-    """Return one self-contained HTML document."""
+def model_page(
+    plan: ModelPlan,
+    given: Sequence[tuple[str, str]],
+    *,
+    top: int = 10,
+    all_ranks: bool = False,
+) -> str:
+    """Return one self-contained page. `given` names the model and the two sets of rules."""
+    (head, *rows), left_out = rank_rows(plan, all_ranks)
     parts = [
         tag("h1", headline(plan)),
-        markup.table([], figure_rows(plan)),
+        markup.facts([*given, *figure_rows(plan)]),
         tag("h2", "Load on each rank"),
-        _loads(plan),
-        tag("h2", "Costliest tensors"),
-        _tensors(plan),
+        _loads(plan) if plan.busiest_bytes else "",
+        markup.table(head, [[f"rank{'s' * ('-' in own)} {own}", *rest] for own, *rest in rows]),
+        tag("small", left_out),
     ]
-    return markup.page(headline(plan), "".join(parts))
+    if top and plan.total_bytes:
+        (head, *rows), moved = costliest_rows(plan, top)
+        parts += [tag("h2", "Costliest tensors"), markup.table(head, rows, markup.bars(moved))]
+    return markup.page(": ".join([given[0][1], headline(plan)]), "".join(parts))

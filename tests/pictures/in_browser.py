@@ -1,8 +1,12 @@
 """The HTML pages in a real Chromium. `.ci/checks/pages` runs this; it needs playwright."""
 
+import itertools
 import json
+import math
 import os
+import random
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -11,6 +15,9 @@ from playwright.sync_api import sync_playwright
 from placements import Layout, Partial, ProcessMesh, Shard, parse_layout
 from planner import plan_reshard
 from planner.cli import run
+from planner.pictures import plan_page
+from tests import stress
+from tests.support import oracle, problems
 
 HOSTILE = "</title></script><img src=x onerror=window.ran=1>&amp;'\""
 SHOTS = os.environ.get("RESHARD_TEST_SCREENSHOTS")
@@ -25,25 +32,53 @@ def browser():
         yield playwright.chromium.launch(executable_path=path, args=quiet)
 
 
+# What is wrong with a page as it is shown: text that is cut off or broken, or too faint to read.
+FAULTS = """() => {
+  const faults = [];
+  if (document.documentElement.scrollWidth > innerWidth) faults.push("the page scrolls sideways");
+  if (window.ran) faults.push("a name ran as code");
+  for (const cell of document.querySelectorAll("td:not(.long, .bars, :first-child)")) {
+    const range = document.createRange();
+    range.selectNodeContents(cell);
+    const lines = new Set([...range.getClientRects()].map(box => Math.round(box.top)));
+    if (lines.size > 1) faults.push(`broken across lines: ${cell.textContent}`);
+  }
+  for (const svg of document.querySelectorAll("svg"))
+    if (!svg.getAttribute("aria-label")) faults.push("a picture has no text");
+  const light = colour => colour.match(/\\d+/g).slice(0, 3).reduce((a, b) => +a + +b) > 384;
+  const dark = matchMedia("(prefers-color-scheme: dark)").matches;
+  if (light(getComputedStyle(document.body).backgroundColor) === dark) faults.push("background");
+  if (light(getComputedStyle(document.querySelector("h1")).color) !== dark) faults.push("text");
+  return faults;
+}"""
+
+
 @pytest.fixture
 def opened(browser, tmp_path, request):
-    """Run a command with --html and open the page, which must need nothing else to work."""
+    """Open a page, which must need nothing else to work, and must read well on any screen."""
     page, faults = browser.new_page(viewport={"width": 1240, "height": 900}), []
     path = tmp_path / "page.html"
     page.on("pageerror", faults.append)
     page.on("request", lambda asked: asked.url == path.as_uri() or faults.append(asked.url))
 
-    def open_page(*arguments):
-        assert run([*map(str, arguments), "--html", str(path)]) == 0
+    def open_page(*arguments, address="", html=None):
+        if html is None:
+            assert run([*map(str, arguments), "--html", str(path)]) == 0
+        else:
+            path.write_text(html)
         assert path.stat().st_size < 2_000_000
-        page.goto(path.as_uri())
+        page.goto(path.as_uri() + address)
         return page
 
     yield open_page
-    if SHOTS:
-        page.screenshot(path=Path(SHOTS) / f"{request.node.name}.png", full_page=True)
+    for width, scheme in itertools.product((390, 600, 1240), ("light", "dark")):
+        page.set_viewport_size({"width": width, "height": 900})
+        page.emulate_media(color_scheme=scheme)
+        if SHOTS and width != 600:
+            name = f"{request.node.name}-{width}-{scheme}.png"
+            page.screenshot(path=Path(SHOTS) / name, full_page=True)
+        faults += page.evaluate(FAULTS)
     assert not faults
-    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth && !window.ran")
     page.close()
 
 
@@ -59,14 +94,91 @@ def test_stepping_through_a_plan(opened):
     page = opened(*plan("x=2,y=4", "S0,P", "[None, (y, x)]"))
     assert captions(page) == ["source S(0),P(sum)", "after step 1 S(0),S(1)"]
     assert "[0-3] [4-7]" in page.locator("p[data-step]:visible").inner_text()
-    assert page.locator("tr").all_inner_texts()[3].split()[-3:] == ["80", "MiB", "2.9x"]
+    assert page.locator("tr").nth(2).inner_text().split()[3:6] == ["80", "MiB", "2.9x"]
     page.get_by_role("button", name="2. all_to_all").click()
     assert captions(page) == ["after step 1 S(0),S(1)", "after step 2 [None, (y, x)]"]
     tips = page.locator("div[data-step]:visible title").all_text_contents()
     expected = [f"{rank} to {rank ^ 4}: 4 MiB" for rank in range(8)]
     assert [tip for tip in tips if not tip.endswith(" 0 B")] == expected
     page.keyboard.press("ArrowLeft")
-    assert captions(page)[0].startswith("source")
+    assert captions(page)[0].startswith("source") and page.url.endswith("#step=1&rank=0")
+    assert page.locator(":focus").inner_text() == "1. reduce_scatter"
+
+
+def test_a_rank_that_the_first_slice_leaves_out(opened):
+    problem = "plan --mesh x=3 --dst-mesh y=2,z=2@2-5 --shape 10,7,3 --src S0 --dst S1,S2"
+    page = opened(*problem.split(), address="#rank=5")
+    rows = [row.split("\t") for row in page.locator("#holdings tr").all_inner_texts()]
+    assert rows == [
+        ["source", "not in this mesh", "-"],
+        ["after step 1", "[0:10, 4:7, 2:3]", "10x3x1"],
+    ]
+    received = ["rank 0: 48 B", "rank 1: 48 B", "rank 2: 24 B"]
+    assert page.locator("#receives li").all_inner_texts() == received
+
+    def shown(what):
+        return page.locator("figure").last.locator(what).all_text_contents()
+
+    assert shown("g text") == ["3", "5"] and shown("svg > text") == ["0", "10", "0", "4", "7"]
+    page.get_by_label("Index in dim 2").fill("0")
+    assert shown("g text") == ["2", "4"]
+    page.locator("select").first.select_option("2")
+    assert shown("g text") == ["2", "4", "3", "5"]
+    page.locator("figure").last.locator("g").nth(1).click()
+    assert page.url.endswith("#step=1&rank=4&dims=2,1&at=2:0")
+    page.reload()
+    assert page.inner_text("#who") == "What rank 4 does" and len(shown("g text")) == 4
+    page.get_by_label("Rank", exact=True).fill("9")
+    assert "takes no part" in page.inner_text("#who")
+
+
+def test_every_ranks_regions_and_peers_are_those_of_the_plan(browser):
+    page = browser.new_page()
+    ask = """ranks => ranks.map(rank => [
+      stages.map(s => s.position(rank) < 0 ? null : s.region(s.position(rank))),
+      data.steps.map((_, step) => peersOf(step, rank))])"""
+    faults, rules = [], Counter()
+    page.on("pageerror", faults.append)
+    for seed in range(60):
+        rng = random.Random(seed)
+        plan = plan_reshard(
+            *stress.problem(rng), topology=rng.choice([None, problems.topology(rng)])
+        )
+        page.goto("about:blank")
+        page.set_content(plan_page(plan))
+        rules.update(page.evaluate("data.steps.map(step => step.rule)"))
+        moved = Counter()
+        for step, sender, receiver, region, _ in plan.transfers():
+            size = math.prod(sum(b - a for a, b in runs) for runs in region)
+            moved[step, sender, receiver] += size * plan.src.dtype.itemsize
+        for rank, (regions, peers) in zip(plan.rank_ids, page.evaluate(ask, plan.rank_ids)):
+            for layout, region in zip(plan.layouts, regions):
+                coords = oracle.coordinates(layout.mesh).get(rank)
+                found = region and [[i for run in runs for i in range(*run)] for runs in region]
+                assert found == (
+                    None if coords is None else [*map(list, oracle.indices(layout, coords))]
+                ), seed
+            for step, (sent, received) in enumerate(peers):
+                ours = [(ends, size) for (at, *ends), size in sorted(moved.items()) if at == step]
+                assert sent == [[to, size] for (by, to), size in ours if by == rank], seed
+                assert received == [[by, size] for (by, to), size in ours if to == rank], seed
+    assert not faults and set(rules) == {"local", "overlaps", "shares", "exchange", "listed"}
+
+
+def test_the_page_compares_time_as_the_terminal_does(opened, capsys):
+    problem = "plan --mesh x=4,y=8 --shape 64,64 --src P,P --dst R,R --topology h100 --compare"
+    page = opened(*problem.split())
+    printed = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    rows = page.locator("table").first.locator("tr").all_inner_texts()
+    assert len(rows) == 4 and all(" ".join(row.split()) in printed for row in rows)
+    assert "minimises estimated time" in page.inner_text("body")
+
+
+def test_a_permute_lists_its_pairs_and_an_unproven_floor_is_no_zero(opened):
+    page = opened(*plan("x=2,y=2", "S0,S1", "S1,S0"))
+    assert "1 to 2, 2 to 1" in page.locator("p[data-step]").inner_text()
+    page = opened(*plan("x=2,y=2", "S0,S1", "P,S0"))
+    assert "no floor is proven" in page.inner_text("dl") and "0 B" not in page.inner_text("dl")
 
 
 @pytest.mark.parametrize(
@@ -79,8 +191,16 @@ def test_stepping_through_a_plan(opened):
     ids=["strided", "three-steps", "all-to-all"],
 )
 def test_a_thousand_ranks(opened, problem):
-    page = opened(*plan(*problem, "--ops", "regular"))
-    assert page.locator("svg:visible").count() == 3
+    page = opened(*plan(*problem, "--ops", "regular"), address="#rank=777")
+    for figure in page.locator("figure").all():
+        labels = figure.locator("g text").all_text_contents()
+        assert all(labels) and any("777" in label for label in labels)
+
+
+def test_any_rank_of_a_very_large_mesh(opened):
+    page = opened(*plan("x=256,y=256", "S0,P", "S0,S1"), address="#rank=65535")
+    assert "[4080:4096, 4080:4096]" in page.inner_text("#holdings")
+    assert page.locator("#sends li").all_inner_texts() == ["ranks 65280-65534: 1 KiB each"]
 
 
 def test_axis_names_stay_text(opened):
@@ -104,7 +224,9 @@ def test_notebook_forms(browser):
 
 @pytest.mark.parametrize("ranks", [8, 1024])
 def test_a_model(opened, tmp_path, ranks):
-    shapes = {f"layers.{i}.weight": [4096, 1024 + i] for i in range(40)} | {HOSTILE: [65536, 1024]}
+    shapes = {f"layers.{i}.weight": [4096, 1024 + i % 4] for i in range(40)} | {
+        HOSTILE: [65536, 1024]
+    }
     files = {
         "model.json": {name: {"shape": shape, "dtype": "bf16"} for name, shape in shapes.items()},
         "a.json": {"mesh": f"x={ranks // 4}", "tensors": {"*": "S(0)"}},
@@ -113,6 +235,15 @@ def test_a_model(opened, tmp_path, ranks):
     for name, content in files.items():
         (tmp_path / name).write_text(json.dumps(content))
     model, src, dst = (tmp_path / name for name in files)
-    page = opened("model", model, "--src", src, "--dst", dst)
-    assert page.locator("svg rect").count() == 2 * ranks and page.locator("img").count() == 0
-    assert page.locator("table").last.locator("td").first.inner_text() == HOSTILE
+    page = opened("model", model, "--src", src, "--dst", dst, "--top", 3)
+    assert page.locator("svg rect").count() == 2 * min(ranks, 256)
+    assert page.locator("#busiest").count() == 1 and page.locator("img").count() == 0
+    assert f"{src} on mesh x={ranks // 4}" in page.inner_text("dl") and model.name in page.title()
+    rows = [
+        row.split("\t") for row in page.locator("table").last.locator("tbody tr").all_inner_texts()
+    ]
+    assert [row[:2] for row in rows] == [
+        [HOSTILE, "1"],
+        ["layers.11.weight", "10"],
+        ["layers.10.weight", "10"],
+    ]

@@ -119,3 +119,9 @@ def test_a_huge_mesh_is_not_compared_with_a_baseline_unasked(capsys):
         pair = f"--mesh x={ranks} --shape {ranks},{ranks} --src S0 --dst S1"
         assert run(["plan", *pair.split()]) == 0
         assert ("replicating first" in capsys.readouterr().out) == compared
+
+
+def test_help_puts_every_command_under_a_job(reshard):
+    out = reshard("--help")[1]
+    assert "Convert a checkpoint:" in out and "Other commands" not in out
+    assert all(f"\n  {name} " in out for name in command_names())

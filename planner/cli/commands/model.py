@@ -109,7 +109,11 @@ def command(
         if html is not None:
             from planner.pictures.model import model_page
 
-            outputs.file(html, "--html", model_page(plan))
+            given = [("model", model)]
+            for word, name, each in zip(("from", "to"), (src, dst), rules):
+                given.append((word, f"{name} on mesh {each.mesh}"))
+            page = model_page(plan, given, top=top, all_ranks=all_ranks)
+            outputs.file(html, "--html", page)
     note_unchecked(unchecked, err=True)  # stdout may be JSON
     click.echo(report)
 
