@@ -61,5 +61,11 @@ class Format(NamedTuple):
 
 # The first format that recognises a path reads it, so the more particular ones come first.
 FORMATS: list[Format] = [
-    # Format("torch.save", "torch_save", (".pt", ".pth", ".bin")),
+    Format("torch.distributed.checkpoint", "torch_distributed"),
+    Format("Paddle's distributed checkpoint", "paddle_distributed"),
+    Format("HuggingFaceStorageWriter", "hf_shards"),
+    Format("DeepSpeed ZeRO", "deepspeed_zero"),
+    Format("torch.save of each rank", "torch_ranks"),
+    Format("torch.save", "torch_save", (".pt", ".pth", ".bin", ".ckpt")),
+    Format("paddle.save", "paddle_save", (".pdparams", ".pdopt")),
 ]

@@ -1,0 +1,70 @@
+"""The safetensors files of torch's HuggingFaceStorageWriter, one or more for each rank.
+
+Each header says where its shards start. Nothing records the whole shapes or the number of ranks,
+so a tensor is taken to end where its last shard does.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+
+from planner.checkpoint.errors import CheckpointError, tensor_named
+from planner.checkpoint.formats.contents import Contents
+from planner.checkpoint.formats.pickled import in_folder
+from planner.checkpoint.input_files import MANIFEST, MERGED, listing
+from planner.checkpoint.pieces import missing_numbered, recorded_offsets, shared_metadata
+from planner.checkpoint.tensorfile import Entry, Shape, read_header, written_shape
+
+_SHARD_FILE = re.compile(r"shard-([0-9]{1,9})-(model-[0-9]+-of-[0-9]+\.safetensors)")
+
+
+def recognise(path: str, names: list[str]) -> bool:
+    """Accept a folder of such files, unless the joined model is there too."""
+    joined = any(it in (MERGED, MANIFEST) or it.endswith(".safetensors.index.json") for it in names)
+    return not joined and any(map(_SHARD_FILE.fullmatch, names))
+
+
+def read(path: str, contents: Contents) -> None:
+    """Describe every rank's shards."""
+    matches = list(filter(None, map(_SHARD_FILE.fullmatch, listing(path))))
+    files = [in_folder(path, match[0]) for match in matches]
+    wholes: dict[str, tuple[str, Shape]] = {}
+    for file in files:  # headers are read twice, so that only one is in memory at a time
+        for name, entry, start in _shards(file, contents):
+            code, whole = wholes.get(name, (entry.code, (0,) * len(start)))
+            if (code, len(whole)) != (entry.code, len(start)):
+                raise CheckpointError(
+                    f"the files disagree on {tensor_named(name)}: {file} has a part of it as "
+                    f"{entry.code}{list(entry.shape)}, and another as {code} of {len(whole)} dims"
+                )
+            # An empty shard may start anywhere, so it tells only of the dims that it has in part.
+            ends = [at + length if length else 0 for at, length in zip(start, entry.shape)]
+            wholes[name] = code, tuple(map(max, whole, ends))
+    for name, (code, whole) in wholes.items():
+        contents.add_tensor(name, code, written_shape(code, whole))
+    for file in files:
+        for name, entry, start in _shards(file, contents):
+            contents.add_box(name, contents.add_file(file), entry.start, start, entry.shape)
+    numbers = {int(match[1]) for match in matches}
+    contents.parallelism = f"{max(numbers)} ranks or more"
+    contents.shapes_recorded = False
+    for number in sorted(numbers - {0, 1}):
+        if number - 1 not in numbers:
+            lost = os.path.join(path, f"shard-{number - 1:05d}-{matches[0][2]}")
+            contents.missing.append(f"rank {number - 2}'s file, {lost}, is missing")
+    if lacking := missing_numbered(files):
+        contents.missing.append(lacking)
+
+
+def _shards(path: str, contents: Contents) -> list[tuple[str, Entry, list[int]]]:
+    """Return a file's shards, each with where it starts in its tensor."""
+    header = read_header(path, contents.budget, need_data=contents.need_data)
+    contents.add_file(path, header.stamp)
+    contents.metadata = contents.metadata or shared_metadata(header.metadata)
+    starts = recorded_offsets(path, header.metadata)
+    for name, entry in header.entries.items():
+        start = starts.get(name)
+        if start is None or len(start) != len(entry.shape) or min(start, default=0) < 0:
+            raise CheckpointError(f"{path} does not say where its {tensor_named(name)} starts")
+    return [(name, entry, starts[name]) for name, entry in header.entries.items()]

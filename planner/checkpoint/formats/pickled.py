@@ -1,0 +1,80 @@
+"""What the readers of pickled formats share: opening files, and noting what is found in them."""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Iterable
+from typing import Any
+
+from planner.checkpoint.errors import file_errors
+from planner.checkpoint.formats.contents import Contents
+from planner.checkpoint.input_files import inside
+from planner.checkpoint.tensorfile import written_shape
+from planner.checkpoint.unpickling.torch_file import TorchFile, View, is_tensor
+from planner.checkpoint.unpickling.trees import OPAQUE
+from planner.checkpoint.unpickling.values import Region
+from planner.errors import PlanError
+
+_MOST_NAMED = 8
+
+
+def has_safetensors(names: Iterable[str]) -> bool:
+    """Tell whether a folder has safetensors files, which are read in preference to pickles."""
+    return any(name.endswith((".safetensors", ".safetensors.index.json")) for name in names)
+
+
+def in_folder(folder: str, name: str) -> str:
+    """Return the path of a file of a checkpoint's folder, unless a link leads out of the folder."""
+    return inside(os.path.join(folder, ""), name)
+
+
+def stretch_of(contents: Contents, file: int, start: int, stop: int) -> Region:
+    """Return a stretch of one of the checkpoint's files."""
+
+    def read(offset: int, length: int) -> bytes:
+        contents.inputs.read(file, offset, buffer := bytearray(length))
+        return bytes(buffer)
+
+    return Region(read, start, stop, contents.inputs.paths[file])
+
+
+def open_file(path: str, contents: Contents) -> tuple[int, Region]:
+    """Return a file's number, and all of it as a region."""
+    file = contents.add_file(path)
+    with file_errors(f"read {path}"):
+        status = os.stat(path)
+    if not stat.S_ISREG(status.st_mode):
+        raise PlanError(f"{path} is not a regular file")
+    return file, stretch_of(contents, file, 0, status.st_size)
+
+
+def open_torch_file(path: str, contents: Contents) -> tuple[int, TorchFile]:
+    """Return the number of a file of torch.save, and what it holds."""
+    file, region = open_file(path, contents)
+    return file, TorchFile(region, contents.budget)
+
+
+def add_view(contents: Contents, name: str, file: int, view: View) -> None:
+    """Note a whole tensor."""
+    shape = written_shape(view.code, view.shape)
+    contents.add_whole(name, view.code, shape, file, view.offset, view.strides)
+
+
+def add_other(contents: Contents, name: str, leaf: Any) -> None:
+    """Keep a leaf that is plain data, and name any other."""
+    if leaf is OPAQUE or is_tensor(leaf):
+        contents.add_value(name, OPAQUE)
+    else:
+        contents.add_value(name, leaf)
+
+
+def note_missing_ranks(contents: Contents, found: Iterable[int], ranks: int, pattern: str) -> None:
+    """Note the ranks below `ranks` that have no file. `pattern` is a path with {rank} in it."""
+    present = {rank for rank in found if rank < ranks}
+    lost = [rank for rank in range(min(ranks, len(present) + _MOST_NAMED)) if rank not in present]
+    for rank in lost:
+        path = pattern.replace("{rank}", str(rank))
+        contents.missing.append(f"rank {rank}'s file, {path}, is missing")
+    if more := ranks - len(present) - len(lost):
+        contents.missing.append(f"the files of {more} more of the {ranks} ranks are missing")

@@ -1,0 +1,55 @@
+"""Choose the files of whole tensors that a path means, for torch.save and paddle.save alike."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable
+
+from planner.checkpoint.errors import CheckpointError, tensor_named
+from planner.checkpoint.formats.contents import Contents
+from planner.checkpoint.formats.pickled import in_folder
+from planner.checkpoint.input_files import read_index
+from planner.checkpoint.pieces import missing_numbered
+from planner.errors import PlanError
+
+_ONE_RANK = re.compile(r"rank[-_.]?[0-9]|(^|[._])(tp|pp)[0-9]+[._]|-model_states\.", re.IGNORECASE)
+_RANK_FOLDER = re.compile(r"(\w+_)?rank[-_.]?[0-9_]+")
+_ONLY_RANK = "world_size_1_rank_0."
+
+
+def the_only_one(folder: str, names: list[str]) -> str:
+    """Return the path of the one file or index among a folder's candidates."""
+    if lacking := missing_numbered(os.path.join(folder, name) for name in names):
+        raise CheckpointError(f"{lacking}, and so is the index")
+    if len(names) > 1:
+        raise PlanError(
+            f"{folder} has both {names[0]} and {names[1]}, and no index that joins them; give the "
+            "path of one, or describe per-rank files with --from"
+        )
+    return in_folder(folder, names[0])
+
+
+def read_indexed(index: str, contents: Contents, add_file: Callable[[str], list[str]]) -> None:
+    """Describe the files that an index lists. `add_file` returns the names of a file's tensors."""
+    for path, promised in read_index(index, contents.budget).items():
+        if not os.path.exists(path):
+            contents.missing.append(f"{path} is missing, and {tensor_named(promised[0])} needs it")
+        elif absent := set(promised).difference(add_file(path)):
+            raise CheckpointError(
+                f"{tensor_named(min(absent))} is not in {path}, as the index says"
+            )
+
+
+def refuse_one_rank(path: str) -> None:
+    """Refuse to take a file's tensors as whole if its name says that it is one rank's."""
+    folder, name = os.path.split(os.path.abspath(path))
+    if re.fullmatch(r"consolidated\.[0-9]+\.pth", name):  # Meta's small models have only number 00
+        is_part = name != "consolidated.00.pth" or os.path.exists(f"{folder}/consolidated.01.pth")
+    else:
+        is_part = bool(_RANK_FOLDER.fullmatch(os.path.basename(folder)) or _ONE_RANK.search(name))
+    if is_part and _ONLY_RANK not in name:
+        raise PlanError(
+            f"the name of {path} says that it holds one rank's part, and it records no layout; "
+            "give its folder, with --from if no file there records one, or rename it if it is whole"
+        )
