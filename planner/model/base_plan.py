@@ -21,6 +21,7 @@ from placements.split import merged
 from planner.cost.estimate import TICKS_PER_SECOND
 from planner.cost.topology import Topology
 from planner.errors import PlanError, within
+from planner.model.ends import Ends, stored_bytes
 from planner.model.sync.best_schedule import Schedule, best_schedule
 from planner.model.sync.bounds import Baseline, gather_then_broadcast, held_bytes, model_floor
 from planner.model.sync.flows import Flows, Problem
@@ -49,10 +50,12 @@ class LinkLoad(NamedTuple):
 class BaseModelPlan:
     """The messages and reductions of every rank, and their figures."""
 
-    def __init__(self, problems: list[Problem], topology: Topology | None, limit: int) -> None:
-        self.topology = topology
-        self.problems, self._limit = problems, limit
-        ranks = self.rank_ids = _ranks_of(problems)
+    def __init__(self, ends: Ends, topology: Topology | None, limit: int) -> None:
+        self.ends, self.topology, self._limit = ends, topology, limit
+        problems = self.problems = ends.problems()
+        if not problems:
+            raise PlanError("the target has no tensors to fill")
+        ranks = self.rank_ids = _ranks_of(problems, ends)
         reductions = [p for p in problems if _reduces(p)]
         flows = self.flows = Flows([p for p in problems if not _reduces(p)], ranks)
         self.moved_each = dict(zip((p.names[0] for p in flows.problems), flows.moved.tolist()))
@@ -60,7 +63,7 @@ class BaseModelPlan:
         loads = np.zeros((2, len(ranks)), np.int64)
         for problem in reductions:
             with within(f"tensor {brief(problem.names[0])}"):
-                self.stacks += (found := list(stacks(problem, topology, limit)))
+                self.stacks += (found := list(stacks(problem, topology, limit, not ends.is_plain)))
             both = np.sum([stack.loads(ranks) for stack in found], axis=0)
             self.moved_each[problem.names[0]] = int(both[0].sum()) // len(problem.names)
             loads += both
@@ -87,7 +90,7 @@ class BaseModelPlan:
 
     @property
     def model_bytes(self) -> int:
-        """The size of one copy of the model."""
+        """The size of one copy of the model, in the types in which its tensors travel."""
         return sum(src.nbytes * len(names) for src, _, names in self.problems)
 
     @property
@@ -101,6 +104,9 @@ class BaseModelPlan:
         return sum(phase.rounds for phase in self.phases)
 
     def _held(self, end: int) -> dict[int, int]:
+        if not self.ends.is_plain:
+            model = (self.ends.src, self.ends.dst)[end]
+            return {rank: stored_bytes(model, rank) for rank in self.ranks}
         ranks, total = self.rank_ids, np.zeros(len(self.ranks), np.int64)
         for problem in self.problems:
             total += held_bytes((problem.src, problem.dst)[end], ranks) * len(problem.names)
@@ -212,10 +218,11 @@ def _reduces(problem: Problem) -> bool:
     return bool(src.partial_axes or dst.partial_axes) and src != dst and src.nbytes > 0
 
 
-def _ranks_of(problems: list[Problem]) -> Ints:
+def _ranks_of(problems: list[Problem], ends: Ends) -> Ints:
     """Return all the ranks in order, once it is known that their byte counts fit in int64."""
     meshes = {end.mesh for problem in problems for end in (problem.src, problem.dst)}
-    ranks = np.zeros(0, np.int64)
+    # A rank whose arrays are only padding, or that no target needs, is in no problem's mesh.
+    ranks = np.array([] if ends.is_plain else sorted({*ends.src.ranks, *ends.dst.ranks}), np.int64)
     for mesh in meshes:
         if len(ranks := merged(ranks, mesh.mesh.ravel())) > MAX_MODEL_RANKS:
             raise PlanError(f"a model on more than {MAX_MODEL_RANKS} ranks is past the limit")

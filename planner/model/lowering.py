@@ -13,6 +13,16 @@ from planner.backends.emulator.backend import Emulator, check_memory
 from planner.backends.running import Backend
 from planner.errors import PlanError
 from planner.model.base_plan import BaseModelPlan
+from planner.model.ends import nearest
+from planner.model.holders import (
+    Holders,
+    copy_between,
+    in_one_piece,
+    padding,
+    piece_holder,
+    whole_array,
+)
+from planner.model.stored import StoredModel
 from planner.model.sync.phases import Message
 from planner.model.sync.reductions import Stack
 from planner.program.instructions import BYTE, Buffer, Round, Style, View
@@ -24,20 +34,15 @@ from planner.program.writer import Writer
 # A piece this large travels by itself, straight from and into the shards where it can.
 ALONE_BYTES = 2**17
 
-Holders = Mapping[str, Holder]  # where a rank has its shard of each tensor, on one side
 _SIDES = ("source", "target")
 
 
 class ModelJob(Job):
-    """A model plan. A rank brings {name: array}, and gets the same."""
+    """A model plan. A rank brings the source's {name: array}, and gets the target's."""
 
     def __init__(self, plan: BaseModelPlan) -> None:
         super().__init__()
-        self.plan = plan
-        self._layouts = (
-            {name: cost.src for name, cost in plan.tensors.items()},
-            {name: cost.dst for name, cost in plan.tensors.items()},
-        )
+        self.plan, self._models = plan, (plan.ends.src, plan.ends.dst)
         self.steps = plan.rounds + sum(len(s.plan.steps) * len(s.batches) for s in plan.stacks)
 
     @cached_property
@@ -46,50 +51,32 @@ class ModelJob(Job):
         return Subject(plan.digest, f"a model of {len(plan.tensors)} tensors", plan.ranks)
 
     def ports(self, rank: int) -> tuple[list[Port], list[Port]]:
-        sources, targets = (
-            [Port.of(end, rank, side, name) for name, end in ends.items() if rank in end.mesh]
-            for side, ends in zip(_SIDES, self._layouts)
-        )
+        sources, targets = (_ports(*end, rank) for end in zip(self._models, _SIDES))
         return sources, targets
 
     def arrays(
         self, ports: tuple[list[Port], list[Port]], rank: int, given: Any, out: Any
     ) -> tuple[Sequence[Any], Sequence[Any] | None]:
-        shards = self._listed(ports[0], {} if given is None else given, f"rank {rank}'s shards")
-        return shards, None if out is None else self._listed(ports[1], out, f"rank {rank}'s out")
-
-    def _listed(self, ports: list[Port], arrays: object, what: str) -> list[Any]:
-        if not isinstance(arrays, Mapping):
-            raise PlanError(
-                f"{what} must be a dict from name to array, not a {type(arrays).__name__}"
-            )
-        names = {port.tensor for port in ports}
-        for name, array in arrays.items():
-            if name not in names and array is not None:
-                why = "is on other ranks" if name in self.plan.tensors else "is not in the plan"
-                raise PlanError(f"{what} has {brief(name)}, which {why}")
-        return [arrays.get(port.tensor) for port in ports]
+        src, dst = self._models
+        shards = _listed(src, ports[0], {} if given is None else given, f"rank {rank}'s shards")
+        return shards, None if out is None else _listed(dst, ports[1], out, f"rank {rank}'s out")
 
     def result(self, ports: list[Port], targets: list[Any]) -> dict[str, Any]:
         return {port.tensor: target for port, target in zip(ports, targets)}
 
-    def holders(self, rank: int, strides: Strides) -> tuple[Holders, Holders]:
-        """Return where a rank has each tensor's shard, before and after.
-
-        A holder may have another dtype than its tensor travels in. The copies then cast.
-        """
-        sources, targets = (
-            {port.tensor: port.holder(ends[port.tensor].owned(rank), strides) for port in ports}
-            for ports, ends in zip(self.ports(rank), self._layouts)
-        )
-        return sources, targets
-
     def rounds(self, rank: int, strides: Strides, style: Style) -> Iterator[Round]:
-        plan, (sources, targets) = self.plan, self.holders(rank, strides)
+        """An array may have another dtype than its tensors travel in. The copies then cast."""
+        plan, (src, dst), ports = self.plan, self._models, self.ports(rank)
         writer = Writer(rank, BYTE)
+        held, targets = (_holders(*end, rank, strides) for end in zip((src, dst), ports))
+        sources = {name: held[of] for name, of in plan.ends.origins.items() if of in held}
+        if not dst.is_plain:
+            for port, array in zip(ports[1], dst.arrays(rank).values()):
+                for region in padding(array):
+                    writer.fill(region, whole_array(port, strides), 0)
         for names, _, _, piece in plan.kept_pieces(rank):
             for name in names:
-                writer.copy(piece, targets[name], sources[name])
+                copy_between(writer, piece, targets[name], sources[name])
         yield writer.round
         for number, messages in enumerate(plan.rounds_of(rank)):
             yield self._round(rank, number, messages, sources, targets)
@@ -113,8 +100,8 @@ class ModelJob(Job):
             holders = sources if sending and not message.relayed else targets
             for pieces in self._parcels(message):
                 name, region, dtype = pieces[0]
-                is_alone = len(pieces) == 1 and holders[name].buffer.dtype == dtype
-                if is_alone and (flat := holders[name].flat(region)) is not None:
+                flat = in_one_piece(region, holders[name]) if len(pieces) == 1 else None
+                if flat is not None and flat.buffer.dtype == dtype:
                     parcels.append((peer, flat))
                     continue
                 start = writer.staged = writer.staged + -writer.staged % dtype.itemsize
@@ -122,13 +109,13 @@ class ModelJob(Job):
                     at = writer.stage(region_size(region) * dtype.itemsize).offset
                     packed = Holder.packed(Buffer(writer.staging.name, dtype), region, at)
                     if sending:
-                        writer.copy(region, packed, holders[name])
+                        copy_between(writer, region, [packed], holders[name])
                     else:
                         unpacking.append((region, holders[name], packed))
                 parcels.append((peer, View.flat(writer.staging, start, writer.staged - start)))
         writer.communicate(number, sends, receives)
-        for region, holder, packed in unpacking:
-            writer.copy(region, holder, packed)
+        for region, outs, packed in unpacking:
+            copy_between(writer, region, outs, [packed])
         return writer.round
 
     def _parcels(self, message: Message) -> list[list[tuple[str, Region, Any]]]:
@@ -145,6 +132,47 @@ class ModelJob(Job):
         return parcels
 
 
+def _ports(model: StoredModel, side: str, rank: int) -> list[Port]:
+    if model.is_plain:
+        layouts = model.layouts.items()
+        return [
+            Port.of(layout, rank, side, name) for name, layout in layouts if rank in layout.mesh
+        ]
+    arrays = model.arrays(rank).items()
+    return [Port(Buffer(f"{side} {name}", it.dtype), it.shape, rank, name) for name, it in arrays]
+
+
+def _holders(model: StoredModel, ports: list[Port], rank: int, strides: Strides) -> Holders:
+    """Return where a rank has each tensor's shard. A plain one is one holder, even if strided."""
+    if model.is_plain:
+        return {
+            port.tensor: [port.holder(model.layouts[port.tensor].owned(rank), strides)]
+            for port in ports
+        }
+    found: dict[str, list[Holder]] = {}
+    for port, array in zip(ports, model.arrays(rank).values()):
+        whole = whole_array(port, strides)
+        for piece in array.pieces:
+            found.setdefault(piece.tensor, []).append(piece_holder(whole, piece))
+    return found
+
+
+def _listed(model: StoredModel, ports: list[Port], arrays: object, what: str) -> list[Any]:
+    """Return a rank's arrays port by port. Aliases, and what the rules drop, are left alone."""
+    if not isinstance(arrays, Mapping):
+        raise PlanError(f"{what} must be a dict from name to array, not a {type(arrays).__name__}")
+    names = {port.tensor for port in ports}
+    for name, array in arrays.items():
+        if name in names or array is None or name in model.aliases:
+            continue
+        if model.is_plain and name in model.specs:
+            raise PlanError(f"{what} has {brief(name)}, which is on other ranks")
+        if not isinstance(name, str) or not model.ignores(name):
+            close = nearest(str(name), names - arrays.keys())
+            raise PlanError(f"{what} has {brief(name)}, which is not in the plan{close}")
+    return [arrays.get(port.tensor) for port in ports]
+
+
 def _stack_rounds(
     stack: Stack,
     names: tuple[str, ...],
@@ -158,17 +186,21 @@ def _stack_rounds(
     packing, unpacking = Writer(rank, plan.src.dtype), Writer(rank, plan.src.dtype)
     ends: list[Holder | None] = []
     for side, layout, held in zip(_SIDES, (plan.src, plan.dst), holders):
-        ends.append(end := held.get(names[0]))
-        if end is None or (len(names) == 1 and end.buffer.dtype == layout.dtype):
+        if rank not in layout.mesh:
+            ends.append(None)
             continue
-        ends[-1] = stacked = packing.scratch(f"stacked {side}s", layout.owned(rank))
-        each = region_size(end.region) * layout.dtype.itemsize
+        region, own = layout.owned(rank)[len(names) > 1 :], held.get(names[0], ())
+        if len(names) == len(own) == 1 and own[0].buffer.dtype == layout.dtype:
+            ends.append(own[0])
+            continue
+        ends.append(stacked := packing.scratch(f"stacked {side}s", layout.owned(rank)))
+        each = region_size(region) * layout.dtype.itemsize
         for index, name in enumerate(names):
-            slot = Holder.packed(stacked.buffer, end.region, index * each)
+            slot = [Holder.packed(stacked.buffer, region, index * each)]
             if side == "source":
-                packing.copy(end.region, slot, held[name])
+                copy_between(packing, region, slot, held.get(name, ()))
             else:
-                unpacking.copy(end.region, held[name], slot)
+                copy_between(unpacking, region, held.get(name, ()), slot)
     yield packing.round
     for one in chain(lowered(plan, rank, ends[0], ends[1], style, step), [unpacking.round]):
         yield Round(one.instructions, packing.round.scratch | one.scratch)

@@ -7,17 +7,17 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
-from placements import Layout
 from planner.backends import Emulator, MPIBackend, TorchBackend
 from planner.cost.topology import Topology
 from planner.errors import PlanError
 from planner.model.base_plan import BaseModelPlan
+from planner.model.ends import Ends
 from planner.model.from_config import specs_of
 from planner.model.lists import write_lists
 from planner.model.lowering import ModelJob, run_model
 from planner.model.report import model_text
-from planner.model.rules import Placing, layouts_of
-from planner.model.sync.flows import Problem
+from planner.model.rules import Placing, Rules, layouts_of
+from planner.model.stored import StoredModel, stored_model
 from planner.search.reshard import checked_limit, checked_request
 
 DEFAULT_SCRATCH = 2**30
@@ -36,22 +36,25 @@ def plan_model(
 
     `src` and `dst` are each Rules, or a dict from name to Layout. The plan keeps the busiest rank's
     bytes least, or with a topology the estimated time. `allow_partial` is as in `Rules.layouts`.
+    Where rules give stored forms, the names and shapes in `model` are the logical ones.
     """
-    checked_request("any", topology)
-    limit = checked_limit(max_scratch)
+    limit = scratch_limit(topology, max_scratch)
     if not (specs := specs_of(model)):
         raise PlanError("the model has no tensors")
-    old = layouts_of(specs, src, "src", allow_partial)
-    new = layouts_of(specs, dst, "dst", allow_partial)
-    # Sorted, so that ranks whose dicts are in different orders still make the same plan.
-    same: dict[tuple[int, int], list[str]] = {}
-    for name in sorted(specs):
-        same.setdefault((id(old[name]), id(new[name])), []).append(name)
-    equal: dict[tuple[Layout, Layout], list[str]] = {}
-    for names in same.values():
-        equal.setdefault((old[names[0]], new[names[0]]), []).extend(names)
-    problems = [Problem(*pair, tuple(sorted(names))) for pair, names in equal.items()]
-    return ModelPlan(problems, topology, 2**62 if limit is None else min(limit, 2**62))
+    old, new = (
+        StoredModel(specs, layouts_of(specs, placing, what))
+        if not isinstance(placing, Rules)
+        else stored_model(specs, placing, allow_partial=allow_partial)
+        for placing, what in ((src, "src"), (dst, "dst"))
+    )
+    return ModelPlan(Ends(old, new), topology, limit)
+
+
+def scratch_limit(topology: Topology | None, max_scratch: int | str) -> int:
+    """Check a model plan's two options, and return the limit in bytes."""
+    checked_request("any", topology)
+    limit = checked_limit(max_scratch)
+    return 2**62 if limit is None else min(limit, 2**62)
 
 
 class ModelPlan(BaseModelPlan):
@@ -79,6 +82,7 @@ class ModelPlan(BaseModelPlan):
         """Return the target shards, in `out` if that is given.
 
         On real ranks, shards are this rank's {name: array}. On the emulator they are {rank: that}.
+        They are the arrays as the rules store them: fused, stacked, padded with zeros or cast.
         """
         return run_model(self._job, backend, shards, out)
 

@@ -13,6 +13,7 @@ from placements.limits import MAX_DIMS
 from placements.mesh import Ints
 from placements.split import DimSplit
 from planner.cost.topology import Topology
+from planner.errors import PlanError
 from planner.model.sync.flows import Problem
 from planner.model.sync.phases import Links
 from planner.plan.value import Plan
@@ -26,12 +27,13 @@ class Stack(NamedTuple):
 
     plan: Plan
     batches: list[tuple[str, ...]]
+    copies_ends: bool  # whether the shards pass through scratch, to be stacked, joined or cast
 
     @property
     def scratch_bytes(self) -> int:
         """The plan's scratch, and the stacked copies of its two ends."""
         plan = self.plan
-        return plan.scratch_bytes + (len(self.batches[0]) > 1) * _ends_bytes(plan.src, plan.dst)
+        return plan.scratch_bytes + self.copies_ends * _ends_bytes(plan.src, plan.dst)
 
     def loads(self, ranks: Ints) -> tuple[Ints, Ints]:
         """Return the bytes that each seat sends and receives in all the batches."""
@@ -71,21 +73,27 @@ def _stacked(layout: Layout, count: int) -> Layout:
     return Layout.from_splits(layout.mesh, layout.dtype, dims, layout.partial_axes)
 
 
-def stacks(problem: Problem, topology: Topology | None, limit: int) -> Iterator[Stack]:
+def stacks(
+    problem: Problem, topology: Topology | None, limit: int, stored: bool
+) -> Iterator[Stack]:
     """Yield the plans for one problem: one for its full batches, and one for what is left.
 
     If 10 tensors of shape [64] fit 4 to a batch, one plan for shape [4, 64] runs twice, and one
     for shape [2, 64] runs once. That pays the latency of three plans in place of ten.
+    With `stored` forms, even a single tensor may need a copy, to join its pieces or to cast it.
     """
     src, dst, names = problem
     each = max(_ends_bytes(src, dst), 1)
     size = max(1, min(STACK_BYTES, limit // 2) // each) if src.ndim < MAX_DIMS else 1
     batches = [names[at : at + size] for at in range(0, len(names), size)]
     for count in sorted({len(batch) for batch in batches}, reverse=True):
+        copies_ends = stored or count > 1
+        if stored and each >= limit:
+            raise PlanError(f"max_scratch is {limit} bytes, and reducing needs more than {each}")
         plan = plan_reshard(
             _stacked(src, count),
             _stacked(dst, count),
             topology=topology,
-            max_scratch=limit - (count > 1) * count * each,
+            max_scratch=limit - copies_ends * count * each,
         )
-        yield Stack(plan, [batch for batch in batches if len(batch) == count])
+        yield Stack(plan, [batch for batch in batches if len(batch) == count], copies_ends)
