@@ -125,11 +125,10 @@ def loaded(tmp_path, *texts):
 
 def test_a_switched_node_with_a_card_for_each_gpu_is_the_preset(tmp_path):
     cards = [f"mlx5_{index}" for index in range(10)]
-    found, preset = loaded(tmp_path, switched("NV18", cards=cards)), Topology.preset("h100")
-    assert (found.links, found.units) == (preset.links, preset.units)
-    assert loaded(tmp_path, switched("NV12", cards=cards).replace("\t", "   ")) == Topology.preset(
-        "a100"
-    )
+    for name, links, gap in (("h100", "NV18", "\t"), ("a100", "NV12", "   ")):
+        found = loaded(tmp_path, switched(links, cards=cards).replace("\t", gap))
+        preset = Topology.preset(name)  # it also has a rate of arithmetic, which the matrix lacks
+        assert (found.links, found.units) == (preset.links, preset.units)
 
 
 def test_nvlink_in_pairs_is_a_level_of_its_own(tmp_path):
