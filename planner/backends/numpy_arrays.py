@@ -104,6 +104,18 @@ class NumpyArrays:
             )
         return out
 
+    def plain_memory(self, ports: tuple[Port, Port], shard: Any, out: Any) -> dict[str, Any] | None:
+        ((name, dtype), had, _, _), ((out_name, out_type), has, _, _) = ports
+        if (
+            type(shard) is type(out) is np.ndarray
+            and (shard.shape, out.shape, shard.dtype, out.dtype) == (had, has, dtype, out_type)
+            and shard.flags.c_contiguous
+            and out.flags.carray
+            and not np.may_share_memory(shard, out)
+        ):
+            return {name: shard.ravel().view(BYTE), out_name: out.ravel().view(BYTE)}
+        return None
+
     def empty(self, port: Port, order: Any, like: Any) -> Array:
         return np.empty(port.shape, port.buffer.dtype, order)
 

@@ -36,6 +36,9 @@ class Part:
         self._programs: dict[tuple[Any, ...], Program] = {}
         shapes = [port.shape for ports in self.ports for port in ports]
         self.contiguous: tuple[None, ...] = (None,) * len(shapes)
+        sources, targets = self.ports  # a single plan has one of each, under no tensor's name
+        is_pair = len(sources) == len(targets) == 1 and not sources[0].tensor
+        self._pair = (sources[0], targets[0]) if is_pair else None
         self._matrices = []  # for each port whose order matters, its first and last long dim
         for at, shape in enumerate(shapes):
             long = [dim for dim, length in enumerate(shape) if length > 1]
@@ -44,6 +47,8 @@ class Part:
 
     def bind(self, given: Any, out: Any, order: str = "C") -> Bound:
         """Check the caller's arrays, and make any that are missing for the results."""
+        if self._pair and (memory := self.arrays.plain_memory(self._pair, given, out)):
+            return Bound(memory, self.contiguous, [out], out)
         arrays, (source_ports, target_ports) = self.arrays, self.ports
         shards, outs = self.job.arrays(self.ports, self.rank, given, out)
         memory, strides, targets, sources, like = {}, [], [], {}, None

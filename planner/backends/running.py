@@ -115,6 +115,7 @@ class Prepared:
         self._votes = transport.on_host and job.order_bytes >= VOTE_ONCE_BYTES
         self._column_major = False  # the order of the messages, as the ranks last agreed
         self._scratch: Any = None
+        self._last: tuple[Any, bool, Program] | None = None  # strides, order, and their program
         try:
             checked_order(order)
             self._functions = functions_for(job.customs, collectives) if job.customs else {}
@@ -146,7 +147,13 @@ class Prepared:
             bound, program = self._agreed(channel, local, out)
         else:
             bound = part.bind(local, out, self._order)
-            program = self._fitted(channel, bound.strides, self._column_major, bound.like)
+            last = self._last
+            if last and last[0] == bound.strides and last[1] == self._column_major:
+                program = last[2]
+            else:
+                program = self._fitted(channel, bound.strides, self._column_major, bound.like)
+                if self._transport.on_host:  # where the scratch is kept too
+                    self._last = bound.strides, self._column_major, program
         bound.memory[SCRATCH] = self._scratch
         if not self._transport.on_host:
             self._scratch = None

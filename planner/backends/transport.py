@@ -31,6 +31,12 @@ class Arrays(Protocol):
     def target(self, port: Port, array: object, source: Any, like: Any) -> Any:
         """Return the caller's `out`, if it can be written while `source` is being read."""
 
+    def plain_memory(self, ports: tuple[Port, Port], shard: Any, out: Any) -> dict[str, Any] | None:
+        """Do what `source`, `target` and `memory_of` would in one call, or return None.
+
+        This is a shortcut for two C-contiguous arrays, as calls are most of a small reshard's time.
+        """
+
     def empty(self, port: Port, order: str, like: Any) -> Any:
         """Return a new array for a result, in "C" or "F" order."""
 

@@ -108,6 +108,9 @@ class TorchArrays:
             f"not {found}"
         )
 
+    def plain_memory(self, ports: tuple[Port, Port], shard: Any, out: Any) -> None:
+        """torch's own calls take far longer than a shortcut could save."""
+
     def empty(self, port: Port, order: str, like: Tensor) -> Tensor:
         shape, device = port.shape, self._device if like is None else like.device
         strides = row_major(shape, 1) if order == "C" else row_major(shape[::-1], 1)[::-1]
