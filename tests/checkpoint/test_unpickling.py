@@ -115,7 +115,7 @@ def test_nested_keys_are_joined_by_dots():
         "groups.0.lr": 0.1,
         "groups.0.betas": [0.9, 0.99],
         "3": {},
-        "set": OPAQUE,
+        "set": [1],
         "mixed": OPAQUE,
     }
     with pytest.raises(PlanError, match=r"two values named 'a\.b'"):
