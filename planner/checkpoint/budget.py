@@ -12,6 +12,7 @@ PER_RUN = 300  # a stretch of a dim that a shard holds: its place in tables, and
 _INTERPRETER = 40 * 2**20  # Python, numpy and this package
 _SLACK = 2**20  # tables this small fit in memory that the interpreter has already
 _BEST_SLAB = 2**20  # larger ones fall out of the processor's cache between reading and writing
+_LARGEST_SLAB = 2**24
 _LEAST = 2**10
 
 
@@ -50,4 +51,4 @@ class Budget:
 
         Slabs grow with the number of shards, which keeps each read and write large.
         """
-        return min(max(_BEST_SLAB, shards * 2**17), self._limit // 8 // buffers)
+        return min(max(_BEST_SLAB, shards * 2**17), _LARGEST_SLAB, self._limit // 8 // buffers)

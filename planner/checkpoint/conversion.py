@@ -2,49 +2,45 @@
 
 from __future__ import annotations
 
+import json
 import os
 import shutil
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
-from functools import cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from placements import Layout, ProcessMesh
-from planner.checkpoint.budget import DEFAULT_MAX_MEMORY, PER_SHARD, Budget
+from placements import Layout
+from planner.checkpoint import huggingface
+from planner.checkpoint.budget import DEFAULT_MAX_MEMORY
 from planner.checkpoint.descriptors import Outputs
-from planner.checkpoint.errors import file_errors, tensor_named
-from planner.checkpoint.input_files import (
-    MANIFEST,
-    MERGED,
-    PathLike,
-    config_beside,
-    has_manifest,
-    path_text,
-    rank_file,
+from planner.checkpoint.errors import file_errors
+from planner.checkpoint.input_files import CONFIG, MERGED, PathLike, model_folder, path_text
+from planner.checkpoint.opening import Input
+from planner.checkpoint.selection import (
+    Patterns,
+    cast,
+    check_tied,
+    float_code,
+    names_text,
+    rename,
+    select,
 )
-from planner.checkpoint.manifest import Tensor, write_manifest
-from planner.checkpoint.rank_files import open_described
-from planner.checkpoint.source import Source, open_source
+from planner.checkpoint.source import Source
 from planner.checkpoint.staging import Staging, check_apart
 from planner.checkpoint.streaming import Progress, Stream
-from planner.checkpoint.targets import (
-    Layouts,
-    RulesLike,
-    as_rules,
-    check_packing,
-    in_file_order,
-    layouts_for,
-    start_file,
-)
+from planner.checkpoint.targets import Layouts, RulesLike, as_rules, has_forms
+from planner.checkpoint.values import VALUES, values_document
 from planner.checkpoint.wholeness import check_source
+from planner.checkpoint.writing import FormsWriter, ShardWriter, WholeWriter, Writer
 from planner.errors import PlanError
-from planner.units import parse_bytes
+from planner.units import byte_count, parse_bytes
 
 if TYPE_CHECKING:
     from planner.model.rules import Rules
 
-MAX_FILES = 2**17
+# The small files of an output, by name: the path of one to copy, or a document to write as JSON.
+SmallFiles = dict[str, str | Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -52,6 +48,7 @@ class Summary:
     """What was written or checked. `nbytes` counts each tensor once, whatever its replicas.
 
     `unchecked` says what could not be compared with the model's config, and is "" if all could.
+    `notes` say what was left out or left as it was, a line for each.
     """
 
     tensors: int
@@ -59,6 +56,7 @@ class Summary:
     nbytes: int
     checksums: bool
     unchecked: str = field(default="", compare=False)
+    notes: tuple[str, ...] = field(default=(), compare=False)
 
 
 def convert(
@@ -73,57 +71,57 @@ def convert(
     force: bool = False,
     progress: Progress | None = None,
     allow_partial: bool = False,
+    hf: bool = False,
+    max_shard_size: int | str | None = None,
+    assets: PathLike | None = None,
+    config: PathLike | None = None,
+    dtype: Any = None,
+    only: Patterns = None,
+    drop: Patterns = None,
+    strip_prefix: str | None = None,
 ) -> Summary:
-    """Write a checkpoint to the folder `out`: a file a rank as `to` says, or one with `merge`.
+    """Write a checkpoint to the folder `out`: a file a rank as `to` says, one file with `merge`,
+    or a folder for transformers with `hf`.
 
-    `source` and `source_files` describe another tool's per-rank files. `progress` is called with
-    the bytes done and the total. Files that hold only a part of their model need `allow_partial`.
+    `source` and `source_files` describe files that do not record their layout. `progress` is
+    called with the bytes done and the total. Files that hold only a part of their model need
+    `allow_partial`. The rest are the options of `reshard convert`.
     """
     path, out = path_text(path), path_text(out)
-    if merge == (to is not None):
-        raise PlanError("give either --to (to=) with the new layouts or --merge (merge=True)")
-    wanted = to if to is None or isinstance(to, Mapping) else as_rules(to, path)
-    stored, described_by = _open(path, source, source_files, max_memory)
-    unchecked = check_source(
-        path, stored, to=wanted, described_by=described_by, allow_partial=allow_partial
-    )
-    # transformers 4 opens only a file that says whose format it has.
-    metadata = {"format": "pt"} | stored.metadata if merge else stored.metadata
-    if wanted is None:
-        layouts, ranks = _merged_layouts(stored), [0]
-    else:
-        layouts = layouts_for(wanted, stored.tensors, path)
-        meshes = {layout.mesh for layout in layouts.values()}
-        ranks = _ranks(meshes if isinstance(wanted, Mapping) else {wanted.mesh})
-    tensors = {}
-    for name in in_file_order(stored.tensors):
-        if name not in layouts:
-            raise PlanError(f"{tensor_named(name)} in {path} has no layout to go to")
-        stored.budget.keep(PER_SHARD // 2 * layouts[name].mesh.size, "the table of checksums")
-        tensors[name] = Tensor(layouts[name], stored.tensors[name].code)
-    stream = Stream(stored, len(ranks), progress)
-    for name, tensor in tensors.items():
-        stream.reserve(name, tensor.layout)
-
-    with file_errors(f"write {out}"):
-        check_apart(out, path, stored.inputs.paths)
-        with closing(Staging(out, force=force)) as staging:
-            paths = {
-                r: os.path.join(staging.path, MERGED if merge else rank_file(r)) for r in ranks
-            }
-            if config := config_beside(path):
-                _copy_file(config, staging.path)
-            with closing(Outputs()) as outputs, closing(stored.inputs):
-                for rank, file in paths.items():
-                    start_file(outputs, file, rank, tensors.items(), metadata)
-                for name, (layout, code, _) in tensors.items():
-                    tensors[name] = Tensor(layout, code, stream.copy(name, layout, outputs, paths))
-                stored.inputs.check_unchanged()
-                outputs.finish()
-            if not merge:
-                write_manifest(os.path.join(staging.path, MANIFEST), tensors, ranks, metadata)
-            staging.commit()
-    return Summary(len(tensors), len(ranks), stream.total, not merge, unchecked)
+    if bool(merge) + bool(hf) + (to is not None) != 1:
+        raise PlanError(
+            "give one of --to (to=) with the new layouts, --merge (merge=True) and --hf (hf=True)"
+        )
+    if not hf and (max_shard_size is not None or assets is not None):
+        raise PlanError("--max-shard-size and --assets go with --hf")
+    if assets is not None and not os.path.isdir(assets := path_text(assets)):
+        raise PlanError(f"--assets is a folder with the model's tokenizer, and {assets} is not one")
+    code = None if dtype is None else float_code(dtype)
+    given = Input(path, source, source_files, config, assets)
+    wanted = to if to is None or isinstance(to, Mapping) else as_rules(to, given.config)
+    stored = given.open(max_memory)
+    with closing(stored.inputs):
+        unchecked = _choose(given, stored, wanted, (only, drop, strip_prefix), allow_partial)
+        small: SmallFiles = {CONFIG: given.config_file} if given.config_file else {}
+        notes = _keep_values(stored, small)
+        if code is not None:
+            notes.append(cast(stored, code))
+            if given.config_file:
+                small[CONFIG] = huggingface.with_dtype(given.config_document(), code)
+        writer: Writer
+        if wanted is not None:
+            writer = _rank_writer(stored, wanted, path, progress, notes)
+        elif hf:
+            files = _for_transformers(given, stored, assets, max_shard_size, small, notes)
+            writer = WholeWriter(stored, files, progress)
+        else:
+            writer = WholeWriter(stored, {MERGED: list(stored.tensors)}, progress)
+        with file_errors(f"write {out}"):
+            check_apart(out, path, stored.inputs.paths)
+            _write(stored, writer, small, out, force)
+    nbytes = sum(tensor.layout.nbytes for tensor in stored.tensors.values())
+    said = tuple(filter(None, notes))
+    return Summary(len(stored.tensors), writer.files, nbytes, to is not None, unchecked, said)
 
 
 def verify(
@@ -134,69 +132,139 @@ def verify(
     max_memory: int | str = DEFAULT_MAX_MEMORY,
     progress: Progress | None = None,
     allow_partial: bool = False,
+    config: PathLike | None = None,
 ) -> Summary:
     """Make every check that `convert` makes of its input. A failure raises CheckpointError."""
-    stored, described_by = _open(path := path_text(path), source, source_files, max_memory)
-    unchecked = check_source(path, stored, described_by=described_by, allow_partial=allow_partial)
+    given = Input(path, source, source_files, config)
+    stored = given.open(max_memory)
+    unchecked = _choose(given, stored, None, (None, None, None), allow_partial)
     stream = Stream(stored, 1, progress)
     with closing(stored.inputs):
+        stored.check_arrays()
         for name in stored.tensors:
-            for _ in stream.read(name, assemble=False):
-                pass
+            stream.check(name)
         stored.inputs.check_unchanged()
-    checksums = any(tensor.checksums for tensor in stored.tensors.values())
+    checksums = any(it.checksums for it in stored.tensors.values()) or bool(
+        stored.contents.checksums
+    )
     return Summary(
         len(stored.tensors), len(stored.inputs.paths), stream.total, checksums, unchecked
     )
 
 
-def _open(
-    path: str, rules: RulesLike | None, files: str | None, max_memory: int | str
-) -> tuple[Source, Rules | None]:
-    """Return the checkpoint, and the rules that its whole shapes come from, if any."""
-    budget = Budget(parse_bytes(max_memory) if isinstance(max_memory, str) else max_memory)
-    described_by = None
-    if rules is None and files is not None:
-        raise PlanError("--from-files needs --from, with the rules that the files follow")
-    if rules is not None and not has_manifest(path):
-        stored = open_described(path, described_by := as_rules(rules, path), files, budget)
-    else:
-        stored = open_source(path, budget)
-        stored.attach_all()
-        if rules is not None:
-            _check_agreement(stored, rules, path)
-    for name, (layout, code, _) in stored.tensors.items():
-        check_packing(name, code, layout)
-    return stored, described_by
+def _choose(
+    given: Input,
+    stored: Source,
+    wanted: Mapping[str, Layout] | Rules | None,
+    choices: tuple[Patterns, Patterns, str | None],
+    allow_partial: bool,
+) -> str:
+    """Check the whole input against its model, and select from it. Return what was not checked.
+
+    What the user leaves out is left out on purpose, so the rules that the rest goes to are not
+    held to a whole model.
+    """
+
+    def check(to: Any, described_by: Rules | None, partial: bool) -> str:
+        return check_source(
+            given.path,
+            stored,
+            to=to,
+            described_by=described_by,
+            allow_partial=partial,
+            config=given.config,
+        )
+
+    unchecked = check(None if any(choices) else wanted, given.described_by, allow_partial)
+    if select(stored, *choices) and wanted is not None:
+        check(wanted, None, True)
+    return unchecked
 
 
-def _check_agreement(stored: Source, rules: RulesLike, path: str) -> None:
-    equivalent = cache(Layout.equivalent)
-    for name, layout in layouts_for(as_rules(rules, path), stored.tensors, path).items():
-        if not equivalent(layout, have := stored.tensors[name].layout):
-            raise PlanError(
-                f"the manifest in {path} has {tensor_named(name)} as {have} on mesh {have.mesh}, "
-                f"and --from says {layout} on mesh {layout.mesh}; leave --from out"
-            )
+def _keep_values(stored: Source, small: SmallFiles) -> list[str]:
+    """Add the values that are not tensors to the output. Return notes on all that is not kept."""
+    contents, notes = stored.contents, []
+    if document := values_document(contents):
+        small[VALUES] = document
+    if contents.values:
+        notes.append(f"{VALUES} has the values that are not tensors: {names_text(contents.values)}")
+    if contents.unkept:
+        notes.append(f"{VALUES} names those that cannot be kept: {names_text(contents.unkept)}")
+    if contents.ignored:
+        notes.append(f"left out what the rules of --from drop: {names_text(contents.ignored)}")
+    return notes
 
 
-def _merged_layouts(stored: Source) -> dict[str, Layout]:
-    mesh = ProcessMesh([0])
-    whole = cache(lambda layout: Layout(mesh, shape=layout.shape, dtype=layout.dtype))
-    return {name: whole(tensor.layout) for name, tensor in stored.tensors.items()}
+def _rank_writer(
+    stored: Source,
+    wanted: Mapping[str, Layout] | Rules,
+    path: str,
+    progress: Progress | None,
+    notes: list[str],
+) -> Writer:
+    if isinstance(wanted, Mapping) or not has_forms(wanted):
+        return ShardWriter(stored, wanted, path, progress)
+    from planner.model.stored import stored_model
+
+    model = stored_model(stored.specs(), wanted, allow_partial=True)
+    for head, embedding in model.aliases.items():
+        if head in stored.tensors and embedding in stored.tensors:
+            check_tied(stored, head, embedding)
+        elif head in stored.tensors:
+            rename(stored, {name: name for name in stored.tensors} | {head: embedding})
+    if dropped := [n for n in stored.tensors if n not in model.specs and n not in model.aliases]:
+        notes.append(f"left out what the rules of --to drop: {names_text(dropped)}")
+    rename(stored, {name: name for name in model.specs})
+    return FormsWriter(stored, model, wanted.mesh, progress)
 
 
-def _ranks(meshes: set[ProcessMesh]) -> list[int]:
-    ranks: set[int] = set()
-    for mesh in meshes:
-        ranks.update(mesh.rank_ids[: MAX_FILES + 1])
-        if len(ranks) > MAX_FILES:
-            raise PlanError(f"a checkpoint has at most {MAX_FILES} ranks, with a file for each")
-    return sorted(ranks)
+def _for_transformers(
+    given: Input,
+    stored: Source,
+    assets: str | None,
+    max_shard_size: int | str | None,
+    small: SmallFiles,
+    notes: list[str],
+) -> dict[str, list[str]]:
+    """Fit the tensors to transformers, add its small files, and return the tensors of each file."""
+    most = huggingface.DEFAULT_SHARD_BYTES if max_shard_size is None else max_shard_size
+    most = parse_bytes(most) if isinstance(most, str) else byte_count(most, "max_shard_size")
+    document = given.config_document()
+    notes += huggingface.fit_to_transformers(stored, document)
+    check_source(given.path, stored, allow_partial=False, config=given.config)
+    stored.metadata = stored.metadata | {"format": "pt"}
+    found = huggingface.assets_in(model_folder(given.path), *[assets] if assets else [])
+    if not huggingface.has_tokenizer(found):
+        notes.append("there is no tokenizer to copy; give a folder that has one with --assets")
+    small |= found
+    code = huggingface.main_float(stored.tensors)
+    small[CONFIG] = huggingface.with_dtype(document, code) if code else document
+    if len(files := huggingface.deal_into_files(stored.tensors, most)) > 1:
+        small[huggingface.INDEX] = huggingface.index_document(stored.tensors, files)
+    return files
 
 
-def _copy_file(path: str, folder: str) -> None:
-    with open(path, "rb") as old, open(os.path.join(folder, os.path.basename(path)), "xb") as new:
-        shutil.copyfileobj(old, new)
+def _write(stored: Source, writer: Writer, small: SmallFiles, out: str, force: bool) -> None:
+    with closing(Staging(out, force=force)) as staging:
+        with closing(Outputs()) as outputs:
+            stored.check_arrays()
+            writer.write_tensors(staging.path, outputs)
+            stored.inputs.check_unchanged()
+            outputs.finish()
+        for name, content in small.items():
+            _write_small(os.path.join(staging.path, name), content)
+        writer.write_manifest(staging.path)
+        staging.commit()
+
+
+def _write_small(path: str, content: str | Mapping[str, Any]) -> None:
+    if not os.path.isdir(folder := os.path.dirname(path)):
+        os.mkdir(folder)
+    with open(path, "xb") as new:
+        if isinstance(content, str):
+            with open(content, "rb") as old:
+                shutil.copyfileobj(old, new)
+        else:
+            new.write(json.dumps(content, indent=2, default=str).encode() + b"\n")
         new.flush()
         os.fsync(new.fileno())

@@ -55,6 +55,18 @@ class Inputs:
         self._stamps.append(stamp)
         return len(self.paths) - 1
 
+    def stamp(self, number: int) -> tuple[int, ...]:
+        """Return what `add` was given for a file."""
+        return self._stamps[number]
+
+    def size(self, number: int) -> int:
+        """Return how many bytes a file had when it was noted."""
+        return self._stamps[number][1]
+
+    def sizes(self) -> list[int]:
+        """Return the size of every file."""
+        return [stamp[1] for stamp in self._stamps]
+
     def read(self, number: int, offset: int, out: Any) -> None:
         """Fill a contiguous buffer from a file."""
         path, rest = self.paths[number], memoryview(out).cast("B")

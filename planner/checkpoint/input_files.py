@@ -1,4 +1,4 @@
-"""Tell what kind of checkpoint a path is, and keep the names that it lists inside its folder."""
+"""Find the files of a checkpoint, and keep the names that it lists inside its folder."""
 
 import os
 import re
@@ -8,9 +8,8 @@ from typing import Any, Literal
 from placements.errors import brief
 from planner.checkpoint.budget import Budget
 from planner.checkpoint.errors import CheckpointError, file_errors
-from planner.checkpoint.pickles import pickle_error
-from planner.checkpoint.pieces import is_torch_rank_file, missing_numbered, torch_folder_advice
-from planner.checkpoint.tensorfile import open_regular
+from planner.checkpoint.pieces import missing_numbered
+from planner.checkpoint.tensorfile import PICKLE_STARTS, open_regular
 from planner.errors import PlanError
 from planner.files import parse_json
 
@@ -18,6 +17,7 @@ PathLike = str | os.PathLike[str]
 
 MANIFEST = "manifest.json"
 MERGED = "model.safetensors"
+CONFIG = "config.json"
 SUFFIX = ".safetensors"
 FORMAT = "reshard-checkpoint"
 RANK_FILE = re.compile(r"rank-[0-9]{5,}\.safetensors")
@@ -25,7 +25,7 @@ MAX_JSON_BYTES = 2**30
 
 _INDEX = SUFFIX + ".index.json"
 _PICKLES = (".distcp", ".pt", ".pth", ".bin", ".ckpt", ".pkl", ".pdparams", ".pdopt", ".metadata")
-_ONE_OF_SEVERAL = re.compile(r"rank[-_.]?[0-9]|[0-9]-of-(?!0*1\.)[0-9]", re.IGNORECASE)
+_ONE_OF_SEVERAL = re.compile(r"rank[-_.]?[0-9]|^shard-[0-9]|[0-9]-of-(?!0*1\.)[0-9]", re.IGNORECASE)
 
 
 def rank_file(rank: int) -> str:
@@ -48,10 +48,15 @@ def _can_name_a_file(text: str) -> bool:
         return False
 
 
-def refuse_pickle(path: str) -> None:
-    """Refuse a file whose name says that it is a pickle, without opening it."""
+def is_pickle(path: str) -> bool:
+    """Tell whether a file is named as a pickle or, with no suffix of ours, starts as one."""
     if path.lower().endswith(_PICKLES):
-        raise pickle_error(path)
+        return True
+    if path.endswith(SUFFIX) or not os.path.isfile(path):
+        return False
+    with open(path, "rb") as file:
+        start = file.read(9)
+    return start.startswith(PICKLE_STARTS) and start[4:] != b"\0\0\0\0{"
 
 
 def listing(folder: str) -> list[str]:
@@ -62,67 +67,66 @@ def listing(folder: str) -> list[str]:
 
 def has_manifest(folder: str) -> bool:
     """Tell whether a folder has our manifest, even a damaged one, rather than another tool's."""
-    path = os.path.join(folder, MANIFEST)
+    return starts_as(os.path.join(folder, MANIFEST), FORMAT)
+
+
+def starts_as(path: str, format_name: str) -> bool:
+    """Tell whether there is a file that names one of our formats near its start."""
     if not os.path.isfile(path):
         return False
     with file_errors(f"read {path}"), open(path, "rb") as file:
-        return FORMAT.encode() in file.read(2**12)
+        return format_name.encode() in file.read(2**12)
 
 
-def find(path: str) -> tuple[Literal["manifest", "index", "file"], str]:
-    """Return the kind of a checkpoint, and the file at which to start reading it."""
-    if not os.path.isdir(path):
-        with file_errors(f"read {path}"):
-            os.stat(path)
-        refuse_pickle(path)
-        if os.path.basename(path) == MANIFEST:
-            return "manifest", path
-        folder, name = os.path.split(path)
-        if RANK_FILE.fullmatch(name) and has_manifest(folder):
-            raise PlanError(
-                f"{path} holds only one rank's shards; give its folder, {folder or os.curdir}"
-            )
-        return "index" if path.endswith(".json") else "file", path
-    names = listing(path)
-    if has_manifest(path) or (MANIFEST in names and any(map(RANK_FILE.fullmatch, names))):
-        return "manifest", os.path.join(path, MANIFEST)
+def first_safetensors(folder: str, names: list[str]) -> str | None:
+    """Return the file or the index of a folder's whole tensors, if it has one."""
     if MERGED in names:  # transformers also prefers this to an index
-        return "file", os.path.join(path, MERGED)
+        return os.path.join(folder, MERGED)
     indexes = [name for name in names if name.endswith(_INDEX)]
     files = [name for name in names if name.endswith(SUFFIX)]
     if len(indexes) > 1:
-        raise PlanError(f"{path} has several indexes, {brief(indexes)}; give the path of one")
-    if indexes:
-        return "index", os.path.join(path, indexes[0])
-    if len(files) == 1 and not _ONE_OF_SEVERAL.search(files[0]):
-        return "file", os.path.join(path, files[0])
-    if lacking := missing_numbered(os.path.join(path, name) for name in files):
-        raise CheckpointError(f"{lacking}, and so is the index")
-    if any(map(is_torch_rank_file, files)):
+        raise PlanError(f"{folder} has several indexes, {brief(indexes)}; give the path of one")
+    if indexes or (len(files) == 1 and not _ONE_OF_SEVERAL.search(files[0])):
+        return os.path.join(folder, (indexes or files)[0])
+    return None
+
+
+def find(path: str) -> tuple[Literal["manifest", "index", "file"], str]:
+    """Return the file at which to start reading safetensors, or else the path, and its kind."""
+    folder, name = os.path.split(path)
+    if os.path.isdir(path):
+        if has_manifest(path):
+            return "manifest", os.path.join(path, MANIFEST)
+        path = first_safetensors(path, listing(path)) or path
+    elif name == MANIFEST:
+        return "manifest", path
+    elif RANK_FILE.fullmatch(name) and has_manifest(folder):
         raise PlanError(
-            f"{path} holds a file for each of torch's ranks; {torch_folder_advice(path)}"
+            f"{path} holds only one rank's shards; give its folder, {folder or os.curdir}"
         )
+    return "index" if path.endswith(".json") else "file", path
+
+
+def unrecognised(path: str) -> PlanError:
+    """Return the error for a path that no format accepts."""
+    if not os.path.isdir(path):
+        return PlanError(f"{path} is not a checkpoint by itself; give the folder that it is in")
+    names = listing(path)
+    files = [name for name in names if name.endswith(SUFFIX)]
+    if lacking := missing_numbered(os.path.join(path, name) for name in files):
+        return CheckpointError(f"{lacking}, and so is the index")
     if files:
-        raise PlanError(
+        return PlanError(
             f"{path} has {brief(files)} but no {MANIFEST} or index, so it is not a finished "
             "checkpoint; if these are another tool's per-rank files, describe them with --from, "
             f"and if they are the parts of one model, fetch its {MERGED}.index.json"
         )
-    raise nothing_to_read(path)
-
-
-def nothing_to_read(folder: str) -> PlanError:
-    """Return the error for a folder without safetensors files."""
-    # A trainer's folder also has optimizer.pt and training_args.bin, which are not the weights.
-    for name in sorted(listing(folder), key=lambda name: "model" not in name):
-        if name.lower().endswith(_PICKLES):
-            return pickle_error(os.path.join(folder, name))
-    if "latest" in listing(folder):
+    if pickles := [name for name in names if name.lower().endswith(_PICKLES)]:
         return PlanError(
-            f"{folder} looks like DeepSpeed's checkpoint, whose files are pickles and are never "
-            "read; first join its ranks with the zero_to_fp32.py that DeepSpeed wrote there"
+            f"{path} has {brief(pickles)}, which are not a whole checkpoint of any known format; "
+            "give the one file to read, or describe per-rank files with --from"
         )
-    return PlanError(f"{folder} holds no checkpoint: no {MANIFEST}, index or {SUFFIX} file")
+    return PlanError(f"{path} holds no checkpoint: no {MANIFEST}, index or file of tensors")
 
 
 def inside(listed_in: str, name: object) -> str:
@@ -136,7 +140,6 @@ def inside(listed_in: str, name: object) -> str:
             f"{listed_in} lists {brief(name)}, which leads outside its folder; "
             "put the file itself in the folder"
         )
-    refuse_pickle(path)
     return path
 
 
@@ -183,8 +186,25 @@ def read_index(path: str, budget: Budget) -> dict[str, list[str]]:
     return dict(sorted(found.items()))
 
 
+def files_beside(folder: str) -> dict[str, str]:
+    """Return the path of each file in a folder by name, without links that lead out of it."""
+    paths = {name: os.path.join(folder, name) for name in listing(folder or os.curdir)}
+    return {name: it for name, it in paths.items() if os.path.isfile(it) and _stays(folder, it)}
+
+
+def model_folder(path: str) -> str:
+    """Return the folder that has a checkpoint's config.json and tokenizer, or else its own.
+
+    verl keeps them in `huggingface` below its files, and they are above DeepSpeed's step folder.
+    """
+    folder = path if os.path.isdir(path) else os.path.dirname(path)
+    choices = [folder, os.path.join(folder, "huggingface")]
+    if os.path.basename(os.path.abspath(folder)).startswith("global_step"):
+        choices.append(os.path.dirname(os.path.abspath(folder)))
+    return next((it for it in choices if os.path.isfile(os.path.join(it, CONFIG))), folder)
+
+
 def config_beside(path: str) -> str | None:
     """Return the model's config.json, from which rules take their heads and layers."""
-    folder = path if os.path.isdir(path) else os.path.dirname(path)
-    config = os.path.join(folder, "config.json")
+    config = os.path.join(folder := model_folder(path), CONFIG)
     return config if os.path.isfile(config) and _stays(folder, config) else None

@@ -27,6 +27,7 @@ from planner.errors import PlanError
 from planner.files import check_keys, check_version
 
 FORMAT_VERSION = 1
+FORMS_VERSION = 2  # only for stored forms, which a reader of version 1 could not follow
 CHECKSUM = "xxh3-64"
 Checksum = xxhash.xxh3_64
 _DIGITS = 16
@@ -38,11 +39,6 @@ class Tensor(NamedTuple):
     layout: Layout
     code: str
     checksums: str = ""
-
-    def checksum(self, shard: int) -> str:
-        """Return the checksum of one of the layout's holdings, or "" if none was stored."""
-        start = shard * (_DIGITS + 1)
-        return self.checksums[start : start + _DIGITS]
 
 
 class Manifest(NamedTuple):
@@ -73,12 +69,24 @@ def write_manifest(
         f'{json.dumps(name)}: {{"layout": {numbers[layout, code]}, "checksums": "{checksums}"}}'
         for name, (layout, code, checksums) in tensors.items()
     )
-    head = {"format": FORMAT, "version": FORMAT_VERSION, "checksum": CHECKSUM, "metadata": metadata}
+    write_sections(path, FORMAT_VERSION, metadata, ranks, ("layouts", layouts), entries)
+
+
+def write_sections(
+    path: str,
+    version: int,
+    metadata: Mapping[str, str],
+    ranks: Iterable[int],
+    listed: tuple[str, Iterable[object]],
+    entries: Iterable[str],
+) -> None:
+    """Write what both versions have: the files, one list, and the lines of the table of tensors."""
+    head = {"format": FORMAT, "version": version, "checksum": CHECKSUM, "metadata": metadata}
     with open(path, "x", encoding="ascii") as file:
         file.write(json.dumps(head)[:-1])
         for key, brackets, lines in (
             ("files", "{}", (f'"{rank}": "{rank_file(rank)}"' for rank in ranks)),
-            ("layouts", "[]", map(json.dumps, layouts)),
+            (listed[0], "[]", map(json.dumps, listed[1])),
             ("tensors", "{}", entries),
         ):
             file.write(f',\n"{key}": {brackets[0]}')
@@ -91,23 +99,33 @@ def write_manifest(
         os.fsync(file.fileno())
 
 
-def read_manifest(path: str, budget: Budget) -> Manifest:
-    """Read and check a manifest, without opening the files that it lists."""
+def manifest_document(path: str, budget: Budget) -> dict[str, Any]:
+    """Read a manifest, and check what both versions have."""
     document = read_json(path, budget)
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise PlanError(
             f'{path} does not have "format": "{FORMAT}"; if another tool wrote these files, '
             "describe them with --from"
         )
-    check_version(document.get("version"), f"{path}: checkpoint", FORMAT_VERSION)
-    keys = ["format", "version", "checksum", "metadata", "files", "layouts", "tensors"]
+    check_version(document.get("version"), f"{path}: checkpoint", FORMS_VERSION)
+    listed = "layouts" if document["version"] == FORMAT_VERSION else "arrays"
+    keys = ["format", "version", "checksum", "metadata", "files", listed, "tensors"]
     fields = check_keys(document, path, keys)
     if fields["checksum"] != CHECKSUM:
         raise PlanError(f"{path} has {brief(fields['checksum'])} checksums, not {CHECKSUM}")
-    for key, kind in (("files", dict), ("layouts", list), ("tensors", dict)):
+    for key, kind in (("files", dict), (listed, list), ("tensors", dict)):
         if not isinstance(fields[key], kind):
             raise PlanError(f"{key} in {path} must be a {kind.__name__}, not {brief(fields[key])}")
-    files = {_rank(path, rank): inside(path, name) for rank, name in fields["files"].items()}
+    return {
+        **fields,
+        "files": {_rank(path, rank): inside(path, name) for rank, name in fields["files"].items()},
+        "metadata": checked_metadata(fields["metadata"], f"metadata in {path}"),
+    }
+
+
+def read_manifest(path: str, fields: dict[str, Any]) -> Manifest:
+    """Check a `manifest_document` of version 1, without opening the files that it lists."""
+    files = fields["files"]
     layouts = [
         _layout(entry, f"layout {number} in {path}", files)
         for number, entry in enumerate(fields["layouts"])
@@ -115,7 +133,7 @@ def read_manifest(path: str, budget: Budget) -> Manifest:
     tensors = fields["tensors"]
     for name, entry in tensors.items():
         tensors[name] = _tensor(path, name, entry, layouts)
-    return Manifest(tensors, files, checked_metadata(fields["metadata"], f"metadata in {path}"))
+    return Manifest(tensors, files, fields["metadata"])
 
 
 def _rank(path: str, text: str) -> int:

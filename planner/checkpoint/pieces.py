@@ -2,35 +2,20 @@
 
 from __future__ import annotations
 
-import math
 import os
 import re
-import shlex
 from collections.abc import Iterable, Mapping
 
 from placements import Layout
-from planner.checkpoint.budget import DEFAULT_MAX_MEMORY, Budget
 from planner.checkpoint.errors import CheckpointError, tensor_named
-from planner.checkpoint.pickles import unused_path
-from planner.checkpoint.tensorfile import Shape, dtype_of, read_header
 from planner.errors import PlanError
 from planner.files import parse_json
-from planner.model.agreement import check_model
-from planner.model.disagreement import Disagreement
-from planner.model.families import read_config
 
 # torch's HuggingFaceStorageWriter records here where each shard of a file starts.
 _OFFSETS = "DCP_SHARDING_INFO"
 _OF_ONE_FILE = (_OFFSETS, "DCP_VERSION")
 _NUMBERED = re.compile(r"(?<![0-9])([0-9]{1,9})-of-([0-9]{1,9})(?![0-9])")
 _TORCH_RANK = re.compile(r"shard-([0-9]+)-(?=model-[0-9]+-of-)")
-_CONSOLIDATE = (
-    "import os, sys, torch.distributed.checkpoint as d; "
-    "from torch.distributed.checkpoint._consolidate_hf_safetensors import "
-    "consolidate_safetensors_files as join; os.mkdir(sys.argv[2]); "
-    "names = d.HuggingFaceStorageReader(sys.argv[1]).read_metadata().state_dict_metadata; "
-    "join(sys.argv[1], sys.argv[2], dict.fromkeys(names, 1))"
-)
 
 
 def missing_numbered(paths: Iterable[str]) -> str:
@@ -82,47 +67,6 @@ def is_torch_rank_file(name: str) -> bool:
     return bool(_TORCH_RANK.match(name))
 
 
-def _check_joinable(folder: str) -> None:
-    """Refuse HuggingFaceStorageWriter's files if one is lost, as torch joins them with zeros."""
-    names = {n: int(it[1]) for n in sorted(os.listdir(folder)) if (it := _TORCH_RANK.match(n))}
-    names = {name: rank for name, rank in names.items() if name.endswith(".safetensors")}
-    lost = f"a rank's file is missing from {folder}"
-    for number, rank in enumerate(sorted(set(names.values()) - {0}), 1):
-        if number != rank:
-            raise CheckpointError(f"{lost}: it has shard-{rank:05d} and no shard-{number:05d}")
-    boxes: dict[tuple[str, str], dict[Shape, Shape]] = {}
-    for file in names:
-        header = read_header(path := os.path.join(folder, file), Budget(DEFAULT_MAX_MEMORY))
-        for name, start in recorded_offsets(path, header.metadata).items():
-            if (entry := header.entries.get(name)) and 0 not in entry.shape:
-                boxes.setdefault((name, entry.code), {})[tuple(start)] = entry.shape
-    specs = {}
-    for (name, code), held in boxes.items():
-        ends = [map(sum, zip(start, shape)) for start, shape in held.items()]
-        whole = tuple(map(max, zip(*ends)))
-        if (count := sum(map(math.prod, held.values()))) < math.prod(whole):
-            raise CheckpointError(
-                f"{lost}: by {_OFFSETS}, {tensor_named(name)} is at least {list(whole)}, and the "
-                f"files hold only {count} of its {math.prod(whole)} elements"
-            )
-        specs[name] = whole, dtype_of(code)
-    try:  # the last rank's file leaves no hole, only tensors that are too short
-        check_model(specs, read_config(folder), allow_partial=True)
-    except Disagreement as error:
-        raise CheckpointError(f"{lost}, or its config is wrong: once joined, {error}") from None
-
-
-def torch_folder_advice(folder: str) -> str:
-    """Return how to make whole tensors of the files of HuggingFaceStorageWriter."""
-    _check_joinable(folder or os.curdir)
-    out = unused_path(folder, "whole", "")
-    command = f'python -c "{_CONSOLIDATE}" {shlex.join([folder or os.curdir, out])}'
-    if os.path.isfile(config := os.path.join(folder, "config.json")):
-        command += f" && {shlex.join(['cp', config, out])}"
-    joined = os.path.join(out, "model-00001-of-00001.safetensors")
-    return f"to join the files of all the ranks, run `{command}` and use {joined}"
-
-
 def check_whole_tensors(path: str, metadata: Mapping[str, str]) -> None:
     """Refuse a file that is about to be read as whole tensors, and says that it holds shards."""
     folder, name = os.path.split(path)
@@ -138,7 +82,7 @@ def check_whole_tensors(path: str, metadata: Mapping[str, str]) -> None:
     else:
         return
     raise CheckpointError(
-        f"{path} holds only one rank's shards: {reason}; {torch_folder_advice(folder)}"
+        f"{path} holds only one rank's shards: {reason}; give its folder, {folder or os.curdir}"
     )
 
 

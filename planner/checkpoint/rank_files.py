@@ -6,6 +6,7 @@ Such files give only the shapes of shards, so the shape of each whole tensor is 
 from __future__ import annotations
 
 import contextlib
+import copy
 import itertools
 from array import array
 from collections.abc import Collection, Iterator
@@ -13,12 +14,18 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 from placements import Layout, PlacementError
-from planner.checkpoint.budget import PER_SHARD, Budget
-from planner.checkpoint.errors import CheckpointError, tensor_named
-from planner.checkpoint.manifest import Tensor
+from planner.checkpoint.budget import PER_SHARD, PER_TENSOR, Budget
+from planner.checkpoint.coverage import check_complete
+from planner.checkpoint.errors import CheckpointError, file_errors, tensor_named
+from planner.checkpoint.formats import FORMATS
+from planner.checkpoint.formats.chunks import Chunk
+from planner.checkpoint.formats.contents import Contents
+from planner.checkpoint.formats.laid_out import LaidOut, absent_shard, type_text, wrong_shard
+from planner.checkpoint.input_files import SUFFIX, is_pickle
 from planner.checkpoint.pieces import check_offset, recorded_offsets, shared_metadata
 from planner.checkpoint.rank_names import files_by_rank
-from planner.checkpoint.source import Source, absent_shard, type_text, wrong_shard
+from planner.checkpoint.reading import located
+from planner.checkpoint.targets import has_forms
 from planner.checkpoint.tensorfile import Shape, dtype_of, read_header
 from planner.errors import PlanError
 from planner.model.scales import configured_block, following, weight_of
@@ -28,22 +35,100 @@ if TYPE_CHECKING:
 
 _MOST_GUESSES = 20_000
 _FIELDS = 4  # rank, file, offset, kind
+Kind = tuple[str, Shape, Shape | None]
 
 
-def open_described(path: str, rules: Rules, pattern: str | None, budget: Budget) -> Source:
-    """Open a folder of per-rank files and check that they fit the rules."""
-    source = Source(budget)
-    files = files_by_rank(path, rules.mesh, pattern)
-    shards, kinds, with_offsets = _read_headers(source, files)
+class RankArrays:
+    """The arrays in each rank's files, whatever their format.
+
+    `shards` has the fields of each name's arrays end to end, and `kinds` the type, shape and
+    strides of each kind. `with_offsets` has the rank and the number of each file that records
+    where its shards belong.
+    """
+
+    def __init__(self, path: str, rules: Rules, pattern: str | None, budget: Budget) -> None:
+        self.contents = Contents(budget)
+        self.contents.parallelism = f"mesh {rules.mesh}, by --from"
+        self.files = files_by_rank(path, rules.mesh, pattern)
+        self.shards: dict[str, array[int]] = {}
+        self.with_offsets: list[tuple[int, int]] = []
+        self._kinds: dict[Kind, int] = {}
+        for rank, paths in self.files.items():
+            for file in paths:
+                self._add(rank, file, _read_file(file, budget))
+        self.kinds = list(self._kinds)
+        _check_ranks(path, rules, self)
+
+    def _add(self, rank: int, path: str, held: Contents) -> None:
+        contents = self.contents
+        contents.budget.keep(2 * PER_SHARD * len(held.tensors), "the checkpoint's table of shards")
+        file = contents.add_file(path, held.inputs.stamp(0) if held.inputs.paths else None)
+        contents.format, contents.transposed = f"{held.format}, a file a rank", held.transposed
+        contents.metadata = contents.metadata or shared_metadata(held.metadata)
+        if recorded_offsets(path, held.metadata):
+            self.with_offsets.append((rank, file))
+        for name, value in held.values.items():
+            contents.add_value(name, value)
+        contents.unkept = list(dict.fromkeys(contents.unkept + held.unkept))
+        with contextlib.closing(held.inputs):
+            for name, stored in (dict(zip(held.tensors, held.tensors)) | held.aliases).items():
+                found, chunks = self.shards.setdefault(name, array("q")), held.tensors[stored]
+                if found and found[-_FIELDS] == rank:
+                    raise PlanError(
+                        f"{tensor_named(name)} is in both {contents.inputs.paths[found[-3]]} and "
+                        f"{path}, which are taken for rank {rank}'s; choose with --from-files"
+                    )
+                chunk = located(held, stored, next(iter(chunks), Chunk(0, 0, (), ())))
+                kind = chunks.code, chunks.shape, chunk.strides
+                found.extend(
+                    [rank, file, chunk.offset, self._kinds.setdefault(kind, len(self._kinds))]
+                )
+
+    def by_rank(self) -> dict[int, dict[str, tuple[str, list[Chunk]]]]:
+        """Return the type of each rank's arrays, and the one chunk of each."""
+        count = sum(map(len, self.shards.values())) // _FIELDS
+        self.contents.budget.borrow(PER_TENSOR * count, "the table of the ranks' arrays")
+        found: dict[int, dict[str, tuple[str, list[Chunk]]]] = {rank: {} for rank in self.files}
+        for name, fields in self.shards.items():
+            for rank, file, offset, kind in zip(*[iter(fields)] * _FIELDS):
+                code, shape, strides = self.kinds[kind]
+                found[rank][name] = code, [Chunk(file, offset, (0,) * len(shape), shape, strides)]
+        return found
+
+
+def _read_file(path: str, budget: Budget) -> Contents:
+    """Describe one file. Its table is soon freed, so it is charged to a copy of the budget."""
+    readable = [entry for entry in FORMATS if entry.suffixes]
+    held = Contents(copy.copy(budget))
+    with file_errors(f"read {path}"):
+        # --from-files may name files with any suffix, or none.
+        usual = (it for it in readable if (".pt" if is_pickle(path) else SUFFIX) in it.suffixes)
+        named = (it for it in readable if path.endswith(it.suffixes))
+        entry = next(itertools.chain(named, usual, readable))
+        held.format = entry.name
+        entry.file_reader().read_file(path, held)
+    if entry.name != "safetensors":  # whose headers are checked as they are read
+        check_complete(held)
+    return held
+
+
+def _check_ranks(path: str, rules: Rules, arrays: RankArrays) -> None:
+    files, shards, source = arrays.files, arrays.shards, arrays.contents
     if absent := [
         rank for rank in itertools.islice(rules.mesh.rank_ids, 2**20) if rank not in files
     ]:
-        lost = _needed_by(rules, absent[0], shards)
+        lost = _needed_by(rules, absent[0], shards) if not has_forms(rules) else ""
         raise CheckpointError(
             f"rank {absent[0]}'s file is missing from {path}{lost}: the mesh of --from is "
             f"{rules.mesh}, and there are {len(source.inputs.paths)} files like "
             f"{source.inputs.paths[0]}"
         )
+
+
+def laid_out(arrays: RankArrays, rules: Rules) -> Contents:
+    """Take each array for a shard of the tensor of its name, and check that it fits the rules."""
+    source, files, shards = arrays.contents, arrays.files, arrays.shards
+    kinds = [kind[:2] for kind in arrays.kinds]
     specs = {}
     known: dict[tuple[int, bytes], Shape] = {}
     scales = {}
@@ -69,21 +154,22 @@ def open_described(path: str, rules: Rules, pattern: str | None, budget: Budget)
         specs[name] = _scale_shape(rules, name, cut, held), dtype_of(held[0][0])
     local_shape = cache(Layout.local_shape)
     in_order = {name: specs[name] for name in shards}
-    for name, layout in rules.stated_layouts(in_order, allow_partial=True).items():
+    layouts = rules.stated_layouts(in_order, allow_partial=True)
+    for name, layout in layouts.items():
         found = shards.pop(name)
-        tensor = Tensor(layout, kinds[found[3]][0])
-        source.add(name, tensor)
-        _check_holders(source, name, found, files)
+        tensor = LaidOut(layout, kinds[found[3]][0])
+        tensor.add_to(source, name)
+        _check_holders(source, name, layout, found, files)
         for rank, file, offset, kind in zip(*[iter(found)] * _FIELDS):
             if kinds[kind][1] != local_shape(layout, rank):
                 where = source.inputs.paths[file]
                 raise wrong_shard(name, tensor, rank, where, type_text(*kinds[kind]))
-            source.put(name, rank, file, offset)
-    for rank, file in with_offsets:  # read again, as all ranks' offsets would not fit the budget
-        header = read_header(file_path := source.inputs.paths[file], budget)
+            tensor.put(rank, file, offset, arrays.kinds[kind][2])
+    for rank, file in arrays.with_offsets:  # read again, as all offsets would not fit the budget
+        header = read_header(file_path := source.inputs.paths[file], source.budget)
         for name, start in recorded_offsets(file_path, header.metadata).items():
             if name in header.entries:
-                check_offset(name, source.tensors[name].layout, rank, file_path, start)
+                check_offset(name, layouts[name], rank, file_path, start)
     return source
 
 
@@ -120,41 +206,10 @@ def _needed_by(rules: Rules, rank: int, names: Collection[str]) -> str:
     return f", and the tensors of stage {stage} need it"
 
 
-def _read_headers(
-    source: Source, files: dict[int, list[str]]
-) -> tuple[dict[str, array[int]], list[tuple[str, Shape]], list[tuple[int, int]]]:
-    """Return the fields of each tensor's shards end to end, and the type and shape of each kind.
-
-    Also return the rank and the number of each file that records its shards' offsets.
-    """
-    with_offsets = []
-    shards: dict[str, array[int]] = {}
-    kinds: dict[tuple[str, Shape], int] = {}
-    for rank, paths in files.items():
-        for path in paths:
-            header = read_header(path, source.budget)
-            source.budget.keep(
-                2 * PER_SHARD * len(header.entries), "the checkpoint's table of shards"
-            )
-            file = source.inputs.add(path, header.stamp)
-            source.metadata = source.metadata or shared_metadata(header.metadata)
-            if recorded_offsets(path, header.metadata):
-                with_offsets.append((rank, file))
-            for name, (code, shape, start, _) in header.entries.items():
-                found = shards.setdefault(name, array("q"))
-                if found and found[-_FIELDS] == rank:
-                    raise PlanError(
-                        f"{tensor_named(name)} is in both {source.inputs.paths[found[-3]]} and "
-                        f"{path}, which are taken for rank {rank}'s; choose with --from-files"
-                    )
-                found.extend([rank, file, start, kinds.setdefault((code, shape), len(kinds))])
-    return shards, list(kinds), with_offsets
-
-
 def _check_holders(
-    source: Source, name: str, found: array[int], files: dict[int, list[str]]
+    source: Contents, name: str, layout: Layout, found: array[int], files: dict[int, list[str]]
 ) -> None:
-    mesh = source.tensors[name].layout.mesh
+    mesh = layout.mesh
     holders = dict(zip(found[::_FIELDS], found[1::_FIELDS]))
     for rank in mesh.rank_ids:
         if rank not in holders:

@@ -6,10 +6,13 @@ from pathlib import Path
 
 from placements import ProcessMesh
 from placements.errors import brief
-from planner.checkpoint.input_files import SUFFIX, listing, nothing_to_read, refuse_pickle
+from planner.checkpoint.formats import FORMATS
+from planner.checkpoint.input_files import SUFFIX, listing, unrecognised
 from planner.errors import PlanError
 
 _NUMBER = "0*([0-9]{1,10})(?![0-9])"
+# What trainers save with torch.save beside the weights.
+_NOT_WEIGHTS = re.compile("optim|extra_state|rng_state|scheduler|scaler|training_args")
 
 
 def files_by_rank(path: str, mesh: ProcessMesh, pattern: str | None) -> dict[int, list[str]]:
@@ -18,10 +21,11 @@ def files_by_rank(path: str, mesh: ProcessMesh, pattern: str | None) -> dict[int
     `pattern` is a path within the folder, with {rank} or {AXIS} for numbers and * for any text.
     """
     if not os.path.isdir(path):
-        refuse_pickle(path)
+        if mesh.size == 1 and os.path.exists(path):
+            return {mesh.rank_ids[0]: [path]}
         raise PlanError(f"--from describes a folder of per-rank files, and {path} is not a folder")
     if pattern is None:
-        names = _safetensors_in(path)
+        names = _tensor_files_in(path)
         ranks = _guessed(path, names, mesh)
     else:
         names, ranks = _matched(path, pattern, mesh)
@@ -30,23 +34,26 @@ def files_by_rank(path: str, mesh: ProcessMesh, pattern: str | None) -> dict[int
         file = os.path.join(path, name)
         if rank not in mesh:
             raise PlanError(f"{file} is rank {rank}'s, and the mesh of --from is {mesh}")
-        refuse_pickle(file)
         found.setdefault(rank, []).append(file)
     return dict(sorted(found.items()))
 
 
-def _safetensors_in(folder: str) -> list[str]:
-    """Return the files in a folder, or failing that, those one level down."""
+def _tensor_files_in(folder: str) -> list[str]:
+    """Return the files in a folder, or failing that, those one level down. Safetensors go first."""
     names = listing(folder)
-    if found := [name for name in names if name.endswith(SUFFIX)]:
-        return found
     below = [name for name in names if name[0] != "." and os.path.isdir(os.path.join(folder, name))]
-    for name in below:
-        inner = listing(os.path.join(folder, name))
-        found += [os.path.join(name, file) for file in inner if file.endswith(SUFFIX)]
-    if not found:
-        raise nothing_to_read(os.path.join(folder, below[0]) if below == names != [] else folder)
-    return found
+    others = tuple(suffix for entry in FORMATS for suffix in entry.suffixes if suffix != SUFFIX)
+    for suffixes in ((SUFFIX,), others):
+        for folders in ([""], below):
+            found = [
+                os.path.join(inner, name)
+                for inner in folders
+                for name in listing(os.path.join(folder, inner))
+                if name.endswith(suffixes) and (SUFFIX in suffixes or not _NOT_WEIGHTS.search(name))
+            ]
+            if found:
+                return found
+    raise unrecognised(os.path.join(folder, below[0]) if below == names != [] else folder)
 
 
 def _rank_at(file: str, mesh: ProcessMesh, coords: dict[str, int]) -> int:

@@ -25,6 +25,7 @@ Array = NDArray[Any]
 Slab = tuple[Run, ...]
 
 _FEW_BOXES, _BATCH = 32, 512
+_FEW_TO_TRY = 8
 _SHORT_BOX = 64  # elements; a longer box is quicker to copy as a slice
 
 
@@ -159,6 +160,31 @@ def bits(array: Array) -> Array:
     return array.view(f"u{array.dtype.itemsize}")
 
 
+def cast_into(out: Array, values: Array) -> None:
+    """Copy values to an array of their dtype or another float's, rounding as torch does."""
+    with np.errstate(all="ignore"):
+        if out.itemsize == 2 and values.itemsize == 8:  # torch rounds to float32 on the way
+            values = values.astype(np.float32)
+        out[...] = values
+
+
 def shaped(buffer: Array, shape: Shape, itemsize: int) -> Array:
     """View the start of a byte buffer as an array of unsigned integers."""
     return np.ndarray(shape, f"u{itemsize}", buffer)
+
+
+class Boxes:
+    """Finds which of many boxes meet another, without a loop in Python over all of them."""
+
+    def __init__(self, boxes: Sequence[Sequence[Run]]) -> None:
+        self._count = len(boxes)
+        self._edges = np.array(boxes) if len(boxes) > _FEW_TO_TRY and boxes[0] else None
+
+    def meeting(self, box: Sequence[Run]) -> Sequence[int]:
+        """Return the numbers of the boxes that may meet `box`: all of them, if they are few."""
+        if self._edges is None:
+            return range(self._count)
+        low, high = np.array(box).T
+        meets = (self._edges[..., 0] < high) & (self._edges[..., 1] > low)
+        found: list[int] = np.flatnonzero(meets.all(axis=1)).tolist()
+        return found

@@ -1,172 +1,132 @@
-"""A checkpoint to read: its tensors' layouts, and where in which file each rank's shard is."""
+"""An open checkpoint of any format: its tensors, and a way to read any region of each."""
 
 from __future__ import annotations
 
 import os
-from array import array
-from collections import Counter
-from collections.abc import Iterable
-from functools import cache
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
 
 from placements import Layout, ProcessMesh
-from planner.checkpoint.budget import PER_SHARD, PER_TENSOR, Budget
-from planner.checkpoint.descriptors import Inputs
-from planner.checkpoint.errors import CheckpointError, tensor_named
-from planner.checkpoint.input_files import find, read_index
-from planner.checkpoint.manifest import Tensor, read_manifest
-from planner.checkpoint.pieces import check_whole_tensors, shared_metadata
-from planner.checkpoint.tensorfile import Shape, dtype_of, read_header, written_shape
+from placements.regions import Region, region_shape
+from planner.checkpoint.budget import Budget
+from planner.checkpoint.coverage import check_complete
+from planner.checkpoint.errors import file_errors
+from planner.checkpoint.formats import FORMATS, Format
+from planner.checkpoint.formats.chunks import Chunks
+from planner.checkpoint.formats.contents import Contents
+from planner.checkpoint.formats.laid_out import LaidOut
+from planner.checkpoint.input_files import listing, unrecognised
+from planner.checkpoint.manifest import Checksum, Tensor
+from planner.checkpoint.reading import Buffers, TensorReader, failed_checksum
+from planner.checkpoint.slabs import Array, bits
+from planner.checkpoint.tensorfile import Shape, dtype_of
 
-
-def type_text(code: str, shape: Shape) -> str:
-    """Return a type and a shape as in BF16[4, 8]."""
-    return f"{code}{written_shape(code, shape)}"
+_SLAB_BYTES = 2**20
 
 
 class Source:
-    """An open checkpoint. A rank's header is read when that rank is first needed."""
+    """A checkpoint to read. Close `inputs` when done, after `inputs.check_unchanged()`.
 
-    def __init__(self, budget: Budget, *, need_data: bool = True) -> None:
-        self.budget = budget
-        self.need_data = need_data
-        self.inputs = Inputs()
-        self.tensors: dict[str, Tensor] = {}
-        self.metadata: dict[str, str] = {}
-        # For each tensor, a file's number and an offset for each position in its mesh. Objects
-        # would take ten times the memory, and there can be millions of shards.
-        self.places: dict[str, array[int]] = {}
-        self.unread: dict[int, str] = {}
-        self._tensors_on: Counter[ProcessMesh] = Counter()
+    `tensors` has a tied tensor under each of its names. A tensor's layout is the one that it is
+    stored in if there is such a Layout, and else has it whole on rank 0. `origins` gives the name
+    in `contents` of each tensor that is there under another.
+    """
 
-    def add(self, name: str, tensor: Tensor) -> None:
-        """Note a tensor, whose shards are yet to be found."""
-        mesh = tensor.layout.mesh
-        cost = PER_TENSOR + len(name) + PER_SHARD * mesh.size
-        self.budget.keep(cost, "the checkpoint's table of tensors")
-        self.tensors[name] = tensor
-        self._tensors_on[mesh] += 1
+    def __init__(self, contents: Contents) -> None:
+        self.contents = contents
+        self.budget, self.inputs = contents.budget, contents.inputs
+        self.metadata = contents.metadata
+        self.tensors = {name: _described(it) for name, it in contents.tensors.items()}
+        self.origins = {n: it for n, it in contents.aliases.items() if n not in self.tensors}
+        self.tensors |= {name: self.tensors[target] for name, target in self.origins.items()}
+        self.buffers = Buffers(_SLAB_BYTES)
 
-    def put(self, name: str, rank: int, file: int, offset: int) -> None:
-        """Note where a rank's shard of a tensor is."""
-        mesh = self.tensors[name].layout.mesh
-        if name not in self.places:
-            self.places[name] = array("q", [0, 0]) * mesh.size
-        places, at = self.places[name], 2 * mesh.position_of(rank)
-        places[at], places[at + 1] = file, offset
-
-    def place(self, name: str, rank: int) -> tuple[int, int]:
-        """Return the number of the file that has a rank's shard, and the offset there."""
-        if rank in self.unread:
-            self._attach(rank, name)
-        places, at = self.places[name], 2 * self.tensors[name].layout.mesh.position_of(rank)
-        return places[at], places[at + 1]
-
-    def path_of(self, name: str, rank: int) -> str:
-        """Return the path of the file that has a rank's shard."""
-        return self.inputs.paths[self.place(name, rank)[0]]
+    def specs(self) -> dict[str, tuple[Shape, np.dtype[Any]]]:
+        """Return each tensor's whole shape and dtype."""
+        return {name: (it.layout.shape, it.layout.dtype) for name, it in self.tensors.items()}
 
     def attach_all(self) -> None:
-        """Read and check every header."""
-        for rank in list(self.unread):
-            self._attach(rank)
+        """Read and check every header that was left until it is needed."""
+        while self.contents.unread:
+            self.contents.unread.pop(next(iter(self.contents.unread)))(None)
 
-    def _held_by(self, rank: int) -> Iterable[str]:
-        return (name for name, tensor in self.tensors.items() if rank in tensor.layout.mesh)
+    def reader(self, name: str, rank: int | None = None) -> TensorReader:
+        """Return a reader, which is quicker than `read` for many regions of one tensor."""
+        return TensorReader(self.contents, self.origins.get(name, name), self.buffers, rank)
 
-    def _attach(self, rank: int, wanted: str | None = None) -> None:
-        path = self.unread.pop(rank)
-        if not os.path.exists(path):
-            raise missing_file(path, self._held_by(rank) if wanted is None else [wanted])
-        header = read_header(path, self.budget)
-        file = self.inputs.add(path, header.stamp)
-        expected = cache(lambda layout: layout.local_shape(rank))
-        for name, entry in header.entries.items():
-            tensor = self.tensors.get(name)
-            if tensor is None or rank not in tensor.layout.mesh:
-                raise CheckpointError(
-                    f"{path} has {tensor_named(name)}, which the manifest does not put there"
-                )
-            if (entry.code, entry.shape) != (tensor.code, expected(tensor.layout)):
-                raise wrong_shard(name, tensor, rank, path, type_text(entry.code, entry.shape))
-            self.put(name, rank, file, entry.start)
-        if len(header.entries) < sum(n for mesh, n in self._tensors_on.items() if rank in mesh):
-            name = next(name for name in self._held_by(rank) if name not in header.entries)
-            raise absent_shard(name, rank, path)
+    def read(
+        self,
+        name: str,
+        region: Region,
+        *,
+        rank: int = 0,
+        out: Array | None = None,
+        check_all: bool = False,
+    ) -> Array:
+        """Return a region of a tensor, in the form of `Layout.owned`, reading only its own bytes.
 
-    def check(self, name: str, shard: int, rank: int, found: str) -> None:
-        """Compare the checksum of a rank's shard with the manifest's, if there is one."""
-        expected = self.tensors[name].checksum(shard)
-        if expected and found != expected:
-            raise CheckpointError(
-                f"{tensor_named(name)} in {self.path_of(name, rank)} fails its checksum: the data "
-                f"gives {found} and the manifest has {expected}"
-            )
+        Of a shard's copies, `rank` picks one, so that many ranks spread over them. A checksum is
+        checked if all of its shard is needed, or with `check_all` if any is. `out` is an array to
+        fill, of the region's shape and the tensor's dtype, with any strides.
+        """
+        reader = self.reader(name, rank)
+        out = np.empty(region_shape(region), reader.dtype) if out is None else out
+        reader.read(region, bits(out))
+        if check_all:
+            reader.finish()
+        return out
 
-
-def missing_file(path: str, names: Iterable[str]) -> CheckpointError:
-    """Return the error for a file that is not there, given the tensors that belong in it."""
-    name = next(iter(names), None)
-    lost = "" if name is None else f", and {tensor_named(name)} needs it"
-    return CheckpointError(f"{path} is missing{lost}")
+    def check_arrays(self) -> None:
+        """Check the checksums that cover whole stored arrays, and not shards of one tensor."""
+        buffer = self.buffers.window
+        for name, file, start, stop, expected in self.contents.checksums:
+            checksum = Checksum()
+            for at in range(start, stop, buffer.size):
+                self.inputs.read(file, at, part := buffer[: stop - at])
+                checksum.update(part.data)
+            if (found := checksum.hexdigest()) != expected:
+                raise failed_checksum(name, self.inputs.paths[file], found, expected)
 
 
-def absent_shard(name: str, rank: int, path: str) -> CheckpointError:
-    """Return the error for a file that lacks a tensor."""
-    return CheckpointError(f"{tensor_named(name)} has a gap: rank {rank}'s shard is not in {path}")
+@lru_cache(maxsize=2**10)
+def whole_tensor(code: str, shape: Shape, copies: int = 1) -> Tensor:
+    """Describe a tensor that is whole on rank 0, or on each of several ranks."""
+    return Tensor(Layout(ProcessMesh.from_shape([copies]), shape=shape, dtype=dtype_of(code)), code)
 
 
-def wrong_shard(name: str, tensor: Tensor, rank: int, path: str, found: str) -> CheckpointError:
-    """Return the error for a shard that does not fit its layout."""
-    layout, code, _ = tensor
-    return CheckpointError(
-        f"{tensor_named(name)} in {path} is {found}, but {type_text(code, layout.shape)} as "
-        f"{layout} on mesh {layout.mesh} gives rank {rank} "
-        f"{type_text(code, layout.local_shape(rank))}, so its shards do not cover it exactly"
-    )
+def _described(chunks: Chunks) -> Tensor:
+    if isinstance(chunks, LaidOut):
+        return Tensor(chunks.layout, chunks.code, chunks.checksums)
+    replicated = len(chunks) > 1 and next(iter(chunks)).shape == chunks.shape
+    return whole_tensor(chunks.code, chunks.shape, len(chunks) if replicated else 1)
+
+
+def format_of(path: str) -> Format | None:
+    """Return the first format that recognises a path."""
+    with file_errors(f"read {path}"):
+        os.stat(path)
+        names = listing(path) if os.path.isdir(path) else []
+        return next((it for it in FORMATS if it.reader().recognise(path, names)), None)
+
+
+def read_contents(path: str, budget: Budget, *, need_data: bool = True) -> Contents:
+    """Describe a checkpoint that records its layout, whether or not it is complete."""
+    if (found := format_of(path)) is None:
+        raise unrecognised(path)
+    contents = Contents(budget, need_data=need_data)
+    contents.format = found.name
+    try:
+        with file_errors(f"read {path}"):
+            found.reader().read(path, contents)
+    finally:
+        contents.inputs.close()
+    return contents
 
 
 def open_source(path: str, budget: Budget, *, need_data: bool = True) -> Source:
-    """Open a safetensors file, a folder with an index, or a folder with a manifest."""
-    source = Source(budget, need_data=need_data)
-    kind, first = find(path)
-    if kind == "manifest":
-        tensors, source.unread, metadata = read_manifest(first, budget)
-        source.metadata = shared_metadata(metadata)
-        for name, tensor in tensors.items():
-            source.add(name, tensor)
-    else:
-        _add_whole_tensors(source, read_index(first, budget) if kind == "index" else {first: []})
-    return source
-
-
-def _add_whole_tensors(source: Source, files: dict[str, list[str]]) -> None:
-    """Add files that hold whole tensors. A tensor that is in several files has replicas."""
-
-    @cache
-    def replicated(code: str, shape: Shape, copies: int) -> Tensor:
-        mesh = ProcessMesh.from_shape([copies])
-        return Tensor(Layout(mesh, shape=shape, dtype=dtype_of(code)), code)
-
-    for path, promised in files.items():
-        if not os.path.exists(path):
-            raise missing_file(path, promised)
-        header = read_header(path, source.budget, need_data=source.need_data)
-        file = source.inputs.add(path, header.stamp)
-        check_whole_tensors(path, header.metadata)
-        source.metadata = source.metadata or shared_metadata(header.metadata)
-        for name in promised:
-            if name not in header.entries:
-                raise CheckpointError(f"{tensor_named(name)} is not in {path}, as the index says")
-        for name, (code, shape, start, _) in header.entries.items():
-            if (known := source.tensors.get(name)) is None:
-                source.add(name, replicated(code, shape, 1))
-                source.put(name, 0, file, start)
-            elif (known.code, known.layout.shape) == (code, shape):
-                source.tensors[name] = replicated(code, shape, known.layout.mesh.size + 1)
-                source.places[name].extend([file, start])
-            else:
-                raise CheckpointError(
-                    f"the replicas of {tensor_named(name)} disagree: it is "
-                    f"{type_text(known.code, known.layout.shape)} in {source.path_of(name, 0)} "
-                    f"and {type_text(code, shape)} in {path}"
-                )
+    """Open a checkpoint that records its layout, and refuse it unless it is complete."""
+    contents = read_contents(path, budget, need_data=need_data)
+    check_complete(contents)
+    return Source(contents)

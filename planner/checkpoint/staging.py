@@ -14,6 +14,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from planner.checkpoint.input_files import MANIFEST, MERGED, RANK_FILE, has_manifest, listing
+from planner.checkpoint.values import VALUES, has_values
 from planner.errors import PlanError
 from planner.files import inputs_read
 
@@ -235,6 +236,8 @@ def _checkpoint_files(folder: str, names: list[str]) -> set[str]:
         found.add(MANIFEST)
     if _INDEX in names:  # if these stayed, transformers would go on loading the old weights
         found.update([_INDEX, *filter(_INDEXED_FILE.fullmatch, names)])
+    if has_values(folder):
+        found.add(VALUES)
     return found | {MERGED}.intersection(names)
 
 

@@ -1,21 +1,27 @@
-"""Pass a tensor from its stored shards to new ones a slab at a time, checking all that is read."""
+"""Pass tensors from a checkpoint to new files a slab at a time, checking all that is read."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from placements import Layout
-from placements.regions import box_shape
-from planner.checkpoint.addends import filler, reduced
+from placements.regions import Region, box_shape
+from planner.checkpoint.addends import filler
 from planner.checkpoint.budget import PER_RUN
 from planner.checkpoint.descriptors import Outputs
-from planner.checkpoint.errors import CheckpointError, tensor_named
+from planner.checkpoint.errors import tensor_named
+from planner.checkpoint.formats.laid_out import LaidOut
 from planner.checkpoint.manifest import Checksum
+from planner.checkpoint.reading import Buffers, TensorReader
 from planner.checkpoint.slabs import (
     Array,
+    Boxes,
     Slab,
+    bits,
+    cast_into,
     copy_spans,
     extra_runs,
     holdings,
@@ -24,26 +30,44 @@ from planner.checkpoint.slabs import (
     slabs,
 )
 from planner.checkpoint.source import Source
+from planner.checkpoint.stored_forms import box_in_array, pieces_within
+
+if TYPE_CHECKING:
+    from planner.model.pieces import StoredArray
 
 Progress = Callable[[int, int], object]
+_GAP = 2**14  # copying this many unwanted bytes from the page cache takes about as long as a call
+_TURNING_SHARDS = 128  # slabs that are transposed are as large as if there were this many shards
 
 
 class Stream:
-    """The buffers that one conversion or check uses for all its tensors."""
+    """The buffers that one conversion or check uses for all its tensors.
 
-    def __init__(self, source: Source, ranks: int, progress: Progress | None) -> None:
-        layouts = {tensor.layout for tensor in source.tensors.values()}
+    `turning` says that some tensor is transposed on its way out. A slab then takes a few columns
+    from every row, and only a large slab makes those reads long.
+    """
+
+    def __init__(
+        self, source: Source, ranks: int, progress: Progress | None, *, turning: bool = False
+    ) -> None:
+        stored = {
+            n: it.layout for n, it in source.contents.tensors.items() if isinstance(it, LaidOut)
+        }
+        layouts = set(stored.values())
         depth = max((len(layout.partial_status) for layout in layouts), default=0)
         shards = max([ranks, *(layout.mesh.size for layout in layouts)])
+        shards = max([shards, *map(len, source.contents.tensors.values())])
+        if turning or any(it.is_transposed() for it in source.contents.tensors.values()):
+            shards = max(shards, _TURNING_SHARDS)
         # Each Partial axis has a running total, up to 4 times as wide as the data.
-        size = max(source.budget.slab_bytes(2 + 6 * depth, shards), 8)
-        self._slab, self._packed = np.empty(size, np.uint8), np.empty(size, np.uint8)
+        source.buffers = Buffers(source.budget.slab_bytes(4 + 6 * depth, shards), _GAP)
+        self._slab, self._uncast = (np.empty(source.buffers.size, np.uint8) for _ in range(2))
         self._source, self._progress = source, progress
         self._done = 0
         self.total = sum(tensor.layout.nbytes for tensor in source.tensors.values())
         self._counted: set[Layout] = set()
-        for name, tensor in source.tensors.items():
-            self.reserve(name, tensor.layout)
+        for name, layout in stored.items():
+            self.reserve(name, layout)
 
     def reserve(self, name: str, layout: Layout) -> None:
         """Set memory aside for the runs of a layout's shards, which a split factor multiplies."""
@@ -53,69 +77,45 @@ class Stream:
                 what = f"the split factor of {tensor_named(name)}, which makes about {runs} runs,"
                 self._source.budget.keep(PER_RUN * runs, what)
 
-    def read(self, name: str, *, assemble: bool = True) -> Iterator[tuple[Slab, Array]]:
-        """Yield each slab of a tensor with its bits, which last until the next is asked for.
+    def _advance(self, count: int) -> None:
+        self._done += count
+        if self._progress:
+            self._progress(self._done, self.total)
 
-        Every replica is read. A bad one raises CheckpointError after the last slab.
-        """
-        source = self._source
-        layout = source.tensors[name].layout
+    def _fill(self, reader: TensorReader, region: Region, out: Array) -> None:
+        """Read a region into an array, which has the dtype that it is to be cast to."""
+        if out.dtype == reader.dtype:
+            reader.read(region, bits(out))
+            return
+        reader.read(region, values := shaped(self._uncast, out.shape, reader.dtype.itemsize))
+        cast_into(out, values.view(reader.dtype))
+
+    def check(self, name: str) -> None:
+        """Read every copy of a tensor. A bad one raises CheckpointError."""
+        self._source.reader(name).finish(untouched=True)
+        self._advance(self._source.tensors[name].layout.nbytes)
+
+    def _slabs(self, name: str) -> Iterator[tuple[Slab, Array]]:
+        """Yield each slab of a tensor with its bits, which last until the next is asked for."""
+        layout, reader = self._source.tensors[name].layout, self._source.reader(name)
         itemsize = layout.dtype.itemsize
-        shards = holdings(layout)
-        cursors = {rank: list(source.place(name, rank)) for s in shards for rank in s.ranks}
-        checksums = {rank: Checksum() for rank in cursors}
-
-        def fetch(addend: tuple[int, ...]) -> Array:
+        for slab in slabs(layout.shape, self._slab.size // max(itemsize, reader.dtype.itemsize)):
             values = shaped(self._slab, box_shape(slab), itemsize)
-            for shard in shards:
-                if shard.addend != addend or not (piece := piece_of(slab, shard.region)):
-                    continue
-                in_place = piece.view(values)
-                data = shaped(self._packed, piece.shape, itemsize) if in_place is None else in_place
-                for rank in shard.ranks:
-                    file, offset = cursors[rank]
-                    source.inputs.read(file, offset, data)
-                    cursors[rank][1] += data.nbytes
-                    checksums[rank].update(data.data)
-                if in_place is None and assemble:
-                    copy_spans(values, data, piece.spans, back=True)
-            return values
-
-        for slab in slabs(layout.shape, self._slab.size // itemsize):
-            if assemble:
-                values = reduced(layout, fetch)
-            else:
-                for addend in dict.fromkeys(shard.addend for shard in shards):
-                    values = fetch(addend)
+            self._fill(reader, tuple([(run,) for run in slab]), values.view(layout.dtype))
             yield slab, values
-            self._done += values.nbytes
-            if self._progress:
-                self._progress(self._done, self.total)
-        for number, shard in enumerate(shards):
-            self._compare(name, number, {rank: checksums[rank].hexdigest() for rank in shard.ranks})
-
-    def _compare(self, name: str, shard: int, found: dict[int, str]) -> None:
-        source = self._source
-        for rank, checksum in found.items():
-            source.check(name, shard, rank, checksum)
-        first = next(iter(found))
-        for rank, checksum in found.items():
-            if checksum != found[first]:
-                raise CheckpointError(
-                    f"the replicas of {tensor_named(name)} disagree: it differs between "
-                    f"{source.path_of(name, first)} and {source.path_of(name, rank)}"
-                )
+            self._advance(values.nbytes)
+        reader.finish()
 
     def copy(self, name: str, layout: Layout, outputs: Outputs, paths: Mapping[int, str]) -> str:
         """Append each rank's shard of a tensor to that rank's file, and return the checksums."""
         self.reserve(name, layout)
         shards = [(shard, filler(layout, shard.addend), Checksum()) for shard in holdings(layout)]
-        for slab, values in self.read(name):
+        for slab, values in self._slabs(name):
             for shard, fill, checksum in shards:
                 if not (piece := piece_of(slab, shard.region)):
                     continue
                 if fill is not None or (data := piece.view(values)) is None:
-                    data = shaped(self._packed, piece.shape, values.itemsize)
+                    data = shaped(self._source.buffers.packed, piece.shape, values.itemsize)
                     if fill is None:
                         copy_spans(data, values, piece.spans)
                     else:
@@ -124,3 +124,47 @@ class Stream:
                 for rank in shard.ranks:
                     outputs.append(paths[rank], data)
         return " ".join([checksum.hexdigest() for _, _, checksum in shards])
+
+    def copy_whole(self, name: str, outputs: Outputs, path: str) -> None:
+        """Append a whole tensor to a file."""
+        for _, values in self._slabs(name):
+            outputs.append(path, values)
+
+    def build(
+        self, arrays: Iterable[tuple[StoredArray, Sequence[str]]], outputs: Outputs
+    ) -> list[str]:
+        """Append each array to its files, and return the checksums.
+
+        Give all ranks' arrays of one name together, as they are made from the same few tensors.
+        """
+        readers: dict[str, TensorReader] = {}
+        checksums = []
+        for array, paths in arrays:
+            for name in {piece.tensor for piece in array.pieces} - readers.keys():
+                readers[name] = self._source.reader(name)
+            checksum = Checksum()
+            for values in self._array_slabs(array, readers):
+                checksum.update(values.data)
+                for path in paths:
+                    outputs.append(path, values)
+                self._advance(values.nbytes)
+            checksums.append(checksum.hexdigest())
+        for reader in readers.values():
+            reader.finish()
+        return checksums
+
+    def _array_slabs(
+        self, array: StoredArray, readers: Mapping[str, TensorReader]
+    ) -> Iterator[Array]:
+        boxes = Boxes([box_in_array(piece) for piece in array.pieces])
+        widest = max([array.dtype.itemsize, *(it.dtype.itemsize for it in readers.values())])
+        padded = array.is_padded
+        for slab in slabs(array.shape, self._slab.size // widest):
+            values = shaped(self._slab, box_shape(slab), array.dtype.itemsize)
+            if padded:
+                values[...] = 0
+            for number in boxes.meeting(slab):
+                for piece in pieces_within(array.pieces[number], slab):
+                    target = piece.view(values.view(array.dtype))
+                    self._fill(readers[piece.tensor], piece.region, target)
+            yield values

@@ -16,21 +16,27 @@ from planner.checkpoint.tensorfile import CODES, Shape, header_bytes
 from planner.errors import PlanError
 
 if TYPE_CHECKING:
+    from planner.model.families import Config
     from planner.model.rules import Rules
 
 RulesLike: TypeAlias = "Rules | PathLike"
 Layouts: TypeAlias = "Mapping[str, Layout] | RulesLike"
 
 
-def as_rules(rules: RulesLike, checkpoint: str) -> Rules:
-    """Return rules. Those given by name take their sizes from the checkpoint's config.json."""
+def as_rules(rules: RulesLike, config: Config) -> Rules:
+    """Return rules. Those given by name take their sizes from a config, or a model's folder."""
     from planner.model.rules import Rules
 
     if isinstance(rules, str | os.PathLike):
-        return Rules.load(rules, config=checkpoint)
+        return Rules.load(rules, config=config)
     if not isinstance(rules, Rules):
         raise PlanError(f"expected Rules, a rules file or a dict of Layouts, not {brief(rules)}")
     return rules
+
+
+def has_forms(rules: Rules) -> bool:
+    """Tell whether rules make a rank's arrays anything but shards under their tensors' names."""
+    return bool(getattr(rules, "forms", None))
 
 
 def checked_layouts(layouts: object) -> dict[str, Layout]:

@@ -21,12 +21,12 @@ from placements.errors import brief
 from placements.limits import MAX_BYTES, MAX_DIMS
 from planner.checkpoint.budget import Budget
 from planner.checkpoint.errors import CheckpointError, file_errors, tensor_named
-from planner.checkpoint.pickles import pickle_error
 from planner.errors import PlanError
 from planner.files import parse_json
 
 MAX_HEADER_BYTES = 100_000_000  # the safetensors library's own limit
 METADATA = "__metadata__"
+PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")  # or zip
 
 Shape = tuple[int, ...]
 
@@ -126,8 +126,11 @@ def _header_length(path: str, first: bytes, size: int) -> int:
         if length == 0:
             raise CheckpointError(f"{path} was never finished: its header's length is still 0")
         return length
-    if first.startswith((b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")):
-        raise pickle_error(path)
+    if first.startswith(PICKLE_STARTS):
+        raise PlanError(
+            f"{path} is a pickle and not a safetensors file; if torch.save wrote it, give it a "
+            "name that ends in .pt"
+        )
     if first == b"version h":
         raise CheckpointError(f"{path} is a Git LFS pointer, not the weights; run git lfs pull")
     if first[8:] == b"{":

@@ -18,18 +18,21 @@ from planner.units import bytes_text, parse_bytes, printable
 partial_option = click.option(
     "--allow-partial", is_flag=True, help="Accept files that hold only a part of their model."
 )
-input_options = options.together(
+source_options = options.together(
     click.option(
         "--from",
         "source",
         metavar="RULES",
-        help="The rules that another tool's per-rank files follow.",
+        help="The rules that the files follow, where they do not record their layout.",
     ),
     click.option(
         "--from-files",
         "source_files",
         metavar="PATTERN",
         help="Their names, as in 'w{rank}.safetensors' or 'mp_{tp}_{pp}/*.safetensors'.",
+    ),
+    click.option(
+        "--config", metavar="FILE", help="The model's config, if it is not beside the files."
     ),
     click.option(
         "--max-memory",
@@ -39,8 +42,8 @@ input_options = options.together(
         callback=options.reading(parse_bytes),
         help="Keep peak memory under this, however large the tensors are.",
     ),
-    partial_option,
 )
+input_options = options.together(source_options, partial_option)
 
 
 def _peak_memory() -> int:

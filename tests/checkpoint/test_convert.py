@@ -14,10 +14,11 @@ from planner.checkpoint import (
     load_sharded,
     read_layouts,
     read_shapes,
+    reading,
     save_sharded,
+    source,
     verify,
 )
-from planner.checkpoint import loading as loading_module
 from planner.model import Rules
 from tests.checkpoint import stores
 from tests.checkpoint.stores import read, read_ranks, reshard, same_bits, write
@@ -53,8 +54,8 @@ def test_any_layout_converts_and_loads_to_any_other(tmp_path, monkeypatch, seed)
     convert(tmp_path / "a", tmp_path / "b", to=targets, max_memory=[2**30, 2**14][seed % 2])
     check_ranks(read_ranks(tmp_path / "b"), pairs, wholes)
     assert verify(tmp_path / "b").tensors == len(pairs)
-    monkeypatch.setattr(loading_module, "_SECTOR", [512, 4][seed % 3 > 0])
-    monkeypatch.setattr(loading_module, "_SLAB_BYTES", [2**20, 400][seed % 2])
+    monkeypatch.setattr(reading, "_SECTOR", [512, 4][seed % 3 > 0])
+    monkeypatch.setattr(source, "_SLAB_BYTES", [2**20, 400][seed % 2])
     loaded = {r: load_sharded(tmp_path / "a", targets, rank=r, check_all=r == 3) for r in range(8)}
     check_ranks(loaded, pairs, wholes)
 

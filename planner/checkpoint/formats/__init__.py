@@ -61,6 +61,9 @@ class Format(NamedTuple):
 
 # The first format that recognises a path reads it, so the more particular ones come first.
 FORMATS: list[Format] = [
+    Format("reshard", "with_manifest"),
+    # Whole weights come before a trainer's own files, which may lie beside them.
+    Format("safetensors", "whole_safetensors", (".safetensors",)),
     Format("torch.distributed.checkpoint", "torch_distributed"),
     Format("Paddle's distributed checkpoint", "paddle_distributed"),
     Format("HuggingFaceStorageWriter", "hf_shards"),

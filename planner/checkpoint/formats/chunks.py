@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from placements.regions import flat_range, region_shape
 from planner.checkpoint.tensorfile import Shape
 
 # A row has these fields, and then the box's start and its shape.
@@ -76,6 +77,10 @@ class Chunks:
             number = len(self._strides)
         self._rows.fromlist([file, offset, length, number, *start, *shape])
 
+    def is_transposed(self) -> bool:
+        """Tell whether, in some chunk, neighbours in a row are not neighbours in the file."""
+        return any(strides[-1] > 1 for strides in self._strides or ())
+
     def table(self) -> NDArray[Any]:
         """Return a copy of the rows, for checks that look at all of them at once."""
         return np.array(self._rows, np.int64).reshape(-1, FIELDS + 2 * len(self.shape))
@@ -99,17 +104,5 @@ def boxes_of_stretch(shape: Shape, first: int, stop: int) -> Iterator[tuple[Shap
     >>> list(boxes_of_stretch((3, 4), 2, 9))
     [((0, 2), (1, 2)), ((1, 0), (1, 4)), ((2, 0), (1, 1))]
     """
-    if not shape:
-        yield from [((), ())] * (first < stop)
-        return
-    row = math.prod(shape[1:])
-    while first < stop:
-        index, within = divmod(first, row)
-        if not within and (rows := (stop - first) // row):
-            yield (index, *[0] * len(shape[1:])), (rows, *shape[1:])
-            first += rows * row
-            continue
-        end = min(row, stop - index * row)
-        for start, lengths in boxes_of_stretch(shape[1:], within, end):
-            yield (index, *start), (1, *lengths)
-        first += end - within
+    for region in flat_range(tuple([((0, length),) for length in shape]), first, stop):
+        yield tuple([runs[0][0] for runs in region]), region_shape(region)

@@ -18,20 +18,34 @@ from planner.units import printable
     help="Write a file for each rank, by a rules file or shipped rules such as llama-tp:tp=4.",
 )
 @click.option("--merge", is_flag=True, help="Write whole tensors to OUT/model.safetensors.")
+@click.option("--hf", is_flag=True, help="Write a folder that transformers loads.")
+@click.option(
+    "--max-shard-size", metavar="SIZE", help="With --hf, the most in a file [default: 5GB]."
+)
+@click.option(
+    "--assets", metavar="DIR", help="With --hf, a folder with the tokenizer and the like."
+)
+@click.option("--dtype", metavar="DTYPE", help="Cast floats to this, as in bf16.")
+@click.option("--only", metavar="PATTERN", multiple=True, help="Keep only tensors that match.")
+@click.option("--drop", metavar="PATTERN", multiple=True, help="Leave out tensors that match.")
+@click.option("--strip-prefix", metavar="TEXT", help="Take this off the names that start with it.")
 @input_options
 @click.option("--force", is_flag=True, help="Replace the checkpoint in OUT, keeping other files.")
 def command(path: str, out: str, **choices: Any) -> None:
     """Reshard the checkpoint IN into the folder OUT, with no framework.
 
-    IN is a safetensors file, a Hugging Face folder, an earlier OUT, or with --from another
-    tool's per-rank files. OUT appears only once it is whole. Exits 1 if IN fails a check.
+    IN is safetensors, an earlier OUT, or a checkpoint of torch, DeepSpeed or Paddle. Per-rank
+    files that record no layout need --from. OUT appears only once it is whole. Exits 1 if IN
+    fails a check.
 
     \b
     Example:
       reshard convert model.safetensors tp4 --to rules.toml
       reshard convert tp4 merged --merge
+      reshard convert step-1000 model --hf --dtype bf16
     """
     with checking(choices["max_memory"]) as progress:
         summary = convert(path, out, progress=progress, **choices)
-    note_unchecked(summary.unchecked)
+    for note in (summary.unchecked, *summary.notes):
+        note_unchecked(note)
     click.echo(f"wrote {summary_text(summary)} to {printable(out)}")

@@ -1,0 +1,60 @@
+"""Whole tensors in a safetensors file, or in several with a Hugging Face index."""
+
+from __future__ import annotations
+
+import os
+
+from planner.checkpoint.errors import CheckpointError, tensor_named
+from planner.checkpoint.formats.contents import Contents
+from planner.checkpoint.formats.laid_out import missing_file, type_text
+from planner.checkpoint.input_files import find, first_safetensors, is_pickle, read_index
+from planner.checkpoint.pieces import check_whole_tensors, shared_metadata
+from planner.checkpoint.tensorfile import Header, read_header, written_shape
+from planner.checkpoint.values import read_values
+
+
+def recognise(path: str, names: list[str]) -> bool:
+    """Accept a folder with whole tensors, and any file that is not named as another format's."""
+    if os.path.isdir(path):
+        return first_safetensors(path, names) is not None
+    return not is_pickle(path.removesuffix(".index.json"))
+
+
+def read(path: str, contents: Contents) -> None:
+    """Describe the files. A tensor that is in several of them has copies."""
+    kind, first = find(path)
+    files = read_index(first, contents.budget) if kind == "index" else {first: []}
+    contents.parallelism = "whole tensors"
+    read_values(os.path.dirname(first), contents)
+    for file, promised in files.items():
+        if not os.path.exists(file):
+            contents.missing.append(missing_file(file, promised))
+            continue
+        header = read_header(file, contents.budget, need_data=contents.need_data)
+        check_whole_tensors(file, header.metadata)
+        for name in promised:
+            if name not in header.entries:
+                raise CheckpointError(f"{tensor_named(name)} is not in {file}, as the index says")
+        _add(file, header, contents)
+
+
+def read_file(path: str, contents: Contents) -> None:
+    """Describe one file's arrays."""
+    header = read_header(path, contents.budget, need_data=contents.need_data)
+    _add(path, header, contents)
+    contents.metadata = header.metadata
+
+
+def _add(path: str, header: Header, contents: Contents) -> None:
+    file = contents.add_file(path, header.stamp)
+    contents.metadata = contents.metadata or shared_metadata(header.metadata)
+    for name, (code, shape, start, _) in header.entries.items():
+        known = contents.tensors.get(name)
+        if known is not None and (known.code, known.shape) != (code, shape):
+            other = next((contents.inputs.paths[chunk.file] for chunk in known), "another file")
+            raise CheckpointError(
+                f"the replicas of {tensor_named(name)} disagree: it is "
+                f"{type_text(known.code, known.shape)} in {other} and {type_text(code, shape)} "
+                f"in {path}"
+            )
+        contents.add_whole(name, code, written_shape(code, shape), file, start)

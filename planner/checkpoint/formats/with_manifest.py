@@ -1,0 +1,84 @@
+"""Our own format: a safetensors file for each rank, and a manifest that describes them."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Iterable
+from functools import cache, partial
+
+from planner.checkpoint.errors import CheckpointError, tensor_named
+from planner.checkpoint.formats.contents import Contents
+from planner.checkpoint.formats.laid_out import (
+    LaidOut,
+    absent_shard,
+    missing_file,
+    type_text,
+    wrong_shard,
+)
+from planner.checkpoint.input_files import MANIFEST, RANK_FILE, has_manifest
+from planner.checkpoint.manifest import Manifest, manifest_document, read_manifest
+from planner.checkpoint.pieces import shared_metadata
+from planner.checkpoint.tensorfile import read_header
+from planner.checkpoint.values import read_values
+
+
+def recognise(path: str, names: list[str]) -> bool:
+    """Accept a manifest, or a folder with one that is ours or lies beside our rank files."""
+    if not os.path.isdir(path):
+        return os.path.basename(path) == MANIFEST
+    return has_manifest(path) or (MANIFEST in names and any(map(RANK_FILE.fullmatch, names)))
+
+
+def read(path: str, contents: Contents) -> None:
+    """Read the manifest. A rank's header is read when that rank is first needed."""
+    file = os.path.join(path, MANIFEST) if os.path.isdir(path) else path
+    document = manifest_document(file, contents.budget)
+    read_values(os.path.dirname(file), contents)
+    if document["version"] > 1:
+        from planner.checkpoint.forms_manifest import read_forms_manifest
+
+        read_forms_manifest(file, document, contents)
+        return
+    manifest = read_manifest(file, document)
+    contents.metadata = shared_metadata(manifest.metadata)
+    files = _RankFiles(contents, manifest)
+    contents.unread = {rank: partial(files.attach, rank, it) for rank, it in manifest.files.items()}
+    contents.parallelism = files.parallelism()
+
+
+class _RankFiles:
+    def __init__(self, contents: Contents, manifest: Manifest) -> None:
+        self._contents = contents
+        self._tensors = {name: LaidOut(*tensor) for name, tensor in manifest.tensors.items()}
+        for name, tensor in self._tensors.items():
+            tensor.add_to(contents, name)
+        self._tensors_on = Counter(tensor.layout.mesh for tensor in self._tensors.values())
+
+    def parallelism(self) -> str:
+        meshes = [str(mesh) for mesh, _ in self._tensors_on.most_common(4)]
+        return "mesh " + " and ".join(meshes[:3] + ["others"] * (len(meshes) > 3)) if meshes else ""
+
+    def _held_by(self, rank: int) -> Iterable[str]:
+        return (name for name, tensor in self._tensors.items() if rank in tensor.layout.mesh)
+
+    def attach(self, rank: int, path: str, wanted: str | None) -> None:
+        """Read a rank's header, and compare it with the manifest."""
+        if not os.path.exists(path):
+            names = self._held_by(rank) if wanted is None else [wanted]
+            raise CheckpointError(missing_file(path, names))
+        header = read_header(path, self._contents.budget)
+        file = self._contents.add_file(path, header.stamp)
+        expected = cache(lambda layout: layout.local_shape(rank))
+        for name, entry in header.entries.items():
+            tensor = self._tensors.get(name)
+            if tensor is None or rank not in tensor.layout.mesh:
+                raise CheckpointError(
+                    f"{path} has {tensor_named(name)}, which the manifest does not put there"
+                )
+            if (entry.code, entry.shape) != (tensor.code, expected(tensor.layout)):
+                raise wrong_shard(name, tensor, rank, path, type_text(entry.code, entry.shape))
+            tensor.put(rank, file, entry.start)
+        if len(header.entries) < sum(n for mesh, n in self._tensors_on.items() if rank in mesh):
+            name = next(name for name in self._held_by(rank) if name not in header.entries)
+            raise absent_shard(name, rank, path)

@@ -1,0 +1,134 @@
+"""Choose, rename and cast the tensors of an open checkpoint, before any of them is read."""
+
+from __future__ import annotations
+
+import fnmatch
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from placements.dtypes import as_dtype
+from placements.errors import brief
+from placements.regions import box_shape
+from planner.checkpoint.errors import CheckpointError, concerning, tensor_named
+from planner.checkpoint.slabs import slabs
+from planner.checkpoint.source import Source, whole_tensor
+from planner.checkpoint.tensorfile import check_name, dtype_of
+from planner.errors import PlanError
+from planner.model.scales import SCALE_WORDS, weight_of
+
+Patterns = str | Iterable[str] | None
+FLOATS = ("F16", "BF16", "F32", "F64")
+
+
+def names_text(names: Collection[str]) -> str:
+    """Return the first few of some names, and how many more there are."""
+    shown = [repr(name[:200]) for name, _ in zip(names, range(3))]
+    return ", ".join(shown) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+def rename(source: Source, names: Mapping[str, str]) -> None:
+    """Keep only the tensors in `names`, each under its new name."""
+    old_names: dict[str, str] = {}
+    for old, new in names.items():
+        check_name(new, f"the new name of {tensor_named(old)}")
+        if old_names.setdefault(new, old) != old:
+            raise PlanError(
+                f"{tensor_named(old_names[new])} and {tensor_named(old)} would both be named "
+                f"{new!r}; leave one out with --drop"
+            )
+    source.tensors = {new: source.tensors[old] for new, old in old_names.items()}
+    source.origins = {new: source.origins.get(old, old) for new, old in old_names.items()}
+
+
+def select(source: Source, only: Patterns, drop: Patterns, strip_prefix: str | None) -> bool:
+    """Apply --only and --drop to the input's names, then --strip-prefix. Tell if any was given."""
+    kept, dropped = (
+        _matching(source.tensors, only, "--only"),
+        _matching(source.tensors, drop, "--drop"),
+    )
+    if not (kept or dropped or strip_prefix):
+        return False
+    names = [name for name in source.tensors if (not kept or name in kept) and name not in dropped]
+    if not names:
+        raise PlanError("--only and --drop leave no tensor")
+    prefix = strip_prefix or ""
+    if not isinstance(prefix, str) or not any(name.startswith(prefix) for name in names):
+        raise PlanError(
+            f"no name starts with --strip-prefix {brief(prefix)}; they are {names_text(names)}"
+        )
+    # "model" stands for "model.", as no name should be left with a dot in front.
+    dotted = prefix + "." * bool(prefix and not prefix.endswith("."))
+    prefix = dotted if any(name.startswith(dotted) for name in names) else prefix
+    rename(source, {name: name.removeprefix(prefix) for name in names})
+    return True
+
+
+def _matching(names: Collection[str], patterns: Patterns, flag: str) -> set[str]:
+    found: set[str] = set()
+    for pattern in (
+        patterns
+        if isinstance(patterns, list | tuple | set)
+        else [patterns] * (patterns is not None)
+    ):
+        if not isinstance(pattern, str):
+            raise PlanError(f"{flag} takes patterns such as 'model.*', not {brief(pattern)}")
+        if not (matched := [name for name in names if fnmatch.fnmatchcase(name, pattern)]):
+            raise PlanError(
+                f"{flag} {brief(pattern)} matches no tensor; the names are {names_text(names)}, "
+                "and * stands for any text"
+            )
+        found.update(matched)
+    return found
+
+
+def float_code(dtype: Any) -> str:
+    """Return the safetensors type for --dtype."""
+    with concerning("--dtype"):
+        wanted = as_dtype(dtype)
+    if (code := next((code for code in FLOATS if dtype_of(code) == wanted), None)) is None:
+        raise PlanError(
+            f"--dtype takes float16, bfloat16, float32 or float64, and not {wanted}: a cast to "
+            "anything else is quantising, which needs scales"
+        )
+    return code
+
+
+def cast(source: Source, code: str) -> str:
+    """Have floats read as another type, but for quantisation scales. Return a note, or ""."""
+    tensors = source.tensors
+    scales = {name: weight_of(name, tensors) for name in tensors if _may_be_scale(name)}
+    kept = [name for name, it in scales.items() if it and tensors[it].code not in FLOATS]
+    if kept:  # a quantised model has others with no weight beside them, such as the KV cache's
+        kept += [name for name, it in scales.items() if it is None and name.endswith("_scale")]
+    for name in tensors.keys() - set(kept):
+        if tensors[name].code in FLOATS and tensors[name].code != code:
+            tensors[name] = whole_tensor(code, tensors[name].layout.shape)
+    if not kept:
+        return ""
+    return f"quantised weights keep their dtypes, and so do their scales: {names_text(kept)}"
+
+
+def _may_be_scale(name: str) -> bool:
+    return bool(SCALE_WORDS.search(name.rpartition(".")[2]))
+
+
+def check_tied(source: Source, head: str, embedding: str) -> None:
+    """Refuse to leave out a head as tied, unless it has the values of its embedding."""
+    if source.origins.get(head, head) == source.origins.get(embedding, embedding):
+        return
+    readers = [source.reader(name) for name in (head, embedding)]
+    shape = source.tensors[head].layout.shape
+    same = shape == source.tensors[embedding].layout.shape and readers[0].dtype == readers[1].dtype
+    kind = f"u{readers[0].dtype.itemsize}"
+    for slab in slabs(shape, source.buffers.size // readers[0].dtype.itemsize):
+        both = np.empty((2, *box_shape(slab)), kind)
+        for reader, out in zip(readers, both) if same else ():
+            reader.read(tuple([(run,) for run in slab]), out)
+        if not same or not np.array_equal(*both):
+            raise CheckpointError(
+                f"the config ties {tensor_named(head)} to {tensor_named(embedding)}, and they "
+                'differ; give a --config with "tie_word_embeddings": false, or --drop one of them'
+            )
+    readers[0].finish()
