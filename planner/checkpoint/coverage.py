@@ -1,4 +1,4 @@
-"""The checks that every format shares: chunks lie within their files, and cover each tensor once."""
+"""Checks that every format shares: chunks lie within their files, and cover each tensor once."""
 
 from __future__ import annotations
 

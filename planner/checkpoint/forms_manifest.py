@@ -55,7 +55,7 @@ def write_forms_manifest(
         for array in arrays
     )
     entries = (
-        f"{json.dumps(name)}: {json.dumps({'dtype': code, 'shape': written_shape(code, shapes[name])})}"
+        json.dumps({name: {"dtype": code, "shape": written_shape(code, shapes[name])}})[1:-1]
         for name, code in codes.items()
     )
     write_sections(path, FORMS_VERSION, metadata, ranks, ("arrays", listed), entries)

@@ -107,7 +107,7 @@ def _tie(source: Source, config: Mapping[str, Any], family: Family | None) -> No
 
 
 def _check_loadable(source: Source, config: Mapping[str, Any], family: Family) -> None:
-    """Refuse what transformers would start at random, or fail on: it undoes no fusing or padding."""
+    """Refuse what transformers would start at random, or fail on. It undoes no fusing."""
     tensors = source.tensors
     quantised = bool(config.get("quantization_config"))
     modules = {name.rpartition(".")[0] for name in tensors} if quantised else set()
@@ -118,9 +118,9 @@ def _check_loadable(source: Source, config: Mapping[str, Any], family: Family) -
             continue
         name = name.removeprefix(family.prefix) if headless else name
         tensor = tensors.get(name)
-        if quantised and (tensor is None or tensor.layout.dtype.kind in "iu"):
-            if name.rpartition(".")[0] in modules:
-                continue  # packed, under names and shapes that depend on the method
+        packed = tensor is None or tensor.layout.dtype.kind in "iu"
+        if packed and name.rpartition(".")[0] in modules:
+            continue  # packed, under names and shapes that depend on the method
         if tensor is None:
             raise CheckpointError(
                 f"transformers would load this {family.name} model without {tensor_named(name)}; "
@@ -163,7 +163,7 @@ def with_dtype(document: Mapping[str, Any], code: str, *, outermost: bool = True
 
 
 def deal_into_files(tensors: Mapping[str, Tensor], most: int) -> dict[str, list[str]]:
-    """Return the tensors of each file. One that is larger than `most` bytes has a file to itself."""
+    """Return the tensors of each file. One of over `most` bytes has a file to itself."""
     groups: list[list[str]] = [[]]
     size = 0
     for name, tensor in tensors.items():

@@ -25,7 +25,9 @@ MAX_JSON_BYTES = 2**30
 
 _INDEX = SUFFIX + ".index.json"
 _PICKLES = (".distcp", ".pt", ".pth", ".bin", ".ckpt", ".pkl", ".pdparams", ".pdopt", ".metadata")
-_ONE_OF_SEVERAL = re.compile(r"rank[-_.]?[0-9]|^shard-[0-9]|[0-9]-of-(?!0*1\.)[0-9]", re.IGNORECASE)
+_ONE_OF_SEVERAL = re.compile(
+    r"rank[-_.]?[0-9]|^shard-[0-9]+-model-|[0-9]-of-(?!0*1\.)[0-9]", re.IGNORECASE
+)
 
 
 def rank_file(rank: int) -> str:

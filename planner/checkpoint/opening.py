@@ -21,11 +21,9 @@ from planner.checkpoint.input_files import (
     PathLike,
     config_beside,
     has_manifest,
-    listing,
     model_folder,
     path_text,
 )
-from planner.checkpoint.pieces import is_torch_rank_file
 from planner.checkpoint.rank_files import RankArrays, laid_out
 from planner.checkpoint.reading import located
 from planner.checkpoint.source import Source, format_of, read_contents
@@ -120,10 +118,8 @@ class Input:
             return False
         if rules.mesh.size == 1 and has_forms(rules):
             return format_of(self.path) is not None
-        if any(map(is_torch_rank_file, listing(self.path))):
-            return False  # the rules are compared with the offsets that these files record
         found = format_of(self.path)
-        return found is not None and not found.suffixes
+        return found is not None and not found.suffixes and not found.per_rank
 
     def open(self, max_memory: int | str = 2**62, *, lazily: bool = False) -> Source:
         """Open the checkpoint, and refuse it unless it is complete.

@@ -62,11 +62,6 @@ def recorded_offsets(path: str, metadata: Mapping[str, str]) -> dict[str, list[i
         raise CheckpointError(f"{_OFFSETS} in {path} is not a table of saved_offsets") from None
 
 
-def is_torch_rank_file(name: str) -> bool:
-    """Tell whether a name is one that HuggingFaceStorageWriter gives to a rank's file."""
-    return bool(_TORCH_RANK.match(name))
-
-
 def check_whole_tensors(path: str, metadata: Mapping[str, str]) -> None:
     """Refuse a file that is about to be read as whole tensors, and says that it holds shards."""
     folder, name = os.path.split(path)

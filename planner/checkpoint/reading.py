@@ -135,7 +135,7 @@ class TensorReader:
         return copy_spans(out, data, packed)
 
     def _read_run(self, shard: _Shard, first: int, spans: list[list[Stretch]], data: Array) -> None:
-        """Read consecutive elements of a shard, from number `first` on, and check them if it can."""
+        """Read consecutive elements of a shard, from number `first` on."""
         checking = shard.sums and first == shard.checked
         for number, place in enumerate(shard.places if checking else shard.places[:1]):
             if place[2] is None:

@@ -44,11 +44,15 @@ class FileReader(Reader, Protocol):
 
 
 class Format(NamedTuple):
-    """An entry of the table. `suffixes` end the names of the files that `read_file` takes."""
+    """An entry of the table. `suffixes` end the names of the files that `read_file` takes.
+
+    `per_rank` says that each file is one rank's, with arrays that `--from RULES` can describe.
+    """
 
     name: str
     module: str
     suffixes: tuple[str, ...] = ()
+    per_rank: bool = False
 
     def reader(self) -> Reader:
         """Import the format's module."""
@@ -66,9 +70,9 @@ FORMATS: list[Format] = [
     Format("safetensors", "whole_safetensors", (".safetensors",)),
     Format("torch.distributed.checkpoint", "torch_distributed"),
     Format("Paddle's distributed checkpoint", "paddle_distributed"),
-    Format("HuggingFaceStorageWriter", "hf_shards"),
+    Format("HuggingFaceStorageWriter", "hf_shards", per_rank=True),
     Format("DeepSpeed ZeRO", "deepspeed_zero"),
-    Format("torch.save of each rank", "torch_ranks"),
+    Format("torch.save of each rank", "torch_ranks", per_rank=True),
     Format("torch.save", "torch_save", (".pt", ".pth", ".bin", ".ckpt")),
     Format("paddle.save", "paddle_save", (".pdparams", ".pdopt")),
 ]

@@ -99,7 +99,7 @@ def _stored_as(chunks: Chunks) -> str:
 
 
 def _table(contents: Contents, everything: bool) -> list[str]:
-    """Return a row for each tensor. In a long table, names that differ only in numbers share one."""
+    """Return a row for each tensor. In a long table, names that differ in numbers share one."""
     folded = not everything and len(contents.tensors) > _MOST_ROWS
     counts = Counter(
         (
