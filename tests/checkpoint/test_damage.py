@@ -140,13 +140,13 @@ class Trap:
 
 
 @pytest.mark.parametrize("name", ["m.pt", "pytorch_model.bin", "__0_0.distcp", "m.safetensors"])
-def test_pickles_get_advice_and_are_never_read(tmp_path, monkeypatch, fails, name):
+def test_a_pickle_that_would_run_code_is_refused(tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "in").mkdir()
     (tmp_path / "in" / name).write_bytes(pickle.dumps(Trap()))
-    words = ["pickle", "save_file", *["dcp_to_torch"] * name.endswith("distcp")]
     for path in ("in", f"in/{name}"):
-        fails(2, words, "convert", path, "out", "--merge")
+        with pytest.raises(PlanError, match="in/"):
+            convert(path, "out", merge=True)
     assert os.listdir() == ["in"]
 
 
@@ -160,8 +160,8 @@ def test_other_things_that_are_not_checkpoints(tmp_path, sharded, fails):
     stores.write_raw(tmp_path / "x", b'{"a":' + b"[" * 10**5)
     fails(1, ["nested"], "verify", tmp_path / "x")
     manifest = sharded / "manifest.json"
-    manifest.write_text(manifest.read_text().replace('"version": 1', '"version": 2'))
-    fails(2, ["version 2"], "verify", sharded)
+    manifest.write_text(manifest.read_text().replace('"version": 1', '"version": 3'))
+    fails(2, ["version 3"], "verify", sharded)
     os.truncate(manifest, 10)
     fails(1, ["manifest.json", "JSON"], "verify", sharded)
     manifest.unlink()

@@ -17,7 +17,7 @@ LORA = {"model.layers.0.self_attn.q_proj.lora_A.weight": np.ones((2, 16))}
 
 @pytest.mark.parametrize(
     ("dims", "lost", "words"),
-    [((4, 1), 2, "no shard-00003"), ((2, 2), 3, "only 240 of its 320"), ((4, 1), 3, "[15, 16]")],
+    [((4, 1), 2, "element [10, 0]"), ((2, 2), 3, "element [10, 8]"), ((4, 1), 3, "[15, 16]")],
 )
 def test_torchs_files_are_not_joined_with_one_lost(tmp_path, fails, dims, lost, words):
     name, (rows, columns) = "model.embed_tokens.weight", (20 // dims[0], 16 // dims[1])
@@ -26,10 +26,10 @@ def test_torchs_files_are_not_joined_with_one_lost(tmp_path, fails, dims, lost, 
         offsets = json.dumps({name: {"saved_offsets": [row * rows, column * columns]}})
         write(file, {name: np.ones((rows, columns))}, {"DCP_SHARDING_INFO": offsets})
     saved(tmp_path, None)
-    fails(2, ["to join"], "verify", tmp_path)
+    assert verify(tmp_path, allow_partial=True).tensors == 1
     files[lost].unlink()
-    for path in (tmp_path, files[1]):
-        fails(1, ["a rank's file is missing", words], "verify", path)
+    fails(1, [name, words], "verify", tmp_path, "--allow-partial")
+    fails(1, ["one rank's shards", "give its folder"], "verify", files[1])
 
 
 def under_peft(model):

@@ -1,16 +1,10 @@
-"""The families against models that transformers saves, and the errors' commands, run for real.
+"""The families against models that transformers saves, and the files of torch's own writer.
 
-.ci/checks/families runs this file. It needs torch, transformers and Paddle, and skips nothing.
+.ci/checks/families runs this file. It needs torch and transformers, and skips nothing.
 """
 
-import json
 import re
-import runpy
-import shlex
-import shutil
-import sys
 
-import paddle
 import pytest
 import safetensors.torch
 import torch
@@ -18,7 +12,6 @@ import torch.distributed.checkpoint as dcp
 import transformers
 from torch.distributed.fsdp import fully_shard
 
-from planner import PlanError
 from planner.checkpoint import CheckpointError, convert, verify
 from planner.model import Rules
 from planner.model.families import family_of, model_types, read_config
@@ -125,57 +118,6 @@ def test_a_tied_model_from_save_model(tmp_path):
         assert (found == model.model.embed_tokens.weight.detach().numpy()).all()
 
 
-def follow_the_advice(path, monkeypatch):
-    """Run the command in an error as printed, in this process, and return the file it names."""
-    with pytest.raises(PlanError) as caught:
-        verify(path)
-    commands, result = re.search("run `(.*)` and use (.*)", str(caught.value)).groups()
-    for command in commands.split(" && "):
-        program, *words = shlex.split(command)
-        if program == "cp":
-            shutil.copy(*words)
-            continue
-        monkeypatch.setattr(sys, "argv", [words[0], *words[2:]])
-        if words[0] == "-m":
-            runpy.run_module(words[1], run_name="__main__")
-        else:
-            exec(words[1], {})
-    assert verify(result).tensors
-    return result
-
-
-@pytest.mark.parametrize("form", ["bin", "several", "nested", "dcp"])
-def test_the_advice_for_torchs_pickles(tmp_path, monkeypatch, form):
-    model = built(tie_word_embeddings=True).bfloat16()
-    model.config.save_pretrained(folder := tmp_path / "my model")
-    state = expected = model.state_dict() | {"view": torch.arange(6.0).reshape(2, 3).T}
-    if form == "several":
-        torch.save({"lr": 1}, folder / "optimizer.pt")
-        for n in (1, 2):
-            part = dict(list(state.items())[n - 1 :: 2])
-            torch.save(part, folder / f"pytorch_model-0000{n}-of-00002.bin")
-    elif form == "bin":
-        torch.save(state, folder / "pytorch_model.bin")
-    else:
-        expected = {f"app.{name}": tensor for name, tensor in state.items()}
-        if form == "nested":
-            torch.save({"app": state, "step": 3}, folder / "last.ckpt")
-        else:
-            dcp.save({"app": state, "step": 3}, checkpoint_id=folder, no_dist=True)
-    found = safetensors.torch.load_file(follow_the_advice(folder, monkeypatch))
-    torch.testing.assert_close(found, dict(expected), rtol=0, atol=0)
-
-
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_the_advice_for_paddles_pickles(tmp_path, monkeypatch, dtype):
-    state = {name: it.astype(dtype) for name, it in paddle.nn.Linear(3, 2).state_dict().items()}
-    paddle.save(state, str(tmp_path / "model_state.pdparams"))
-    found = stores.read(tmp_path / follow_the_advice(tmp_path, monkeypatch))
-    assert {name: (str(a.dtype), a.astype("float32").tolist()) for name, a in found.items()} == {
-        name: (dtype, it.astype("float32").tolist()) for name, it in state.items()
-    }
-
-
 def save_from_rank(rank, folder):
     """Save a real model under fully_shard with HuggingFaceStorageWriter."""
     store = torch.distributed.FileStore(f"{folder}.store", 2)
@@ -208,7 +150,3 @@ def test_the_files_of_torchs_hugging_face_writer(tmp_path, monkeypatch):
     rules = Rules({"mesh": "dp=2", "tensors": {"*": "S(0)"}})
     convert(first.parent, tmp_path / "out", merge=True, source=rules)
     assert stores.same_bits(stores.read(tmp_path / "out/model.safetensors"), expected)
-    (first.parent / "config.json").write_text(json.dumps({"model_type": "novel"}))
-    for path in (first, first.parent):
-        joined = follow_the_advice(path, monkeypatch)
-        assert stores.same_bits(stores.read(tmp_path / joined), expected)
