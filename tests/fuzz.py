@@ -22,6 +22,7 @@ with atheris.instrument_imports(include=["placements", "planner"]):
     import planner.checkpoint.conversion
     import planner.cli.commands.explain
     import planner.cli.commands.model
+    import planner.cost.cluster.levels
     import planner.plan.json_format
     from placements import PlacementError, parse_layout, parse_mesh
     from placements.dtypes import as_dtype
@@ -37,6 +38,7 @@ with atheris.instrument_imports(include=["placements", "planner"]):
     from planner.units import parse_bytes
 
 from tests.paste.test_messages import REFUSED, WITH_MESH, WITHOUT_MESH
+from tests.planning.test_clusters import PAIRS, nccl_output, switched
 from tests.support import data
 
 FORMATS = data.ROOT / "tests/data/formats"
@@ -196,7 +198,16 @@ FLAGS = ["4096x4096", "torch.Size([8, 6])", "1.5GiB", "torch.bfloat16", "f8e4m3f
 FLAGS += ["1,2.5,3", "2,1*30,4", "2=1,0=3"]
 INDEX = '{"metadata":{"total_size":64},"weight_map":{"a":"a.safetensors","b":"a.safetensors"}}'
 MODEL = '{"model.norm.weight":{"shape":[8],"dtype":"bf16"},"lm_head.weight":[[6,8],"f32"]}'
-ONE_LINE = ("layout", "mesh", "pair", "flag", "equation", "sizes", "log")  # the rest are documents
+ONE_LINE = (
+    "layout",
+    "mesh",
+    "pair",
+    "flag",
+    "equation",
+    "sizes",
+    "log",
+    "cluster",
+)  # the rest are documents
 TARGETS = {
     "layout": (layout, OWN * 12 + PRINTED + MESSAGES * 3),
     "pair": (pair, [f"{a[0]} -> {b[0]}" for a in WITH_MESH for b in WITHOUT_MESH + WITH_MESH]),
@@ -215,6 +226,10 @@ TARGETS = {
     "topology": (
         lambda content: Topology.load(saved(content)),
         files("tests/data/formats/topology-*"),
+    ),
+    "cluster": (
+        lambda content: Topology.load(saved(content)),
+        [PAIRS, switched("NV12"), PAIRS + nccl_output("alltoall", 1, named=False)],
     ),
     "rules": (rules, files("tests/data/formats/rules-*", "planner/model/shipped/*.toml")),
     "manifest": (manifest, files("tests/data/formats/checkpoint-*/manifest.json")),
