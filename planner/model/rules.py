@@ -6,7 +6,7 @@ import os
 import re
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 from placements import Layout, ProcessMesh, parse_mesh
@@ -14,13 +14,17 @@ from placements.errors import brief
 from placements.limits import MAX_NESTING
 from planner.errors import PlanError, within
 from planner.files import check_keys, check_version, read_document
+from planner.model.dealing import Dealing
 from planner.model.derived import expanded
 from planner.model.derived.expert_stacks import dealt_stack, is_expert_stack
 from planner.model.derived.tp_plan import refuse_unsized
 from planner.model.experts import Experts
 from planner.model.families import HEAD, Config, checked_config
+from planner.model.forms.fusing import cut_in_groups
+from planner.model.forms.table import KEYS, Forms
+from planner.model.padding import Padding
 from planner.model.patterns import Patterns
-from planner.model.resizing import resized
+from planner.model.resizing import given_sizes, resized
 from planner.model.rule import Rule, alternatives, moved_to
 from planner.model.scales import SCALE_WORDS, check_beside, configured_block, following, weight_of
 from planner.model.shapes import Spec, checked_name, checked_spec, model_specs
@@ -29,7 +33,7 @@ from planner.model.stages import Stages, stage_mesh
 from planner.model.stated import check_heads, check_layer_count, kv_heads_in
 
 FORMAT_VERSION = 1
-_OPTIONAL = ("version", "sizes", "stages", "experts", "fixed_order")
+_OPTIONAL = ("version", "sizes", "stages", "experts", "fixed_order", "without_axes", *KEYS)
 _TOWER = re.compile("vision|visual|audio")
 _EMBEDS = re.compile("embed|wte")
 _EMBEDDINGS = ("model.embed_tokens.weight", "transformer.wte.weight")
@@ -98,6 +102,11 @@ class Rules:
                 "before it and the first match wins; were the keys sorted?",
                 stacklevel=2,
             )
+        self.forms = Forms(table, named)
+        # Whether a rank's arrays are anything but shards under their tensors' names.
+        self.has_forms = bool(table.keys() & set(KEYS)) or any(
+            it.padding for _, it in self.patterns
+        )
         self._layouts: dict[tuple[int, Spec, tuple[int, ...] | None, int | None], Layout] = {}
 
     @classmethod
@@ -122,6 +131,8 @@ class Rules:
             )
         document = read_document(file, "rules file")
         with within(name):
+            if (other := _without_axes(document, sizes)) is not None:
+                document = read_document(os.path.join(_SHIPPED, f"{other}.toml"), "rules file")
             rules = cls(document, sizes=sizes or None, config=config)
         rules.origin = f"{name}: "
         return rules
@@ -129,7 +140,7 @@ class Rules:
     def layout(self, name: str, shape: Sequence[int], dtype: Any = "float32") -> Layout:
         """Return the layout of one tensor."""
         spec = checked_spec(shape, dtype)
-        return self._layout(checked_name(name), spec, Dealing(self, None))
+        return self._layout(checked_name(name), spec, self.dealing(()))
 
     def layouts(
         self, model: Mapping[str, Any], *, allow_partial: bool = False
@@ -144,17 +155,37 @@ class Rules:
     def layouts_of_specs(
         self, specs: Mapping[str, Spec], *, allow_partial: bool = False
     ) -> dict[str, Layout]:
+        return self.for_model(specs).stated_layouts(specs, allow_partial=allow_partial)
+
+    def for_model(self, specs: Mapping[str, Spec]) -> Rules:
+        """Return these rules, with the number of KV heads if only the model's shapes show it."""
         rules = self
         if kv_heads := kv_heads_in(specs, self.named_sizes):
             rules = self._again()  # these rules may meet another model
             rules.origin = self.origin
             rules.named_sizes.set("kv_heads", kv_heads)
-        return rules.stated_layouts(specs, allow_partial=allow_partial)
+        return rules
+
+    def dealing(self, names: Collection[str]) -> Dealing:
+        """Return where the layers and experts of the model with these tensors go."""
+        return Dealing(self.mesh, self.pipeline_stages, self.experts, names, self.in_layers)
+
+    def padding_of(self, name: str) -> Padding | None:
+        """Return how a tensor is padded, if it is."""
+        return None if (index := self._find(name)) is None else self.patterns[index][1].padding
+
+    def tied_embedding(self, names: Collection[str]) -> str | None:
+        """Return the name of the embedding, if the output head of this model is tied to it."""
+        for name in _EMBEDDINGS:
+            index, has = self._find(name), (name in names) + (HEAD in names)
+            if index is not None and has and self.patterns[index][1].is_tied(alone=has == 1):
+                return name
+        return None
 
     def stated_layouts(
         self, specs: Mapping[str, Spec], *, allow_partial: bool
     ) -> dict[str, Layout]:
-        dealing = Dealing(self, specs)
+        dealing = self.dealing(specs)
         embeds = any(_EMBEDS.search(name) and not _TOWER.search(name) for name in specs)
         heads = any("lm_head." in name for name in specs)
         weights = {name: weight for name in specs if (weight := weight_of(name, specs))}
@@ -163,6 +194,8 @@ class Rules:
             for name, spec in specs.items()
             if name not in weights
         }
+        with within(self.origin.removesuffix(": ") or "the rules"):
+            found.update(cut_in_groups(self.forms, found))
         for name, weight in weights.items():
             found[name] = self._scale_layout(name, specs, weight, found[weight], dealing)
         if (stages := self.pipeline_stages) is not None and stages.count > 1:
@@ -207,7 +240,7 @@ class Rules:
                     "the heads in config.json are the language model's, and this is another "
                     "tower's; put a rule for that tower first, with its own heads or none cut"
                 )
-            stages = self.stages_of(name, rule, dealing.stage_of_layer, alone)
+            stages = self.stages_of(name, rule, lambda _: dealing.owners("layer"), alone)
             found = self.layout_by_rule(index, spec, stages, dealing.group_of(name))
             if self.experts and self.experts.groups > 1 and is_expert_stack(name, spec[0]):
                 return dealt_stack(self.experts, found, self.layout_by_rule(index, spec, stages, 0))
@@ -327,35 +360,6 @@ class Rules:
         return f"<Rules {self.origin}{len(self.patterns)} patterns on mesh {self.mesh}>"
 
 
-class Dealing:
-    """Where one model's layers and experts go. Totals that nothing states are counted in names."""
-
-    def __init__(self, rules: Rules, names: Collection[str] | None) -> None:
-        self._rules, self._names = rules, names
-        self._layers: list[int] | None = None
-
-    def stage_of_layer(self, stages: Stages) -> list[int]:
-        """Return each layer's stage."""
-        if self._layers is None:
-            self._layers = stages.stage_of_layer(self._rules.in_layers(self._names or ()))
-        return self._layers
-
-    @cached_property
-    def group_of_expert(self) -> list[int]:
-        """Each expert's group of ranks."""
-        experts = self._rules.experts
-        return experts.group_of_expert(self._names) if experts else []
-
-    def group_of(self, name: str) -> int | None:
-        """Return the group of ranks that holds a tensor, or None if all of its stage do."""
-        experts = self._rules.experts
-        if experts is None or experts.groups == 1 or (expert := experts.expert_of(name)) is None:
-            return None
-        if expert >= len(groups := self.group_of_expert):
-            raise PlanError(f"[experts] has experts 0 to {len(groups) - 1}, and no expert {expert}")
-        return groups[expert]
-
-
 Placing = Rules | Mapping[str, Layout]
 
 
@@ -379,6 +383,16 @@ def layouts_of(
                 f"{layout.dtype}{list(layout.shape)}"
             )
     return placing
+
+
+def _without_axes(document: Any, sizes: str) -> str | None:
+    """Return the shipped rules that a file stands for when no size of a mesh axis is given."""
+    if not isinstance(document, dict) or (other := document.get("without_axes")) is None:
+        return None
+    if other not in shipped_names():
+        raise PlanError(f"without_axes must name shipped rules, not {brief(other)}")
+    axes = {axis.lower() for axis in parse_mesh(document.get("mesh", "")).dim_names}
+    return None if axes & given_sizes(sizes)[0].keys() else str(other)
 
 
 def _plain(value: Any, depth: int = 0) -> Any:

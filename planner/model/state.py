@@ -8,11 +8,11 @@ from typing import Any, overload
 import numpy as np
 
 from placements.errors import brief, whole
-from placements.regions import cut_out
 from planner.backends.numpy_arrays import Array
 from planner.errors import PlanError
-from planner.model.rules import Placing, layouts_of
+from planner.model.rules import Placing
 from planner.model.shapes import model_specs
+from planner.model.stored import stored_model
 
 
 @overload
@@ -34,15 +34,15 @@ def shard_state(
     rank: int | None = None,
     allow_partial: bool = False,
 ) -> Any:
-    """Return copies of the shards, as {rank: {name: array}}, or as {name: array} for one `rank`.
+    """Return what ranks store, as {rank: {name: array}}, or as {name: array} for one `rank`.
 
     `rules` is Rules, or a dict from name to Layout. A rank has only the tensors of its stage.
+    The arrays are new, and are renamed, fused, stacked, padded and cast as the rules say.
     """
-    layouts = layouts_of(model_specs(state), rules, "rules", allow_partial)
+    model = stored_model(model_specs(state), rules, allow_partial=allow_partial)
     only = None if rank is None else whole(rank, "a rank", 0)
-    shards: dict[int, dict[str, Array]] = {}
-    for name, array in state.items():
-        layout = layouts[name]
+    for name in model.specs:
+        array, layout = state[name], model.layouts[name]
         if not isinstance(array, np.ndarray | np.generic) or hasattr(array, "mask"):
             raise PlanError(f"{brief(name)} must be a numpy array, not a {type(array).__name__}")
         if layout.partial_axes:
@@ -50,6 +50,8 @@ def shard_state(
                 f"{brief(name)} has the layout {layout}, and one array does not say what its "
                 "addends are; shard it without the Partial, and reshard it with plan_model"
             )
-        for holder in layout.mesh.rank_ids if only is None else [only] * (only in layout.mesh):
-            shards.setdefault(holder, {})[name] = cut_out(np.asarray(array), layout.owned(holder))
-    return dict(sorted(shards.items())) if only is None else shards.get(only, {})
+    shards = {
+        holder: {name: array.made_from(state) for name, array in model.arrays(holder).items()}
+        for holder in (model.ranks if only is None else [only])
+    }
+    return shards if only is None else shards[only]

@@ -12,11 +12,11 @@ in the logical tensors, so each needs only its own description.
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from functools import cached_property
 
-from placements import Layout
-from planner.errors import PlanError
-from planner.model.pieces import Piece, StoredArray, boxes_of, check_cast
+from planner.model.forms.formed import FormedModel
+from planner.model.forms.model import FlattenedModel, StoredModel
+from planner.model.forms.recognition import Recognition, check_held
+from planner.model.pieces import Piece, StoredArray, check_cast
 from planner.model.rules import Placing, Rules, layouts_of
 from planner.model.shapes import Spec
 
@@ -31,52 +31,6 @@ __all__ = [
 ]
 
 
-class StoredModel:
-    """One model as one system stores it. Get one from `stored_model` or `read_stored`.
-
-    specs      {logical name: (shape, dtype)}, without the tensors that the rules drop and without
-               a tied head that is only an alias
-    layouts    {logical name: Layout}, in the logical dtype. Equal tensors share one object. The
-               pieces of a tensor on a rank cover `layouts[name].owned(rank)` exactly once. Only a
-               flat buffer can cut inside a row, and the layout is then of the flattened tensor:
-               see `in_common`
-    aliases    {name: logical name} for a tied head. A rank may hold an array of that name, and a
-               model may have such a tensor, but it is the embedding and `arrays` does not list it
-    is_plain   whether every array is just a shard, under the name and dtype of its tensor
-    """
-
-    def __init__(self, specs: Mapping[str, Spec], layouts: Mapping[str, Layout]) -> None:
-        self.specs = specs
-        self.layouts = layouts
-        self.aliases: dict[str, str] = {}
-        self.is_plain = True
-
-    @cached_property
-    def ranks(self) -> tuple[int, ...]:
-        """The ranks that hold something, in order."""
-        meshes = {id(layout.mesh): layout.mesh for layout in self.layouts.values()}
-        return tuple(sorted({rank for mesh in meshes.values() for rank in mesh.rank_ids}))
-
-    def arrays(self, rank: int) -> dict[str, StoredArray]:
-        """Return a rank's arrays by their stored names, or {} if it has none.
-
-        The table is built at each call and is not kept. Planning needs only `layouts`.
-        """
-        found = {}
-        for name in self.specs:
-            if rank in (layout := self.layouts[name]).mesh:
-                dims = tuple(range(layout.ndim))
-                pieces = [Piece(name, box, at, dims) for box, at in boxes_of(layout.owned(rank))]
-                found[name] = StoredArray(
-                    name, layout.local_shape(rank), layout.dtype, tuple(pieces)
-                )
-        return found
-
-    def ignores(self, name: str) -> bool:
-        """Tell whether the rules drop this name: an array to leave alone, or a tensor to skip."""
-        return False
-
-
 def stored_model(
     specs: Mapping[str, Spec],
     rules: Placing,
@@ -89,6 +43,8 @@ def stored_model(
     Some arrays have several spellings, as vLLM's experts do. If `names` has the stored names that
     the ranks really hold, their spelling is used. `allow_partial` is as in `Rules.layouts`.
     """
+    if isinstance(rules, Rules) and rules.has_forms:
+        return FormedModel(specs, rules.for_model(specs), names, allow_partial)
     return StoredModel(specs, layouts_of(specs, rules, "rules", allow_partial))
 
 
@@ -106,25 +62,10 @@ def read_stored(
     What arrays do not show (a vocabulary under its padding, the tensors in a flat buffer) comes
     from `shapes`, which is by logical name, or else from the rules and their config.
     """
-    found: dict[str, list[Spec]] = {}
-    for arrays in held.values():
-        for name, spec in arrays.items():
-            found.setdefault(name, []).append(spec)
-    specs = {}
-    for name, shards in found.items():
-        lengths = list(zip(*[shape for shape, _ in shards]))
-        probe = tuple(map(sum, lengths)), shards[0][1]
-        dims = rules.layout_by_rule(rules.rule_index(name), probe, None).dim_splits
-        whole = tuple(dim.blocks * sum(each) // len(each) for dim, each in zip(dims, lengths))
-        specs[name] = whole, shards[0][1]
-    model = stored_model(specs, rules, allow_partial=allow_partial)
-    for rank in sorted({*held, *model.ranks}):
-        wanted = {it.name: (it.shape, it.dtype) for it in model.arrays(rank).values()}
-        for name in sorted({*wanted, *held.get(rank, ())}):
-            if (has := held.get(rank, {}).get(name)) != wanted.get(name):
-                raise PlanError(
-                    f"rank {rank} has {has} for {name!r}, and the rules give it {wanted.get(name)}"
-                )
+    specs = Recognition(held, rules, shapes or {}).specs
+    names = {name for arrays in held.values() for name in arrays}
+    model = stored_model(specs, rules, names=names, allow_partial=allow_partial)
+    check_held(held, model, rules)
     return model
 
 
@@ -134,4 +75,12 @@ def in_common(src: StoredModel, dst: StoredModel) -> tuple[StoredModel, StoredMo
     They are returned as they are unless a flat buffer cuts some tensor inside a row. That tensor
     then counts as flattened at both ends.
     """
-    return src, dst
+    cut = {
+        name
+        for end in (src, dst)
+        for name, (shape, _) in (() if end.is_plain else end.specs.items())
+        if len(end.layouts[name].dim_splits) != len(shape)
+    }
+    if not cut:
+        return src, dst
+    return FlattenedModel(src, cut & src.specs.keys()), FlattenedModel(dst, cut & dst.specs.keys())
