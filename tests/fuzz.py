@@ -3,7 +3,8 @@
 `python -m tests.fuzz` lists the targets.
 
 Only PlacementError and PlanError may come out. Each input is one of the target's samples, either
-edited as bytes or, if it is JSON or TOML, with some of its values replaced.
+edited as bytes or, if it is JSON or TOML, with some of its values replaced. For a trainer's
+checkpoint, one of its files is edited, mostly opcode by opcode inside its pickle.
 """
 
 import contextlib
@@ -20,6 +21,7 @@ import atheris
 
 with atheris.instrument_imports(include=["placements", "planner"]):
     import planner.checkpoint.conversion
+    import planner.checkpoint.formats
     import planner.cli.commands.explain
     import planner.cli.commands.model
     import planner.cost.cluster.levels
@@ -37,6 +39,10 @@ with atheris.instrument_imports(include=["placements", "planner"]):
     from planner.ops.equation import read_equation
     from planner.units import parse_bytes
 
+    for entry in planner.checkpoint.formats.FORMATS:
+        entry.reader()
+
+from tests.checkpoint.mutations import Mutator
 from tests.paste.test_messages import REFUSED, WITH_MESH, WITHOUT_MESH
 from tests.planning.test_clusters import PAIRS, nccl_output, switched
 from tests.support import data
@@ -236,6 +242,13 @@ TARGETS = {
     "header": (header, [HEADER]),
     "log": (log, [line for line in WARNINGS if "rematerialization" in line]),
 }
+# The recorded checkpoints that each of these targets damages.
+TRAINERS = {
+    "torch-save": ["bin_tied", "verl_fsdp2", "verl_fsdp2_tp_odd"],
+    "distributed": ["dcp_bf16", "dcp_optimizer", "megatron_torch_dist", "hf_fsdp2_tp"],
+    "deepspeed": ["deepspeed_zero2", "deepspeed_zero3"],
+    "paddle": ["paddle_dist", "paddle_pdparams"],
+}
 
 
 def edited(text, source):
@@ -266,7 +279,18 @@ def replaced(value, source):
     return copy.deepcopy(source.PickValueInList(ODD))
 
 
-def main(name, *options):
+def trainer_attempts(cases):
+    mutator = Mutator(cases, FOLDER)
+
+    def attempt(raw):
+        source = atheris.FuzzedDataProvider(raw)
+        with mutator.damaged(source) as folder, contextlib.suppress(PlacementError, PlanError):
+            verify(folder)
+
+    return attempt
+
+
+def text_attempts(name):
     parse, samples = TARGETS[name]
     assert samples
 
@@ -287,10 +311,15 @@ def main(name, *options):
             print(f"the input was {text!r}", file=sys.stderr)
             raise
 
+    return attempt
+
+
+def main(name, *options):
+    attempt = trainer_attempts(TRAINERS[name]) if name in TRAINERS else text_attempts(name)
     defaults = ["-max_len=96", "-len_control=0", "-timeout=20", f"-artifact_prefix={FOLDER}/"]
     atheris.Setup([sys.argv[0], *defaults, *options], attempt)
     atheris.Fuzz()
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:]) if sys.argv[1:] else print(*TARGETS)
+    main(*sys.argv[1:]) if sys.argv[1:] else print(*TARGETS, *TRAINERS)
