@@ -187,6 +187,8 @@ def paddle_rank(rank, ranks, root, seed, ports):
     state = {}
     for name, array in arrays.items():
         placement = rng.choice([dist.Shard(0), dist.Shard(1), dist.Replicate()])
+        if array.dtype.itemsize == 2:  # Paddle cannot slice these on a CPU
+            placement = dist.Replicate()
         state[name] = dist.shard_tensor(to_paddle(array), mesh, [placement])
     dist.save_state_dict(state, str(case(root, "sharded")))
     state = {}

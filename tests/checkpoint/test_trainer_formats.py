@@ -219,6 +219,13 @@ def test_a_compressed_or_altered_zip_is_refused(tmp_path, refused):
     refused(path, "checksum")
 
 
+@pytest.mark.parametrize("dtype", ["int32", "uint32", "float32"])
+def test_a_dtype_that_is_named_beside_the_storage(dtype, tmp_path, merged):
+    view = trainers.Storage(SIX), 0, (6,), (1,), False, {}, trainers.stand_in(f"torch.{dtype}")
+    path = torch_save({"w": Call("torch._utils._rebuild_tensor_v3", *view)}, tmp_path / "in/a.pt")
+    assert stores.same_bits(merged(path), {"w": SIX.view(dtype)})
+
+
 def test_a_zip_with_64_bit_fields(tmp_path, merged, monkeypatch):
     monkeypatch.setattr(zipfile, "ZIP64_LIMIT", 30)
     path = torch_save({"w": tensor(SIX)}, tmp_path / "in/model.pt")

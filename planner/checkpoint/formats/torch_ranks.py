@@ -45,14 +45,16 @@ def read(path: str, contents: Contents) -> None:
         )
     pattern, files = chosen[0], sets.pop(chosen[0])
     contents.unkept += [f"the files {other}" for other in sets]
-    widest = max(_add_rank(in_folder(path, files[rank]), contents) for rank in sorted(files))
     named = _WORLD.search(pattern)
-    ranks = max(int(named[1]) if named else max(files) + 1, widest.ranks)
-    if not widest.ranks and ranks > 1:
-        raise PlanError(
-            f"the files {os.path.join(path, pattern)} hold plain tensors, which record no layout; "
-            "describe them with --from"
-        )
+    ranks, widest = int(named[1]) if named else max(files) + 1, Spread(0, "")
+    for rank in sorted(files):
+        widest = max(widest, _add_rank(in_folder(path, files[rank]), contents))
+        if not widest.ranks and ranks > 1:
+            raise PlanError(
+                f"the files {os.path.join(path, pattern)} hold plain tensors, which record no "
+                "layout; describe them with --from"
+            )
+    ranks = max(ranks, widest.ranks)
     if max(files) >= ranks:
         raise CheckpointError(f"{path} has {files[max(files)]}, in a checkpoint of {ranks} ranks")
     note_missing_ranks(contents, files, ranks, os.path.join(path, pattern))
