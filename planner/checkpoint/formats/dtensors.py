@@ -70,7 +70,10 @@ def add_shards(contents: Contents, name: str, file: int, saved: TorchFile, leaf:
             )
         if 0 not in local.shape:
             _add_runs(contents, name, file, local, layout.owned(position))
-    return Spread(math.prod(sizes), _mesh_text(mesh, sizes))
+    ranks = math.prod(sizes)
+    if "_rank_map" in mesh:  # a slice of a mesh, such as a pipeline stage's, lists all the ranks
+        ranks = max(ranks, math.prod(saved.view(mesh["_rank_map"], name).shape))
+    return Spread(ranks, _mesh_text(mesh, sizes))
 
 
 def _mesh_shape(mesh: dict[Any, Any], saved: TorchFile, name: str, what: str) -> Shape:
