@@ -1,11 +1,16 @@
-"""`reshard convert` beside `cp` with `sync`, and beside the usual script.
+"""`reshard convert` beside `cp` with `sync`, and beside the usual script or the trainer's own.
 
-    python -m benchmarks.convert [--gb 0.4 4] [--cases split reshard merge] [--folder DIR]
+    python -m benchmarks.convert [--gb 0.4 4] [--cases split reshard merge dcp zero] [--folder DIR]
 
 The model is Llama-shaped float16, which the safetensors library's numpy side can read. Each
 contender is a new process that starts with its input in the page cache. They take turns, and the
 figures are medians. `reshard convert` always waits for the disk. The usual script does not, so it
 is timed both as it is and with a `sync` of its files. Linux only; needs the test extra.
+
+`dcp` merges a torch.distributed.checkpoint beside `dcp_to_torch_save`, and needs torch. `zero`
+merges a ZeRO checkpoint beside DeepSpeed's zero_to_fp32.py, and needs DeepSpeed too, here or in
+the Python that --deepspeed names. Their scripts' times include starting Python and torch, which
+is also given alone.
 """
 
 import argparse
@@ -19,6 +24,17 @@ import time
 from pathlib import Path
 
 CASES = {"split": (1, 4), "reshard": (4, 2), "merge": (4, 1)}  # ranks before and after
+TRAINERS = {  # what the trainer's own merger imports, and its call
+    "dcp": (
+        "import sys; from torch.distributed.checkpoint.format_utils import dcp_to_torch_save",
+        "dcp_to_torch_save(sys.argv[1], sys.argv[2] + '/model.pt')",
+    ),
+    "zero": (
+        "import sys; from deepspeed.utils import zero_to_fp32",
+        "zero_to_fp32.convert_zero_checkpoint_to_fp32_state_dict(*sys.argv[1:], "
+        "max_shard_size='1GB', safe_serialization=True)",
+    ),
+}
 RULES = """mesh = "tp={}"
 [tensors]
 "*norm*" = "R"
@@ -37,7 +53,7 @@ layer |= {"gate_proj": (f, h), "up_proj": (f, h), "down_proj": (h, f), "norm": (
 layers = int(size * 0.93 / (2 * (4 * h * h + 3 * f * h)))
 shapes = {f"layers.{i}.{n}.weight": s for i in range(layers) for n, s in layer.items()}
 rest = size / 2 - sum(np.prod(s) for s in shapes.values())
-shapes["embed.weight"] = (int(rest / h) // 4 * 4, h)
+shapes["embed.weight"] = (int(rest / h) // 8 * 8, h)
 noise = np.frombuffer(np.random.default_rng(0).bytes(2**24 + 2), "float16")
 save_file({n: np.resize(noise, s) for n, s in shapes.items()}, sys.argv[2])
 """
@@ -76,7 +92,7 @@ def timed(*command):
 
 
 def files(folder):
-    return sorted(folder.glob("*.safetensors"))
+    return sorted(path for path in folder.rglob("*") if path.is_file())
 
 
 def convert(source, out, ranks):
@@ -86,7 +102,7 @@ def convert(source, out, ranks):
     return timed(sys.executable, "-m", "planner", "convert", source, out, *goal)
 
 
-def one_round(source, out, ranks):
+def one_round(source, out, ranks, peer):
     def prepare():
         shutil.rmtree(out, ignore_errors=True)
         out.mkdir()
@@ -98,44 +114,65 @@ def one_round(source, out, ranks):
     prepare()
     ours, our_memory = convert(source, out, ranks)
     prepare()
-    usual, usual_memory = timed(sys.executable, "-c", USUAL, source, out, ranks)
+    usual, usual_memory = timed(*peer)
     synced = usual + timed("sync", *files(out))[0]
     shutil.rmtree(out)
     return ours, copy, usual, synced, our_memory, usual_memory
 
 
-def report(gb, case, rounds):
+def report(title, peer, rounds):
     ours, copy, usual, synced, memory, usual_memory = map(statistics.median, zip(*rounds))
     copies = [figures[1] for figures in rounds]
     print(
-        f"{gb} GB, tp={CASES[case][0]} to tp={CASES[case][1]}: {ours:.2f} s, {memory >> 20} MiB"
+        f"{title}: {ours:.2f} s, {memory >> 20} MiB"
         f" | cp and sync {copy:.2f} s ({min(copies):.2f} to {max(copies):.2f}): {ours / copy:.2f}x"
-        f" | usual script {usual:.2f} s: {ours / usual:.2f}x, with sync {synced:.2f} s: "
+        f" | {peer} {usual:.2f} s: {ours / usual:.2f}x, with sync {synced:.2f} s: "
         f"{ours / synced:.2f}x, {usual_memory >> 20} MiB: {memory / usual_memory:.3f}x",
         flush=True,
     )
 
 
+def trainer_case(title, case, plain, options):
+    python = options.deepspeed if case == "zero" else sys.executable
+    imports, call = TRAINERS[case]
+    if subprocess.run([python, "-c", imports], capture_output=True).returncode:
+        print(f"{title}: not run, as {python} cannot `{imports.partition('; ')[2]}`")
+        return
+    source, out = plain.parent / case, plain.parent / "out"
+    timed(python, "-m", "benchmarks.trainer_files", case, plain / "model.safetensors", source)
+    peer = python, "-c", f"{imports}; {call}", source, out
+    rounds = [one_round(source, out, 1, peer) for _ in range(options.rounds)]
+    report(title, f"its own script ({timed(python, '-c', imports)[0]:.2f} s to start)", rounds)
+    shutil.rmtree(source)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--gb", type=float, nargs="+", default=[0.4, 4])
-    parser.add_argument("--cases", choices=CASES, nargs="+", default=list(CASES))
+    parser.add_argument("--gb", type=float, nargs="+", default=[0.4])
+    cases = [*CASES, *TRAINERS]
+    parser.add_argument("--cases", choices=cases, nargs="+", default=cases)
+    parser.add_argument("--deepspeed", default=sys.executable, metavar="PYTHON")
     parser.add_argument("--rounds", type=int, choices=range(1, 100, 2), default=3, metavar="ODD")
-    parser.add_argument("--folder", default=".", help="on the disk to measure; needs 3 times --gb")
+    parser.add_argument("--folder", default=".", help="on the disk to measure; needs 4 times --gb")
     options = parser.parse_args()
     for gb in options.gb:
         with tempfile.TemporaryDirectory(dir=options.folder) as name:
             folder = Path(name)
             # An installed package has compiled modules, which a checkout may lack.
             os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-            os.environ["PYTHONPYCACHEPREFIX"] = str(folder.absolute() / "compiled")
+            os.environ.setdefault("PYTHONPYCACHEPREFIX", str(folder.absolute() / "compiled"))
             (plain := folder / "1").mkdir()
             timed(sys.executable, "-c", MAKE, gb, plain / "model.safetensors")
             convert(plain, folder / "4", 4)
             for case in options.cases:
-                source, after = folder / str(CASES[case][0]), CASES[case][1]
-                rounds = [one_round(source, folder / "out", after) for _ in range(options.rounds)]
-                report(gb, case, rounds)
+                if case in TRAINERS:
+                    trainer_case(f"{gb} GB, {case} on 4 ranks to merged", case, plain, options)
+                    continue
+                before, after = CASES[case]
+                source, out = folder / str(before), folder / "out"
+                peer = sys.executable, "-c", USUAL, source, out, after
+                rounds = [one_round(source, out, after, peer) for _ in range(options.rounds)]
+                report(f"{gb} GB, tp={before} to tp={after}", "usual script", rounds)
 
 
 if __name__ == "__main__":

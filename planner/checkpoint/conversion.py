@@ -14,7 +14,7 @@ from placements import Layout
 from planner.checkpoint import huggingface
 from planner.checkpoint.budget import DEFAULT_MAX_MEMORY
 from planner.checkpoint.descriptors import Outputs
-from planner.checkpoint.errors import file_errors
+from planner.checkpoint.errors import CheckpointError, file_errors
 from planner.checkpoint.input_files import CONFIG, MERGED, PathLike, model_folder, path_text
 from planner.checkpoint.opening import Input
 from planner.checkpoint.selection import (
@@ -29,7 +29,7 @@ from planner.checkpoint.selection import (
 from planner.checkpoint.source import Source
 from planner.checkpoint.staging import Staging, check_apart
 from planner.checkpoint.streaming import Progress, Stream
-from planner.checkpoint.targets import Layouts, RulesLike, as_rules, has_forms
+from planner.checkpoint.targets import Layouts, RulesLike, as_rules
 from planner.checkpoint.values import VALUES, values_document
 from planner.checkpoint.wholeness import check_source
 from planner.checkpoint.writing import FormsWriter, ShardWriter, WholeWriter, Writer
@@ -202,7 +202,7 @@ def _rank_writer(
     progress: Progress | None,
     notes: list[str],
 ) -> Writer:
-    if isinstance(wanted, Mapping) or not has_forms(wanted):
+    if isinstance(wanted, Mapping) or not wanted.has_forms:
         return ShardWriter(stored, wanted, path, progress)
     from planner.model.stored import stored_model
 
@@ -231,7 +231,11 @@ def _for_transformers(
     most = parse_bytes(most) if isinstance(most, str) else byte_count(most, "max_shard_size")
     document = given.config_document()
     notes += huggingface.fit_to_transformers(stored, document)
-    check_source(given.path, stored, allow_partial=False, config=given.config)
+    if "transposed" in check_source(given.path, stored, allow_partial=False, config=given.config):
+        raise CheckpointError(
+            "the linear weights are transposed from the order that transformers needs; give "
+            "--from with rules that say which they are"
+        )
     stored.metadata = stored.metadata | {"format": "pt"}
     found = huggingface.assets_in(model_folder(given.path), *[assets] if assets else [])
     if not huggingface.has_tokenizer(found):

@@ -16,7 +16,7 @@ from planner.checkpoint.budget import Budget
 from planner.checkpoint.input_files import PathLike, model_folder, path_text
 from planner.checkpoint.slabs import Array, cast_into
 from planner.checkpoint.source import Source, open_source
-from planner.checkpoint.targets import Layouts, as_rules, has_forms, layouts_for
+from planner.checkpoint.targets import Layouts, as_rules, layouts_for
 from planner.checkpoint.wholeness import check_source
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ def load_sharded(
     with closing(source.inputs):
         by_name = isinstance(wanted, Mapping)  # the caller says which tensors there must be
         check_source(path, source, to=wanted, allow_partial=allow_partial or by_name)
-        if not isinstance(wanted, Mapping) and has_forms(wanted):
+        if not isinstance(wanted, Mapping) and wanted.has_forms:
             from planner.model.stored import stored_model
 
             arrays = stored_model(source.specs(), wanted, allow_partial=True).arrays(rank)

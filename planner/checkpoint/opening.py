@@ -28,7 +28,7 @@ from planner.checkpoint.rank_files import RankArrays, laid_out
 from planner.checkpoint.reading import located
 from planner.checkpoint.source import Source, format_of, read_contents
 from planner.checkpoint.stored_forms import add_pieces
-from planner.checkpoint.targets import RulesLike, as_rules, check_packing, has_forms
+from planner.checkpoint.targets import RulesLike, as_rules, check_packing
 from planner.checkpoint.tensorfile import Shape, code_of, dtype_of, written_shape
 from planner.errors import PlanError
 from planner.files import read_document
@@ -91,13 +91,13 @@ class Input:
             return read_contents(self.path, budget)
         if self._files is not None or not self._records_layout(rules):
             arrays = RankArrays(self.path, rules, self._files, budget)
-            if not has_forms(rules):
+            if not rules.has_forms:
                 return laid_out(arrays, rules)
             held = arrays.by_rank()
             shapes = {r: {n: it[1][0].shape for n, it in own.items()} for r, own in held.items()}
             return _logical(arrays.contents, held, shapes, rules)
         contents = read_contents(self.path, budget)
-        if rules.mesh.size > 1 or not has_forms(rules):
+        if rules.mesh.size > 1 or not rules.has_forms:
             raise PlanError(
                 f"{self.path} ({contents.format}) records its own layout; leave --from out, or to "
                 "undo its stored forms give rules for one rank, as in --from megatron"
@@ -116,7 +116,7 @@ class Input:
         """Tell whether the files say where their parts belong, and are not one for each rank."""
         if not os.path.isdir(self.path):
             return False
-        if rules.mesh.size == 1 and has_forms(rules):
+        if rules.mesh.size == 1 and rules.has_forms:
             return format_of(self.path) is not None
         found = format_of(self.path)
         return found is not None and not found.suffixes and not found.per_rank
@@ -173,7 +173,7 @@ def _check_agreement(source: Source, rules: Rules, path: str) -> None:
     """Refuse rules that are not those of a manifest."""
     equivalent = cache(Layout.equivalent)
     is_plain = all(isinstance(it, LaidOut) for it in source.contents.tensors.values())
-    if has_forms(rules) or not is_plain:
+    if rules.has_forms or not is_plain:
         if is_plain or not _holds_arrays_of(source, rules):
             raise PlanError(
                 f"the manifest in {path} has other arrays than --from gives; leave --from out"

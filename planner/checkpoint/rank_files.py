@@ -25,7 +25,6 @@ from planner.checkpoint.input_files import SUFFIX, is_pickle
 from planner.checkpoint.pieces import check_offset, recorded_offsets, shared_metadata
 from planner.checkpoint.rank_names import files_by_rank
 from planner.checkpoint.reading import located
-from planner.checkpoint.targets import has_forms
 from planner.checkpoint.tensorfile import Shape, dtype_of, read_header
 from planner.errors import PlanError
 from planner.model.scales import configured_block, following, weight_of
@@ -117,7 +116,7 @@ def _check_ranks(path: str, rules: Rules, arrays: RankArrays) -> None:
     if absent := [
         rank for rank in itertools.islice(rules.mesh.rank_ids, 2**20) if rank not in files
     ]:
-        lost = _needed_by(rules, absent[0], shards) if not has_forms(rules) else ""
+        lost = _needed_by(rules, absent[0], shards) if not rules.has_forms else ""
         raise CheckpointError(
             f"rank {absent[0]}'s file is missing from {path}{lost}: the mesh of --from is "
             f"{rules.mesh}, and there are {len(source.inputs.paths)} files like "

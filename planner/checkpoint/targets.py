@@ -34,11 +34,6 @@ def as_rules(rules: RulesLike, config: Config) -> Rules:
     return rules
 
 
-def has_forms(rules: Rules) -> bool:
-    """Tell whether rules make a rank's arrays anything but shards under their tensors' names."""
-    return bool(getattr(rules, "forms", None))
-
-
 def checked_layouts(layouts: object) -> dict[str, Layout]:
     """Return a dict from name to Layout."""
     if not isinstance(layouts, Mapping):
