@@ -49,12 +49,17 @@ class Factor(NamedTuple):
     `reduced` is the op ("sum", "max", ...) that combines the ranks' results if the factor is cut.
     `whole` forbids cutting it. `positional` means that a rank must know which of its indices it
     holds, as for the rows of an embedding table: it looks up its own rows, and gives 0 for others.
+
+    `within` is for a slice, `x[2:5]`. Its result has a factor of length 3 that is within
+    (the operand's factor, range(2, 5)). No axis takes that as its role: each rank keeps those of its
+    own indices that are in the range, so the result's shards may be ragged.
     """
 
     length: int
     reduced: str | None = None
     whole: bool = False
     positional: bool = False
+    within: tuple[int, range] | None = None
 
 
 class Linear(NamedTuple):
@@ -100,6 +105,7 @@ class OpFactors:
             if factor.reduced not in (None, *OPS):
                 raise PlanError(f"factor {at} is reduced by {factor.reduced!r}, not one of {OPS}")
             kept = any(at in dim for dims in self.results for dim in dims)
+            kept |= any(other.within and other.within[0] == at for other in self.factors)
             if not (kept or factor.reduced or factor.whole):
                 raise PlanError(f"no result has factor {at}, so it must be reduced or stay whole")
 

@@ -28,6 +28,11 @@ class FactorList:
         """Return a new dim that is never cut."""
         return self.new(length, whole=True)
 
+    def within(self, dim: Dim, window: range) -> Dim:
+        """Return a new dim that is an ascending range of the indices of a dim of one factor."""
+        self._factors.append(Factor(len(window), positional=True, within=(dim[0], window)))
+        return (len(self._factors) - 1,)
+
     def op(
         self,
         operands: Sequence[Sequence[Dim]],
@@ -103,12 +108,16 @@ def contraction(
 ) -> OpFactors:
     """Describe an einsum. Terms are strings, or lists of any labels; a dim of 1 is stretched.
 
+    The label None marks a dim of 1 that belongs to no index.
+
     >>> contraction(["ij", "jk"], "ik", [(8, 4), (4, 6)]).flops
     384
     """
     lengths: dict[Hashable, int] = {}
     for term, shape in zip(terms, shapes, strict=True):
         for label, length in zip(term, shape, strict=True):
+            if label is None:
+                continue
             if lengths.get(label, 1) == 1:
                 lengths[label] = length
             elif length not in (1, lengths[label]):
@@ -116,7 +125,7 @@ def contraction(
     made = FactorList()
     dims = {label: made.new(n, None if label in result else "sum") for label, n in lengths.items()}
     operands = [
-        [dims[label] if length == lengths[label] else () for label, length in zip(term, shape)]
+        [dims[label] if length == lengths.get(label) else () for label, length in zip(term, shape)]
         for term, shape in zip(terms, shapes)
     ]
     kept = [dims[label] for label in result]

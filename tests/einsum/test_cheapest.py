@@ -10,7 +10,8 @@ import pytest
 from placements import Layout, Partial, ProcessMesh, Replicate, Shard
 from planner import Link, Topology, plan_reshard
 from planner.cost.estimate import step_cost
-from planner.einsum import choose, plan_einsum
+from planner.einsum import plan_einsum
+from planner.ops import choose, inference
 from planner.ops.bounds import least_cost
 from planner.search.request import Request
 from tests.support import oracle, problems
@@ -114,7 +115,7 @@ def test_ranks_share_the_work_where_that_is_free():
 @pytest.mark.parametrize("limit", ["MAX_FITS", "MAX_RESHARDS"])
 def test_a_search_that_is_cut_short_says_so(limit, monkeypatch):
     monkeypatch.setattr(choose, limit, 2)
-    monkeypatch.setattr(choose, "_cached", choose._cached.__wrapped__)
+    monkeypatch.setattr(inference, "choose", choose.choose.__wrapped__)
     a = Layout(ProcessMesh.from_shape([2, 2]), [Shard(0), Shard(1)], shape=(8, 8))
     plan = plan_einsum("ij,jk", a, a, topology=SLOW)
     assert plan.stopped_early and "stopped early" in str(plan)

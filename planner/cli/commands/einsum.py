@@ -53,6 +53,11 @@ from planner.errors import PlanError
 )
 @options.ops_option
 @options.topology_option
+@click.option(
+    "--max-memory",
+    metavar="SIZE",
+    help="The most that a rank's shards of the operands and the result may take, as in 2GiB.",
+)
 @options.format_option("text", "json")
 def command(equation: str, src: Sequence[str], dst: str | None, form: str, **given: Any) -> None:
     """Print the layout of an einsum's result, and the cheapest reshards that make its operands fit.
@@ -71,7 +76,7 @@ def command(equation: str, src: Sequence[str], dst: str | None, form: str, **giv
             wanted = parse_layout(dst, mesh=mesh, shape=whole.shape, dtype=whole.dtype)
     elif given["dst_mesh"]:
         raise PlanError("--dst-mesh needs --dst, the layout wanted on that mesh")
-    choices = {key: given[key] for key in ("ops", "topology")}
+    choices = {key: given[key] for key in ("ops", "topology", "max_memory")}
     plan = plan_einsum(equation, *operands, dst=wanted, **choices)
     click.echo(plan.to_json() if form == "json" else str(plan))
 
