@@ -36,7 +36,7 @@ def from_placements(
 ) -> Layout:
     """Return the layout that Paddle's placements give, on either kind of ProcessMesh."""
     ours = mesh if isinstance(mesh, ProcessMesh) else from_mesh(mesh)
-    given = [_placement(placement) for placement in listed(placements, "placements")]
+    given = [from_placement(placement) for placement in listed(placements, "placements")]
     return Layout(ours, given, shape=shape, dtype=dtype)
 
 
@@ -56,7 +56,8 @@ def layout_of(tensor: Any) -> Layout:
     )
 
 
-def _placement(theirs: Any) -> Placement:
+def from_placement(theirs: Any) -> Placement:
+    """Return ours for one of Paddle's placements."""
     dist = load("paddle.distributed")
     if isinstance(theirs, dist.Shard):
         order, factor = theirs.get_co_shard_order(), theirs.get_split_factor()

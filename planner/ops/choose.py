@@ -1,4 +1,4 @@
-"""Choose the fit that is cheapest to reach and to compute. This serves einsum and every other op."""
+"""Choose the fit that is cheapest to reach and compute. This serves einsum and all other ops."""
 
 from __future__ import annotations
 

@@ -51,8 +51,8 @@ class Factor(NamedTuple):
     holds, as for the rows of an embedding table: it looks up its own rows, and gives 0 for others.
 
     `within` is for a slice, `x[2:5]`. Its result has a factor of length 3 that is within
-    (the operand's factor, range(2, 5)). No axis takes that as its role: each rank keeps those of its
-    own indices that are in the range, so the result's shards may be ragged.
+    (the operand's factor, range(2, 5)). No axis takes that as its role: each rank keeps those of
+    its own indices that are in the range, so the result's shards may be ragged.
     """
 
     length: int

@@ -270,7 +270,7 @@ def gather(
 
     >>> gather((1000, 64), (8, 128), (8, 128, 64), indexed=[0], from_table={2: 1},
     ...        from_indices={0: 0, 1: 1}).factors[-1]
-    Factor(length=1000, reduced='sum', whole=False, positional=True)
+    Factor(length=1000, reduced='sum', whole=False, positional=True, within=None)
     """
     made = FactorList()
     *operands, rows = _lookup(

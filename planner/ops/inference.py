@@ -68,7 +68,11 @@ def with_operands(
 
 def name_of(op: Op) -> str:
     """Return the name of an op that is given by name, or as numpy's function."""
-    return op if isinstance(op, str) else str(getattr(op, "__name__", brief(op)))
+    if isinstance(op, str):
+        return op
+    name = str(getattr(op, "__name__", brief(op)))
+    is_namesake = vars(np).get(name, op) is not op  # numpy.emath.sqrt is not numpy.sqrt
+    return f"{getattr(op, '__module__', 'ufunc')}.{name}" if is_namesake else name
 
 
 def described(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:

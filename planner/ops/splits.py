@@ -16,7 +16,7 @@ Partials = tuple[tuple[int, str], ...]
 
 
 def _sized(like: DimSplit, sizes: Sequence[int]) -> DimSplit:
-    """Return the cuts of `like` with these cell sizes, which are left out if its rule gives them."""
+    """Return the cuts of `like` with these cell sizes, left out if its rule gives them."""
     ruled = DimSplit(sum(sizes), like.cuts, like.rule)
     bounds = ruled.cell_bounds()
     follows = bounds is not None and np.diff(bounds).tolist() == list(sizes)

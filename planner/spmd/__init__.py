@@ -7,9 +7,11 @@ emulated ranks.
 from placements import Partial, ProcessMesh, Replicate, Shard
 from planner.spmd.collectives import (
     ReduceOp,
+    ReduceType,
     all_gather,
     all_reduce,
     alltoall,
+    alltoall_single,
     barrier,
     broadcast,
     gather,
@@ -20,13 +22,14 @@ from planner.spmd.collectives import (
     reduce_scatter,
     scatter,
     send,
+    wait,
 )
-from planner.spmd.dist_einsum import einsum
 from planner.spmd.errors import DeadlockError, MismatchError, RankError
 from planner.spmd.launcher import launch, spawn
 from planner.spmd.makers import dtensor_from_fn, dtensor_from_local, shard_tensor
+from planner.spmd.targets import DistAttr
 from planner.spmd.tasks import Task
-from planner.spmd.tensor import DistTensor, reshard, unshard_dtensor
+from planner.spmd.tensor import DistTensor, apply, einsum, reshard, unshard_dtensor
 from planner.spmd.world import (
     Group,
     destroy_process_group,
@@ -42,6 +45,7 @@ from planner.spmd.world import (
 
 __all__ = [
     "DeadlockError",
+    "DistAttr",
     "DistTensor",
     "Group",
     "MismatchError",
@@ -49,12 +53,15 @@ __all__ = [
     "ProcessMesh",
     "RankError",
     "ReduceOp",
+    "ReduceType",
     "Replicate",
     "Shard",
     "Task",
     "all_gather",
     "all_reduce",
     "alltoall",
+    "alltoall_single",
+    "apply",
     "barrier",
     "broadcast",
     "destroy_process_group",
@@ -82,4 +89,5 @@ __all__ = [
     "shard_tensor",
     "spawn",
     "unshard_dtensor",
+    "wait",
 ]

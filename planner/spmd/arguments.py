@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import zlib
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -19,6 +20,7 @@ Shape = tuple[int, ...]
 DType = np.dtype[Any]
 # Where pieces are to go: one array's shape, a list's shapes, or neither for an empty list.
 Room = tuple[Shape | None, tuple[Shape, ...] | None]
+_CHECKSUM_BATCH = 2**16  # elements
 _KEEP_A_COPY = "set x = numpy.array(x) before the call, and read the result from x"
 
 
@@ -36,6 +38,19 @@ def dtype_name(dtype: DType) -> str:
 def array_text(array: Array) -> str:
     """Return text such as float32[2, 3]."""
     return f"{dtype_name(array.dtype)}{list(array.shape)}"
+
+
+def checksum_of(array: Array) -> int:
+    """Return a checksum of an array's values, whatever its order in memory."""
+    total = 0
+    flags: Any = ["external_loop", "buffered", "zerosize_ok"]
+    part: Any
+    for part in np.nditer(array, flags, order="C", buffersize=_CHECKSUM_BATCH):
+        if part.dtype.char in "gG":  # long doubles have padding bytes, which hold anything
+            with np.errstate(all="ignore"):
+                part = part.astype(np.complex128)
+        total = zlib.crc32(np.ascontiguousarray(part).view(np.uint8).data, total)
+    return total
 
 
 def readable(value: object, what: str, dtype: DType | None = None) -> Array:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
-from enum import IntEnum
+from enum import Enum, IntEnum
 from functools import lru_cache, partial
 
+import numpy as np
+
 from placements import PlacementError
-from placements.errors import brief, whole
-from placements.reductions import check_op
+from placements.errors import brief, listed, whole
+from placements.reductions import check_op, op_name
 from planner.backends.numpy_arrays import Array
 from planner.errors import PlanError
 from planner.spmd import lowering
@@ -42,10 +45,18 @@ class ReduceOp(IntEnum):
     ALL = 6
 
 
+class ReduceType(Enum):
+    """Paddle's names for the op of a Partial, as in `Partial(ReduceType.kRedMax)`."""
+
+    kRedSum, kRedMax, kRedMin, kRedProd, kRedAvg, kRedAny, kRedAll = range(7)
+
+
 _OPS = {op.name.lower(): op for op in ReduceOp}
 
 
 def _op_name(op: object, dtype: DType) -> str:
+    if not isinstance(op, ReduceOp) and hasattr(type(op), "__members__"):
+        op = op_name(op)  # a member of another enum, which may number the ops differently
     known = _OPS.get(op.lower()) if isinstance(op, str) else op
     if not isinstance(known, int) or isinstance(known, bool) or not 0 <= known < len(_OPS):
         raise PlanError(f"op must be a ReduceOp or one of {', '.join(_OPS)}, not {brief(op)}")
@@ -218,19 +229,67 @@ def alltoall(
 
     def prepare(members: Members) -> Side:
         pieces = pieces_of(in_tensor_list, members.size, "in_tensor_list")
-        out = Destination(out_tensor_list, members.size, "out_tensor_list", pieces[0].dtype)
-
-        def body(team: Team) -> Work:
-            rows, rooms = zip(*team.details)
-            columns = list(zip(*rows))
-            team.refuse(dict(enumerate(map(misfit, rooms, columns))))
-            places = dict(enumerate(out.places(columns[team.me])))
-            return lowering.exchange(team, dict(enumerate(pieces)), places)
-
-        detail = ([piece.shape for piece in pieces], out.room)
-        return Side(dtype_name(pieces[0].dtype), body, detail, pieces, out.arrays)
+        return _trade(
+            pieces, Destination(out_tensor_list, members.size, "out_tensor_list", pieces[0].dtype)
+        )
 
     return collective(group, "alltoall", prepare, sync_op)
+
+
+def alltoall_single(
+    out_tensor: Array,
+    in_tensor: Array,
+    in_split_sizes: Sequence[int] | None = None,
+    out_split_sizes: Sequence[int] | None = None,
+    group: Group | None = None,
+    sync_op: bool = True,
+) -> Task:
+    """Do `alltoall` on parts of two arrays' first dims: equal ones, or of the given lengths."""
+
+    def prepare(members: Members) -> Side:
+        source = readable(in_tensor, "in_tensor")
+        target = writable(out_tensor, "out_tensor", source.dtype)
+        pieces = _parts(source, in_split_sizes, members.size, "in")
+        places = _parts(target, out_split_sizes, members.size, "out")
+        return _trade(pieces, Destination(places, members.size, "out_tensor", source.dtype))
+
+    return collective(group, "alltoall_single", prepare, sync_op)
+
+
+def _parts(array: Array, sizes: Sequence[int] | None, count: int, side: str) -> list[Array]:
+    what = f"{side}_split_sizes"
+    lengths = [
+        whole(size, f"each of {what}", 0) for size in listed(() if sizes is None else sizes, what)
+    ]
+    if not lengths:
+        return pieces_of(array, count, f"{side}_tensor")
+    if len(lengths) != count or (sum(lengths),) != array.shape[:1]:
+        raise PlanError(
+            f"{what} must be {count} lengths that add up to the first dim of {array_text(array)}, "
+            f"not {brief(lengths)}"
+        )
+    return np.split(array, list(itertools.accumulate(lengths[:-1])))
+
+
+def wait(tensor: Array, group: Group | None = None, use_calc_stream: bool = True) -> None:
+    """Return once this rank's tasks that use `tensor` have completed, on whichever group."""
+    local = getattr(tensor, "local", tensor)
+    if local is not None:
+        resolve(group).scheduler.finish_using(readable(local, "tensor"))
+
+
+def _trade(pieces: list[Array], out: Destination) -> Side:
+    """Return a rank's side of an all-to-all."""
+
+    def body(team: Team) -> Work:
+        rows, rooms = zip(*team.details)
+        columns = list(zip(*rows))
+        team.refuse(dict(enumerate(map(misfit, rooms, columns))))
+        places = dict(enumerate(out.places(columns[team.me])))
+        return lowering.exchange(team, dict(enumerate(pieces)), places)
+
+    detail = ([piece.shape for piece in pieces], out.room)
+    return Side(dtype_name(pieces[0].dtype), body, detail, pieces, out.arrays)
 
 
 def _copy(tensor: Array, gets: bool, route: str, order: Sequence[int]) -> Side:

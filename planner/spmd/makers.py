@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from placements import Layout, PlacementError, ProcessMesh
+from placements import Layout, PlacementError
 from placements.dtypes import as_dtype
 from placements.reading import read_shape
 from planner.backends.numpy_arrays import Array, checked_shard
@@ -17,34 +16,21 @@ from planner.errors import PlanError
 from planner.search.reshard import plan_reshard
 from planner.spmd import lowering, world
 from planner.spmd.agreement import Side
-from planner.spmd.arguments import DType, Shape, dtype_name, readable
+from planner.spmd.arguments import DType, Shape, checksum_of, dtype_name, readable
 from planner.spmd.from_function import TensorFunction
-from planner.spmd.tasks import Work
-from planner.spmd.team import Team
-from planner.spmd.tensor import (
-    DistTensor,
+from planner.spmd.moving import among, layout_text, plan_side
+from planner.spmd.targets import (
+    DistAttr,
     Placements,
     Sizes,
-    among,
+    Where,
     layout_for,
-    layout_text,
     mesh_of,
-    plan_side,
+    with_dist_attr,
 )
-
-_CHECKSUM_BATCH = 2**16  # elements
-
-
-def _checksum(array: Array) -> int:
-    total = 0
-    flags: Any = ["external_loop", "buffered", "zerosize_ok"]
-    part: Any
-    for part in np.nditer(array, flags, order="C", buffersize=_CHECKSUM_BATCH):
-        if part.dtype.char in "gG":  # long doubles have padding bytes, which hold anything
-            with np.errstate(all="ignore"):
-                part = part.astype(np.complex128)
-        total = zlib.crc32(np.ascontiguousarray(part).view(np.uint8).data, total)
-    return total
+from planner.spmd.tasks import Work
+from planner.spmd.team import Team
+from planner.spmd.tensor import DistTensor
 
 
 def _indices(layout: Layout, rank: int) -> tuple[Array, ...]:
@@ -85,10 +71,11 @@ def _as_array(data: object, dtype: Any) -> Array:
 
 def shard_tensor(
     data: ArrayLike,
-    mesh: ProcessMesh | Layout,
+    mesh: Where | None = None,
     placements: Placements = None,
     dtype: Any = None,
     *,
+    dist_attr: DistAttr | None = None,
     split: str = "chunk",
     sizes: Sizes = None,
     check: bool = True,
@@ -97,12 +84,12 @@ def shard_tensor(
 
     With `check`, the ranks compare checksums of their data.
     """
-    rank = world.started().rank
+    rank, where = world.started().rank, with_dist_attr(mesh, dist_attr)
 
     def read() -> tuple[Array, Layout]:
         array = _as_array(data, dtype)
         wanted = array.dtype if dtype is None else as_dtype(dtype)
-        return array, layout_for(mesh, placements, array.shape, wanted, split, sizes)
+        return array, layout_for(where, placements, array.shape, wanted, split, sizes)
 
     def prepare() -> Side:
         array, layout = read()
@@ -121,14 +108,13 @@ def shard_tensor(
         world.current().scheduler.settle(array)
         local = _cut_out(array, layout, rank).astype(layout.dtype, copy=False)
         compares = check and layout.mesh.size > 1
-        return Side(layout_text(layout), body, _checksum(array) if compares else None)
+        return Side(layout_text(layout), body, checksum_of(array) if compares else None)
 
-    return among([mesh_of(mesh)], "shard_tensor", prepare) or DistTensor(None, read()[1])
+    made: DistTensor | None = among([mesh_of(where)], "shard_tensor", prepare)
+    return DistTensor(None, read()[1]) if made is None else made
 
 
-def _geometry(
-    where: ProcessMesh | Layout, placements: Placements, shape: Shape, split: str = "chunk"
-) -> Layout:
+def _geometry(where: Where, placements: Placements, shape: Shape, split: str = "chunk") -> Layout:
     """Return a layout that cuts a tensor as asked, while its dtype is still unknown."""
     if isinstance(where, Layout):
         return layout_for(where, placements, shape, where.dtype, split)
@@ -150,7 +136,7 @@ def _replica_rows(layout: Layout, *, addends: bool) -> tuple[tuple[int, ...], ..
 
 def dtensor_from_fn(
     fn: Callable[..., Any],
-    mesh: ProcessMesh | Layout,
+    mesh: Where,
     placements: Placements = None,
     *args: Any,
     **kwargs: Any,
@@ -193,23 +179,24 @@ def dtensor_from_fn(
         if not is_whole:
             return Side(layout_text(layout), from_shard)
         world.current().scheduler.settle(array)
-        checksum = _checksum(array) if grid.size > 1 else None
+        checksum = checksum_of(array) if grid.size > 1 else None
         return Side(f"{layout_text(layout)}, made whole", from_whole, checksum)
 
-    return among([grid], "dtensor_from_fn", prepare) or DistTensor(None, make()[1])
+    made: DistTensor | None = among([grid], "dtensor_from_fn", prepare)
+    return DistTensor(None, make()[1]) if made is None else made
 
 
 def _inferred(
-    mesh: ProcessMesh, placements: Placements, shapes: Mapping[int, Shape], dtype: DType, split: str
+    where: Where, placements: Placements, shapes: Mapping[int, Shape], dtype: DType, split: str
 ) -> Layout:
     """Return the layout in which shards of these shapes are the blocks, if there is one."""
-    ndim = len(next(iter(shapes.values())))
-    mapping = _geometry(mesh, placements, (0,) * ndim, split).multi_dims_mapping
+    mesh, ndim = mesh_of(where), len(next(iter(shapes.values())))
+    mapping = _geometry(where, placements, (0,) * ndim, split).multi_dims_mapping
     blocks = [
         [shapes[rank][dim] for rank in mesh.groups(axes)[0]] for dim, axes in enumerate(mapping)
     ]
     shape = tuple(map(sum, blocks))
-    layout = layout_for(mesh, placements, shape, dtype, split)
+    layout = layout_for(where, placements, shape, dtype, split)
     ragged: dict[int, Sequence[int]] = {
         dim: sizes
         for dim, (sizes, axes) in enumerate(zip(blocks, mapping))
@@ -223,18 +210,16 @@ def _inferred(
     )
 
 
-def _outside(
-    local: object, mesh: ProcessMesh, placements: Placements, dtype: Any, split: str
-) -> Layout:
+def _outside(local: object, mesh: Where, placements: Placements, dtype: Any, split: str) -> Layout:
     """Return the layout as a rank that is not in the mesh can tell it: with all shards alike."""
     array = readable(local, "outside the mesh, give shape= and dtype=, or else local_tensor")
-    shapes = dict.fromkeys(mesh.rank_ids, array.shape)
+    shapes = dict.fromkeys(mesh_of(mesh).rank_ids, array.shape)
     return _inferred(mesh, placements, shapes, array.dtype if dtype is None else dtype, split)
 
 
 def dtensor_from_local(
     local_tensor: Array | None,
-    mesh: ProcessMesh | Layout,
+    mesh: Where,
     placements: Placements = None,
     *,
     shape: Sequence[int] | None = None,
@@ -266,7 +251,7 @@ def dtensor_from_local(
 
         def body(team: Team) -> DistTensor:
             shapes = {peer: detail[0] for peer, detail in zip(team.ranks, team.details)}
-            layout = given or _inferred(grid, placements, shapes, local.dtype, split)
+            layout = given or _inferred(mesh, placements, shapes, local.dtype, split)
             team.refuse(
                 {
                     team.index[peer]: f"has shape {has}, where {layout_text(layout)} needs {needs}"
@@ -289,7 +274,7 @@ def dtensor_from_local(
 
         world.current().scheduler.settle(local)
         terms = f"{local.ndim}-d {dtype_name(local.dtype)} as {cuts} on {grid}"
-        checksum = _checksum(local) if check and len(rows[0]) > 1 else None
+        checksum = checksum_of(local) if check and len(rows[0]) > 1 else None
         return Side(layout_text(given) if given else terms, body, (local.shape, checksum))
 
     if rank in grid:
@@ -298,4 +283,4 @@ def dtensor_from_local(
     world.current().check_ranks(grid.rank_ids, "the mesh")
     kind = getattr(local_tensor, "dtype", None) if dtype is None else dtype
     known = None if kind is None else stated(as_dtype(kind))
-    return DistTensor(None, known or _outside(local_tensor, grid, placements, kind, split))
+    return DistTensor(None, known or _outside(local_tensor, mesh, placements, kind, split))

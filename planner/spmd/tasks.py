@@ -255,6 +255,19 @@ class Scheduler:
                 if any(overlap(array, written) for written in call.writes):
                     self._wait(call)
 
+    def finish_using(self, array: Array) -> None:
+        """Wait for the calls that use an array, then raise the first error that nobody has seen.
+
+        A call that has failed has let go of its arrays, so it may have been for this one.
+        """
+        with self._lock:
+            for call in list(itertools.chain.from_iterable(self._lanes.values())):
+                if any(overlap(array, used) for used in (*call.reads, *call.writes)):
+                    self._wait(call)
+            failed = list(self._unreported)
+        if failed:
+            self.finish(failed[0])
+
     def drain(self) -> None:
         """Wait for every call, then raise the first error that nobody has seen."""
         with self._lock:

@@ -2,41 +2,44 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any, NoReturn
 
 import numpy as np
 
-from placements import Layout, Placement, ProcessMesh, parse_layout
+from placements import Layout, Placement, ProcessMesh
 from placements.errors import brief
-from placements.reading import check_mesh
-from planner.backends.custom import functions_for
-from planner.backends.numpy_arrays import ARRAYS, Array, checked_shard
-from planner.backends.part import Part
+from planner.backends.numpy_arrays import Array
 from planner.cost.custom import CustomCollective, declared
 from planner.cost.topology import Topology
 from planner.errors import PlanError
-from planner.ops.equation import matmul_subscripts
-from planner.plan.value import Plan
-from planner.program.instructions import Style
-from planner.program.jobs import CACHED_PLANS, job_of
+from planner.ops.inference import Op, name_of, with_operands
+from planner.ops.rule import NoRuleError, Operand
 from planner.search.reshard import Ops, plan_reshard
 from planner.spmd import world
-from planner.spmd.agreement import Side, submit
-from planner.spmd.tasks import Work
-from planner.spmd.team import Team
-
-Placements = Sequence[Placement] | str | None
-Sizes = dict[int, Sequence[int]] | None
+from planner.spmd.agreement import Side
+from planner.spmd.moving import among, layout_text, own_shard, plan_side
+from planner.spmd.operators import Operators
+from planner.spmd.running_ops import run_op
+from planner.spmd.targets import (
+    DistAttr,
+    Placements,
+    Sizes,
+    Where,
+    layout_for,
+    mesh_of,
+    with_dist_attr,
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class DistTensor:
+class DistTensor(Operators):
     """This rank's shard of a tensor, and the tensor's layout. Outside the mesh, `local` is None.
 
-    Making one directly sends no message and copies nothing.
+    Making one directly sends no message and copies nothing. numpy's functions, operators and
+    methods work on it, through `apply`, so the ranks of its mesh must all call them.
     """
 
     local: Array | None
@@ -67,105 +70,77 @@ class DistTensor:
         """The layout's placements."""
         return self.layout.placements
 
-    def __matmul__(self, other: DistTensor) -> DistTensor:
-        from planner.spmd.dist_einsum import einsum
+    @property
+    def ndim(self) -> int:
+        """The number of dims."""
+        return self.layout.ndim
 
-        return einsum(matmul_subscripts(self.shape, checked_tensor(other).shape), self, other)
+    @property
+    def size(self) -> int:
+        """The number of elements in the whole tensor."""
+        return math.prod(self.shape)
+
+    def numpy(self) -> Array | None:
+        """Gather the whole tensor on each rank of the mesh. Any other rank gets None."""
+        return unshard_dtensor(self)
+
+    def item(self) -> Any:
+        """Return the value of a tensor of one element, on each rank of the mesh."""
+        if self.size != 1:
+            raise PlanError(
+                f"a tensor of shape {self.shape} has no single value; reduce it with any(), all() "
+                "or sum(), or test for a missing tensor with `is None`"
+            )
+        if (whole := self.numpy()) is None:
+            raise PlanError(f"this rank is outside the mesh {self.process_mesh}, so has no value")
+        return whole.item()
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a tensor of no dims has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[DistTensor]:
+        return (self[index] for index in range(len(self)))
+
+    def _apply(self, op: Op, /, *args: Any, **kwargs: Any) -> Any:
+        return apply(op, *args, **kwargs)
+
+    def __matmul__(self, other: DistTensor) -> Any:
+        return apply("matmul", self, checked_tensor(other))
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+        if method != "__call__" or "out" in kwargs:
+            raise NoRuleError(
+                f"there is no rule for {ufunc.__name__}"
+                + (" with `out`; use its result" if method == "__call__" else f".{method}")
+            )
+        return apply(ufunc, *args, **kwargs)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if function in (np.shape, np.ndim, np.size, np.result_type):  # these need no values
+            args, kwargs = with_operands(args, kwargs, _without_values)
+            return function(*args, **kwargs)
+        return apply(function, *args, **kwargs)
 
     def __array__(self, *args: object, **options: object) -> NoReturn:
         raise PlanError(
-            "a DistTensor is not an array; unshard_dtensor gives the whole tensor, and .local is "
-            "only this rank's shard or addend"
+            "a DistTensor is not an array; .numpy() or unshard_dtensor gives the whole tensor, and "
+            ".local is only this rank's shard or addend"
         )
 
     def __repr__(self) -> str:
         local = None if self.local is None else list(self.local.shape)
         return f"<DistTensor {layout_text(self.layout)}, local={local}>"
-
-
-def own_shard(layout: Layout, rank: int, local: object) -> Array | None:
-    """Return a rank's shard if it suits the layout. Outside the mesh it must be None."""
-    if rank in layout.mesh:
-        return checked_shard(layout, rank, local)
-    if local is not None:
-        raise PlanError(f"rank {rank} is outside the mesh {layout.mesh}, so its shard must be None")
-    return None
-
-
-@lru_cache(maxsize=256)
-def layout_text(layout: Layout) -> str:
-    """Return text that differs for any two layouts."""
-    return f"{layout.dtype.name}{list(layout.shape)} as {layout} on {layout.mesh}"
-
-
-def mesh_of(where: ProcessMesh | Layout) -> ProcessMesh:
-    """Return the mesh of an argument that is a mesh or a whole layout."""
-    mesh = where.mesh if isinstance(where, Layout) else where
-    check_mesh(mesh)
-    return mesh
-
-
-def layout_for(
-    where: ProcessMesh | Layout,
-    placements: Placements,
-    shape: Sequence[int],
-    dtype: np.dtype[Any],
-    split: str = "chunk",
-    sizes: Sizes = None,
-) -> Layout:
-    """Return the layout that a call's arguments describe, for a tensor of this shape and dtype."""
-    if not isinstance(where, Layout) and not isinstance(placements, str):
-        if placements is None:
-            raise PlanError("give placements after the mesh, or a Layout in place of both")
-        return Layout(where, placements, shape=shape, dtype=dtype, split=split, sizes=sizes)
-    if split != "chunk" or sizes is not None:
-        raise PlanError("split and sizes go with a list of placements, not a Layout or text")
-    if not isinstance(where, Layout):
-        return parse_layout(str(placements), mesh=where, shape=shape, dtype=dtype)
-    if placements is not None:
-        raise PlanError("a Layout has its own placements; give it alone, or give a mesh")
-    if (where.shape, where.dtype) != (tuple(shape), dtype):
-        raise PlanError(
-            f"the layout is for {where.dtype}{list(where.shape)}, "
-            f"and the tensor is {dtype}{list(shape)}"
-        )
-    return where
-
-
-def among(meshes: Sequence[ProcessMesh], name: str, prepare: Callable[[], Side]) -> Any:
-    """Run a call on the ranks of these meshes, and return its result. Other ranks get None."""
-    group = world.started().group_of(tuple(meshes))
-    return submit(group, name, lambda _: prepare()).result if group.me >= 0 else None
-
-
-@lru_cache(maxsize=CACHED_PLANS)
-def plan_text(plan: Plan) -> str:
-    """Return a short name for a plan, which ranks can compare."""
-    job = job_of(plan)
-    customs = "".join(f" with the custom {kind} {name!r}" for name, kind in sorted(job.customs))
-    return f"plan {job.subject.digest.hex()[:16]}{customs}"
-
-
-@lru_cache(maxsize=CACHED_PLANS)
-def _part(plan: Plan, rank: int) -> tuple[Part, str]:
-    terms = f"{layout_text(plan.src)} to {plan.dst} on {plan.dst.mesh}, {plan_text(plan)}"
-    return Part(job_of(plan), rank, ARRAYS), terms
-
-
-def plan_side(
-    plan: Plan, source: Array | None, out: Any = None, customs: Sequence[CustomCollective] = ()
-) -> Side:
-    """Check this rank's arrays, and return its side of a plan. The body gives the target shard."""
-    part, terms = _part(plan, world.get_rank())
-    bound = part.bind(source, out)
-    program = part.program(bound.strides, Style())
-    functions = functions_for(part.job.customs, customs) if part.job.customs else None
-
-    def body(team: Team) -> Work:
-        yield from team.run(program, bound.memory, team.index, functions)
-        return bound.targets[0] if bound.targets else None
-
-    return Side(terms, body, None, [] if source is None else [source], bound.targets)
 
 
 def checked_tensor(value: object) -> DistTensor:
@@ -175,6 +150,71 @@ def checked_tensor(value: object) -> DistTensor:
             f"expected a DistTensor, from shard_tensor or dtensor_from_local, not {brief(value)}"
         )
     return value
+
+
+def _without_values(value: Any) -> Any:
+    is_ours = isinstance(value, DistTensor)
+    return np.broadcast_to(np.zeros((), value.dtype), value.shape) if is_ours else value
+
+
+def apply(
+    op: Op,
+    /,
+    *args: Any,
+    placements: Any = None,
+    ops: Ops = "any",
+    topology: Topology | None = None,
+    max_memory: int | str | None = None,
+    collectives: Iterable[CustomCollective] = (),
+    **kwargs: Any,
+) -> Any:
+    """Run an op on DistTensors, after the cheapest reshards that make them fit.
+
+    The arguments are those of `planner.ops.infer`, where `placements` is its `dst`. The result is a
+    DistTensor, or a tuple of them. The ranks of all the meshes must make the call.
+    """
+    tensors: list[Operand] = []
+
+    def as_operand(value: Any) -> Any:
+        if not isinstance(value, DistTensor):
+            return value
+        tensors.append(Operand(value.shape, value.dtype, value.layout, value.local))
+        return tensors[-1]
+
+    given = with_operands(args, kwargs, as_operand)
+    options = placements, ops, topology, max_memory
+    shards, layouts, several = run_op(name_of(op), *given, tensors, options, collectives)
+    results = tuple(map(DistTensor, shards, layouts))
+    return results if several else results[0]
+
+
+def einsum(
+    equation: str,
+    *operands: DistTensor,
+    placements: Layout | Placements = None,
+    ops: Ops = "any",
+    topology: Topology | None = None,
+    max_memory: int | str | None = None,
+    collectives: Iterable[CustomCollective] = (),
+) -> DistTensor:
+    """Return `numpy.einsum` of the tensors, after the cheapest reshards that make them fit.
+
+    `placements`, or a Layout, is wanted for the result. Without it the result may be Partial.
+    The ranks of all the meshes must make the call. The reshards may use `collectives`.
+    """
+    if not operands:
+        raise PlanError("einsum needs an equation and then at least one DistTensor")
+    result: DistTensor = apply(
+        "einsum",
+        equation,
+        *map(checked_tensor, operands),
+        placements=placements,
+        ops=ops,
+        topology=topology,
+        max_memory=max_memory,
+        collectives=collectives,
+    )
+    return result
 
 
 def _move(
@@ -200,9 +240,10 @@ def _move(
 
 def reshard(
     dist_tensor: DistTensor,
-    mesh: ProcessMesh | Layout,
+    mesh: Where | None = None,
     placements: Placements = None,
     *,
+    dist_attr: DistAttr | None = None,
     split: str = "chunk",
     sizes: Sizes = None,
     out: Array | None = None,
@@ -215,12 +256,12 @@ def reshard(
 
     The new shard is `out`, if given. The last four options are those of `plan_reshard`.
     """
-    src = checked_tensor(dist_tensor).layout
+    src, where = checked_tensor(dist_tensor).layout, with_dist_attr(mesh, dist_attr)
     return _move(
         "reshard",
         dist_tensor,
-        mesh_of(mesh),
-        lambda: layout_for(mesh, placements, src.shape, src.dtype, split, sizes),
+        mesh_of(where),
+        lambda: layout_for(where, placements, src.shape, src.dtype, split, sizes),
         out,
         collectives,
         ops=ops,

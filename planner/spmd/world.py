@@ -13,10 +13,10 @@ from typing import Any
 from placements import ProcessMesh
 from placements.errors import brief, listed, whole
 from placements.ranks import ranks_text
-from placements.reading import check_mesh
 from planner.errors import PlanError
 from planner.spmd.hub_link import HubLink
 from planner.spmd.mpi_link import MPILink, under_mpiexec, world_communicator
+from planner.spmd.targets import mesh_of
 from planner.spmd.tasks import Scheduler
 
 Timeout = datetime.timedelta | float
@@ -259,8 +259,7 @@ def get_mesh_group(mesh: ProcessMesh, *axes: int | str | Sequence[int | str]) ->
 
     With no axes it is the whole mesh. A rank outside the mesh gets a group that it is not in.
     """
-    check_mesh(mesh)
-    world = started()
+    mesh, world = mesh_of(mesh), started()
     world.check_ranks(mesh.rank_ids, "the mesh")
     rows = mesh.groups(*(axes or range(mesh.ndim)))
     ranks = next((row for row in rows if world.rank in row), rows[0])

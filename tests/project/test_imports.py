@@ -32,9 +32,6 @@ LAYERS = [
 ]
 LEVEL = {part: level for level, line in enumerate(LAYERS) for part in line.split()}
 EXCEPTIONS = {("planner/plan/value.py", "pictures")}  # inside _repr_html_, for Jupyter
-KNOWN_CYCLES = {
-    ("planner.spmd.tensor", "planner.spmd.dist_einsum"),
-}
 SOURCES = sorted([*ROOT.glob("placements/**/*.py"), *ROOT.glob("planner/**/*.py")])
 
 
@@ -78,7 +75,7 @@ def test_no_module_imports_itself_through_others():
     for module, path in modules.items():
         for name in imported(path):
             target = name if name in modules else name.rpartition(".")[0]
-            if target in modules and (module, target) not in KNOWN_CYCLES:
+            if target in modules:
                 graph.add_edge(module, target)
     assert graph.has_edge("planner.plan.value", "planner.pictures.plan")  # one inside a function
     assert next(networkx.simple_cycles(graph), None) is None
@@ -98,7 +95,7 @@ def test_what_an_import_leaves_unloaded(code, absent):
     assert not set(absent.split()) & set(loaded)
 
 
-PUBLIC = ["placements", "planner", "planner.einsum"]
+PUBLIC = ["placements", "planner", "planner.einsum", "planner.ops"]
 PUBLIC += [f"planner.{name}" for name in ("backends", "spmd", "model", "checkpoint", "pipeline")]
 PUBLIC += [f"planner.interop.{name}" for name in ("torch", "jax", "paddle")]
 

@@ -10,10 +10,17 @@ import sys
 import numpy as np
 
 import planner.spmd as dist
-from tests.spmd import cases_collectives, cases_custom, cases_errors, cases_groups, cases_tensors
+from tests.spmd import (
+    cases_collectives,
+    cases_custom,
+    cases_errors,
+    cases_groups,
+    cases_ops,
+    cases_tensors,
+)
 from tests.spmd.kit import SETTINGS
 
-MODULES = (cases_groups, cases_collectives, cases_tensors, cases_custom, cases_errors)
+MODULES = (cases_groups, cases_collectives, cases_tensors, cases_ops, cases_custom, cases_errors)
 CASES = {
     name[5:]: case
     for module in MODULES

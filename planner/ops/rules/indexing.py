@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -210,7 +211,7 @@ def _take_flat(x: Operand, picks: Operand) -> Call:
 def _embedding(indices: Any, table: Any) -> Call:
     call = _take(table, indices, 0)
     op = call.factors  # the same, with the operands in the order of PyTorch and Paddle
-    factors = type(op)(op.factors, op.operands[::-1], op.results, (Linear((1,)),))
+    factors = replace(op, operands=op.operands[::-1], linear=(Linear((1,)),))
 
     def compute(place: Place, own: Array, rows: Array) -> Any:
         return call.compute(place._replace(operands=place.operands[::-1]), rows, own)
