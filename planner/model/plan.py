@@ -63,6 +63,10 @@ class ModelPlan(BaseModelPlan):
     Figures for each rank are dicts by rank id, over all the ranks of both sides.
     """
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out of a pickle the index work of past runs, which belongs to this process."""
+        return {name: value for name, value in vars(self).items() if name != "_job"}
+
     @cached_property
     def _job(self) -> ModelJob:
         """The job is kept, so that a second run does not repeat its index work."""

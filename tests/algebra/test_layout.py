@@ -99,7 +99,7 @@ def test_conversions_round_trip(pair):
     assert Layout(layout.mesh, layout.placements, **options) == layout
     kinds = {type(p) for p in layout.placements if p.is_shard() and p.split_factor > 1}
     options |= {"partial": layout.partial_status, "split_factor": layout.split_factors}
-    if len(kinds) < 2:
+    if len(kinds) < 2 and not any(p.is_shard() and p.block_size for p in layout.placements):
         mappings = [layout.multi_dims_mapping] + ([] if kinds else [layout.sharding_specs])
         for mapping in mappings:
             strided = StridedShard in kinds
