@@ -5,6 +5,7 @@ from __future__ import annotations
 import fnmatch
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 
 from placements.errors import brief
 from planner.errors import PlanError
@@ -13,22 +14,28 @@ from planner.model.shapes import MAX_NAME
 MAX_PATTERNS = 10_000  # with wildcards; plain names are not limited
 _MOST_REMEMBERED = 4096
 _NUMBER = re.compile(r"(?<![0-9])[0-9]{1,18}(?![0-9])")
-_BETWEEN_DOTS = re.compile(r"(?<=\.)[0-9]{1,18}(?=\.)")
+_BETWEEN_DOTS = re.compile(r"\.([0-9]{1,18})(?=\.)")
 # A pattern with none of these treats "layers.0.up" and "layers.17.up" alike.
-_TELLS_NUMBERS_APART = re.compile(r"\?|\[[^\]]*[!0-9-]|(?:^|[.*\]}])[0-9]+(?:$|[.*\[{])")
+_TELLS_NUMBERS_APART = re.compile(
+    r"\?|(?<![A-Za-z_])\[[^\]]*[!0-9-]|(?:^|[.*\]}])[0-9]+(?:$|[.*\[{])"
+)
 
 
-def unnumbered(name: str) -> str:
-    """Return the name with 0 for each number between dots, which all its layers then share.
+@lru_cache(maxsize=1)  # several patterns ask about one name in turn
+def numbers_apart(name: str) -> tuple[str, list[str]]:
+    """Return the name with 0 for each number between dots, and those numbers.
 
-    >>> unnumbered("layers.12.experts.7.w1.weight")
-    'layers.0.experts.0.w1.weight'
+    All the layers and experts of a model share a few such names, so few are ever matched.
+
+    >>> numbers_apart("layers.12.experts.7.w1.weight")
+    ('layers.0.experts.0.w1.weight', ['12', '7'])
     """
-    return _BETWEEN_DOTS.sub("0", name)
+    parts = _BETWEEN_DOTS.split(name)
+    return ".0".join(parts[::2]), parts[1::2]
 
 
 def tells_numbers_apart(pattern: str) -> bool:
-    """Tell whether a pattern might match a name and not its `unnumbered` form, or the reverse."""
+    """Tell whether a pattern might match a name and not the same with other numbers."""
     return bool(_TELLS_NUMBERS_APART.search(pattern))
 
 
@@ -64,12 +71,12 @@ class Patterns:
         """Return the position of the first pattern that matches."""
         if not self._count:
             return None
-        key = name if self._by_number else unnumbered(name)
+        key = name if self._by_number else numbers_apart(name)[0]
         if (wild := self._found.get(key)) is None:
             wild = next((index for index, each in self._wild if each.match(key)), self._count)
             if len(self._found) < _MOST_REMEMBERED:
                 self._found[key] = wild
-        first = min(wild, self._exact.get(name, wild))
+        first = min(wild, self._exact[name]) if name in self._exact else wild
         return first if first < self._count else None
 
 
@@ -89,12 +96,23 @@ class NumberPattern:
                 f"not {brief(pattern)}"
             )
         self._before, self._after = (re.compile(fnmatch.translate(side)) for side in sides)
+        self._by_number = any(map(tells_numbers_apart, sides))
+        self._places: dict[str, int | None] = {}  # which of the numbers between dots it is
 
     def number_in(self, name: str) -> int | None:
         """Return the first number in a name that stands in that place."""
-        for number in _NUMBER.finditer(name):
-            if self._before.match(name, 0, number.start()) and self._after.match(
-                name, number.end()
-            ):
-                return int(number[0])
-        return None
+        key, numbers = numbers_apart(name)
+        if key in self._places:
+            place = self._places[key]
+            return None if place is None else int(numbers[place])
+        found = next((it for it in _NUMBER.finditer(name) if self._fits(name, it)), None)
+        if not self._by_number and len(self._places) < _MOST_REMEMBERED:
+            starts = [it.start(1) for it in _BETWEEN_DOTS.finditer(name)]
+            if found is None or found.start() in starts:
+                self._places[key] = starts.index(found.start()) if found else None
+        return int(found[0]) if found else None
+
+    def _fits(self, name: str, number: re.Match[str]) -> bool:
+        return bool(
+            self._before.match(name, 0, number.start()) and self._after.match(name, number.end())
+        )

@@ -55,13 +55,15 @@ class Piece(NamedTuple):
         offset = sum([index * stride for index, stride in zip(self.start, strides)])
         if self.dims is not None:
             return offset, tuple([strides[dim] for dim in self.dims])
-        shape = self.shape
-        return offset, tuple([strides[0] * math.prod(shape[i + 1 :]) for i in range(len(shape))])
+        shape, step = self.shape, strides[0] if strides else 0
+        return offset, tuple([step * math.prod(shape[i + 1 :]) for i in range(len(shape))])
 
     def view(self, array: NDArray[Any]) -> NDArray[Any]:
         """Return the box as a view of the stored array, with its dims in the logical order."""
         if self.dims is None:
-            return array[self.start[0] : self.start[0] + math.prod(self.shape)].reshape(self.shape)
+            *outer, first = self.start or (0,)
+            row = np.atleast_1d(array)[(*outer, ...)]
+            return row[first : first + math.prod(self.shape)].reshape(self.shape)
         index: list[Any] = list(self.start)
         for dim, length in zip(self.dims, self.shape):
             index[dim] = slice(self.start[dim], self.start[dim] + length)

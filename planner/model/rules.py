@@ -30,7 +30,7 @@ from planner.model.scales import SCALE_WORDS, check_beside, configured_block, fo
 from planner.model.shapes import Spec, checked_name, checked_spec, model_specs
 from planner.model.sizes import Sizes, read_flag, read_number
 from planner.model.stages import Stages, stage_mesh
-from planner.model.stated import check_heads, check_layer_count, kv_heads_in
+from planner.model.stated import check_exact_heads, check_heads, check_layer_count, kv_heads_in
 
 FORMAT_VERSION = 1
 _OPTIONAL = ("version", "sizes", "stages", "experts", "fixed_order", "without_axes", *KEYS)
@@ -81,7 +81,7 @@ class Rules:
             with within("[stages]"):
                 self.pipeline_stages = stages = Stages(table["stages"], mesh, named)
             mesh = stage_mesh(mesh, stages.axis, (0,))
-        self._stage_mesh = mesh
+        self._meshes: dict[tuple[tuple[int, ...] | None, int | None], ProcessMesh] = {}
         self.experts = None
         if "experts" in table:
             with within("[experts]"):
@@ -103,6 +103,8 @@ class Rules:
                 stacklevel=2,
             )
         self.forms = Forms(table, named)
+        if any(len(form.parts) > 1 for form in self.forms.forms):
+            check_exact_heads(named)
         # Whether a rank's arrays are anything but shards under their tensors' names.
         self.has_forms = bool(table.keys() & set(KEYS)) or any(
             it.padding for _, it in self.patterns
@@ -333,11 +335,7 @@ class Rules:
         `group` is the group of ranks that holds the tensor, if it is an expert's.
         """
         if (found := self._layouts.get((index, spec, stages, group))) is None:
-            ranks = self._stage_mesh
-            if stages is not None and self.pipeline_stages is not None:
-                ranks = stage_mesh(self.mesh, self.pipeline_stages.axis, stages)
-            if group is not None and self.experts is not None:
-                ranks = self.experts.mesh_of(ranks, group)
+            ranks = self._ranks(stages, group)
             if stages is None and not group:
                 found = self.patterns[index][1].layout(*spec, ranks)
                 cuts = not all(placement.is_replicated() for placement in found.placements)
@@ -355,6 +353,18 @@ class Rules:
                 found = moved_to(first, ranks)
             self._layouts[index, spec, stages, group] = found
         return found
+
+    def _ranks(self, stages: tuple[int, ...] | None, group: int | None) -> ProcessMesh:
+        """Return the mesh of some stages, or of one group of ranks in them."""
+        if (stages, group) not in self._meshes:
+            if group is not None and self.experts is not None:
+                mesh = self.experts.mesh_of(self._ranks(stages, None), group)
+            elif self.pipeline_stages is not None:
+                mesh = stage_mesh(self.mesh, self.pipeline_stages.axis, stages or (0,))
+            else:
+                mesh = self.mesh
+            self._meshes[stages, group] = mesh
+        return self._meshes[stages, group]
 
     def __repr__(self) -> str:
         return f"<Rules {self.origin}{len(self.patterns)} patterns on mesh {self.mesh}>"

@@ -36,6 +36,14 @@ def check_heads(sizes: Sizes, config: Mapping[str, Any]) -> None:
             )
 
 
+def check_exact_heads(sizes: Sizes) -> None:
+    """Refuse any number of heads but the config's. Fused parts would be laid out by it."""
+    for name in ("heads", "kv_heads"):
+        real = sizes.in_config(name, sizes.config) if name in sizes.names else None
+        if real and (given := sizes.find(name)) != real:
+            raise PlanError(f"{name}={given} is given, and config.json says {real}; give {real}")
+
+
 def check_layer_count(stages: Stages, names: Iterable[str], config: Mapping[str, Any]) -> None:
     """Refuse stages for more layers than the config has, or than `names` have if any has one."""
     if (stated := stages.stated_layers()) is None:

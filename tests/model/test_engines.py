@@ -178,3 +178,10 @@ def test_latent_attention_and_shared_experts(lora):
     if lora:
         both = [layer[f"self_attn.{it}.weight"] for it in ("q_a_proj", "kv_a_proj_with_mqa")]
         assert np.array_equal(mine["self_attn.fused_qkv_a_proj.weight"], np.vstack(both))
+
+
+@pytest.mark.parametrize("text", ["megatron:tp=2,kv_heads=2", "vllm:tp=4,kv_heads=2"])
+def test_a_number_of_heads_that_would_scramble_the_parts_is_refused(text):
+    whole, config = tiny_model("llama", kv_heads=4)
+    with pytest.raises(PlanError, match=r"kv_heads=2 is given, and config\.json says 4"):
+        shard_state(whole, Rules.load(text, config=config))

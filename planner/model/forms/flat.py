@@ -24,7 +24,7 @@ class FlatBuffer:
     """One buffer on one mesh. `tensors` are in their order, each whole on that mesh."""
 
     def __init__(self, form: FlatForm, tensors: Mapping[str, Layout], dtype: np.dtype[Any]) -> None:
-        self.name, self._tensors, self._dtype = form.name, tensors, dtype
+        self.name, self.tensors, self._dtype = form.name, tensors, dtype
         self.mesh = next(iter(tensors.values())).mesh
         self._axis = axis_named(self.mesh, form.axis)
         for name, layout in tensors.items():
@@ -38,7 +38,7 @@ class FlatBuffer:
         """Yield each tensor's layout: by rows, or of the flattened tensor if a row is cut."""
         placements: list[Placement] = [Replicate()] * self.mesh.ndim
         placements[self._axis] = Shard(0)
-        for (name, whole), span in zip(self._tensors.items(), self._spans):
+        for (name, whole), span in zip(self.tensors.items(), self._spans):
             shares = stretches_within(*span, self._share, self.mesh.shape[self._axis])
             shape, row = whole.shape, math.prod(whole.shape[1:])
             if len(shares) == 1 or not row:
@@ -53,7 +53,7 @@ class FlatBuffer:
         """Return one rank's stretch of the buffer."""
         first = self.mesh.coords(rank)[self._axis] * self._share
         pieces = []
-        for (name, layout), (start, stop) in zip(self._tensors.items(), self._spans):
+        for (name, layout), (start, stop) in zip(self.tensors.items(), self._spans):
             at, end = max(start, first), min(stop, first + self._share)
             whole = tuple(((0, length),) for length in layout.shape)
             for region in flat_range(whole, at - start, end - start):

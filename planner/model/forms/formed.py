@@ -23,6 +23,8 @@ from planner.model.rules import Rules
 from planner.model.scales import block_of, configured_block, weight_of
 from planner.model.shapes import Spec
 
+Parts = tuple[Part, ...]
+
 
 class FormedModel(StoredModel):
     """A model under rules that rename, fuse, stack, pad, cast or drop something."""
@@ -40,10 +42,11 @@ class FormedModel(StoredModel):
         self._dealing = rules.dealing(kept)
         self._weights = {name: weight for name in kept if (weight := weight_of(name, kept))}
         self._recipes: dict[ProcessMesh, list[tuple[int, Recipe]]] = {}
-        self._checked: set[tuple[object, ...]] = set()
+        self._known: dict[object, tuple[Parts, np.dtype[Any]]] = {}
         with within(rules.origin.removesuffix(": ") or "the rules"):
             self._buffers = self._flat_buffers()
-            self._add_recipes([name for name in kept if not self._forms.flat_of(name)])
+            flat = {name for buffer in self._buffers for name in buffer.tensors}
+            self._add_recipes({name: None for name in kept if name not in flat})
         for buffer in self._buffers:
             layouts.update(buffer.layouts())
         self._source = source
@@ -123,42 +126,57 @@ class FormedModel(StoredModel):
                 raise PlanError(f"[shapes] gives {name!r} as {list(shape)}, and the model {says}")
         return found
 
-    def _add_recipes(self, names: Sequence[str]) -> None:
+    def _add_recipes(self, names: Collection[str]) -> None:
         slots = self._forms.slots(names)
         starts = {min(places.values())[0]: slot for slot, places in slots.items()}
         formed = {name for of in slots.values() for parts in of.values() for name in parts}
         for order, name in enumerate(names):
-            if name in starts:
-                slot = starts[name]
-                with within(f"[stored] {brief(slot.form.name.text)}, for tensor {brief(name)}"):
-                    self._add(order, slot, slots[slot])
-            elif name not in formed:
+            if (slot := starts.get(name)) is None:
+                if name in formed:
+                    continue
                 if self._forms.is_closed or self._weights.get(name) in formed:
                     raise PlanError(f"no entry of [stored] says where {name!r} goes; add one")
-                with within(f"tensor {brief(name)}"):
-                    self._add(order, None, {(): (name,)})
+            try:
+                self._add(order, slot, slots[slot] if slot else {(): (name,)})
+            except ValueError:
+                entry = f"[stored] {brief(slot.form.name.text)}, for " if slot else ""
+                with within(f"{entry}tensor {brief(name)}"):
+                    raise
 
     def _add(self, order: int, slot: Slot | None, tensors: dict[Place, tuple[str, ...]]) -> None:
         """Add an array's recipe for each mesh that holds some of its stack."""
-        first = next(iter(tensors.values()))
-        dtype = self._dtype([name for names in tensors.values() for name in names])
         if slot is not None and slot.form.stacked:
             self._check_stack(slot, tensors)
+        first = next(iter(tensors.values()))
         on_mesh: dict[ProcessMesh, Recipe] = {}
         for place, names in tensors.items():
-            layouts = [self.layouts[name] for name in names]
-            if (recipe := on_mesh.get(mesh := layouts[0].mesh)) is None:
-                parts = tuple([Part(it, self._padded_rows(k)) for k, it in zip(names, layouts)])
+            parts, dtype = self._parts(slot, names)
+            if (recipe := on_mesh.get(mesh := parts[0].layout.mesh)) is None:
                 on_mesh[mesh] = recipe = Recipe(slot, parts, dtype, {})
                 self._recipes.setdefault(mesh, []).append((order, recipe))
-                self._check(slot, names, layouts)
-            for name, like, layout, part in zip(names, first, layouts, recipe.parts):
-                cut_alike = layout is part.layout or layout.dim_splits == part.layout.dim_splits
-                if not cut_alike or self.specs[name][0] != self.specs[like][0]:
-                    raise PlanError(
-                        f"{name!r} and {like!r} differ in shape or cut, so cannot stack"
-                    )
+            if names is not first and (
+                (parts, dtype) != (recipe.parts, recipe.dtype)
+                or [self.specs[it] for it in names] != [self.specs[it] for it in first]
+            ):
+                raise PlanError(
+                    f"{names[0]!r} and {first[0]!r} differ in shape, type or cut, so cannot stack"
+                )
             recipe.tensors[place] = names
+
+    def _parts(self, slot: Slot | None, names: Sequence[str]) -> tuple[Parts, np.dtype[Any]]:
+        """Return the checked parts of one fused array, and its type. Equal layers share them."""
+        layouts = [self.layouts[name] for name in names]
+        key = (
+            slot and (slot.form, slot.kind),
+            *map(id, layouts),
+            *[id(self.layouts[self._weights[name]]) for name in names if name in self._weights],
+            *[self._forms.cast_of(name, it.dtype) for name, it in zip(names, layouts)],
+        )
+        if key not in self._known:
+            self._check(slot, names, layouts)
+            parts = tuple(Part(it, self._padded_rows(name)) for name, it in zip(names, layouts))
+            self._known[key] = parts, self._dtype(names)
+        return self._known[key]
 
     def _check_stack(self, slot: Slot, tensors: Mapping[Place, object]) -> None:
         """Refuse a stack with a gap, which would pass for zero weights."""
@@ -174,10 +192,6 @@ class FormedModel(StoredModel):
             raise PlanError(f"the stack also needs {name!r}, which the model lacks")
 
     def _check(self, slot: Slot | None, names: Sequence[str], layouts: Sequence[Layout]) -> None:
-        key = (slot and (slot.form, slot.kind), *map(id, layouts))
-        if key in self._checked:
-            return
-        self._checked.add(key)
         groups, is_scale = slot.groups if slot else None, names[0] in self._weights
         if slot is not None and all(name in self._weights for name in names):
             weights = [self.layouts[self._weights[name]] for name in names]

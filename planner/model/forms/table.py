@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from planner.errors import PlanError, within
 from planner.files import check_keys
 from planner.model.forms.templates import NUMBERED, Numbers, Stars, Template
 from planner.model.padding import Padding
-from planner.model.patterns import MAX_PATTERNS, Patterns, tells_numbers_apart, unnumbered
+from planner.model.patterns import MAX_PATTERNS, Patterns, numbers_apart, tells_numbers_apart
 from planner.model.pieces import check_cast, is_quantised
 from planner.model.rule import MAX_PARTS, alternatives
 from planner.model.sizes import Sizes, read_flag, read_number
@@ -183,7 +183,7 @@ class Forms:
         """Return the first form that takes a logical tensor, as which part, and of which kind."""
         if not self.forms:
             return None
-        key = name if self._by_number else unnumbered(name)
+        key = name if self._by_number else numbers_apart(name)[0]
         if key not in self._found:
             self._found[key] = self._first_form(key)
         return self._found[key]
@@ -201,29 +201,31 @@ class Forms:
                     return form, index, kind
         return None
 
-    def slots(self, names: Iterable[str], only_grouped: bool = False) -> Slots:
+    def slots(self, names: Collection[str], only_grouped: bool = False) -> Slots:
         """Sort logical tensors into the arrays that they make. Others are left out."""
-        found: dict[Slot, dict[tuple[int, ...], list[str]]] = {}
+        found: Slots = {}
+        placed: set[str] = set()
         for name in names:
-            if (taken := self.form_of(name)) is None or (only_grouped and not taken[0].groups):
+            if name in placed or (taken := self.form_of(name)) is None:
                 continue
             form, index, kind = taken
+            if only_grouped and not form.groups:
+                continue
             match = form.parts[index].match(name.removesuffix(kind) + "weight" if kind else name)
             if match is None:  # a number with a leading zero, or of many digits
                 raise PlanError(f"{name!r} has a number that [stored] cannot read")
             stars, numbers = match
             slot = Slot(form, stars, kind, tuple([(w, numbers[w]) for w in form.name.words]))
-            place = tuple([numbers[word] for word in form.stacked])
-            found.setdefault(slot, {}).setdefault(place, [""] * len(form.parts))[index] = name
-        for slot, places in found.items():
-            for place, parts in places.items():
-                if "" in parts:
-                    numbers = dict([*slot.numbers, *zip(slot.form.stacked, place)])
+            parts = slot.logical_names(numbers) if len(form.parts) > 1 else (name,)
+            for part in parts:
+                if part != name and (part not in names or (self.form_of(part) or [0])[0] != form):
                     raise PlanError(
-                        f"[stored] {brief(slot.form.name.text)} fuses {max(parts)!r} with "
-                        f"{slot.logical_names(numbers)[parts.index('')]!r}, which the model lacks"
+                        f"[stored] {brief(form.name.text)} fuses {name!r} with {part!r}, which "
+                        + ("an earlier entry takes" if part in names else "the model lacks")
                     )
-        return {slot: {at: tuple(it) for at, it in of.items()} for slot, of in found.items()}
+            placed.update(parts)
+            found.setdefault(slot, {})[tuple([numbers[word] for word in form.stacked])] = parts
+        return found
 
     def slot_of_stored(self, name: str) -> Slot | None:
         """Return the form that has an array of this name. Its numbers are as written."""
