@@ -1,6 +1,6 @@
-"""Plan DeepSeek-V3's weight sync, from pp=16,ep=16 to dp=8,tp=32 on 256 other ranks.
+"""Plan DeepSeek-V3's weight sync, from megatron on 256 ranks to vllm on 256 others.
 
-    python -m benchmarks.model_sync [--topology h100] [--keep FOLDER]
+    python -m benchmarks.model_sync [--topology h100] [--src RULES] [--dst RULES]
 
 It times the whole `reshard model` command in a new process, and checks its busiest rank against a
 floor and against direct sends, both worked out here from the layouts alone.
@@ -19,76 +19,39 @@ from collections import Counter
 from pathlib import Path
 
 from planner.model import Rules
+from planner.model.from_config import config_specs
+from planner.model.stored import stored_model
 from planner.units import bytes_text
 
-TRAINING = """\
-mesh = "pp=16,ep=16"
-
-[stages]
-axis = "pp"
-
-[tensors]
-"model.embed_tokens.weight" = { layout = "R", stage = "first" }
-"model.norm.weight" = { layout = "R", stage = "last" }
-"lm_head.weight" = { layout = "R", stage = "last" }
-"*.mlp.experts.*" = "S(0)"
-"*" = "R"
-"""
-SERVING = """\
-mesh = "dp=8,tp=32@256-511"
-
-[tensors]
-"*.experts.down_proj" = "R,S(2)"
-"*.experts.*" = "R,S(1)"
-"*.q_b_proj.weight" = { layout = "R,S(0)", heads = 128 }
-"*.kv_b_proj.weight" = { layout = "R,S(0)", heads = 128 }
-"*.o_proj.weight" = { layout = "R,S(1)", heads = 128 }
-"*.down_proj.weight" = "R,S(1)"
-"*.gate_proj.weight" = "R,S(0)"
-"*.up_proj.weight" = "R,S(0)"
-"model.embed_tokens.weight" = "R,S(0)"
-"lm_head.weight" = "R,S(0)"
-"*" = "R,R"
-"""
-
-
-def deepseek_v3():
-    """Return the model's shapes in bfloat16, with each layer's 256 experts in three stacks."""
-    hidden, vocabulary = 7168, 129280
-    shapes = {
-        "model.embed_tokens.weight": [vocabulary, hidden],
-        "model.norm.weight": [hidden],
-        "lm_head.weight": [vocabulary, hidden],
-    }
-    for index in range(61):
-        layer = {
-            "input_layernorm.weight": [hidden],
-            "post_attention_layernorm.weight": [hidden],
-            "self_attn.q_a_proj.weight": [1536, hidden],
-            "self_attn.q_a_layernorm.weight": [1536],
-            "self_attn.q_b_proj.weight": [128 * 192, 1536],
-            "self_attn.kv_a_proj_with_mqa.weight": [576, hidden],
-            "self_attn.kv_a_layernorm.weight": [512],
-            "self_attn.kv_b_proj.weight": [128 * 256, 512],
-            "self_attn.o_proj.weight": [hidden, 128 * 128],
-        }
-        mlp, width = ("mlp", 18432) if index < 3 else ("mlp.shared_experts", 2048)
-        for name in ("gate_proj", "up_proj", "down_proj"):
-            shape = [hidden, width] if name == "down_proj" else [width, hidden]
-            layer[f"{mlp}.{name}.weight"] = shape
-            if index >= 3:
-                layer[f"mlp.experts.{name}"] = [256, *shape]
-        if index >= 3:
-            layer |= {"mlp.gate.weight": [256, hidden], "mlp.gate.e_score_correction_bias": [256]}
-        shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
-    return {name: {"shape": shape, "dtype": "bfloat16"} for name, shape in shapes.items()}
+# The sizes in the config.json of deepseek-ai/DeepSeek-V3, in bfloat16 as a trainer holds it.
+CONFIG = {
+    "model_type": "deepseek_v3",
+    "torch_dtype": "bfloat16",
+    "vocab_size": 129280,
+    "hidden_size": 7168,
+    "intermediate_size": 18432,
+    "moe_intermediate_size": 2048,
+    "num_hidden_layers": 61,
+    "first_k_dense_replace": 3,
+    "num_attention_heads": 128,
+    "num_key_value_heads": 128,
+    "n_routed_experts": 256,
+    "n_shared_experts": 1,
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "tie_word_embeddings": False,
+}
 
 
 def floor_and_direct(sources, targets):
     """Return the most that a target needs, and the most that a source sends with no relays."""
     needed, sent = Counter(), Counter()
-    for (src, dst), count in Counter(zip(sources.values(), targets.values())).items():
-        sizes = {r: math.prod(dst.local_shape(r)) * 2 * count for r in dst.mesh.process_ids}
+    for (src, dst), count in Counter((sources[name], targets[name]) for name in targets).items():
+        each = dst.dtype.itemsize * count
+        sizes = {r: math.prod(dst.local_shape(r)) * each for r in dst.mesh.process_ids}
         needed.update(sizes)
         sent.update(dict.fromkeys(src.mesh.process_ids, sum(sizes.values()) / src.mesh.size))
     return max(needed.values()), max(sent.values())
@@ -97,29 +60,29 @@ def floor_and_direct(sources, targets):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--topology", help="also passed to reshard model")
-    parser.add_argument("--keep", type=Path, help="a folder in which to leave the three inputs")
+    parser.add_argument("--src", default="megatron:pp=16,ep=16")
+    parser.add_argument("--dst", default="vllm:replicas=8,tp=32@256-511")
     given = parser.parse_args()
-    model = deepseek_v3()
     with tempfile.TemporaryDirectory() as temporary:
-        folder = given.keep or Path(temporary)
-        folder.mkdir(exist_ok=True)
-        texts = {"shapes.json": json.dumps(model), "train.toml": TRAINING, "serve.toml": SERVING}
-        shapes, src, dst = paths = [folder / name for name in texts]
-        for path in paths:
-            path.write_text(texts[path.name])
-        command = [sys.executable, "-m", "planner", "model", shapes, "--src", src, "--dst", dst]
+        (config := Path(temporary) / "config.json").write_text(json.dumps(CONFIG))
+        command = [sys.executable, "-m", "planner", "model", config]
+        command += ["--src", given.src, "--dst", given.dst]
         command += ["--format", "json", *(["--topology", given.topology] if given.topology else [])]
         times = []
         for _ in range(5):
             began = time.perf_counter()
             report = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
             times.append(time.perf_counter() - began)
-        floor, direct = floor_and_direct(*(Rules.load(path).layouts(model) for path in (src, dst)))
+    model = config_specs(CONFIG)
+    ends = [stored_model(model, Rules.load(it, config=CONFIG)) for it in (given.src, given.dst)]
+    floor, direct = floor_and_direct(*(end.layouts for end in ends))
     peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
     peak *= 1 if sys.platform == "darwin" else 1024
-    assert report["floor_bytes"] == floor
+    assert report["floor_bytes"] >= floor  # ours also knows what the sources must send
     busiest = max(max(rank["sent_bytes"], rank["received_bytes"]) for rank in report["ranks"])
-    print(f"{len(model)} tensors, {bytes_text(report['model_bytes'])}, 512 ranks")
+    print(
+        f"{len(model)} tensors, {bytes_text(report['model_bytes'])}, {len(report['ranks'])} ranks"
+    )
     print(f"planning          {statistics.median(times):.2f} s (median of 5; target 5 s)")
     print(f"peak memory       {bytes_text(peak)} (target 1 GiB)")
     print(f"floor             {bytes_text(floor)}")

@@ -21,7 +21,7 @@ from placements.split import merged
 from planner.cost.estimate import TICKS_PER_SECOND
 from planner.cost.topology import Topology
 from planner.errors import PlanError, within
-from planner.model.ends import Ends, stored_bytes
+from planner.model.ends import Ends
 from planner.model.sync.best_schedule import Schedule, best_schedule
 from planner.model.sync.bounds import Baseline, gather_then_broadcast, held_bytes, model_floor
 from planner.model.sync.flows import Flows, Problem
@@ -105,8 +105,8 @@ class BaseModelPlan:
 
     def _held(self, end: int) -> dict[int, int]:
         if not self.ends.is_plain:
-            model = (self.ends.src, self.ends.dst)[end]
-            return {rank: stored_bytes(model, rank) for rank in self.ranks}
+            held = (self.ends.src, self.ends.dst)[end].bytes_by_rank()
+            return {rank: held.get(rank, 0) for rank in self.ranks}
         ranks, total = self.rank_ids, np.zeros(len(self.ranks), np.int64)
         for problem in self.problems:
             total += held_bytes((problem.src, problem.dst)[end], ranks) * len(problem.names)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import difflib
-import math
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any
@@ -82,11 +81,6 @@ def retyped(layout: Layout, dtype: DType) -> Layout:
 def stored_dtypes(model: StoredModel) -> Mapping[str, DType]:
     """Return the type of the arrays that hold each logical tensor."""
     return {name: dtype for name, (_, dtype) in model.specs.items()}
-
-
-def stored_bytes(model: StoredModel, rank: int) -> int:
-    """Return the size of a rank's arrays, with their padding."""
-    return sum(math.prod(it.shape) * it.dtype.itemsize for it in model.arrays(rank).values())
 
 
 def nearest(name: str, known: Iterable[str]) -> str:

@@ -60,6 +60,8 @@ def figure_rows(plan: BaseModelPlan) -> Iterator[list[str]]:
         levels = ["inside a node", "out of a node", *["out of a larger unit"] * 6]
         for level, nbytes in zip(levels, plan.link_bytes):
             yield [f"  {level}", bytes_text(nbytes)]
+    if sides := [side for side, stored in _stored_forms(plan).items() if stored]:
+        yield ["stored forms", f"in {' and '.join(sides)}; tensors go by their logical names"]
     scratch = bytes_text(max(plan.scratch_bytes.values()))
     yield ["memory", f"at most {bytes_text(plan.peak_bytes)} a rank, scratch at most {scratch}"]
     seconds = plan.estimated_seconds
@@ -71,6 +73,11 @@ def figure_rows(plan: BaseModelPlan) -> Iterator[list[str]]:
             f"would move {bytes_text(total)} in all, and {bytes_text(most)} through the busiest "
             f"rank ({ratio_text(most, plan.busiest_bytes)})",
         ]
+
+
+def _stored_forms(plan: BaseModelPlan) -> dict[str, bool]:
+    """Tell for each side whether its ranks hold anything but plain shards."""
+    return {"src": not plan.ends.src.is_plain, "dst": not plan.ends.dst.is_plain}
 
 
 def rank_rows(plan: BaseModelPlan, all_ranks: bool) -> tuple[list[list[str]], str]:
@@ -117,6 +124,7 @@ def model_table(plan: BaseModelPlan, *, top: int = 10) -> dict[str, Any]:
         "version": FORMAT_VERSION,
         "tensor_count": len(plan.tensors),
         **{name: getattr(plan, name) for name in names.split()},
+        "stored_forms": _stored_forms(plan),
         "busiest_link": link and link._asdict(),
         "gather_then_broadcast": plan.gather_then_broadcast._asdict(),
         "ranks": [

@@ -12,8 +12,8 @@ from benchmarks import model_sync
 from placements import parse_layout
 from planner import Link, PlanError, Topology
 from planner.backends import Emulator
-from planner.files import parse_document
 from planner.model import Rules, plan_model
+from planner.model.from_config import config_specs
 from tests.model import models
 from tests.support import oracle, problems
 
@@ -119,8 +119,12 @@ def test_no_choice_of_senders_and_relays_does_much_better(seed):
 
 
 def test_deepseek_v3_is_at_its_floor_because_targets_relay():
-    model = model_sync.deepseek_v3()
-    src, dst = (Rules(parse_document(t, "")) for t in (model_sync.TRAINING, model_sync.SERVING))
+    # A sixteenth of the experts, each 16 times as wide, are as many bytes in fewer tensors.
+    config = model_sync.CONFIG | {"n_routed_experts": 16, "moe_intermediate_size": 16 * 2048}
+    config["n_shared_experts"] = 0
+    model = config_specs(config)
+    src = Rules.load("auto:pp=16,dp=16,ep=16", config=config)
+    dst = Rules.load("auto:dp=8,tp=32@256-511", config=config)
     floor, direct = model_sync.floor_and_direct(src.layouts(model), dst.layouts(model))
     plan = plan_model(model, src, dst)
     assert plan.busiest_bytes == plan.floor_bytes == floor < direct / 1.05

@@ -97,8 +97,9 @@ def command(
     else:  # the tensors are the config's own, so only the rules' sizes can disagree with it
         for each in rules:
             each.check_sizes(specs, read_config(config), allow_partial=allow_partial)
-    old, new = (each.layouts_of_specs(specs, allow_partial=allow_partial) for each in rules)
-    plan = plan_model(specs, old, new, topology=topology, max_scratch=limit)
+    plan = plan_model(
+        specs, *rules, topology=topology, max_scratch=limit, allow_partial=allow_partial
+    )
     if form == "json":
         report = json.dumps(model_table(plan, top=top), indent=2)
     else:

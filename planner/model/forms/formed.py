@@ -15,7 +15,7 @@ from placements.errors import brief
 from planner.errors import PlanError, within
 from planner.model.families import HEAD
 from planner.model.forms.flat import FlatBuffer
-from planner.model.forms.fusing import Part, check_parts, check_scales
+from planner.model.forms.fusing import Part, check_parts, check_scales, fused_shape
 from planner.model.forms.model import Place, Recipe, StoredModel, assembled
 from planner.model.forms.table import FlatForm, Slot
 from planner.model.pieces import StoredArray
@@ -55,6 +55,24 @@ class FormedModel(StoredModel):
 
     def ignores(self, name: str) -> bool:
         return self._forms.drops(name)
+
+    def bytes_by_rank(self) -> Mapping[int, int]:
+        """Count equal arrays once for each rank, as naming them all is slow in a large model."""
+        if self._buffers or self.repadded:
+            return super().bytes_by_rank()
+        found = dict.fromkeys(self.ranks, 0)
+        for mesh, recipes in self._recipes.items():
+            alike: dict[int, list[Recipe]] = {}
+            for _, recipe in recipes:
+                alike.setdefault(id(recipe.parts), []).append(recipe)
+            for group in alike.values():
+                slot, parts, dtype, _ = group[0]
+                each = dtype.itemsize * sum(len(recipe.tensors) for recipe in group)
+                for rank in mesh.rank_ids:
+                    found[rank] += each * math.prod(
+                        fused_shape(parts, slot.dim if slot else 0, rank)
+                    )
+        return found
 
     def _untie(self, specs: dict[str, Spec]) -> str | None:
         """Take a tied head out of `specs`. Return its name if it stands in for the embedding."""

@@ -69,6 +69,13 @@ class StoredModel:
         arrays = self._named(rank, with_pieces=False)
         return {name: (array.shape, array.dtype) for name, array in arrays.items()}
 
+    def bytes_by_rank(self) -> Mapping[int, int]:
+        """Return the size of each rank's arrays, with their padding."""
+        return {
+            rank: sum(math.prod(it[0]) * it[1].itemsize for it in self.array_specs(rank).values())
+            for rank in self.ranks
+        }
+
     def ignores(self, name: str) -> bool:
         """Tell whether the rules drop this name: an array to leave alone, or a tensor to skip."""
         return False
