@@ -94,7 +94,8 @@ def convert(
         )
     if not hf and (max_shard_size is not None or assets is not None):
         raise PlanError("--max-shard-size and --assets go with --hf")
-    if assets is not None and not os.path.isdir(assets := path_text(assets)):
+    assets = None if assets is None else path_text(assets)
+    if assets is not None and not os.path.isdir(assets):
         raise PlanError(f"--assets is a folder with the model's tokenizer, and {assets} is not one")
     code = None if dtype is None else float_code(dtype)
     given = Input(path, source, source_files, config, assets)
@@ -229,7 +230,7 @@ def _for_transformers(
     """Fit the tensors to transformers, add its small files, and return the tensors of each file."""
     most = huggingface.DEFAULT_SHARD_BYTES if max_shard_size is None else max_shard_size
     most = parse_bytes(most) if isinstance(most, str) else byte_count(most, "max_shard_size")
-    document = given.config_document()
+    document = huggingface.for_both_versions(given.config_document())
     notes += huggingface.fit_to_transformers(stored, document)
     if "transposed" in check_source(given.path, stored, allow_partial=False, config=given.config):
         raise CheckpointError(

@@ -15,7 +15,7 @@ from planner.checkpoint.errors import CheckpointError, tensor_named
 from planner.checkpoint.formats.chunks import Chunk
 from planner.checkpoint.formats.contents import Contents
 from planner.checkpoint.formats.laid_out import absent_shard, missing_file, type_text
-from planner.checkpoint.manifest import FORMS_VERSION, write_sections
+from planner.checkpoint.manifest import FORMS_VERSION, Tensor, write_sections
 from planner.checkpoint.pieces import shared_metadata
 from planner.checkpoint.stored_forms import add_pieces, box_in_array
 from planner.checkpoint.tensorfile import Shape, held_type, read_header, written_shape
@@ -36,13 +36,15 @@ class Listed(NamedTuple):
 
 def write_forms_manifest(
     path: str,
-    shapes: Mapping[str, Shape],
+    tensors: Mapping[str, Tensor],
     arrays: Sequence[Listed],
     ranks: Iterable[int],
     metadata: Mapping[str, str],
 ) -> None:
-    """Write the manifest, given the logical tensors' shapes. Each has the type of its arrays."""
-    codes = {piece.tensor: array.code for array in arrays for piece in array.pieces}
+    """Write the manifest, given the logical tensors. One that is cast has its arrays' type."""
+    codes = {name: tensor.code for name, tensor in tensors.items()}
+    shapes = {name: tensor.layout.shape for name, tensor in tensors.items()}
+    codes |= {piece.tensor: array.code for array in arrays for piece in array.pieces}
     listed = (
         {
             "name": array.name,

@@ -162,6 +162,22 @@ def with_dtype(document: Mapping[str, Any], code: str, *, outermost: bool = True
     return found | dict.fromkeys(keys, dtype_of(code).name)
 
 
+def for_both_versions(document: Mapping[str, Any]) -> dict[str, Any]:
+    """Repeat under their older keys the settings that transformers 5 has moved.
+
+    Version 4 would take its defaults for them, and for RoPE give other logits with no warning.
+    """
+    older: dict[str, Any] = {}
+    rope = document.get("rope_parameters")
+    if isinstance(rope, dict) and "rope_theta" in rope:
+        older |= {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+        if rope.get("rope_type", "default") != "default":
+            older["rope_scaling"] = {key: it for key, it in rope.items() if key not in older}
+    if document.get("model_type") == "qwen3_moe" and "num_local_experts" in document:
+        older["num_experts"] = document["num_local_experts"]
+    return {**document, **{key: it for key, it in older.items() if key not in document}}
+
+
 def deal_into_files(tensors: Mapping[str, Tensor], most: int) -> dict[str, list[str]]:
     """Return the tensors of each file. One of over `most` bytes has a file to itself."""
     groups: list[list[str]] = [[]]

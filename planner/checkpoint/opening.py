@@ -160,9 +160,18 @@ def _logical(
             for tensor in dict.fromkeys(piece.tensor for piece in array.pieces):
                 contents.add_tensor(tensor, code, written_shape(code, model.specs[tensor][0]))
             add_pieces(contents, array.pieces, chunks)
-        contents.ignored.update(
-            dict.fromkeys(n for n in own if n not in arrays and model.ignores(n))
-        )
+        for name in (name for name in own if name not in arrays):
+            # A tied head is one more copy of the embedding's array, so the two are compared.
+            twins = (
+                it
+                for it in arrays.values()
+                if (it.shape, it.dtype) == specs[rank][name]
+                and {piece.tensor for piece in it.pieces} & {*model.aliases.values()}
+            )
+            if not model.ignores(name) and (twin := next(twins, None)):
+                add_pieces(contents, twin.pieces, own[name][1])
+            else:
+                contents.ignored[name] = None
     for name, (shape, dtype) in model.specs.items():
         if name not in contents.tensors:  # it is empty, or the check of coverage will name it
             contents.add_tensor(name, code_of(dtype, name), shape)

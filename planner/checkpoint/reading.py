@@ -126,7 +126,7 @@ class TensorReader:
         if not _is_consecutive(shape, shard.shape):
             return self._gather(places[0], shard, spans, out)
         if is_one_box:
-            target = out[(*[slice(to, to + count) for ((_, to, count),) in spans], ...)]
+            target = out[box_index([(to, to + count) for ((_, to, count),) in spans])]
             if target.flags.c_contiguous:
                 return self._read_run(shard, first, spans, target)
         data = shaped(self._buffers.packed, tuple(shape), out.itemsize)

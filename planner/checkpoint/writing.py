@@ -158,9 +158,8 @@ class FormsWriter:
             Listed(array.name, self._code(array), array.shape, array.pieces, ranks, checksum)
             for (array, ranks), checksum in zip(arrays, self._checksums)
         ]
-        shapes = {name: tensor.layout.shape for name, tensor in self._source.tensors.items()}
         path = os.path.join(folder, MANIFEST)
-        write_forms_manifest(path, shapes, listed, self._ranks, self._source.metadata)
+        write_forms_manifest(path, self._source.tensors, listed, self._ranks, self._source.metadata)
 
 
 def _ranks(meshes: set[ProcessMesh]) -> list[int]:

@@ -17,12 +17,13 @@ import transformers
 from planner.checkpoint import convert
 from tests.checkpoint.with_frameworks import EXPERTS, built
 
+ROPE = {"rope_type": "linear", "factor": 2.0, "rope_theta": 5.0}
 CASES = {
-    "llama": ("llama", {}, None),
+    "llama": ("llama", {"rope_parameters": ROPE, "initializer_range": 0.5}, None),
     "tied": ("qwen2", {"tie_word_embeddings": True}, "bfloat16"),
     "gpt2": ("gpt2", {"n_positions": 9}, None),
     "mixtral": ("mixtral", EXPERTS, None),
-    "qwen3_moe": ("qwen3_moe", EXPERTS | {"num_experts": 3}, None),
+    "qwen3_moe": ("qwen3_moe", EXPERTS | {"num_experts": 3, "moe_intermediate_size": 12}, None),
     "unknown": ("olmo2", {}, None),
 }
 CHECK = """
@@ -55,12 +56,7 @@ def folders(tmp_path_factory):
         moments = {key: {"exp_avg": torch.ones_like(it)} for key, it in model.named_parameters()}
         state = {"model": model.state_dict(), "optimizer": {"state": moments}, "step": 3}
         dcp.save({"app": state}, checkpoint_id=(folder := home / f"{name}-in"), no_dist=True)
-        if name == "qwen3_moe":  # version 5 writes this size under a key that 4 does not read
-            (folder / "config.json").write_text(
-                model.config.to_json_string().replace("{", '{"num_experts": 3,', 1)
-            )
-        else:
-            model.config.save_pretrained(folder)
+        model.config.save_pretrained(folder)
         convert(folder, home / name, hf=True, assets=assets, dtype=dtype, max_shard_size="8kB")
         for parameter in model.parameters():
             parameter.data = parameter.data.to(kind := getattr(torch, dtype or "float32")).float()
