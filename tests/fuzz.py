@@ -146,6 +146,26 @@ def use(loaded):
     for name in ("model.layers.1.self_attn.q_proj.weight", "h.0.attn.c_attn.weight", "x"):
         with contextlib.suppress(PlacementError, PlanError):
             loaded.layout(name, (24, 24), "float32")
+    with contextlib.suppress(PlacementError, PlanError):
+        store_and_read(loaded)
+
+
+def store_and_read(loaded):
+    """Fill each rank's arrays from a small model, and recognise them again."""
+    from planner.model.stored import read_stored, stored_model
+
+    if loaded.mesh.size > 16:
+        return
+    names = [f"self_attn.{x}_proj" for x in "qkv"]
+    names += [f"mlp.experts.{e}.{x}_proj" for e in (0, 1) for x in ("gate", "up")]
+    names = [f"model.layers.{n}.{name}.weight" for n in (0, 1) for name in names]
+    specs = dict.fromkeys(["model.embed_tokens.weight", *names], ((24, 24), np.dtype("float32")))
+    model = stored_model(specs, loaded)
+    for rank in model.ranks:
+        for array in model.arrays(rank).values():
+            if math.prod(array.shape) < 10**6:
+                array.made_from(dict.fromkeys(specs, np.ones((24, 24))))
+    read_stored({rank: model.array_specs(rank) for rank in model.ranks}, loaded)
 
 
 def manifest(content):
