@@ -11,6 +11,7 @@ import contextlib
 import copy
 import io
 import json
+import math
 import shutil
 import sys
 import tempfile
@@ -18,6 +19,7 @@ import tomllib
 from pathlib import Path
 
 import atheris
+import numpy as np
 
 with atheris.instrument_imports(include=["placements", "planner"]):
     import planner.checkpoint.conversion
@@ -36,6 +38,7 @@ with atheris.instrument_imports(include=["placements", "planner"]):
     from planner.cli.commands.show import _dims, _indices
     from planner.cli.options import parse_topology, read_pair
     from planner.model import Rules
+    from planner.model.stored import read_stored, stored_model
     from planner.ops.equation import read_equation
     from planner.units import parse_bytes
 
@@ -152,8 +155,6 @@ def use(loaded):
 
 def store_and_read(loaded):
     """Fill each rank's arrays from a small model, and recognise them again."""
-    from planner.model.stored import read_stored, stored_model
-
     if loaded.mesh.size > 16:
         return
     names = [f"self_attn.{x}_proj" for x in "qkv"]

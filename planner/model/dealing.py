@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable
 from placements import ProcessMesh
 from planner.errors import PlanError
 from planner.model.experts import Experts
+from planner.model.patterns import numbers_apart
 from planner.model.stages import Stages
 from planner.pipeline.chunks import check_layers
 
@@ -89,10 +90,15 @@ class Dealing:
             raise PlanError(f"rank {rank} has a tensor of {word} {number}, but not that {word}")
         return own.index(number)
 
+    def likeness(self, name: str) -> tuple[str, int | None, int | None]:
+        """Return what a name says of where its tensor goes: its kind, its layer and its group."""
+        layer = self._stages.layer_of(name) if self._stages else None
+        return numbers_apart(name)[0], layer, self.group_of(name)
+
     def group_of(self, name: str) -> int | None:
         """Return the group of ranks that holds a tensor, or None if all of its stage do."""
         if self._experts is None or (expert := self._experts.expert_of(name)) is None:
             return None
         if expert >= len(groups := self.owners("expert")):
-            raise PlanError(f"[experts] has experts 0 to {len(groups) - 1}, and no expert {expert}")
+            raise PlanError(f"there are {len(groups)} experts, and so no {name!r}")
         return groups[expert]

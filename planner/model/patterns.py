@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import lru_cache
 
 from placements.errors import brief
@@ -13,6 +13,7 @@ from planner.model.shapes import MAX_NAME
 
 MAX_PATTERNS = 10_000  # with wildcards; plain names are not limited
 _MOST_REMEMBERED = 4096
+_MOST_SIEVED = 32
 _NUMBER = re.compile(r"(?<![0-9])[0-9]{1,18}(?![0-9])")
 _BETWEEN_DOTS = re.compile(r"\.([0-9]{1,18})(?=\.)")
 # A pattern with none of these treats "layers.0.up" and "layers.17.up" alike.
@@ -37,6 +38,21 @@ def numbers_apart(name: str) -> tuple[str, list[str]]:
 def tells_numbers_apart(pattern: str) -> bool:
     """Tell whether a pattern might match a name and not the same with other numbers."""
     return bool(_TELLS_NUMBERS_APART.search(pattern))
+
+
+def sieve(patterns: Collection[str]) -> re.Pattern[str]:
+    """Return a quick test that every name passes if a pattern matches it, and few others do.
+
+    It looks for the longest plain stretch of each pattern.
+
+    >>> likely = sieve(["*.attn.[kv]_scale"]).search
+    >>> bool(likely("h.0.attn.bias")), bool(likely("h.0.mlp.bias"))
+    (True, False)
+    """
+    if len(patterns) > _MOST_SIEVED:
+        return re.compile("")
+    stretches = [max(re.split(r"[*?]|\[.*\]|\{\w*\}", it), key=len) for it in patterns]
+    return re.compile("|".join(map(re.escape, dict.fromkeys(stretches))) if patterns else "(?!)")
 
 
 class Patterns:

@@ -11,9 +11,8 @@ from typing import Any
 
 from placements import Layout, ProcessMesh, parse_mesh
 from placements.errors import brief
-from placements.limits import MAX_NESTING
 from planner.errors import PlanError, within
-from planner.files import check_keys, check_version, read_document
+from planner.files import check_keys, check_version
 from planner.model.dealing import Dealing
 from planner.model.derived import expanded
 from planner.model.derived.expert_stacks import dealt_stack, is_expert_stack
@@ -24,8 +23,9 @@ from planner.model.forms.fusing import cut_in_groups
 from planner.model.forms.table import KEYS, Forms
 from planner.model.padding import Padding
 from planner.model.patterns import Patterns
-from planner.model.resizing import given_sizes, resized
+from planner.model.resizing import resized
 from planner.model.rule import Rule, alternatives, moved_to
+from planner.model.rule_files import plain_document, read_rules, shipped_path
 from planner.model.scales import SCALE_WORDS, check_beside, configured_block, following, weight_of
 from planner.model.shapes import Spec, checked_name, checked_spec, model_specs
 from planner.model.sizes import Sizes, read_flag, read_number
@@ -33,16 +33,10 @@ from planner.model.stages import Stages, stage_mesh
 from planner.model.stated import check_exact_heads, check_heads, check_layer_count, kv_heads_in
 
 FORMAT_VERSION = 1
-_OPTIONAL = ("version", "sizes", "stages", "experts", "fixed_order", "without_axes", *KEYS)
+_OPTIONAL = ("version", "sizes", "stages", "experts", "fixed_order", *KEYS)
 _TOWER = re.compile("vision|visual|audio")
 _EMBEDS = re.compile("embed|wte")
 _EMBEDDINGS = ("model.embed_tokens.weight", "transformer.wte.weight")
-_SHIPPED = os.path.join(os.path.dirname(__file__), "shipped")
-
-
-def shipped_names() -> list[str]:
-    """Return the names of the rules that come with the package."""
-    return sorted(name.removesuffix(".toml") for name in os.listdir(_SHIPPED))
 
 
 class Rules:
@@ -65,7 +59,7 @@ class Rules:
         sizes: Mapping[str, int] | str | None = None,
         config: Config = None,
     ) -> None:
-        document = expanded(_plain(document), config)
+        document = expanded(plain_document(document), config)
         table = check_keys(document, "the top level", ["mesh", "tensors"], _OPTIONAL)
         check_version(read_number(table.get("version", 1), "version", 1), "rules", FORMAT_VERSION)
         self.origin = ""
@@ -118,23 +112,8 @@ class Rules:
         >>> Rules.load("gpt2:pp=2,tp=2").mesh.size
         4
         """
-        if not isinstance(path, str | os.PathLike) or "\0" in (text := os.fsdecode(path)):
-            raise PlanError(f"rules are given by a path or a name, not {brief(path)}")
-        name, _, sizes = text.rpartition(":")
-        if not name or "=" not in sizes or os.path.isfile(text):
-            name, sizes = text, ""
-        file = name
-        if name.strip().lower() in shipped_names() and not os.path.isfile(name):
-            file = os.path.join(_SHIPPED, f"{name.strip().lower()}.toml")
-        elif not os.path.exists(name):
-            raise PlanError(
-                f"there is no rules file {brief(name)}; the shipped rules are "
-                f"{', '.join(shipped_names())}, with sizes after a colon as in llama-tp:pp=2,tp=4"
-            )
-        document = read_document(file, "rules file")
+        name, document, sizes = read_rules(path)
         with within(name):
-            if (other := _without_axes(document, sizes)) is not None:
-                document = read_document(os.path.join(_SHIPPED, f"{other}.toml"), "rules file")
             rules = cls(document, sizes=sizes or None, config=config)
         rules.origin = f"{name}: "
         return rules
@@ -191,22 +170,22 @@ class Rules:
         embeds = any(_EMBEDS.search(name) and not _TOWER.search(name) for name in specs)
         heads = any("lm_head." in name for name in specs)
         weights = {name: weight for name in specs if (weight := weight_of(name, specs))}
-        found = {
-            name: self._layout(name, spec, dealing, not (embeds if name.endswith(HEAD) else heads))
-            for name, spec in specs.items()
-            if name not in weights
-        }
+        found: dict[str, Layout] = {}
+        # The experts that one group of ranks has in a layer are alike, and are worked out once.
+        alike: dict[tuple[int | None, object], Layout] = {}
+        for name, spec in specs.items():
+            if name not in weights:
+                if (key := (self._find(name), (id(spec), dealing.likeness(name)))) not in alike:
+                    alone = not (embeds if name.endswith(HEAD) else heads)
+                    alike[key] = self._layout(name, spec, dealing, alone)
+                found[name] = alike[key]
         with within(self.origin.removesuffix(": ") or "the rules"):
             found.update(cut_in_groups(self.forms, found))
         for name, weight in weights.items():
             found[name] = self._scale_layout(name, specs, weight, found[weight], dealing)
         if (stages := self.pipeline_stages) is not None and stages.count > 1:
             # One stage's tensors are an ordinary argument. With both ends, they are a model.
-            rules = (
-                self.patterns[index][1]
-                for index in set(map(self._find, specs))
-                if index is not None
-            )
+            rules = (self.patterns[index][1] for index, _ in alike if index is not None)
             ends = {
                 rule.fixed_stages and min(rule.fixed_stages) for rule in rules if rule.has_stage
             }
@@ -293,11 +272,11 @@ class Rules:
 
     def rule_index(self, name: str) -> int:
         if (index := self._find(name)) is None:
-            shipped = self.origin.removesuffix(": ").strip().lower()
-            copy = f" to a copy of {os.path.join(_SHIPPED, shipped)}.toml"
+            shipped = shipped_path(self.origin.removesuffix(": "))
+            copy = f" to a copy of {shipped}" if shipped else ""
             raise PlanError(
                 f"{self.origin}no pattern in [tensors] matches {name!r}; add one (case matters)"
-                f"{copy * (shipped in shipped_names())} that cuts it as its module is cut"
+                f"{copy} that cuts it as its module is cut"
             )
         return index
 
@@ -393,25 +372,3 @@ def layouts_of(
                 f"{layout.dtype}{list(layout.shape)}"
             )
     return placing
-
-
-def _without_axes(document: Any, sizes: str) -> str | None:
-    """Return the shipped rules that a file stands for when no size of a mesh axis is given."""
-    if not isinstance(document, dict) or (other := document.get("without_axes")) is None:
-        return None
-    if other not in shipped_names():
-        raise PlanError(f"without_axes must name shipped rules, not {brief(other)}")
-    axes = {axis.lower() for axis in parse_mesh(document.get("mesh", "")).dim_names}
-    return None if axes & given_sizes(sizes)[0].keys() else str(other)
-
-
-def _plain(value: Any, depth: int = 0) -> Any:
-    """Return a document from Python as it would be from a file: dicts with text keys, and lists."""
-    if depth > MAX_NESTING:
-        raise PlanError("the rules are nested too deeply")
-    if isinstance(value, Mapping):
-        for key in value:
-            if not isinstance(key, str):
-                raise PlanError(f"the keys of rules are text, not {brief(key)}")
-        return {key: _plain(item, depth + 1) for key, item in value.items()}
-    return [_plain(item, depth + 1) for item in value] if isinstance(value, list | tuple) else value

@@ -23,7 +23,8 @@ from planner.model.from_config import config_specs
 from planner.model.lists import list_files
 from planner.model.plan import DEFAULT_SCRATCH, plan_model
 from planner.model.report import model_table, model_text
-from planner.model.rules import Rules, shipped_names
+from planner.model.rule_files import shipped_names
+from planner.model.rules import Rules
 from planner.model.shapes import MAX_TENSORS, Spec, model_specs
 from planner.outputs import Outputs
 from planner.units import parse_bytes

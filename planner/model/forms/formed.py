@@ -173,8 +173,11 @@ class FormedModel(StoredModel):
                 on_mesh[mesh] = recipe = Recipe(slot, parts, dtype, {})
                 self._recipes.setdefault(mesh, []).append((order, recipe))
             if names is not first and (
-                (parts, dtype) != (recipe.parts, recipe.dtype)
-                or [self.specs[it] for it in names] != [self.specs[it] for it in first]
+                (parts is not recipe.parts and (parts, dtype) != (recipe.parts, recipe.dtype))
+                or (
+                    not recipe.tensors
+                    and any(self.specs[a] != self.specs[b] for a, b in zip(names, first))
+                )
             ):
                 raise PlanError(
                     f"{names[0]!r} and {first[0]!r} differ in shape, type or cut, so cannot stack"
@@ -184,12 +187,11 @@ class FormedModel(StoredModel):
     def _parts(self, slot: Slot | None, names: Sequence[str]) -> tuple[Parts, np.dtype[Any]]:
         """Return the checked parts of one fused array, and its type. Equal layers share them."""
         layouts = [self.layouts[name] for name in names]
-        key = (
-            slot and (slot.form, slot.kind),
-            *map(id, layouts),
-            *[id(self.layouts[self._weights[name]]) for name in names if name in self._weights],
-            *[self._forms.cast_of(name, it.dtype) for name, it in zip(names, layouts)],
-        )
+        key: tuple[object, ...] = (slot and (slot.form, slot.kind), *map(id, layouts))
+        if weight := self._weights.get(names[0]):
+            key += tuple([id(self.layouts[self._weights.get(name, weight)]) for name in names])
+        if self._forms.casts:
+            key += tuple([self._forms.cast_of(name, it.dtype) for name, it in zip(names, layouts)])
         if key not in self._known:
             self._check(slot, names, layouts)
             parts = tuple(Part(it, self._padded_rows(name)) for name, it in zip(names, layouts))

@@ -15,7 +15,7 @@ from planner.errors import PlanError, within
 from planner.files import check_keys
 from planner.model.forms.templates import NUMBERED, Numbers, Stars, Template
 from planner.model.padding import Padding
-from planner.model.patterns import MAX_PATTERNS, Patterns, numbers_apart, tells_numbers_apart
+from planner.model.patterns import MAX_PATTERNS, Patterns, numbers_apart, sieve, tells_numbers_apart
 from planner.model.pieces import check_cast, is_quantised
 from planner.model.rule import MAX_PARTS, alternatives
 from planner.model.sizes import Sizes, read_flag, read_number
@@ -134,6 +134,7 @@ class Forms:
         self.forms: list[Form] = []
         self.flat: list[FlatForm] = []
         self.is_closed = False  # whether a tensor that no form takes is an error
+        self.casts = bool(document.get("cast"))
         self.is_given = "stored" in document
         self.even = read_flag(document.get("even", False), "even")
         for key, value in _table(document, "stored").items():
@@ -141,7 +142,8 @@ class Forms:
                 self._add(key, value, sizes)
         with within("drop"):
             drop = document.get("drop", [])
-            self._dropped = Patterns(drop if isinstance(drop, list) else [drop])
+            drop = drop if isinstance(drop, list) else [drop]
+            self._dropped, self._may_drop = Patterns(drop), sieve(drop)
         with within("[cast]"):
             self._cast = Patterns(key.strip() for key in _table(document, "cast"))
             self._dtypes = list(map(as_dtype, _table(document, "cast").values()))
@@ -168,7 +170,7 @@ class Forms:
 
     def drops(self, name: str) -> bool:
         """Tell whether a tensor is left out, or an array left alone."""
-        return self._dropped.find(name) is not None
+        return bool(self._may_drop.search(name)) and self._dropped.find(name) is not None
 
     def cast_of(self, name: str, dtype: np.dtype[Any]) -> np.dtype[Any]:
         """Return the type that a tensor is stored in. Only ordinary floats are cast."""
@@ -205,7 +207,9 @@ class Forms:
         """Sort logical tensors into the arrays that they make. Others are left out."""
         found: Slots = {}
         placed: set[str] = set()
-        for name in names:
+        grouped = [it.text for form in self.forms if form.groups for it in form.parts]
+        likely = sieve([text.removesuffix("weight") for text in grouped]).search
+        for name in filter(likely, names) if only_grouped else names:
             if name in placed or (taken := self.form_of(name)) is None:
                 continue
             form, index, kind = taken
