@@ -8,12 +8,14 @@ from planner.interop.torch.objects import (
     to_mesh,
     to_placements,
 )
+from planner.interop.torch.recording import record_redistributions
 from planner.interop.torch.redistribution import redistribute
 
 __all__ = [
     "from_mesh",
     "from_placements",
     "layout_of",
+    "record_redistributions",
     "redistribute",
     "to_dtensor",
     "to_mesh",

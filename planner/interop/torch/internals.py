@@ -5,10 +5,14 @@ Each function asks torch what it has, and none compares version numbers.
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 from planner.extras import load
 
+RUNS_BACKWARD = "_engine_run_backward"  # the function that hands over to autograd's engine
 _ORDER_FLAG = "use_strided_shard_as_shard_order"
 
 
@@ -85,3 +89,43 @@ def keep_in_order(operator: Any) -> None:
     effects = load("torch._higher_order_ops.effects")
     kinds = getattr(effects, "EffectType", None) or effects._EffectType
     effects._register_effectful_op(operator, kinds.ORDERED)
+
+
+@contextmanager
+def around_redistribution(wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Send every redistribution of DTensor's through `wrapper(original, local, src, dst, ...)`."""
+    name = "redistribute_local_tensor"
+    modules = [
+        load(f"torch.distributed.tensor.{m}") for m in ("_redistribute", "_dispatch", "_api")
+    ]
+    originals = {module: getattr(module, name) for module in modules if hasattr(module, name)}
+    try:
+        for module, original in originals.items():
+            setattr(module, name, partial(wrapper, original))
+        yield
+    finally:
+        for module, original in originals.items():
+            setattr(module, name, original)
+
+
+def watching_operators(watch: Callable[[Any, Any], None]) -> Any:
+    """Return a context in which `watch(operator, args)` sees each of torch's operators first."""
+
+    def dispatch(_: Any, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        watch(operator, args)
+        return operator(*args, **kwargs or {})
+
+    mode = load("torch.utils._python_dispatch").TorchDispatchMode
+    return type("Watching", (mode,), {"__torch_dispatch__": dispatch})()
+
+
+def group_size(group: Any) -> int:
+    """Return the size of a process group, which a collective operator may give by its name."""
+    if isinstance(group, str):
+        group = load("torch.distributed.distributed_c10d")._resolve_process_group(group)
+    return int(group.size())
+
+
+def running_gradient() -> Any:
+    """Return the autograd node that this thread is running, or None outside the backward pass."""
+    return load("torch")._C._current_autograd_node()

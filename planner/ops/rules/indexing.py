@@ -252,7 +252,8 @@ def _scatter_add(a: Any, indices: Any, updates: Any, axis: int = 0) -> Call:
 
     def compute(place: Place, array: Array, own: Array, values: Array) -> Array:
         at, there = _located(place, dim, own)
-        total, before = array.astype(working_dtype(array.dtype)), [_ALL] * dim
+        total = array.astype(working_dtype(array.dtype))
+        before: Any = [_ALL] * dim
         np.add.at(total, (*before, at[there]), values[(*before, there)].astype(total.dtype))
         return total
 

@@ -56,7 +56,7 @@ def _norm(
         if extra.shape not in (shape, (math.prod(shape),)):
             raise PlanError(f"the weight and bias must have shape {shape}, not {extra.shape}")
 
-    def compute(_: Place, array: Array, *own: Array) -> Array:
+    def compute(_: Place, array: Array, *own: Array) -> Any:
         array, count = as_floats(array), max(math.prod(shape), 1)
         if centres:
             array = array - array.sum(axes, keepdims=True) / count
