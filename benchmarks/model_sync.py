@@ -62,6 +62,7 @@ def main():
     parser.add_argument("--topology", help="also passed to reshard model")
     parser.add_argument("--src", default="megatron:pp=16,ep=16")
     parser.add_argument("--dst", default="vllm:replicas=8,tp=32@256-511")
+    parser.add_argument("--runs", type=int, default=5)
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
         (config := Path(temporary) / "config.json").write_text(json.dumps(CONFIG))
@@ -69,21 +70,22 @@ def main():
         command += ["--src", given.src, "--dst", given.dst]
         command += ["--format", "json", *(["--topology", given.topology] if given.topology else [])]
         times = []
-        for _ in range(5):
+        for _ in range(given.runs):
             began = time.perf_counter()
             report = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
             times.append(time.perf_counter() - began)
     model = config_specs(CONFIG)
     ends = [stored_model(model, Rules.load(it, config=CONFIG)) for it in (given.src, given.dst)]
     floor, direct = floor_and_direct(*(end.layouts for end in ends))
-    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
-    peak *= 1 if sys.platform == "darwin" else 1024
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     assert report["floor_bytes"] >= floor  # ours also knows what the sources must send
     busiest = max(max(rank["sent_bytes"], rank["received_bytes"]) for rank in report["ranks"])
     print(
         f"{len(model)} tensors, {bytes_text(report['model_bytes'])}, {len(report['ranks'])} ranks"
     )
-    print(f"planning          {statistics.median(times):.2f} s (median of 5; target 5 s)")
+    print(f"planning          {statistics.median(times):.2f} s (median; target 5 s)")
+    print(f"CPU time          {(usage.ru_utime + usage.ru_stime) / given.runs:.2f} s (mean)")
     print(f"peak memory       {bytes_text(peak)} (target 1 GiB)")
     print(f"floor             {bytes_text(floor)}")
     print(f"busiest rank      {busiest / floor:.3f}x the floor (target 1.05x)")
