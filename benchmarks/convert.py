@@ -11,6 +11,8 @@ is timed both as it is and with a `sync` of its files. Linux only; needs the tes
 merges a ZeRO checkpoint beside DeepSpeed's zero_to_fp32.py, and needs DeepSpeed too, here or in
 the Python that --deepspeed names. Their scripts' times include starting Python and torch, which
 is also given alone.
+
+`--wide` instead times `reshard inspect` on 1,000 tensors from 1,024 ranks, and needs torch.
 """
 
 import argparse
@@ -146,6 +148,19 @@ def trainer_case(title, case, plain, options):
     shutil.rmtree(source)
 
 
+def inspect_wide(home):
+    with tempfile.TemporaryDirectory(dir=home) as name:
+        timed(sys.executable, "-m", "benchmarks.trainer_files", "wide", folder := f"{name}/wide")
+        ours, memory = timed(sys.executable, "-m", "planner", "inspect", folder)
+        load = "import sys, torch.distributed.checkpoint as d; "
+        load += "d.FileSystemReader(sys.argv[1]).read_metadata()"
+        theirs, their_memory = timed(sys.executable, "-c", load, folder)
+    print(
+        f"1,024 ranks, 1,000 tensors: inspect {ours:.1f} s, {memory >> 20} MiB | torch's "
+        f"read_metadata {theirs:.1f} s: {ours / theirs:.2f}x, {their_memory >> 20} MiB"
+    )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--gb", type=float, nargs="+", default=[0.4])
@@ -154,7 +169,11 @@ def main():
     parser.add_argument("--deepspeed", default=sys.executable, metavar="PYTHON")
     parser.add_argument("--rounds", type=int, choices=range(1, 100, 2), default=3, metavar="ODD")
     parser.add_argument("--folder", default=".", help="on the disk to measure; needs 4 times --gb")
+    parser.add_argument("--wide", action="store_true")
     options = parser.parse_args()
+    if options.wide:
+        inspect_wide(options.folder)
+        return
     for gb in options.gb:
         with tempfile.TemporaryDirectory(dir=options.folder) as name:
             folder = Path(name)

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from placements import Layout
-from planner.checkpoint import huggingface
 from planner.checkpoint.budget import DEFAULT_MAX_MEMORY
 from planner.checkpoint.descriptors import Outputs
 from planner.checkpoint.errors import CheckpointError, file_errors
@@ -97,6 +96,8 @@ def convert(
     assets = None if assets is None else path_text(assets)
     if assets is not None and not os.path.isdir(assets):
         raise PlanError(f"--assets is a folder with the model's tokenizer, and {assets} is not one")
+    if assets is not None and os.path.isdir(out) and os.path.samefile(assets, out):
+        raise PlanError(f"the output {out} is the folder of --assets, which is never changed")
     code = None if dtype is None else float_code(dtype)
     given = Input(path, source, source_files, config, assets)
     wanted = to if to is None or isinstance(to, Mapping) else as_rules(to, given.config)
@@ -108,7 +109,9 @@ def convert(
         if code is not None:
             notes.append(cast(stored, code))
             if given.config_file:
-                small[CONFIG] = huggingface.with_dtype(given.config_document(), code)
+                from planner.checkpoint.huggingface import with_dtype
+
+                small[CONFIG] = with_dtype(given.config_document(), code)
         writer: Writer
         if wanted is not None:
             writer = _rank_writer(stored, wanted, path, progress, notes)
@@ -228,6 +231,8 @@ def _for_transformers(
     notes: list[str],
 ) -> dict[str, list[str]]:
     """Fit the tensors to transformers, add its small files, and return the tensors of each file."""
+    from planner.checkpoint import huggingface
+
     most = huggingface.DEFAULT_SHARD_BYTES if max_shard_size is None else max_shard_size
     most = parse_bytes(most) if isinstance(most, str) else byte_count(most, "max_shard_size")
     document = huggingface.for_both_versions(given.config_document())

@@ -24,7 +24,6 @@ from planner.checkpoint.input_files import (
     model_folder,
     path_text,
 )
-from planner.checkpoint.rank_files import RankArrays, laid_out
 from planner.checkpoint.reading import located
 from planner.checkpoint.source import Source, format_of, read_contents
 from planner.checkpoint.stored_forms import add_pieces
@@ -90,6 +89,8 @@ class Input:
         if rules is None:
             return read_contents(self.path, budget)
         if self._files is not None or not self._records_layout(rules):
+            from planner.checkpoint.rank_files import RankArrays, laid_out
+
             arrays = RankArrays(self.path, rules, self._files, budget)
             if not rules.has_forms:
                 return laid_out(arrays, rules)

@@ -12,11 +12,12 @@ from placements.dtypes import as_dtype
 from placements.errors import brief
 from placements.regions import box_shape
 from planner.checkpoint.errors import CheckpointError, concerning, tensor_named
+from planner.checkpoint.manifest import Tensor
 from planner.checkpoint.slabs import slabs
 from planner.checkpoint.source import Source, whole_tensor
 from planner.checkpoint.tensorfile import check_name, dtype_of
 from planner.errors import PlanError
-from planner.model.scales import SCALE_WORDS, weight_of
+from planner.model.scales import weight_of
 
 Patterns = str | Iterable[str] | None
 FLOATS = ("F16", "BF16", "F32", "F64")
@@ -98,10 +99,11 @@ def float_code(dtype: Any) -> str:
 def cast(source: Source, code: str) -> str:
     """Have floats read as another type, but for quantisation scales. Return a note, or ""."""
     tensors = source.tensors
-    scales = {name: weight_of(name, tensors) for name in tensors if _may_be_scale(name)}
-    kept = [name for name, it in scales.items() if it and tensors[it].code not in FLOATS]
-    if kept:  # a quantised model has others with no weight beside them, such as the KV cache's
-        kept += [name for name, it in scales.items() if it is None and name.endswith("_scale")]
+    kept = [
+        name for name, it in tensors.items() if it.code in FLOATS and _is_quantised(name, tensors)
+    ]
+    if kept:  # a quantised model has scales with no weight beside them, such as the KV cache's
+        kept += [name for name in tensors if name.endswith((".k_scale", ".v_scale", ".q_scale"))]
     for name in tensors.keys() - set(kept):
         if tensors[name].code in FLOATS and tensors[name].code != code:
             tensors[name] = whole_tensor(code, tensors[name].layout.shape)
@@ -110,8 +112,14 @@ def cast(source: Source, code: str) -> str:
     return f"quantised weights keep their dtypes, and so do their scales: {names_text(kept)}"
 
 
-def _may_be_scale(name: str) -> bool:
-    return bool(SCALE_WORDS.search(name.rpartition(".")[2]))
+def _is_quantised(name: str, tensors: Mapping[str, Tensor]) -> bool:
+    """Tell whether floats are a quantised weight's scales, or only the container of its bits."""
+    # bitsandbytes names a weight's tables after it, and may pack the weight itself into floats.
+    if f"{name}.absmax" in tensors or f"{name.rpartition('.')[0]}.absmax" in tensors:
+        return True
+    if (weight := weight_of(name, tensors)) is not None:
+        return tensors[weight].code not in FLOATS
+    return name.rpartition(".")[2].startswith("weight_scale")  # its weight was left out
 
 
 def check_tied(source: Source, head: str, embedding: str) -> None:

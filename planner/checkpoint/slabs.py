@@ -139,6 +139,14 @@ def piece_of(slab: Slab, region: Region) -> Piece | None:
     """Return the part of a slab that is in a region, if there is any."""
     found, shape = [], []
     for (low, high), runs in zip(slab, region):
+        if len(runs) == 1:  # the usual case, which a checkpoint of small tensors meets very often
+            start, stop = runs[0]
+            start, stop = start if start > low else low, stop if stop < high else high
+            if start >= stop:
+                return None
+            found.append([(start - low, 0, stop - start)])
+            shape.append(stop - start)
+            continue
         spans, packed = [], 0
         for index in range(max(bisect_right(runs, (low, low)) - 1, 0), len(runs)):
             start, stop = runs[index]

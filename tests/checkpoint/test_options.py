@@ -111,6 +111,7 @@ def test_a_cast_leaves_quantised_weights_their_scales_and_integers(tmp_path):
         "a.weight": np.ones((2, 2), ml_dtypes.float8_e4m3fn),
         "a.weight_scale_inv": np.full((1, 1), 0.1, "f4"),
         "attn.k_scale": np.array(0.1, "f4"),
+        **{f"packed.weight{end}": np.full(2, 0.1, "f4") for end in ("", ".absmax", ".quant_map")},
         "ids": np.arange(3),
     }
     # Halfway cases go to the even neighbour. So does the last, as float32 rounds it to halfway.

@@ -55,7 +55,9 @@ class Chunks:
 
     def __iter__(self) -> Iterator[Chunk]:
         middle = FIELDS + len(self.shape)
-        for row in self.table().tolist():
+        width = middle + len(self.shape)
+        for at in range(0, len(self._rows), width):
+            row = self._rows[at : at + width]
             strides = self._strides[row[STRIDES] - 1] if self._strides and row[STRIDES] else None
             box = tuple(row[FIELDS:middle]), tuple(row[middle:])
             yield Chunk(row[FILE], row[OFFSET], *box, strides, row[LENGTH])

@@ -103,13 +103,17 @@ class Contents:
         check_name(name, "the checkpoint")
         code, held = held_type(code, list(shape), tensor_named(name))
         if known is None:
-            self.budget.keep(PER_TENSOR + len(name), "the checkpoint's table of tensors")
-            self.tensors[name] = Chunks(code, held)
+            self.add_checked(name, Chunks(code, held))
         elif (known.code, known.shape) != (code, held):
             raise CheckpointError(
                 f"the files disagree on {tensor_named(name)}: it is both "
                 f"{known.code}{written_shape(known.code, known.shape)} and {code}{list(shape)}"
             )
+
+    def add_checked(self, name: str, tensor: Chunks, extra_bytes: int = 0) -> None:
+        """Note a new tensor whose name, type and shape `tensorfile` has already checked."""
+        self.budget.keep(PER_TENSOR + len(name) + extra_bytes, "the checkpoint's table of tensors")
+        self.tensors[name] = tensor
 
     def add_box(
         self,

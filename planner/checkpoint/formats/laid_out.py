@@ -10,7 +10,7 @@ from array import array
 from collections.abc import Iterable
 
 from placements import Layout
-from planner.checkpoint.budget import PER_SHARD, PER_TENSOR
+from planner.checkpoint.budget import PER_SHARD
 from planner.checkpoint.errors import CheckpointError, tensor_named
 from planner.checkpoint.formats.chunks import Chunks
 from planner.checkpoint.formats.contents import Contents
@@ -34,9 +34,7 @@ class LaidOut(Chunks):
 
     def add_to(self, contents: Contents, name: str) -> None:
         """Enter this tensor, whose shards are yet to be found."""
-        cost = PER_TENSOR + len(name) + PER_SHARD * self.layout.mesh.size
-        contents.budget.keep(cost, "the checkpoint's table of tensors")
-        contents.tensors[name] = self
+        contents.add_checked(name, self, PER_SHARD * self.layout.mesh.size)
 
     def put(self, rank: int, file: int, offset: int, strides: Shape | None = None) -> None:
         """Note where a rank's shard is."""

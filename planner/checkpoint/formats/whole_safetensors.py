@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 
 from planner.checkpoint.errors import CheckpointError, tensor_named
+from planner.checkpoint.formats.chunks import Chunks
 from planner.checkpoint.formats.contents import Contents
 from planner.checkpoint.formats.laid_out import missing_file, type_text
 from planner.checkpoint.input_files import find, first_safetensors, is_pickle, read_index
 from planner.checkpoint.pieces import check_whole_tensors, shared_metadata
-from planner.checkpoint.tensorfile import Header, read_header, written_shape
+from planner.checkpoint.tensorfile import Header, read_header
 from planner.checkpoint.values import read_values
 
 
@@ -57,4 +58,6 @@ def _add(path: str, header: Header, contents: Contents) -> None:
                 f"{type_text(known.code, known.shape)} in {other} and {type_text(code, shape)} "
                 f"in {path}"
             )
-        contents.add_whole(name, code, written_shape(code, shape), file, start)
+        if known is None:
+            contents.add_checked(name, Chunks(code, shape))
+        contents.add_box(name, file, start, (0,) * len(shape), shape)
