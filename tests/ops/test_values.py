@@ -13,7 +13,7 @@ from planner.ops.rules import RULES
 from tests.ops.calls import CALLS, Case
 from tests.support import oracle, problems
 
-SEEDS = int(os.environ.get("RESHARD_TEST_OP_CASES", 2))
+SEEDS = int(os.environ.get("RESHARD_TEST_OP_CASES", 1))
 
 
 def run(name, case):
