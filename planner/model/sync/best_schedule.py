@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -48,9 +49,10 @@ def best_schedule(
         return given
     found: list[Schedule] = []
     needs: list[int] = []
+    fractions = cache(lambda: _best_fractions(flows, given.sent))  # the same for every unit
     for unit in sorted({1, *(topology.units if topology else ())}):
         try:
-            for schedule in _schedules(flows, unit, given):
+            for schedule in _schedules(flows, unit, given, fractions):
                 needs.append(max(phase.least_scratch for phase in schedule.phases))
                 if needs[-1] > limit:
                     continue
@@ -71,7 +73,9 @@ def best_schedule(
     return min(good, key=lambda way: sum(phase.busiest for phase in way.phases))
 
 
-def _schedules(flows: Flows, unit: int, given: Schedule) -> Iterator[Schedule]:
+def _schedules(
+    flows: Flows, unit: int, given: Schedule, fractions: Callable[[], NDArray[np.float64]]
+) -> Iterator[Schedule]:
     """Yield three schedules: with no relays, with all that can be relayed, and with a mix.
 
     The last two are left out if no byte has two receivers, as there is then nothing to relay.
@@ -88,7 +92,7 @@ def _schedules(flows: Flows, unit: int, given: Schedule) -> Iterator[Schedule]:
     if flows.receiver_count.max() > 1:
         yield routed(np.ones(len(flows.length)))
         if len(flows.deliveries[0]) <= _MOST_TO_MIX:
-            yield routed(_best_fractions(flows, given.sent), exact=True)
+            yield routed(fractions(), exact=True)
 
 
 def _best_fractions(flows: Flows, base: Ints) -> NDArray[np.float64]:
