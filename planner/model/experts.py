@@ -70,7 +70,8 @@ class Experts:
         """Return each expert's group. If no total is known, count the experts in `names`."""
         if (total := self.stated_count()) is None:
             seen = {self.expert_of(name) for name in names or ()} - {None}
-            if not seen or seen != set(range(total := len(seen))):
+            total = len(seen)
+            if not seen or seen != set(range(total)):
                 raise PlanError(
                     "the number of experts is not known, and only a model with experts from 0 up "
                     "shows it; set count in [experts], or add experts=N after shipped rules' name"

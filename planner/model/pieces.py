@@ -62,7 +62,7 @@ class Piece(NamedTuple):
         """Return the box as a view of the stored array, with its dims in the logical order."""
         if self.dims is None:
             *outer, first = self.start or (0,)
-            row = np.atleast_1d(array)[(*outer, ...)]
+            row: NDArray[Any] = np.atleast_1d(array)[tuple(outer)]
             return row[first : first + math.prod(self.shape)].reshape(self.shape)
         index: list[Any] = list(self.start)
         for dim, length in zip(self.dims, self.shape):

@@ -185,3 +185,13 @@ def test_a_number_of_heads_that_would_scramble_the_parts_is_refused(text):
     whole, config = tiny_model("llama", kv_heads=4)
     with pytest.raises(PlanError, match=r"kv_heads=2 is given, and config\.json says 4"):
         shard_state(whole, Rules.load(text, config=config))
+
+
+def test_a_head_of_its_own_is_not_lost_to_a_config_that_says_tied():
+    whole, config = tiny_model("llama")
+    for text, ranks in [
+        ("megatron:tp=2", megatron_ranks(whole, config, tp=2)),
+        ("megatron", {0: megatron_whole(whole, config)}),
+    ]:
+        with pytest.raises(PlanError, match=r"has 'output_layer\.weight', which the rules do not"):
+            merged(ranks, Rules.load(text, config=config | {"tie_word_embeddings": True}))

@@ -95,7 +95,8 @@ class FormedModel(StoredModel):
             self.layouts = {source if k == embedding else k: v for k, v in self.layouts.items()}
         else:
             self.aliases[HEAD] = source
-        if self._head is not None and not self._copying_ranks:
+        # A system that copies a tied embedding has no alias: any other such array is a real head.
+        if self._head is not None and not self._head.form.copy:
             self.aliases[self._head.stored_name(self._head.form.name, {})] = source
 
     @cached_property

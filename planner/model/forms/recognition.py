@@ -124,8 +124,9 @@ class Recognition:
                 if slot.form.transpose:
                     shape = (*shape[:-2], *reversed(shape[-2:]))
             if key not in found:
-                tensors = [(name,)] if slot is None else _tensors(slot, stack)
-                found[key] = Sighting(where, slot, tensors, dtype, [])
+                found[key] = Sighting(
+                    where, slot, _tensors(slot, stack) if slot else [(name,)], dtype, []
+                )
             if (first := found[key]).shapes and len(first.shapes[0]) != len(shape):
                 raise PlanError(f"{where} and {first.where} have different numbers of dims")
             first.shapes.append(shape)
@@ -288,7 +289,7 @@ class Recognition:
         return guesses[0]
 
     def _in_flat_buffers(self) -> dict[str, Spec]:
-        found = {}
+        found: dict[str, Spec] = {}
         for form in self._forms.flat:
             if held := [it[form.name] for it in self._held.values() if form.name in it]:
                 names = [name for name in self._given if self._forms.flat_of(name) is form]
