@@ -7,9 +7,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from placements import Layout
+from placements.errors import brief
 from planner.errors import PlanError
 from planner.model.cuts import stretches_within, with_sizes
 from planner.model.sizes import Sizes
+
+MAX_PADDED = 2**44
 
 
 class Padding:
@@ -28,12 +31,22 @@ class Padding:
         if self._each is not None or multiple == 1:
             multiple = math.lcm(multiple, self._sizes.get(self._each or 1) * ranks)
         padded = -(-length // multiple) * multiple
+        if padded > max(length, MAX_PADDED):
+            raise PlanError(f"a padded length of {brief(padded)} is past the limit, {MAX_PADDED}")
         if padded % ranks:
             raise PlanError(
                 f"a length of {length} is padded to {padded}, which {ranks} ranks cannot share "
                 "equally"
             )
         return padded // ranks
+
+    def check_length(self, rows: int) -> None:
+        """Refuse a tensor that would come back with another number of rows."""
+        if self.length is not None and (stated := self._sizes.find(self.length)) not in (
+            None,
+            rows,
+        ):
+            raise PlanError(f"it has {rows} rows, and by its rule or the config it has {stated}")
 
     def fitted(self, layout: Layout) -> Layout:
         """Return the layout of the rows that are not padding: 10 padded to 16 make 4, 4, 2, 0."""

@@ -15,7 +15,7 @@ from placements.errors import brief
 from planner.errors import PlanError, within
 from planner.model.families import HEAD
 from planner.model.forms.flat import FlatBuffer
-from planner.model.forms.fusing import Part, check_parts, check_scales, fused_shape
+from planner.model.forms.fusing import Part, check_parts, check_ratio, check_scales, fused_shape
 from planner.model.forms.model import Place, Recipe, StoredModel, assembled
 from planner.model.forms.table import FlatForm, Slot
 from planner.model.pieces import StoredArray
@@ -220,6 +220,7 @@ class FormedModel(StoredModel):
             check_scales(kind, layouts, weights, slot.dim, groups, self._block)
         if slot is not None:
             check_parts(layouts, slot.dim, groups)
+            check_ratio(slot, layouts)
         for name, layout in zip(names, layouts) if self._forms.even and not is_scale else ():
             uneven = [
                 dim
@@ -244,6 +245,7 @@ class FormedModel(StoredModel):
         rows = self.layouts[owner].dim_splits[0]
         share, shape = padding.share(rows.length, rows.blocks), self.specs[name][0]
         if owner == name:
+            padding.check_length(rows.length)
             return share
         block = block_of(name.rpartition(".")[2], self.specs[owner][0], shape, self._block)
         return -(-share // block[0]) if block and shape and shape[0] > 1 else None

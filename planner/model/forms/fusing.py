@@ -22,7 +22,7 @@ from placements.errors import brief
 from placements.split import DimSplit
 from planner.errors import PlanError, within
 from planner.model.cuts import with_sizes
-from planner.model.forms.table import Forms
+from planner.model.forms.table import Forms, Slot
 from planner.model.pieces import Box, boxes_of
 from planner.model.scales import Block, block_of
 
@@ -65,6 +65,15 @@ def check_parts(layouts: Sequence[Layout], dim: int, groups: int | None) -> None
     if groups and any(it.shape[dim] % groups or not it.shape[dim] for it in layouts):
         lengths = [it.shape[dim] for it in layouts]
         raise PlanError(f"parts of lengths {lengths} do not make {groups} equal groups")
+
+
+def check_ratio(slot: Slot, layouts: Sequence[Layout]) -> None:
+    """Refuse weights whose lengths are not as `parts` says. They would be read back wrongly."""
+    ratio = [slot.form.sizes.find(count) or 0 for count in slot.form.ratio]
+    if len(ratio) > 1 and all(ratio) and not slot.kind and layouts[0].ndim:
+        lengths = [layout.shape[slot.dim] for layout in layouts]
+        if any(length * ratio[0] != lengths[0] * share for length, share in zip(lengths, ratio)):
+            raise PlanError(f"the parts have lengths {lengths}, which are not as {brief(ratio)}")
 
 
 def cut_in_groups(forms: Forms, layouts: Mapping[str, Layout]) -> dict[str, Layout]:
