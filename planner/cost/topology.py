@@ -180,7 +180,7 @@ def _link(fields: dict[str, Any]) -> Link:
         for kind in LINK_KINDS
         if kind in fields
         for table in (
-            fields[kind] if fields[kind] and type(fields[kind]) is list else [fields[kind]]
+            fields[kind] if fields[kind] and isinstance(fields[kind], list) else [fields[kind]]
         )
     ]
     return Link(**common, rank_bytes_per_s=fields.get("rank_bytes_per_s"), collectives=special)
