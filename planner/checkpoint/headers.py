@@ -17,7 +17,7 @@ def read_layouts(path: PathLike) -> dict[str, Layout]:
 
 
 def read_shapes(path: PathLike) -> dict[str, tuple[tuple[int, ...], np.dtype[Any]]]:
-    """Return {name: (shape, dtype)} for a safetensors file, or a folder with an index or manifest.
+    """Return {name: (shape, dtype)} for a checkpoint of any format that records its layout.
 
     Shapes are those of whole tensors. Only headers are read, so files that end there will do.
     """

@@ -69,6 +69,11 @@ def _keep_the_model(source: Source, family: Family | None) -> list[str]:
     if family is None:
         ends = [name for name in plain.values() if _EMBEDDING.search(name)]
         prefixes = {match[0] for name in ends if (match := _OUTER.match(name))}
+        if any(name.endswith(f".{HEAD}") for name in plain.values()):
+            # A head lies beside the rest of its model, so what all names share is not the model's.
+            shared = os.path.commonprefix(list(plain.values()))  # noqa: RUF071
+            shared = shared[: shared.rfind(".") + 1]
+            prefixes = {shared} if shared and len(plain) > 1 else prefixes
     else:
         last = list(family.shapes().keys() - {HEAD})
         anchor = max(

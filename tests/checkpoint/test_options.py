@@ -58,6 +58,13 @@ def test_tied_weights_are_stored_once_as_the_embedding(tmp_path, stored):
     assert same_bits(read(tmp_path / "out/model.safetensors"), expected)
 
 
+def test_another_familys_prefix_is_what_its_head_shares_with_the_rest(tmp_path):
+    model = {"transformer.wte.weight": np.ones((20, 16)), HEAD: np.zeros((20, 16))}
+    folder = saved(tmp_path / "in", training_state(model), {"model_type": "novel"})
+    assert "not a known family" in convert(folder, tmp_path / "out", hf=True).unchecked
+    assert same_bits(read(tmp_path / "out/model.safetensors"), model)
+
+
 def fused(model):
     model = {name.replace("q_proj", "qkv_proj"): a for name, a in without(model, "k_proj").items()}
     return {n: np.vstack([a, a]) if "qkv" in n else a for n, a in without(model, "v_proj.").items()}
