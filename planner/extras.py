@@ -6,15 +6,18 @@ from typing import Any
 
 from planner.errors import PlanError
 
+_EXTRAS = {"highspy": "graph"}  # those that are not named for their package
+
 
 @cache
 def load(module: str) -> Any:
-    """Return a module of torch, jax or paddle, or say which extra installs it."""
+    """Return a module of an optional package, or say which extra installs it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
         reason = str(error).partition("\n")[0]
-        extra = module.partition(".")[0]
+        package = module.partition(".")[0]
+        extra = _EXTRAS.get(package, package)
         raise PlanError(
             f"this needs {module} ({reason}); in the checkout run: pip install '.[{extra}]'"
         ) from None

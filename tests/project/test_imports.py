@@ -23,7 +23,7 @@ LAYERS = [
     "backends",
     "search verify",
     "ops",
-    "einsum",
+    "einsum graph",
     "interop spmd pipeline measure",
     "model",
     "checkpoint explain emit",

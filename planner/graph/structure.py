@@ -1,0 +1,76 @@
+"""Two facts about a whole graph: how far its pinned axes reach, and which ops are repeats."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable, Iterable, Sequence
+
+from planner.graph.cuts import Axes
+from planner.graph.description import Graph
+
+# Two ops are repeats if they look alike for this many ops in every direction.
+NEIGHBOURHOOD = 3
+
+
+def reach(graph: Graph) -> tuple[list[tuple[Axes, ...]], list[tuple[Axes, ...]]]:
+    """Return the axes that reach each factor of each op, and each dim of each value.
+
+    Dims that share a factor of some op are one family, and an axis reaches a family if a pinned
+    layout cuts any of it by that axis. In `x @ w` with the rows of x pinned to dp, dp reaches the
+    rows of the product. A compiler that propagates layouts cuts nothing beyond this.
+    """
+    counts = [len(value.shape) for value in graph.values]
+    counts += [len(op.factors.factors) for op in graph.ops]
+    starts = [0, *itertools.accumulate(counts)]
+    op_starts = starts[len(graph.values) :]
+    parent = list(range(starts[-1]))
+
+    def root(at: int) -> int:
+        while parent[at] != at:
+            parent[at] = parent[parent[at]]
+            at = parent[at]
+        return at
+
+    for op, start in zip(graph.ops, op_starts):
+        factors = op.factors
+        for value, dims in zip(op.operands + op.results, factors.operands + factors.results):
+            for at, dim in enumerate(dims, starts[value.index]):
+                if dim and not factors.factors[dim[0]].whole:
+                    parent[root(start + dim[0])] = root(at)
+        if op.like is not None:
+            for at in range(len(factors.factors)):
+                parent[root(start + at)] = root(op_starts[op.like] + at)
+    reached: dict[int, Axes] = {}
+    for op, start in zip(graph.ops, op_starts):
+        for at, axes in enumerate(op.pin.dims if op.pin else (), start):
+            reached[root(at)] = tuple(sorted({*reached.get(root(at), ()), *axes}))
+    flat = [reached.get(root(at), ()) for at in range(len(parent))]
+    parts = [tuple(flat[start:stop]) for start, stop in itertools.pairwise(starts)]
+    return parts[len(graph.values) :], parts[: len(graph.values)]
+
+
+def numbered(keys: Iterable[Hashable]) -> list[int]:
+    """Give equal keys one number, counting from 0 in order of appearance."""
+    seen: dict[Hashable, int] = {}
+    return [seen.setdefault(key, len(seen)) for key in keys]
+
+
+def repeats(graph: Graph, looks: Sequence[Hashable]) -> list[int]:
+    """Return a number for each op, which it shares with its like in other layers.
+
+    Ops start out alike if their `looks` are equal. Each round then tells apart those whose
+    neighbours differ, so the first and last layers keep their own numbers where they meet the rest.
+    """
+    readers, numbers = graph.readers(), numbered(looks)
+    for _ in range(NEIGHBOURHOOD):
+        numbers = numbered(
+            [
+                (
+                    own,
+                    tuple([numbers[graph.makers[value.index]] for value in op.operands]),
+                    frozenset([(numbers[at], n) for v in op.results for at, n in readers[v.index]]),
+                )
+                for own, op in zip(numbers, graph.ops)
+            ]
+        )
+    return numbers
