@@ -11,8 +11,6 @@ from placements.reading import check_mesh, read_shape
 from planner.extras import load
 from planner.interop.dialects import for_jax
 
-__all__ = ["from_mesh", "from_sharding", "layout_of", "to_mesh", "to_sharding"]
-
 _INSIDE_JIT = "give from_sharding the NamedSharding that you constrain the value to"
 
 

@@ -1,0 +1,178 @@
+"""`audit`: what XLA moves for a function, beside what is needed, and how to close the gap."""
+
+from __future__ import annotations
+
+import contextlib
+import numbers
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from placements.errors import brief
+from planner.cost.topology import Topology
+from planner.errors import PlanError
+from planner.extras import load
+from planner.graph import GraphPlan
+from planner.interop.jax import advice
+from planner.interop.jax.hlo_traffic import Collective, Traffic
+from planner.interop.jax.jaxprs import Place
+from planner.interop.jax.program import Program, check_mesh
+from planner.interop.jax.sites import Sites
+from planner.units import bytes_text, printable, table_text
+
+ROWS_SHOWN = 8
+# Only the module's text is read, so no time is spent on good machine code. Not every version of
+# XLA has every option, and the first set that it takes is used.
+_QUICK = {"xla_backend_optimization_level": 0, "xla_allow_excess_precision": False}
+_OPTIONS = [_QUICK | {"xla_cpu_use_fusion_emitters": False}, _QUICK]
+
+
+class Constraint(NamedTuple):
+    """Advice to wrap the expression at a place in `with_sharding_constraint`."""
+
+    place: Place
+    spec: Any
+
+    @property
+    def code(self) -> str:
+        """What to write in place of the expression."""
+        spec = f"P({', '.join(map(repr, self.spec))})"
+        value = self.place.source() or "..."
+        return f"jax.lax.with_sharding_constraint({value}, NamedSharding(mesh, {spec}))"
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """What `audit` found. Bytes are those that one rank sends in one step."""
+
+    compiled_bytes: int
+    advised_bytes: int
+    plan: GraphPlan
+    collectives: list[Collective]
+    constraints: list[Constraint]
+
+    def __str__(self) -> str:
+        needed = self.plan.traffic_bytes
+
+        def row(name: str, nbytes: int) -> tuple[str, ...]:
+            return name, bytes_text(nbytes), f"{nbytes / needed:.2f}x" if needed else ""
+
+        rows = [row("XLA moves", self.compiled_bytes)]
+        rows += [row("with the constraints below", self.advised_bytes)] * bool(self.constraints)
+        rows.append(row("needed, as autoshard runs it", needed))
+        title = f"What a rank sends in one step, on mesh {self.plan.graph.mesh}"
+        parts = [f"{title}\n{table_text(rows, right=(1, 2))}"]
+        if self.compiled_bytes:
+            parts.append(f"XLA's costliest collectives\n{self._costliest()}")
+        if self.constraints:
+            lines = [f"{printable(str(c.place))}\n    {c.code}" for c in self.constraints]
+            parts.append("\n".join(["Constraints to paste, compiled and found to help", *lines]))
+        elif self.compiled_bytes * (1 - advice.WORTHWHILE) > needed:
+            parts.append("None of the constraints that were tried helped.")
+        else:
+            parts.append("There is nothing to gain.")
+        caveat = "These are bytes compiled on a CPU, not step times."
+        return "\n\n".join([*parts, "\n".join([*self.plan.notes, caveat])])
+
+    def _costliest(self) -> str:
+        sent: dict[tuple[str, ...], float] = {}
+        for kind, members, tensor, nbytes, place in self.collectives:
+            key = (kind, str(members), tensor, str(place or "(no line)"))
+            sent[key] = sent.get(key, 0) + nbytes
+        order = sorted(filter(sent.get, sent), key=lambda key: -sent[key])[:ROWS_SHOWN]
+        rows = [(bytes_text(round(sent[key])), *key) for key in order]
+        return table_text([("traffic", "step", "ranks", "result", "from"), *rows], right=(0, 2))
+
+    def __repr__(self) -> str:
+        return f"<Report: XLA moves {self.compiled_bytes} bytes for {self.plan.traffic_bytes}>"
+
+
+def audit(
+    fn: Callable[..., Any],
+    *args: Any,
+    mesh: Any,
+    in_specs: Any,
+    out_specs: Any,
+    topology: Topology | None = None,
+    max_compiles: int = 60,
+) -> Report:
+    """Compile `fn` with XLA's own layouts, and report its traffic beside that of the best plan.
+
+    `args` may be arrays or `jax.ShapeDtypeStruct`s, and nothing is run. The specs are as for
+    `autoshard`. Up to `max_compiles` further compiles look for constraints that help.
+    """
+    if not isinstance(max_compiles, numbers.Integral) or max_compiles < 0:
+        raise PlanError(f"max_compiles must be a whole number, not {brief(max_compiles)}")
+    program = Program(fn, args, _on_cpus(mesh), in_specs, out_specs)
+    plan, _, tracer = program.planned(topology, None)
+    sites, jax = Sites(program.jaxpr), load("jax")
+
+    def spec_of(dims: advice.Dims) -> Any:
+        names = [tuple(mesh.axis_names[axis] for axis in axes) for axes in dims]
+        return jax.sharding.PartitionSpec(*[own or None for own in names])
+
+    def compile_with(lines: advice.Advice) -> Traffic:
+        shardings = {at: jax.NamedSharding(program.mesh, spec_of(d)) for at, d in lines.items()}
+        with _quiet() if lines else contextlib.nullcontext():
+            return _compiled(program, sites.constrained(shardings))
+
+    proposed = advice.proposals(plan, tracer.values, sites.usable)
+    search = advice.Search(compile_with, sites.usable, proposed, plan.traffic_bytes)
+    search.run(max_compiles)
+    constraints = [Constraint(at, spec_of(dims)) for at, dims in sorted(search.advice.items())]
+    found = search.unadvised
+    return Report(found.nbytes, search.best.nbytes, plan, found.collectives, constraints)
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """Hide XLA's warnings about constraints that are only being tried. It writes them from C++."""
+    saved = os.dup(2)
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)
+
+
+def _on_cpus(mesh: Any) -> Any:
+    """Return the mesh on CPU devices, with Auto axes, so that XLA chooses the layouts."""
+    jax = load("jax")
+    if not isinstance(mesh, jax.sharding.AbstractMesh):
+        check_mesh(mesh)
+        if mesh.devices.flat[0].platform == "cpu":
+            return jax.sharding.Mesh(mesh.devices, mesh.axis_names)
+    if len(devices := jax.devices("cpu")) < mesh.size:
+        raise PlanError(
+            f"audit compiles for {mesh.size} CPU devices, and JAX has {len(devices)}; "
+            f"start Python with JAX_NUM_CPU_DEVICES={mesh.size}"
+        )
+    grid = np.array(devices[: mesh.size]).reshape(mesh.axis_sizes)
+    return jax.sharding.Mesh(grid, mesh.axis_names)
+
+
+def _compiled(program: Program, jaxpr: Any) -> Traffic:
+    jax = load("jax")
+
+    def run(*args: Any) -> Any:
+        made = jax.core.eval_jaxpr(jaxpr, (), *program.constants, *jax.tree.leaves(args))
+        return program.out_tree.unflatten(made)
+
+    with jax.set_mesh(program.mesh):
+        lowered = program.jit(run).lower(*program.arguments)
+    return compiled_traffic(lowered)
+
+
+def compiled_traffic(lowered: Any) -> Traffic:
+    """Compile a `jax.stages.Lowered` just far enough to read its collectives."""
+    for options in _OPTIONS[:-1]:
+        try:
+            return Traffic(lowered.compile(options).as_text())
+        except load("jax.errors").JaxRuntimeError:
+            continue
+    return Traffic(lowered.compile(_OPTIONS[-1]).as_text())

@@ -1,0 +1,118 @@
+"""Run the moves of a plan inside `shard_map`, each as one `jax.lax` collective or a local op."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from planner.extras import load
+from planner.graph.cuts import Axes, Cut, Move, ranks_along
+
+
+class Rank:
+    """One rank's view of a JAX mesh. Axes are given by number, major first."""
+
+    def __init__(self, mesh: Any) -> None:
+        self.names, self.sizes = tuple(mesh.axis_names), tuple(mesh.axis_sizes)
+        self._jax, self._lax, self._np = load("jax"), load("jax.lax"), load("jax.numpy")
+
+    def named(self, axes: Axes) -> tuple[Any, ...]:
+        """Return JAX's names for some axes."""
+        return tuple(self.names[axis] for axis in axes)
+
+    def index(self, axes: Axes) -> Any:
+        """Return this rank's number in its group along some axes."""
+        return self._lax.axis_index(self.named(axes)) if axes else self._np.int32(0)
+
+    def run(self, move: Move, shard: Any) -> Any:
+        """Return this rank's shard after a move."""
+        random = self._jax.random
+        if self._jax.dtypes.issubdtype(shard.dtype, self._jax.dtypes.prng_key):
+            before, after = (Cut((*cut.dims, ()), cut.partial) for cut in move[2:])
+            words = self.run(move._replace(before=before, after=after), random.key_data(shard))
+            return random.wrap_key_data(words, impl=random.key_impl(shard))
+        return getattr(self, f"_{move.kind}")(move, shard)
+
+    def combine(self, shard: Any, op: str, axes: Axes) -> Any:
+        """Return the maximum or the like over a group."""
+        reduce = self._lax.pmax if op in ("max", "any") else self._lax.pmin
+        if shard.dtype.kind == "b":
+            return reduce(shard.astype("uint8"), self.named(axes)).astype(bool)
+        return reduce(shard, self.named(axes))
+
+    def _slice(self, move: Move, shard: Any) -> Any:
+        (dim,) = _added(move.before, move.after)
+        length = shard.shape[dim] // ranks_along(move.axes, self.sizes)
+        start = self.index(move.axes) * length
+        return self._lax.dynamic_slice_in_dim(shard, start, length, dim)
+
+    def _to_partial(self, move: Move, shard: Any) -> Any:
+        for dim in _added(move.after, move.before):  # a shard becomes an addend among zeros
+            shape = list(shard.shape)
+            shape[dim] *= ranks_along(move.axes, self.sizes)
+            start = self.index(move.axes) * shard.shape[dim]
+            zeros = self._np.zeros(shape, shard.dtype)
+            return self._lax.dynamic_update_slice_in_dim(zeros, shard, start, dim)
+        return self._np.where(self.index(move.axes) == 0, shard, self._np.zeros_like(shard))
+
+    def _all_reduce(self, move: Move, shard: Any) -> Any:
+        return self._lax.psum(shard, self.named(move.axes))
+
+    def _all_gather(self, move: Move, shard: Any) -> Any:
+        leaving = _added(move.after, move.before)
+        if len(leaving) == 1:
+            ((dim, axes),) = leaving.items()
+            return self._lax.all_gather(shard, self.named(axes), axis=dim, tiled=True)
+        order = sum(leaving.values(), ())
+        return self._joined(self._lax.all_gather(shard, self.named(order)), leaving, order)
+
+    def _reduce_scatter(self, move: Move, shard: Any) -> Any:
+        coming = _added(move.before, move.after)
+        names = self.named(sum(coming.values(), ()))
+        if len(coming) == 1:
+            return self._lax.psum_scatter(shard, names, scatter_dimension=min(coming), tiled=True)
+        return self._lax.psum_scatter(self._pieces(shard, coming), names)
+
+    def _all_to_all(self, move: Move, shard: Any) -> Any:
+        coming, leaving = _added(move.before, move.after), _added(move.after, move.before)
+        order = sum(coming.values(), ())
+        received = self._lax.all_to_all(self._pieces(shard, coming), self.named(order), 0, 0)
+        return self._joined(received, leaving, order)
+
+    def _permute(self, move: Move, shard: Any) -> Any:
+        def holders(cut: Cut) -> list[int]:
+            """Return the ranks in the order of the tiles that they hold. Other axes stay put."""
+            spare = [axis for axis in move.axes if axis not in cut.axes]
+            strides = {
+                a: ranks_along(move.axes[at + 1 :], self.sizes) for at, a in enumerate(move.axes)
+            }
+            steps = [range(0, strides[a] * self.sizes[a], strides[a]) for a in (*cut.axes, *spare)]
+            return [sum(parts) for parts in itertools.product(*steps)]
+
+        pairs = list(zip(holders(move.before), holders(move.after)))
+        return self._lax.ppermute(shard, self.named(move.axes), pairs)
+
+    def _pieces(self, shard: Any, coming: dict[int, Axes]) -> Any:
+        """Stack the piece for each member. With axes of 2 and 4 coming, (6, 8) gives (8, 3, 2)."""
+        counts = [ranks_along(coming.get(dim, ()), self.sizes) for dim in range(shard.ndim)]
+        lengths = [length // count for length, count in zip(shard.shape, counts)]
+        grid = shard.reshape([n for pair in zip(counts, lengths) for n in pair])
+        grid = grid.transpose([*range(0, grid.ndim, 2), *range(1, grid.ndim, 2)])
+        return grid.reshape(ranks_along(sum(coming.values(), ()), self.sizes), *lengths)
+
+    def _joined(self, stack: Any, leaving: dict[int, Axes], order: Sequence[int]) -> Any:
+        """Join a stack of the members' pieces, in which members count by the axes in `order`."""
+        lengths = stack.shape[1:]
+        grid = stack.reshape(*[self.sizes[axis] for axis in order], *lengths)
+        places, shape = [], []
+        for dim, length in enumerate(lengths):
+            places += [*map(order.index, leaving.get(dim, ())), len(order) + dim]
+            shape.append(length * ranks_along(leaving.get(dim, ()), self.sizes))
+        return grid.transpose(places).reshape(shape)
+
+
+def _added(before: Cut, after: Cut) -> dict[int, Axes]:
+    """Return the axes that each dim gains at its minor end."""
+    pairs = enumerate(zip(before.dims, after.dims))
+    return {dim: new[len(old) :] for dim, (old, new) in pairs if len(new) > len(old)}

@@ -1,0 +1,135 @@
+"""Read the text of a compiled HLO module as one list of instructions, with fusions opened up."""
+
+from __future__ import annotations
+
+import math
+import re
+from dataclasses import dataclass, field
+
+_COMPUTATION = re.compile(r"(ENTRY )?%([\w.-]+) \(.*\{$")
+_INSTRUCTION = re.compile(r"\s+(?:ROOT )?%([\w.-]+) = (\(.*?\)|\S+) ([\w-]+)\((.*?)\)(,.*)?$")
+_ARRAY = re.compile(r"\b(pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
+
+
+@dataclass(eq=False)
+class Instruction:
+    """An op with one array as its result. A collective of several arrays is one for each."""
+
+    opcode: str
+    dtype: str
+    bits: int
+    shape: tuple[int, ...]
+    operands: list[Instruction]
+    attributes: str
+    repeats: int  # the trips of the loops around it, where XLA knows them
+    users: list[Instruction] = field(default_factory=list)
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+    def numbers(self, name: str) -> list[int]:
+        """Return an attribute that is a list, such as `dimensions={0,2}`."""
+        found = re.search(rf"\b{name}=\{{([\d,]*)\}}", self.attributes)
+        return [int(number) for number in found[1].split(",") if number] if found else []
+
+
+class Module:
+    """The instructions of a module, and where each came from in the user's source."""
+
+    def __init__(self, text: str) -> None:
+        self.instructions: list[Instruction] = []
+        self._bodies: dict[str, list[re.Match[str]]] = {}
+        self._tables: dict[str, dict[int, str]] = {}
+        found = re.search(r"num_partitions=(\d+)", text)
+        self.ranks = int(found[1]) if found else 1
+        entry, body, table = "", [], {}
+        for line in text.splitlines():
+            if match := _INSTRUCTION.match(line):
+                body.append(match)
+            elif match := _COMPUTATION.match(line):
+                body = self._bodies[match[2]] = []
+                entry = match[2] if match[1] else entry
+            elif line.isalpha():  # the title of a table of files, lines or stack frames
+                table = self._tables[line] = {}
+            elif match := re.match(r"(\d+) (.*)", line):
+                table[int(match[1])] = match[2]
+        self._use("output", self._read(entry, None, 1), 1)
+
+    def _use(self, opcode: str, operands: list[Instruction], repeats: int) -> None:
+        self._add(Instruction(opcode, "", 0, (), operands, "", repeats))
+
+    def _add(self, instruction: Instruction) -> Instruction:
+        for operand in instruction.operands:
+            operand.users.append(instruction)
+        self.instructions.append(instruction)
+        return instruction
+
+    def _read(
+        self, computation: str, arguments: list[list[Instruction]] | None, repeats: int
+    ) -> list[Instruction]:
+        """Add a computation's instructions, and return the arrays of its result."""
+        values: dict[str, list[Instruction]] = {}
+        result: list[Instruction] = []
+        for match in self._bodies[computation]:
+            name, types, opcode, listed, attributes = match.groups("")
+            given = [values[own] for own in re.findall(r"%([\w.-]+)", listed) if own in values]
+            flat = [array for arrays in given for array in arrays]
+            called = re.search(r"(?:calls|to_apply)=%([\w.-]+)", attributes)
+            arrays = _ARRAY.findall(types)
+            if opcode == "parameter" and arguments is not None:
+                made = arguments[int(listed)]
+            elif opcode in ("fusion", "call") and called:
+                made = self._read(called[1], given, repeats)
+            elif opcode == "tuple":
+                made = flat
+            elif opcode == "get-tuple-element" and len(arrays) == 1:
+                at = int(re.findall(r"index=(\d+)", attributes)[0])
+                made = flat[at : at + 1]
+            else:
+                self._read_control_flow(opcode, attributes, repeats)
+                one_each = len(arrays) == len(flat) and opcode != "while"
+                made = [
+                    self._add(
+                        Instruction(
+                            opcode,
+                            dtype,
+                            int(bits or 8),
+                            tuple(int(length) for length in lengths.split(",") if length),
+                            flat[at : at + 1] if one_each else flat,
+                            attributes,
+                            repeats,
+                        )
+                    )
+                    for at, (dtype, bits, lengths) in enumerate(arrays)
+                ]
+            values[name] = made
+            if match[0].lstrip().startswith("ROOT"):
+                result = made
+        return result
+
+    def _read_control_flow(self, opcode: str, attributes: str, repeats: int) -> None:
+        if opcode in ("while", "conditional"):
+            trips = re.search(r'"known_trip_count":\{"n":"(\d+)"', attributes)
+            repeats *= int(trips[1]) if trips else 1
+            for name in re.findall(r"%([\w.-]+)", attributes.partition("metadata=")[0]):
+                if name in self._bodies:
+                    self._use("output", self._read(name, None, repeats), repeats)
+
+    def frames(self, instruction: Instruction) -> list[tuple[str, int, int, int, int]]:
+        """Return the file, line, column, end line and end column of each call, innermost first."""
+
+        def fields(table: str, number: int) -> dict[str, int]:
+            return {k: int(n) for k, n in re.findall(r"(\w+)=(\d+)", self._tables[table][number])}
+
+        found = []
+        start = re.search(r"stack_frame_id=(\d+)", instruction.attributes)
+        number = int(start[1]) if start else 0
+        while number in self._tables.get("StackFrames", ()):
+            frame = fields("StackFrames", number)
+            at = fields("FileLocations", frame["file_location_id"])
+            file = self._tables["FileNames"][at["file_name_id"]].strip('"')
+            found.append((file, at["line"], at["column"], at["end_line"], at["end_column"]))
+            # XLA prints a parent's number one too high. A parent always comes before its child.
+            number = min(frame["parent_frame_id"], number) - 1
+        return found

@@ -1,0 +1,134 @@
+"""The bytes that a rank sends in a compiled module, priced as fairly to XLA as we know how.
+
+XLA's CPU compiler lacks passes that its accelerator compilers have, so its text overstates what
+they would move. Three things are therefore allowed for:
+
+- an all-reduce whose result is only sliced counts as a reduce-scatter;
+- all-reduces whose results are only added together count as one;
+- a 16-bit or 8-bit collective that the CPU widens to float32 counts at its own width.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from planner.errors import PlanError
+from planner.graph.prices import shards_sent
+from planner.interop.jax import jaxprs
+from planner.interop.jax.hlo_module import Instruction, Module
+
+_KINDS = {
+    "all-gather": "all_gather",
+    "all-reduce": "all_reduce",
+    "all-to-all": "all_to_all",
+    "reduce-scatter": "reduce_scatter",
+    "collective-permute": "permute",
+}
+_REARRANGING = ("bitcast", "copy", "reshape", "transpose")
+
+
+class Collective(NamedTuple):
+    """One array's part in a collective. `nbytes` is what a rank sends, over all its repeats."""
+
+    kind: str
+    members: int
+    tensor: str
+    nbytes: float
+    place: jaxprs.Place | None
+
+
+class Traffic:
+    """The collectives of a module's text, and its matrix arithmetic on one rank."""
+
+    def __init__(self, text: str) -> None:
+        self._module = module = Module(text)
+        self._sums: set[tuple[Instruction, str]] = set()
+        self.collectives = [
+            self._priced(instruction)
+            for instruction in module.instructions
+            if instruction.opcode in _KINDS
+        ]
+        self.nbytes = round(sum(collective.nbytes for collective in self.collectives))
+        self.matmul_flops = sum(
+            2 * dot.repeats * dot.elements * _summed_length(dot)
+            for dot in module.instructions
+            if dot.opcode == "dot"
+        )
+
+    def _priced(self, op: Instruction) -> Collective:
+        kind, members = _KINDS[op.opcode], self._members(op)
+        shard = float(op.operands[0].elements) * op.repeats * _bits_as_written(op) / 8
+        nbytes = shard * shards_sent(kind, members) if members > 1 else 0.0
+        if kind == "all_reduce":
+            key = (_sum_it_ends_in(op), _groups(op))
+            if key in self._sums:
+                nbytes = 0.0
+            elif _is_only_sliced(op):
+                kind, nbytes = "reduce_scatter", nbytes / 2
+            self._sums.add(key)
+        frames = [jaxprs.Place(*frame) for frame in self._module.frames(op)]
+        place = next((frame for frame in frames if jaxprs.is_users(frame.file)), None)
+        return Collective(kind, members, f"{op.dtype}{list(op.shape)}", nbytes, place)
+
+    def _members(self, op: Instruction) -> int:
+        """Return the size of a group. For a permute it is 2, or 1 if every rank keeps its own."""
+        if op.opcode == "collective-permute":
+            return 1 + any(a != b for a, b in re.findall(r"\{(\d+),(\d+)\}", op.attributes))
+        groups = _groups(op)
+        if match := re.match(r"\[\d+,(\d+)\]<=", groups):
+            return int(match[1])
+        if match := re.match(r"\{\{([\d,]+)\}", groups):
+            return match[1].count(",") + 1
+        if match := re.match(r"mesh\[(.*?)\].*\{(.*?)\}$", groups):
+            sizes = dict(re.findall(r"'(.*?)'=(\d+)", match[1]))
+            parts = re.findall(r"'(.*?)'(?::\(\d+\)(\d+))?", match[2])
+            return math.prod(int(part or sizes[axis]) for axis, part in parts)
+        if groups == "{}":
+            return self._module.ranks
+        raise PlanError(f"cannot read the groups of XLA's {op.opcode}{op.attributes[:200]}")
+
+
+def _groups(op: Instruction) -> str:
+    found = re.search(r"replica_groups=(mesh\[.*?\}|\S+?(?=, |$))", op.attributes)
+    return found[1] if found else ""
+
+
+def _real_users(op: Instruction) -> Iterator[Instruction]:
+    for user in dict.fromkeys(op.users):
+        if user.opcode in (*_REARRANGING, "convert"):
+            yield from _real_users(user)
+        else:
+            yield user
+
+
+def _is_only_sliced(op: Instruction) -> bool:
+    users = list(_real_users(op))
+    return bool(users) and all(
+        user.opcode == "dynamic-slice" and user.elements < op.elements for user in users
+    )
+
+
+def _sum_it_ends_in(op: Instruction) -> Instruction:
+    """Follow a value for as long as its only use is to be sliced, or added to something."""
+    total = op
+    while len(users := list(_real_users(op))) == 1 and users[0].opcode in ("add", "dynamic-slice"):
+        op = users[0]
+        total = op if op.opcode == "add" else total
+    return total
+
+
+def _bits_as_written(op: Instruction) -> int:
+    """Return an element's bits, before the CPU put a conversion on each side of the collective."""
+    source = op.operands[0]
+    while source.opcode in (*_REARRANGING, "slice"):
+        source = source.operands[0]
+    if source.opcode == "convert" and op.dtype == "f32" and "f" in source.operands[0].dtype:
+        return min(op.bits, source.operands[0].bits)
+    return op.bits
+
+
+def _summed_length(dot: Instruction) -> int:
+    return math.prod(dot.operands[0].shape[at] for at in dot.numbers("lhs_contracting_dims"))

@@ -1,0 +1,205 @@
+"""The table of JAX primitives: the factors of each, and how a rank runs it on its shards."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Collection
+from typing import Any
+
+from planner.extras import load
+from planner.interop.jax import lookups, windows
+from planner.interop.jax.calls import Call, Rule, Shards
+from planner.ops import families
+from planner.ops.factors import Linear, OpFactors
+
+_ELEMENTWISE = """abs acos acosh acospi and asin asinh asinpi atan atan2 atan2pi atanh atanpi
+    bessel_i0e bessel_i1e cbrt ceil clamp clz complex cos cosh cospi digamma eq eq_to erf erf_inv
+    erfc exp exp2 exp2m1 expm1 floor fma fmuladd ge gt igamma igamma_grad_a igammac integer_pow
+    is_finite le le_to lgamma log log1p log2 log2p1 logistic lt lt_to max min ne nextafter not
+    one_minus_square or polygamma population_count pow random_clone random_fold_in random_seed
+    reduce_precision regularized_incomplete_beta rem round rsqrt shift_left shift_right_arithmetic
+    shift_right_logical sign sin sinh sinpi sqrt square tan tanh tanpi threefry2x32 xor zeta"""
+_FIRST, _SECOND, _BOTH = Linear((0,)), Linear((1,)), Linear((0, 1))
+
+
+def _each(*linear: Linear) -> Rule:
+    return Rule(lambda call: families.elementwise(call.shapes, linear, len(call.result_shapes)))
+
+
+def _is_inexact(dtype: Any) -> bool:
+    jnp = load("jax.numpy")
+    return bool(jnp.issubdtype(dtype, jnp.inexact))
+
+
+def _divide(call: Call) -> OpFactors:
+    return families.elementwise(call.shapes, [_FIRST] * _is_inexact(call.dtypes[0]))
+
+
+def _convert(call: Call) -> OpFactors:
+    """Addends may be widened one by one. To round each of them would not be to round their sum."""
+    old, new = call.dtypes[0], call.params["new_dtype"]
+    widens = _is_inexact(old) and _is_inexact(new) and new.itemsize > old.itemsize
+    return families.elementwise(call.shapes, [_FIRST] * (widens or old == new))
+
+
+def _select(call: Call) -> OpFactors:
+    return families.elementwise(call.shapes, [Linear(tuple(range(1, len(call.shapes))))])
+
+
+def _leading(call: Call) -> OpFactors:
+    """Describe an op that adds or drops dims at the end, like the words of a random key."""
+    made, (shape,), (result,) = families.FactorList(), call.shapes, call.result_shapes
+    shared = [made.new(length) for length in min(shape, result, key=len)]
+    dims = [shared + [made.whole(n) for n in own[len(shared) :]] for own in (shape, result)]
+    return made.op(dims[:1], dims[1:])
+
+
+def _dot(call: Call) -> OpFactors:
+    (left_summed, right_summed), (left_batch, right_batch) = call.params["dimension_numbers"]
+    left = list(range(len(call.shapes[0])))
+    paired = dict(zip((*right_summed, *right_batch), (*left_summed, *left_batch)))
+    right = [paired.get(at, len(left) + at) for at in range(len(call.shapes[1]))]
+    own = [label for label in left + right if label not in paired.values()]
+    return families.contraction([left, right], [*left_batch, *own], call.shapes)
+
+
+def _reduce(op: str | None) -> Rule:
+    def describe(call: Call) -> OpFactors:
+        is_bitwise = op in ("any", "all") and call.dtypes[0].kind != "b"
+        is_unordered = op != "sum" and call.dtypes[0].kind == "c"
+        cut_by = None if is_bitwise or is_unordered else op
+        return families.reduction(call.shapes[0], call.params["axes"], cut_by)
+
+    def run(shards: Shards) -> Any:
+        found, axes = shards.bind(), shards.strategy.finish
+        return shards.rank.combine(found, op, axes) if op and axes else found
+
+    return Rule(describe, run)
+
+
+def _along(
+    whole: Callable[[Call], Collection[int]],
+    linear: int | None = 0,
+    run: Callable[[Shards], Any] = Shards.bind,
+) -> Rule:
+    """Make the rule of an op that is linear in its first few operands, or with None in all."""
+
+    def describe(call: Call) -> OpFactors:
+        group = tuple(range(len(call.shapes) if linear is None else linear))
+        groups = [Linear(group)] if group else []
+        return families.along(call.shapes, call.result_shapes, whole(call), groups)
+
+    return Rule(describe, run)
+
+
+def _named(name: str) -> Callable[[Call], list[int]]:
+    return lambda call: [call.params.get(name, len(call.shapes[0]) - 1)]
+
+
+def _resized(call: Call) -> list[int]:
+    """Return the dims in which the operands and the result are not all of one length."""
+    shapes = [shape for shape in call.shapes + call.result_shapes if shape]
+    return [at for at, lengths in enumerate(zip(*shapes)) if len(set(lengths)) > 1]
+
+
+def _padded(call: Call) -> list[int]:
+    return [at for at, amounts in enumerate(call.params["padding_config"]) if any(amounts)]
+
+
+def _run_slice(shards: Shards) -> Any:
+    limits = map(min, shards.call.params["limit_indices"], shards.arrays[0].shape)
+    return shards.bind(limit_indices=tuple(limits))
+
+
+def _run_dynamic_slice(shards: Shards) -> Any:
+    return shards.bind(slice_sizes=shards.result_shape)
+
+
+def _stacking(call: Call) -> OpFactors:
+    """Describe stack or unstack: the larger side has one more dim, which stays whole."""
+    made, axis = families.FactorList(), call.params["axis"]
+    count = max(len(call.shapes), len(call.result_shapes))
+    dims = [made.new(length) for length in min(call.shapes[0], call.result_shapes[0], key=len)]
+    sides = [[dims] * count, [[*dims[:axis], made.whole(count), *dims[axis:]]]]
+    operands, results = sides if call.primitive.name == "stack" else sides[::-1]
+    return made.op(operands, results, [Linear(tuple(range(len(operands))))])
+
+
+def _reshape(call: Call) -> OpFactors:
+    """A reshape may transpose its operand first."""
+    (shape,), is_squeeze = call.shapes, call.primitive.name == "squeeze"
+    order = list((None if is_squeeze else call.params["dimensions"]) or range(len(shape)))
+    op = families.reshape(tuple(shape[at] for at in order), call.result_shapes[0])
+    dims = tuple(op.operands[0][order.index(at)] for at in range(len(shape)))
+    return dataclasses.replace(op, operands=(dims,))
+
+
+def _broadcast(call: Call) -> OpFactors:
+    places = call.params["broadcast_dimensions"]
+    return families.broadcast(call.shapes[0], call.result_shapes[0], places)
+
+
+def _iota(call: Call) -> OpFactors:
+    """Whole numbers can be counted from a shard's start. Short floats would round differently."""
+    made, is_exact = families.FactorList(), not _is_inexact(call.params["dtype"])
+    lengths = enumerate(call.result_shapes[0])
+    along = call.params["dimension"]
+    return made.op([], [[made.new(n, whole=at == along and not is_exact) for at, n in lengths]])
+
+
+def _run_iota(shards: Shards) -> Any:
+    found, dim = shards.bind(shape=shards.result_shape), shards.call.params["dimension"]
+    if axes := shards.strategy.results[0].dims[dim]:
+        return found + (shards.rank.index(axes) * found.shape[dim]).astype(found.dtype)
+    return found
+
+
+_TABLE = {
+    _ELEMENTWISE: _each(),
+    "add add_any sub": _each(_BOTH),
+    "conj imag neg real": _each(_FIRST),
+    "mul": _each(_FIRST, _SECOND),
+    "div": Rule(_divide),
+    "convert_element_type": Rule(_convert),
+    "select_n": Rule(_select),
+    "bitcast_convert_type random_bits random_split random_unwrap random_wrap": Rule(_leading),
+    "dot_general": Rule(_dot),
+    "reduce_sum": _reduce("sum"),
+    "reduce_max": _reduce("max"),
+    "reduce_min": _reduce("min"),
+    "reduce_or": _reduce("any"),
+    "reduce_and": _reduce("all"),
+    "reduce_prod reduce_xor": _reduce(None),
+    "cumsum": _along(_named("axis"), linear=1),
+    "cumlogsumexp cummax cummin cumprod top_k": _along(_named("axis")),
+    "sort": _along(_named("dimension")),
+    "rev": _along(lambda call: call.params["dimensions"], linear=1),
+    "concatenate": _along(_named("dimension"), linear=None),
+    "split": _along(_named("axis"), linear=1),
+    "tile": _along(_resized, linear=1),
+    "pad": _along(_padded, linear=2),
+    "slice": _along(_resized, linear=1, run=_run_slice),
+    "dynamic_slice": _along(_resized, linear=1, run=_run_dynamic_slice),
+    "dynamic_update_slice": _along(_resized, linear=2),
+    "stack unstack": Rule(_stacking),
+    "transpose": Rule(lambda call: families.transpose(call.shapes[0], call.params["permutation"])),
+    "reshape": Rule(_reshape, lambda shards: shards.bind(new_sizes=shards.result_shape)),
+    "squeeze": Rule(_reshape),
+    "broadcast_in_dim": Rule(_broadcast, lambda shards: shards.bind(shape=shards.result_shape)),
+    "iota": Rule(_iota, _run_iota),
+}
+RULES = {name: rule for names, rule in _TABLE.items() for name in names.split()}
+RULES |= lookups.RULES | windows.RULES
+
+# These only label or place a value, and the plan decides where values are.
+_LABELS = "copy device_put layout_constraint mesh_cast name reshard sharding_constraint"
+UNCHANGING = frozenset([*_LABELS.split(), "stop_gradient"])
+
+
+def first_extreme(array: Any, axis: int, dtype: Any, largest: bool) -> Any:
+    """Compute argmax or argmin from two plain reductions, so that the dim may stay cut."""
+    jnp, lax = load("jax.numpy"), load("jax.lax")
+    extreme = (jnp.max if largest else jnp.min)(array, axis, keepdims=True)
+    places = lax.broadcasted_iota("int32", array.shape, axis)
+    is_hit = (array == extreme) | (array != array)  # a NaN wins, as in numpy
+    return jnp.where(is_hit, places, array.shape[axis]).min(axis).astype(dtype)

@@ -1,0 +1,1 @@
+"""These tests need JAX. `.ci/checks/autoshard` runs them, and lets none be skipped."""

@@ -1,0 +1,45 @@
+"""`autoshard` against the same function on one device."""
+
+import functools
+import os
+import random
+
+import pytest
+
+from planner.graph import choose
+from planner.interop.jax import autoshard
+from tests.autoshard.devices import check_equal, jax, mesh_of
+from tests.autoshard.models import MODELS
+
+# To try more choices than a check has time for, set this to their number.
+SEEDS = range(int(os.environ.get("RESHARD_RANDOM_PLANS", 1)))
+
+
+@functools.cache
+def on_one_device(name):
+    fn, args, *_ = MODELS[name]()
+    return jax.jit(fn)(*args)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_it_gives_one_devices_numbers(name):
+    fn, args, in_specs, out_specs = MODELS[name]()
+    step = autoshard(fn, mesh=mesh_of(x=2, y=3), in_specs=in_specs, out_specs=out_specs)
+    check_equal(step(*args), on_one_device(name))
+    assert ("no rule, and run replicated" in str(step.plan(*args))) == ("no_rule" in name)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("name", MODELS)
+def test_so_does_any_other_choice_of_layouts(name, seed, monkeypatch):
+    """The best plans use few of the strategies and moves. Random ones reach the rest."""
+    rng = random.Random(seed)
+
+    def any_choice(problem):
+        return {node: rng.randrange(len(costs)) for node, costs in problem.own.items()}, 0
+
+    monkeypatch.setattr(choose, "cheapest", any_choice)
+    fn, args, in_specs, out_specs = MODELS[name]()
+    mesh = [mesh_of(y=2, x=2), mesh_of(x=2, z=2, y=3), mesh_of(y=3, z=1, x=4)][seed % 3]
+    step = autoshard(fn, mesh=mesh, in_specs=in_specs, out_specs=out_specs)
+    check_equal(step(*args), on_one_device(name))
