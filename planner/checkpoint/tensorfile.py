@@ -33,7 +33,8 @@ Shape = tuple[int, ...]
 # Each code's bits and numpy type. Types under 8 bits are handled as the bytes that hold them.
 CODES = {
     "BOOL": (8, "bool"),
-    **{f"{c}{n}": (n, f"{c.lower()}{n}") for c in "UI" for n in (8, 16, 32, 64)},
+    **{f"U{n}": (n, f"uint{n}") for n in (8, 16, 32, 64)},
+    **{f"I{n}": (n, f"int{n}") for n in (8, 16, 32, 64)},
     **{f"F{n}": (n, f"float{n}") for n in (16, 32, 64)},
     "BF16": (16, "bfloat16"),
     "C64": (64, "complex64"),
