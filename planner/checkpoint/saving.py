@@ -16,6 +16,7 @@ from placements.errors import brief
 from placements.regions import box_index
 from planner.backends.numpy_arrays import checked_shard
 from planner.checkpoint.descriptors import Outputs
+from planner.checkpoint.dtensors import LiveShards, has_dtensors
 from planner.checkpoint.errors import CheckpointError, file_errors, tensor_named
 from planner.checkpoint.input_files import MANIFEST, PathLike, path_text, rank_file
 from planner.checkpoint.manifest import Checksum, Tensor, write_manifest
@@ -73,7 +74,7 @@ class _Ranks:
 def save_sharded(
     path: PathLike,
     shards: Mapping[Any, Any],
-    layouts: Mapping[str, Layout],
+    layouts: Mapping[str, Layout] | None = None,
     *,
     comm: Any = None,
     metadata: Mapping[str, str] | None = None,
@@ -84,8 +85,18 @@ def save_sharded(
     With `comm`, an mpi4py communicator or a torch process group, all its ranks call this with the
     same layouts, and `shards` is the caller's {name: array}. Without, one process saves for all,
     and `shards` is {rank: {name: array}}.
+
+    DTensors describe themselves, so a state dict of them needs no `layouts`, and `comm` is then
+    the world by default. A plain tensor with no layout is whole on each rank that has it.
     """
+    if comm is None and has_dtensors(shards):
+        comm = importlib.import_module("torch.distributed").group.WORLD
     ranks = _Ranks(comm)
+    if type(comm).__module__.startswith("torch"):
+        state = LiveShards(comm)
+        own = ranks.each(lambda: state.describe(shards, layouts))
+        ranks.each(lambda: state.settle(own))
+        shards, layouts = state.shards, state.layouts
     with ExitStack() as cleanup:
         save = _Save(ranks, cleanup)
         asked = ranks.each(lambda: save.check(path, shards, layouts, metadata, comm is None))

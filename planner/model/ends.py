@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +12,9 @@ import numpy as np
 from placements import Layout
 from placements.errors import brief
 from planner.errors import PlanError
+from planner.model.forms.model import FlattenedModel
+from planner.model.rules import Placing, Rules
+from planner.model.scales import weight_of
 from planner.model.stored import StoredModel, check_cast, in_common
 from planner.model.sync.flows import Problem
 
@@ -19,10 +22,25 @@ DType = np.dtype[Any]
 
 
 class Ends:
-    """How the source and the target store one model. The plan fills every tensor of the target."""
+    """How the source and the target store one model. The plan fills every tensor of the target.
 
-    def __init__(self, src: StoredModel, dst: StoredModel) -> None:
+    `placings` are the rules that the two were made by, which may cast.
+    """
+
+    def __init__(
+        self,
+        src: StoredModel,
+        dst: StoredModel,
+        placings: tuple[Placing | None, Placing | None] = (None, None),
+    ) -> None:
+        self._dtypes = stored_dtypes(src, placings[0]), stored_dtypes(dst, placings[1])
         self.src, self.dst = in_common(src, dst)
+        # A flat buffer may cut a tied tensor, which the other end has under another name.
+        old, new = self.src.layouts, self.dst.layouts
+        while odd := {n: of for n, of in self.origins.items() if old[of].ndim != new[n].ndim}:
+            self.src = FlattenedModel(self.src, set(odd.values()))
+            self.dst = FlattenedModel(self.dst, odd)
+            old, new = self.src.layouts, self.dst.layouts
 
     @cached_property
     def origins(self) -> dict[str, str]:
@@ -46,7 +64,7 @@ class Ends:
     def problems(self) -> list[Problem]:
         """Return each distinct pair of layouts, in the type that travels, with its tensors."""
         old, new, origins = self.src.layouts, self.dst.layouts, self.origins
-        before, after = stored_dtypes(self.src), stored_dtypes(self.dst)
+        before, after = self._dtypes
         same: dict[tuple[int, int, DType, DType], list[str]] = {}
         # Sorted, so that ranks whose dicts are in different orders still make the same plan.
         for name in sorted(origins):
@@ -78,9 +96,15 @@ def retyped(layout: Layout, dtype: DType) -> Layout:
     return Layout.from_splits(layout.mesh, dtype, layout.dim_splits, layout.partial_axes)
 
 
-def stored_dtypes(model: StoredModel) -> Mapping[str, DType]:
-    """Return the type of the arrays that hold each logical tensor."""
-    return {name: dtype for name, (_, dtype) in model.specs.items()}
+def stored_dtypes(model: StoredModel, placing: Placing | None) -> dict[str, DType]:
+    """Return the type of the arrays that hold each logical tensor. Scales are never cast."""
+    specs = model.specs
+    found = {name: dtype for name, (_, dtype) in specs.items()}
+    if isinstance(placing, Rules) and placing.has_forms:
+        for name, dtype in found.items():
+            if (cast := placing.forms.cast_of(name, dtype)) != dtype and not weight_of(name, specs):
+                found[name] = cast
+    return found
 
 
 def nearest(name: str, known: Iterable[str]) -> str:

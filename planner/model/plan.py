@@ -47,7 +47,7 @@ def plan_model(
         else stored_model(specs, placing, allow_partial=allow_partial)
         for placing, what in ((src, "src"), (dst, "dst"))
     )
-    return ModelPlan(Ends(old, new), topology, limit)
+    return ModelPlan(Ends(old, new, (src, dst)), topology, limit)
 
 
 def scratch_limit(topology: Topology | None, max_scratch: int | str) -> int:

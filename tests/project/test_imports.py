@@ -27,15 +27,20 @@ LAYERS = [
     "interop spmd pipeline measure",
     "model",
     "checkpoint explain emit",
-    "pictures",
+    "pictures weights",  # the second is planner.interop.torch.weights
     "cli __main__",
 ]
 LEVEL = {part: level for level, line in enumerate(LAYERS) for part in line.split()}
-EXCEPTIONS = {("planner/plan/value.py", "pictures")}  # inside _repr_html_, for Jupyter
+EXCEPTIONS = {
+    ("planner/plan/value.py", "pictures"),  # inside _repr_html_, for Jupyter
+    ("planner/interop/torch/__init__.py", "weights"),  # for type checkers; the names load on use
+}
 SOURCES = sorted([*ROOT.glob("placements/**/*.py"), *ROOT.glob("planner/**/*.py")])
 
 
 def part_of(module):
+    if module.startswith("planner.interop.torch.weights."):
+        return "weights"
     first, _, rest = module.partition(".")
     return rest.partition(".")[0] if first == "planner" else first
 

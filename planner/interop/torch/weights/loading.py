@@ -1,0 +1,136 @@
+"""Fill a live state dict from a checkpoint of any format, each rank reading only its own bytes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+
+from placements.regions import box_index, box_shape
+from planner import extras
+from planner.backends.torch.arrays import Tensor, torch_dtype
+from planner.checkpoint.opening import Input
+from planner.checkpoint.slabs import slabs
+from planner.checkpoint.source import Source
+from planner.checkpoint.targets import RulesLike
+from planner.checkpoint.wholeness import is_optimizer_state
+from planner.errors import PlanError
+from planner.interop.torch.weights.state import State, config_as_dict, rules_from, unwrapped
+from planner.model.families import read_config
+from planner.model.holders import padding
+from planner.model.live.source import Offer, configured_ties
+from planner.model.live.spelling import Spelling
+from planner.model.live.target import Target
+from planner.model.pieces import Piece, StoredArray, check_cast
+from planner.model.shapes import Spec
+
+_SLAB_BYTES = 2**23
+
+
+def load(
+    path: str | os.PathLike[str],
+    state_dict: Any,
+    *,
+    rules: Any = None,
+    source: RulesLike | None = None,
+    config: Any = None,
+) -> dict[str, Any]:
+    """Fill this rank's tensors or DTensors in place. Ranks do not communicate.
+
+    `rules` say how the plain tensors are stored, as for WeightSync, and each keeps its own dtype.
+    `source` describes files that record no layout. `config` replaces the config.json beside the
+    files. Return the checkpoint's values that are not tensors, such as the step.
+    """
+    dist = extras.load("torch.distributed")
+    rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
+    state, config = State(state_dict, "state_dict"), config_as_dict(config)
+    given = Input(path, source if config is None else rules_from(source, config, "source"))
+    config = given.config if config is None else config
+    stored = given.open(lazily=True)
+    with closing(stored.inputs):
+        keys = read_config(config)
+        files = _Files(stored, rank, state.held, keys)
+        ties = configured_ties(files.specs, keys) | files.ties
+        # A trainer saves tied weights under both names, and need not say that they are one.
+        twins = {name: it.twin for name, it in state.held.items() if it.twin and name not in ties}
+        doubted = {name: to for name, to in twins.items() if {name, to} <= files.specs.keys()}
+        offer = Offer(files.specs, ties | doubted, given.path)
+        target = Target(
+            {rank: state.held}, rules_from(rules, config, "rules"), keys, offer, "state"
+        )
+        arrays = [_from_origins(array, offer) for array, _ in target.arrays(rank)]
+        pieces = [piece for array in arrays for piece in array.pieces]
+        for name, twin in doubted.items():
+            files.check_equal(name, [piece for piece in pieces if piece.tensor == twin])
+        tensors = state.tensors([array.name for array in arrays], to_write=True)
+        for array, tensor in zip(arrays, tensors):
+            files.fill(tensor, array)
+        stored.inputs.check_unchanged()
+    return stored.contents.values
+
+
+def _from_origins(array: StoredArray, offer: Offer) -> StoredArray:
+    """Name each piece as the files do, and check that it can be cast."""
+    pieces = [it._replace(tensor=offer.origin(it.tensor) or it.tensor) for it in array.pieces]
+    for piece in pieces:
+        check_cast(array.name, offer.specs[piece.tensor][1], array.dtype)
+    return array._replace(pieces=tuple(pieces))
+
+
+class _Files:
+    """A checkpoint's logical tensors. A trainer's own files have its wrappers and its stacks."""
+
+    def __init__(
+        self, stored: Source, rank: int, wanted: Collection[str], config: Mapping[str, Any]
+    ) -> None:
+        self._stored, self._rank = stored, rank
+        self.specs: dict[str, Spec] = {}
+        self._places: dict[str, tuple[str, Piece]] = {}  # the stored tensor, and where in it
+        spelling, specs = Spelling(wanted, config), stored.specs()
+        names = unwrapped(specs, "the checkpoint")
+        for name, key in names.items():
+            if name in wanted or not is_optimizer_state(name):
+                contents = spelling.contents(name, specs[key][0])
+                self.specs |= {it: (shape, specs[key][1]) for it, shape in contents.shapes.items()}
+                self._places |= {piece.tensor: (key, piece) for piece in contents.pieces}
+        clean = {key: name for name, key in names.items() if name in self.specs}
+        pairs = stored.origins.items()
+        self.ties = {clean[key]: clean[to] for key, to in pairs if {key, to} <= clean.keys()}
+
+    def _slabs(self, name: str, piece: Piece) -> Iterator[tuple[Any, Tensor]]:
+        """Read a piece's box of a tensor. Yield each slab with its index in the box."""
+        torch, (key, place) = extras.load("torch"), self._places[name]
+        reader, dtype = self._stored.reader(key, self._rank), self.specs[name][1]
+        for slab in slabs(piece.shape, _SLAB_BYTES // dtype.itemsize):
+            runs = [(at, at + 1) for at in place.start]
+            for dim, (first, _), (low, high) in zip(place.dims or (), piece.box, slab):
+                runs[dim] = place.start[dim] + first + low, place.start[dim] + first + high
+            values = np.empty(box_shape(runs), f"u{dtype.itemsize}")
+            reader.read(tuple([(run,) for run in runs]), values)
+            data = torch.from_numpy(values.reshape(-1).view(np.uint8))
+            yield box_index(slab), data.view(torch_dtype(dtype)).view(box_shape(slab))
+
+    def fill(self, tensor: Tensor, array: StoredArray) -> None:
+        """Write all of one array."""
+        for region in padding(array):
+            tensor[box_index([runs[0] for runs in region])].zero_()
+        for piece in array.pieces:
+            offset, strides = piece.strided(tensor.stride())
+            view = tensor.as_strided(piece.shape, strides, tensor.storage_offset() + offset)
+            for index, values in self._slabs(piece.tensor, piece):
+                view[index].copy_(values)
+
+    def check_equal(self, name: str, pieces: list[Piece]) -> None:
+        """Refuse a tensor that differs from these pieces of the one whose memory it shares."""
+        for piece in pieces:
+            both = zip(self._slabs(name, piece), self._slabs(piece.tensor, piece))
+            if self.specs[name] != self.specs[piece.tensor] or not all(
+                ours.equal(theirs) for (_, ours), (_, theirs) in both
+            ):
+                raise PlanError(
+                    f"{name!r} and {piece.tensor!r} share their memory in the state, and differ in "
+                    "the checkpoint; untie them, or leave one out"
+                )

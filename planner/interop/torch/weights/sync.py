@@ -1,0 +1,152 @@
+"""WeightSync: move a trainer's live weights into an engine's, after every step."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
+
+from placements import PlacementError
+from planner.backends.torch.backend import TorchBackend
+from planner.backends.torch.wire import Wire
+from planner.cost.topology import Topology
+from planner.errors import PlanError
+from planner.extras import load
+from planner.interop.torch.weights.state import State, config_as_dict, rules_from
+from planner.model.families import read_config
+from planner.model.live.held import Held
+from planner.model.live.pairing import paired
+from planner.model.lowering import ModelJob
+from planner.model.plan import ModelPlan, scratch_limit
+from planner.program.instructions import Round, Style
+from planner.program.jobs import Port, Strides, Subject
+
+Result = TypeVar("Result")
+
+
+class _Report(NamedTuple):
+    """What one rank tells the others."""
+
+    src: dict[str, Held] | None
+    dst: dict[str, Held] | None
+    options: dict[str, Any]  # those that it was given
+
+
+class WeightSync:
+    """Copies the weights in `src` into `dst`, in place, each time that it is called.
+
+    `src` and `dst` are this rank's {name: tensor} or modules, or None on a rank that has no such
+    side. DTensors describe themselves, and plain tensors are as the rules of their side say. Each
+    target keeps its own dtype. `config` is a transformers config, a dict or a path. Making one and
+    calling it are collective over `group`, whose ranks are those that rules and errors speak of.
+    """
+
+    plan: ModelPlan
+
+    def __init__(
+        self,
+        src: Any,
+        dst: Any,
+        src_rules: Any = None,
+        dst_rules: Any = None,
+        config: Any = None,
+        group: Any = None,
+        topology: Topology | None = None,
+        max_scratch: int | str = "1GiB",
+    ) -> None:
+        wire, dist = Wire(group), load("torch.distributed")
+        members = dist.get_process_group_ranks(wire.group())
+        ranks = {member: dist.get_group_rank(wire.group(), member) for member in members}
+        states: list[State | None] = []
+
+        def report() -> _Report:
+            scratch_limit(topology, max_scratch)
+            for given, what in ((src, "src"), (dst, "dst")):
+                states.append(state := None if given is None else State(given, what, ranks))
+                if state is not None and state.others:
+                    raise PlanError(f"{what}[{state.others[0]!r}] is not a torch tensor")
+            options = {"src_rules": src_rules, "dst_rules": dst_rules, "topology": topology}
+            options["config"] = config_as_dict(config)
+            old, new = (None if state is None else state.held for state in states)
+            return _Report(old, new, {key: it for key, it in options.items() if it is not None})
+
+        reports = _on_every_rank(wire, report)
+
+        def make_plan() -> bytes:
+            self.plan = _planned(reports, wire.rank, max_scratch)
+            return self.plan.digest
+
+        digests = _on_every_rank(wire, make_plan)
+        if odd := [rank for rank, digest in enumerate(digests) if digest != digests[0]]:
+            raise PlanError(
+                f"ranks 0 and {odd[0]} made different plans; give every rank the same rules, "
+                "config, topology and max_scratch"
+            )
+        self._states = states
+        self._run = TorchBackend(group).prepared(_LiveJob(self.plan, wire.size), check=True)
+
+    def __call__(self) -> None:
+        """Read the present values of `src`, and write `dst`."""
+        self._run(self._states[0], out=self._states[1])
+
+    def __repr__(self) -> str:
+        return f"<WeightSync of {self.plan!r}>"
+
+
+def _planned(reports: list[_Report], rank: int, max_scratch: int | str) -> ModelPlan:
+    """Make the plan. A rank that left an option out takes that of the first rank that has it."""
+    options: dict[str, Any] = {}
+    for report in (*reversed(reports), reports[rank]):
+        options |= report.options
+    config, topology = options.get("config"), options.get("topology")
+    rules = [rules_from(options.get(key), config, key) for key in ("src_rules", "dst_rules")]
+    # Rules that were loaded with a config know whether the head is tied.
+    configs = [read_config(config), *(it.named_sizes.config for it in rules if it is not None)]
+    src = {rank: it.src for rank, it in enumerate(reports) if it.src is not None}
+    dst = {rank: it.dst for rank, it in enumerate(reports) if it.dst is not None}
+    ends = paired(src, dst, rules[0], rules[1], next(filter(None, configs), {}))
+    return ModelPlan(ends, topology, scratch_limit(topology, max_scratch))
+
+
+def _on_every_rank(wire: Wire, work: Callable[[], Result]) -> list[Result]:
+    """Return each rank's result. If any fails, all raise one error, and none is left waiting."""
+    failure, outcome = None, (b"", "")
+    try:
+        outcome = pickle.dumps(work()), ""
+    except Exception as error:
+        is_ours = isinstance(error, PlanError | PlacementError)
+        failure, outcome = None if is_ours else error, (b"", str(error) if is_ours else repr(error))
+    outcomes: list[Any] = [None] * wire.size
+    load("torch.distributed").all_gather_object(outcomes, outcome, group=wire.group())
+    complaints = [complaint for _, complaint in outcomes]
+    for rank, complaint in enumerate(complaints):
+        if complaint:
+            is_shared = complaints.count(complaint) == len(complaints)
+            raise PlanError(complaint if is_shared else f"on rank {rank}: {complaint}") from failure
+    return [pickle.loads(result) for result, _ in outcomes]
+
+
+class _LiveJob(ModelJob):
+    """A model plan whose arrays are looked up at each run, where a fault reaches every rank."""
+
+    def __init__(self, plan: ModelPlan, size: int) -> None:
+        super().__init__(plan)
+        self._size = size
+
+    @cached_property
+    def subject(self) -> Subject:
+        """Ranks with nothing to move agree too, so that no smaller group has to be made."""
+        return super().subject._replace(ranks=range(self._size))
+
+    def arrays(
+        self, ports: tuple[list[Port], list[Port]], rank: int, given: Any, out: Any
+    ) -> tuple[Sequence[Any], Sequence[Any] | None]:
+        sources, targets = ([port.tensor for port in own] for own in ports)
+        return (
+            given.tensors(sources, to_write=False) if sources else [],
+            out.tensors(targets, to_write=True) if targets else [],
+        )
+
+    def rounds(self, rank: int, strides: Strides, style: Style) -> Iterator[Round]:
+        return super().rounds(rank, strides, style) if rank in self.plan.sent_bytes else iter(())

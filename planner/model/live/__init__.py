@@ -1,0 +1,9 @@
+"""Describe the tensors that running ranks hold as stored forms. No framework is imported.
+
+held       what a rank reports of one tensor
+spelling   which logical tensors are in a tensor that transformers holds in memory
+tables     layouts for logical tensors, from the pieces that the ranks turn out to hold
+source     what the ranks of a source have to give
+target     what the ranks of a target need, checked against that
+pairing    both together, as the ends of a model plan
+"""

@@ -1,0 +1,60 @@
+"""Pair the tensors that the ranks of a source and of a target report, as the ends of a plan."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from planner.errors import PlanError
+from planner.model.ends import Ends, nearest
+from planner.model.live.held import Shape, Side, has_dtensors, names_in
+from planner.model.live.source import Offer, read_source, split_off_plain, whole_specs
+from planner.model.live.tables import Tables
+from planner.model.live.target import Target
+from planner.model.rules import Rules
+
+
+def paired(
+    src: Side,
+    dst: Side,
+    src_rules: Rules | None,
+    dst_rules: Rules | None,
+    config: Mapping[str, Any],
+) -> Ends:
+    """Return the two ends, or raise an error that depends on nothing but the arguments."""
+    for what, side in (("src", src), ("dst", dst)):
+        if not any(side.values()):
+            raise PlanError(f"no rank has a tensor in {what}")
+    if len(src) > 1 and not (src_rules or dst_rules or has_dtensors(src) or has_dtensors(dst)):
+        raise PlanError(
+            "src and dst have only plain tensors, which may be shards or whole copies; say which "
+            "with src_rules and dst_rules, such as 'auto:dp=4' for whole copies on four ranks"
+        )
+    wanted: dict[str, Shape | None] = dict.fromkeys(names_in(dst))
+    for name, (shape, _) in whole_specs(split_off_plain(dst, dst_rules)[0], "target").items():
+        wanted[name] = shape
+    source, offer = read_source(src, src_rules, config, wanted)
+    target, tables = Target(dst, dst_rules, config, offer, "target"), Tables("target")
+    if target.model is not None:
+        tables.flatten_like(target.model)
+    for rank in sorted({*dst, *(target.model.ranks if target.model else ())}):
+        for array, cut in target.arrays(rank):
+            tables.add(rank, array, cut)
+            for name in {piece.tensor for piece in array.pieces} - tables.shapes.keys():
+                tables.shapes[name] = offer.specs[offer.origin(name) or name][0]
+    copies = tables.settle()
+    source.aliases.update(offer.ties)
+    source.aliases.update({name: offer.origin(of) or of for name, of in copies.items()})
+    _check_all_taken(offer, tables, target)
+    return Ends(source, tables)
+
+
+def _check_all_taken(offer: Offer, tables: Tables, target: Target) -> None:
+    """Refuse a source tensor that goes nowhere: the target would keep its old weights there."""
+    taken = {offer.ties.get(name, name) for name in tables.specs}
+    for name in sorted(offer.specs):
+        if offer.ties.get(name, name) not in taken and not target.ignores(name):
+            raise PlanError(
+                f"the source's {name!r} goes to no tensor of the target"
+                f"{nearest(name, tables.specs)}; to skip it, drop it by rule or leave it out of src"
+            )
