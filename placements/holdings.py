@@ -5,21 +5,28 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable
+from functools import cached_property, lru_cache
 
 import numpy as np
 
 from placements.base_layout import BaseLayout
 from placements.mesh import Ints, ProcessMesh
-from placements.split import containing, merged, overlay, totals
+from placements.split import FEW_CELLS, DimSplit, containing, merged, overlay, totals
 
 
 def index_along(mesh: ProcessMesh, axes: Iterable[int]) -> Ints:
     """Return each position's row-major index over `axes`."""
-    index = np.zeros([1] * mesh.ndim, np.int64)
-    for axis in axes:
-        size = mesh.shape[axis]
-        index = index * size + np.arange(size).reshape([-1] + [1] * (mesh.ndim - axis - 1))
-    return (index + np.zeros(mesh.shape, np.int64)).ravel()
+    return index_in_grid(mesh.shape, axes)
+
+
+def index_in_grid(shape: tuple[int, ...], axes: Iterable[int]) -> Ints:
+    """Return `index_along` for any mesh of this shape."""
+    index, stride = np.zeros(shape, np.int64), 1
+    for axis in reversed(list(axes)):
+        steps = np.arange(0, shape[axis] * stride, stride)
+        index += steps.reshape([-1] + [1] * (len(shape) - axis - 1))
+        stride *= shape[axis]
+    return index.ravel()
 
 
 def op_runs(layout: BaseLayout) -> list[tuple[str, list[int]]]:
@@ -31,6 +38,11 @@ def op_runs(layout: BaseLayout) -> list[tuple[str, list[int]]]:
 def addend_counts(layout: BaseLayout) -> list[tuple[str, int]]:
     """Return each op in turn, with the number of addends that it combines."""
     return [(op, math.prod(layout.mesh.shape[a] for a in axes)) for op, axes in op_runs(layout)]
+
+
+def addend_total(layout: BaseLayout) -> int:
+    """Return how many addends make up each element: 1 if no axis is Partial."""
+    return math.prod([layout.mesh.shape[axis] for axis, _ in layout.partial_axes])
 
 
 def positions_in(mesh: ProcessMesh, ranks: Ints) -> Ints:
@@ -55,12 +67,58 @@ class Holdings:
         self.block = np.zeros(mesh.size, np.int64)
         self.blocks = math.prod(dim.blocks for dim in self.dims)
         self.addend = index_along(mesh, [axis for axis, _ in layout.partial_axes])
-        self.addends = math.prod(mesh.shape[axis] for axis, _ in layout.partial_axes)
+        self.addends = addend_total(layout)
         self.replicas = mesh.size // (self.blocks * self.addends)
         self.size = np.ones(mesh.size, np.int64)
         for dim, blocks in zip(self.dims, self.dim_blocks):
             self.block = self.block * dim.blocks + blocks
             self.size *= dim.lengths()[blocks]
+
+
+class OverlapTable:
+    """How much each block of one split of a dim shares with each block of another."""
+
+    def __init__(self, a: DimSplit, b: DimSplit) -> None:
+        self._a, self._b = a, b
+
+    @cached_property
+    def _pairs(self) -> tuple[Ints, Ints]:
+        """Each pair of blocks that meet, as one sorted number, and the length that they share."""
+        lengths, first, second = overlay(self._a, self._b)
+        pairs = first * self._b.blocks + second
+        keys = merged(pairs)
+        return keys, totals(containing(keys, pairs), lengths, len(keys))
+
+    def __call__(self, rows: Ints, columns: Ints) -> Ints:
+        """Return the length that each pair of blocks shares. The two arrays may broadcast."""
+        a, b = self._a, self._b
+        if a.is_contiguous and b.is_contiguous:
+            stops = a.lengths().cumsum()[rows], b.lengths().cumsum()[columns]
+            start = np.maximum(stops[0] - a.lengths()[rows], stops[1] - b.lengths()[columns])
+            return np.maximum(np.minimum(*stops) - start, 0)
+        keys, shared = self._pairs
+        pairs = rows * b.blocks + columns
+        if a.blocks * b.blocks <= 4 * pairs.size:  # a full table is then quicker than a search
+            table = np.zeros(a.blocks * b.blocks, np.int64)
+            table[keys] = shared
+            return table[pairs]
+        at = containing(keys, pairs)
+        return np.where(keys[at] == pairs, shared[at], 0)
+
+    @cached_property
+    def most_met(self) -> tuple[int, int]:
+        """The most blocks that a block of the first split meets, and the same for the second."""
+        sides = np.divmod(self._pairs[0], self._b.blocks)
+        first, second = (int(np.bincount(side).max(initial=0)) for side in sides)
+        return first, second
+
+
+_small_tables = lru_cache(maxsize=512)(OverlapTable)
+
+
+def overlap_table(a: DimSplit, b: DimSplit) -> OverlapTable:
+    """Return the table for two splits of a dim. Small ones are kept, as searches ask again."""
+    return (_small_tables if a.cells + b.cells <= FEW_CELLS else OverlapTable)(a, b)
 
 
 class Overlaps:
@@ -70,28 +128,24 @@ class Overlaps:
         self._whole = 1
         self._tables = []
         for left, right, rows, columns in zip(a.dims, b.dims, a.dim_blocks, b.dim_blocks):
-            if not left.length or not (left.cuts or right.cuts):
+            if left.length and (left.cuts or right.cuts):
+                self._tables.append((overlap_table(left, right), rows, columns))
+            else:
                 self._whole *= left.length
-                continue
-            lengths, first, second = overlay(left, right)
-            pairs = first * right.blocks + second
-            keys = merged(pairs)
-            shared = totals(containing(keys, pairs), lengths, len(keys))
-            self._tables.append((rows * right.blocks, columns, keys, shared))
 
     def __call__(self, in_a: Ints, in_b: Ints) -> Ints:
         """Return the overlap of each pair of positions."""
         found = np.full(len(in_a), self._whole, np.int64)
-        for rows, columns, keys, shared in self._tables:
-            pairs = rows[in_a] + columns[in_b]
-            at = containing(keys, pairs)
-            found *= np.where(keys[at] == pairs, shared[at], 0)
+        for table, rows, columns in self._tables:
+            found *= table(rows[in_a], columns[in_b])
         return found
 
 
 def hold_the_same(a: BaseLayout, b: BaseLayout) -> bool:
     """Tell whether two layouts give each rank the same elements of the same addend."""
     if (a.shape, a.dtype, a.mesh.size) != (b.shape, b.dtype, b.mesh.size):
+        return False
+    if a.nbytes and (a.largest_shape != b.largest_shape or addend_counts(a) != addend_counts(b)):
         return False
     first, second = Holdings(a), Holdings(b)
     there = positions_in(b.mesh, first.ranks)
@@ -101,8 +155,6 @@ def hold_the_same(a: BaseLayout, b: BaseLayout) -> bool:
         return False
     if not a.nbytes:
         return True
-    if addend_counts(a) != addend_counts(b):
-        return False
     # Addends may be numbered differently, so long as the numbers correspond one to one.
     for (_, left), (_, right), (_, count) in zip(op_runs(a), op_runs(b), addend_counts(a)):
         pairs = index_along(a.mesh, left) * count + index_along(b.mesh, right)[there]

@@ -32,7 +32,12 @@ def prime_factors(number: int) -> tuple[int, ...]:
 
 def edges_of(mesh: ProcessMesh) -> list[int]:
     """Return where the axes meet: axis i is the span (edges[i], edges[i + 1])."""
-    return list(itertools.accumulate(mesh.shape, operator.mul, initial=1))
+    return list(_edges(mesh.shape))
+
+
+@lru_cache(maxsize=256)
+def _edges(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(itertools.accumulate(shape, operator.mul, initial=1))
 
 
 def axis_spans(mesh: ProcessMesh, axes: Iterable[int]) -> tuple[Span, ...]:
@@ -75,12 +80,11 @@ def group_size(spans: Iterable[Span]) -> int:
 
 def split_positions(size: int, spans: Iterable[Span]) -> tuple[Ints, Ints]:
     """Return each position's group (the position of its first member) and index in that group."""
-    position = np.arange(size)
-    group, member = position.copy(), np.zeros(size, np.int64)
+    group, member = np.arange(size), np.zeros(size, np.int64)
     for lo, hi in spans:
-        coord = position // (size // hi) % (hi // lo)
-        group -= coord * (size // hi)
-        member = member * (hi // lo) + coord
+        coord, shape = np.arange(hi // lo)[:, None], (lo, hi // lo, size // hi)
+        group = (group.reshape(shape) - coord * (size // hi)).ravel()
+        member = (member.reshape(shape) * (hi // lo) + coord).ravel()
     return group, member
 
 

@@ -14,6 +14,7 @@ from placements.mesh import Ints
 from placements.regions import Runs
 
 RULES = ("chunk", "balanced", "padded")
+FEW_CELLS = 2**12  # what is worked out from splits of no more cells is worth keeping
 _MANY_RUNS = 2**12
 _MOST_UNEVEN_CELLS = 2**21  # that split factors add, and that are still worth listing
 _LOPSIDED = 1000  # one split has this many times the segments of another
@@ -80,7 +81,10 @@ class DimSplit(NamedTuple):
     def is_even(self) -> bool:
         """Whether all cells are equally long."""
         if self.sizes is not None:
-            return min(self.sizes) == max(self.sizes)
+            first = self.sizes[0]
+            return first * len(self.sizes) == self.length and first == max(self.sizes)
+        if not self.block_sizes:
+            return self.length % self.cells == 0
         above = 1
         for cut, block in zip(self.cuts, self.block_sizes):
             above *= cut.size
@@ -89,9 +93,14 @@ class DimSplit(NamedTuple):
         return self.length % self.cells == 0
 
     @property
+    def is_contiguous(self) -> bool:
+        """Whether each block is one run, and the blocks lie in the order of their numbers."""
+        return not self.block_sizes and all(cut.factor == 1 for cut in self.cuts)
+
+    @property
     def largest(self) -> int:
         """The length of the longest block."""
-        return self.length // self.blocks if self.is_even else int(self.lengths().max())
+        return _largest(self) if self.cuts else self.length
 
     def cell_bounds(self) -> Ints | None:
         """Return the `cells + 1` cut points, or None where blocks are not made of whole cells.
@@ -103,6 +112,8 @@ class DimSplit(NamedTuple):
             return np.concatenate([[0], np.cumsum(self.sizes, dtype=np.int64)])
         if not self.cuts_in_turn or self.is_even:
             return _cut_points(np.array([self.length]), self.cells, "chunk").ravel()
+        if self.is_contiguous:
+            return np.concatenate([[0], self.lengths().cumsum()])
         too_many = self.cells - self.blocks > _MOST_UNEVEN_CELLS
         if too_many or any(cut.factor > 1 for cut in self.cuts[:-1]):
             return None
@@ -154,7 +165,7 @@ def changes(values: Ints) -> NDArray[np.bool_]:
 
 def containing(starts: Ints, points: Ints) -> Ints:
     """Return, for each point, the index of the last start that is not past it."""
-    return np.searchsorted(starts, points, side="right") - 1
+    return starts.searchsorted(points, side="right") - 1
 
 
 def _cut_points(lengths: Ints, parts: int, rule: str) -> Ints:
@@ -208,15 +219,29 @@ def _shares(lengths: Ints, cut: Cut, rule: str) -> Ints:
 
 
 @lru_cache(maxsize=256)
+def _largest(dim: DimSplit) -> int:
+    if dim.is_even:
+        return dim.length // dim.blocks
+    if dim.sizes is None and dim.is_contiguous:  # by every rule, the first block is a longest one
+        return -(-dim.length // dim.blocks)
+    return int(dim.lengths().max())
+
+
+@lru_cache(maxsize=256)
 def _lengths(dim: DimSplit) -> Ints:
     if dim.is_even:
         return np.full(dim.blocks, dim.length // dim.blocks, np.int64)
+    if dim.sizes is not None and dim.is_contiguous:
+        return np.array(dim.sizes, np.int64)
     if not dim.cuts_in_turn:
         bounds, owner = dim.segments()
         return totals(owner, bounds[1:] - bounds[:-1], dim.blocks)
     lengths = np.array([dim.length], np.int64)
     for index, cut in enumerate(dim.cuts):
-        if block := min(dim.block_size(index), dim.length):
+        if cut.factor == 1 and not dim.block_sizes:
+            points = _cut_points(lengths, cut.size, dim.rule)
+            lengths = (points[:, 1:] - points[:, :-1]).ravel()
+        elif block := min(dim.block_size(index), dim.length):
             turns, rest = np.divmod(lengths[:, None], min(block * cut.size, dim.length + 1))
             lengths = (
                 turns * block + np.clip(rest - np.arange(cut.size) * block, 0, block)
@@ -268,6 +293,12 @@ def _segments(dim: DimSplit) -> Segments:
     if dim.sizes is None and dim.is_even and len(dim.cuts) == 1 and dim.blocks > 1:
         bounds = np.arange(dim.cells + 1) * (dim.length // dim.cells)
         return Segments(bounds, np.tile(np.arange(dim.blocks), dim.cuts[0].factor))
+    if dim.is_contiguous and (dim.cuts_in_turn or dim.sizes is not None):
+        lengths = dim.lengths()
+        owner = lengths.nonzero()[0]
+        bounds = np.zeros(len(owner) + 1, np.int64)
+        lengths[owner].cumsum(out=bounds[1:])
+        return Segments(bounds, owner)
     if dim.cuts_in_turn:
         bounds, owner = _cut_in_turn(dim)
     else:
@@ -292,10 +323,18 @@ def _runs_by_block(dim: DimSplit) -> tuple[Ints, Ints, Ints]:
 def overlay(a: DimSplit, b: DimSplit) -> tuple[Ints, Ints, Ints]:
     """Lay two splits of a dim over each other: lengths that they share, with the two owners.
 
-    A pair of owners may come once for each common segment, or once with the total.
+    A pair of owners may come once for each common segment, or once with the total. The caller must
+    not change the arrays.
     """
+    if a.cells + b.cells <= FEW_CELLS:
+        return _small_overlay(a, b)
     if a.most_runs + b.most_runs > max(_MANY_RUNS, a.blocks * b.blocks):
         return _overlay_totals(a, b)
+    return _common_segments(a.segments(), b.segments())
+
+
+@lru_cache(maxsize=256)
+def _small_overlay(a: DimSplit, b: DimSplit) -> tuple[Ints, Ints, Ints]:
     return _common_segments(a.segments(), b.segments())
 
 

@@ -18,6 +18,7 @@ from planner import plan_reshard
 from planner.plan.baselines import paddle_rule
 from planner.search import reshard
 from planner.search.even import states
+from planner.steps import seating
 from planner.units import table_text
 
 OURS = {'ops="any"': "any", 'ops="regular"': "regular"}
@@ -26,7 +27,7 @@ MIN_COST = "DTensor min-cost"
 
 def ours(src: Layout, dst: Layout, ops: str) -> Outcome:
     """Plan with every cache empty. The time includes reading the plan's figures."""
-    for cache in (reshard.cached_plan, states._factors, spans.prime_factors):
+    for cache in (reshard.cached_plan, states._factors, spans.prime_factors, seating.seating_of):
         cache.cache_clear()
     start = time.perf_counter()
     plan = plan_reshard(src, dst, ops=ops)
@@ -83,7 +84,7 @@ def compare(problems: list[Problem], planners: dict[str, Callable[[Problem], Out
         print(
             f"{name}: {three:.0f}x / {four:.0f}x faster than {MIN_COST} on 3 / 4 axes; the slowest "
             f"case takes {slowest:.2f} of its 4-axis median; {early} searches stopped early; "
-            f"{tight:.3f} of the tightened floor"
+            f"{tight:.3f} of floor_bytes"
         )
 
 

@@ -48,7 +48,7 @@ def _pair(mesh: ProcessMesh, shape: list[int], src: list, partial: list, dst: li
 
 
 def recorded() -> list[Problem]:
-    """Return the 300 recorded problems, with their recorded floors."""
+    """Return the 300 recorded problems, with their simple floors."""
     return [
         Problem(
             *_pair(
@@ -61,7 +61,7 @@ def recorded() -> list[Problem]:
 
 
 def fresh(seed: int, count: int) -> list[Problem]:
-    """Return random problems, with floors by the same, untightened, formulas."""
+    """Return random problems, with their simple floors."""
     rng = random.Random(seed)
 
     def dims(axes: list[int], ndim: int) -> list[list[int]]:

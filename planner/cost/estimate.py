@@ -5,16 +5,16 @@ Times are whole ticks, so that sums are exact and equal plans tie in every proce
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
 from placements.mesh import Ints
-from placements.spans import split_positions
+from placements.spans import Span
 from planner.cost.algorithms import Loads, Spread, spread_of
 from planner.cost.topology import Topology
-from planner.steps.routing import Grouping
-from planner.steps.step import Step
+from planner.steps.routing import Grouping, busiest
+from planner.steps.seating import Seating, seating_of
+from planner.steps.step import Step, loads_and_peers
 
 TICKS_PER_SECOND = 10**21
 
@@ -114,18 +114,33 @@ def step_ticks(step: Step, topology: Topology, rounds: int = 1) -> int:
         return 0
     if step.custom is not None:
         return round(step.custom_seconds * TICKS_PER_SECOND)
-    if step.tiers != topology.units:
-        step = replace(step, tiers=topology.units)
-    routing, units, spread = step.routing, topology.units, None
-    sent, received = zip(*routing.loads())
-    outward = busiest_links(sent, routing.old.ranks, units)
-    loads = outward.or_more(busiest_links(received, routing.new.ranks, units))
-    if any(rate.algorithm != "direct" for own in protocols(topology, step.kind) for rate in own):
-        group, _ = split_positions(step.before.mesh.size, step.action.over)
-        spread = spread_of(group, routing.old.ranks, units)
-    nbytes = loads.times(step.layout.dtype.itemsize)
-    traffic = step.traffic_bytes if spread else 0
-    return ticks(topology, step.kind, nbytes, routing.peers(), rounds, spread, traffic)
+    units, spread, traffic = topology.units, None, 0
+    by_rank, peers = loads_and_peers(step, units, peers=True)
+    old, new = (seating_of(side.mesh.rank_ids, units) for side in (step.before, step.layout))
+    sent, received = zip(*by_rank)
+    loads = _busiest_seats(sent, old).or_more(_busiest_seats(received, new))
+    itemsize = step.layout.dtype.itemsize
+    if step.traits.is_grouped and any(loads.links[1:]):
+        spread, traffic = old.remembered(spread_along, step.action.over), busiest(by_rank)
+    return ticks(
+        topology, step.kind, loads.times(itemsize), peers, rounds, spread, traffic * itemsize
+    )
+
+
+def _busiest_seats(levels: Sequence[Ints], seating: Seating) -> Loads:
+    """Return `busiest_links`, using the seating's tables in place of sorting the ranks."""
+    links, each = [int(levels[0].max())], [int(levels[0].max())]
+    for tier in range(len(levels) - 1):
+        leaving = sum(levels[tier + 2 :], levels[tier + 1])
+        several = tier < len(seating.units)
+        links.append(int(seating.units[tier].totals(leaving).max() if several else leaving.sum()))
+        each.append(int(leaving.max()))
+    return Loads(links, each)
+
+
+def spread_along(seating: Seating, spans: tuple[Span, ...]) -> Spread:
+    """Return how the groups along some spans of a mesh lie on the network."""
+    return spread_of(seating.positions(spans)[0], seating.ranks, seating.tiers)
 
 
 def step_cost(step: Step, topology: Topology | None) -> int:

@@ -1,22 +1,55 @@
 """The floor: a lower bound on the traffic of any plan. docs/plans.md has the proof."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from placements import Layout
-from placements.holdings import Holdings, Overlaps, positions_in
+from placements.holdings import Holdings, Overlaps, addend_total, positions_in
+from placements.mesh import Ints
+from placements.spans import axis_spans, group_size
 from placements.split import totals
+from planner.steps.dim_by_dim import Comparison, replica_spans
+from planner.steps.seating import seating_of
 
 
-def reduction_floor(elements: int, addends: int, replicas: int, ranks: int) -> int:
+def reduction_floor(elements: int, addends: int, replicas: int, ranks: int, away: int = 0) -> int:
     """Return the mean elements a rank must send to reduce addends onto replicas.
 
-    An element takes `addends - 1` messages to combine, and `replicas - 1` more to hand out. For an
-    all_reduce of 100 elements over 4 ranks, that is 600 in all:
+    An element takes `addends - 1` messages to combine, and `replicas - 1` more to hand out. It
+    takes one more if it is among the `away` elements, of which no rank that wants the result holds
+    an addend. For an all_reduce of 100 elements over 4 ranks, that is 600 in all:
 
     >>> reduction_floor(100, addends=4, replicas=4, ranks=4)
     150
     """
-    return -(-elements * (addends + replicas - 2) // ranks)
+    return -(-(elements * (addends + replicas - 2) + away) // ranks)
+
+
+class _Shards(NamedTuple):
+    """The shards of a pair. `here` and `kept` are indexed by position in the new mesh."""
+
+    old_size: Ints
+    new_size: Ints
+    here: Ints  # the rank's position in the old mesh, or -1
+    kept: Ints  # how much of its new shard it holds already
+
+
+def _shards(src: Layout, dst: Layout) -> _Shards:
+    if pair := Comparison.of(src, dst, ()):
+        return _Shards(pair.old_size, pair.new_size, np.arange(src.mesh.size), pair.shared())
+    old, new = Holdings(src), Holdings(dst)
+    here = positions_in(src.mesh, new.ranks)
+    kept = Overlaps(old, new)(here, np.arange(dst.mesh.size)) * (here >= 0)
+    return _Shards(old.size, new.size, here, kept)
+
+
+def first_holders(layout: Layout, *, of_any_addend: bool = False) -> Ints:
+    """Return, for each position, the first that holds the same array, or the same block."""
+    spans = replica_spans(layout)
+    if of_any_addend:
+        spans += axis_spans(layout.mesh, layout.partial_status)
+    return seating_of(layout.mesh.rank_ids, ()).positions(spans)[0]
 
 
 def floor_bytes(src: Layout, dst: Layout) -> int:
@@ -28,35 +61,40 @@ def floor_bytes(src: Layout, dst: Layout) -> int:
     """
     if dst.partial_axes or not src.nbytes:
         return 0
-    old, new = Holdings(src), Holdings(dst)
-    here = positions_in(src.mesh, new.ranks)
-    kept = Overlaps(old, new)(here, np.arange(dst.mesh.size)) * (here >= 0)
-    source = old.block * old.addends + old.addend
-    least = _must_leave(old, new, source, np.where(here >= 0, source[here], -1), kept)
-    if old.addends == 1:
-        least = max(least, int((new.size - kept).max()))
+    shards, addends = _shards(src, dst), addend_total(src)
+    least = _must_leave(src, dst, shards)
+    if addends == 1:
+        least = max(least, int((shards.new_size - shards.kept).max()))
     else:
-        ranks = src.mesh.size + int((here < 0).sum())
-        elements = src.nbytes // src.dtype.itemsize
-        spread = reduction_floor(elements, old.addends, new.replicas, ranks)
-        least = max(least, int(new.size.max()), spread)
+        ranks = src.mesh.size + int((shards.here < 0).sum())
+        elements, replicas = src.nbytes // src.dtype.itemsize, group_size(replica_spans(dst))
+        away = elements - _at_home(src, dst, shards)
+        spread = reduction_floor(elements, addends, replicas, ranks, away)
+        least = max(least, int(shards.new_size.max()), spread)
     return least * src.dtype.itemsize
 
 
-def _must_leave(
-    old: Holdings, new: Holdings, source: np.ndarray, holds: np.ndarray, kept: np.ndarray
-) -> int:
+def _at_home(src: Layout, dst: Layout, shards: _Shards) -> int:
+    """Return how many elements have an addend on some rank that wants their result."""
+    pairs = first_holders(src, of_any_addend=True)[shards.here] * dst.mesh.size + first_holders(dst)
+    useful = shards.kept > 0
+    # Ranks with the same old block and the same new block have the same elements at home.
+    order = np.argsort(pairs := pairs[useful])
+    kept, pairs = shards.kept[useful][order], pairs[order]
+    return int(kept[:1].sum() + kept[1:][pairs[1:] != pairs[:-1]].sum())
+
+
+def _must_leave(src: Layout, dst: Layout, shards: _Shards) -> int:
     """Return the most that the holders of one array must each send, sharing the work equally.
 
     An element may stay among its holders only if every rank that wants it is one of them. If
     ranks 0 and 1 hold all 100 elements, and ranks 1 and 2 are to hold half each, then the half for
     rank 1 stays. The other 50 must leave, which is 25 for each holder.
-
-    `source` numbers the array at each old position. For each new position, `holds` is the number
-    of the array that its rank has now, or -1, and `kept` is how much of that it still wants.
     """
-    copies = np.argsort(new.block, kind="stable").reshape(new.blocks, new.replicas)
-    first = copies[:, 0]
-    private = first[(holds[first] >= 0) & (holds[copies] == holds[first, None]).all(axis=1)]
-    staying = totals(holds[private], kept[private], old.blocks * old.addends)
-    return -(-int((old.size - staying[source]).max()) // old.replicas)
+    source, first = first_holders(src), first_holders(dst)
+    holds = np.where(shards.here >= 0, source[shards.here], -1)
+    # A new block is private if all who want it hold one array. Its first position stands for it.
+    private = (first == np.arange(len(first))) & (holds >= 0)
+    private[first[holds != holds[first]]] = False
+    staying = totals(holds[private], shards.kept[private], src.mesh.size)
+    return -(-int((shards.old_size - staying[source]).max()) // group_size(replica_spans(src)))

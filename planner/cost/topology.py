@@ -66,6 +66,10 @@ class Topology:
             links=links, units=tuple(map(int, units)), flops_per_s=read_rates(flops_per_s)
         )
 
+    def __hash__(self) -> int:
+        # Every price is looked up by its topology, and hashing all the protocols would be slow.
+        return hash((self.units, self.links[0].bytes_per_s, self.links[-1].bytes_per_s))
+
     def flops_for(self, dtype: Any) -> float | None:
         """Return one rank's flops a second in a dtype, or None if the topology gives no rates.
 

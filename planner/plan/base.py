@@ -18,6 +18,7 @@ from planner.cost.estimate import TICKS_PER_SECOND, step_ticks
 from planner.cost.floor import floor_bytes
 from planner.cost.rounds import Rounds
 from planner.cost.scratch import scratch_bytes
+from planner.cost.time_floor import floor_ticks
 from planner.cost.topology import Topology
 from planner.errors import PlanError
 from planner.steps.step import Step, Transfer
@@ -81,6 +82,13 @@ class BasePlan:
             return None
         total = sum(step_ticks(step, self.topology, self.rounds) for step in self.steps)
         return total / TICKS_PER_SECOND
+
+    @cached_property
+    def floor_seconds(self) -> float | None:
+        """A proven lower bound on the estimate of any plan of built-in steps on these ranks."""
+        if self.topology is None:
+            return None
+        return floor_ticks(self.src, self.dst, self.topology, self.floor_bytes) / TICKS_PER_SECOND
 
     def transfers(self) -> Iterator[Transfer]:
         """Yield the direct messages between different ranks, step by step."""

@@ -48,6 +48,7 @@ def plan_table(plan: BasePlan) -> dict[str, Any]:
         "largest_shard_bytes": plan.largest_shard_bytes,
         "scratch_bytes": plan.scratch_bytes,
         "estimated_seconds": plan.estimated_seconds,
+        "floor_seconds": plan.floor_seconds,
         "stopped_early": plan.stopped_early,
         "tiling": [list(dim) for dim in plan.tiling],
         "topology": None if plan.topology is None else plan.topology.as_table(),

@@ -63,10 +63,18 @@ def figure_rows(plan: BasePlan) -> list[list[str]]:
         ["scratch", f"at most {bytes_text(plan.scratch_bytes)}{rounds}"],
     ]
     if plan.estimated_seconds is not None:
-        rows.append(["estimated time", seconds_text(plan.estimated_seconds)])
+        time = plan.estimated_seconds
+        rows.append(["estimated time", seconds_text(time) + _beside_time_floor(plan, time)])
     if plan.stopped_early:
         rows.append(["search", "stopped early, so a cheaper plan may exist"])
     return rows
+
+
+def _beside_time_floor(plan: BasePlan, time: float) -> str:
+    """Return how an estimate compares with its floor, which does not cover custom collectives."""
+    if plan.is_custom or not (floor := plan.floor_seconds):
+        return ""
+    return f" ({ratio_text(time, floor)} the floor of {seconds_text(floor)})"
 
 
 def ratio_text(cost: float, best: float) -> str:

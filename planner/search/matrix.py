@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable
 
 import numpy as np
@@ -13,7 +14,8 @@ from planner.cost.estimate import TICKS_PER_SECOND
 from planner.cost.topology import Topology
 from planner.errors import PlanError
 from planner.plan.base import check_pair
-from planner.search.reshard import Ops, best_route, checked_request
+from planner.search.reshard import Ops, checked_request
+from planner.search.router import Router
 
 
 def cost_matrix(
@@ -33,15 +35,16 @@ def cost_matrix(
     >>> cost_matrix(layouts, layouts).tolist()
     [[0.0, 0.0, 0.0], [192.0, 0.0, 48.0], [192.0, 48.0, 0.0]]
     """
-    request = checked_request(ops, topology)
+    router = Router(checked_request(ops, topology))
     rows, columns = _layouts(srcs, "srcs"), _layouts(dsts, "dsts")
     for layout in (every := rows + columns):
         check_pair(every[0], layout)
     unit = 1 if topology is None else TICKS_PER_SECOND
+    router.expect(itertools.product(rows, columns))
     costs = np.full((len(rows), len(columns)), np.inf)
     for row, src in enumerate(rows):
         for column, dst in enumerate(columns):
-            if (route := best_route(src, dst, request)[0]) is not None:
+            if (route := router.best(src, dst)) is not None:
                 costs[row, column] = route.cost / unit
     return costs
 

@@ -1,10 +1,13 @@
 """What a search is asked for, and what it gives back."""
 
+from __future__ import annotations
+
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from planner.cost.custom import CustomCollective, cheapest_form
 from planner.cost.topology import Topology
-from planner.steps.kinds import KINDS
+from planner.steps.kinds import KINDS, LOCAL_KINDS
 from planner.steps.step import Step
 
 Merit = tuple[int, bool, int, int]
@@ -38,8 +41,15 @@ class Route(NamedTuple):
     steps: tuple[Step, ...]
     stopped_early: bool = False
 
+    @staticmethod
+    def joined(legs: Sequence[Route]) -> Route:
+        """Return the route that takes some others in turn."""
+        steps = tuple([step for leg in legs for step in leg.steps])
+        early = any(leg.stopped_early for leg in legs)
+        return Route(sum([leg.cost for leg in legs]), steps, early)
+
     @property
     def merit(self) -> Merit:
         """What routes compare by, least first: cost, any exchange, collectives, then all steps."""
-        kinds = [step.kind for step in self.steps if not step.is_local]
+        kinds = [step.kind for step in self.steps if step.kind not in LOCAL_KINDS]
         return self.cost, not EXCHANGES.isdisjoint(kinds), len(kinds), len(self.steps)

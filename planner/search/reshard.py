@@ -1,8 +1,7 @@
-"""Plan a reshard: check the request, pick the search that suits the pair, and cache the answer."""
+"""Plan a reshard: check the request, find its route, and cache the answer."""
 
 from __future__ import annotations
 
-import itertools
 import numbers
 from collections.abc import Iterable
 from functools import lru_cache
@@ -11,14 +10,14 @@ from typing import Literal
 from placements import Layout
 from placements.errors import brief
 from planner.cost.custom import CustomCollective, declared
-from planner.cost.estimate import step_cost
+from planner.cost.estimate import TICKS_PER_SECOND, step_cost
 from planner.cost.scratch import rounds_within
 from planner.cost.topology import Topology
 from planner.errors import PlanError
 from planner.plan.base import check_pair
 from planner.plan.value import Plan
-from planner.search.even.astar import EvenSearch
 from planner.search.request import Request, Route
+from planner.search.router import Router
 from planner.steps.step import Step
 from planner.units import byte_count
 
@@ -77,13 +76,8 @@ def plan_alternatives(
     if not best.traffic_bytes:
         return [best]
     request, limit = checked_request(ops, topology), checked_limit(max_scratch)
-    routes: Iterable[Route]
-    if search := EvenSearch.between(src, dst, request):
-        routes = itertools.islice(search.routes(visits=count), 20 * count)
-    else:
-        routes = _bridged(src, dst, request, every=True)
     found = {_outline(best.steps, request): best}
-    for route in routes:
+    for route in Router(request).alternatives(src, dst, count):
         if len(found) == count:
             break
         if (outline := _outline(route.steps, request)) not in found:
@@ -120,15 +114,22 @@ def checked_limit(max_scratch: float | str | None) -> int | None:
 @lru_cache(maxsize=CACHE_SIZE)
 def cached_plan(src: Layout, dst: Layout, request: Request, limit: int | None) -> Plan:
     """Return the plan for checked arguments."""
-    route, floor = best_route(src, dst, request)
-    if route is None:
+    router = Router(request)
+    if (route := router.best(src, dst)) is None:
         raise PlanError(
             f"found no plan of regular collectives from {src} on mesh {brief(str(src.mesh))} "
             f'to {dst} on mesh {brief(str(dst.mesh))}; use ops="any", which allows an exchange'
         )
-    plan = _plan_of(src, dst, route, request, limit)
-    if floor is not None:
-        plan.__dict__["floor_bytes"] = floor  # spares the plan working it out rank by rank
+    return plan_from(router, src, dst, route, limit)
+
+
+def plan_from(router: Router, src: Layout, dst: Layout, route: Route, limit: int | None) -> Plan:
+    """Return a route as a plan, with the figures that the search has already worked out."""
+    plan = _plan_of(src, dst, route, router.request, limit)
+    if (floor := router.floors.get((src, dst))) is not None:
+        plan.__dict__["floor_bytes"] = floor
+    if plan.topology and not plan.tiling:
+        plan.__dict__["estimated_seconds"] = route.cost / TICKS_PER_SECOND
     return plan
 
 
@@ -141,70 +142,3 @@ def _plan_of(src: Layout, dst: Layout, route: Route, request: Request, limit: in
         stopped_early=route.stopped_early,
         tiling=() if limit is None else rounds_within(src, route.steps, limit),
     )
-
-
-def best_route(src: Layout, dst: Layout, request: Request) -> tuple[Route | None, int | None]:
-    """Return the route of the cheapest plan, if any, and the floor if the search came by it."""
-    route, floor = _direct_route(src, dst, request)
-    return route or _by_way_of_whole_dims(src, dst, request), floor
-
-
-def _direct_route(src: Layout, dst: Layout, request: Request) -> tuple[Route | None, int | None]:
-    """Return the best route, if any, and the floor if the search has it in closed form.
-
-    An even pair on one mesh goes to A*. Any other pair goes to the bridge search. An even pair on
-    a small tensor may go to both, and the better route wins.
-    """
-    if src == dst:
-        return Route(0, ()), 0
-    search = EvenSearch.between(src, dst, request) if src.nbytes else None
-    if search is None and (not src.nbytes or src.equivalent(dst)):
-        return Route(0, (Step("slice", src, dst, request.tiers),)), 0
-    routes = []
-    floor = search.floor_bytes if search else None
-    if search and (route := search.best()):
-        # If the tensor was too small to cut as finely as A* wanted, an uneven cut may share the
-        # work better. The bridge search tries that, unless this route is already at the floor.
-        if not (request.exchange and search.cramped) or route.cost in (0, floor):
-            return route, floor
-        routes.append(route)
-    routes += _bridged(src, dst, request, stand_in=search is None)[:1]
-    if not routes:
-        return None, floor
-    early = any(route.stopped_early for route in routes)
-    return min(routes, key=lambda route: route.merit)._replace(stopped_early=early), floor
-
-
-def _bridged(
-    src: Layout, dst: Layout, request: Request, *, stand_in: bool = True, every: bool = False
-) -> list[Route]:
-    # Imported here, so that a process that plans only even pairs starts faster.
-    from planner.search.uneven.bridge import BridgeSearch
-
-    return BridgeSearch(src, dst, request, stand_in=stand_in).routes(every=every)
-
-
-def _by_way_of_whole_dims(src: Layout, dst: Layout, request: Request) -> Route | None:
-    """Return a route that makes some dims whole and cuts them again, as a last resort.
-
-    Without an exchange, that is the only way between cut points that do not nest. Three ways are
-    tried, smallest shards first: move the axes of those dims to another dim for a while, gather
-    those dims, or gather the whole tensor.
-    """
-    from planner.search.uneven.recutting import gathered, parked
-    from planner.search.uneven.stand_in import awkward_dims
-
-    awkward = awkward_dims(src, dst)
-    ways = [[parked(src, awkward)], [gathered(src, awkward), gathered(dst, awkward)]]
-    ways.append([gathered(end, range(src.ndim)) for end in (src, dst)])
-    for stops in ways:
-        legs = []
-        for before, after in itertools.pairwise([src, *stops, dst]):
-            if (leg := _direct_route(before, after, request)[0]) is None:
-                break
-            legs.append(leg)
-        else:
-            steps = tuple(step for leg in legs for step in leg.steps)
-            early = any(leg.stopped_early for leg in legs)
-            return Route(sum(leg.cost for leg in legs), steps, early)
-    return None

@@ -1,15 +1,15 @@
 """Routing for steps that send each piece straight to the ranks that need it."""
 
-import math
 from collections.abc import Iterator
 
 import numpy as np
 
 from placements import Layout
-from placements.holdings import Overlaps, index_along
+from placements.holdings import Overlaps, index_along, overlap_table
 from placements.mesh import Ints
 from placements.spans import axis_spans, group_size, split_positions
-from placements.split import merged, overlay
+from placements.split import merged
+from planner.steps.dim_by_dim import replica_spans
 from planner.steps.inference import Action
 from planner.steps.routing import Grouping, Load, Message, Routing, in_unit, share_start, shares
 
@@ -165,18 +165,22 @@ class Exchange(Direct):
         )
 
     def peers(self) -> int:
-        """Multiply, over the dims, the most blocks of one side that a block of the other meets.
+        return exchange_peers(self.before, self.after, self._operands)
 
-        From 4 blocks of rows to 2 blocks of columns, an old shard meets 2 new ones and a new shard
-        meets 4 old ones, so this is 4. Replicas of the source divide its receivers among them.
-        """
-        fan_out, fan_in = self._copies / self.old.replicas, float(self._operands)
-        for old, new in zip(self.old.dims, self.new.dims):
-            _, first, second = overlay(old, new)
-            pairs = merged(first * new.blocks + second)
-            fan_out *= int(np.bincount(pairs // new.blocks).max(initial=0))
-            fan_in *= int(np.bincount(pairs % new.blocks).max(initial=0))
-        return math.ceil(max(fan_out, fan_in, 1 / fan_out if fan_out else 0))
+
+def exchange_peers(before: Layout, after: Layout, operands: int) -> int:
+    """Multiply, over the dims, the most blocks of one side that a block of the other meets.
+
+    From 4 blocks of rows to 2 blocks of columns, an old shard meets 2 new ones and a new shard
+    meets 4 old ones, so this is 4. Replicas of the source divide its receivers among them.
+    """
+    holders, receivers = (group_size(replica_spans(side)) for side in (before, after))
+    senders = operands
+    for old, new in zip(before.dim_splits, after.dim_splits):
+        if old.cuts or new.cuts or not old.length:
+            met_by_old, met_by_new = overlap_table(old, new).most_met
+            receivers, senders = receivers * met_by_old, senders * met_by_new
+    return max(-(-receivers // holders), senders, -(-holders // receivers) if receivers else 0)
 
 
 def _deal(

@@ -7,6 +7,7 @@ search picks it only once a move offers it.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal
@@ -14,6 +15,7 @@ from typing import Literal
 from placements import Layout
 from planner.steps import inference, staging
 from planner.steps.all_reduce import AllReduce, busiest_in_all_reduce
+from planner.steps.dim_by_dim import Comparison
 from planner.steps.direct import Direct, Exchange
 from planner.steps.inference import Action, RoleChange
 from planner.steps.permute import Permute, permute_action
@@ -86,12 +88,19 @@ class Kind:
 
 def needs_no_message(before: Layout, after: Layout) -> bool:
     """Tell whether every rank already holds all of its new shard."""
-    if not before.nbytes or before.equivalent(after):
+    if not before.nbytes:
+        return True
+    if math.prod(after.largest_shape) > math.prod(before.largest_shape):
+        return False
+    pair = Comparison.of(before, after, ())
+    if pair and (pair.shared() != pair.new_size).any():
+        return False
+    if before.equivalent(after):
         return True
     action = inference.exchange_action(before, after)
     if action is None or action.op:
         return False
-    return not cached_routing(Exchange, before, after, (), action).busiest()
+    return pair is not None or not cached_routing(Exchange, before, after, (), action).busiest()
 
 
 def _all_but_own_piece(shard: int, members: int) -> int:

@@ -121,4 +121,13 @@ class Permute(Routing):
 @lru_cache(maxsize=64)
 def permute_action(before: Layout, after: Layout) -> Action | None:
     """Return the action of a permute, which names no span and no op, if there is such a step."""
+    if before.nbytes and before.largest_shape != after.largest_shape:
+        return None
+    dims = list(zip(before.dim_splits, after.dim_splits))
+    if before.mesh.size == after.mesh.size and all(a.blocks == b.blocks for a, b in dims):
+        # Each array then has as many holders as ranks that want it, so none goes without.
+        same = addend_counts(before) == addend_counts(after)
+        if not same or any(a != b and _old_blocks(a, b) is None for a, b in dims):
+            return None
+        return Action()
     return Action() if Permute.between(before, after, ()) else None

@@ -80,7 +80,12 @@ class Routing(ABC):
 
     def busiest(self) -> int:
         """Return the most elements that any rank sends or receives."""
-        return max(int(np.sum(side, axis=0).max()) for side in zip(*self.loads()))
+        return busiest(self.loads())
+
+
+def busiest(loads: list[Load]) -> int:
+    """Return the most elements that any rank sends or receives, over all the levels."""
+    return max([int(sum(side[1:], side[0]).max()) for side in zip(*loads)])
 
 
 MakeRouting = Callable[[Layout, Layout, tuple[int, ...], Action], Routing]

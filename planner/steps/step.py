@@ -13,10 +13,12 @@ from placements.reductions import due_together, has_short_range
 from placements.regions import Region, flat_range, intersect, region_size
 from placements.spans import group_size, rank_groups, span_names
 from planner.errors import PlanError
+from planner.steps.dim_by_dim import Comparison, replica_spans
+from planner.steps.direct import Direct, Exchange, exchange_peers
 from planner.steps.inference import Action, is_true_all_to_all
 from planner.steps.kinds import KINDS, Kind, group_action, needs_no_message
 from planner.steps.permute import permute_action
-from planner.steps.routing import Routing, cached_routing
+from planner.steps.routing import Load, Routing, busiest, cached_routing
 
 
 class Transfer(NamedTuple):
@@ -102,7 +104,12 @@ class Step:
     @cached_property
     def traffic_bytes(self) -> int:
         """The most bytes that any one rank sends or receives."""
-        return 0 if self.is_local else self.routing.busiest() * self.layout.dtype.itemsize
+        if self.is_local:
+            return 0
+        # Only replicas that share the sending make the totals depend on where the nodes are.
+        near = self.traits.shares_sending and replica_spans(self.before)
+        loads = loads_and_peers(self, self.tiers if near else (), peers=False)[0]
+        return busiest(loads) * self.layout.dtype.itemsize
 
     @property
     def shard_bytes(self) -> int:
@@ -151,6 +158,20 @@ class Step:
 
     def __repr__(self) -> str:
         return f"<Step {self.label}: {self.before} -> {self.layout}, {self.traffic_bytes} bytes>"
+
+
+def loads_and_peers(step: Step, tiers: tuple[int, ...], *, peers: bool) -> tuple[list[Load], int]:
+    """Return what a step's routing would, without making one where dim by dim will do.
+
+    Levels that none of the ranks can use may be left off the end of the loads. Unless `peers`, the
+    second figure is not worked out, and means nothing.
+    """
+    make, ends, action = step.traits.routing, (step.before, step.layout), step.action
+    if make in (Direct, Exchange) and (pair := Comparison.of(*ends, tiers)):
+        loads, members = pair.loads(action, exchange=make is Exchange), group_size(action.over)
+        return loads, exchange_peers(*ends, members) if peers and make is Exchange else members - 1
+    routing = cached_routing(make, *ends, tiers, action)
+    return routing.loads(), routing.peers() if peers else 0
 
 
 def priced_step(

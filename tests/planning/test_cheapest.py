@@ -14,6 +14,7 @@ from planner import Link, PlanError, Topology, plan_alternatives, plan_reshard, 
 from planner.plan.baseline_steps import paddle_layouts
 from planner.plan.baselines import paddle_rule
 from planner.search.even import astar
+from planner.search.even.move_table import Market
 from planner.search.even.states import OP_CODES, REPLICATED, Space
 from planner.search.request import Request
 from planner.search.reshard import CACHE_SIZE, cached_plan
@@ -150,8 +151,8 @@ def test_the_search_page_shows_a_true_move_of_each_kind():
         for state, text in zip(states, written):
             roles = [names.get(held) or "({},{},{})".format(*space.digits[held]) for held in state]
             assert f"[{' '.join(roles)}]" == text
-        search = astar.EvenSearch(space, states, ends, Request(exchange=True))
-        moves = [*search.class_moves.regular(states[0]), *search.class_moves.exchanges(states[0])]
+        search = astar.EvenSearch(Market(space, Request(exchange=True)), states)
+        moves = [offer.move for offer in search.table.offers(states[0], True)[0]]
         [move] = [move for move in moves if move[:2] == (kind, states[1])]
         assert search.step(states[0], move).traffic_bytes == int(traffic)
 

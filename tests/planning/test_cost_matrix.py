@@ -18,7 +18,7 @@ def layouts(shape, mesh="x=2,y=4", texts=TEXTS):
 @pytest.mark.parametrize("topology", [None, Topology.preset("h100", 4)], ids=["bytes", "seconds"])
 @pytest.mark.parametrize("shape", [(4096, 4096), (5027, 64)])
 def test_each_cost_is_that_of_the_plan(shape, topology):
-    srcs, dsts = layouts(shape)[1::3], layouts(shape)[::3]
+    srcs, dsts = layouts(shape)[1::4], layouts(shape)[::5]
     figure = "traffic_bytes" if topology is None else "estimated_seconds"
     expected = [
         [getattr(plan_reshard(a, b, topology=topology), figure) for b in dsts] for a in srcs

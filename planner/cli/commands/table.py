@@ -6,7 +6,7 @@ import csv
 import itertools
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import click
@@ -15,12 +15,14 @@ from placements import Layout, Partial, ProcessMesh, Replicate, Shard
 from planner.cli import options
 from planner.errors import PlanError
 from planner.plan.printout import tensor_text
-from planner.search.reshard import plan_reshard
+from planner.search.reshard import checked_request, plan_from
+from planner.search.router import Router
 from planner.units import bytes_text, seconds_text, table_text
 
 MAX_LAYOUTS = 1300  # enough for 4 axes and 4 dims
 FORMAT_VERSION = 1
 _FIGURES = ("traffic_bytes", "floor_bytes", "largest_shard_bytes", "estimated_seconds")
+_SHOWN = ("traffic_bytes", "estimated_seconds")  # all that the text form needs
 _COLUMNS = ("src", "dst", *_FIGURES, "steps", "stopped_early")
 
 
@@ -51,7 +53,7 @@ def command(
     layouts = list(
         dict.fromkeys(Layout(mesh, c, shape=shape, dtype=dtype) for c in choices_by_axis)
     )
-    rows = _rows(layouts, choices)
+    rows = _rows(layouts, choices, _SHOWN if form == "text" else _FIGURES)
     if form == "csv":
         writer = csv.DictWriter(sys.stdout, _COLUMNS, lineterminator="\n")
         writer.writeheader()
@@ -66,16 +68,23 @@ def command(
         click.echo(_matrix(layouts, rows, timed=choices["topology"] is not None))
 
 
-def _rows(layouts: list[Layout], choices: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """Yield each pair's figures. They are None where ops="regular" has no plan."""
-    for src, dst in itertools.product(layouts, repeat=2):
-        row: dict[str, Any] = dict.fromkeys(_COLUMNS) | {"src": str(src), "dst": str(dst)}
-        try:
-            plan = plan_reshard(src, dst, **choices)
-        except PlanError:
+def _rows(
+    layouts: list[Layout], choices: dict[str, Any], figures: Sequence[str]
+) -> Iterator[dict[str, Any]]:
+    """Yield each pair's figures. They are None where ops="regular" has no plan.
+
+    The pairs share one router, as those of `cost_matrix` do.
+    """
+    router = Router(checked_request(**choices))
+    router.expect(pairs := list(itertools.product(layouts, layouts)))
+    names = {layout: str(layout) for layout in layouts}
+    for src, dst in pairs:
+        row: dict[str, Any] = dict.fromkeys(_COLUMNS) | {"src": names[src], "dst": names[dst]}
+        if (route := router.best(src, dst)) is None:
             yield row
             continue
-        row |= {name: getattr(plan, name) for name in (*_FIGURES, "stopped_early")}
+        plan = plan_from(router, src, dst, route, None)
+        row |= {name: getattr(plan, name) for name in (*figures, "stopped_early")}
         yield row | {"steps": [step.kind for step in plan.steps]}
 
 

@@ -50,11 +50,21 @@ class Goal(NamedTuple):
     as_replicas: int = REPLICATED
 
     @classmethod
-    def of(cls, space: Space, target: State) -> Goal:
-        """Return the goal of reaching `target` by steps of any kind."""
+    def of(
+        cls,
+        space: Space,
+        target: State,
+        *,
+        factors: Sequence[int] | None = None,
+        regular_only: bool = False,
+        as_replicas: int = REPLICATED,
+    ) -> Goal:
+        """Return the goal of reaching `target`, by steps of any kind unless `regular_only`."""
         starts = frozenset([space.digits[want][:2] for want in target if want > 0])
-        is_partial = min(target, default=0) < 0
-        return cls(space, target, range(len(target)), mask_of(target), starts, is_partial)
+        is_partial = bool(target) and min(target) < 0
+        counted = range(len(target)) if factors is None else factors
+        mask = mask_of(target)
+        return cls(space, target, counted, mask, starts, is_partial, regular_only, as_replicas)
 
     def seen_by(self, factors: tuple[int, ...]) -> Goal:
         """Return the goal as whole nodes see it, if `factors` are those that cross nodes.
@@ -63,7 +73,7 @@ class Goal(NamedTuple):
         [(0,1,2) (1,1,2)] becomes [(0,1,2) R] over x alone. That bounds the bytes that enter a node.
         """
         target = tuple([want if f in factors else 0 for f, want in enumerate(self.target)])
-        return Goal.of(self.space, target)._replace(factors=factors)
+        return Goal.of(self.space, target, factors=factors)
 
     def is_blocked_by(self, held: int) -> bool:
         """Tell whether a digit is in the way: it cannot be held beside all of the target's."""
@@ -142,11 +152,33 @@ class Goal(NamedTuple):
         lacking = gap.needed * gap.addends - (0 if gap.blocked else gap.needed // gap.spread)
         if gap.addends == 1:
             return lacking
-        replicas = gap.ranks * gap.needed // self.space.elements
+        elements = self.space.elements
+        replicas = gap.ranks * gap.needed // elements
         if replicas == 1 and gap.blocked and REPLICATED in state:
             return None  # the holders of one addend keep different amounts of it
-        spread = reduction_floor(self.space.elements, gap.addends, replicas, gap.ranks)
+        if not self.space.lined_up(state, self.mask):
+            return None
+        away = elements - elements // self._one_at_home_in(state)
+        spread = reduction_floor(elements, gap.addends, replicas, gap.ranks, away)
         return max(gap.needed, spread, lacking if replicas == 1 else 0)
+
+    def _one_at_home_in(self, state: State) -> int:
+        """Return n, where 1 element in n has an addend on a rank that wants its result.
+
+        A factor that holds one digit and wants another is at home where the two are equal. In a
+        cycle of such factors, the last equation follows from the others.
+        """
+        wants = {have: want for have, want in zip(state, self.target) if have > 0 and want > 0}
+        odds = 1
+        while wants:
+            start, digit = wants.popitem()
+            _, lo, hi = self.space.digits[start]
+            while digit != start:
+                odds *= hi // lo
+                if digit not in wants:
+                    break
+                digit = wants.pop(digit)
+        return odds
 
 
 def exchange_traffic(space: Space, before: State, after: State) -> tuple[int, bool]:

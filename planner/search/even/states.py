@@ -118,6 +118,21 @@ def _factors(edges: frozenset[int]) -> tuple[Span, ...] | None:
     return None if spans is None else tuple(prime_spans(spans))
 
 
+def shared_factors(
+    layouts: Sequence[Layout], atoms: Sequence[list[Atom] | None], also: Iterable[int] = ()
+) -> tuple[Span, ...] | None:
+    """Return the factors of a space for layouts with these digits, if they are even on one mesh.
+
+    The factors meet at the edges `also`, too.
+    """
+    edges = set(also)
+    for layout, found in zip(layouts, atoms):
+        if layout.mesh.rank_ids != layouts[0].mesh.rank_ids or found is None:
+            return None
+        edges.update(edges_of(layout.mesh), [span[1] for span, _ in found])
+    return _factors(frozenset(edges))
+
+
 class Space:
     """The states of one tensor on one mesh.
 
@@ -134,26 +149,21 @@ class Space:
         self.radices = [hi // lo for lo, hi in spans]
         self.digits = [Digit(-1, 1, 1)]  # number 0 is no digit, since it means replicated
         self.clashes = [0]  # for each digit, those that do not nest with it, itself included
-        self._numbers: dict[Digit, int] = {}
+        self._numbers: dict[tuple[int, int, int], int] = {}
         self._edges = edges_of(mesh)
+        self._shards: dict[State, int] = {}
+        self._layouts: dict[State, Layout] = {}
 
     @classmethod
     def around(cls, *layouts: Layout) -> tuple[Space, list[State]] | None:
         """Return a space and the layouts' states in it, if they are even and on one mesh."""
-        mesh = layouts[0].mesh
-        edges: set[int] = set()
-        atoms = []
-        for layout in layouts:
-            if layout.mesh.rank_ids != mesh.rank_ids or (found := atoms_of(layout)) is None:
-                return None
-            atoms.append(found)
-            edges.update(edges_of(layout.mesh), [span[1] for span, _ in found])
-        if (spans := _factors(frozenset(edges))) is None:
+        atoms = [atoms_of(layout) for layout in layouts]
+        if (spans := shared_factors(layouts, atoms)) is None:
             return None
-        space = cls(layouts[0], mesh, spans)
-        return space, [space._state(layout, found) for layout, found in zip(layouts, atoms)]
+        space = cls(layouts[0], layouts[0].mesh, spans)
+        return space, [space.state(layout, found or []) for layout, found in zip(layouts, atoms)]
 
-    def _state(self, layout: Layout, atoms: list[Atom]) -> State:
+    def state(self, layout: Layout, atoms: list[Atom]) -> State:
         """Share out a layout's digits among prime factors: (0,1,4) becomes (0,1,2) and (0,2,4)."""
         state = [REPLICATED] * len(self.spans)
         edges = edges_of(layout.mesh)
@@ -169,9 +179,9 @@ class Space:
 
     def number(self, dim: int, lo: int, hi: int) -> int:
         """Return a digit's number, giving it one if it is new."""
-        digit = Digit(dim, lo, hi)
-        found = self._numbers.get(digit)
+        found = self._numbers.get((dim, lo, hi))
         if found is None:
+            digit = Digit(dim, lo, hi)
             found = self._numbers[digit] = len(self.digits)
             clashing = 1 << found
             for other, (other_dim, other_lo, other_hi) in enumerate(self.digits):
@@ -190,19 +200,32 @@ class Space:
         """Return the digits of a mask."""
         return [digit for number, digit in enumerate(self.digits) if mask >> number & 1]
 
+    def lined_up(self, state: State, mask: int) -> bool:
+        """Tell whether each digit of a state is either in a mask, or nests with all that are."""
+        clashes = self.clashes
+        return not any(held > 0 and clashes[held] & mask & ~(1 << held) for held in state)
+
     def group_size(self, factors: Iterable[int]) -> int:
         """Return the number of ranks in a group over `factors`."""
         return math.prod([self.radices[factor] for factor in factors])
 
     def shard(self, state: State) -> int:
         """Return the elements that each rank holds."""
-        return self.elements // math.prod([r for r, held in zip(self.radices, state) if held > 0])
+        if (found := self._shards.get(state)) is None:
+            blocks = math.prod([radix for radix, held in zip(self.radices, state) if held > 0])
+            found = self._shards[state] = self.elements // blocks
+        return found
 
     def layout(self, state: State) -> Layout:
         """Return a state as a Layout, splitting an axis only if its factors do different things.
 
         On the mesh x=4, [(0,1,2) (0,2,4)] is S(0). [(0,1,2) R] is S(0),R on the mesh x_0=2,x_1=2.
         """
+        if (found := self._layouts.get(state)) is None:
+            found = self._layouts[state] = self._layout(state)
+        return found
+
+    def _layout(self, state: State) -> Layout:
         starts: list[int] = []
         roles: list[Digit | int] = []
         for (lo, _), held in zip(self.spans, state):

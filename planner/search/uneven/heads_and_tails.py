@@ -11,9 +11,9 @@ from collections.abc import Iterator, Sequence
 from placements import Layout
 from placements.reductions import has_short_range
 from placements.spans import Span, common_spans, edges_of, prime_spans, shared_spans
-from planner.search.even.pricing import span_levels
 from planner.search.uneven.recutting import replicated, scattered
 from planner.steps.inference import roles
+from planner.steps.seating import seating_of
 
 _FEW_SPANS = 3  # up to this many Partial spans, a head may also reduce them one at a time
 _LINEAR = ("avg", "sum")  # the ops that commute with each other
@@ -30,7 +30,7 @@ class _Factors:
         self.replicas = [span for span, role in zip(spans, own) if role.letter == "R"]
         self.ops = {span: role.op for span, role in zip(spans, own) if role.op}
         self.in_both = {s for s, role, same in zip(spans, own, theirs) if role.op and role == same}
-        levels = span_levels(layout.mesh.mesh.ravel(), tuple(spans), tiers) if tiers else None
+        levels = seating_of(layout.mesh.rank_ids, tiers).levels(tuple(spans)) if tiers else None
         self._levels = dict(zip(spans, levels or itertools.repeat(0)))
 
     def by_level(self, spans: list[Span]) -> list[list[Span]]:
@@ -63,6 +63,12 @@ class _Factors:
     def keeps(self) -> tuple[bool, ...]:
         """The values of `keep` worth trying. It matters only if both ends share a Partial."""
         return (True, False) if self.in_both else (False,)
+
+
+def shared_partials(layout: Layout, other: Layout) -> frozenset[Span]:
+    """Return the prime factors that have the same Partial op in both layouts."""
+    both = layout.partial_axes and other.partial_axes
+    return frozenset(_Factors(layout, other, ()).in_both if both else ())
 
 
 def _dims_to_try(layout: Layout) -> list[int | None]:

@@ -13,6 +13,7 @@ own, and a bridge has to join the two halves of the route.
 from __future__ import annotations
 
 import math
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -20,10 +21,10 @@ import numpy as np
 from placements import Layout
 from placements.mesh import Ints
 from placements.spans import edges_of, prime_factors
-from placements.split import DimSplit, containing, merged
-from planner.search.even.astar import EvenSearch
+from placements.split import Cut, DimSplit, containing, merged
+from planner.search.even.astar import EvenSearches
 from planner.search.even.states import Space, dim_atoms
-from planner.search.request import Request
+from planner.search.rounded import rounded_length, with_lengths
 
 
 class StandInRoute(NamedTuple):
@@ -43,8 +44,8 @@ class _PointMap(NamedTuple):
 
     def __call__(self, points: Ints) -> Ints:
         at = np.minimum(containing(self.stand_in, points), len(self.stand_in) - 2)
-        part = (points - self.stand_in[at]) / np.diff(self.stand_in)[at]
-        width = np.diff(self.real)[at]
+        part = (points - self.stand_in[at]) / (self.stand_in[at + 1] - self.stand_in[at])
+        width = self.real[at + 1] - self.real[at]
         offset = np.minimum(np.ceil(part * width).astype(np.int64), width)
         real: Ints = np.where(part < 1, self.real[at] + offset, self.real[at + 1])
         return real
@@ -67,8 +68,13 @@ def _joined(a: _PointMap, b: _PointMap) -> _PointMap | None:
     return _PointMap(stand_in, real) if nests else None
 
 
-def _stand_in_length(old: DimSplit, new: DimSplit, ranks: int) -> int:
-    """Return a length near the real one that both splits divide, with room to cut it further."""
+def _stand_in_length(old: DimSplit, new: DimSplit, ranks: int, *, timed: bool) -> int:
+    """Return a length near the real one that both splits divide, with room to cut it further.
+
+    In time it matters more that the length is near, as it decides how latency weighs against bytes.
+    """
+    if timed and old.length >= 16 * math.lcm(old.cells, new.cells, ranks):
+        return rounded_length(old, new, ranks)
     if old.is_even and new.is_even:
         return old.length
     unit = math.lcm(old.cells, new.cells)
@@ -94,17 +100,12 @@ def awkward_dims(src: Layout, dst: Layout) -> list[int]:
     return found
 
 
-def _with_lengths(layout: Layout, lengths: list[int]) -> Layout:
-    dims = tuple(DimSplit(length, dim.cuts) for length, dim in zip(lengths, layout.dim_splits))
-    return Layout.from_splits(layout.mesh, layout.dtype, dims, layout.partial_axes)
-
-
 def _moved(layout: Layout, home: Layout) -> Layout | None:
     """Return an even layout on the mesh of `home`, matching the two meshes' factors by size.
 
     A layout on x=2,y=3 moves to a=3,b=2 by giving x's role to b and y's role to a.
     """
-    if Space.around(layout, home):
+    if layout.mesh == home.mesh or Space.around(layout, home):
         return layout
     here, there = Space.around(layout), Space.around(home)
     if here is None or there is None:
@@ -118,43 +119,73 @@ def _moved(layout: Layout, home: Layout) -> Layout | None:
     return new.layout(tuple(moved))
 
 
-def _real(layout: Layout, maps: list[_PointMap], rule: str) -> Layout:
-    """Map a stand-in's layout to the real tensor, with explicit sizes where `rule` won't do."""
-    dims = []
-    for dim, to_real in zip(layout.dim_splits, maps):
-        real = DimSplit(int(to_real.real[-1]), dim.cuts, rule)
-        bounds = to_real(np.arange(dim.cells + 1) * (dim.length // dim.cells))
-        by_rule = real.cell_bounds()
-        if by_rule is None or (by_rule != bounds).any():
-            real = real.with_sizes(np.diff(bounds).tolist())
-        dims.append(real)
-    return Layout.from_splits(layout.mesh, layout.dtype, tuple(dims), layout.partial_axes)
+class _RealCuts:
+    """Maps the cuts of one stand-in dim to the real dim, as the source or the target sees them."""
 
+    def __init__(self, old: DimSplit, new: DimSplit, length: int, rule: str) -> None:
+        self._old, self._new, self._length, self._rule = old, new, length, rule
+        self._is_real = old.is_even and new.is_even and length == old.length
+        self._found: dict[tuple[tuple[Cut, ...], int], DimSplit] = {}
 
-def stand_in_route(src: Layout, dst: Layout, request: Request) -> StandInRoute | None:
-    """Return the cheapest route of the pair's stand-in, if it has a stand-in."""
-    if src.mesh.size != dst.mesh.size:
-        return None
-    lengths, forward, backward = [], [], []
-    for old, new in zip(src.dim_splits, dst.dim_splits):
-        lengths.append(length := _stand_in_length(old, new, src.mesh.size))
-        a, b = _point_map(old, length), _point_map(new, length)
-        if a is None or b is None:
-            return None
+    @cached_property
+    def _maps(self) -> list[_PointMap]:
+        """The one map that fits both ends, or else that of each end."""
+        a, b = (_point_map(dim, self._length) for dim in (self._old, self._new))
+        assert a is not None and b is not None
+        if not (self._old.cuts and self._new.cuts):
+            return [a if self._old.cuts else b]
         both = _joined(a, b)
-        forward.append(both or a)
-        backward.append(both or b)
-    start, end = _with_lengths(src, lengths), _with_lengths(dst, lengths)
+        return [both] if both else [a, b]
+
+    def __call__(self, dim: DimSplit, end: int) -> DimSplit:
+        """Return a split of the real dim, with explicit sizes where the rule won't do."""
+        real = DimSplit(self._old.length, dim.cuts, self._rule)
+        if self._is_real or not dim.cuts:
+            return real
+        end = min(end, len(self._maps) - 1)
+        if (found := self._found.get((dim.cuts, end))) is None:
+            bounds = self._maps[end](np.arange(dim.cells + 1) * (dim.length // dim.cells))
+            by_rule = real.cell_bounds()
+            if by_rule is None or (by_rule != bounds).any():
+                real = real.with_sizes((bounds[1:] - bounds[:-1]).tolist())
+            found = self._found[dim.cuts, end] = real
+        return found
+
+
+def _has_cut_points(dim: DimSplit) -> bool:
+    return dim.is_contiguous or dim.cell_bounds() is not None
+
+
+def stand_in_route(
+    src: Layout, dst: Layout, searches: EvenSearches, within: int | None = None
+) -> StandInRoute | None:
+    """Return the cheapest route of the pair's stand-in, if it has a stand-in.
+
+    With `within`, there is no route unless the real tensor might follow it for no more than that.
+    """
+    ranks, dims = src.mesh.size, list(zip(src.dim_splits, dst.dim_splits))
+    if ranks != dst.mesh.size or not all(map(_has_cut_points, src.dim_splits + dst.dim_splits)):
+        return None
+    timed = searches.request.topology is not None
+    lengths = tuple([_stand_in_length(old, new, ranks, timed=timed) for old, new in dims])
+    start, end = with_lengths(src, lengths), with_lengths(dst, lengths)
     target = _moved(end, start)
-    search = EvenSearch.between(start, target, request._replace(collectives=())) if target else None
-    route = search.best(second_look=False) if search else None
+    search = searches.between(start, target) if target else None
+    below = None if within is None else within * max(start.nbytes, src.nbytes) // src.nbytes + 1
+    route = search.best(second_look=False, below=below) if search else None
     if route is None:
         return None
+    maps = [_RealCuts(old, new, length, src.split) for (old, new), length in zip(dims, lengths)]
+
+    def real(layout: Layout, side: int) -> Layout:
+        splits = tuple([to_real(dim, side) for dim, to_real in zip(layout.dim_splits, maps)])
+        return Layout.from_splits(layout.mesh, layout.dtype, splits, layout.partial_axes)
+
     layouts = [start, *(step.layout for step in route.steps)]
-    at_end = [_moved(layout, end) or layout for layout in layouts[:-1]]
+    at_end = layouts[:-1] if target is end else [_moved(at, end) or at for at in layouts[:-1]]
     return StandInRoute(
         [step.kind for step in route.steps],
-        [src] + [_real(layout, forward, src.split) for layout in layouts[1:]],
-        [_real(layout, backward, src.split) for layout in at_end] + [dst],
+        [src] + [real(layout, 0) for layout in layouts[1:]],
+        [real(layout, 1) for layout in at_end] + [dst],
         route.stopped_early,
     )

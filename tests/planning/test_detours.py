@@ -1,0 +1,116 @@
+"""No plan loses by more than 1% to two of our own that meet at a layout no larger than the ends."""
+
+import itertools
+import math
+import random
+
+import pytest
+
+from placements import parse_layout
+from planner import Link, Topology, plan_reshard
+from planner.search import detours
+from planner.search.request import Request
+from planner.search.router import Router
+from tests.support import checks
+
+H100 = Topology.preset("h100")
+SMALL_NODES = Topology.preset("h100", 4)
+
+
+def plain_layouts(mesh, shape, **options):
+    texts = itertools.product(["R", "S0", "S1", "P"], repeat=mesh.count("="))
+    return [parse_layout(",".join(text), mesh=mesh, shape=shape, **options) for text in texts]
+
+
+def shard(layout):
+    return math.prod(layout.largest_shape)
+
+
+def losses(mesh, shape, topology, count=None):
+    """Return the triples that break the rule, and the share of the plans that stopped early."""
+    layouts = plain_layouts(mesh, shape, dtype="bfloat16")
+    pairs = [(src, dst) for src in layouts for dst in layouts if not dst.partial_axes]
+    router, routes = Router(Request(True, topology)), {}
+
+    def cost(src, dst):
+        if (src, dst) not in routes:
+            routes[src, dst] = router.best(src, dst)
+        return routes[src, dst].cost
+
+    found = [
+        (str(src), str(third), str(dst))
+        for src, dst in random.Random(0).sample(pairs, count or len(pairs))
+        for third in layouts
+        if shard(third) <= max(shard(src), shard(dst))
+        and set(third.partial_axes) <= set(src.partial_axes)
+        and cost(src, dst) > 1.01 * (cost(src, third) + cost(third, dst))
+    ]
+    return found, sum(route.stopped_early for route in routes.values()) / len(routes)
+
+
+@pytest.mark.parametrize(
+    ("mesh", "shape", "topology", "count"),
+    [
+        ("x=4,y=8", (4096, 4096), H100, None),
+        ("x=3,y=4", (1200, 1200), SMALL_NODES, 3),
+        ("x=2,y=4", (5027, 1024), SMALL_NODES, 4),
+        ("x=2,y=2,z=4", (4096, 4096), SMALL_NODES, 2),
+        ("x=5,y=2", (12, 36), None, 10),
+        ("x=2,y=3,z=2", (144, 144), None, 2),
+        ("x=2,y=3,z=2", (50, 31), None, 2),
+    ],
+)
+def test_no_plan_loses_to_two_through_a_third_layout(mesh, shape, topology, count):
+    found, early = losses(mesh, shape, topology, count)
+    assert not found and early < 0.01
+
+
+@pytest.mark.parametrize(
+    "topology",
+    [
+        H100,
+        Topology.two_level(
+            8,
+            intra=H100.links[0],
+            inter=Link(latency_s=2e-5, peer_latency_s=1e-5, bytes_per_s=4e11),
+        ),
+    ],
+)
+def test_a_detour_on_a_cluster(topology):
+    src, third, dst = (
+        parse_layout(text, mesh="dp=4,tp=8", shape=(4096, 4096), dtype="bfloat16")
+        for text in ("S(0),R", "S(0),S(1)", "S(1),S(1)")
+    )
+    whole, *legs = (
+        plan_reshard(*ends, topology=topology) for ends in ((src, dst), (src, third), (third, dst))
+    )
+    assert whole.estimated_seconds <= 1.01 * sum(leg.estimated_seconds for leg in legs)
+    assert not whole.stopped_early
+
+
+def tiny_pair(names="x=5,y=2"):
+    texts = ("P,P; split=padded", "S1,S0; split=padded")
+    return [parse_layout(text, mesh=names, shape=(12, 36)) for text in texts]
+
+
+def test_a_detour_on_a_tiny_uneven_shape():
+    """Scattering the rows first sends 864 bytes, and then 768. One step sends 1,728."""
+    plan = plan_reshard(*tiny_pair())
+    assert plan.traffic_bytes == 1632
+    checks.check_run(plan)
+    checks.check_figures(plan)
+
+
+def test_a_detour_never_splits_a_float16_sum():
+    for dtype, reductions in (("bfloat16", 2), ("float16", 1)):
+        ends = (
+            parse_layout(text, mesh="x=4,y=8", shape=(4096, 4096), dtype=dtype)
+            for text in ("P,P", "S1,S0")
+        )
+        steps = plan_reshard(*ends, topology=H100).steps
+        assert min(sum(bool(step.reduce) for step in steps), 2) == reductions
+
+
+def test_a_search_for_detours_that_stops_early_says_so(monkeypatch):
+    monkeypatch.setattr(detours, "MOST_LEGS", 0)
+    assert plan_reshard(*tiny_pair("early=5,y=2")).stopped_early
