@@ -1,5 +1,1 @@
-"""Self-contained HTML pages for a plan and for a model plan."""
-
-from planner.pictures.plan import plan_page
-
-__all__ = ["plan_page"]
+"""Self-contained HTML pages for a plan, a model plan and the audit of a training step."""

@@ -15,7 +15,8 @@ from playwright.sync_api import sync_playwright
 from placements import Layout, Partial, ProcessMesh, Shard, parse_layout
 from planner import plan_reshard
 from planner.cli import run
-from planner.pictures import plan_page
+from planner.interop.jax import audit
+from planner.pictures.plan import plan_page
 from tests import stress
 from tests.support import oracle, problems
 
@@ -208,6 +209,27 @@ def test_axis_names_stay_text(opened):
     page = opened(*plan(mesh, "S0,P", "[None, (1, 0)]"))
     page.keyboard.press("ArrowRight")
     assert HOSTILE in page.inner_text("body") and page.locator("img").count() == 0
+
+
+def test_the_audit_of_a_step(opened):
+    import jax
+    import jax.numpy as jnp
+    from jax.sharding import PartitionSpec as P
+
+    jax.config.update("jax_num_cpu_devices", 4)
+
+    def loss(table, tokens):
+        return jax.nn.log_softmax(table[tokens] @ table.T).mean()
+
+    specs = P(None, "fsdp"), P("fsdp")
+    shapes = jax.ShapeDtypeStruct((512, 32), "float32"), jnp.zeros((8, 128), "int32")
+    pins = {"in_specs": specs, "out_specs": specs[0], "max_compiles": 3}
+    report = audit(
+        jax.grad(loss), *shapes, mesh=jax.sharding.Mesh(jax.devices(), ("fsdp",)), **pins
+    )
+    page = opened(html=report.to_html())
+    assert page.locator("pre").all_inner_texts() == [each.code for each in report.constraints] != []
+    assert page.inner_text("main").split() == str(report).split()
 
 
 def test_notebook_forms(browser):

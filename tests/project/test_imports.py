@@ -16,7 +16,7 @@ LAYERS = [
     "placements",
     "errors version",
     "units files outputs extras lazy",
-    "steps",
+    "steps sections",
     "cost",
     "plan",
     "program",
@@ -32,7 +32,8 @@ LAYERS = [
 ]
 LEVEL = {part: level for level, line in enumerate(LAYERS) for part in line.split()}
 EXCEPTIONS = {
-    ("planner/plan/value.py", "pictures"),  # inside _repr_html_, for Jupyter
+    ("planner/plan/value.py", "pictures"),  # these two import inside the methods that return HTML
+    ("planner/interop/jax/auditing.py", "pictures"),
     ("planner/interop/torch/__init__.py", "weights"),  # for type checkers; the names load on use
 }
 SOURCES = sorted([*ROOT.glob("placements/**/*.py"), *ROOT.glob("planner/**/*.py")])

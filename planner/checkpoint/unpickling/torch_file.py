@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from planner.checkpoint.budget import Budget
 from planner.checkpoint.errors import CheckpointError, tensor_named
-from planner.checkpoint.tensorfile import CODES, Shape, byte_count, dtype_of
+from planner.checkpoint.tensorfile import CODES, Shape, byte_count
 from planner.checkpoint.unpickling.archive import MAGIC, Archive
 from planner.checkpoint.unpickling.machine import Machine
 from planner.checkpoint.unpickling.trees import Tree
@@ -29,7 +29,7 @@ from planner.errors import PlanError
 # Strides may repeat elements, as `expand` does. A file may gain this many bytes that way.
 MAX_REPEATED_BYTES = 2**30
 
-CODE_OF_DTYPE = {dtype_of(code).name: code for code, (bits, _) in CODES.items() if bits >= 8}
+CODE_OF_DTYPE = {name: code for code, (bits, name) in CODES.items() if bits >= 8}
 CODE_OF_DTYPE["float4_e2m1fn_x2"] = "F4"
 _STORAGES = {"Double": "F64", "Float": "F32", "Half": "F16", "BFloat16": "BF16", "Bool": "BOOL"}
 _STORAGES |= {"Long": "I64", "Int": "I32", "Short": "I16", "Char": "I8", "Byte": "U8"}

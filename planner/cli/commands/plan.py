@@ -65,7 +65,7 @@ def command(
     baselines = baselines_of(plan) if compare else None
     verified = _verified(plan) if verify else None
     if html is not None:
-        from planner.pictures import plan_page
+        from planner.pictures.plan import plan_page
 
         with Outputs() as outputs:
             outputs.file(html, "--html", plan_page(plan))

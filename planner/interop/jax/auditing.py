@@ -21,7 +21,8 @@ from planner.interop.jax.hlo_traffic import Collective, Traffic
 from planner.interop.jax.jaxprs import Place
 from planner.interop.jax.program import Program, check_mesh
 from planner.interop.jax.sites import Sites
-from planner.units import bytes_text, printable, table_text
+from planner.sections import Section, sections_text
+from planner.units import bytes_text
 
 ROWS_SHOWN = 8
 # Only the module's text is read, so no time is spent on good machine code. Not every version of
@@ -55,36 +56,53 @@ class Report:
     constraints: list[Constraint]
 
     def __str__(self) -> str:
+        return sections_text(self._sections())
+
+    def to_html(self) -> str:
+        """Return the printout as one self-contained page."""
+        return self._html(whole_page=True)
+
+    def _repr_html_(self) -> str:
+        return self._html(whole_page=False)
+
+    def _html(self, *, whole_page: bool) -> str:
+        from planner.pictures.report import report_html
+
+        return report_html(self._sections(), whole_page=whole_page)
+
+    def _sections(self) -> list[Section]:
         needed = self.plan.traffic_bytes
-
-        def row(name: str, nbytes: int) -> tuple[str, ...]:
-            return name, bytes_text(nbytes), f"{nbytes / needed:.2f}x" if needed else ""
-
-        rows = [row("XLA moves", self.compiled_bytes)]
-        rows += [row("with the constraints below", self.advised_bytes)] * bool(self.constraints)
-        rows.append(row("needed, as autoshard runs it", needed))
-        title = f"What a rank sends in one step, on mesh {self.plan.graph.mesh}"
-        parts = [f"{title}\n{table_text(rows, right=(1, 2))}"]
-        if self.compiled_bytes:
-            parts.append(f"XLA's costliest collectives\n{self._costliest()}")
+        sizes = {"XLA moves": self.compiled_bytes}
         if self.constraints:
-            lines = [f"{printable(str(c.place))}\n    {c.code}" for c in self.constraints]
-            parts.append("\n".join(["Constraints to paste, compiled and found to help", *lines]))
+            sizes["with the constraints below"] = self.advised_bytes
+        sizes["needed, as autoshard runs it"] = needed
+        rows = [("", "traffic", "over what is needed")] + [
+            (name, bytes_text(nbytes), f"{nbytes / needed:.2f}x" if needed else "-")
+            for name, nbytes in sizes.items()
+        ]
+        title = f"What a rank sends in one step, on mesh {self.plan.graph.mesh}"
+        found = [Section(title, rows, (1, 2), list(sizes.values()))]
+        if self.compiled_bytes:
+            found.append(self._costliest())
+        if self.constraints:
+            code = [(str(constraint.place), constraint.code) for constraint in self.constraints]
+            found.append(Section("Constraints to paste, compiled and found to help", code=code))
         elif self.compiled_bytes * (1 - advice.WORTHWHILE) > needed:
-            parts.append("None of the constraints that were tried helped.")
+            found.append(Section(notes=["None of the constraints that were tried helped."]))
         else:
-            parts.append("There is nothing to gain.")
+            found.append(Section(notes=["There is nothing to gain."]))
         caveat = "These are bytes compiled on a CPU, not step times."
-        return "\n\n".join([*parts, "\n".join([*self.plan.notes, caveat])])
+        return [*found, Section(notes=[*self.plan.notes, caveat])]
 
-    def _costliest(self) -> str:
+    def _costliest(self) -> Section:
         sent: dict[tuple[str, ...], float] = {}
         for kind, members, tensor, nbytes, place in self.collectives:
             key = (kind, str(members), tensor, str(place or "(no line)"))
             sent[key] = sent.get(key, 0) + nbytes
         order = sorted(filter(sent.get, sent), key=lambda key: -sent[key])[:ROWS_SHOWN]
-        rows = [(bytes_text(round(sent[key])), *key) for key in order]
-        return table_text([("traffic", "step", "ranks", "result", "from"), *rows], right=(0, 2))
+        rows: list[tuple[str, ...]] = [("traffic", "step", "ranks", "result", "from")]
+        rows += [(bytes_text(round(sent[key])), *key) for key in order]
+        return Section("XLA's costliest collectives", rows, (0, 2), [sent[key] for key in order])
 
     def __repr__(self) -> str:
         return f"<Report: XLA moves {self.compiled_bytes} bytes for {self.plan.traffic_bytes}>"
