@@ -204,7 +204,7 @@ def faults_are_the_same_on_every_rank(rank):
     refused(make("all", src=without(state, norm)), "nothing in the source fills", norm)
     refused(make("all", dst_rules=None), "counts as whole", "dst_rules")
     refused(make("all", dst_rules="vllm:tp=2"), "rank 0 lacks")
-    refused(make("all", dst_rules="vllm:tp=2@3-4"), "rank 4")
+    refused(make("all", dst_rules="vllm:tp=2@3-4"), "rank 2 has plain tensors", "@3,4")
     refused(make(dst_rules="no-such-rules"), "on rank 3", "no-such-rules")
     refused(make(max_scratch="lots"), "on rank 3", "lots")
     refused(make(max_scratch="1MiB"), "different plans")

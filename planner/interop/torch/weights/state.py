@@ -159,7 +159,7 @@ def config_as_dict(config: Any) -> dict[str, Any] | None:
     """Return a config argument as a dict, or None if there is none."""
     if not isinstance(config := checked_config(config), str | os.PathLike):
         return None if config is None else dict(config)
-    if not (found := read_config(config)):
+    if not os.path.exists(config) or not (found := read_config(config)):
         raise PlanError(f"there is no config.json at {brief(os.fspath(config))}")
     return found
 
