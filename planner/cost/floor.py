@@ -1,4 +1,4 @@
-"""The floor: a lower bound on the traffic of any plan. docs/plans.md has the proof."""
+"""The floor: a lower bound on the traffic of any plan. docs/reference/plans.md has the proof."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""Choose the layout of every value in a graph of ops. See docs/graphs.md."""
+"""Choose the layout of every value in a graph of ops. See docs/guides/graphs.md."""
 
 from planner.graph.choose import plan_graph
 from planner.graph.description import Graph

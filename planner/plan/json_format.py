@@ -1,4 +1,4 @@
-"""A plan as JSON. docs/formats.md describes the format."""
+"""A plan as JSON. docs/reference/formats.md describes the format."""
 
 import json
 from typing import Any

@@ -141,7 +141,7 @@ def test_alternatives_differ_rise_in_cost_and_are_right(shape):
 
 
 def test_the_search_page_shows_a_true_move_of_each_kind():
-    page = (data.ROOT / "docs" / "search.md").read_text()
+    page = (data.ROOT / "docs/internals/search.md").read_text()
     rows = re.findall(r"^\|" + r" `(.+?)` \|" * 5 + r" (\d+) \|$", page, re.MULTILINE)
     assert sorted(row[0] for row in rows) == sorted(KINDS)
     names = {code: op for op, code in OP_CODES.items()} | {REPLICATED: "R"}

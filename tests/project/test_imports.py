@@ -108,7 +108,10 @@ PUBLIC += [f"planner.interop.{name}" for name in ("torch", "jax", "paddle")]
 
 @pytest.mark.parametrize("package", PUBLIC)
 def test_every_exported_name_exists_and_is_in_the_reference(package):
-    module, reference = importlib.import_module(package), (ROOT / "docs/reference.md").read_text()
+    module, reference = (
+        importlib.import_module(package),
+        (ROOT / "docs/reference/reference.md").read_text(),
+    )
     for name in module.__all__:
         assert getattr(module, name).__doc__
         assert f"`{name}" in reference, name

@@ -10,7 +10,7 @@ import pytest
 from tests.project.test_imports import PUBLIC
 from tests.support.data import ROOT
 
-DOCS = ROOT / "docs"
+DOCS = ROOT / "docs" / "reference"
 REFERENCE = (DOCS / "reference.md").read_text(encoding="utf-8")
 EXPORTED = {
     name: value
@@ -38,14 +38,14 @@ def described(cls):
     names = "|".join(base.__name__ for base in cls.__mro__)
     rows = re.findall(rf"(?m)^\|.*`(?:{names})\b[^|\n]*\|[^|\n]*\|$", REFERENCE)
     rows += [part for part in REFERENCE.split("\n\n") if part.startswith(f"`{cls.__name__}")]
-    pages = re.findall(r"\]\((\w+\.md)", " ".join(rows))
+    pages = re.findall(r"\]\(([\w./-]+\.md)", " ".join(rows))
     text = "\n".join(rows + [(DOCS / page).read_text(encoding="utf-8") for page in pages])
     return set(re.findall(r"\w+", " ".join(re.findall(r"```.*?```|`[^`]+`", text, re.DOTALL))))
 
 
 def declared_internal():
-    """Each (class, attribute) in the table of docs/internal-interface.md."""
-    page = (DOCS / "internal-interface.md").read_text(encoding="utf-8")
+    """Each (class, attribute) in the table of docs/internals/internal-interface.md."""
+    page = (ROOT / "docs/internals/internal-interface.md").read_text(encoding="utf-8")
     return {
         (owner, name)
         for owners, names in re.findall(r"^\| (`.*?) \| (`.*?) \| .+ \|$", page, re.MULTILINE)
@@ -58,7 +58,9 @@ def declared_internal():
 def test_every_attribute_is_public_or_declared_internal(name):
     internal = {attribute for owner, attribute in declared_internal() if owner == name}
     unknown = attributes(EXPORTED[name]) - described(EXPORTED[name]) - internal
-    assert not unknown, f"add these to the manual or to docs/internal-interface.md: {unknown}"
+    assert not unknown, (
+        f"add these to the manual or to docs/internals/internal-interface.md: {unknown}"
+    )
 
 
 def test_every_declared_attribute_exists():

@@ -1,4 +1,4 @@
-"""docs/reference.md spells every signature and attribute as the code does."""
+"""docs/reference/reference.md spells every signature and attribute as the code does."""
 
 import ast
 import inspect
@@ -13,7 +13,7 @@ from placements import Layout, ProcessMesh
 from planner.cli import run
 from tests.support.data import ROOT
 
-PAGE = (ROOT / "docs/reference.md").read_text(encoding="utf-8")
+PAGE = (ROOT / "docs/reference/reference.md").read_text(encoding="utf-8")
 MESH = ProcessMesh([0, 1])
 PLAN = planner.plan_reshard(
     *(placements.parse_layout(t, mesh=MESH, shape=[4]) for t in ("S0", "R"))

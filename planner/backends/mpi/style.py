@@ -6,7 +6,7 @@ import numpy as np
 
 from planner.program.instructions import Style
 
-LEAST_GROUP = 32  # from benchmarks/mpi/groups.py; see docs/mpi.md
+LEAST_GROUP = 32  # from benchmarks/mpi/groups.py; see docs/guides/mpi.md
 MAX_MESSAGE_BYTES = 2**30  # MPI 3 counts are C ints
 
 LIBRARY_OPS = {"sum": "SUM", "prod": "PROD", "max": "MAX", "min": "MIN"}

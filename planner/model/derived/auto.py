@@ -26,7 +26,7 @@ Give the model's tp_plan from transformers as a JSON file, or write a rules file
     "*.o_proj.weight" = { layout = "S(1)", heads = 32 }
     "*" = "R"
 
-and pass its path in place of auto. docs/rules.md has the syntax"""
+and pass its path in place of auto. docs/reference/rules.md has the syntax"""
 
 
 def family_rules(config: Mapping[str, Any]) -> dict[str, Any]:
