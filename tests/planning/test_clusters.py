@@ -196,6 +196,13 @@ def test_timings_predict_a_size_of_cluster_that_was_not_timed(tmp_path, named):
             assert seconds(topology, name, 4 * nodes, size) == pytest.approx(expected, rel=0.25)
 
 
+def test_a_run_that_beats_an_assumed_inner_link_raises_it(tmp_path):
+    """The run reaches 30 GB/s across nodes, and the PCIe that is assumed inside them only 20."""
+    topology = loaded(tmp_path, nccl_output("all_reduce", 2))
+    expected = true_seconds("all_reduce", 2, GIB)
+    assert seconds(topology, "all_reduce", 8, GIB) == pytest.approx(expected, rel=0.02)
+
+
 def test_the_command_joins_a_matrix_and_timings(tmp_path, capsys):
     (tmp_path / "topo.txt").write_text(PAIRS)
     (tmp_path / "run.log").write_text(nccl_output("all_gather", 1))

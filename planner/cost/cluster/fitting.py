@@ -58,18 +58,25 @@ def fitted(samples: Sequence[Sample], level: int, guesses: Sequence[Link]) -> li
     return links
 
 
+def link_bytes(sample: Sample, level: int, algorithm: str) -> float:
+    """Return the bytes that a measured call put on one link of a level."""
+    spread, traffic, _ = sample
+    if algorithm != "direct":
+        return spread.loads(algorithm, traffic).links[level]
+    if not level:
+        return traffic * (spread.together - 1) / (spread.members - 1)
+    near = spread.crossings[level - 1].near  # each sends a piece to every member outside their unit
+    return traffic * near * (spread.members - near) / (spread.members - 1)
+
+
 def _terms(samples: Sequence[Sample], level: int, guess: Link) -> Floats:
     """Return, for each sample, the three parts of the time that the guess gives it."""
     rows = []
-    for spread, traffic, _ in samples:
-        if guess.algorithm != "direct":
-            nbytes: float = spread.loads(guess.algorithm, traffic).links[level]
-        elif level:  # each member in a unit sends an equal piece to each member outside it
-            near = spread.crossings[level - 1].near
-            nbytes = traffic * near * (spread.members - near) / (spread.members - 1)
-        else:
-            nbytes = traffic
-        further = spread.hops(guess.algorithm) - 1
+    for sample in samples:
+        further, nbytes = (
+            sample[0].hops(guess.algorithm) - 1,
+            link_bytes(sample, level, guess.algorithm),
+        )
         rows.append([guess.latency_s, guess.peer_latency_s * further, nbytes / guess.bytes_per_s])
     return np.array(rows)
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from planner.cost.algorithms import spread_of
-from planner.cost.cluster.fitting import Sample, fitted
+from planner.cost.cluster.fitting import Sample, fitted, link_bytes
 from planner.cost.cluster.nccl_tests import Timings, is_nccl_output, read_timings
 from planner.cost.cluster.nvidia_smi import Node, is_topo_matrix, read_node
 from planner.cost.link import Link
@@ -59,7 +59,18 @@ def levels_of(node: Node | None, timings: Sequence[Timings]) -> Levels:
         }
         if found:
             links[level] = _refitted(guess, found)
+    timed = {level for level, _ in samples}
+    for (level, kind), runs in samples.items():
+        for inner in set(range(level)) - timed:
+            bulk = links[level].protocols(kind)[-1].algorithm
+            links[inner] = _no_slower_than(links[inner], inner, kind, bulk, runs[max(runs)])
     return links, node.units
+
+
+def _no_slower_than(link: Link, level: int, kind: str, algorithm: str, run: list[Sample]) -> Link:
+    """Speed up an assumed inner link, if a run across it was quicker than it would allow."""
+    needed = max(link_bytes(sample, level, algorithm) / sample[2] for sample in run)
+    return link.faster(max(1.0, needed / _fastest(link.protocols(kind))))
 
 
 def _usual_node(timings: Sequence[Timings]) -> Node:
