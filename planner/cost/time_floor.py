@@ -1,4 +1,7 @@
-"""The time floor: a lower bound on any plan's estimated time. docs/reference/plans.md has the proof."""
+"""The time floor: a lower bound on any plan's estimated time.
+
+docs/reference/plans.md has the proof.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,5 @@
 """Find cheap plans. `reshard.plan_reshard` is the way in.
 
-docs/internals/search.md shows how the search works, and defines its words: digit, factor, state and so on.
+docs/internals/search.md shows how the search works, and defines its words: digit, factor, state
+and so on.
 """

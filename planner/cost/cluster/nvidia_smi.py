@@ -6,7 +6,8 @@
     GPU2    SYS   SYS    X    NV4   SYS        between the pairs, then one network card
     GPU3    SYS   SYS   NV4    X    SYS
 
-The matrix names links and gives no speeds, so those are assumed. docs/guides/topology.md lists them.
+The matrix names links and gives no speeds, so those are assumed.
+docs/guides/topology.md lists them.
 """
 
 from __future__ import annotations

@@ -14,5 +14,6 @@ The modules take that through these stages:
 that a plan is compared with. `balance` and `rank_sets` are tools for the others.
 
 A model may use any rank ids, so arrays here are indexed by *seat*: a rank's index in the sorted
-list of the model's ranks. On ranks 4, 5 and 9, rank 9 has seat 2. docs/internals/search.md has the glossary.
+list of the model's ranks. On ranks 4, 5 and 9, rank 9 has seat 2.
+docs/internals/search.md has the glossary.
 """
