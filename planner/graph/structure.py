@@ -1,8 +1,10 @@
-"""Two facts about a whole graph: how far its pinned axes reach, and which ops are repeats."""
+"""Facts about a whole graph: how far its pinned axes reach, and which ops are repeats."""
 
 from __future__ import annotations
 
 import itertools
+import math
+from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 
 from planner.graph.cuts import Axes
@@ -47,6 +49,28 @@ def reach(graph: Graph) -> tuple[list[tuple[Axes, ...]], list[tuple[Axes, ...]]]
     flat = [reached.get(root(at), ()) for at in range(len(parent))]
     parts = [tuple(flat[start:stop]) for start, stop in itertools.pairwise(starts)]
     return parts[len(graph.values) :], parts[: len(graph.values)]
+
+
+def wanted_split(graph: Graph) -> tuple[int, int] | None:
+    """Return an axis that should be split in two, and the size of its major part, or None.
+
+    Take features that are cut 8 ways and then reshaped into 2 heads. No layout of whole axes keeps
+    them in place, but as 2 x 4 the axis can cut the heads by one part and the rest by the other.
+    A third axis makes planning much slower, and a fourth narrows the space, so none is made.
+    """
+    sizes = graph.mesh.shape
+    if sum(size > 1 for size in sizes) > 2:
+        return None
+    found = Counter(
+        (axis, common)
+        for op, reached in zip(graph.ops, reach(graph)[0])
+        for dims in op.factors.operands
+        for dim in dims
+        if len(dim) > 1
+        for axis in reached[dim[0]]
+        if 1 < (common := math.gcd(op.factors.factors[dim[0]].length, sizes[axis])) < sizes[axis]
+    )
+    return found.most_common(1)[0][0] if found else None
 
 
 def numbered(keys: Iterable[Hashable]) -> list[int]:

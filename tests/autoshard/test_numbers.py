@@ -8,8 +8,8 @@ import pytest
 
 from planner.graph import choose
 from planner.interop.jax import autoshard
-from tests.autoshard.devices import check_equal, jax, mesh_of
-from tests.autoshard.models import MODELS
+from tests.autoshard.devices import P, check_equal, jax, mesh_of
+from tests.autoshard.models import MODELS, normal
 
 # To try more choices than a check has time for, set this to their number.
 SEEDS = range(int(os.environ.get("RESHARD_RANDOM_PLANS", 1)))
@@ -29,9 +29,7 @@ def test_it_gives_one_devices_numbers(name):
     assert ("no rule, and run replicated" in str(step.plan(*args))) == ("no_rule" in name)
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("name", MODELS)
-def test_so_does_any_other_choice_of_layouts(name, seed, monkeypatch):
+def choose_at_random(seed, monkeypatch):
     """The best plans use few of the strategies and moves. Random ones reach the rest."""
     rng = random.Random(seed)
 
@@ -39,7 +37,27 @@ def test_so_does_any_other_choice_of_layouts(name, seed, monkeypatch):
         return {node: rng.randrange(len(costs)) for node, costs in problem.own.items()}, 0
 
     monkeypatch.setattr(choose, "cheapest", any_choice)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("name", MODELS)
+def test_so_does_any_other_choice_of_layouts(name, seed, monkeypatch):
+    choose_at_random(seed, monkeypatch)
     fn, args, in_specs, out_specs = MODELS[name]()
     mesh = [mesh_of(y=2, x=2), mesh_of(x=2, z=2, y=3), mesh_of(y=3, z=1, x=4)][seed % 3]
     step = autoshard(fn, mesh=mesh, in_specs=in_specs, out_specs=out_specs)
     check_equal(step(*args), on_one_device(name))
+
+
+@pytest.mark.parametrize("seed", [None, 0, 1, 2])
+def test_an_axis_is_split_for_fewer_heads_than_ranks(seed, monkeypatch):
+    def fn(x):
+        heads = x.reshape(12, 2, 12)
+        return (jax.numpy.sin(heads * heads.max(0)) + heads.sum(0)).reshape(12, 24)
+
+    if seed is not None:
+        choose_at_random(seed, monkeypatch)
+    x, spec = normal(12, 24), P(None, "y")
+    step = autoshard(fn, mesh=mesh_of(x=2, y=6), in_specs=spec, out_specs=spec)
+    check_equal(step(x), fn(x))
+    assert (step.plan(x).traffic_bytes == 0) == (seed is None)

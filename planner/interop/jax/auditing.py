@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import numbers
 import os
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -125,19 +126,21 @@ def audit(
     if not isinstance(max_compiles, numbers.Integral) or max_compiles < 0:
         raise PlanError(f"max_compiles must be a whole number, not {brief(max_compiles)}")
     program = Program(fn, args, _on_cpus(mesh), in_specs, out_specs)
-    plan, _, tracer = program.planned(topology, None)
+    plan, _, axis_names, values = program.planned(topology, None)
     sites, jax = Sites(program.jaxpr), load("jax")
 
     def spec_of(dims: advice.Dims) -> Any:
-        names = [tuple(mesh.axis_names[axis] for axis in axes) for axes in dims]
-        return jax.sharding.PartitionSpec(*[own or None for own in names])
+        """A spec cannot name a part of an axis, so an axis is left out unless it is whole."""
+        counts = [Counter(axis_names[axis] for axis in axes) for axes in dims]
+        names = [[name for name in own if own[name] == axis_names.count(name)] for own in counts]
+        return jax.sharding.PartitionSpec(*[tuple(own) or None for own in names])
 
     def compile_with(lines: advice.Advice) -> Traffic:
         shardings = {at: jax.NamedSharding(program.mesh, spec_of(d)) for at, d in lines.items()}
         with _quiet() if lines else contextlib.nullcontext():
             return _compiled(program, sites.constrained(shardings))
 
-    proposed = advice.proposals(plan, tracer.values, sites.usable)
+    proposed = advice.proposals(plan, values, sites.usable)
     search = advice.Search(compile_with, sites.usable, proposed, plan.traffic_bytes)
     search.run(max_compiles)
     constraints = [Constraint(at, spec_of(dims)) for at, dims in sorted(search.advice.items())]

@@ -11,19 +11,48 @@ from planner.graph.cuts import Axes, Cut, Move, ranks_along
 
 
 class Rank:
-    """One rank's view of a JAX mesh. Axes are given by number, major first."""
+    """One rank's view of the mesh of a plan. Axes are given by number, major first.
 
-    def __init__(self, mesh: Any) -> None:
-        self.names, self.sizes = tuple(mesh.axis_names), tuple(mesh.axis_sizes)
+    `names` has JAX's name for each. A plan may have split one of JAX's axes in two, and then both
+    parts have its name.
+    """
+
+    def __init__(self, names: Sequence[Any], sizes: Sequence[int]) -> None:
+        self.names, self.sizes = tuple(names), tuple(sizes)
         self._jax, self._lax, self._np = load("jax"), load("jax.lax"), load("jax.numpy")
 
-    def named(self, axes: Axes) -> tuple[Any, ...]:
-        """Return JAX's names for some axes."""
-        return tuple(self.names[axis] for axis in axes)
+    def _named(self, axes: Axes) -> tuple[Any, ...]:
+        return tuple(dict.fromkeys(self.names[axis] for axis in axes))
+
+    def _parts(self, names: Sequence[Any]) -> Axes:
+        return tuple(axis for name in names for axis, own in enumerate(self.names) if own == name)
+
+    def _numbers(self, order: Sequence[int], axes: Axes) -> list[int]:
+        """Count the ranks along some axes in one order, and return their numbers by `axes`."""
+        strides = {a: ranks_along(axes[at + 1 :], self.sizes) for at, a in enumerate(axes)}
+        steps = [range(0, strides[a] * self.sizes[a], strides[a]) for a in order]
+        return [sum(parts) for parts in itertools.product(*steps)]
+
+    def _over(self, axes: Axes) -> dict[str, Any]:
+        """Return the keywords that make a collective run along some axes."""
+        names = self._named(axes)
+        if (whole := self._parts(names)) == axes:
+            return {"axis_name": names}
+        numbers = self._numbers([*[axis for axis in whole if axis not in axes], *axes], whole)
+        count = ranks_along(axes, self.sizes)
+        groups = [numbers[at : at + count] for at in range(0, len(numbers), count)]
+        return {"axis_name": names, "axis_index_groups": groups}
 
     def index(self, axes: Axes) -> Any:
         """Return this rank's number in its group along some axes."""
-        return self._lax.axis_index(self.named(axes)) if axes else self._np.int32(0)
+        found = self._np.int32(0)
+        for axis in axes:
+            own, parts = self._lax.axis_index(self.names[axis]), self._parts([self.names[axis]])
+            if len(parts) > 1:
+                minor = ranks_along(parts[parts.index(axis) + 1 :], self.sizes)
+                own = own // minor % self.sizes[axis]
+            found = own if axis == axes[0] else found * self.sizes[axis] + own
+        return found
 
     def run(self, move: Move, shard: Any) -> Any:
         """Return this rank's shard after a move."""
@@ -38,8 +67,8 @@ class Rank:
         """Return the maximum or the like over a group."""
         reduce = self._lax.pmax if op in ("max", "any") else self._lax.pmin
         if shard.dtype.kind == "b":
-            return reduce(shard.astype("uint8"), self.named(axes)).astype(bool)
-        return reduce(shard, self.named(axes))
+            return reduce(shard.astype("uint8"), **self._over(axes)).astype(bool)
+        return reduce(shard, **self._over(axes))
 
     def _slice(self, move: Move, shard: Any) -> Any:
         (dim,) = _added(move.before, move.after)
@@ -57,41 +86,40 @@ class Rank:
         return self._np.where(self.index(move.axes) == 0, shard, self._np.zeros_like(shard))
 
     def _all_reduce(self, move: Move, shard: Any) -> Any:
-        return self._lax.psum(shard, self.named(move.axes))
+        return self._lax.psum(shard, **self._over(move.axes))
 
     def _all_gather(self, move: Move, shard: Any) -> Any:
         leaving = _added(move.after, move.before)
         if len(leaving) == 1:
             ((dim, axes),) = leaving.items()
-            return self._lax.all_gather(shard, self.named(axes), axis=dim, tiled=True)
+            return self._lax.all_gather(shard, **self._over(axes), axis=dim, tiled=True)
         order = sum(leaving.values(), ())
-        return self._joined(self._lax.all_gather(shard, self.named(order)), leaving, order)
+        return self._joined(self._lax.all_gather(shard, **self._over(order)), leaving, order)
 
     def _reduce_scatter(self, move: Move, shard: Any) -> Any:
         coming = _added(move.before, move.after)
-        names = self.named(sum(coming.values(), ()))
+        over = self._over(sum(coming.values(), ()))
         if len(coming) == 1:
-            return self._lax.psum_scatter(shard, names, scatter_dimension=min(coming), tiled=True)
-        return self._lax.psum_scatter(self._pieces(shard, coming), names)
+            return self._lax.psum_scatter(shard, **over, scatter_dimension=min(coming), tiled=True)
+        return self._lax.psum_scatter(self._pieces(shard, coming), **over)
 
     def _all_to_all(self, move: Move, shard: Any) -> Any:
         coming, leaving = _added(move.before, move.after), _added(move.after, move.before)
         order = sum(coming.values(), ())
-        received = self._lax.all_to_all(self._pieces(shard, coming), self.named(order), 0, 0)
+        received = self._lax.all_to_all(
+            self._pieces(shard, coming), **self._over(order), split_axis=0, concat_axis=0
+        )
         return self._joined(received, leaving, order)
 
     def _permute(self, move: Move, shard: Any) -> Any:
+        names = self._named(move.axes)
+        whole = self._parts(names)
+
         def holders(cut: Cut) -> list[int]:
             """Return the ranks in the order of the tiles that they hold. Other axes stay put."""
-            spare = [axis for axis in move.axes if axis not in cut.axes]
-            strides = {
-                a: ranks_along(move.axes[at + 1 :], self.sizes) for at, a in enumerate(move.axes)
-            }
-            steps = [range(0, strides[a] * self.sizes[a], strides[a]) for a in (*cut.axes, *spare)]
-            return [sum(parts) for parts in itertools.product(*steps)]
+            return self._numbers([*dict.fromkeys([*cut.axes, *move.axes, *whole])], whole)
 
-        pairs = list(zip(holders(move.before), holders(move.after)))
-        return self._lax.ppermute(shard, self.named(move.axes), pairs)
+        return self._lax.ppermute(shard, names, [*zip(holders(move.before), holders(move.after))])
 
     def _pieces(self, shard: Any, coming: dict[int, Axes]) -> Any:
         """Stack the piece for each member. With axes of 2 and 4 coming, (6, 8) gives (8, 3, 2)."""

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from placements import Layout, PlacementError
+from placements import Layout, PlacementError, ProcessMesh
 from placements.errors import brief
 from planner.cost.topology import Topology
 from planner.errors import PlanError, within
 from planner.extras import load
 from planner.graph import Graph, GraphPlan, plan_graph
+from planner.graph.description import Value
+from planner.graph.structure import wanted_split
 from planner.interop.jax import jaxprs, tracing
 from planner.interop.jax.objects import from_mesh, from_sharding
 
@@ -56,6 +58,15 @@ def _spec_of_each(specs: Any, tree: Any, what: str) -> dict[str, Any]:
         if not isinstance(spec, spec_type):
             raise PlanError(f"{name} must be a PartitionSpec, not {brief(spec)}")
     return found
+
+
+class Planned(NamedTuple):
+    """A plan, its instructions, JAX's name for each axis of its mesh, and each variable's value."""
+
+    plan: GraphPlan
+    body: tracing.Body
+    axis_names: list[Any]
+    values: dict[Any, Value]
 
 
 class Program:
@@ -103,27 +114,40 @@ class Program:
         )
         return jax.jit(fn, in_shardings=ins, out_shardings=outs)
 
-    def planned(
-        self, topology: Topology | None, max_memory: int | None
-    ) -> tuple[GraphPlan, tracing.Body, tracing.Tracer]:
-        """Return the plan, the instructions that run it, and the record of the tracing."""
-        graph = Graph(from_mesh(self.mesh))
-        inputs = []
-        for var in self.jaxpr.invars[: len(self.constants)]:
-            dtype = tracing.stand_in_dtype(var.aval.dtype)
-            whole = Layout.from_dims_mapping(
-                graph.mesh, [None] * var.aval.ndim, shape=var.aval.shape, dtype=dtype
-            )
-            inputs.append(graph.input(whole, "constant"))
-        inputs += [graph.input(layout, name) for name, layout in self._inputs.items()]
+    def planned(self, topology: Topology | None, max_memory: int | None) -> Planned:
+        """Return the plan, and what is needed to run it."""
+        mesh, names = from_mesh(self.mesh), list(self.mesh.axis_names)
+        tracer, body = self._traced(mesh, names)
+        if split := wanted_split(tracer.graph):
+            axis, major = split
+            name, size = mesh.dim_names[axis], mesh.shape[axis]
+            mesh = mesh.split_axis(axis, {f"{name}_major": major, f"{name}_minor": size // major})
+            names.insert(axis, names[axis])
+            tracer, body = self._traced(mesh, names)
+        plan = plan_graph(tracer.graph, topology=topology, max_memory=max_memory)
+        if tracer.no_rule:
+            listed = [name + f" ({n} times)" * (n > 1) for name, n in tracer.no_rule.items()]
+            plan.notes.append(f"These have no rule, and run replicated: {', '.join(listed)}")
+        return Planned(plan, body, names, tracer.values)
+
+    def _traced(self, mesh: ProcessMesh, names: list[Any]) -> tuple[tracing.Tracer, tracing.Body]:
+        parts = [[at for at, own in enumerate(names) if own == n] for n in self.mesh.axis_names]
+
+        def placed(like: Any, dims: Sequence[Sequence[int]]) -> Layout:
+            mapping = [[part for axis in axes for part in parts[axis]] for axes in dims]
+            dtype = tracing.stand_in_dtype(like.dtype)
+            return Layout.from_dims_mapping(mesh, mapping, shape=like.shape, dtype=dtype)
+
+        graph = Graph(mesh)
+        inputs = [
+            graph.input(placed(var.aval, [()] * var.aval.ndim), "constant")
+            for var in self.jaxpr.invars[: len(self.constants)]
+        ]
+        for name, layout in self._inputs.items():
+            inputs.append(graph.input(placed(layout, layout.multi_dims_mapping), name))
         tracer = tracing.Tracer(graph)
         results = tracer.inline(self.jaxpr, inputs)
-        first_exit = len(graph.ops)
+        exits = list(range(len(graph.ops), len(graph.ops) + len(results)))
         for value, (name, layout) in zip(results, self._outputs.items()):
-            graph.output(value, layout, name)
-        plan = plan_graph(graph, topology=topology, max_memory=max_memory)
-        if tracer.no_rule:
-            names = [name + f" ({n} times)" * (n > 1) for name, n in tracer.no_rule.items()]
-            plan.notes.append(f"These have no rule, and run replicated: {', '.join(names)}")
-        exits = list(range(first_exit, len(graph.ops)))
-        return plan, tracing.Body(list(range(len(inputs))), tracer.instructions, exits), tracer
+            graph.output(value, placed(layout, layout.multi_dims_mapping), name)
+        return tracer, tracing.Body(list(range(len(inputs))), tracer.instructions, exits)

@@ -196,6 +196,17 @@ _LABELS = "copy device_put layout_constraint mesh_cast name reshard sharding_con
 UNCHANGING = frozenset([*_LABELS.split(), "stop_gradient"])
 
 
+def run_whole(shards: Shards) -> Any:
+    """Run a primitive that has no rule."""
+    if shards.call.primitive.name != "fft":
+        return shards.bind()
+    # XLA's FFT for CPUs fails on the order in memory that a collective along a minor dim asks for.
+    layouts, (array,) = load("jax.experimental.layout"), shards.arrays
+    row_major = layouts.Layout(tuple(range(array.ndim)))
+    made = shards.bind(layouts.with_layout_constraint(array, row_major))
+    return layouts.with_layout_constraint(made, row_major)
+
+
 def first_extreme(array: Any, axis: int, dtype: Any, largest: bool) -> Any:
     """Compute argmax or argmin from two plain reductions, so that the dim may stay cut."""
     jnp, lax = load("jax.numpy"), load("jax.lax")

@@ -42,9 +42,15 @@ class Runner:
         routes = {pair: self._plan.private.get((op, wanted.index(pair)), []) for pair in wanted}
         arrays = [self._shard(v, way[0].before if way else cut) for (v, cut), way in routes.items()]
         if any(not KINDS[move.kind].is_local for moves in routes.values() for move in moves):
-            # These copies are meant to be short-lived. Without the barrier XLA would merge them
-            # with the same value's other copies, or make them long before they are needed.
+            # These copies are meant to be short-lived, so XLA must not make them long before the
+            # op's other operands, nor merge them with the same value's other copies. Its CPU
+            # compiler merges across a barrier, but not across a test that only we know to be true.
             arrays = self._lax.optimization_barrier(arrays)
+            jnp, always = load("jax.numpy"), self._rank.index((0,)) != -1 - op
+            arrays = [
+                jnp.where(always, array, jnp.zeros_like(array)) if moves else array
+                for array, moves in zip(arrays, routes.values())
+            ]
         made = {
             pair: functools.reduce(lambda shard, move: self._rank.run(move, shard), moves, array)
             for (pair, moves), array in zip(routes.items(), arrays)

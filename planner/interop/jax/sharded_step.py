@@ -74,21 +74,34 @@ class ShardedStep:
 
     def _build(self, program: Program) -> tuple[GraphPlan, Any]:
         jax = load("jax")
-        plan, body, _ = program.planned(self._topology, self._limit)
-        whole = [jax.sharding.PartitionSpec()] * len(program.constants)
+        plan, body, axis_names, _ = program.planned(self._topology, self._limit)
+        rank = Rank(axis_names, plan.graph.mesh.shape)
+        specs = (*[jax.sharding.PartitionSpec()] * len(program.constants), *program.in_specs)
         on_shards = jax.shard_map(
-            lambda *shards: Runner(plan, Rank(program.mesh)).run_body(body, shards),
+            lambda *shards: Runner(plan, rank).run_body(body, shards),
             mesh=program.mesh,
-            in_specs=(*whole, *program.in_specs),
+            in_specs=specs,
             out_specs=program.out_specs,
             check_vma=False,  # JAX has no type for a shard that is an addend along an Auto axis
         )
 
         def run(*args: Any) -> Any:
-            return program.out_tree.unflatten(on_shards(*program.constants, *jax.tree.leaves(args)))
+            arrays = zip([*program.constants, *jax.tree.leaves(args)], specs)
+            typed = [_typed(array, spec, program.mesh) for array, spec in arrays]
+            return program.out_tree.unflatten(on_shards(*typed))
 
         # The plan has no trace of the function's custom derivatives or of stop_gradient. So a
         # derivative that is taken from outside is that of the function itself, laid out by XLA.
         step = jax.custom_jvp(run)
         step.defjvp(lambda primals, tangents: jax.jvp(self._fn, primals, tangents))
         return plan, program.jit(step)
+
+
+def _typed(array: Any, spec: Any, mesh: Any) -> Any:
+    """Put the Explicit axes of a spec into an array's type, where `shard_map` looks for them."""
+    if not mesh.explicit_axes:
+        return array
+    known = load("jax.sharding")
+    entries = [entry if isinstance(entry, tuple) else (entry,) for entry in spec]
+    explicit = [tuple(name for name in own if name in mesh.explicit_axes) for own in entries]
+    return known.reshard(array, known.NamedSharding(mesh, known.PartitionSpec(*explicit)))

@@ -81,7 +81,7 @@ class Switch(NamedTuple):
 
 
 Instruction = Constant | Apply | Barrier | Scan | While | Switch
-_REPLICATED = Rule(lambda call: None)
+_REPLICATED = Rule(lambda call: None, rules.run_whole)
 
 
 @functools.lru_cache(maxsize=1024)
