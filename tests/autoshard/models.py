@@ -170,7 +170,11 @@ def branches_and_loops():
 def primitives_with_no_rule():
     def run(x):
         square = x.T @ x + jnp.eye(12)
-        return abs(jnp.fft.fft(x)), jnp.linalg.solve(square, x.T).T
+        doubled = jax.vmap(lambda row: lax.while_loop(lambda r: r @ r < 9, lambda r: r * 2, row))(x)
+        drawn = jax.vmap(lambda key: jax.random.uniform(key, (12,)))(keys)
+        return abs(jnp.fft.fft(x)), jnp.linalg.solve(square, x.T).T, doubled + drawn
+
+    keys = jax.random.split(jax.random.key(0, impl="rbg"), 24)
 
     return run, (normal(24, 12),), P("x", "y"), P("y")
 

@@ -16,7 +16,7 @@ _ELEMENTWISE = """abs acos acosh acospi and asin asinh asinpi atan atan2 atan2pi
     bessel_i0e bessel_i1e cbrt ceil clamp clz complex cos cosh cospi digamma eq eq_to erf erf_inv
     erfc exp exp2 exp2m1 expm1 floor fma fmuladd ge gt igamma igamma_grad_a igammac integer_pow
     is_finite le le_to lgamma log log1p log2 log2p1 logistic lt lt_to max min ne nextafter not
-    one_minus_square or polygamma population_count pow random_clone random_fold_in random_seed
+    one_minus_square or polygamma population_count pow random_clone random_seed
     reduce_precision regularized_incomplete_beta rem round rsqrt shift_left shift_right_arithmetic
     shift_right_logical sign sin sinh sinpi sqrt square tan tanh tanpi threefry2x32 xor zeta"""
 _FIRST, _SECOND, _BOTH = Linear((0,)), Linear((1,)), Linear((0, 1))
@@ -52,6 +52,11 @@ def _leading(call: Call) -> OpFactors:
     shared = [made.new(length) for length in min(shape, result, key=len)]
     dims = [shared + [made.whole(n) for n in own[len(shared) :]] for own in (shape, result)]
     return made.op(dims[:1], dims[1:])
+
+
+def _key_by_key(describe: Callable[[Call], OpFactors]) -> Rule:
+    """Only threefry draws from each key of an array by itself. The others use the first for all."""
+    return Rule(lambda call: describe(call) if call.dtypes[0].name == "key<fry>" else None)
 
 
 def _dot(call: Call) -> OpFactors:
@@ -162,7 +167,9 @@ _TABLE = {
     "div": Rule(_divide),
     "convert_element_type": Rule(_convert),
     "select_n": Rule(_select),
-    "bitcast_convert_type random_bits random_split random_unwrap random_wrap": Rule(_leading),
+    "bitcast_convert_type random_unwrap random_wrap": Rule(_leading),
+    "random_bits random_split": _key_by_key(_leading),
+    "random_fold_in": _key_by_key(lambda call: families.elementwise(call.shapes)),
     "dot_general": Rule(_dot),
     "reduce_sum": _reduce("sum"),
     "reduce_max": _reduce("max"),
@@ -194,6 +201,21 @@ RULES |= lookups.RULES | windows.RULES
 # These only label or place a value, and the plan decides where values are.
 _LABELS = "copy device_put layout_constraint mesh_cast name reshard sharding_constraint"
 UNCHANGING = frozenset([*_LABELS.split(), "stop_gradient"])
+
+
+def factors_of(call: Call, result_dtype: Any) -> OpFactors | None:
+    """Describe a call of a primitive in the table."""
+    op = RULES[call.primitive.name].describe(call)
+    if op is None:
+        return None
+    # Integer addends may have wrapped around, which cancels out only at their own width.
+    widened = {at for at, own in enumerate(call.dtypes) if own != result_dtype}
+    groups = [
+        group
+        for group in op.linear
+        if all(at not in widened or _is_inexact(call.dtypes[at]) for at in group.operands)
+    ]
+    return dataclasses.replace(op, linear=tuple(groups))
 
 
 def run_whole(shards: Shards) -> Any:

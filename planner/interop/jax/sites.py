@@ -158,7 +158,7 @@ class Sites:
             return {var: eqn.outvars[0]}
 
         for run in self._runs[id(jaxpr), inside_backward]:
-            results = self._sites[run.place].results if run.place in shardings else []
+            results = self._sites[run.place].results if run.place and run.place in shardings else []
             bound: dict[Any, Any] = {}  # what this run alone reads through a constraint
             if results and run.is_backward:
                 shapes = {var.aval.shape for var in results}

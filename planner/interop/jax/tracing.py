@@ -164,7 +164,8 @@ class Tracer:
             return self.inline(steps(jax.ShapeDtypeStruct(aval.shape, aval.dtype)), operands)
         if name == "scan":
             return self._scan(eqn, operands)
-        if name == "while":
+        # Under vmap a loop has a test for each element, and only JAX can put that together again.
+        if name == "while" and not jaxprs.opened(params["cond_jaxpr"])[0].outvars[0].aval.shape:
             return self._while(params, operands)
         if name == "cond" and not params.get("branches_platforms"):
             return self._switch(params["branches"], operands)
@@ -187,7 +188,7 @@ class Tracer:
         if rule is not _REPLICATED and expression in self._seen:
             return self._seen[expression]
         if rule is not _REPLICATED and kind not in self._factors:
-            self._factors[kind] = rule.describe(call)
+            self._factors[kind] = rules.factors_of(call, avals[0].dtype)
         if rule is _REPLICATED or (factors := self._factors[kind]) is None:
             rule, factors = _REPLICATED, _whole(shapes, call.result_shapes)
             self.no_rule[name] = self.no_rule.get(name, 0) + 1
