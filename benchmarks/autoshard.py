@@ -4,6 +4,7 @@ python -m benchmarks.autoshard [bytes | advice | time] [NAME ...]
 
 Bytes are those that a rank sends in the module compiled for 8 or 16 CPU devices, with XLA priced
 as `audit` prices it. They are not step times. Nothing is run, so no weights are allocated.
+`advice` takes minutes for all 17 steps; name some, or set MAX_COMPILES below audit's default.
 """
 
 import os
@@ -23,6 +24,7 @@ from planner.interop.jax import audit, autoshard
 from planner.interop.jax.auditing import compiled_traffic
 from planner.units import bytes_text
 
+BUDGET = {"max_compiles": int(os.environ["MAX_COMPILES"])} if "MAX_COMPILES" in os.environ else {}
 TIMED = ["llama.fsdp_tp_sp.grad", "lm*32.fsdp_tp_sp.grad", "lm*32.dp_fsdp_tp.grad"]
 
 
@@ -52,7 +54,7 @@ def compare_advice(names):
     gains = []
     for name in names or NAMES:
         model, start = TrainingStep(name), time.process_time()
-        report = audit(model.run, *model.args, **model.pins)
+        report = audit(model.run, *model.args, **model.pins, **BUDGET)
         gains.append(report.compiled_bytes / report.advised_bytes)
         print(
             f"{name:22} {gains[-1]:11.3f} {report.compiled_bytes / report.plan.traffic_bytes:8.3f}",

@@ -101,7 +101,7 @@ def test_what_an_import_leaves_unloaded(code, absent):
     assert not set(absent.split()) & set(loaded)
 
 
-PUBLIC = ["placements", "planner", "planner.einsum", "planner.ops"]
+PUBLIC = ["placements", "planner", "planner.einsum", "planner.ops", "planner.graph"]
 PUBLIC += [f"planner.{name}" for name in ("backends", "spmd", "model", "checkpoint", "pipeline")]
 PUBLIC += [f"planner.interop.{name}" for name in ("torch", "jax", "paddle")]
 

@@ -81,12 +81,13 @@ class Search:
     def run(self, compiles: int) -> None:
         """Improve `advice` until XLA moves about what is needed, or for so many compiles."""
         self._add_lines(compiles * 0.3)
-        if not self._is_done(compiles):
-            # Some lines help only together, so all of the plan's are tried at once.
-            every = {at: own[0] for at, own in self._proposed.items() if self._sites[at].is_anchor}
-            if self._nbytes(every) < self.best.nbytes * (1 - WORTHWHILE):
-                self._offer(self._thinned(every, compiles), 1 - WORTHWHILE)
-        self._add_lines(compiles - MAX_LINES)
+        # Some lines help only together, so all of the plan's are tried at once, if enough compiles
+        # are left to thin them out.
+        every = {at: own[0] for at, own in self._proposed.items() if self._sites[at].is_anchor}
+        enough = self.best.nbytes * (1 - WORTHWHILE)
+        if not self._is_done(compiles - len(every) - 1) and self._nbytes(every) < enough:
+            self._offer(self._thinned(every, compiles), 1 - WORTHWHILE)
+        self._add_lines(compiles * 0.9)
         self._offer(self._thinned(self.advice, compiles), 1 + WORTHWHILE)
 
     def _is_done(self, compiles: float) -> bool:
@@ -120,7 +121,7 @@ class Search:
             ]
             if not lines:
                 return
-            place, dims = line = self._most_promising(lines)
+            place, dims = line = self._most_promising(lines, tried)
             if self._offer(self.advice | {place: dims}, 1 - WORTHWHILE):
                 tried.clear()
             else:
@@ -145,17 +146,19 @@ class Search:
             advice = min([without([place]) for place in advice], key=self._nbytes)
         return advice
 
-    def _most_promising(self, lines: list[Line]) -> Line:
+    def _most_promising(self, lines: list[Line], failed: Collection[Line]) -> Line:
+        alike = Counter(tuple(filter(None, dims)) for _, dims in failed)
         sent: dict[Place | None, float] = defaultdict(float)
         for collective in self.best.collectives:
             sent[collective.place] += collective.nbytes
 
         def promise(line: Line) -> float:
-            """Much is sent at the line's place or beside it, and it has not failed before."""
+            """Much is sent at the line's place or beside it, and neither it nor its like has failed."""
             place, dims = line
             site = self._sites[place]
             near = sent[place] + sum(sent[other] for other in sorted(site.neighbours)) / 2
             doubt = 6 ** self._failures[line] * 1.5 ** self._proposed[place].index(dims)
+            doubt *= 1.5 ** alike[tuple(filter(None, dims))]
             return float((near + self.best.nbytes / 20) / doubt / (1 if site.is_anchor else 20))
 
         return max(lines, key=promise)
