@@ -102,9 +102,9 @@ class Search:
         return found.nbytes if is_lean else math.inf
 
     def _offer(self, advice: Advice, share: float) -> bool:
-        """Take some advice if it is short, and leaves less than a share of the present bytes."""
+        """Take some advice if it leaves less than a share of the present bytes."""
         below = min(self.best.nbytes * share, self.unadvised.nbytes)
-        if len(advice) > MAX_LINES or self._nbytes(advice) >= below:
+        if self._nbytes(advice) >= below:
             return False
         self.advice, self.best = advice, self._known[frozenset(advice.items())]
         return True
@@ -134,17 +134,18 @@ class Search:
         def without(places: Collection[Place]) -> Advice:
             return {at: dims for at, dims in advice.items() if at not in places}
 
+        worth: dict[Place, float] = {}  # how many times more XLA moves without the line
         for count in [n for n in (8, 3) if 2 * n < len(advice)] + [1]:
             places = sorted(advice, key=lambda at: not self._sites[at].is_weight)
             for start in range(0, len(places), count):
-                rest = without(places[start : start + count])
-                if len(self._known) > compiles:
-                    return advice
-                if self._nbytes(rest) <= self._nbytes(advice) * (1 + WORTHWHILE / 5):
-                    advice = rest
-        while len(advice) > MAX_LINES and len(self._known) + len(advice) <= compiles + 1:
-            advice = min([without([place]) for place in advice], key=self._nbytes)
-        return advice
+                if len(self._known) >= compiles:
+                    break
+                group = places[start : start + count]
+                growth = self._nbytes(without(group)) / max(self._nbytes(advice), 1)
+                worth |= dict.fromkeys(group, growth)
+                if growth <= 1 + WORTHWHILE / 5:
+                    advice = without(group)
+        return without(sorted(advice, key=lambda at: -worth.get(at, 1))[MAX_LINES:])
 
     def _most_promising(self, lines: list[Line], failed: Collection[Line]) -> Line:
         alike = Counter(tuple(filter(None, dims)) for _, dims in failed)
@@ -153,7 +154,7 @@ class Search:
             sent[collective.place] += collective.nbytes
 
         def promise(line: Line) -> float:
-            """Much is sent at the line's place or beside it, and neither it nor its like has failed."""
+            """Much is sent at or beside the line's place, and its like has not failed."""
             place, dims = line
             site = self._sites[place]
             near = sent[place] + sum(sent[other] for other in sorted(site.neighbours)) / 2
