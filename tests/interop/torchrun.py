@@ -12,15 +12,16 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 
 
-def torchrun(ranks, module, *arguments, timeout=300):
-    """Run `python -m module` on `ranks` ranks, and return what it printed."""
+def torchrun(ranks, module, *arguments, timeout=300, folder=ROOT):
+    """Run `python -m module` on `ranks` ranks in `folder`, and return what it printed."""
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         command = [sys.executable, "-m", __name__, listener.fileno(), ranks, module, *arguments]
         process = subprocess.Popen(
             list(map(str, command)),
-            cwd=ROOT,
+            cwd=folder,
             env=os.environ
-            | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+            | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "PYTHONPATH": path}
             | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"},
             pass_fds=[listener.fileno()],
             stdin=subprocess.DEVNULL,

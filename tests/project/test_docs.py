@@ -25,13 +25,12 @@ BLOCK = re.compile(r"((?:^<!-- [^\n]* -->\n)*)^```(\w*)\n(.*?)^```$", re.MULTILI
 PATH = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 ENV = os.environ | {"PATH": PATH, "COLUMNS": "80", "GLOO_SOCKET_IFNAME": "lo"}
 
-# This launcher binds only loopback. It starts in the checkout, so the folder goes on the path.
+# This launcher binds only loopback.
 _TORCHRUN = f"""
 import os, sys
-os.environ["PYTHONPATH"] = os.getcwd()
 sys.path.append({str(ROOT)!r})
 from tests.interop.torchrun import torchrun
-print(torchrun(*sys.argv[1:]))
+print(torchrun(*sys.argv[1:], folder=os.getcwd()))
 """
 
 
