@@ -211,6 +211,27 @@ def test_the_stored_sample_reads_the_same_however_it_is_saved(saved, tmp_path):
     assert rules.layout("layers.0.down.weight", (4, 10)).local_shape(5) == (4, 2)
 
 
+def test_the_stored_sample_of_a_flat_buffer_opens():
+    state = {"model.embed_tokens.weight": np.arange(576.0).reshape(24, 24)}
+    shards = shard_state(state, Rules.load(SAMPLE.with_name("rules-v1-flat.toml")))
+    assert shards[4]["flat"].tolist() == [*range(4 * 116, 576), 0, 0, 0, 0]
+
+
+def test_the_stored_sample_of_stored_forms_opens():
+    """Every tensor is filled with the number of its layer. In a V, stage 0 has layers 0 and 3."""
+    names = [f"self_attn.{part}_proj" for part in "qkv"]
+    names += [f"mlp.experts.{e}.{part}_proj" for e in range(4) for part in ("gate", "up")]
+    state = {"model.embed_tokens.weight": np.ones((24, 8))} | {
+        f"model.layers.{layer}.{name}.weight": np.full((12, 8), float(layer))
+        for layer in range(4)
+        for name in names
+    }
+    held = shard_state(state, Rules.load(SAMPLE.with_name("rules-v1-stored.toml")), rank=0)
+    assert held["model.embed_tokens.weight"].dtype.name == "bfloat16"
+    assert held["h.1.qkv.weight"].tolist() == [[3] * 8] * 18
+    assert held["model.layers.w13"].shape == (2, 2, 8, 12)
+
+
 @pytest.mark.parametrize(
     ("mesh", "rule", "reason"),
     [

@@ -11,6 +11,7 @@ import pytest
 
 from planner.cli import run
 from tests.model.test_auto import DEEPSEEK, random_state
+from tests.support.data import ROOT
 
 CONFIG = DEEPSEEK | {"num_key_value_heads": 4, "q_lora_rank": 6, "kv_lora_rank": 4}
 CONFIG |= {"qk_nope_head_dim": 2, "qk_rope_head_dim": 2, "v_head_dim": 3, "vocab_size": 70}
@@ -147,3 +148,12 @@ def test_the_lists_turn_one_systems_arrays_into_the_others(tmp_path, capsys, bac
     files = [json.loads(path.read_text()) for path in (tmp_path / "lists").iterdir()]
     assert {file["version"] for file in files} == {2}
     np.testing.assert_equal(follow({file["rank"]: file for file in files}, before), after)
+
+
+def test_the_stored_sample_still_runs():
+    """Ranks 0 and 1 hold half of a and of b, fused. Rank 2 gets b, and a transposed."""
+    paths = (ROOT / "tests/data/formats/lists-v2").iterdir()
+    files = {file["rank"]: file for file in (json.loads(path.read_text()) for path in paths)}
+    a, b = np.split(np.arange(18, dtype="f4").reshape(6, 3), [4])
+    fused = {r: {"ab": np.concatenate([a[2 * r : 2 * r + 2], b[r : r + 1]])} for r in (0, 1)}
+    np.testing.assert_equal(follow(files, fused), {2: {"a": a.T, "b": b}})

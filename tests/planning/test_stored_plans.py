@@ -17,7 +17,7 @@ def sample():
     return json.loads((SAMPLES / "plan-v1-regular.json").read_text())
 
 
-@pytest.mark.parametrize("name", ["regular", "exchange"])
+@pytest.mark.parametrize("name", ["regular", "exchange", "block-cyclic"])
 def test_version_1_plans_open_and_run(name):
     text = (SAMPLES / f"plan-v1-{name}.json").read_text()
     plan, stored = Plan.from_json(text), json.loads(text)
@@ -31,6 +31,16 @@ def test_version_1_topologies_open():
     assert topology.units == (8, 32)
     assert [link.bytes_per_s for link in topology.links] == [2e11, 5e10, 1e11]
     assert dict(topology.links[0].collectives)["all_reduce"].bytes_per_s == 2.5e11
+
+
+def test_a_topology_with_rings_and_trees_opens():
+    topology = Topology.load(SAMPLES / "topology-v1-algorithms.toml")
+    between = topology.links[1]
+    assert between.rank_bytes_per_s == 1.25e10
+    assert [(kind, it.algorithm, it.peer_latency_s) for kind, it in between.collectives] == [
+        ("all_reduce", "tree", 2e-5),
+        ("all_reduce", "ring", 4e-5),
+    ]
 
 
 @pytest.mark.parametrize(

@@ -1,26 +1,18 @@
 """The logical tensors in one that transformers 5 holds in memory under another name.
 
 Logical tensors have the names of Hugging Face's files. transformers renames some as it loads them,
-and stacks the experts of a layer into two tensors:
-
-    mlp.experts.gate_up_proj  [experts, 2 * ffn, hidden]  each expert's gate rows, then its up rows
-    mlp.experts.down_proj     [experts, hidden, ffn]
-
+and stacks the experts of a layer (see `planner.model.expert_stacks`).
 These facts are from transformers' conversion_mapping.py.
 """
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from planner.model.expert_stacks import matrices_in, name_on_disk
 from planner.model.live.held import Contents, Shape
-from planner.model.pieces import Piece
 
-_STACK = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)(_scale_inv)?")
-_USUAL = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
-_MIXTRAL = {"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)}
 _LIKE_MIXTRAL = ("mixtral", "minimax", "minimax_m2")
 _STACKED_ON_DISK = ("gpt_oss", "llama4", "llama4_text", "qwen3_vl_moe", "qwen3_vl_moe_text")
 # Gemma 3, LLaVA and other multimodal models: how a name starts in memory, and how on disk.
@@ -50,26 +42,11 @@ class Spelling:
         """
         if name in self._other:
             return Contents.one(name, shape)
-        if self._is_mixtral:
-            name = name.replace(".mlp.", ".block_sparse_moe.")
+        name = name_on_disk(name, self._is_mixtral)
         for in_memory, on_disk in _MULTIMODAL.items() if self._is_multimodal else ():
             if name.startswith(in_memory):
                 name = on_disk + name.removeprefix(in_memory)
-        stack = _STACK.fullmatch(name)
-        if stack and len(shape) == 3 and self._unstacks and name not in self._other:
-            parts = (_MIXTRAL if self._is_mixtral else _USUAL)[stack[2]]
-            if shape[1] % len(parts) == 0:
-                return _unstacked(stack[1], [f"{it}.weight{stack[3] or ''}" for it in parts], shape)
+        may_unstack = self._unstacks and name not in self._other
+        if may_unstack and (pieces := matrices_in(name, shape, self._is_mixtral)):
+            return Contents({piece.tensor: piece.shape for piece in pieces}, pieces)
         return Contents.one(name, shape)
-
-
-def _unstacked(prefix: str, parts: list[str], shape: Shape) -> Contents:
-    experts, rows, columns = shape[0], shape[1] // len(parts), shape[2]
-    pieces = [
-        Piece(
-            f"{prefix}.{expert}.{part}", ((0, rows), (0, columns)), (expert, at * rows, 0), (1, 2)
-        )
-        for expert in range(experts)
-        for at, part in enumerate(parts)
-    ]
-    return Contents({piece.tensor: (rows, columns) for piece in pieces}, pieces)
