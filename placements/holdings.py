@@ -95,13 +95,13 @@ class OverlapTable:
         if a.is_contiguous and b.is_contiguous:
             stops = a.lengths().cumsum()[rows], b.lengths().cumsum()[columns]
             start = np.maximum(stops[0] - a.lengths()[rows], stops[1] - b.lengths()[columns])
-            return np.maximum(np.minimum(*stops) - start, 0)
+            return np.asarray(np.maximum(np.minimum(*stops) - start, 0))
         keys, shared = self._pairs
         pairs = rows * b.blocks + columns
         if a.blocks * b.blocks <= 4 * pairs.size:  # a full table is then quicker than a search
             table = np.zeros(a.blocks * b.blocks, np.int64)
             table[keys] = shared
-            return table[pairs]
+            return table.take(pairs)
         at = containing(keys, pairs)
         return np.where(keys[at] == pairs, shared[at], 0)
 

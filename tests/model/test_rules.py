@@ -218,7 +218,7 @@ def test_the_stored_sample_of_a_flat_buffer_opens():
 
 
 def test_the_stored_sample_of_stored_forms_opens():
-    """Every tensor is filled with the number of its layer. In a V, stage 0 has layers 0 and 3."""
+    """Every tensor is filled with the number of its layer. Rank 4 has layers 2 and 3."""
     names = [f"self_attn.{part}_proj" for part in "qkv"]
     names += [f"mlp.experts.{e}.{part}_proj" for e in range(4) for part in ("gate", "up")]
     state = {"model.embed_tokens.weight": np.ones((24, 8))} | {
@@ -226,10 +226,10 @@ def test_the_stored_sample_of_stored_forms_opens():
         for layer in range(4)
         for name in names
     }
-    held = shard_state(state, Rules.load(SAMPLE.with_name("rules-v1-stored.toml")), rank=0)
-    assert held["model.embed_tokens.weight"].dtype.name == "bfloat16"
-    assert held["h.1.qkv.weight"].tolist() == [[3] * 8] * 18
-    assert held["model.layers.w13"].shape == (2, 2, 8, 12)
+    held = shard_state(state, Rules.load(SAMPLE.with_name("rules-v1-stored.toml")))
+    assert held[0]["model.embed_tokens.weight"].dtype.name == "bfloat16"
+    assert held[4]["h.1.qkv.weight"].tolist() == [[3] * 8] * 18
+    assert held[4]["model.layers.w13"].shape == (2, 2, 8, 12)
 
 
 @pytest.mark.parametrize(
