@@ -41,7 +41,7 @@ def job_of(mesh: str, shape: list, srcs: list, dsts: list, h100: bool, dtype: st
     return {"mesh": mesh, "shape": shape, "srcs": srcs, "dsts": dsts, "h100": h100, "dtype": dtype}
 
 
-def suites(every: int, columns: int) -> dict[str, list[dict]]:
+def suites(every: int, table: bool) -> dict[str, list[dict]]:
     """Return the jobs of each row. A dim is made uneven by adding 1 to its length."""
 
     def peers(more: int, h100: bool) -> list[dict]:
@@ -54,17 +54,15 @@ def suites(every: int, columns: int) -> dict[str, list[dict]]:
         return [job_of("x=32,y=32,z=64", [2**16 + more] * 3, [a], [b], h100) for a, b in HUGE]
 
     plain = [",".join(each) for each in itertools.product(["R", "S0", "S1", "P"], repeat=3)]
-    targets = [plain[(22 + 21 * column) % 64] for column in range(columns)]
-    return {
+    found = {
         "even": peers(0, False),
         "on h100": peers(0, True),
         "every dim uneven": peers(1, False),
         "65,536 ranks, uneven": huge(1, False),
         "65,536 ranks, on h100": huge(0, True),
-        f"table, 64 x {columns}": [
-            job_of("x=8,y=16,z=8", [50257, 4096], plain, targets, True, "bfloat16")
-        ],
     }
+    whole = job_of("x=8,y=16,z=8", [50257, 4096], plain, plain, True, "bfloat16")
+    return found | {"a table of 4,096 pairs": [whole]} if table else found
 
 
 def row(jobs: list[dict], old: Ask, new: Ask) -> list[str]:
@@ -83,7 +81,7 @@ def row(jobs: list[dict], old: Ask, new: Ask) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--every", type=int, default=1, help="take only every Nth peer problem")
-    parser.add_argument("--columns", type=int, default=2, help="targets in the table, up to 64")
+    parser.add_argument("--table", action="store_true", help="add a table, which takes minutes")
     options = parser.parse_args()
     rows = [["CPU ms, geometric mean", RELEASE, "this tree", "faster", "1.2x slower", "dearer"]]
     with tempfile.TemporaryDirectory() as folder:
@@ -92,7 +90,7 @@ def main() -> None:
         )
         subprocess.run(["tar", "-x", "-C", folder], input=files, check=True)
         with worker(Path(folder)) as old, worker(ROOT) as new:
-            for name, jobs in suites(options.every, options.columns).items():
+            for name, jobs in suites(options.every, options.table).items():
                 rows.append([name, *row(jobs, old, new)])
                 print(*rows[-1], file=sys.stderr)
     print(table_text(rows, right=range(1, 6)))

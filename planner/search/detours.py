@@ -28,7 +28,7 @@ TOLERANCE = Fraction(1008, 1000)  # a detour is taken only if the direct route i
 FEW_CHOICES = 32  # up to this many plain layouts all are tried, as are a matrix's on three axes
 FEW_STOPS = 4  # else only so many are: those with the lowest bounds
 MOST_CHOICES = 128  # past this many plain layouts, a stop is like one end on all axes but one
-MOST_LEGS = 400  # past this many, the best detour so far is taken, and the plan says so
+MOST_LEGS = 2_000  # past this many, the best detour so far is taken, and the plan says so
 
 
 class Legs(Protocol):
@@ -56,14 +56,13 @@ class Detours:
         self._start, self._target, self._request = start, target, rounded.market.request
         self._largest = max(map(_shard, (src, dst)))
 
-    def _promising(self, limit: int) -> list[tuple[int, int, State]]:
+    def _promising(self, stops: list[State], limit: int, most: int) -> list[tuple[int, int, State]]:
         """Return stops, each after the least cost of a detour through it, and of getting there."""
         least, start, target, found = self._rounded.least, self._start, self._target, []
-        stops, every = self._stops()
         for stop in stops:
             if (rest := least(stop, target)) < limit and rest + (way := least(start, stop)) < limit:
                 found.append((way + rest, way, stop))
-        found = sorted(found, key=lambda entry: entry[:2])[: None if every else FEW_STOPS]
+        found = sorted(found, key=lambda entry: entry[:2])[:most]
         if self._request.topology:
             return found
         # In bytes, what is left to gain is in how the cuts round, and only real floors see that.
@@ -82,7 +81,9 @@ class Detours:
         limit = direct.cost * TOLERANCE.denominator // TOLERANCE.numerator
         if start == target or least(start, target) >= limit:
             return direct
-        stops, order = self._promising(limit), itertools.count()
+        (plain, every), order = self._stops(), itertools.count()
+        stops = self._promising(plain, limit, len(plain) if every else FEW_STOPS)
+        many_legs = self._request.topology is not None or self._src.ndim <= 2
         ahead = {start: 0} | {stop: way for _, way, stop in stops}
         # An entry is a stop, the next one, and the legs from there. The leg between the two counts
         # at its lower bound until the entry gets to the front, and only then is it planned.
@@ -90,21 +91,28 @@ class Detours:
             (hope, next(order), stop, target, 0, ()) for hope, _, stop in stops
         ]
         heapq.heapify(queue)
-        done, best, tried = {target}, direct, 0
+        # The bounds of two stops may differ by more than the leg between them, so a stop can turn
+        # up again with a cheaper way onward. `onward` has the cheapest so far.
+        onward, best, tried = dict.fromkeys(ahead, limit), direct, 0
         while queue and queue[0][0] < limit:
             _, _, stop, after, spent, legs = heapq.heappop(queue)
-            if stop in done:
-                continue
-            if after is None:
-                done.add(stop)
-                for earlier in ahead if self._request.topology else [start]:
-                    if earlier not in done and ahead[earlier] + spent < limit:
+            if after is None and spent == onward[stop]:
+                # Data is never moved by adding zeros to it, so a Partial that is still to be
+                # reduced must have been one all along.
+                due = [f for f, held in enumerate(stop) if target[f] != held < 0]
+                for earlier in ahead if many_legs else [start]:
+                    if earlier == stop or ahead[earlier] + spent >= limit:
+                        continue
+                    if all(earlier[factor] == stop[factor] for factor in due):
                         hope = ahead[earlier] + least(earlier, stop) + spent
                         heapq.heappush(queue, (hope, next(order), earlier, stop, spent, legs))
+            elif after is None or spent + least(stop, after) >= onward[stop]:
+                continue
             elif (tried := tried + 1) > MOST_LEGS:
                 return best._replace(stopped_early=True)
-            elif leg := self._planned(stop, after, limit - spent - ahead[stop]):
+            elif leg := self._planned(stop, after, min(limit - ahead[stop], onward[stop]) - spent):
                 spent, legs = spent + leg.cost, (leg, *legs)
+                onward[stop] = spent
                 if stop == start:
                     limit, best = spent, Route.joined(legs)
                 else:

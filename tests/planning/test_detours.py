@@ -88,6 +88,16 @@ def test_a_detour_on_a_cluster(topology):
     assert not whole.stopped_early
 
 
+def test_a_stop_is_tried_again_when_a_cheaper_way_onward_turns_up():
+    src, third, dst = (
+        parse_layout(text, mesh="x=2,y=4,z=8", shape=(4096, 4096), dtype="bfloat16")
+        for text in ("P,P,P", "S1,S1,R", "R,R,S1")
+    )
+    router = Router(Request(True, H100))
+    legs = [router.best(src, third), router.best(third, dst)]
+    assert router.best(src, dst).cost <= 1.01 * sum(leg.cost for leg in legs)
+
+
 def tiny_pair(names="x=5,y=2"):
     texts = ("P,P; split=padded", "S1,S0; split=padded")
     return [parse_layout(text, mesh=names, shape=(12, 36)) for text in texts]

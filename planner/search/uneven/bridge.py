@@ -59,11 +59,13 @@ class Bridges:
         at_floor = best is not None and best.cost <= floor
         if best and at_floor and not best.merit[1]:
             return best
+        # At the floor, what is left to find is a tie that needs no exchange. The stand-in shows
+        # whether there is one, unless the pair is too odd to be like its stand-in.
+        at_floor = at_floor and _is_plain(src, dst)
         timed = self.request.topology is not None
         if stand_in:
             search.follow_stand_in(exchange=self.request.exchange)
             best = search.best()
-            # At the floor, the one thing left to find is a tie that needs no exchange.
             if (
                 best
                 and best.cost <= floor
@@ -138,6 +140,13 @@ class Bridges:
         wanted = regular is None or (self.request.topology and not regular.steps[0].is_local)
         if wanted and (exchange := self.exchange(before, after)):
             yield exchange
+
+
+def _is_plain(src: Layout, dst: Layout) -> bool:
+    """Tell whether a pair is on one mesh, and cut by rule into runs of several elements."""
+    dims = src.dim_splits + dst.dim_splits
+    by_rule = all(d.is_contiguous and d.sizes is None and d.length >= 2 * d.blocks for d in dims)
+    return by_rule and src.mesh == dst.mesh
 
 
 class _Search:
