@@ -80,14 +80,16 @@ class Search:
 
     def run(self, compiles: int) -> None:
         """Improve `advice` until XLA moves about what is needed, or for so many compiles."""
-        self._add_lines(compiles * 0.3)
+        self._add_lines(compiles * 0.35, 0.15)  # there is room for few lines, so large gains first
         # Some lines help only together, so all of the plan's are tried at once, if enough compiles
         # are left to thin them out.
         every = {at: own[0] for at, own in self._proposed.items() if self._sites[at].is_anchor}
         enough = self.best.nbytes * (1 - WORTHWHILE)
         if not self._is_done(compiles - len(every) - 1) and self._nbytes(every) < enough:
             self._offer(self._thinned(every, compiles), 1 - WORTHWHILE)
-        self._add_lines(compiles * 0.9)
+        self._add_lines(compiles * 0.7, 0.15)
+        self._failures.clear()
+        self._add_lines(compiles * 0.9, 0)
         self._offer(self._thinned(self.advice, compiles), 1 + WORTHWHILE)
 
     def _is_done(self, compiles: float) -> bool:
@@ -109,7 +111,8 @@ class Search:
         self.advice, self.best = advice, self._known[frozenset(advice.items())]
         return True
 
-    def _add_lines(self, compiles: float) -> None:
+    def _add_lines(self, compiles: float, least_share: float) -> None:
+        """Add each line that saves at least a share of what is still wasted."""
         tried: set[Line] = set()  # on top of the present advice
         while not self._is_done(compiles):
             lines = [
@@ -122,7 +125,8 @@ class Search:
             if not lines:
                 return
             place, dims = line = self._most_promising(lines, tried)
-            if self._offer(self.advice | {place: dims}, 1 - WORTHWHILE):
+            saving = max(least_share * (1 - self._needed / self.best.nbytes), WORTHWHILE)
+            if self._offer(self.advice | {place: dims}, 1 - saving):
                 tried.clear()
             else:
                 tried.add(line)
@@ -160,6 +164,7 @@ class Search:
             near = sent[place] + sum(sent[other] for other in sorted(site.neighbours)) / 2
             doubt = 6 ** self._failures[line] * 1.5 ** self._proposed[place].index(dims)
             doubt *= 1.5 ** alike[tuple(filter(None, dims))]
+            near += self.best.nbytes * site.is_lookup  # its layout spreads through a whole model
             return float((near + self.best.nbytes / 20) / doubt / (1 if site.is_anchor else 20))
 
         return max(lines, key=promise)

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 _COMPUTATION = re.compile(r"(ENTRY )?%([\w.-]+) \(.*\{$")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%([\w.-]+) = (\(.*?\)|\S+) ([\w-]+)\((.*?)\)(,.*)?$")
 _ARRAY = re.compile(r"\b(pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
+# XLA copies such a cheap op into each fusion that reads it. Here the copies are one op again.
+_COPIED = ("add", "bitcast", "convert", "copy", "reshape", "transpose")
 
 
 @dataclass(eq=False)
@@ -40,6 +42,7 @@ class Module:
     def __init__(self, text: str) -> None:
         self.instructions: list[Instruction] = []
         self._bodies: dict[str, list[re.Match[str]]] = {}
+        self._known: dict[tuple[object, ...], Instruction] = {}
         self._tables: dict[str, dict[int, str]] = {}
         found = re.search(r"num_partitions=(\d+)", text)
         self.ranks = int(found[1]) if found else 1
@@ -60,6 +63,11 @@ class Module:
         self._add(Instruction(opcode, "", 0, (), operands, "", repeats))
 
     def _add(self, instruction: Instruction) -> Instruction:
+        if instruction.opcode in _COPIED:
+            key = (instruction.opcode, instruction.dtype, instruction.shape, *instruction.operands)
+            first = self._known.setdefault((*key, *instruction.numbers("dimensions")), instruction)
+            if first is not instruction:
+                return first
         for operand in instruction.operands:
             operand.users.append(instruction)
         self.instructions.append(instruction)

@@ -37,6 +37,7 @@ class Site:
     is_clear: bool = True  # whether the jaxpr shows all that a constraint here would bind
     has_gradient: bool = False
     is_anchor: bool = False  # whether a matmul or a lookup makes or reads the value
+    is_lookup: bool = False
     is_weight: bool = False  # whether it is the `w` of `x @ w`, and has no equation of its own
 
 
@@ -126,6 +127,7 @@ class Sites:
                 names.count(name) > 1 for name in _MATMULS
             )
             site.is_clear &= len(results) <= 1 and not is_hidden
+            site.is_lookup |= "gather" in names
             site.results += results
             if names == ["dot_general"] and (right := run.place.right_of_matmul()):
                 weight = run.eqns[0].invars[1]
@@ -133,10 +135,8 @@ class Sites:
                 is_plain = jaxpr is self._jaxpr and weight.aval.ndim == 2
                 if is_plain and _variables([weight]) and weight in arguments:
                     self._weights[run.place] = right
-                    own = self._sites.setdefault(
-                        right, Site([], {run.place}, True, True, True, True)
-                    )
-                    own.results.append(weight)
+                    own = Site([], {run.place}, has_gradient=True, is_anchor=True, is_weight=True)
+                    self._sites.setdefault(right, own).results.append(weight)
 
     def constrained(self, shardings: Mapping[Place, Any]) -> Any:
         """Return the jaxpr that the function would give with constraints at some places."""
