@@ -23,7 +23,7 @@ Dims = tuple[Axes, ...]
 Line = tuple[Place, Dims]
 Advice = dict[Place, Dims]
 
-MAX_LINES = 5
+LINES_FOR_A_LAYER = 5
 WORTHWHILE = 0.01  # the least share of the remaining bytes that a line must save
 
 
@@ -73,6 +73,8 @@ class Search:
     ) -> None:
         self._compile, self._sites, self._proposed = compile_with, sites, proposed
         self._needed = needed
+        # Repeated layers share their lines. An embedding with its loss is a layer of another kind.
+        self._most_lines = LINES_FOR_A_LAYER * (1 + any(site.is_lookup for site in sites.values()))
         self.advice: Advice = {}
         self.unadvised = self.best = compile_with({})
         self._known: dict[frozenset[Line], Traffic] = {frozenset(): self.best}
@@ -118,7 +120,7 @@ class Search:
             lines = [
                 (place, dims)
                 for place, own in self._proposed.items()
-                if place in self.advice or len(self.advice) < MAX_LINES
+                if place in self.advice or len(self.advice) < self._most_lines
                 for dims in own
                 if (place, dims) not in tried and self.advice.get(place) != dims
             ]
@@ -149,7 +151,7 @@ class Search:
                 worth |= dict.fromkeys(group, growth)
                 if growth <= 1 + WORTHWHILE / 5:
                     advice = without(group)
-        return without(sorted(advice, key=lambda at: -worth.get(at, 1))[MAX_LINES:])
+        return without(sorted(advice, key=lambda at: -worth.get(at, 1))[self._most_lines :])
 
     def _most_promising(self, lines: list[Line], failed: Collection[Line]) -> Line:
         alike = Counter(tuple(filter(None, dims)) for _, dims in failed)
