@@ -26,6 +26,7 @@ from planner.checkpoint.selection import (
     select,
 )
 from planner.checkpoint.source import Source
+from planner.checkpoint.stacked_experts import stacks_in, unstack_experts
 from planner.checkpoint.staging import Staging, check_apart
 from planner.checkpoint.streaming import Progress, Stream
 from planner.checkpoint.targets import Layouts, RulesLike, as_rules
@@ -33,6 +34,8 @@ from planner.checkpoint.values import VALUES, values_document
 from planner.checkpoint.wholeness import check_source
 from planner.checkpoint.writing import FormsWriter, ShardWriter, WholeWriter, Writer
 from planner.errors import PlanError
+from planner.model.disagreement import ON_PURPOSE
+from planner.model.families import family_of, read_config
 from planner.units import byte_count, parse_bytes
 
 if TYPE_CHECKING:
@@ -179,10 +182,20 @@ def _choose(
             config=given.config,
         )
 
+    if not any(choices):
+        _unstack_for(wanted, stored, given)
     unchecked = check(None if any(choices) else wanted, given.described_by, allow_partial)
     if select(stored, *choices) and wanted is not None:
+        _unstack_for(wanted, stored, given)
         check(wanted, None, True)
     return unchecked
+
+
+def _unstack_for(wanted: Mapping[str, Layout] | Rules | None, stored: Source, given: Input) -> None:
+    """Take stacks of experts apart, if the rules that they go to speak of single experts."""
+    if wanted is not None and not isinstance(wanted, Mapping) and stacks_in(stored):
+        config = read_config(given.config) or wanted.named_sizes.config
+        unstack_experts(stored, family_of(config), wanted)
 
 
 def _keep_values(stored: Source, small: SmallFiles) -> list[str]:
@@ -196,6 +209,11 @@ def _keep_values(stored: Source, small: SmallFiles) -> list[str]:
         notes.append(f"{VALUES} names those that cannot be kept: {names_text(contents.unkept)}")
     if contents.ignored:
         notes.append(f"left out what the rules of --from drop: {names_text(contents.ignored)}")
+    if contents.stripped:
+        notes.append(
+            f"took the rows past the first {min(contents.stripped.values())} as padding, in "
+            f"{names_text(contents.stripped)}; if tokens were added, give their --config"
+        )
     return notes
 
 
@@ -237,7 +255,12 @@ def _for_transformers(
     most = parse_bytes(most) if isinstance(most, str) else byte_count(most, "max_shard_size")
     document = huggingface.for_both_versions(given.config_document())
     notes += huggingface.fit_to_transformers(stored, document)
-    if "transposed" in check_source(given.path, stored, allow_partial=False, config=given.config):
+    try:
+        unchecked = check_source(given.path, stored, allow_partial=False, config=given.config)
+    except CheckpointError as error:
+        advice = "--hf writes only whole models, so for a part use --merge --allow-partial"
+        raise CheckpointError(str(error).replace(ON_PURPOSE, advice)) from None
+    if "transposed" in unchecked:
         raise CheckpointError(
             "the linear weights are transposed from the order that transformers needs; give "
             "--from with rules that say which they are"

@@ -13,7 +13,7 @@ from planner.checkpoint.input_files import MERGED, files_beside
 from planner.checkpoint.manifest import Tensor
 from planner.checkpoint.selection import FLOATS, check_tied, names_text, rename
 from planner.checkpoint.source import Source
-from planner.checkpoint.stacked_experts import unstack_experts
+from planner.checkpoint.stacked_experts import stacks_in, unstack_experts
 from planner.checkpoint.tensorfile import dtype_of
 from planner.checkpoint.wholeness import is_optimizer_state
 from planner.errors import PlanError
@@ -54,6 +54,11 @@ def fit_to_transformers(source: Source, document: Mapping[str, Any]) -> list[str
             raise CheckpointError(
                 f"linear weights are (in, out) in {source.contents.format}, and transformers "
                 "needs them transposed; give --from with rules that say which they are"
+            )
+        if stacks := stacks_in(source):
+            notes.append(
+                f"the family is not known, so its experts stay stacked: {names_text(stacks)}. "
+                "transformers 5 loads them; version 4 does only if the model's own files stack them"
             )
     else:
         unstack_experts(source, family)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Mapping
 from contextlib import closing
@@ -154,6 +155,7 @@ def _logical(
         raise CheckpointError(str(error)) from None
     contents.tensors, contents.aliases, contents.locate = {}, {}, None
     contents.transposed = False  # the rules say which way round each array is
+    has_padding = False
     for rank, own in held.items():
         arrays = model.arrays(rank)
         for name, array in arrays.items():
@@ -161,6 +163,8 @@ def _logical(
             for tensor in dict.fromkeys(piece.tensor for piece in array.pieces):
                 contents.add_tensor(tensor, code, written_shape(code, model.specs[tensor][0]))
             add_pieces(contents, array.pieces, chunks)
+            filled = sum(math.prod(piece.shape) for piece in array.pieces)
+            has_padding |= filled < math.prod(shapes[rank][name])
         for name in (name for name in own if name not in arrays):
             # A tied head is one more copy of the embedding's array, so the two are compared.
             twins = (
@@ -174,6 +178,8 @@ def _logical(
             else:
                 contents.ignored[name] = None
     for name, (shape, dtype) in model.specs.items():
+        if has_padding and rules.padding_of(name):
+            contents.stripped[name] = shape[0]
         if name not in contents.tensors:  # it is empty, or the check of coverage will name it
             contents.add_tensor(name, code_of(dtype, name), shape)
     return contents

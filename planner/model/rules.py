@@ -274,9 +274,13 @@ class Rules:
         if (index := self._find(name)) is None:
             shipped = shipped_path(self.origin.removesuffix(": "))
             copy = f" to a copy of {shipped}" if shipped else ""
+            other = (
+                ". If the names are another system's, or have a prefix, convert the checkpoint "
+                "with --from, or with --only and --strip-prefix"
+            )
             raise PlanError(
                 f"{self.origin}no pattern in [tensors] matches {name!r}; add one (case matters)"
-                f"{copy} that cuts it as its module is cut"
+                f"{copy} that cuts it as its module is cut{other if shipped else ''}"
             )
         return index
 

@@ -176,6 +176,22 @@ def dtensors_are_targets_too(rank):
             assert_same(target.state_dict(), sharded(narrow, *meshes).state_dict())
 
 
+def a_target_under_fsdp_forgets_what_it_gathered(rank):
+    model, tokens = tiny(), torch.arange(8)[None]
+    src = sharded(model, grid(all=4)).state_dict()
+    with shared_folder() as saved, torch.no_grad():
+        dcp.save({"app": {"model": src}}, checkpoint_id=saved)
+        for fill in (
+            lambda dst: WeightSync(src, dst)(),
+            lambda dst: load(saved, dst, prefix="app.model"),
+        ):
+            target = sharded(tiny(seed=1), grid(all=4))
+            dst = target.state_dict()
+            target(tokens)
+            fill(dst)
+            torch.testing.assert_close(target(tokens).logits, model(tokens).logits)
+
+
 def faults_are_the_same_on_every_rank(rank):
     model = tiny()
     state, (expected, rules) = sharded(model, grid(all=4)).state_dict(), engine(model, [2, 3])
@@ -304,6 +320,7 @@ CHECKS = [
     stages_hold_some_layers_each,
     trainers_and_engines_on_other_ranks_and_in_a_subgroup,
     dtensors_are_targets_too,
+    a_target_under_fsdp_forgets_what_it_gathered,
     faults_are_the_same_on_every_rank,
     checkpoints_fill_live_tensors,
     dtensors_are_saved_without_layouts,

@@ -78,6 +78,7 @@ class Contents:
         self.unread: dict[int, Callable[[str | None], None]] = {}
         self.checksums: list[tuple[str, int, int, int, str]] = []
         self.ignored: dict[str, None] = {}  # the names of arrays that --from drops
+        self.stripped: dict[str, int] = {}  # the rows kept of each tensor that --from unpads
         self._numbers: dict[str, int] = {}
         self._uncharged = 0
 

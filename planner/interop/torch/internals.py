@@ -5,7 +5,8 @@ Each function asks torch what it has, and none compares version numbers.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -129,3 +130,22 @@ def group_size(group: Any) -> int:
 def running_gradient() -> Any:
     """Return the autograd node that this thread is running, or None outside the backward pass."""
     return load("torch")._C._current_autograd_node()
+
+
+def drop_gathered_copies(shards: Collection[Any]) -> None:
+    """Make FSDP2 gather anew the parameters that these local tensors are shards of.
+
+    A root module keeps its whole parameters after a forward, and would go on computing with them
+    whatever is written to the shards. Resharding frees them, and does not communicate.
+    """
+    known = sys.modules.get("torch.distributed._composable_state")
+    written = {shard.untyped_storage().data_ptr() for shard in shards} - {0}
+    for module in list(known._module_state_mapping) if known else ():
+        if not hasattr(module, "_get_fsdp_state"):
+            continue
+        state = module._get_fsdp_state()
+        groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+        for group in filter(None, groups):
+            held = (it.sharded_param._local_tensor.untyped_storage() for it in group.fsdp_params)
+            if not group.is_sharded and any(it.data_ptr() in written for it in held):
+                group.reshard()

@@ -13,6 +13,7 @@ from placements.regions import box_index, box_shape
 from planner import extras
 from planner.backends.torch.arrays import Tensor, torch_dtype
 from planner.checkpoint.opening import Input
+from planner.checkpoint.selection import names_text
 from planner.checkpoint.slabs import slabs
 from planner.checkpoint.source import Source
 from planner.checkpoint.targets import RulesLike
@@ -37,12 +38,14 @@ def load(
     rules: Any = None,
     source: RulesLike | None = None,
     config: Any = None,
+    prefix: str = "",
 ) -> dict[str, Any]:
     """Fill this rank's tensors or DTensors in place. Ranks do not communicate.
 
     `rules` say how the plain tensors are stored, as for WeightSync, and each keeps its own dtype.
     `source` describes files that record no layout. `config` replaces the config.json beside the
-    files. Return the checkpoint's values that are not tensors, such as the step.
+    files. With a `prefix`, only the tensors under it are read, as if their names lacked it.
+    Return the checkpoint's values that are not tensors, such as the step.
     """
     dist = extras.load("torch.distributed")
     rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
@@ -52,7 +55,7 @@ def load(
     stored = given.open(lazily=True)
     with closing(stored.inputs):
         keys = read_config(config)
-        files = _Files(stored, rank, state.held, keys)
+        files = _Files(stored, rank, state.held, keys, prefix)
         ties = configured_ties(files.specs, keys) | files.ties
         # A trainer saves tied weights under both names, and need not say that they are one.
         twins = {name: it.twin for name, it in state.held.items() if it.twin and name not in ties}
@@ -84,13 +87,21 @@ class _Files:
     """A checkpoint's logical tensors. A trainer's own files have its wrappers and its stacks."""
 
     def __init__(
-        self, stored: Source, rank: int, wanted: Collection[str], config: Mapping[str, Any]
+        self,
+        stored: Source,
+        rank: int,
+        wanted: Collection[str],
+        config: Mapping[str, Any],
+        prefix: str,
     ) -> None:
         self._stored, self._rank = stored, rank
         self.specs: dict[str, Spec] = {}
         self._places: dict[str, tuple[str, Piece]] = {}  # the stored tensor, and where in it
         spelling, specs = Spelling(wanted, config), stored.specs()
-        names = unwrapped(specs, "the checkpoint")
+        prefix = prefix.removesuffix(".") + "." * bool(prefix)
+        if not (inner := [key.removeprefix(prefix) for key in specs if key.startswith(prefix)]):
+            raise PlanError(f"no name starts with {prefix!r}; they are {names_text(specs)}")
+        names = {name: prefix + key for name, key in unwrapped(inner, "the checkpoint").items()}
         for name, key in names.items():
             if name in wanted or not is_optimizer_state(name):
                 contents = spelling.contents(name, specs[key][0])

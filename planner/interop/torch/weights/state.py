@@ -11,7 +11,7 @@ from placements.dtypes import as_dtype
 from placements.errors import brief
 from planner.errors import PlanError, within
 from planner.extras import load
-from planner.interop.torch.internals import parts_of, reading_of
+from planner.interop.torch.internals import drop_gathered_copies, parts_of, reading_of
 from planner.interop.torch.objects import check_shard, from_mesh, read_layout
 from planner.model.families import HEAD, checked_config, read_config
 from planner.model.live.held import Held
@@ -119,6 +119,8 @@ class State:
                 raise PlanError(f"{self._what} has lost {self._keys[name]!r}")
             tensor = self._local(name, tensor)
             found.append(self._writable(tensor) if to_write else tensor)
+        if to_write and self._specs:
+            drop_gathered_copies([it for it in found if isinstance(it, self._torch.Tensor)])
         return found
 
     def _writable(self, tensor: Any) -> Any:
