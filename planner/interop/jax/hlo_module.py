@@ -10,7 +10,7 @@ _COMPUTATION = re.compile(r"(ENTRY )?%([\w.-]+) \(.*\{$")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%([\w.-]+) = (\(.*?\)|\S+) ([\w-]+)\((.*?)\)(,.*)?$")
 _ARRAY = re.compile(r"\b(pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
 # XLA copies such a cheap op into each fusion that reads it. Here the copies are one op again.
-_COPIED = ("add", "bitcast", "convert", "copy", "reshape", "transpose")
+_COPIED = ("add", "bitcast", "convert", "copy", "dynamic-slice", "reshape", "transpose")
 
 
 @dataclass(eq=False)
@@ -64,7 +64,9 @@ class Module:
 
     def _add(self, instruction: Instruction) -> Instruction:
         if instruction.opcode in _COPIED:
-            key = (instruction.opcode, instruction.dtype, instruction.shape, *instruction.operands)
+            # Each copy of a slice works out its offsets anew, so those are not compared.
+            read = instruction.operands[: 1 if instruction.opcode == "dynamic-slice" else None]
+            key = (instruction.opcode, instruction.dtype, instruction.shape, *read)
             first = self._known.setdefault((*key, *instruction.numbers("dimensions")), instruction)
             if first is not instruction:
                 return first
