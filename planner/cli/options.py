@@ -144,7 +144,7 @@ topology_option = click.option(
     metavar="NAME|FILE",
     callback=reading(parse_topology),
     help=f"Minimise estimated time on {', '.join(INSIDE_A_NODE)} (8 ranks a node, or as in "
-    "h100:4), or on the network in a TOML file.",
+    "h100:4), or in a topology file, or in what nccl-tests or nvidia-smi printed.",
 )
 
 html_option = click.option(

@@ -106,6 +106,8 @@ class Graph:
             raise PlanError(f"{name} takes shapes {factors.operand_shapes}, not {shapes}")
         if dtypes is None:
             dtypes = [operands[0].dtype if operands else "float32"] * len(factors.results)
+        elif not isinstance(dtypes, list | tuple):
+            dtypes = [dtypes] * len(factors.results)
         if len(dtypes) != len(factors.results):
             raise PlanError(f"{name} has {len(factors.results)} results, and {len(dtypes)} dtypes")
         if repeats is None:

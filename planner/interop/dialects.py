@@ -72,7 +72,7 @@ _JAX = _Dialect(
     "padded",
     False,
     _unstrided,
-    "a PartitionSpec has no split factors; reshape the dim into two and shard the second",
+    "a PartitionSpec has no split factors or blocks; reshape the dim and shard its second part",
 )
 
 

@@ -75,3 +75,10 @@ def test_too_few_devices_are_refused():
     mesh = jax.sharding.AbstractMesh((64,), ("x",))
     with pytest.raises(PlanError, match="JAX_NUM_CPU_DEVICES=64"):
         audit(abs, shape(64), mesh=mesh, in_specs=P(), out_specs=P())
+
+
+def test_it_says_when_xla_beats_the_plan():
+    pins = {"mesh": mesh_of(x=4), "in_specs": (P("x"),), "out_specs": P("x")}
+    report = audit(lambda x: jax.numpy.roll(x, 1, 0), jax.numpy.ones((400, 64)), **pins)
+    assert report.compiled_bytes < report.plan.traffic_bytes
+    assert "XLA beats the plan" in str(report)

@@ -4,6 +4,7 @@ import functools
 import os
 import random
 
+import numpy as np
 import pytest
 
 from planner.graph import choose
@@ -61,3 +62,23 @@ def test_an_axis_is_split_for_fewer_heads_than_ranks(seed, monkeypatch):
     step = autoshard(fn, mesh=mesh_of(x=2, y=6), in_specs=spec, out_specs=spec)
     check_equal(step(x), fn(x))
     assert (step.plan(x).traffic_bytes == 0) == (seed is None)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_a_maximum_over_ranks_keeps_a_nan(dtype):
+    x = jax.numpy.array(normal(6, 12), dtype).at[0, 5].set(float("nan")).at[1, 7].set(-float("inf"))
+    x = x.at[2].set(-abs(x[2]))
+    step = autoshard(
+        lambda x: (x.max(1), x.min(1)), mesh=mesh_of(x=4), in_specs=(P(None, "x"),), out_specs=P()
+    )
+    rows = np.asarray(x, "float32")
+    np.testing.assert_array_equal(np.array(step(x), "float32"), [rows.max(1), rows.min(1)])
+
+
+def test_a_loop_under_vmap_stops_for_each_example():
+    def doubled(x, limit):
+        return jax.lax.while_loop(lambda it: it.sum() < limit, lambda it: it * 2, x)
+
+    step = autoshard(jax.vmap(doubled), mesh=mesh_of(x=4), in_specs=P("x"), out_specs=P("x"))
+    found = step(np.ones((4, 2), "float32"), np.array([0, 3, 9, 100], "float32"))
+    assert found.tolist() == [[1, 1], [2, 2], [8, 8], [64, 64]]

@@ -1,6 +1,7 @@
 """Rings, trees and the limit for each rank, and clusters described by their own tools' output."""
 
 import math
+import re
 
 import pytest
 
@@ -203,6 +204,39 @@ def test_a_run_that_beats_an_assumed_inner_link_raises_it(tmp_path):
     assert seconds(topology, "all_reduce", 8, GIB) == pytest.approx(expected, rel=0.02)
 
 
+def test_a_run_with_one_gpu_a_node_measures_one_card(tmp_path):
+    eight_cards = switched("NV18", cards=[f"NIC{n}" for n in range(8)])
+    run_of_two = re.sub(r"#  Rank  [2-7].*\n", "", nccl_output("all_gather", 2))
+    run_of_two = run_of_two.replace("4001 on  node-0", "4001 on  node-1")
+    with pytest.warns(UserWarning, match="more than 1 of a node's 8 GPUs"):
+        between = loaded(tmp_path, eight_cards, run_of_two).links[1]
+    # Each of two ranks sends half of the size, and the whole size goes at 30 GB/s.
+    assert between.rank_bytes_per_s == pytest.approx(1.5e10, rel=0.1)
+    assert between.bytes_per_s > 7 * between.rank_bytes_per_s
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (nccl_output("all_gather", 1), "no run crosses nodes"),
+        ("\n".join(nccl_output("all_gather", 2).splitlines()[:18]), "mostly assumed"),
+        (matrix("X NV4 SYS", "NV4 X SYS", "SYS SYS X"), "PCIe alone"),
+    ],
+    ids=["one node", "cut short", "one pair"],
+)
+def test_what_stays_assumed_is_said(tmp_path, text, words):
+    with pytest.warns(UserWarning, match=words):
+        loaded(tmp_path, text)
+
+
+@pytest.mark.parametrize("prefix", [" 0: ", "[1,0]<stdout>:", "gpu-1: ", "2025-01-01T10:00:00.1Z "])
+def test_what_launchers_put_before_a_line_is_passed_over(tmp_path, prefix):
+    for text in (PAIRS, nccl_output("all_gather", 2)):
+        prefixed = "".join(prefix + line for line in text.splitlines(keepends=True))
+        assert loaded(tmp_path, prefixed) == loaded(tmp_path, text)
+
+
+@pytest.mark.filterwarnings("ignore:no run crosses nodes")
 def test_the_command_joins_a_matrix_and_timings(tmp_path, capsys):
     (tmp_path / "topo.txt").write_text(PAIRS)
     (tmp_path / "run.log").write_text(nccl_output("all_gather", 1))
@@ -223,6 +257,8 @@ def test_the_command_joins_a_matrix_and_timings(tmp_path, capsys):
         ([PAIRS, switched("NV12")], "two different rows"),
         ([nccl_output("all_gather", 1, named=False, checked=False)], "could be of"),
         ([nccl_output("all_reduce", 2).replace("#  Rank  3", "#")], "lacks some of"),
+        ([nccl_output("all_reduce", 2).replace("node-1", "node-0")], "several nodes have that"),
+        ([nccl_output("all_reduce", 2).replace("3 Group  0", "3 Group  1")], "NCCL_TESTS_SPLIT"),
         ([nccl_output("broadcast", 2)], "there is no table"),
         ([matrix("X NV4", "NV4 X"), nccl_output("all_reduce", 2)], "same kind of machine"),
         ([PAIRS, Topology.preset("h100").to_toml()], "only those can be read together"),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -19,15 +20,23 @@ from planner.steps.kinds import KINDS
 
 Levels = tuple[list[Link], list[int]]
 
+# What mpirun, srun, pdsh and job logs put before each line.
+_PREFIX = re.compile(
+    r"^(?:\[[0-9,]+\]<stdout>:| *[\w.-]{1,64}: |[0-9-]{10}T[0-9:.+Z]{8,30} ){1,3}", re.MULTILINE
+)
+_BULK_BYTES = 2**25  # smaller messages say more about latency than about bandwidth
+
 
 def is_tool_output(text: str) -> bool:
     """Tell whether a text is from one of the two tools. A topology file may quote them."""
     is_file = re.search(r'\[\[\s*level\s*\]\]|"level"', text, re.IGNORECASE)
+    text = _PREFIX.sub("", text)
     return not is_file and (is_topo_matrix(text) or is_nccl_output(text))
 
 
 def levels_in(text: str) -> Levels:
     """Return the links and units that the tools' output describes."""
+    text = _PREFIX.sub("", text)
     node = read_node(text) if is_topo_matrix(text) else None
     return levels_of(node, read_timings(text) if is_nccl_output(text) else [])
 
@@ -53,7 +62,7 @@ def levels_of(node: Node | None, timings: Sequence[Timings]) -> Levels:
     links = [*node.links, node.network]
     for level, guess in enumerate(links):
         found = {
-            kind: fitted(runs[max(runs)], level, guess.protocols(kind))
+            kind: _fitted_to_full_nodes(runs, level, guess, kind)
             for (at, kind), runs in samples.items()
             if at == level
         }
@@ -64,7 +73,33 @@ def levels_of(node: Node | None, timings: Sequence[Timings]) -> Levels:
         for inner in set(range(level)) - timed:
             bulk = links[level].protocols(kind)[-1].algorithm
             links[inner] = _no_slower_than(links[inner], inner, kind, bulk, runs[max(runs)])
+    if timings:
+        _say_what_is_assumed(timings, gpus)
     return links, node.units
+
+
+def _fitted_to_full_nodes(
+    runs: dict[int, list[Sample]], level: int, guess: Link, kind: str
+) -> list[Link]:
+    """Fit the runs with the most ranks on a node. Two ranks measure two cards, not all eight."""
+    used = (guess.rank_bytes_per_s or guess.bytes_per_s) * max(runs)
+    scale = max(1.0, guess.bytes_per_s / used) if used else 1.0
+    guesses = [link.faster(1 / scale) for link in guess.protocols(kind)]
+    return [link.faster(scale) for link in fitted(runs[max(runs)], level, guesses)]
+
+
+def _say_what_is_assumed(timings: Sequence[Timings], gpus: int) -> None:
+    across = max([max(run.per_host) for run in timings if len(run.per_host) > 1], default=0)
+    largest = min(max(size for size, _ in run.rows) for run in timings)
+    doubts = {
+        f"no run crosses nodes, so the link between nodes of {gpus} GPUs is assumed": not across,
+        f"no run across nodes has more than {across} of a node's {gpus} GPUs, so the others' "
+        "network cards are assumed to be alike": 0 < across < gpus,
+        f"a run ends at {largest:,} bytes, so its bandwidth is mostly assumed; "
+        "run it with -e 1G": largest < _BULK_BYTES,
+    }
+    for doubt in filter(doubts.get, doubts):
+        warnings.warn(doubt, stacklevel=2)
 
 
 def _no_slower_than(link: Link, level: int, kind: str, algorithm: str, run: list[Sample]) -> Link:

@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 from planner.errors import PlanError
 
-_PREFIX = re.compile(r"\[[0-9,]+\]<stdout>:|^\s*[0-9]+: ")  # what mpirun and srun put before a line
 _RANK = re.compile(
-    r"#\s+Rank\s+([0-9]{1,7})\s.{0,60}?\bon\s+(\S+)\s+device\s+\S+(?:\s+\[\S+\])?(.*)"
+    r"#\s+Rank\s+([0-9]{1,7})\s.{0,60}?\bon\s+(\S+)\s+device\s+(\S+(?:\s+\[\S+\])?)(.*)"
 )
+_OTHER_GROUP = re.compile(r"\sGroup\s+[1-9]")
 _NAME = re.compile(r"\b([a-z_]{4,20})_perf")
 _ROW = re.compile(r"\s*([0-9]{1,15})\s+([0-9]{1,15})\s+([a-z][a-z0-9]*)\s+(.*)")
 _TIME = re.compile(r"[0-9]{1,12}(\.[0-9]{1,9})?(e\+[0-9]{2})?")
@@ -26,6 +26,8 @@ _KINDS = {
     "all_reduce": "all_reduce",
     "alltoall": "all_to_all",
 }
+
+Seat = tuple[str, str]  # a rank's host and its device
 
 
 class Timings(NamedTuple):
@@ -45,17 +47,22 @@ def is_nccl_output(text: str) -> bool:
 def read_timings(text: str) -> list[Timings]:
     """Return the runs of the four collectives in a text. It may have other lines between them."""
     found: list[Timings] = []
-    hosts: dict[int, str] = {}
+    hosts: dict[int, Seat] = {}
     rows: list[list[str]] = []
     name = gpu = ""
     for line in [*text.splitlines(), "# Using devices"]:
-        line = _PREFIX.sub("", line[:400], count=1)
+        line = line[:400]
         named, rank = _NAME.search(line), _RANK.search(line)
         if rows and (named or rank or "Using devices" in line):
             found += _run(name, hosts, rows, gpu)
             hosts, rows, name = {}, [], ""
         if rank:
-            hosts[int(rank[1])], gpu = rank[2], rank[3].strip()
+            if _OTHER_GROUP.search(line):
+                raise PlanError(
+                    "a run has several groups, whose times do not say what one link can do; "
+                    "run it without NCCL_TESTS_SPLIT"
+                )
+            hosts[int(rank[1])], gpu = (rank[2], rank[3]), rank[4].strip()
         elif named and "concluded" not in line:
             name = named[1]
         elif row := _ROW.fullmatch(line):
@@ -68,7 +75,7 @@ def read_timings(text: str) -> list[Timings]:
     return found
 
 
-def _run(name: str, hosts: dict[int, str], rows: list[list[str]], gpu: str) -> list[Timings]:
+def _run(name: str, hosts: dict[int, Seat], rows: list[list[str]], gpu: str) -> list[Timings]:
     if not hosts or len(hosts) != max(hosts) + 1:
         raise PlanError(
             "a table of nccl-tests lacks some of the '#  Rank' lines above it, which say where it "
@@ -80,7 +87,14 @@ def _run(name: str, hosts: dict[int, str], rows: list[list[str]], gpu: str) -> l
     if not times or len(hosts) < 2:
         return []
     kind = _KINDS.get(name) if name else _kind_from_columns(rows[-1], len(hosts))
-    per_host = tuple(Counter(hosts.values()).values())
+    per_host = tuple(Counter(host for host, _ in hosts.values()).values())
+    # A launcher that shows each rank one GPU can make them all look alike. That is no fault.
+    for (host, device), count in Counter(hosts.values()).items():
+        if count > 1 and any(at == host and other != device for at, other in hosts.values()):
+            raise PlanError(
+                f"{count} ranks ran on device {device} of {host}; if several nodes have that "
+                "name, give each its own in the '#  Rank' lines"
+            )
     return [] if kind is None else [Timings(kind, per_host, times, gpu)]
 
 

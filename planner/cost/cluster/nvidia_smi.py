@@ -49,6 +49,11 @@ def read_node(text: str) -> Node:
     matrix = _in_nvlink_order(matrix)
     count = len(matrix)
     island = _largest_block(matrix, "NV", 1)
+    if island == 1 and any(link.startswith("NV") for row in matrix for link in row):
+        warnings.warn(
+            "NVLink does not join the GPUs in equal groups, so all are taken to have PCIe alone",
+            stacklevel=2,
+        )
     socket = _largest_block(matrix, ("NV", "PIX", "PXB", "PHB", "NODE"), island)
     lanes = 0 if island == 1 else _nvlinks(matrix, island)
     links = [pcie_link() if island == 1 else _nvlink(lanes)]

@@ -90,6 +90,12 @@ class Report:
             found.append(Section("Constraints to paste, compiled and found to help", code=code))
         elif self.compiled_bytes * (1 - advice.WORTHWHILE) > needed:
             found.append(Section(notes=["None of the constraints that were tried helped."]))
+        elif self.compiled_bytes < needed * (1 - advice.WORTHWHILE):
+            note = (
+                "XLA beats the plan here, so do not use autoshard. The plan gathers a dim that an "
+                "op slices, shifts or slides a window along; print report.plan to see where."
+            )
+            found.append(Section(notes=[note]))
         else:
             found.append(Section(notes=["There is nothing to gain."]))
         caveat = "These are bytes compiled on a CPU, not step times."

@@ -68,7 +68,20 @@ class Rank:
         reduce = self._lax.pmax if op in ("max", "any") else self._lax.pmin
         if shard.dtype.kind == "b":
             return reduce(shard.astype("uint8"), **self._over(axes)).astype(bool)
-        return reduce(shard, **self._over(axes))
+        if not self._np.issubdtype(shard.dtype, self._np.floating) or shard.dtype.itemsize < 2:
+            return reduce(shard, **self._over(axes))
+        # XLA's pmax and pmin lose a NaN. Integers that are ordered as the floats are do not, if a
+        # NaN is the winning one. Flipping all but the sign bit of negative floats gives that order.
+        ints = self._np.iinfo(f"int{8 * shard.dtype.itemsize}")
+
+        def flipped(bits: Any) -> Any:
+            return self._np.where(bits < 0, bits ^ ints.max, bits)
+
+        keys = flipped(self._lax.bitcast_convert_type(shard, ints.dtype))
+        keys = self._np.where(self._np.isnan(shard), ints.max if op == "max" else ints.min, keys)
+        return self._lax.bitcast_convert_type(
+            flipped(reduce(keys, **self._over(axes))), shard.dtype
+        )
 
     def _slice(self, move: Move, shard: Any) -> Any:
         (dim,) = _added(move.before, move.after)

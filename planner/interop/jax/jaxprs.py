@@ -115,3 +115,32 @@ def place_of(eqn: Any) -> Place | None:
 def place_text(eqn: Any) -> str:
     """Return the file and line of an equation."""
     return str(place_of(eqn) or "at an unknown line")
+
+
+def with_one_test(params: dict[str, Any]) -> Any:
+    """Return a `while` under `vmap` as a jaxpr with a plain loop, or None if it is plain already.
+
+    Such a loop has a test for each example. It runs while any is true, and the others stand still.
+    """
+    jax, lax = load("jax"), load("jax.lax")
+    (test, test_own), (body, body_own) = (opened(params[it]) for it in ("cond_jaxpr", "body_jaxpr"))
+    if not test.outvars[0].aval.shape:
+        return None
+    tested, fixed = params["cond_nconsts"], params["body_nconsts"]
+
+    def loop(*arrays: Any) -> Any:
+        def goes_on(carries: list[Any]) -> Any:
+            return jax.core.eval_jaxpr(test, test_own, *arrays[:tested], *carries)[0]
+
+        def once(carries: list[Any]) -> list[Any]:
+            made = jax.core.eval_jaxpr(body, body_own, *arrays[tested : tested + fixed], *carries)
+            mask = goes_on(carries)
+            return [
+                lax.select(lax.broadcast_in_dim(mask, new.shape, range(mask.ndim)), new, old)
+                for new, old in zip(made, carries)
+            ]
+
+        return lax.while_loop(lambda it: goes_on(it).any(), once, [*arrays[tested + fixed :]])
+
+    avals = [var.aval for var in (*test.invars[:tested], *body.invars)]
+    return jax.make_jaxpr(loop)(*[jax.ShapeDtypeStruct(it.shape, it.dtype) for it in avals])

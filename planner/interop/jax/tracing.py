@@ -259,6 +259,8 @@ class Tracer:
 
     def _while(self, params: dict[str, Any], operands: list[Value]) -> list[Value]:
         """Nobody knows how often the body runs, so it is priced as running once."""
+        if (plain := jaxprs.with_one_test(params)) is not None:
+            return self.inline(plain, operands)
         start, repeats = len(self.graph.ops), self._repeats
         tested, first_carry = (
             params["cond_nconsts"],

@@ -73,7 +73,7 @@ class Recording:
 
     def __str__(self) -> str:
         if not self._events:
-            return "DTensor moved nothing between ranks"
+            return "no redistribution of a DTensor moved anything between ranks"
         lines = [["call site", "pass", "redistribution", "calls", "DTensor", "planned"]]
         for site, backward, change, calls, moved, planned in self.rows:
             ours = "no plan" if planned is None else bytes_text(planned)
