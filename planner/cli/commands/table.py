@@ -21,6 +21,7 @@ from planner.units import bytes_text, seconds_text, table_text
 
 MAX_LAYOUTS = 1300  # enough for 4 axes and 4 dims
 FORMAT_VERSION = 1
+_PAIRS_TOGETHER = 20_000
 _FIGURES = ("traffic_bytes", "floor_bytes", "largest_shard_bytes", "estimated_seconds")
 _SHOWN = ("traffic_bytes", "estimated_seconds")  # all that the text form needs
 _COLUMNS = ("src", "dst", *_FIGURES, "steps", "stopped_early")
@@ -73,12 +74,16 @@ def _rows(
 ) -> Iterator[dict[str, Any]]:
     """Yield each pair's figures. They are None where ops="regular" has no plan.
 
-    The pairs share one router, as those of `cost_matrix` do.
+    The pairs share a router, as those of `cost_matrix` do. A long table is not planned ahead, so
+    that its rows come at once, and its router is renewed, so that memory does not grow with it.
     """
     router = Router(checked_request(**choices))
-    router.expect(pairs := list(itertools.product(layouts, layouts)))
+    if len(layouts) ** 2 <= _PAIRS_TOGETHER:
+        router.expect(itertools.product(layouts, layouts))
     names = {layout: str(layout) for layout in layouts}
-    for src, dst in pairs:
+    for number, (src, dst) in enumerate(itertools.product(layouts, layouts), 1):
+        if number % _PAIRS_TOGETHER == 0:
+            router = Router(router.request)
         row: dict[str, Any] = dict.fromkeys(_COLUMNS) | {"src": names[src], "dst": names[dst]}
         if (route := router.best(src, dst)) is None:
             yield row
