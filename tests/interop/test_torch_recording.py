@@ -38,7 +38,7 @@ def test_explicit_implicit_and_backward_redistributions_get_their_lines(capsys):
             z = y.redistribute(mesh, [Replicate(), Shard(1)])
             z.to_local().sum().backward()
             implicit = next_line()
-            y.detach().cumsum(0)
+            y.detach().softmax(0)
         x.redistribute(mesh, [Replicate(), Replicate()])  # after the block, so not counted
         assert not torch.is_anomaly_enabled()
     assert rows_of(recording) == {

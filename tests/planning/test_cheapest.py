@@ -32,7 +32,7 @@ PEERS = data.load("peer_plans")["cases"]
         ((2, 2), (8, 8), ["sum"]),
         ((2, 2), (4,), ["sum", "max", "avg"]),
         ((2, 3), (12, 6), ["sum"]),
-        ((2, 2, 2), (4, 2), ["sum"]),
+        pytest.param((2, 2, 2), (4, 2), ["sum"], marks=pytest.mark.thorough),
     ],
 )
 def test_dijkstra_over_the_documented_moves_agrees_on_every_pair(radices, shape, partials, ops):

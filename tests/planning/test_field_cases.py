@@ -30,7 +30,6 @@ def test_full_size_plan_is_near_the_floor(name):
         ("torch-165712-2", ["permute"]),
         ("autoparallel-109", ["reduce_scatter"]),
         ("torch-172610-big", ["reduce_scatter"]),
-        ("torch-194457", ["all_gather"]),
         ("torch-191828", ["to_partial"]),
         ("torch-172041", ["all_reduce", "to_partial"]),
         ("paddle-62611", ["reduce_scatter"]),
@@ -42,3 +41,10 @@ def test_full_size_plan_is_near_the_floor(name):
 )
 def test_takes_the_steps_that_the_report_asks_for(name, kinds):
     assert [step.kind for step in plan_reshard(*data.field_pair(CASES[name])).steps] == kinds
+
+
+def test_uneven_rows_are_gathered_one_axis_at_a_time():
+    """Rows of 12 B are cut 2/1/1/1. In one gather rank 0 sends 6 rows; in two, 2 and then 3."""
+    plan = plan_reshard(*data.field_pair(CASES["torch-194457"]))
+    steps = [(step.kind, step.traffic_bytes) for step in plan.steps]
+    assert steps == [("all_gather", 24), ("all_gather", 36)]

@@ -30,7 +30,7 @@ def test_every_dtype(dtype):
         checks.check_run(planned("S0,S1", "P(max),P(min)", (7, 5), dtype, SQUARE))
 
 
-@pytest.mark.parametrize("dtype", ["int8", "float32"])
+@pytest.mark.parametrize("dtype", ["int8", pytest.param("float32", marks=pytest.mark.thorough)])
 def test_every_mix_of_ops_on_either_side(dtype):
     ops = ["sum", "max", "prod"] + ["avg"] * (dtype == "float32")
     kinds = [Replicate(), Shard(0), *map(Partial, ops)]
