@@ -16,8 +16,6 @@ def reduced(layout: Layout, fetch: Callable[[tuple[int, ...]], Array]) -> Array:
     its buffer.
     """
     partials = list(layout.partial_status.items())
-    if not partials:
-        return fetch(())
     dtype = layout.dtype
     wide = working_dtype(dtype)
 

@@ -17,10 +17,10 @@ from planner.checkpoint.formats.contents import Contents
 from planner.checkpoint.formats.laid_out import absent_shard, missing_file, type_text
 from planner.checkpoint.manifest import FORMS_VERSION, Tensor, write_sections
 from planner.checkpoint.pieces import shared_metadata
-from planner.checkpoint.stored_forms import add_pieces, box_in_array
+from planner.checkpoint.stored_forms import add_pieces
 from planner.checkpoint.tensorfile import Shape, held_type, read_header, written_shape
 from planner.files import check_keys
-from planner.model.pieces import Piece
+from planner.model.pieces import Piece, place_of
 
 
 class Listed(NamedTuple):
@@ -144,5 +144,5 @@ def _piece(item: Any, code: str, shape: Shape, contents: Contents) -> Piece | No
         placed = len(shape) == 1
     else:
         placed = len(piece.dims) == len(set(piece.dims) & {*range(len(shape))}) == len(runs)
-    ends = zip((*runs, *box_in_array(piece)), (*tensor.shape, *shape)) if placed else ()
+    ends = zip((*runs, *place_of(piece)), (*tensor.shape, *shape)) if placed else ()
     return piece if placed and all(low < high <= length for (low, high), length in ends) else None

@@ -18,11 +18,11 @@ from planner.checkpoint.tensorfile import dtype_of
 from planner.checkpoint.wholeness import is_optimizer_state
 from planner.errors import PlanError
 from planner.model.families import HEAD, Family, family_of, read_config
+from planner.model.wrappers import wrapper_pattern
 
 DEFAULT_SHARD_BYTES = 5 * 10**9
 INDEX = f"{MERGED}.index.json"
-# What FSDP, torch.compile and activation checkpointing put in the names of what they wrap.
-_WRAPPER = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+_WRAPPER = wrapper_pattern()
 # What a training script puts before the names of a model, whatever its family.
 _OUTER = re.compile(r"((app|state|state_dict|model_state_dict|module)\.|model\.(?=model\.))*")
 _EMBEDDING = re.compile(r"(embed_tokens|wte|word_embeddings|embed_in)\.weight$")

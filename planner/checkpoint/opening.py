@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 from collections.abc import Mapping
 from contextlib import closing
@@ -163,8 +162,7 @@ def _logical(
             for tensor in dict.fromkeys(piece.tensor for piece in array.pieces):
                 contents.add_tensor(tensor, code, written_shape(code, model.specs[tensor][0]))
             add_pieces(contents, array.pieces, chunks)
-            filled = sum(math.prod(piece.shape) for piece in array.pieces)
-            has_padding |= filled < math.prod(shapes[rank][name])
+            has_padding |= array.is_padded
         for name in (name for name in own if name not in arrays):
             # A tied head is one more copy of the embedding's array, so the two are compared.
             twins = (

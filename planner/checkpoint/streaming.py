@@ -30,7 +30,7 @@ from planner.checkpoint.slabs import (
     slabs,
 )
 from planner.checkpoint.source import Source
-from planner.checkpoint.stored_forms import box_in_array, pieces_within
+from planner.model.pieces import pieces_within, place_of
 
 if TYPE_CHECKING:
     from planner.model.pieces import StoredArray
@@ -156,7 +156,7 @@ class Stream:
     def _array_slabs(
         self, array: StoredArray, readers: Mapping[str, TensorReader]
     ) -> Iterator[Array]:
-        boxes = Boxes([box_in_array(piece) for piece in array.pieces])
+        boxes = Boxes([place_of(piece) for piece in array.pieces])
         widest = max([array.dtype.itemsize, *(it.dtype.itemsize for it in readers.values())])
         padded = array.is_padded
         for slab in slabs(array.shape, self._slab.size // widest):

@@ -1,4 +1,4 @@
-"""What `reshard convert` and `reshard verify` share: options, a progress bar and exit status."""
+"""What the commands that read checkpoints share: options, a progress bar and exit status."""
 
 from __future__ import annotations
 

@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from placements import Layout, ProcessMesh
+from placements.spans import prime_factors
 from placements.text.frameworks.axis_parts import axes_within, axis_spans, refined
-from planner.explain.counts import Counts, TooLarge, cheapest_counts, primes, tiles
+from planner.explain.counts import Counts, TooLarge, cheapest_counts, tiles
 
 Mapping = tuple[tuple[int, ...], ...]  # the mesh axes on each dim, major first
 
@@ -35,7 +36,7 @@ class Chain:
 def _in_primes(mesh: ProcessMesh) -> ProcessMesh:
     spans = []
     for low, high in axis_spans(mesh):
-        for prime in primes(high // low):
+        for prime in prime_factors(high // low):
             spans.append((low, low * prime))
             low *= prime
     return refined(mesh, spans) or mesh

@@ -37,16 +37,6 @@ def _parts(sizes: Sizes) -> tuple[tuple[Sizes, Sizes, int], ...]:
     return tuple(found[1:])
 
 
-def primes(number: int) -> list[int]:
-    """Return the prime factors, in order."""
-    found: list[int] = []
-    for prime in range(2, math.isqrt(number) + 1):
-        while number % prime == 0:
-            found.append(prime)
-            number //= prime
-    return found + [number] * (number > 1)
-
-
 def tiles(counts: Counts) -> tuple[int, ...]:
     """Return the number of tiles on each dim."""
     return tuple(map(math.prod, counts[:-1]))

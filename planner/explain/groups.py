@@ -15,7 +15,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from placements import Layout, ProcessMesh
-from planner.explain.counts import primes
+from placements.spans import prime_factors
 
 
 def tile_counts(layout: Layout) -> list[int]:
@@ -70,7 +70,9 @@ def guessed_cuts(
         if math.prod(cuts.values()) == groups:
             return {dim: count for dim, count in cuts.items() if count > 1}
     cuts = {}
-    for dim, prime in zip(itertools.cycle(parted or uncut_dims(src, dst)[:1]), primes(groups)):
+    for dim, prime in zip(
+        itertools.cycle(parted or uncut_dims(src, dst)[:1]), prime_factors(groups)
+    ):
         cuts[dim] = cuts.get(dim, 1) * prime
     return cuts
 

@@ -17,10 +17,10 @@ from planner.model.scales import block_counts, configured_block, weight_of
 from planner.model.shapes import MAX_TENSORS, Spec
 from planner.model.towers import check_tower
 from planner.model.usual_names import check_counts, check_embedding, lacks_head, usual_prefix
+from planner.model.wrappers import wrapper_pattern
 
 _IN_LAYER = re.compile(r"(|.*?\.)((?:layers|h)\.[0-9].*)")
-# What PEFT, torch.compile and activation checkpointing put in the names of what they wrap.
-_WRAPPER = re.compile(r"\b(base_layer|original_module|_orig_mod|_checkpoint_wrapped_module)\.")
+_WRAPPER = wrapper_pattern("base_layer", "original_module")  # those two are PEFT's
 _NO_WEIGHT = re.compile(r"(bias|inv_freq|_scale|_scale_inv|_cached|_extra_state)$|\.lora_")
 _UNSAID = "config.json lacks some sizes, which were not checked"
 _PADDINGS = (8, 16, 32, 64, *range(128, 8193, 128))

@@ -13,9 +13,10 @@ from placements import Layout
 from placements.errors import brief
 from planner.errors import PlanError
 from planner.model.forms.model import FlattenedModel
+from planner.model.pieces import check_cast
 from planner.model.rules import Placing, Rules
 from planner.model.scales import weight_of
-from planner.model.stored import StoredModel, check_cast, in_common
+from planner.model.stored import StoredModel, in_common
 from planner.model.sync.flows import Problem
 
 DType = np.dtype[Any]

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from placements.regions import Region, intersect, region_size
-from planner.model.pieces import Box, Piece, StoredArray
+from planner.model.pieces import Box, Piece, StoredArray, place_of
 from planner.program.instructions import View
 from planner.program.jobs import Port, Strides
 from planner.program.views import Holder
@@ -64,13 +63,6 @@ def padding(array: StoredArray) -> list[Region]:
     for taken in sorted(map(place_of, array.pieces)):
         left = [rest for box in left for rest in _without(box, taken)]
     return [tuple([(run,) for run in box]) for box in left]
-
-
-def place_of(piece: Piece) -> Box:
-    """Return the box of the stored array that a piece fills."""
-    lengths = {0: math.prod(piece.shape)} if piece.dims is None else {}
-    lengths.update(zip(piece.dims or (), piece.shape))
-    return tuple([(at, at + lengths.get(dim, 1)) for dim, at in enumerate(piece.start)])
 
 
 def _without(box: Box, taken: Box) -> Iterator[Box]:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from placements.dtypes import is_float
-from placements.regions import Region, Run, box_index, box_shape
+from placements.regions import Region, Run, box_index, box_shape, flat_range
 from planner.errors import PlanError
 
 Box = tuple[Run, ...]
@@ -93,6 +93,29 @@ class StoredArray(NamedTuple):
         for piece in self.pieces:
             piece.view(array)[...] = np.asarray(tensors[piece.tensor])[box_index(piece.box)]
         return array
+
+
+def place_of(piece: Piece) -> Box:
+    """Return the box of the stored array that a piece fills."""
+    lengths = {0: math.prod(piece.shape)} if piece.dims is None else {}
+    lengths.update(zip(piece.dims or (), piece.shape))
+    return tuple([(at, at + lengths.get(dim, 1)) for dim, at in enumerate(piece.start)])
+
+
+def pieces_within(piece: Piece, part: Box) -> Iterator[Piece]:
+    """Yield what a box of the stored array has of a piece, placed from that box's own corner."""
+    shared = [(max(a, c), min(b, d)) for (a, b), (c, d) in zip(place_of(piece), part)]
+    if any(low >= high for low, high in shared):
+        return
+    start = tuple([low - corner for (low, _), (corner, _) in zip(shared, part)])
+    within = [(low - at, high - at) for (low, high), at in zip(shared, piece.start)]
+    if piece.dims is not None:
+        ends = [(low, within[dim]) for (low, _), dim in zip(piece.box, piece.dims)]
+        yield piece._replace(box=tuple([(at + a, at + b) for at, (a, b) in ends]), start=start)
+        return
+    for region in flat_range(piece.region, *within[0]):
+        yield (found := piece._replace(box=tuple([runs[0] for runs in region]), start=start))
+        start = (start[0] + math.prod(found.shape),)
 
 
 def boxes_of(region: Region) -> Iterator[tuple[Box, tuple[int, ...]]]:

@@ -16,19 +16,10 @@ from collections.abc import Collection, Mapping, Sequence
 from planner.model.forms.formed import FormedModel
 from planner.model.forms.model import FlattenedModel, StoredModel
 from planner.model.forms.recognition import Recognition, check_held
-from planner.model.pieces import Piece, StoredArray, check_cast
 from planner.model.rules import Placing, Rules, layouts_of
 from planner.model.shapes import Spec
 
-__all__ = [
-    "Piece",
-    "StoredArray",
-    "StoredModel",
-    "check_cast",
-    "in_common",
-    "read_stored",
-    "stored_model",
-]
+__all__ = ["StoredModel", "in_common", "read_stored", "stored_model"]
 
 
 def stored_model(

@@ -28,11 +28,6 @@ class Equation(NamedTuple):
         """The shape of the result."""
         return tuple(self.lengths[index] for index in self.result)
 
-    @property
-    def only_rearranges(self) -> bool:
-        """Whether nothing is multiplied or added, as in a transpose."""
-        return len(self.terms) == 1 and len(self.result) == len(self.lengths)
-
 
 def read_equation(text: str, shapes: Sequence[Shape]) -> Equation:
     """Return the equation for operands of these shapes.

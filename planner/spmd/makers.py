@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from placements import Layout, PlacementError
 from placements.dtypes import as_dtype
 from placements.reading import read_shape
+from placements.regions import cut_out, run_indices
 from planner.backends.numpy_arrays import Array, checked_shard
 from planner.errors import PlanError
 from planner.search.reshard import plan_reshard
@@ -35,17 +36,7 @@ from planner.spmd.tensor import DistTensor
 
 def _indices(layout: Layout, rank: int) -> tuple[Array, ...]:
     """Return the global indices of a rank's shard, as numpy.ix_ does."""
-    none = np.empty(0, np.intp)
-    dims = [[none, *(np.arange(*run) for run in runs)] for runs in layout.owned(rank)]
-    return np.ix_(*map(np.concatenate, dims))
-
-
-def _cut_out(array: Array, layout: Layout, rank: int) -> Array:
-    region = layout.owned(rank)
-    if all(len(runs) == 1 for runs in region):
-        box: Any = (*[slice(*runs[0]) for runs in region], ...)
-        return np.array(array[box], order="C")
-    return np.ascontiguousarray(array[_indices(layout, rank)])
+    return np.ix_(*map(run_indices, layout.owned(rank)))
 
 
 def _as_addend(team: Team, layout: Layout, local: Array) -> Work:
@@ -106,7 +97,7 @@ def shard_tensor(
             return (yield from _as_addend(team, layout, local))
 
         world.current().scheduler.settle(array)
-        local = _cut_out(array, layout, rank).astype(layout.dtype, copy=False)
+        local = cut_out(array, layout.owned(rank)).astype(layout.dtype, copy=False)
         compares = check and layout.mesh.size > 1
         return Side(layout_text(layout), body, checksum_of(array) if compares else None)
 
@@ -174,7 +165,7 @@ def dtensor_from_fn(
             if len(set(team.details)) > 1:  # shards of different tensors would make neither
                 whole = np.array(array, order="C")
                 yield from lowering.broadcast(team, whole, [team.index[r] for r in grid.rank_ids])
-            return (yield from _as_addend(team, layout, _cut_out(whole, layout, rank)))
+            return (yield from _as_addend(team, layout, cut_out(whole, layout.owned(rank))))
 
         if not is_whole:
             return Side(layout_text(layout), from_shard)

@@ -1,4 +1,4 @@
-"""The table of step kinds. The rest of the code asks a row, and does not test a kind's name.
+"""The table of step kinds. A row says what the rest of the code needs to know of its kind.
 
 To add a kind, write its Routing in a file of its own and add a row to `KINDS`. Plans can then
 hold it, store it, price it and run it on every backend, as the messages of that Routing. The

@@ -82,3 +82,4 @@ def test_a_loop_under_vmap_stops_for_each_example():
     step = autoshard(jax.vmap(doubled), mesh=mesh_of(x=4), in_specs=P("x"), out_specs=P("x"))
     found = step(np.ones((4, 2), "float32"), np.array([0, 3, 9, 100], "float32"))
     assert found.tolist() == [[1, 1], [2, 2], [8, 8], [64, 64]]
+    assert "no rule" not in str(step.plan(np.ones((4, 2), "float32"), np.ones(4, "float32")))

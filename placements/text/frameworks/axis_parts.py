@@ -1,7 +1,8 @@
 """Cut mesh axes into the parts that a sharding needs.
 
 A row-major mesh position is a mixed-radix number. A span is some neighbouring digits of it: from
-the stride `low` up to the stride `high`. An axis is a span, and so is a sub-axis.
+the stride `low` up to the stride `high`. An axis is a span, and so is a sub-axis. These
+spans count from the minor end, as XLA does; those of `placements.spans` count from the major end.
 """
 
 import itertools
@@ -10,6 +11,7 @@ from collections.abc import Iterable
 
 from placements.limits import MAX_AXES
 from placements.mesh import ProcessMesh
+from placements.spans import refined as split_at
 
 Span = tuple[int, int]
 
@@ -29,18 +31,9 @@ def refined(mesh: ProcessMesh, spans: Iterable[Span]) -> ProcessMesh | None:
     points = sorted({point for span in (*own, *spans) for point in span})
     if points[-1] != mesh.size or any(b % a for a, b in itertools.pairwise(points)):
         return None
-    names: list[str] = []
-    shape: list[int] = []
-    for name, (low, high) in zip(mesh.dim_names, own):
-        inside = [point for point in reversed(points) if low <= point <= high]
-        sizes = [a // b for a, b in itertools.pairwise(inside)] or [1]
-        for index in range(len(sizes)):
-            part = name if len(sizes) == 1 else f"{name}_{index}"
-            while len(sizes) > 1 and (part in mesh.dim_names or part in names):
-                part += "_"
-            names.append(part)
-        shape += sizes
-    return mesh.regridded(tuple(shape), tuple(names)) if len(shape) <= MAX_AXES else None
+    if len(points) - 1 + mesh.shape.count(1) > MAX_AXES:
+        return None
+    return split_at(mesh, [mesh.size // point for point in points])
 
 
 def axes_within(mesh: ProcessMesh, spans: Iterable[Span]) -> list[int]:

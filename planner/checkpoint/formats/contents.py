@@ -74,7 +74,7 @@ class Contents:
         self.locate: Callable[[str, Chunk], Chunk] | None = None
         # Only our own format has these. For each rank whose header is yet to be read, a function
         # that reads it, given the tensor that needs it; and the name, file, first and last
-        # offsets and checksum of each array whose checksum covers several tensors.
+        # offsets and checksum of each stored array that is not read as one tensor.
         self.unread: dict[int, Callable[[str | None], None]] = {}
         self.checksums: list[tuple[str, int, int, int, str]] = []
         self.ignored: dict[str, None] = {}  # the names of arrays that --from drops

@@ -78,8 +78,8 @@ def command(
 ) -> None:
     """Plan a whole model's move from one set of rules to another.
 
-    MODEL is a config.json, a safetensors file, a Hugging Face folder, the output of `reshard
-    convert`, or JSON such as {"fc.weight": {"shape": [8, 4], "dtype": "bfloat16"}}. No weights
+    MODEL is a config.json, a Hugging Face folder, any checkpoint that records its layout,
+    or JSON such as {"fc.weight": {"shape": [8, 4], "dtype": "bfloat16"}}. No weights
     are read.
 
     \b
@@ -121,7 +121,7 @@ def command(
 
 
 class _Model(NamedTuple):
-    """A model's tensors, and the safetensors files or else the config that they come from."""
+    """A model's tensors, and the checkpoint's files or else the config that they come from."""
 
     specs: dict[str, Spec]
     files: list[str]
@@ -155,8 +155,7 @@ def _checkpoint_shapes(path: str) -> _Model:
     source = open_source(path_text(path), Budget(), need_data=False)
     for file in (find(path)[1], *source.inputs.paths):
         note_input(file)
-    specs = {name: (t.layout.shape, t.layout.dtype) for name, t in source.tensors.items()}
-    return _Model(specs, source.inputs.paths)
+    return _Model(source.specs(), source.inputs.paths)
 
 
 def _is_text(path: str) -> bool:

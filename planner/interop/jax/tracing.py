@@ -164,8 +164,7 @@ class Tracer:
             return self.inline(steps(jax.ShapeDtypeStruct(aval.shape, aval.dtype)), operands)
         if name == "scan":
             return self._scan(eqn, operands)
-        # Under vmap a loop has a test for each element, and only JAX can put that together again.
-        if name == "while" and not jaxprs.opened(params["cond_jaxpr"])[0].outvars[0].aval.shape:
+        if name == "while":
             return self._while(params, operands)
         if name == "cond" and not params.get("branches_platforms"):
             return self._switch(params["branches"], operands)

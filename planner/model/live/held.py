@@ -9,8 +9,7 @@ import numpy as np
 
 from placements.regions import Region
 from planner.errors import PlanError
-from planner.model.holders import place_of
-from planner.model.pieces import Box, Piece, StoredArray, boxes_of
+from planner.model.pieces import Box, Piece, StoredArray, boxes_of, pieces_within, place_of
 
 Shape = tuple[int, ...]
 
@@ -69,15 +68,10 @@ class Contents:
         lows = np.maximum(self._places[..., 0], edges[:, 0])
         highs = np.minimum(self._places[..., 1], edges[:, 1])
         for index in np.flatnonzero((lows < highs).all(axis=1)).tolist():
-            piece, low, high = self.pieces[index], lows[index].tolist(), highs[index].tolist()
-            if piece.dims is None:
+            if self.pieces[index].dims is None:
                 raise PlanError(f"{name!r} is a flat buffer; pass it as a plain tensor")
-            runs = [
-                (first + low[dim] - piece.start[dim], first + high[dim] - piece.start[dim])
-                for (first, _), dim in zip(piece.box, piece.dims)
-            ]
-            start = [base + i - corner for base, i, (corner, _) in zip(at, low, box)]
-            yield Piece(piece.tensor, tuple(runs), tuple(start), piece.dims)
+            for part in pieces_within(self.pieces[index], box):
+                yield part._replace(start=tuple([a + b for a, b in zip(at, part.start)]))
 
 
 def names_in(side: Side) -> set[str]:

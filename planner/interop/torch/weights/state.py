@@ -16,11 +16,9 @@ from planner.interop.torch.objects import check_shard, from_mesh, read_layout
 from planner.model.families import HEAD, checked_config, read_config
 from planner.model.live.held import Held
 from planner.model.rules import Rules
+from planner.model.wrappers import TORCH_WRAPPERS
 
 Tensor = Any
-
-# What torch.compile, activation checkpointing and FSDP put into the names of their modules.
-_WRAPPERS = frozenset(["_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"])
 
 
 class State:
@@ -143,7 +141,7 @@ def unwrapped(keys: Collection[str], what: str) -> dict[str, str]:
     found: dict[str, str] = {}
     is_ddp = all(key.removeprefix("_orig_mod.").startswith("module.") for key in keys)
     for key in keys:
-        name = ".".join([part for part in key.split(".") if part not in _WRAPPERS][is_ddp:])
+        name = ".".join([part for part in key.split(".") if part not in TORCH_WRAPPERS][is_ddp:])
         if found.setdefault(name, key) != key:
             raise PlanError(f"{what} has both {found[name]!r} and {key!r}")
     return found
