@@ -24,7 +24,9 @@ RANK_FILE = re.compile(r"rank-[0-9]{5,}\.safetensors")
 MAX_JSON_BYTES = 2**30
 
 _INDEX = SUFFIX + ".index.json"
-_PICKLES = (".distcp", ".pt", ".pth", ".bin", ".ckpt", ".pkl", ".pdparams", ".pdopt", ".metadata")
+TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
+PADDLE_SUFFIXES = (".pdparams", ".pdopt")
+_PICKLES = (*TORCH_SUFFIXES, *PADDLE_SUFFIXES, ".distcp", ".pkl", ".metadata")
 _ONE_OF_SEVERAL = re.compile(
     r"rank[-_.]?[0-9]|^shard-[0-9]+-model-|[0-9]-of-(?!0*1\.)[0-9]", re.IGNORECASE
 )

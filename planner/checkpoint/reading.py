@@ -82,9 +82,10 @@ class TensorReader:
                 for box, chunks in copies.items()
             ]
         self._shards = [shard for shard in self._shards if 0 not in shard.shape]
-        for shard in self._shards if rank is not None else ():
-            spread = shard.copies[(rank or 0) % len(shard.copies)]
-            shard.copies = [rank if rank is not None and rank in shard.copies else spread]
+        if rank is not None:
+            for shard in self._shards:
+                spread = shard.copies[rank % len(shard.copies)]
+                shard.copies = [rank if rank in shard.copies else spread]
         self._hulls = Boxes([_hull(shard.region) for shard in self._shards])
 
     def read(self, region: Region, out: Array) -> None:

@@ -14,7 +14,7 @@ from placements.errors import brief
 from planner.cost.arithmetic import DEFAULT, GivenRates, Rates, preset_rates, read_rates
 from planner.cost.link import LINK_FIGURES, LINK_KINDS, Link
 from planner.cost.presets import preset_links
-from planner.errors import PlanError
+from planner.errors import PlanError, within
 from planner.files import check_keys, check_version, parse_document, read_text
 
 FORMAT_VERSION = 1
@@ -112,13 +112,11 @@ class Topology:
         document = (
             None if is_tool_output(texts[0]) else parse_document(texts[0], f"topology file {names}")
         )
-        try:
+        with within(names):
             if document is not None:
                 return cls.from_table(document)
             links, units = levels_in("\n".join(texts))
             return cls(links, units=units)
-        except PlanError as error:
-            raise PlanError(f"{names}: {error}") from None
 
     @classmethod
     def from_table(cls, document: object) -> Topology:
@@ -140,10 +138,8 @@ class Topology:
                 [LINK_FIGURES[2], "rank_bytes_per_s", *LINK_KINDS],
             )
             units += [fields.pop(key) for key in size]
-            try:
+            with within(f"level {number}"):
                 links.append(_link(fields))
-            except PlanError as error:
-                raise PlanError(f"level {number}: {error}") from None
         return cls(links, units=units, flops_per_s=table.get("flops_per_s"))
 
     def as_table(self) -> dict[str, Any]:

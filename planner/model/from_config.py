@@ -14,6 +14,7 @@ from planner.model.families import (
     Family,
     checked_config,
     family_of,
+    generates_text,
     is_config,
     model_types,
     read_config,
@@ -50,7 +51,7 @@ def config_specs(source: Any) -> dict[str, Spec]:
             f"a config alone, as those of {', '.join(model_types())} are; {_INSTEAD}"
         )
     classes = config.get("architectures")
-    if classes and not re.search("CausalLM|LMHead|Generation", str(classes)):
+    if not generates_text(config):
         raise PlanError(
             f"a config gives the tensors of a model that generates text, and this one is for "
             f"{brief(classes)}; {_INSTEAD}"

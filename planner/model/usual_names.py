@@ -11,7 +11,7 @@ from typing import Any
 
 from placements.ranks import numbers_text
 from planner.model.disagreement import OTHER_TOWER, Disagreement, lacking
-from planner.model.families import HEAD, template_of
+from planner.model.families import HEAD, generates_text, template_of
 from planner.model.shapes import Spec
 
 _STACK = re.compile(
@@ -58,7 +58,7 @@ def lacks_head(specs: Mapping[str, Spec], config: Mapping[str, Any], embedding: 
     A base model has no head. Where the config names no class, a classifier shows by its own.
     """
     classes, vocab = config.get("architectures"), config.get("vocab_size")
-    if classes and not re.search("CausalLM|LMHead|Generation", str(classes)):
+    if not generates_text(config):
         return False
     prefix = embedding.removesuffix(".weight").rpartition(".")[0] + "."
     for name, (shape, _) in specs.items():

@@ -10,6 +10,8 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, NamedTuple, Protocol, cast
 
+from planner.checkpoint.input_files import PADDLE_SUFFIXES, TORCH_SUFFIXES
+
 if TYPE_CHECKING:
     from planner.checkpoint.formats.contents import Contents
 
@@ -73,6 +75,6 @@ FORMATS: list[Format] = [
     Format("HuggingFaceStorageWriter", "hf_shards", per_rank=True),
     Format("DeepSpeed ZeRO", "deepspeed_zero"),
     Format("torch.save of each rank", "torch_ranks", per_rank=True),
-    Format("torch.save", "torch_save", (".pt", ".pth", ".bin", ".ckpt")),
-    Format("paddle.save", "paddle_save", (".pdparams", ".pdopt")),
+    Format("torch.save", "torch_save", TORCH_SUFFIXES),
+    Format("paddle.save", "paddle_save", PADDLE_SUFFIXES),
 ]

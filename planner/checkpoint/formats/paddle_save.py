@@ -17,15 +17,13 @@ from planner.checkpoint.formats.pickled import (
     open_file,
 )
 from planner.checkpoint.formats.whole_files import read_indexed, refuse_one_rank, the_only_one
-from planner.checkpoint.input_files import listing
+from planner.checkpoint.input_files import PADDLE_SUFFIXES, listing
 from planner.checkpoint.tensorfile import byte_count
 from planner.checkpoint.unpickling.machine import Machine
 from planner.checkpoint.unpickling.torch_file import View
 from planner.checkpoint.unpickling.trees import Tree
 from planner.checkpoint.unpickling.values import Span, counts, described, is_a, sequence, text
 from planner.errors import PlanError
-
-SUFFIXES = (".pdparams", ".pdopt")
 
 _INDEX = ".pdparams.index.json"
 _NAME_TABLE = "StructuredToParameterName@@"
@@ -39,7 +37,7 @@ def recognise(path: str, names: list[str]) -> bool:
     """Accept a file by its suffix, and a folder that has a .pdparams."""
     if os.path.isdir(path):
         return not has_safetensors(names) and bool(_candidates(names))
-    return path.lower().endswith((*SUFFIXES, _INDEX))
+    return path.lower().endswith((*PADDLE_SUFFIXES, _INDEX))
 
 
 def _candidates(names: list[str]) -> list[str]:

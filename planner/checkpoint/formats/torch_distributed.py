@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any
 
 from planner.checkpoint.errors import CheckpointError, tensor_named
-from planner.checkpoint.formats.chunks import Chunk, in_c_order
+from planner.checkpoint.formats.chunks import Chunk
 from planner.checkpoint.formats.contents import Contents
 from planner.checkpoint.formats.pickled import (
     add_other,
@@ -188,5 +188,4 @@ def _locate(contents: Contents, name: str, chunk: Chunk) -> Chunk:
         raise CheckpointError(
             f"{what} is {view.code}{list(view.shape)}, not {code}{list(chunk.shape)} as listed"
         )
-    strides = None if in_c_order(view.shape, view.strides) else view.strides
-    return chunk._replace(offset=view.offset, strides=strides, length=0)
+    return chunk._replace(offset=view.offset, strides=view.strides)

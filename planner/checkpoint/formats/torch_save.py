@@ -15,13 +15,11 @@ from planner.checkpoint.formats.pickled import (
     open_torch_file,
 )
 from planner.checkpoint.formats.whole_files import read_indexed, refuse_one_rank, the_only_one
-from planner.checkpoint.input_files import listing
+from planner.checkpoint.input_files import TORCH_SUFFIXES, listing
 from planner.checkpoint.unpickling.archive import MAGIC
 from planner.checkpoint.unpickling.torch_file import View, is_tensor
 from planner.checkpoint.unpickling.values import described
 from planner.errors import PlanError
-
-SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 
 _INDEX = ".bin.index.json"
 # A trainer leaves these beside the weights.
@@ -32,7 +30,7 @@ def recognise(path: str, names: list[str]) -> bool:
     """Accept a file by its suffix or its first bytes, and a folder that has such files."""
     if os.path.isdir(path):
         return not has_safetensors(names) and bool(_candidates(names))
-    if path.lower().endswith((*SUFFIXES, _INDEX)):
+    if path.lower().endswith((*TORCH_SUFFIXES, _INDEX)):
         return True
     if path.endswith((".safetensors", ".json", ".distcp")) or not os.path.isfile(path):
         return False
@@ -47,7 +45,7 @@ def _candidates(names: list[str]) -> list[str]:
     """Return the files of a folder that may be the weights, as transformers would choose."""
     if "pytorch_model.bin" in names:
         return ["pytorch_model.bin"]
-    files = [name for name in names if name.lower().endswith(SUFFIXES)]
+    files = [name for name in names if name.lower().endswith(TORCH_SUFFIXES)]
     indexes = [name for name in names if name.endswith(_INDEX)]
     return indexes or [name for name in files if not _NOT_WEIGHTS.match(name)]
 

@@ -138,14 +138,20 @@ def drop_gathered_copies(shards: Collection[Any]) -> None:
     A root module keeps its whole parameters after a forward, and would go on computing with them
     whatever is written to the shards. Resharding frees them, and does not communicate.
     """
-    known = sys.modules.get("torch.distributed._composable_state")
+    if not (gathered := [group for group in _fsdp_groups() if not group.is_sharded]):
+        return
     written = {shard.untyped_storage().data_ptr() for shard in shards} - {0}
+    for group in gathered:
+        held = (it.sharded_param._local_tensor.untyped_storage() for it in group.fsdp_params)
+        if any(it.data_ptr() in written for it in held):
+            group.reshard()
+
+
+def _fsdp_groups() -> Iterator[Any]:
+    """Yield the groups of parameters of every FSDP2 module in this process."""
+    known = sys.modules.get("torch.distributed._composable_state")
     for module in list(known._module_state_mapping) if known else ():
-        if not hasattr(module, "_get_fsdp_state"):
-            continue
-        state = module._get_fsdp_state()
-        groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-        for group in filter(None, groups):
-            held = (it.sharded_param._local_tensor.untyped_storage() for it in group.fsdp_params)
-            if not group.is_sharded and any(it.data_ptr() in written for it in held):
-                group.reshard()
+        if hasattr(module, "_get_fsdp_state"):
+            state = module._get_fsdp_state()
+            groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+            yield from filter(None, groups)

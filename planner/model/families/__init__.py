@@ -231,3 +231,9 @@ def template_of(name: str) -> tuple[str, int | None, int | None]:
         name = name[: match.start(2)] + "{expert}" + name[match.end(2) :]
     name = name[: match.start(1)] + "{layer}" + name[match.end(1) :]
     return name, int(match[1]), int(match[2]) if match[2] else None
+
+
+def generates_text(config: Mapping[str, Any]) -> bool:
+    """Tell whether a config is of a model with a head for tokens. One that names no class is."""
+    classes = config.get("architectures")
+    return not classes or re.search("CausalLM|LMHead|Generation", str(classes)) is not None
