@@ -1,6 +1,5 @@
 """Read small TOML and JSON files as people save them, with errors that name the cause."""
 
-import codecs
 import contextlib
 import json
 import os
@@ -37,6 +36,12 @@ def inputs_read() -> list[str]:
     return list(_inputs.get() or ())
 
 
+def encoding_of(data: bytes) -> str:
+    """Return the codec that a file's BOM names, or else UTF-8."""
+    # Given a fourth byte, json takes a log that starts with NULs, as a rotated one may, for UTF-32.
+    return json.detect_encoding(data[:3])
+
+
 def read_text(path: str | os.PathLike[str], what: str) -> str:
     """Return a file's text, from UTF-8 with or without a BOM, or from UTF-16 with one."""
     note_input(path)
@@ -49,9 +54,8 @@ def read_text(path: str | os.PathLike[str], what: str) -> str:
                 )
     except OSError as error:
         raise PlanError(f"cannot read {what} {os.fspath(path)}: {error.strerror}") from None
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
+        text = data.decode(encoding_of(data))
     except UnicodeDecodeError as error:
         raise PlanError(
             f"{what} {os.fspath(path)} is not UTF-8 text (byte {error.start}); save it as UTF-8"

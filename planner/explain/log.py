@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from planner.errors import PlanError
+from planner.files import encoding_of
 
 MAX_DISTINCT = 1000
 MAX_KEPT = 2**24  # characters of distinct warnings
@@ -69,8 +70,7 @@ def _pieces(log: io.BufferedReader) -> Iterator[str]:
     source = gzip.GzipFile(fileobj=log) if log.peek(2)[:2] == b"\x1f\x8b" else log
     try:
         data = source.read(PIECE)
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        decoder = codecs.getincrementaldecoder("utf-16" if wide else "utf-8")(errors="replace")
+        decoder = codecs.getincrementaldecoder(encoding_of(data))(errors="replace")
         while data:
             yield decoder.decode(data)
             data = source.read(PIECE)
