@@ -1,14 +1,11 @@
 """The error for a bad description, and the argument checks that raise it."""
 
-import functools
 import operator
 import reprlib
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar, cast
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class PlacementError(ValueError):
@@ -65,20 +62,3 @@ def keyed(value: Any, what: str) -> Mapping[Any, Any]:
     if not isinstance(value, Mapping):
         raise PlacementError(f"{what} must be a dict, not {brief(value)}")
     return value
-
-
-def also_named(alias: str, name: str) -> Callable[[Function], Function]:
-    """Let a function take its argument `name` by the keyword `alias` too."""
-
-    def decorate(function: Function) -> Function:
-        @functools.wraps(function)
-        def call(*args: Any, **options: Any) -> Any:
-            if alias in options:
-                if name in options:
-                    raise TypeError(f"{alias}= is another name for {name}=; give only one")
-                options[name] = options.pop(alias)
-            return function(*args, **options)
-
-        return cast(Function, call)
-
-    return decorate

@@ -12,7 +12,7 @@ from placements import reading
 from placements.base_layout import BaseLayout
 from placements.drawing import grid, svg
 from placements.dtypes import as_dtype
-from placements.errors import PlacementError, also_named, brief
+from placements.errors import PlacementError, brief
 from placements.holdings import hold_the_same
 from placements.mesh import ProcessMesh
 from placements.placement import Placement
@@ -56,7 +56,6 @@ class Layout(BaseLayout):
         )
 
     @classmethod
-    @also_named("mapping", "dims_mapping")
     def from_dims_mapping(
         cls,
         mesh: ProcessMesh,

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from placements.errors import PlacementError, also_named, brief, is_sequence, keyed, listed, whole
+from placements.errors import PlacementError, brief, is_sequence, keyed, listed, whole
 from placements.kept import kept
 from placements.limits import MAX_AXES, MAX_RANK_ID, MAX_RANKS
 from placements.text.writing import mesh_text
@@ -34,7 +34,6 @@ class ProcessMesh:
     # Consecutive ids are always a range, so a huge mesh costs nothing to build or compare.
     rank_ids: Ranks
 
-    @also_named("ids", "mesh")
     def __init__(self, mesh: ArrayLike, dim_names: Sequence[str] | None = None) -> None:
         ids = _id_array(mesh)
         shape = _checked_shape(ids.shape)
@@ -45,7 +44,6 @@ class ProcessMesh:
         return self
 
     @classmethod
-    @also_named("sizes", "shape")
     def from_shape(
         cls,
         shape: Mapping[str, int] | Sequence[int],
@@ -177,7 +175,6 @@ class ProcessMesh:
     # Without this, Python would iterate by index until __getitem__ raised its PlacementError.
     __iter__ = None
 
-    @also_named("axis", "dim_name")
     def get_mesh_with_dim(self, dim_name: int | str, index: int | None = None) -> ProcessMesh:
         """Move an axis to the front; with `index`, return the sub-mesh at that coordinate."""
         first = self.axis_index(dim_name)
