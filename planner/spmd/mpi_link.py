@@ -12,14 +12,18 @@ from functools import cache
 from types import TracebackType
 from typing import Any
 
-from placements.errors import brief
 from planner.backends.mpi.style import MAX_MESSAGE_BYTES
-from planner.backends.mpi.wire import check_communicator, load_mpi, yield_cpu
+from planner.backends.mpi.wire import (
+    SIZE_VARIABLES,
+    check_communicator,
+    check_launcher,
+    load_mpi,
+    yield_cpu,
+)
 from planner.errors import PlanError
 from planner.spmd.link import Link, Message
 
 _NOTES = 0  # the tag of notes; each running call has another for its messages
-_SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE")
 _RANK_VARIABLES = ("PMI_RANK", "PMIX_RANK")
 _GRACE_SECONDS = 0.5  # a rank that left because it is failing gets to print its own error first
 _SPIN_SECONDS = 0.002
@@ -29,7 +33,7 @@ _closing: list[MPILink] = []
 
 def under_mpiexec() -> bool:
     """Tell whether an MPI launcher started this process."""
-    return any(name in os.environ for name in _SIZE_VARIABLES + _RANK_VARIABLES)
+    return any(name in os.environ for name in SIZE_VARIABLES + _RANK_VARIABLES)
 
 
 def world_communicator() -> Any:
@@ -40,12 +44,7 @@ def world_communicator() -> Any:
         if under_mpiexec():
             raise
         return None
-    started = next((os.environ[name] for name in _SIZE_VARIABLES if name in os.environ), "1")
-    if started != "1" and comm.Get_size() == 1:
-        raise PlanError(
-            f"the launcher started {brief(started)} ranks, and MPI sees only this one; "
-            "use the mpiexec of the MPI library that mpi4py loads"
-        )
+    check_launcher(comm)
     return comm
 
 

@@ -46,8 +46,15 @@ def test_a_rank_that_stops_early_ends_the_run(name, words):
     assert done.returncode != 0 and words in done.stderr
 
 
-def test_ranks_that_cannot_see_each_other_do_not_run_as_worlds_of_one():
-    script = "import planner.spmd as dist; dist.init_parallel_env()"
+@pytest.mark.parametrize(
+    "script",
+    [
+        "import planner.spmd as dist; dist.init_parallel_env()",
+        "from planner.backends import MPIBackend; MPIBackend()",
+    ],
+    ids=["spmd", "backend"],
+)
+def test_ranks_that_cannot_see_each_other_do_not_run_as_worlds_of_one(script):
     done = run(sys.executable, "-c", script, MV2_COMM_WORLD_SIZE="4")
     assert done.returncode and "MPI sees only this one" in done.stderr
 

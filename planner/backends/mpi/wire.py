@@ -16,6 +16,7 @@ from planner.backends.mpi import groups, style
 from planner.backends.transport import Messages, in_parts
 from planner.errors import PlanError
 
+SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE")  # set by launchers
 _POLLS_BEFORE_YIELD = range(8)
 _LONGEST_NAP_S = 1e-3
 yield_cpu: Callable[[], None] = getattr(os, "sched_yield", lambda: time.sleep(0))
@@ -52,6 +53,17 @@ def check_communicator(comm: Any) -> None:
         )
 
 
+def check_launcher(world: Any) -> None:
+    """Refuse a COMM_WORLD of one in a run of several, as under another MPI library's mpiexec."""
+    started = next((os.environ[name] for name in SIZE_VARIABLES if name in os.environ), "1")
+    if started != "1" and world.Get_size() == 1:
+        raise PlanError(
+            f"the launcher started {brief(started)} ranks, and MPI sees only this one; "
+            "use the mpiexec of the MPI library that mpi4py loads, "
+            "or choose that with MPI4PY_LIBMPI"
+        )
+
+
 class Wire:
     """A duplicate of `comm`, so no message here can match one of the caller's."""
 
@@ -59,7 +71,9 @@ class Wire:
         mpi = self.mpi = load_mpi()
         if not mpi.Is_initialized() or mpi.Is_finalized():
             raise PlanError("MPI is not running; make the backend between MPI.Init and Finalize")
-        comm = mpi.COMM_WORLD if comm is None else comm
+        if comm is None:
+            comm = mpi.COMM_WORLD
+            check_launcher(comm)
         check_communicator(comm)
         number = isinstance(timeout, numbers.Real) and not isinstance(timeout, bool)
         if timeout is not None and not (number and timeout > 0):
