@@ -214,8 +214,6 @@ def _text(pipeline: Pipeline, boundaries: Sequence[Boundary] | None, order: str)
     parts = [table_text(rows, right=(pipeline.vpp + 1, pipeline.vpp + 2)), "\n".join(notes)]
     if boundaries:
         parts.append(_boundaries_text(boundaries))
-    elif len(lengths) > 1:
-        parts.append("give --shape, --mesh and --src to see the reshard at each boundary")
     return "\n\n".join(parts)
 
 
