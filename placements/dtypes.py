@@ -13,12 +13,12 @@ _NUMPY = frozenset(
     + [np.dtype(np.longdouble).name, np.dtype(np.clongdouble).name]
 )
 # "float" is 32 bits as in PyTorch and C, and the digits of "i8" or "f16" count bits as in XLA.
+# numpy reads those three otherwise, so whatever follows numpy uses `as_numpy_dtype`.
 _ALIASES = {
     "bf16": "bfloat16",
     "half": "float16",
     "float": "float32",
     "double": "float64",
-    "int": "int32",
     "long": "int64",
     "pred": "bool",
     "float8": "float8_e4m3fn",
@@ -41,10 +41,39 @@ def as_dtype(value: Any) -> np.dtype[Any]:
             return np.dtype(scalar)
     except (TypeError, ValueError, AttributeError):
         pass
+    numpys = _numpys_reading(value) if isinstance(value, str) else None
+    if numpys is not None and numpys.name in _NUMPY:
+        raise PlacementError(
+            f"unknown dtype {brief(value)}: such names differ between numpy, PyTorch and XLA, so "
+            f"write the type in full; numpy's is {numpys.name}"
+        )
     raise PlacementError(
         f"unknown dtype {brief(value)}; use a numeric type such as float32, bfloat16, "
         "float8_e4m3fn, int64, complex64 or bool (in a short name such as f32, digits count bits)"
     )
+
+
+def as_numpy_dtype(value: Any) -> np.dtype[Any]:
+    """Return the dtype as numpy reads it. A name that numpy lacks is read by `as_dtype`.
+
+    >>> [as_numpy_dtype(name).name for name in ("i8", "float", "f4", "f32", "bf16")]
+    ['int64', 'float64', 'float32', 'float32', 'bfloat16']
+    """
+    if (dtype := _numpys_reading(value)) is None:
+        return as_dtype(value)
+    if not dtype.isnative:
+        raise PlacementError(
+            f"dtype {dtype.str} is not in this machine's byte order; use {dtype.name}"
+        )
+    return as_dtype(dtype)
+
+
+def _numpys_reading(value: Any) -> np.dtype[Any] | None:
+    try:
+        dtype: np.dtype[Any] = np.dtype(value)
+    except (TypeError, ValueError, SyntaxError):
+        return None
+    return dtype
 
 
 def _name_of(value: Any) -> str:
@@ -55,6 +84,8 @@ def _name_of(value: Any) -> str:
 
 def _standard_name(text: str) -> str:
     name = re.sub(r"^(numpy|np|torch|paddle|jnp|ml_dtypes)\.", "", text.strip().lower())
+    if text == "torch.int":
+        return "int32"
     if name in _ALIASES:
         return _ALIASES[name]
     if match := re.fullmatch(r"(?:float|fp?)8_?(e\dm\d\w*)", name):

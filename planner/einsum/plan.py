@@ -45,7 +45,7 @@ class EinsumPlan(Figures):
     def compute(self, rank: int, *shards: Array) -> Array:
         """Return a rank's shard of `output.src`, as a new array, from its resharded operands."""
         equation = read_equation(self.equation, [plan.src.shape for plan in self.inputs])
-        return self._computed(lambda *given: [local_einsum(equation, *given)], rank, shards)[0]
+        return self._checked(lambda *given: [local_einsum(equation, *given)], rank, shards)[0]
 
     def to_json(self) -> str:
         """Return versioned JSON, in which each reshard is as `Plan.to_json` writes it."""

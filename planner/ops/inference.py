@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from placements import Layout, Placement, PlacementError, parse_layout
-from placements.dtypes import as_dtype
+from placements.dtypes import as_numpy_dtype
 from placements.errors import brief
 from planner.cost.topology import Topology
 from planner.errors import PlanError
@@ -103,7 +103,7 @@ def described(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
             f"and the operands' are {shapes}"
         )
     count = len(call.factors.results)
-    dtypes = [as_dtype(kind) for kind in call.dtypes] or [call.operands[0].dtype] * count
+    dtypes = [as_numpy_dtype(kind) for kind in call.dtypes] or [call.operands[0].dtype] * count
     if not count or len(dtypes) != count:
         raise PlanError(f"the rule for {name!r} has {count} result(s) and {len(dtypes)} dtype(s)")
     return call._replace(dtypes=dtypes, several=call.several or count > 1)

@@ -11,11 +11,15 @@ import numpy as np
 from placements import Layout
 from planner.backends.numpy_arrays import Array, checked_shard
 from planner.errors import PlanError
+from planner.ops.addends import AddendError, addend_axes, are_finite, without_harmless_values
 from planner.ops.choose import held_bytes
 from planner.ops.rule import Place
 from planner.plan.printout import steps_text, tensor_text
 from planner.plan.value import Plan
 from planner.units import bytes_text, seconds_text, table_text
+
+Compute = Callable[..., Sequence[Any]]  # from a Place and the operands' shards to the results'
+Results = tuple[Array, ...]
 
 
 class Figures:
@@ -70,9 +74,23 @@ class Figures:
         parts += [f"{name}\n{steps_text(plan)}" for name, plan in named.items() if plan.steps]
         return "\n\n".join([*parts, table_text(figures)])
 
-    def _computed(
-        self, function: Callable[..., Sequence[Any]], rank: int, shards: Sequence[Array]
-    ) -> tuple[Array, ...]:
+    def _checked(self, function: Compute, rank: int, shards: Sequence[Array]) -> Results:
+        """Return `_computed`, unless its results are addends that may have the wrong total."""
+        if not (axes := addend_axes(plan.src for plan in self._outputs)):
+            return self._computed(function, rank, shards)
+        with np.errstate(all="ignore"):  # what happens to an addend need not happen to the total
+            results = self._computed(function, rank, shards)
+            if are_finite(results):
+                return results
+            tame = without_harmless_values([plan.dst for plan in self.inputs], shards, axes)
+            if are_finite(self._computed(function, rank, tame)):
+                return results
+        raise AddendError(
+            f"on rank {rank} the op makes an addend of its Partial result inf or NaN, so the "
+            "addends may not add up to the result; plan it from replicated operands, with no dst"
+        )
+
+    def _computed(self, function: Compute, rank: int, shards: Sequence[Array]) -> Results:
         """Run an op on a rank's resharded operands, and return its results as new arrays."""
         if len(shards) != len(self.inputs):
             raise PlanError(f"the op needs {len(self.inputs)} shard(s), not {len(shards)}")
@@ -105,7 +123,7 @@ class OpPlan(Figures):
     flops: int
     compute_seconds: float | None
     stopped_early: bool
-    _function: Callable[..., Sequence[Any]]
+    _function: Compute
 
     @property
     def layouts(self) -> tuple[Layout, ...]:
@@ -118,7 +136,7 @@ class OpPlan(Figures):
 
     def compute(self, rank: int, *shards: Array) -> tuple[Array, ...]:
         """Return a rank's shard of the source of each of `outputs`, from its resharded operands."""
-        return self._computed(self._function, rank, shards)
+        return self._checked(self._function, rank, shards)
 
     def __str__(self) -> str:
         return self._text(self.op)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from placements import Layout, PlacementError
-from placements.dtypes import as_dtype
+from placements.dtypes import as_numpy_dtype
 from placements.reading import read_shape
 from placements.regions import cut_out, run_indices
 from planner.backends.numpy_arrays import Array, checked_shard
@@ -54,7 +54,7 @@ def _as_array(data: object, dtype: Any) -> Array:
         raise PlanError("data is a DistTensor already; use reshard to give it other placements")
     if not isinstance(data, np.ndarray):
         try:
-            data = np.asarray(data, None if dtype is None else as_dtype(dtype))
+            data = np.asarray(data, None if dtype is None else as_numpy_dtype(dtype))
         except (TypeError, ValueError, OverflowError, RuntimeError) as error:
             raise PlanError(f"data must be an array or nested lists of numbers: {error}") from None
     return readable(data, "data")
@@ -79,7 +79,7 @@ def shard_tensor(
 
     def read() -> tuple[Array, Layout]:
         array = _as_array(data, dtype)
-        wanted = array.dtype if dtype is None else as_dtype(dtype)
+        wanted = array.dtype if dtype is None else as_numpy_dtype(dtype)
         return array, layout_for(where, placements, array.shape, wanted, split, sizes)
 
     def prepare() -> Side:
@@ -205,7 +205,9 @@ def _outside(local: object, mesh: Where, placements: Placements, dtype: Any, spl
     """Return the layout as a rank that is not in the mesh can tell it: with all shards alike."""
     array = readable(local, "outside the mesh, give shape= and dtype=, or else local_tensor")
     shapes = dict.fromkeys(mesh_of(mesh).rank_ids, array.shape)
-    return _inferred(mesh, placements, shapes, array.dtype if dtype is None else dtype, split)
+    return _inferred(
+        mesh, placements, shapes, array.dtype if dtype is None else as_numpy_dtype(dtype), split
+    )
 
 
 def dtensor_from_local(
@@ -233,7 +235,9 @@ def dtensor_from_local(
         return layout_for(mesh, placements, read_shape(shape, 1), kind, split)
 
     def prepare() -> Side:
-        local = readable(local_tensor, "local_tensor", None if dtype is None else as_dtype(dtype))
+        local = readable(
+            local_tensor, "local_tensor", None if dtype is None else as_numpy_dtype(dtype)
+        )
         given = stated(local.dtype)
         cuts = given or _geometry(mesh, placements, (0,) * local.ndim, split)
         rows = _replica_rows(cuts, addends=False)
@@ -273,5 +277,5 @@ def dtensor_from_local(
         return result
     world.current().check_ranks(grid.rank_ids, "the mesh")
     kind = getattr(local_tensor, "dtype", None) if dtype is None else dtype
-    known = None if kind is None else stated(as_dtype(kind))
+    known = None if kind is None else stated(as_numpy_dtype(kind))
     return DistTensor(None, known or _outside(local_tensor, mesh, placements, kind, split))

@@ -18,11 +18,14 @@ def _method(op: str) -> Callable[..., Any]:
     return method
 
 
+def _is_operand(value: object) -> bool:
+    is_number = isinstance(value, np.generic | int | float | complex)
+    return is_number or isinstance(value, Operators | np.ndarray | list | tuple | range)
+
+
 def _operator(op: str, reflected: bool = False) -> Callable[[Any, Any], Any]:
     def operator(self: Operators, other: Any) -> Any:
-        if not isinstance(
-            other, Operators | np.ndarray | np.generic | list | tuple | int | float | complex
-        ):
+        if not _is_operand(other):
             return NotImplemented
         return self._apply(op, *((other, self) if reflected else (self, other)))
 
@@ -33,15 +36,26 @@ def _both_ways(op: str) -> tuple[Callable[[Any, Any], Any], Callable[[Any, Any],
     return _operator(op), _operator(op, reflected=True)
 
 
+def _in_place(op: str) -> Callable[[Any, Any], Any]:
+    def operator(self: Operators, other: Any) -> Any:
+        return self._update(op, other) if _is_operand(other) else NotImplemented
+
+    return operator
+
+
 class Operators:
-    """The base of DistTensor. No op works in place, so `a += b` gives the name a new tensor."""
+    """The base of DistTensor."""
 
     def _apply(self, op: str, /, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    def _update(self, op: str, other: Any) -> Any:
         raise NotImplementedError
 
     __add__, __radd__ = _both_ways("add")
     __sub__, __rsub__ = _both_ways("subtract")
     __mul__, __rmul__ = _both_ways("multiply")
+    __matmul__, __rmatmul__ = _both_ways("matmul")
     __truediv__, __rtruediv__ = _both_ways("divide")
     __floordiv__, __rfloordiv__ = _both_ways("floor_divide")
     __mod__, __rmod__ = _both_ways("remainder")
@@ -52,6 +66,13 @@ class Operators:
     __xor__, __rxor__ = _both_ways("bitwise_xor")
     __lshift__, __rlshift__ = _both_ways("left_shift")
     __rshift__, __rrshift__ = _both_ways("right_shift")
+    __iadd__, __isub__ = _in_place("add"), _in_place("subtract")
+    __imul__, __imatmul__ = _in_place("multiply"), _in_place("matmul")
+    __itruediv__, __ifloordiv__ = _in_place("divide"), _in_place("floor_divide")
+    __imod__, __ipow__ = _in_place("remainder"), _in_place("power")
+    __iand__, __ior__ = _in_place("bitwise_and"), _in_place("bitwise_or")
+    __ixor__ = _in_place("bitwise_xor")
+    __ilshift__, __irshift__ = _in_place("left_shift"), _in_place("right_shift")
     __lt__, __gt__ = _both_ways("less")
     __le__, __ge__ = _both_ways("less_equal")
     __eq__ = _operator("equal")
@@ -82,6 +103,9 @@ class Operators:
     def T(self) -> Any:
         """The tensor with its dims reversed."""
         return self.transpose()
+
+    def __contains__(self, value: Any) -> bool:
+        return bool((self == value).any())
 
     def __setitem__(self, key: Any, value: Any) -> None:
         raise NoRuleError(

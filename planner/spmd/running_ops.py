@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Iterable, Mapping, Sequence
-from functools import cache
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache, cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from placements import Layout
 from planner.backends.numpy_arrays import Array
 from planner.cost.custom import CustomCollective, declared
 from planner.cost.topology import Topology
-from planner.errors import PlanError
+from planner.ops.addends import AddendError, on_totals
 from planner.ops.inference import described, planned
 from planner.ops.plan import OpPlan
 from planner.ops.rule import Call, Operand
@@ -42,44 +42,109 @@ def _text(value: Any) -> str:
     return repr(value) if isinstance(value, plain) or value is ... else type(value).__name__
 
 
-def run_op(
-    name: str,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-    tensors: Sequence[Operand],
-    options: tuple[Any, Ops, Topology | None, int | str | None],
-    collectives: Iterable[CustomCollective],
-) -> tuple[Shards, Sequence[Layout], bool]:
-    """Return this rank's shard and the layout of each result, and whether the op gives a sequence.
+class Options(NamedTuple):
+    """How an op is to be planned, as for `infer`, and the collectives that it may use."""
 
-    `tensors` are the DistTensors among the arguments, and `options` the last four of `planned`.
+    ops: Ops = "any"
+    topology: Topology | None = None
+    max_memory: int | str | None = None
+    collectives: Iterable[CustomCollective] = ()
+
+
+class OpRun:
+    """One call of an op, which the ranks of its tensors' meshes all make.
+
     The ranks agree twice: on the call before the operands move, and again after they compute. So a
     fault that only one rank meets, such as a bad index in its shard, is raised on all of them.
+
+    `ends` are the layouts whose ranks take part. `wanted` gets the rule's Call, and returns the
+    `dst` of `infer`. What it raises is raised on all ranks too.
     """
-    dst, ops, topology, max_memory = options
-    ends = [each.layout for each in tensors if each.layout]
-    if not ends:
-        raise PlanError(f"{name} needs at least one DistTensor")
-    ends += [
-        each
-        for each in (dst if isinstance(dst, list | tuple) else [dst])
-        if isinstance(each, Layout)
-    ]
-    meshes, rank = list(dict.fromkeys(end.mesh for end in ends)), world.started().rank
 
-    @cache
-    def chosen() -> tuple[Call, OpPlan]:
-        call = described(name, args, kwargs)
-        return call, planned(name, call, own_placements(dst, meshes[0]), ops, topology, max_memory)
+    def __init__(
+        self,
+        name: str,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        ends: Sequence[Layout],
+        options: Options,
+        wanted: Callable[[Call], Any],
+    ) -> None:
+        self._name, self._args, self._kwargs = name, args, kwargs
+        self._options, self._wanted = options, wanted
+        self._meshes = list(dict.fromkeys(end.mesh for end in ends))
+        self._rank = world.started().rank
 
-    @cache
-    def customs() -> Sequence[CustomCollective]:
-        return declared(collectives)
+    @cached_property
+    def call(self) -> Call:
+        """The op, as its rule describes it."""
+        return described(self._name, self._args, self._kwargs)
 
-    def moving(terms: str, moves: Sequence[Plan], shards: Shards) -> Side:
-        if customs():
+    @cached_property
+    def plan(self) -> OpPlan:
+        """The cheapest plan. It depends on no shard's values, so every rank can work it out."""
+        return self._planned(self.call, own_placements(self._wanted(self.call), self._meshes[0]))
+
+    @cached_property
+    def _customs(self) -> Sequence[CustomCollective]:
+        return declared(self._options.collectives)
+
+    def shards(self) -> Shards:
+        """Run the op, and return this rank's shard of each of the plan's layouts."""
+        try:
+            shards = self._attempt(lambda: self.plan)
+        except AddendError:
+            # The layouts stay as planned, since a rank outside the meshes has gone on with them.
+            safe = self.call._replace(factors=on_totals(self.call.factors))
+            shards = self._attempt(cache(lambda: self._planned(safe, self.plan.layouts)))
+        return shards or [None] * len(self.plan.outputs)
+
+    def _planned(self, call: Call, dst: Any) -> OpPlan:
+        ops, topology, max_memory, _ = self._options
+        return planned(self._name, call, dst, ops, topology, max_memory)
+
+    def _attempt(self, plan_of: Callable[[], OpPlan]) -> Any:
+        """Return the results' shards. If one rank's addend cannot be used, all raise that."""
+        rank = self._rank
+
+        def before() -> Side:
+            plan, kwargs = plan_of(), self._kwargs
+            shards = [
+                own_shard(move.src, rank, operand.data) if rank in move.src.mesh else None
+                for operand, move in zip(self.call.operands, plan.inputs)
+            ]
+            given = [*map(_text, self._args), *(f"{k}={_text(kwargs[k])}" for k in sorted(kwargs))]
+            terms = f"{'; '.join(given)} to {'; '.join(map(layout_text, plan.layouts))}"
+            return self._moving(terms, plan.inputs, shards)
+
+        def after() -> Side:
+            plan = plan_of()
+            results: Shards = [None] * len(plan.outputs)
+            fault = None
+            if rank in plan.outputs[0].src.mesh:
+                try:
+                    results = plan.compute(rank, *fitted)
+                except AddendError as error:
+                    fault = str(error)
+            side = self._moving("the results", plan.outputs, results)
+
+            def body(team: Team) -> Any:
+                if faults := [detail for detail in team.details if detail]:
+                    raise AddendError(faults[0])
+                return side.body(team)
+
+            return side._replace(body=body, detail=fault)
+
+        fitted = among(self._meshes, self._name, before)
+        return among(self._meshes, self._name, after)
+
+    def _moving(self, terms: str, moves: Sequence[Plan], shards: Shards) -> Side:
+        """Return this rank's side of some reshards, which run one after another."""
+        rank, customs = self._rank, self._customs
+        if customs:
+            ops, topology = self._options.ops, self._options.topology
             moves = [
-                plan_reshard(move.src, move.dst, ops=ops, topology=topology, collectives=customs())
+                plan_reshard(move.src, move.dst, ops=ops, topology=topology, collectives=customs)
                 for move in moves
             ]
 
@@ -87,30 +152,9 @@ def run_op(
             moved = []
             for move, shard in zip(moves, shards):
                 if move.steps and (rank in move.src.mesh or rank in move.dst.mesh):
-                    shard = yield from plan_side(move, shard, None, customs()).body(team)
+                    shard = yield from plan_side(move, shard, None, customs).body(team)
                 moved.append(shard)
             return moved
 
         terms += f", {', '.join(map(plan_text, moves))}"
         return Side(terms, body, None, [shard for shard in shards if shard is not None])
-
-    def before() -> Side:
-        call, plan = chosen()
-        shards = [
-            own_shard(move.src, rank, operand.data) if rank in move.src.mesh else None
-            for operand, move in zip(call.operands, plan.inputs)
-        ]
-        given = [*map(_text, args), *(f"{key}={_text(kwargs[key])}" for key in sorted(kwargs))]
-        terms = f"{'; '.join(given)} to {'; '.join(map(layout_text, plan.layouts))}"
-        return moving(terms, plan.inputs, shards)
-
-    def after() -> Side:
-        plan = chosen()[1]
-        computes = rank in plan.outputs[0].src.mesh
-        results = plan.compute(rank, *fitted) if computes else [None] * len(plan.outputs)
-        return moving("the results", plan.outputs, results)
-
-    fitted = among(meshes, name, before)
-    shards = among(meshes, name, after)
-    call, plan = chosen()
-    return shards or [None] * len(plan.outputs), plan.layouts, call.several

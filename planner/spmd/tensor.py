@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from placements import Layout, Placement, ProcessMesh
 from placements.errors import brief
@@ -16,13 +17,14 @@ from planner.cost.custom import CustomCollective, declared
 from planner.cost.topology import Topology
 from planner.errors import PlanError
 from planner.ops.inference import Op, name_of, with_operands
-from planner.ops.rule import NoRuleError, Operand
+from planner.ops.rule import Call, NoRuleError, Operand
 from planner.search.reshard import Ops, plan_reshard
-from planner.spmd import world
+from planner.spmd import views, world
 from planner.spmd.agreement import Side
+from planner.spmd.arguments import writable
 from planner.spmd.moving import among, layout_text, own_shard, plan_side
 from planner.spmd.operators import Operators
-from planner.spmd.running_ops import run_op
+from planner.spmd.running_ops import OpRun, Options
 from planner.spmd.targets import (
     DistAttr,
     Placements,
@@ -101,6 +103,14 @@ class DistTensor(Operators):
     def __float__(self) -> float:
         return float(self.item())
 
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
+    def __copy__(self) -> DistTensor:
+        """Copy the values, as `copy.copy` does for an array."""
+        views.check_readable(self)
+        return DistTensor(None if self.local is None else self.local.copy(), self.layout)
+
     def __int__(self) -> int:
         return int(self.item())
 
@@ -113,24 +123,39 @@ class DistTensor(Operators):
         return (self[index] for index in range(len(self)))
 
     def _apply(self, op: Op, /, *args: Any, **kwargs: Any) -> Any:
-        return apply(op, *args, **kwargs)
+        found = apply(op, *args, **kwargs)
+        for result in found if isinstance(found, tuple) else [found]:
+            views.record_result(result, self, name_of(op), args, kwargs)
+        return found
 
-    def __matmul__(self, other: DistTensor) -> Any:
-        return apply("matmul", self, checked_tensor(other))
+    def _update(self, op: str, other: Any) -> Any:
+        if views.is_scalar(self):
+            return self._apply(op, self, other)
+        return _apply_into(self, op, (self, other), {})
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
-        if method != "__call__" or "out" in kwargs:
-            raise NoRuleError(
-                f"there is no rule for {ufunc.__name__}"
-                + (" with `out`; use its result" if method == "__call__" else f".{method}")
-            )
-        return apply(ufunc, *args, **kwargs)
+        if method != "__call__":
+            raise NoRuleError(f"there is no rule for {ufunc.__name__}.{method}")
+        if "out" not in kwargs:
+            return self._apply(ufunc, *args, **kwargs)
+        if ufunc.nout > 1:
+            raise NoRuleError(f"there is no rule for {ufunc.__name__} with `out`; use its results")
+        [out] = kwargs.pop("out")
+        if isinstance(out, DistTensor):
+            return _apply_into(out, ufunc, args, kwargs)
+        # This is `array += tensor`. A plain array counts as replicated.
+        array = writable(out, "the array to write to")
+        if world.get_rank() not in (mesh := self.process_mesh):
+            raise PlanError(f"this rank is outside the mesh {mesh}, so has no value to write")
+        whole = DistTensor(array, Layout(mesh, shape=array.shape, dtype=array.dtype))
+        _apply_into(whole, ufunc, args, kwargs)
+        return out
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if function in (np.shape, np.ndim, np.size, np.result_type):  # these need no values
             args, kwargs = with_operands(args, kwargs, _without_values)
             return function(*args, **kwargs)
-        return apply(function, *args, **kwargs)
+        return self._apply(function, *args, **kwargs)
 
     def __array__(self, *args: object, **options: object) -> NoReturn:
         raise PlanError(
@@ -173,24 +198,77 @@ def apply(
     The arguments are those of `planner.ops.infer`, where `placements` is its `dst`. The result is a
     DistTensor, or a tuple of them. The ranks of all the meshes must make the call.
     """
-    tensors: list[Operand] = []
+    wanted = placements if isinstance(placements, list | tuple) else [placements]
+    ends = [each for each in wanted if isinstance(each, Layout)]
+    options = Options(ops, topology, max_memory, collectives)
+    return _run(name_of(op), args, kwargs, ends, options, lambda _: placements)
+
+
+def _run(
+    name: str,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    ends: Sequence[Layout],
+    options: Options,
+    wanted: Callable[[Call], Any],
+) -> Any:
+    """Return an op's result, or a tuple of them. The last three arguments are as for `OpRun`."""
+    tensors: list[DistTensor] = []
 
     def as_operand(value: Any) -> Any:
         if not isinstance(value, DistTensor):
             return value
-        tensors.append(Operand(value.shape, value.dtype, value.layout, value.local))
-        return tensors[-1]
+        tensors.append(value)
+        return Operand(value.shape, value.dtype, value.layout, value.local)
+
+    def checked(call: Call) -> Any:
+        for tensor in tensors:
+            views.check_readable(tensor)
+        return wanted(call)
 
     given = with_operands(args, kwargs, as_operand)
-    options = placements, ops, topology, max_memory
-    shards, layouts, several = run_op(name_of(op), *given, tensors, options, collectives)
-    results = tuple(map(DistTensor, shards, layouts))
-    return results if several else results[0]
+    if not tensors:
+        raise PlanError(f"{name} needs at least one DistTensor")
+    run = OpRun(name, *given, [*(each.layout for each in tensors), *ends], options, checked)
+    results = tuple(map(DistTensor, run.shards(), run.plan.layouts))
+    return results if run.call.several else results[0]
+
+
+def _apply_into(
+    out: DistTensor, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> DistTensor:
+    """Write an op's result into the shards of `out`, which keeps its layout and its dtype."""
+    name, layout = name_of(op), out.layout
+
+    def wanted(call: Call) -> Layout:
+        [shape], [dtype] = call.factors.result_shapes, call.dtypes
+        if shape != out.shape:
+            raise PlanError(f"{name} gives shape {shape}, and the tensor to hold it is {out.shape}")
+        if not np.can_cast(dtype, out.dtype, "same_kind"):
+            raise NoRuleError(
+                f"{name} gives {dtype}, which numpy does not cast to {out.dtype} in place; "
+                "write `a = a + b` in place of `a += b`, for a new tensor"
+            )
+        views.check_writable(out)
+        if out.local is not None:
+            writable(out.local, "the tensor's shard")
+        if dtype == out.dtype:
+            return layout
+        return Layout.from_splits(layout.mesh, dtype, layout.dim_splits, ())  # cast only totals
+
+    result = _run(name, args, kwargs, [layout], Options(), wanted)
+    if result.dtype != out.dtype:
+        result = apply("astype", result, out.dtype, placements=layout)
+    if out.local is not None:
+        world.current().scheduler.finish_using(out.local)
+        out.local[...] = result.local
+    views.record_write(out)
+    return out
 
 
 def einsum(
     equation: str,
-    *operands: DistTensor,
+    *operands: DistTensor | ArrayLike,
     placements: Layout | Placements = None,
     ops: Ops = "any",
     topology: Topology | None = None,
@@ -207,7 +285,7 @@ def einsum(
     result: DistTensor = apply(
         "einsum",
         equation,
-        *map(checked_tensor, operands),
+        *operands,
         placements=placements,
         ops=ops,
         topology=topology,
@@ -230,6 +308,7 @@ def _move(
 
     def prepare() -> Side:
         nonlocal dst
+        views.check_readable(tensor)
         dst, customs = target(), declared(collectives)
         plan = plan_reshard(tensor.layout, dst, collectives=customs, **options)
         return plan_side(plan, tensor.local, out, customs)

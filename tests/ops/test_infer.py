@@ -124,3 +124,22 @@ X = on("S(0)", 4, 6)
 def test_bad_calls(call, options, words):
     with pytest.raises(PlanError, match=words):
         infer(*call, **options)
+
+
+@pytest.mark.parametrize(
+    ("op", "other"),
+    [("multiply", np.inf), ("divide", 0), ("divide", np.float32([1, 0])), ("matmul", [1, np.inf])],
+)
+def test_a_partial_is_reduced_before_it_meets_a_known_inf(op, other):
+    addends = on("P(sum)", 2, dtype="float64")
+    assert not infer(op, addends, other).inputs[0].dst.partial_status
+    assert infer(op, addends, np.ones_like(other)).inputs[0].dst == addends
+
+
+def test_compute_refuses_to_turn_an_addend_into_nan():
+    addends, whole = on("P(sum)", 2), on("R", 2)
+    for plan in (infer("multiply", addends, whole), plan_einsum("i,i->i", addends, whole)):
+        with pytest.raises(PlanError, match="may not add up"):
+            plan.compute(0, np.float32([0, 1]), np.float32([np.inf, 2]))
+        found = plan.compute(0, np.float32([np.inf, 1]), np.float32([2, np.nan]))
+        np.testing.assert_array_equal(np.ravel(found), [np.inf, np.nan])

@@ -181,7 +181,7 @@ def case_einsum_refuses_on_every_rank(rank):
         dist.einsum("ij,kj" if rank == 2 else "ij,jk", square, square)
     with raises(PlanError, "cannot multiply shapes (4, 4) @ (1, 4)"):
         square @ row
-    with raises(PlanError, "expected a DistTensor"):
-        square @ np.ones((4, 4))
+    with raises(dist.MismatchError, "checksum"):
+        square @ np.full((4, 4), rank)
     total = dist.einsum("ij->", square, placements="R")
     yield same(total.local, np.array(16.0))

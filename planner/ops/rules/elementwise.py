@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from placements.dtypes import as_dtype
+from placements.dtypes import as_numpy_dtype
 from placements.reductions import REDUCTIONS
 from planner.backends.numpy_arrays import Array
 from planner.errors import PlanError
 from planner.ops import families
+from planner.ops.addends import are_finite
 from planner.ops.factors import ANY_PARTIAL, Linear
 from planner.ops.rule import Call, Place, as_operand, dtype_of, is_scalar, register, widened
 
@@ -40,11 +41,25 @@ def passes_with(ops: Sequence[str], constants: Sequence[Any]) -> tuple[str, ...]
     In `x + 1`, the addends of a sum would gain 1 each, which is wrong. Their average gains just 1.
     """
     harmless = {"sum": 0, "prod": 1}
+    if not are_finite(np.asarray(constant, complex) for constant in constants):
+        ops = [op for op in ops if op != "avg"]  # `OpPlan.compute` could not vouch for it
     return tuple(
         op
         for op in ops
         if not REDUCTIONS[op].accumulates or all(np.all(c == harmless[op]) for c in constants)
     )
+
+
+def known_values(args: Sequence[Any]) -> list[Any]:
+    """Return the numbers and plain arrays among some arguments, whose values a rule can see."""
+    operands = [as_operand(arg) for arg in args if not is_scalar(arg)]
+    return [*filter(is_scalar, args), *(each.data for each in operands if each.layout is None)]
+
+
+def has_known_inf(factors: Sequence[Any]) -> bool:
+    """Tell whether a product must not let a Partial pass, since an addend of 0 would give NaN."""
+    values = known_values(factors)
+    return any(np.isinf(value).any() for value in values if not isinstance(value, int))
 
 
 def on_elements(
@@ -74,8 +89,13 @@ def on_elements(
 def _ufunc(ufunc: np.ufunc, *args: Any, dtype: Any = None) -> Call:
     if len(args) != ufunc.nin:
         raise PlanError(f"it takes {ufunc.nin} operand(s) and no `out`, and got {len(args)}")
-    options = {} if dtype is None else {"dtype": as_dtype(dtype)}
-    return on_elements(partial(ufunc, **options), args, _LINEAR.get(ufunc.__name__, ()))
+    options = {} if dtype is None else {"dtype": as_numpy_dtype(dtype)}
+    linear = _LINEAR.get(ufunc.__name__, ())
+    if ufunc is np.multiply and has_known_inf(args):
+        linear = ()
+    if ufunc is np.divide and any(np.any(divisor == 0) for divisor in known_values(args[1:])):
+        linear = ()
+    return on_elements(partial(ufunc, **options), args, linear)
 
 
 for _name, _value in vars(np).items():
@@ -98,7 +118,7 @@ def _clip(
 
 @register("astype")
 def _astype(x: Any, dtype: Any, *, copy: bool = True) -> Call:
-    wanted = as_dtype(dtype)
+    wanted = as_numpy_dtype(dtype)
     return on_elements(lambda array: array.astype(wanted), [x], families.MOVES)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from placements.dtypes import as_dtype
+from placements.dtypes import as_numpy_dtype
 from placements.errors import whole
 from placements.regions import run_indices
 from planner.backends.numpy_arrays import Array
@@ -83,7 +83,7 @@ def _one_hot(indices: Any, num_classes: int, dtype: Any = "float32") -> Call:
     def compute(place: Place, own: Array) -> Any:
         return own[..., None] == run_indices(place.results[0].owned(place.rank)[-1])
 
-    return Call([picks], made.op([dims], [[*dims, classes]]), compute, [as_dtype(dtype)])
+    return Call([picks], made.op([dims], [[*dims, classes]]), compute, [as_numpy_dtype(dtype)])
 
 
 @register("cross_entropy")

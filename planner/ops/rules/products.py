@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from string import ascii_letters
 from typing import Any
@@ -16,6 +18,7 @@ from planner.errors import PlanError
 from planner.ops import families
 from planner.ops.equation import BROADCAST, Equation, matmul_subscripts, read_equation
 from planner.ops.rule import Call, Place, as_operand, axes_of, register
+from planner.ops.rules.elementwise import has_known_inf
 
 
 def _squared(array: Array, term: str, region: Region) -> Array:
@@ -37,7 +40,20 @@ def local_einsum(equation: Equation, place: Place, *shards: Array) -> Any:
         array = _squared(shard, term, layout.owned(place.rank))
         arrays.append(array.squeeze(stretched).astype(wide, copy=False))
     subscripts = f"{','.join(equation.terms).replace(BROADCAST, '')}->{equation.result}"
-    return np.einsum(subscripts, *arrays, optimize=len(arrays) > 1)
+    return np.einsum(subscripts, *arrays, optimize=_may_regroup(equation, arrays))
+
+
+def _may_regroup(equation: Equation, arrays: Sequence[Array]) -> bool:
+    """Tell whether numpy may take its quick path, which adds before it multiplies where it can.
+
+    With an inf that changes the answer: (2 - 1) * inf is inf, and 2 * inf - 1 * inf is NaN.
+    """
+    if len(arrays) == 1:
+        return False
+    summed = set(equation.lengths) - set(equation.result)
+    if len(arrays) == 2 and all(summed <= set(term) for term in equation.terms):
+        return True  # a matmul, in which nothing can be added first
+    return not any(np.isinf(array).any() for array in arrays)
 
 
 @register("einsum")
@@ -57,6 +73,8 @@ def einsum_call(subscripts: str, *tensors: Any, optimize: Any = None) -> Call:
         check_op("sum", dtype)
     terms = [[None if index == BROADCAST else index for index in term] for term in equation.terms]
     factors = families.contraction(terms, equation.result, shapes)
+    if has_known_inf(operands):
+        factors = replace(factors, linear=())
     return Call(operands, factors, partial(local_einsum, equation), [dtype])
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from placements.dtypes import as_dtype
+from placements.dtypes import as_numpy_dtype
 from placements.errors import whole
 from placements.reductions import REDUCTIONS, identity, working_dtype
 from planner.backends.numpy_arrays import Array
@@ -21,7 +21,7 @@ from planner.ops.rules.elementwise import as_floats, float_dtype
 
 
 def _result_dtype(function: Callable[..., Any], x: Operand, dtype: Any) -> np.dtype[Any]:
-    return dtype_of(function, x)[0] if dtype is None else as_dtype(dtype)
+    return dtype_of(function, x)[0] if dtype is None else as_numpy_dtype(dtype)
 
 
 def _check_not_empty(x: Operand, axes: tuple[int, ...]) -> None:
@@ -63,13 +63,24 @@ def _mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False
 
 
 def _spread(
-    function: Callable[..., Any], a: Any, axis: Any = None, *, ddof: int = 0, keepdims: bool = False
+    function: Callable[..., Any],
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    *,
+    ddof: int = 0,
+    keepdims: bool = False,
 ) -> Call:
     x = as_operand(a)
-    axes = axes_of(axis, x.ndim)
-    local = partial(function, axis=axes, ddof=ddof, keepdims=keepdims)
+    axes, kind = axes_of(axis, x.ndim), None if dtype is None else as_numpy_dtype(dtype)
+
+    def compute(_: Place, array: Array) -> Any:
+        if kind is None:
+            return function(as_floats(array), axes, ddof=ddof, keepdims=keepdims)
+        return function(array, axes, working_dtype(kind), ddof=ddof, keepdims=keepdims)
+
     factors = families.reduction(x.shape, axes, None, keepdims)
-    return Call([x], factors, lambda _, array: local(as_floats(array)), dtype_of(function, x))
+    return Call([x], factors, compute, dtype_of(partial(function, dtype=kind), x))
 
 
 register("var")(partial(_spread, np.var))
