@@ -11,7 +11,7 @@ _NUMBER = r"[0-9](?:_?[0-9]){0,29}+"
 _SIZES = re.compile(rf"{_NUMBER}(?:(?:\s*+[,x*]\s*+|\s++){_NUMBER})*+\s*+,?", re.IGNORECASE)
 
 # None of these can occur in the short notation.
-_PRINTED = re.compile(r"[Mm]esh\s*+[(<]|<\s*+\[|process_ids\W{1,4}\[|\A\s*+\[\s*+\[")
+_PRINTED = re.compile(r"[Mm]esh\s*+[(<]|<\s*+\[|process_ids\W{1,4}\[|shape:\s*+\[|\A\s*+\[\s*+\[")
 
 
 def _unbracketed(text: str) -> str:

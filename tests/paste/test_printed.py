@@ -231,6 +231,27 @@ def test_an_argument_supplies_what_the_text_leaves_out():
     assert (str(layout.mesh), layout.shape, layout.dtype) == ("tp=2@4,5", (6, 4), np.float16)
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "pd_dist.tensor<8x6xf32, mesh_shape:[2,3],dims_mappings:[-1,1]>",
+        "mesh_shape:[2, 3], dims_mappings:[-1, 1]",
+        "{process_mesh: {shape: [2,3], dim_names: [d0,d1]}, dims_mappings: [-1,1]}",
+        "{mesh:{shape:[2,3]},result(0):{mesh_shape:[2,3],dims_mappings:[-1,1]}}",
+    ],
+)
+def test_a_paddle_mesh_with_no_process_ids(text):
+    assert parse_layout(text, shape=(8, 6)) == parse_layout("R,S(1)", mesh="2x3", shape=(8, 6))
+    assert parse_mesh(text).process_ids == (0, 1, 2, 3, 4, 5)
+
+
+def test_ranks_that_paddle_left_out_may_be_given():
+    text = "pd_dist.tensor<8x6xf32, mesh_shape:[2],dims_mappings:[-1,-1],partial(0,SUM)>"
+    assert parse_layout(text, mesh="x=2@4,5") == parse_layout("P", mesh="x=2@4,5", shape=(8, 6))
+    with pytest.raises(PlacementError, match="has the mesh"):
+        parse_layout(text, mesh="x=4")
+
+
 PIECES = re.compile(r"\w+|\W")
 TEXTS = [case["text"] for case in FORMS] + [t for c in FIELD.values() for t in c["printed"]]
 TEXTS += [SPEC, PIR, '<mesh<["a"=4], device_ids=[3,2,1,0]>, [{"a":(2)2}, {?}]>', "[[0,1],[2,3]]"]

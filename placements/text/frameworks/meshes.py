@@ -17,6 +17,11 @@ from placements.text.frameworks.hlo import iota_devices
 from placements.text.tokens import Group, Tokens, Value, unquoted
 
 _MOST_COMPARED = 16  # meshes of one kind in a text
+# Paddle's older IR prints mesh_shape:[2,4] with no process_ids after it.
+_PADDLE_SHAPE_ALONE = (
+    r"(?:\bmesh_shape|\b(?:process_)?mesh:\s*+\{\s*+shape):?\s*+"
+    r"(?=\[[^\[\]]*+\](?!\s*+,\s*+process_ids))"
+)
 _LISTED_IDS = re.compile(r"device_ids\s*+=\s*+[\[(]([\s,0-9]*+)[\])]")
 _IOTA_IDS = re.compile(r"device_ids\s*+=\s*+\(\[([\s,0-9]*+)\](?:T\(([\s,0-9]*+)\))?\)")
 
@@ -39,6 +44,7 @@ def find_mesh(text: str) -> PrintedMesh | None:
     found: list[PrintedMesh] = []
     for pattern, reader in (
         (r"(?=process_ids\W{1,4}\[)", _paddle),
+        (_PADDLE_SHAPE_ALONE, _paddle_without_ids),
         (r"\bProcessMesh\(", _constructor),
         (r"\bDeviceMesh\(", _torch),
         (r"\b(?:Abstract)?Mesh\(|\bmesh=\{", _jax),
@@ -107,9 +113,19 @@ def _paddle(text: str, start: int) -> PrintedMesh:
     if not match:
         raise PlacementError("a Paddle mesh looks like shape [2], process_ids [0, 1]")
     shape, ranks = number_list(match[1], "the axis sizes"), number_list(match[2], "the ranks")
-    bare = re.compile(r",\s*+dim_names:\s*+\[([^\[\]'\"]*+)\]").match(text, match.end())
-    names = [n.strip() for n in bare[1].split(",")] if bare else _names(r"\bdim_names", text)
+    names = _paddle_names(text, match.end())
     return PrintedMesh(ProcessMesh.from_shape(shape, dim_names=names, ranks=ranks), True)
+
+
+def _paddle_without_ids(text: str, start: int) -> PrintedMesh:
+    end = text.index("]", start)
+    shape = number_list(text[start + 1 : end], "the axis sizes")
+    return PrintedMesh(ProcessMesh.from_shape(shape, dim_names=_paddle_names(text, end + 1)), False)
+
+
+def _paddle_names(text: str, start: int) -> list[str] | None:
+    bare = re.compile(r",\s*+dim_names:\s*+\[([^\[\]'\"]*+)\]").match(text, start)
+    return [name.strip() for name in bare[1].split(",")] if bare else _names(r"\bdim_names", text)
 
 
 def _constructor(text: str, start: int) -> PrintedMesh:
