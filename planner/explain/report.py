@@ -38,18 +38,13 @@ def advice_code(chain: Chain, settings: Settings) -> str:
 
 
 def _assumptions(reshard: Reshard, found: Analysis, settings: Settings) -> list[str]:
-    printed = f"{reshard.dtype}{list(found.printed_shape or ())}"
-    notes = {
-        "local": f"Assumed that the log's {printed} is the local shape, that of one shard; if it "
-        "is the global shape, pass --printed-shape global. It includes any padding, so pass "
-        "--shape if a dim does not divide evenly.",
-        "global": f"Assumed that the log's {printed} is the global shape, as --printed-shape says.",
-        "flag": "The global shape is that of --shape.",
-        "stand-in": "The warning has no shape. Assumed a stand-in, so only the ratios mean "
-        "anything; pass --shape.",
-    }
-    lines = [notes[found.shape_from]]
     src, dst = found.plan.src, found.plan.dst
+    lines = []
+    if found.shape_from == "stand-in":
+        lines.append(
+            "The warning has no shape. Assumed a stand-in, so only the ratios mean anything; "
+            "pass --shape."
+        )
     if settings.shape not in (None, src.shape):
         lines.append("--shape does not fit this warning, and is not used for it.")
     if settings.dtype is not None and settings.dtype != src.dtype:
@@ -98,13 +93,11 @@ def _advice_text(found: Analysis, settings: Settings) -> str:
     if not found.chain.layouts:
         return _paragraph(
             "No sharding is needed in between: XLA in jax 0.10 does this reshard directly, for a "
-            "tensor of this shape. Check the shape, or upgrade."
+            "tensor of this shape. The log's shape includes any padding, so pass --shape if a dim "
+            "does not divide evenly, or else upgrade."
         )
     code = textwrap.indent(advice_code(found.chain, settings), "  ")
-    return (
-        f"Constrain to these shardings in turn, where the value x is resharded:\n{code}\n"
-        "Under jax.grad, put them in the forward pass only: they also remove the reverse warning."
-    )
+    return f"Constrain to these shardings in turn, where the forward pass reshards x:\n{code}"
 
 
 def _paragraph(text: str) -> str:
@@ -127,7 +120,10 @@ def warning_text(
         return "\n".join([*head, _paragraph(f"Cannot explain it: {found}.")])
     src, dst = found.plan.src, found.plan.dst
     one_mesh = src.mesh == dst.mesh
-    head.append(tensor_text(src) + f" on mesh {src.mesh}" * one_mesh)
+    tensor = f"{tensor_text(src)} on mesh {src.mesh}" if one_mesh else tensor_text(src)
+    if found.shape_from == "local" and found.printed_shape != src.shape:
+        tensor += f", from the log's local shape {list(found.printed_shape or ())}"
+    head.append(tensor)
     rows = [
         [word, spec_code(end) + f" on mesh {end.mesh}" * (not one_mesh), sharding]
         for word, end, sharding in zip(("from", "to"), (src, dst), shardings)

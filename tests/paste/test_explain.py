@@ -78,8 +78,9 @@ def test_the_oldest_wording_has_no_shape(explain, subject):
 
 
 def test_the_assumed_shape_is_stated_and_can_be_overridden(explain):
-    assert "f32[8, 16, 4] is the local shape" in explain(newer(), form="text")
-    assert "is the global shape, as" in explain(newer(), "--printed-shape", "global", form="text")
+    assert "from the log's local shape [8, 16, 4]" in explain(newer(), form="text")
+    assert "local shape" not in explain(newer(), "--printed-shape", "global", form="text")
+    assert explain(newer(), "--mesh", "x=4,y=2")[0]["notes"] == []
     assert explain(newer(), "--printed-shape", "global")[0]["shape"] == [8, 16, 4]
     assert explain(newer(), "--shape", "64,8,8")[0]["shape"] == [64, 8, 8]
 
