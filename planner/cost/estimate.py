@@ -27,6 +27,7 @@ class Rate(NamedTuple):
     per_byte: int
     per_rank_byte: int
     algorithm: str
+    min_latency: int
 
 
 @lru_cache(maxsize=256)
@@ -40,6 +41,7 @@ def protocols(topology: Topology, kind: str) -> tuple[tuple[Rate, ...], ...]:
                 round(TICKS_PER_SECOND / link.bytes_per_s),
                 round(TICKS_PER_SECOND / (level.rank_bytes_per_s or math.inf)),
                 link.algorithm,
+                round(max(link.min_latency_s, link.latency_s) * TICKS_PER_SECOND),
             )
             for link in level.protocols(kind)
         )
@@ -76,18 +78,18 @@ def ticks(
             return 0
     inner, best = rates(topology, kind)[:top], None
     for outer in protocols(topology, kind)[top]:
-        latency, per_peer, _, _, algorithm = outer
+        latency, per_peer, _, _, algorithm, least = outer
         if algorithm == "direct":
-            (on_link, by_rank), waiting = loads, latency + per_peer * (peers - 1)
-            for (latency, per_peer, _, _, _), load in zip(inner, links):
-                if load and latency + per_peer * (peers - 1) > waiting:
-                    waiting = latency + per_peer * (peers - 1)
+            (on_link, by_rank), waiting = loads, max(least, latency + per_peer * (peers - 1))
+            for (latency, per_peer, _, _, _, least), load in zip(inner, links):
+                if load:
+                    waiting = max(waiting, least, latency + per_peer * (peers - 1))
         else:  # its hops inside the nodes are part of its own figures
             assert spread is not None
             on_link, by_rank = spread.loads(algorithm, traffic)
-            waiting = latency + per_peer * (spread.hops(algorithm) - 1)
+            waiting = max(least, latency + per_peer * (spread.hops(algorithm) - 1))
         moving = 0  # on the busiest link, or on the busiest rank's share of it
-        for (_, _, per_byte, per_rank_byte, _), link, rank in zip(
+        for (_, _, per_byte, per_rank_byte, _, _), link, rank in zip(
             (*inner, outer), on_link, by_rank
         ):
             moving = max(moving, per_byte * link, per_rank_byte * rank)

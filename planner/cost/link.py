@@ -12,7 +12,7 @@ from planner.cost.algorithms import CARRIES
 from planner.errors import PlanError
 from planner.steps.kinds import kind_names
 
-LINK_FIGURES = ("latency_s", "bytes_per_s", "peer_latency_s")
+LINK_FIGURES = ("latency_s", "bytes_per_s", "peer_latency_s", "min_latency_s")
 LINK_KINDS = kind_names("grouped", "free")  # those that use links
 
 
@@ -29,7 +29,8 @@ class Link:
     """The links of one level.
 
     A step takes `latency_s`, plus `peer_latency_s` for each hop after the first, plus its bytes at
-    `bytes_per_s` each way. Of a link that ranks share, one can use only `rank_bytes_per_s`.
+    `bytes_per_s` each way. However few its hops, it waits no less than `min_latency_s`. Of a link
+    that ranks share, one can use only `rank_bytes_per_s`.
     `collectives` gives other figures for some kinds of step: a Link, or a list of Links of which
     the fastest applies. Only those may have another `algorithm`, "ring" or "tree".
     """
@@ -37,6 +38,7 @@ class Link:
     latency_s: float
     bytes_per_s: float
     peer_latency_s: float
+    min_latency_s: float
     rank_bytes_per_s: float | None
     algorithm: str
     collectives: tuple[tuple[str, Link], ...]
@@ -47,6 +49,7 @@ class Link:
         latency_s: float,
         bytes_per_s: float,
         peer_latency_s: float = 0.0,
+        min_latency_s: float = 0.0,
         rank_bytes_per_s: float | None = None,
         algorithm: str = "direct",
         collectives: Mapping[str, Link | Sequence[Link]] | Sequence[tuple[str, Link]] = (),
@@ -65,6 +68,7 @@ class Link:
             latency_s=_number(latency_s, "latency_s", 0, 1e6),
             bytes_per_s=_number(bytes_per_s, "bytes_per_s", 1, 1e18),
             peer_latency_s=_number(peer_latency_s, "peer_latency_s", 0, 1e6),
+            min_latency_s=_number(min_latency_s, "min_latency_s", 0, 1e6),
             rank_bytes_per_s=rank_bytes_per_s,
             algorithm=algorithm,
             collectives=tuple(sorted(special, key=lambda pair: pair[0])),
@@ -90,12 +94,17 @@ class Link:
     def as_table(self) -> dict[str, Any]:
         """Return the link as a topology file has it."""
         table: dict[str, Any] = {name: getattr(self, name) for name in LINK_FIGURES}
+        if not self.min_latency_s:
+            del table["min_latency_s"]
         if self.rank_bytes_per_s is not None:
             table["rank_bytes_per_s"] = self.rank_bytes_per_s
         if self.algorithm != "direct":
             table["algorithm"] = self.algorithm
         for kind, _ in self.collectives:
             tables = [link.as_table() for link in self.protocols(kind)]
+            if self.min_latency_s:  # in a file, a kind that leaves it out takes the level's
+                for own in tables:
+                    own.setdefault("min_latency_s", 0.0)
             table[kind] = tables if tables[1:] else tables[0]
         return table
 

@@ -60,6 +60,13 @@ def best_case(topology: Topology, kinds: tuple[str, ...] = LINK_KINDS) -> BestCa
     return BestCase(onward[0], onward[1], per_byte, per_rank_byte)
 
 
+@lru_cache(maxsize=64)
+def _least_wait(topology: Topology, level: int) -> int:
+    """Return the least that a step waits if it uses this level or a later one."""
+    usable = [rate for kind in LINK_KINDS for rate in rates(topology, kind)[level:]]
+    return min(rate.min_latency for rate in usable)
+
+
 def floor_ticks(src: Layout, dst: Layout, topology: Topology, floor_bytes: int) -> int:
     """Return a time that no plan of built-in steps can beat, given the pair's floor in bytes."""
     if not floor_bytes:
@@ -68,11 +75,12 @@ def floor_ticks(src: Layout, dst: Layout, topology: Topology, floor_bytes: int) 
     sides = [seating_of(side.mesh.rank_ids, topology.units).ranks for side in (src, dst)]
     ranks = np.concatenate(sides)
     crossed = [unit for unit in topology.units if ranks.min() // unit != ranks.max() // unit]
-    latency, moving = best.latency[0], best.for_one_rank(floor_bytes, crossing=bool(crossed))
+    latency = _least_wait(topology, 0)
+    moving = best.for_one_rank(floor_bytes, crossing=bool(crossed))
     for tier, unit in enumerate(crossed):
         entering = max(must_enter(src, dst, topology.units, tier), _joining(src, dst, unit, ranks))
         if entering:
-            latency = best.latency[tier + 1]
+            latency = _least_wait(topology, tier + 1)
             moving = max(moving, best.for_one_unit(tier + 1, entering * itemsize, unit))
     return latency + moving
 

@@ -109,14 +109,18 @@ class Topology:
                     f"{os.fspath(each)} is not the output of nccl-tests or of nvidia-smi topo -m, "
                     "and only those can be read together"
                 )
-        document = (
-            None if is_tool_output(texts[0]) else parse_document(texts[0], f"topology file {names}")
-        )
+        if is_tool_output(texts[0]):
+            with within(names):
+                links, units = levels_in("\n".join(texts))
+                return cls(links, units=units)
+        if "level" not in texts[0].lower():
+            raise PlanError(
+                f"topology file {names} has no [[level]] table, no heading of a table of "
+                "nccl-tests (out-of-place, busbw), and no row GPU0 of nvidia-smi topo -m"
+            )
+        document = parse_document(texts[0], f"topology file {names}")
         with within(names):
-            if document is not None:
-                return cls.from_table(document)
-            links, units = levels_in("\n".join(texts))
-            return cls(links, units=units)
+            return cls.from_table(document)
 
     @classmethod
     def from_table(cls, document: object) -> Topology:
@@ -135,7 +139,7 @@ class Topology:
                 level,
                 where,
                 [*LINK_FIGURES[:2], *size],
-                [LINK_FIGURES[2], "rank_bytes_per_s", *LINK_KINDS],
+                [*LINK_FIGURES[2:], "rank_bytes_per_s", *LINK_KINDS],
             )
             units += [fields.pop(key) for key in size]
             with within(f"level {number}"):

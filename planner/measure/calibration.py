@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import statistics
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from placements.errors import brief
 from placements.mesh import Ints
 from planner.backends.mpi.backend import MPIBackend
 from planner.backends.mpi.wire import load_mpi
+from planner.cost.cluster.fitting import rounded
 from planner.cost.estimate import TICKS_PER_SECOND, step_ticks
 from planner.cost.link import Link
 from planner.cost.topology import Topology
@@ -57,23 +59,43 @@ def fitted_link(points: dict[str, tuple[Point, Point]], peers: int) -> Link:
     """Return the Link through each kind's smallest and largest timing.
 
     A permute has one peer and the others have `peers`, which gives the cost of a further one.
-    An exchange gets the worst figures of the kinds that it can stand in for, so that it is never
-    chosen only for having kinder constants.
+    What was not timed never looks better than what was: an exchange gets the worst figures of all,
+    and a small group waits as long as the quickest call did.
     """
     extra = points["all_to_all"][0].seconds - points["permute"][0].seconds
     per_peer = max(extra, 0) / (peers - 1) if peers > 1 else 0.0
     figures = {}
     for kind, (small, large) in points.items():
-        per_byte = max(large.seconds - small.seconds, large.seconds / 2) / large.link_bytes
         others = 0 if KINDS[kind].is_free else per_peer * (peers - 1)
-        figures[kind] = (max(small.seconds - others, 0), 1 / per_byte)
+        figures[kind] = (max(small.seconds - others, 0), _rate(small, large))
+
+    quickest = min(small.seconds for small, _ in points.values())
 
     def link(latency: float, rate: float, **more: Any) -> Link:
-        latency, rate, each = (float(f"{value:.3g}") for value in (latency, rate, per_peer))
-        return Link(latency_s=latency, bytes_per_s=max(rate, 1), peer_latency_s=each, **more)
+        return Link(
+            latency_s=rounded(latency),
+            bytes_per_s=max(rounded(rate), 1),
+            peer_latency_s=rounded(per_peer),
+            min_latency_s=rounded(quickest) if rounded(quickest) > rounded(latency) else 0,
+            **more,
+        )
 
-    latencies, rates = zip(*(own for kind, own in figures.items() if KINDS[kind].passes == 1))
+    latencies, rates = zip(*figures.values())
     return link(max(latencies), min(rates), collectives={k: link(*f) for k, f in figures.items()})
+
+
+def with_one_ranks_share(link: Link, alone: tuple[Point, Point], ranks: int) -> Link:
+    """Limit each of the ranks that share a link to what one of them sent alone.
+
+    Eight ranks that fill eight cards do not show that one of them could. A rank is never held
+    under its part of what they sent together.
+    """
+    together = max(own.bytes_per_s for _, own in link.collectives)
+    return replace(link, rank_bytes_per_s=max(rounded(max(_rate(*alone), together / ranks)), 1))
+
+
+def _rate(small: Point, large: Point) -> float:
+    return large.link_bytes / max(large.seconds - small.seconds, large.seconds / 2)
 
 
 def _plan(kind: str, groups: Ints, elements: int, units: tuple[int, ...]) -> Plan:
@@ -123,18 +145,26 @@ def calibrate(
         seconds = timed(comm, call, 6 if elements > 1 else 32)[1:]
         return Point(_link_bytes(plan, units, level), statistics.median(seconds))
 
+    def both_ends(kind: str, level: int, groups: Ints) -> tuple[Point, Point]:
+        small, elements = point(kind, level, groups, 1), min(2**14, max_bytes // 4)
+        large = point(kind, level, groups, elements)
+        while large.seconds < LONG_ENOUGH_S and elements < max_bytes // 4:
+            growth = min(16, 1.5 * LONG_ENOUGH_S / large.seconds)
+            elements = min(int(elements * growth), max_bytes // 4)
+            large = point(kind, level, groups, elements)
+        return small, large
+
     links = []
     with MPIBackend(comm) as backend:
         for level, (name, groups) in enumerate(levels.items()):
             points = {}
             for kind in _ENDS:
                 progress(f"{name}: {kind}")
-                small, elements = point(kind, level, groups, 1), min(2**14, max_bytes // 4)
-                large = point(kind, level, groups, elements)
-                while large.seconds < LONG_ENOUGH_S and elements < max_bytes // 4:
-                    growth = min(16, 1.5 * LONG_ENOUGH_S / large.seconds)
-                    elements = min(int(elements * growth), max_bytes // 4)
-                    large = point(kind, level, groups, elements)
-                points[kind] = (small, large)
-            links.append(fitted_link(points, groups.shape[1] - 1))
+                points[kind] = both_ends(kind, level, groups)
+            link = fitted_link(points, groups.shape[1] - 1)
+            if level:
+                progress(f"{name}: one rank a node")
+                alone = both_ends("permute", level, groups[:1])
+                link = with_one_ranks_share(link, alone, len(groups))
+            links.append(link)
     return Topology(links, units=units)

@@ -95,7 +95,6 @@ MATRICES = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:all_reduce ran on two nodes")
 @pytest.mark.parametrize(
     ("text", "name", "ranks", "microseconds"),
     [
@@ -113,10 +112,10 @@ def test_estimates_are_near_the_table(tmp_path, text, name, ranks, microseconds)
         assert found == pytest.approx(microseconds[size], rel=0.15)
 
 
-def test_an_all_reduce_on_two_nodes_may_overstate_the_network(tmp_path):
+@pytest.mark.filterwarnings("error")
+def test_an_all_reduce_on_two_nodes_does_not_overstate_the_network(tmp_path):
     """These nodes' cards carry 400 GB/s. A ring would need 488 for 16 GiB, and a tree 260."""
-    with pytest.warns(UserWarning, match="two nodes at most.* up to 1.9 times too high"):
-        loaded(tmp_path, TAGGED)
+    assert loaded(tmp_path, TAGGED).links[1].bytes_per_s == pytest.approx(260e9, rel=0.03)
 
 
 @pytest.mark.filterwarnings("error")
@@ -162,19 +161,21 @@ def test_a_sendrecv_is_not_taken_for_an_all_reduce(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:no run crosses nodes")
-@pytest.mark.parametrize(
-    ("text", "size", "microseconds", "assumed"),
-    [(GB10, 65536, 67.93, 25e9), (RTX, 32, 7.28, 20e9)],
-    ids=["2025", "2020"],
-)
-def test_small_messages_leave_the_bandwidth_assumed(tmp_path, text, size, microseconds, assumed):
-    with pytest.warns(UserWarning, match="bandwidth is mostly assumed"):
-        topology = loaded(tmp_path, text)
-    assert seconds(topology, "all_reduce", 2, size) * 1e6 == pytest.approx(microseconds, rel=0.1)
-    assert seconds(topology, "all_reduce", 2, GIB) == pytest.approx(GIB / assumed, rel=0.02)
+def test_times_that_stay_level_leave_the_bandwidth_assumed(tmp_path):
+    with pytest.warns(UserWarning, match="bandwidth is assumed"):
+        topology = loaded(tmp_path, RTX)
+    assert seconds(topology, "all_reduce", 2, 32) == pytest.approx(7.28e-6, rel=0.1)
+    assert seconds(topology, "all_reduce", 2, GIB) == pytest.approx(GIB / 20e9, rel=0.02)
 
 
-@pytest.mark.filterwarnings("ignore:all_reduce ran on two nodes")
+def test_small_messages_whose_times_rise_bound_the_bandwidth(tmp_path):
+    """The last 48 KiB took 36 us more, which is 1.36 GB/s."""
+    with pytest.warns(UserWarning, match="bandwidth may be too low"):
+        topology = loaded(tmp_path, GB10)
+    assert seconds(topology, "all_reduce", 2, 65536) == pytest.approx(67.93e-6, rel=0.15)
+    assert seconds(topology, "all_reduce", 2, GIB) == pytest.approx(GIB / 1.36e9, rel=0.1)
+
+
 def test_large_messages_leave_the_latency_assumed(tmp_path):
     large = tagged_all_reduce({size: us for size, us in REDUCE_US.items() if size >= GIB})
     with pytest.warns(UserWarning, match="starts at 1,073,741,824 bytes"):
@@ -194,9 +195,10 @@ def test_a_damaged_row_is_left_out_aloud(tmp_path):
     [
         (re.sub(r"Rank  (\d)", lambda rank: f"Rank  {int(rank[1]) % 4}", GATHER), "MPI=1"),
         (GATHER.replace("   time", "cputime"), "without -C 1"),
+        (GATHER.replace("#wrong", "res"), "times in ms"),
         (PEER_ACCESS, "not of -p2p"),
     ],
-    ids=["no MPI", "CPU time", "peer access"],
+    ids=["no MPI", "CPU time", "2018", "peer access"],
 )
 def test_output_that_measures_something_else_is_refused(tmp_path, text, words):
     with pytest.raises(PlanError, match=words):

@@ -1,7 +1,5 @@
 """Rings, trees and the limit for each rank, and clusters described by their own tools' output."""
 
-import re
-
 import pytest
 
 from placements import parse_layout
@@ -16,6 +14,7 @@ from tests.support.clusters import (
     loaded,
     matrix,
     nccl_output,
+    nccl_table,
     seconds,
     switched,
     true_seconds,
@@ -106,10 +105,14 @@ def test_nvlink_in_pairs_is_a_level_of_its_own(tmp_path):
     assert 2 * times[0] < times[1] <= times[2]
 
 
-def test_pairs_that_are_not_neighbours_are_renumbered_aloud(tmp_path):
+def test_pairs_that_are_not_neighbours_are_renumbered_only_as_the_job_does(tmp_path):
     crossed = matrix("X SYS NV4 SYS", "SYS X SYS NV4", "NV4 SYS X SYS", "SYS NV4 SYS X")
-    with pytest.warns(UserWarning, match="CUDA_VISIBLE_DEVICES=0,2,1,3"):
-        assert loaded(tmp_path, crossed) == loaded(tmp_path, PAIRS)
+    with pytest.warns(UserWarning, match="PCIe alone.*CUDA_VISIBLE_DEVICES=0,2,1,3, and put that"):
+        assert loaded(tmp_path, crossed).links[0].bytes_per_s == 20e9
+    job = "CUDA_DEVICE_ORDER=PCI_BUS_ID CUDA_VISIBLE_DEVICES=0,2,1,3"
+    assert loaded(tmp_path, f"{job}\n{crossed}") == loaded(tmp_path, PAIRS)
+    with pytest.raises(PlanError, match="two orders"):
+        loaded(tmp_path, f"{job}\n{crossed}\nCUDA_VISIBLE_DEVICES=0,1,2,3")
 
 
 def test_a_node_without_nvlink_is_cut_by_socket(tmp_path):
@@ -132,28 +135,29 @@ def test_timings_predict_a_size_of_cluster_that_was_not_timed(tmp_path, named):
 
 def test_a_run_that_beats_an_assumed_inner_link_raises_it(tmp_path):
     """The run reaches 30 GB/s across nodes, and the PCIe that is assumed inside them only 20."""
-    with pytest.warns(UserWarning, match="two nodes at most"):
-        topology = loaded(tmp_path, nccl_output("all_reduce", 2))
+    topology = loaded(tmp_path, nccl_output("all_reduce", 2))
     expected = true_seconds("all_reduce", 2, GIB)
     assert seconds(topology, "all_reduce", 8, GIB) == pytest.approx(expected, rel=0.02)
 
 
 def test_a_run_with_one_gpu_a_node_measures_one_card(tmp_path):
     eight_cards = switched("NV18", cards=[f"NIC{n}" for n in range(8)])
-    run_of_two = re.sub(r"#  Rank  [2-7].*\n", "", nccl_output("all_gather", 2))
-    run_of_two = run_of_two.replace("4001 on  node-0", "4001 on  node-1")
+    run_of_two = nccl_table("all_gather", {4**n: 80 + 4**n / 3e4 for n in range(3, 16)}, 2, 1)
     with pytest.warns(UserWarning, match="more than 1 of a node's 8 GPUs"):
         between = loaded(tmp_path, eight_cards, run_of_two).links[1]
     # Each of two ranks sends half of the size, and the whole size goes at 30 GB/s.
     assert between.rank_bytes_per_s == pytest.approx(1.5e10, rel=0.1)
     assert between.bytes_per_s > 7 * between.rank_bytes_per_s
+    # With no matrix, nothing shows that the node has other cards.
+    between = loaded(tmp_path, nccl_output("all_gather", 1), run_of_two).links[1]
+    assert between.bytes_per_s == pytest.approx(1.5e10, rel=0.1)
 
 
 @pytest.mark.parametrize(
     ("text", "words"),
     [
         (nccl_output("all_gather", 1), "no run crosses nodes"),
-        ("\n".join(nccl_output("all_gather", 2).splitlines()[:21]), "mostly assumed"),
+        ("\n".join(nccl_output("all_gather", 2).splitlines()[:21]), "bandwidth is assumed"),
         (matrix("X NV4 SYS", "NV4 X SYS", "SYS SYS X"), "PCIe alone"),
     ],
     ids=["one node", "cut short", "one pair"],
@@ -178,23 +182,6 @@ def test_unequal_groups_are_made_equal_aloud(tmp_path, groups, link, units, word
         assert loaded(tmp_path, text).units == units
 
 
-PREFIXES = {
-    "srun": " 0: ",
-    "Open MPI": "[1,0]<stdout>:",
-    "pdsh": "gpu-1: ",
-    "job log": "2025-01-01T10:00:00.1Z ",
-    "kubectl": "[pod/nccl-launcher-x7k2p/main] ",
-    "kubectl with times": "[pod/nccl-0/main] 2025-01-01T10:00:00.123456789Z [1,0]<stdout>:",
-}
-
-
-@pytest.mark.parametrize("prefix", PREFIXES.values(), ids=PREFIXES)
-def test_what_launchers_put_before_a_line_is_passed_over(tmp_path, prefix):
-    for text in (PAIRS, nccl_output("all_gather", 2)):
-        prefixed = "".join(prefix + line for line in text.splitlines(keepends=True))
-        assert loaded(tmp_path, prefixed) == loaded(tmp_path, text)
-
-
 @pytest.mark.filterwarnings("ignore:no run crosses nodes")
 def test_the_command_joins_a_matrix_and_timings(tmp_path, capsys):
     (tmp_path / "topo.txt").write_text(PAIRS)
@@ -215,7 +202,6 @@ def test_the_command_joins_a_matrix_and_timings(tmp_path, capsys):
         (["\n".join(PAIRS.splitlines()[:4])], "GPU3 is missing"),
         ([PAIRS, switched("NV12")], "two different rows"),
         ([nccl_output("all_gather", 1, named=False, checked=False)], "could be of"),
-        ([nccl_output("all_reduce", 2).replace("#  Rank  3", "#")], "lacks some of"),
         ([nccl_output("all_reduce", 2).replace("node-1", "node-0")], "several nodes have that"),
         ([nccl_output("all_reduce", 2).replace("3 Group  0", "3 Group  1")], "NCCL_TESTS_SPLIT"),
         ([nccl_output("broadcast", 2)], "there is no table"),

@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,9 +23,96 @@ Sample = tuple[Spread, int, float]  # where the group lay, its busiest rank's by
 
 # Where a protocol may take over from the one before, in bytes of the busiest rank.
 _SWITCHES = (2**14, 2**17, 2**20, 2**23, 2**26)
+_LATENCY_BYTES = 2**20  # larger messages say more about bandwidth than about latency
 
 
-def fitted(samples: Sequence[Sample], level: int, guesses: Sequence[Link]) -> list[Link]:
+class Fit(NamedTuple):
+    """The protocols of one kind of step on one level, and what its runs showed of them."""
+
+    links: list[Link]
+    groups: list[Spread]
+    shows_latency: bool
+    shows_bandwidth: bool
+
+
+def fit_of(
+    samples: Sequence[Sample], sizes: Sequence[int], level: int, guesses: Sequence[Link]
+) -> Fit:
+    """Fit runs of messages of these sizes. The guesses fill in a figure that the runs do not show.
+
+    Small messages show a bandwidth once their times rise, and large ones a latency while theirs
+    stay level.
+    """
+    runs: dict[Spread, list[Sample]] = {}
+    for sample in sorted(samples, key=lambda sample: sample[1]):
+        runs.setdefault(sample[0], []).append(sample)
+    starts_level = any(map(_starts_level, runs.values()))
+    shows_latency = starts_level or min(sizes) <= _LATENCY_BYTES
+    shows_bandwidth = any(map(_rises, runs.values())) or (
+        max(sizes) >= _LATENCY_BYTES and not starts_level
+    )
+    links = _fitted(samples, list(runs.values()), level, guesses)
+    if not shows_bandwidth:
+        links = _with_assumed_bandwidth(links, samples, guesses[-1])
+    if not shows_latency:
+        links = _with_assumed_latency(links, samples, level, guesses)
+    return Fit(links, list(runs), shows_latency, shows_bandwidth)
+
+
+def wait_of(link: Link, group: Spread) -> float:
+    """Return the latency of a protocol in a group."""
+    further = group.hops(link.algorithm) - 1
+    return max(link.min_latency_s, link.latency_s + link.peer_latency_s * further)
+
+
+def protocols_of(level: Link, kind: str) -> list[Link]:
+    """Return a kind's figures, without those that belong to the whole level."""
+    return [replace(link, rank_bytes_per_s=None, collectives=()) for link in level.protocols(kind)]
+
+
+def fastest(protocols: Sequence[Link]) -> float:
+    """Return the highest bandwidth of some protocols."""
+    return max(protocol.bytes_per_s for protocol in protocols)
+
+
+def rounded(figure: float) -> float:
+    """Three digits are all that the measurements support, and keep the result the same anywhere."""
+    return float(f"{figure:.3g}")
+
+
+def _rises(run: Sequence[Sample]) -> bool:
+    return run[-1][2] > 1.5 * min(seconds for _, _, seconds in run)
+
+
+def _starts_level(run: Sequence[Sample]) -> bool:
+    """Tell whether a line through a run's first two sizes makes half of the first time latency."""
+    _, first_bytes, first_seconds = run[0]
+    for _, nbytes, seconds in run:
+        if nbytes >= 2 * first_bytes:
+            per_byte = (seconds - first_seconds) / (nbytes - first_bytes)
+            return per_byte * first_bytes < first_seconds / 2
+    return False
+
+
+def _least_factor(runs: Sequence[Sequence[Sample]], level: int, guess: Link) -> float:
+    """Return the least multiple of the guess's time for a byte that the ends of the runs allow.
+
+    A protocol that is fitted to the last row alone could take all of its time for latency, and
+    keep a guessed bandwidth that no row shows.
+    """
+    factors = []
+    for run in filter(_rises, runs):
+        earlier = [sample for sample in run if 4 * sample[1] <= run[-1][1]] or [run[0]]
+        before, last = earlier[-1], run[-1]
+        more = link_bytes(last, level, guess.algorithm) - link_bytes(before, level, guess.algorithm)
+        if more > 0:
+            factors.append((last[2] - before[2]) / (more / guess.bytes_per_s))
+    return 0.95 * min(factors, default=0.0)  # the times are noisy
+
+
+def _fitted(
+    samples: Sequence[Sample], runs: Sequence[Sequence[Sample]], level: int, guesses: Sequence[Link]
+) -> list[Link]:
     """Return a Link for each of `guesses`, with the same algorithm, or for as many as help.
 
     Where the samples cannot tell two figures apart, as with one size of group, the guess does.
@@ -33,6 +120,7 @@ def fitted(samples: Sequence[Sample], level: int, guesses: Sequence[Link]) -> li
     seconds = np.array([time for _, _, time in samples])
     traffic = np.array([sent for _, sent, _ in samples])
     terms = [_terms(samples, level, guess) for guess in guesses]
+    least = [np.array([0, 0, _least_factor(runs, level, guess)]) for guess in guesses]
     best: tuple[float, dict[int, Floats]] = (np.inf, {})
     for switches in itertools.combinations(_SWITCHES, len(guesses) - 1):
         chosen = np.searchsorted(switches, traffic)
@@ -41,10 +129,11 @@ def fitted(samples: Sequence[Sample], level: int, guesses: Sequence[Link]) -> li
                 index: _fit(terms[index][chosen == index], seconds[chosen == index])
                 for index in set(chosen.tolist())
             }
+            figures = {index: np.maximum(own, least[index]) for index, own in figures.items()}
             times = np.array([terms[index] @ own for index, own in figures.items()])
-            if (error := np.abs(np.log(times.min(axis=0) / seconds)).mean()) < best[0]:
-                best = error, figures
             chosen = np.array(list(figures))[times.argmin(axis=0)]
+            if (error := np.abs(np.log(times.min(axis=0) / seconds)).mean()) < best[0]:
+                best = error, {index: figures[index] for index in set(chosen.tolist())}
     links = [_link(guesses[index], own) for index, own in sorted(best[1].items())]
     # A protocol for large messages says little about its latency. Lest it seem the quicker for
     # small ones on a larger cluster, it waits no less than the one before it.
@@ -58,7 +147,7 @@ def fitted(samples: Sequence[Sample], level: int, guesses: Sequence[Link]) -> li
     return links
 
 
-def with_assumed_bandwidth(
+def _with_assumed_bandwidth(
     links: Sequence[Link], samples: Sequence[Sample], bulk: Link
 ) -> list[Link]:
     """Add the guess for large messages to a fit of small ones, which show little of the bandwidth.
@@ -70,7 +159,7 @@ def with_assumed_bandwidth(
     return [*small, replace(bulk, latency_s=max(bulk.latency_s, longest))]
 
 
-def with_assumed_latency(
+def _with_assumed_latency(
     links: Sequence[Link], samples: Sequence[Sample], level: int, guesses: Sequence[Link]
 ) -> list[Link]:
     """Add the guesses to a fit of large messages, slowed so that none of them beats the run.
@@ -79,12 +168,11 @@ def with_assumed_latency(
     empty message takes 4 ms. The guesses price the small messages in its place.
     """
     seconds = np.array([time for _, _, time in samples])
-    fastest = max(link.bytes_per_s for link in links)
     small = []
     for guess in guesses:
         terms = _terms(samples, level, guess)
         slower = (seconds - terms[:, :2].sum(axis=1)) / np.maximum(terms[:, 2], 1e-12)
-        small.append(guess.faster(1 / max(1.0, guess.bytes_per_s / fastest, slower.max())))
+        small.append(guess.faster(1 / max(1.0, guess.bytes_per_s / fastest(links), slower.max())))
     return [*small, *links]
 
 
@@ -131,11 +219,10 @@ def _fit(terms: Floats, seconds: Floats) -> Floats:
 
 
 def _link(guess: Link, factors: Floats) -> Link:
-    """Three digits are all that the measurements support, and keep the result the same anywhere."""
     latency, per_peer, per_byte = factors.tolist()
     return Link(
-        latency_s=float(f"{guess.latency_s * latency:.3g}"),
-        peer_latency_s=float(f"{guess.peer_latency_s * per_peer:.3g}"),
-        bytes_per_s=float(f"{guess.bytes_per_s / per_byte:.3g}"),
+        latency_s=rounded(guess.latency_s * latency),
+        peer_latency_s=rounded(guess.peer_latency_s * per_peer),
+        bytes_per_s=max(1.0, rounded(guess.bytes_per_s / per_byte)),
         algorithm=guess.algorithm,
     )

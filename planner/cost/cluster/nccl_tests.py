@@ -7,19 +7,25 @@
 
 from __future__ import annotations
 
+import math
 import re
 import warnings
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from placements.errors import brief
+from placements.limits import MAX_RANKS
+from planner.cost.cluster.hosts import Seat, ranks_on_hosts
 from planner.errors import PlanError
 
-_RANK = re.compile(  # pasting into Markdown can lose the leading #
-    r"(?:#|^)\s{0,20}Rank\s+([0-9]{1,7})\s.{0,60}?\bon\s+(\S+)\s+device\s+"
-    r"(\S+(?:\s+\[\S+\])?)(.*)"
+# A launcher may put anything before a line, and pasting into Markdown can lose the leading #.
+_RANK = re.compile(
+    r"(?:(?:#|^)\s{0,20}|(?=Rank\s+[0-9]+\s+(?:Group|Pid)\s))Rank\s+(?P<rank>[0-9]{1,7})\s.{0,60}?"
+    r"\bon\s+(?P<host>\S+)\s+device\s+(?P<device>[0-9]{1,9})(?:\s+(?P<bus>\[\S+\]))?(?P<gpu>.*)"
+)
+_LEFT_OUT = re.compile(
+    r"\.\s?\.|[\u2026\u22ee\u3002]|snip|omit|trunc|elid|skip|\b(?:more|cut|etc)\b", re.IGNORECASE
 )
 _OTHER_GROUP = re.compile(r"\sGroup\s+[1-9]")
 _STATED = re.compile(r"Collective test starting: (\S+)")
@@ -27,17 +33,23 @@ _PROGRAM = re.compile(
     r"(all_gather|reduce_scatter|all_reduce|alltoallv?|sendrecv|hypercube|broadcast|reduce"
     r"|scatter|gather)_perf"
 )
-_ROW = re.compile(r"\s*([0-9]{1,15})\s+([0-9]{1,15})\s+([a-z][a-z0-9]*)\b(.*)")
-_LOG = re.compile(r":[0-9]+:[0-9]+ \[[0-9]+\] ")  # NCCL's own lines begin host:pid:thread [gpu]
+_ROW = re.compile(
+    r"(?<![\w.,])([0-9]{1,15})\s++([0-9]{1,15})\s++"
+    r"(half|float|double|char|int|(?:u?int|b?float|bf|fp?)[0-9]\w*)\b(.*)"
+)
+# NCCL's own lines begin host:pid:thread [gpu]
+_LOG = re.compile(r":[0-9]+:[0-9]+ \[[0-9]+\] (?=(?:\S+ ){0,2}NCCL )")
 _NUMBER = re.compile(r"[0-9]{1,12}(\.[0-9]{1,9})?(e\+[0-9]{2})?")
+# A later part of a row: a time and two bandwidths, which have two places, and then the errors.
+_TIMES = re.compile(rf"(?<!\S){_NUMBER.pattern}(?:\s++[0-9]++\.[0-9]{{2}}){{2}}\s++(?![0-9]++\.).*")
+_RANK_LABEL = re.compile(r"\[[0-9,]+\]:?")  # mpiexec -l labels each part of a row
+_ROUNDING = 0.00501  # the most that a printed bandwidth is off by
 _KINDS = {
     "all_gather": "all_gather",
     "reduce_scatter": "reduce_scatter",
     "all_reduce": "all_reduce",
     "alltoall": "all_to_all",
 }
-
-Seat = tuple[str, str]  # a rank's host and its device
 
 
 class Timings(NamedTuple):
@@ -51,10 +63,14 @@ class Timings(NamedTuple):
 
 class _Row(NamedTuple):
     size: int
-    is_whole: bool  # whether the count is of the whole buffer, and not of one rank's part
+    counted: int  # the bytes of the count column: those of the whole buffer, or of one rank's part
     reduces: bool
     root: str  # empty in older versions, if the collective has none
     cells: list[str]  # time, algbw, busbw and errors, out of place and then in place
+
+    @property
+    def is_whole(self) -> bool:
+        return self.counted == self.size
 
 
 @dataclass
@@ -64,6 +80,7 @@ class _Run:
     stated: str = ""  # the program's name, as newer versions print it
     mentioned: str = ""  # the last name above the table, perhaps in a command line
     seats: dict[int, Seat] = field(default_factory=dict)
+    ends_in_dots: bool = False  # whether a mark such as "..." follows the last Rank line
     gpu: str = ""
     columns: list[str] = field(default_factory=list)
     lines: list[str] = field(default_factory=list)
@@ -74,19 +91,26 @@ def is_nccl_output(text: str) -> bool:
     return "busbw" in text and "out-of-place" in text
 
 
-def read_timings(text: str) -> list[Timings]:
-    """Return the runs of the four collectives in a text. It may have other lines between them."""
+def read_timings(text: str, gpus: int | None = None) -> list[Timings]:
+    """Return the runs of the four collectives in a text. It may have other lines between them.
+
+    `gpus` is the number of GPUs in a host, if that is known.
+    """
     found, unused = [], set()
     for run in _runs(text):
-        per_host = _per_host(run.seats)
-        rows = _rows(run)
-        if not rows or len(run.seats) < 2:
-            unused.add("a run on one GPU" if rows else "a run with no times")
-        elif (program := run.stated or _program(run, rows)) in _KINDS:
-            times = [(row.size, float(row.cells[0]) / 1e6) for row in rows]
-            found.append(Timings(_KINDS[program], per_host, times, run.gpu))
-        else:
+        if not (rows := _rows(run)):
+            unused.add("a run with no times")
+        elif not any(float(row.cells[2]) for row in rows) and list(run.seats) == [0]:
+            unused.add("a run on one GPU")
+        elif (program := run.stated or _program(run, rows)) not in _KINDS:
             unused.add(f"a run of {program}")
+        else:
+            per_host = ranks_on_hosts(run.seats, _counts(program, rows), run.ends_in_dots, gpus)
+            times = [(row.size, float(row.cells[0]) / 1e6) for row in rows]
+            if per_host == (1,):
+                unused.add("a run on one GPU")
+            else:
+                found.append(Timings(_KINDS[program], per_host, times, run.gpu))
     others = ", ".join(sorted(unused))
     if not found:
         raise PlanError(
@@ -102,17 +126,23 @@ def _runs(text: str) -> Iterator[_Run]:
     """Cut a text into runs. One that failed before its table leaves nothing to the next."""
     run, stated, mentioned, begun = _Run(), "", "", ""
     for whole in text.splitlines():
-        line, begun = f"{begun} {whole[:400]}", ""
-        if log := _LOG.search(line):
+        line = whole[:1000]
+        log = _LOG.search(line)
+        if log:
+            line = _without_host(line[: log.start()], run)
+        if begun and (times := _TIMES.search(line)):
+            line, begun = f"{begun} {times[0]}", ""
+        if log:
             # A row is printed in three parts, and NCCL's log can land between them:
             #   "8 2 float sum -1node-0:7:7 [0] NCCL INFO ..." and then "45.46 0.00 ..."
-            if _ROW.match(start := line[: log.start()]):
-                hosts = [host for host, _ in run.seats.values() if start.endswith(host)]
-                begun = start.removesuffix(max(hosts, key=len, default=start.split()[-1]))[:400]
-                if (row := _row(begun, run.columns)) and len(row.cells) >= 8:
-                    run.lines.append(begun)
-                    begun = ""
+            if (row := _row(line, run.columns)) and len(row.cells) >= 8:
+                run.lines.append(line)
+            elif _ROW.search(line):
+                begun = line
             continue
+        if begun and line.strip():  # the rest of that row never came
+            run.lines.append(begun)
+            begun = ""
         rank = _RANK.search(line)
         if "Using devices" in line or (rank and run.lines):
             if run.lines:
@@ -131,10 +161,22 @@ def _runs(text: str) -> Iterator[_Run]:
             run.columns = line.split()
             run.stated, run.mentioned = run.stated or stated, run.mentioned or mentioned
             stated = mentioned = ""
-        elif run.columns and _ROW.match(line):
+        elif run.columns and _ROW.search(line):
             run.lines.append(line)
+        elif not run.columns and _LEFT_OUT.search(line[-40:]):
+            run.ends_in_dots = True
     if run.lines:
         yield run
+
+
+def _without_host(start: str, run: _Run) -> str:
+    """Cut the name of a host, with which a line of NCCL's log begins, off the end of a text."""
+    if not _ROW.search(start) and not _TIMES.search(start):
+        return ""
+    hosts = [seat.host for seat in run.seats.values() if start.endswith(seat.host)]
+    if hosts:
+        return start.removesuffix(max(hosts, key=len))
+    return re.sub(r"(?:(?<=N/A)|(?<=[0-9 ])(?!N/A|e[+-][0-9]))[A-Za-z]\S*$", "", start)
 
 
 def _seat(run: _Run, rank: re.Match[str]) -> None:
@@ -143,34 +185,43 @@ def _seat(run: _Run, rank: re.Match[str]) -> None:
             "a run has several groups, whose times do not say what one link can do; "
             "run it without NCCL_TESTS_SPLIT"
         )
-    if int(rank[1]) in run.seats:
+    if int(rank["rank"]) in run.seats:
         raise PlanError(
-            f"a run has rank {rank[1]} twice, so each process ran a test of its own; build "
+            f"a run has rank {rank['rank']} twice, so each process ran a test of its own; build "
             "nccl-tests with MPI=1, against the MPI that launches it"
         )
-    run.seats[int(rank[1])], run.gpu = (rank[2], rank[3]), rank[4].strip()
+    run.seats[int(rank["rank"])] = Seat(rank["host"], int(rank["device"]), rank["bus"] or "")
+    run.gpu, run.ends_in_dots = rank["gpu"].strip(), False
 
 
-def _per_host(seats: dict[int, Seat]) -> tuple[int, ...]:
-    if not seats or len(seats) != max(seats) + 1:
-        raise PlanError(
-            "a table of nccl-tests lacks some of the '#  Rank' lines above it, which say where it "
-            "ran; give the whole output"
-        )
-    # A launcher that shows each rank one GPU can make them all look alike. That is no fault.
-    for (host, device), count in Counter(seats.values()).items():
-        if count > 1 and any(at == host and other != device for at, other in seats.values()):
-            raise PlanError(
-                f"{count} ranks ran on device {device} of {host}; if several nodes have that "
-                "name, give each its own in the '#  Rank' lines"
-            )
-    return tuple(Counter(host for host, _ in seats.values()).values())
+def _counts(program: str, rows: list[_Row]) -> range:
+    """Return the numbers of ranks that a table's figures allow.
+
+    An all_reduce's busbw is its algbw times 2(n - 1)/n, and both are rounded to two places. The
+    other programs count one rank's part of the size.
+    """
+    unknown = range(1, MAX_RANKS + 1)
+    if program != "all_reduce":
+        row = max(rows, key=lambda row: row.size)
+        if row.is_whole or not row.counted:
+            return unknown
+        ranks = round(row.size / row.counted)
+        return range(ranks, ranks + 1)
+    rates = [(float(row.cells[1]), float(row.cells[2])) for row in rows]
+    low = max((bus - _ROUNDING) / (own + _ROUNDING) for own, bus in rates)
+    high = min(((bus + _ROUNDING) / (own - _ROUNDING) for own, bus in rates if own), default=2)
+    if low >= 2 or high < max(low, 0):
+        return unknown
+    most = math.floor(2 / (2 - high)) if high < 2 else MAX_RANKS
+    return range(math.ceil(2 / (2 - low)), most + 1) or unknown
 
 
 def _rows(run: _Run) -> list[_Row]:
     """Return the rows that moved any bytes."""
     if "cputime" in run.columns:
         raise PlanError("a table has the CPU's time to launch each call; run it without -C 1")
+    if "res" in run.columns:
+        raise PlanError("a table is from a version of 2018, with times in ms; run a later one")
     rows = [_row(line, run.columns) for line in run.lines]
     if damaged := [" ".join(line.split()) for line, row in zip(run.lines, rows) if row is None]:
         warnings.warn(
@@ -183,16 +234,17 @@ def _rows(run: _Run) -> list[_Row]:
 
 def _row(line: str, columns: list[str]) -> _Row | None:
     """Read from the left, since options add columns on the right, such as a timestamp."""
-    if not (found := _ROW.match(line)):
+    if not (found := _ROW.search(line)):
         return None
-    size, count, dtype, cells = int(found[1]), int(found[2]), found[3], found[4].split()
+    size, count, dtype = int(found[1]), int(found[2]), found[3]
+    cells = _RANK_LABEL.sub(" ", found[4]).split()
     op = cells.pop(0) if cells and cells[0].isalpha() else "none"
     root = cells.pop(0) if cells and "root" in columns else ""
     if len(cells) < 4 or not all(_NUMBER.fullmatch(cell) for cell in cells[:3]):
         return None
     bits = re.search("[0-9]{1,3}", dtype)
     itemsize = int(bits[0]) // 8 if bits else {"half": 2, "double": 8}.get(dtype, 4)
-    return _Row(size, size == count * itemsize, op != "none", root, cells)
+    return _Row(size, count * itemsize, op != "none", root, cells)
 
 
 def _program(run: _Run, rows: list[_Row]) -> str:
@@ -224,6 +276,6 @@ def _program(run: _Run, rows: list[_Row]) -> str:
     if run.mentioned in (both, once):
         return run.mentioned
     raise PlanError(
-        f"a table on {len(run.seats)} ranks could be of {both}_perf or of {once}_perf, as it was "
-        "run without checks; put the program's name on a line above its output"
+        f"a table could be of {both}_perf or of {once}_perf, as it was run without checks; "
+        "put the program's name on a line above its output"
     )

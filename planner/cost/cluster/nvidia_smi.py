@@ -22,10 +22,10 @@ from planner.cost.presets import INSIDE_A_NODE, network_link, node_link, pcie_li
 from planner.errors import PlanError
 
 MAX_GPUS = 256
-_COLOURS = re.compile(r"(?:\x1b|\^\[)?\[[0-9;]{1,8}m")  # the header is underlined, even in a file
 _LINK = re.compile(r"\bX\b|NV[0-9]{1,3}|PIX|PXB|PHB|NODE|SYS|SOC|C2C")
 # A terminal drops the tab at its right edge, so a pasted row can have NODENODE for two cells.
-_ROW = re.compile(rf"\s*(\S+)\s((?:\s*(?:{_LINK.pattern}))+)")
+_ROW = re.compile(rf"(?<!\w)(\w++)\s((?:\s*+(?:{_LINK.pattern}))++)")
+_VISIBLE = re.compile(r"CUDA_VISIBLE_DEVICES=[\"']?([0-9]{1,3}(?:,[0-9]{1,3})*)")
 _PEER_ACCESS = re.compile(r"\s(OK|[CGT]?NS|DR|U)(\s|$)")  # the cells of nvidia-smi topo -p2p
 _ON_ONE_SOCKET = ("PIX", "PXB", "PHB", "NODE")
 _SWITCHED_LINKS = 8  # no GPU has as many NVLinks to each of several others but through a switch
@@ -44,18 +44,19 @@ class Node(NamedTuple):
 
 def is_topo_matrix(text: str) -> bool:
     """Tell whether a text has the first row of the matrix."""
-    return re.search(r"^[ \t]*GPU0[ \t]+X\b", _COLOURS.sub("", text), re.MULTILINE) is not None
+    return re.search(r"GPU0[ \t]+X\b", text) is not None
 
 
 def read_node(text: str) -> Node:
     """Return the machine that the text describes."""
     matrix, cards = _rows(text)
-    matrix = _in_nvlink_order(matrix)
+    cure = _better_order(matrix)
+    matrix = _as_the_job_sees_it(matrix, text)
     count = len(matrix)
     island = _largest_block(matrix, "NV", 1)
     mesh, between = _mesh(matrix, island)
     socket = _largest_block(matrix, ("NV", *_ON_ONE_SOCKET), mesh)
-    _say_what_is_unequal(matrix, mesh, socket)
+    _say_what_is_unequal(matrix, mesh, socket, cure)
     lanes = 0 if island == 1 else _nvlinks(matrix, island)
     links = [pcie_link() if island == 1 else _nvlink(lanes)]
     units = [island if island > 1 else socket if socket > 1 else count]
@@ -78,8 +79,9 @@ def _rows(text: str) -> tuple[Matrix, int]:
     """Return the links between GPUs, and the number of network cards."""
     gpus: dict[str, list[str]] = {}
     cards = set()
-    for line in _COLOURS.sub("", text).splitlines():
-        if not (found := _ROW.match(line[:4000])) or _PEER_ACCESS.search(line):
+    for line in text.splitlines():
+        found = _ROW.search(line[:4000]) if "X" in line else None
+        if not found or _PEER_ACCESS.search(line, found.start()):
             continue
         name, links = found[1], _LINK.findall(found[2])
         if "X" not in links:
@@ -93,7 +95,7 @@ def _rows(text: str) -> tuple[Matrix, int]:
         raise PlanError("the matrix names no links; give that of nvidia-smi topo -m, not of -p2p")
     if count > MAX_GPUS:
         raise PlanError(f"a matrix of {count} GPUs is past the limit, {MAX_GPUS}")
-    header = re.search(r"^[ \t]*GPU0(?:[ \t]+GPU[0-9]+)+", _COLOURS.sub("", text), re.MULTILINE)
+    header = re.search(r"GPU0(?:[ \t]+GPU[0-9]+)+", text)
     for index in range(max(count, len(header[0].split()) if header else 0)):
         row = gpus.get(f"GPU{index}", [])
         if len(row) < count or row[index : index + 1] != ["X"]:
@@ -121,7 +123,7 @@ def _largest_block(matrix: Matrix, kinds: str | tuple[str, ...], multiple_of: in
     return multiple_of
 
 
-def _say_what_is_unequal(matrix: Matrix, mesh: int, socket: int) -> None:
+def _say_what_is_unequal(matrix: Matrix, mesh: int, socket: int, cure: str) -> None:
     """Warn of links that equal units leave out: sockets of 6 and 2 GPUs become four pairs."""
 
     def between_blocks(size: int, kinds: str | tuple[str, ...]) -> bool:
@@ -132,7 +134,10 @@ def _say_what_is_unequal(matrix: Matrix, mesh: int, socket: int) -> None:
         taken = "all are taken to have PCIe alone"
         if mesh > 1:
             taken = f"only groups of {mesh} are taken to have it"
-        warnings.warn(f"NVLink does not join the GPUs in equal groups, so {taken}", stacklevel=2)
+        warnings.warn(
+            f"NVLink does not join neighbouring GPUs in equal groups, so {taken}{cure}",
+            stacklevel=2,
+        )
     if between_blocks(socket, _ON_ONE_SOCKET):
         taken = "all are taken to be on one"
         if socket > 1:
@@ -167,21 +172,32 @@ def _mesh(matrix: Matrix, island: int) -> tuple[int, int]:
     return next(size for size in sizes if not any(leaving(size))), between
 
 
-def _in_nvlink_order(matrix: Matrix) -> Matrix:
-    """Renumber the GPUs if those that NVLink joins are not neighbours, as units must be."""
+def _reordered(matrix: Matrix, order: list[int]) -> Matrix:
+    return [[matrix[a][b] for b in order] for a in order]
+
+
+def _as_the_job_sees_it(matrix: Matrix, text: str) -> Matrix:
+    """Renumber the GPUs, if the text has a CUDA_VISIBLE_DEVICES that lists them all."""
+    listed = [list(map(int, each.split(","))) for each in sorted(set(_VISIBLE.findall(text)))]
+    orders = [order for order in listed if sorted(order) == list(range(len(matrix)))]
+    moved = [_reordered(matrix, order) for order in orders] or [matrix]
+    if any(other != moved[0] for other in moved):
+        raise PlanError("CUDA_VISIBLE_DEVICES gives the GPUs in two orders; leave in the job's")
+    return moved[0]
+
+
+def _better_order(matrix: Matrix) -> str:
+    """Return advice on how to make neighbours of the GPUs that NVLink joins, if that helps."""
     order: list[int] = []
     for gpu, row in enumerate(matrix):
         partners = [other for other, link in enumerate(row) if link.startswith("NV")]
         order += [other for other in (gpu, *partners) if other not in order]
-    moved = [[matrix[a][b] for b in order] for a in order]
-    if _largest_block(moved, "NV", 1) <= _largest_block(matrix, "NV", 1):
-        return matrix
-    warnings.warn(
-        "the GPUs that NVLink joins are not neighbours, so the topology is for a job started with "
-        f"CUDA_DEVICE_ORDER=PCI_BUS_ID CUDA_VISIBLE_DEVICES={','.join(map(str, order))}",
-        stacklevel=2,
+    if _largest_block(_reordered(matrix, order), "NV", 1) <= _largest_block(matrix, "NV", 1):
+        return ""
+    return (
+        "; to plan with it, start the job with CUDA_DEVICE_ORDER=PCI_BUS_ID "
+        f"CUDA_VISIBLE_DEVICES={','.join(map(str, order))}, and put that on a line above the matrix"
     )
-    return moved
 
 
 def _nvlinks(matrix: Matrix, island: int) -> int:

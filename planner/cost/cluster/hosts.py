@@ -1,0 +1,105 @@
+"""Tell how many ranks a run of nccl-tests had on each host, even if Rank lines were cut out.
+
+    #  Rank  0 Group  0 Pid 100 on  node0 device  0
+    ...
+    #  Rank 63 Group  0 Pid 163 on node15 device  3
+
+A rank's device is its number on its host. So of all the ways to put 64 ranks on equal hosts, only
+16 hosts of 4 fit these lines. Where several ways fit, or none, the run is refused.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from typing import NamedTuple
+
+from placements.limits import MAX_RANKS
+from planner.errors import PlanError
+
+_LACKS = "a table of nccl-tests lacks some of the '#  Rank' lines above it"
+_MOST_TOTALS = 64  # numbers of ranks that are worth trying
+
+
+class Seat(NamedTuple):
+    """Where one rank ran."""
+
+    host: str
+    device: int
+    bus: str
+
+
+def ranks_on_hosts(
+    seats: dict[int, Seat], counts: range, ends_in_dots: bool, gpus: int | None
+) -> tuple[int, ...]:
+    """Return the number of ranks on each host.
+
+    `counts` are the numbers of ranks that the table's own figures allow. `ends_in_dots` says that
+    something was left out after the last Rank line. `gpus` is the size of a host, if it is known.
+    """
+    if not seats:
+        raise PlanError(f"{_LACKS}, which say where it ran; give the whole output")
+    _check_hosts_differ(seats)
+    listed = max(seats) + 1
+    totals = range(listed, listed + 1)
+    if listed < counts.start or (ends_in_dots and listed in counts):
+        totals = range(max(listed, counts.start), counts.stop)
+    if len(totals) == 1 and totals[0] == len(seats):
+        return tuple(Counter(seat.host for seat in seats.values()).values())
+    ways = [
+        (total, size)
+        for total in totals[:_MOST_TOTALS]
+        for size in _divisors(total)
+        if size <= (gpus or total) and _is_possible(seats, size, total // size)
+    ]
+    if len(totals) > _MOST_TOTALS or len({total for total, _ in ways}) > 1:
+        raise PlanError(
+            f"{_LACKS}: they stop at rank {listed - 1}, and its figures do not tell how many "
+            "more there were; put back the last of them"
+        )
+    if len(ways) != 1:
+        fitting = f"hosts of {ways[0][1]} and of {ways[1][1]} alike" if ways else "no equal hosts"
+        raise PlanError(f"{_LACKS}, and those that are left fit {fitting}; put back the others")
+    total, size = ways[0]
+    return (size,) * (total // size)
+
+
+def _check_hosts_differ(seats: dict[int, Seat]) -> None:
+    # A launcher that shows each rank one GPU can make them all look alike. That is no fault.
+    counts = Counter(seats.values())
+    devices = Counter(seat.host for seat in counts)
+    for seat, count in counts.items():
+        if count > 1 and devices[seat.host] > 1:
+            raise PlanError(
+                f"{count} ranks ran on device {seat.device} of {seat.host}; if several nodes have "
+                "that name, give each its own in the '#  Rank' lines"
+            )
+
+
+def _divisors(total: int) -> list[int]:
+    if total > MAX_RANKS:
+        raise PlanError(f"a run of {total} ranks is past the limit, {MAX_RANKS}")
+    small = [size for size in range(1, math.isqrt(total) + 1) if total % size == 0]
+    return sorted({*small, *(total // size for size in small)})
+
+
+def _is_possible(seats: dict[int, Seat], size: int, hosts: int) -> bool:
+    """Tell whether the seats fit so many hosts of one size, filled in turn or dealt to in turn."""
+    filled = {rank: (rank // size, rank % size) for rank in seats}
+    dealt = {rank: (rank % hosts, rank // hosts) for rank in seats}
+    return _fits(seats, filled) or _fits(seats, dealt)
+
+
+def _fits(seats: dict[int, Seat], places: dict[int, tuple[int, int]]) -> bool:
+    """Tell whether the seats agree with a number for each rank's host, and one for its device."""
+    names = {seat.host for seat in seats.values()}
+    numbers = {host for host, _ in places.values()}
+    pairs = {(seats[rank].host, host) for rank, (host, _) in places.items()}
+    if not len(names) == len(numbers) == len(pairs):
+        return False
+    # Where each rank is shown one GPU, they are all device 0, even on one host or on two buses.
+    shared_host = len(names) < len(seats)
+    several_buses = len({seat.bus for seat in seats.values()}) > 1
+    if (shared_host or several_buses) and not any(seat.device for seat in seats.values()):
+        return True
+    return all(seats[rank].device == device for rank, (_, device) in places.items())
