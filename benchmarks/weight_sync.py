@@ -6,7 +6,8 @@
 
 The model has 3 KV heads, hence tp=3. The loop is at its best: it casts each shard before the
 gather, moves the tied weight once, and copies slices straight into the fused tensors. For other
-ranks, one trainer broadcasts each whole tensor to the engine alone.
+ranks, one trainer broadcasts each whole tensor to the engine alone. The source is a state dict,
+except in the row for the module. A sync into float16 looks for overflow at each call.
 
 A figure is the median over the calls of the CPU time of all ranks, gloo's threads included, since
 wall time means little with more ranks than cores. Extra memory is the most that any rank's resident
@@ -36,12 +37,12 @@ TP, CALLS, SMALL_SCRATCH = 3, 5, 2**23
 FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 
 
-def trainer_state(folder, mesh):
+def sharded_trainer(folder, mesh):
     """The weights in float32, as fully_shard holds them."""
     model = LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32)
     for module in (*model.model.layers, model):
         fully_shard(module, mesh=mesh)
-    return model.state_dict()
+    return model
 
 
 def engine_tensors(shapes):
@@ -101,16 +102,20 @@ def worker(rank, case, folder):
     first = 0 if case == "same" else TP
     mesh, rules = DeviceMesh("cpu", list(range(TP))), f"vllm:tp={TP}@{first}-{first + TP - 1}"
     group = dist.new_group([0, *range(first, first + TP)]) if first else None
-    src = trainer_state(folder, mesh) if rank < TP else None
+    trainer = sharded_trainer(folder, mesh) if rank < TP else None
+    src = trainer.state_dict() if rank < TP else None
     ours, theirs, slots = None, {}, None
     if rank >= first:
         ours, (theirs, slots) = engine_tensors(shapes)[0], engine_tensors(shapes)
+    halves = ours and {name: tensor.half() for name, tensor in ours.items()}
     options, syncs = {"dst_rules": rules, "config": folder}, []
     setup = cpu_seconds(lambda: syncs.append(WeightSync(src, ours, **options)))
     calls = {
         "full_tensor() loop": lambda: full_tensor_loop(shapes, src, slots, group),
         "WeightSync": syncs[0],
         "max_scratch=8MiB": WeightSync(src, ours, max_scratch=SMALL_SCRATCH, **options),
+        "of the module": WeightSync(trainer, ours, **options),
+        "into float16": WeightSync(src, halves, **options),
     }
     samples = {label: [] for label in calls}
     for _ in range(1 + CALLS):  # the first turn warms up

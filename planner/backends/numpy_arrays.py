@@ -168,6 +168,13 @@ class NumpyArrays:
 
         return np.errstate(all="ignore")(plain) if casts else plain
 
+    @np.errstate(all="ignore")
+    def overflows(self, array: Array, dtype: np.dtype[Any]) -> bool:
+        extremes = np.array([array.min(initial=0), array.max(initial=0)])
+        if np.isfinite(extremes.astype(dtype)).all():
+            return False
+        return bool((np.isinf(array.astype(dtype)) & np.isfinite(array)).any())
+
     def fill(self, out: Array, value: complex) -> None:
         out.fill(value)
 

@@ -69,6 +69,7 @@ class Part:
             raise (
                 PlanError(f"tensor {brief(port.tensor)}: {error}") if port.tensor else error
             ) from None
+        self.job.check_values(self.rank, sources, arrays.overflows)
         return Bound(memory, tuple(strides), targets, like)
 
     def program(

@@ -188,9 +188,13 @@ class Prepared:
             if self._agrees:
                 channel.agree(self._complaint(error), "", False)
             raise
+        self._before_agreeing(bound)
         self._column_major = channel.agree(None, "" if self._agrees else " once prepared", wish)
         self._votes &= job.order_bytes >= VOTE_ALWAYS_BYTES
         return bound, by_columns if self._column_major else by_rows
+
+    def _before_agreeing(self, bound: Bound) -> None:
+        """A backend may look at a call's arrays here, to agree on more than the job."""
 
     def _fitted(self, channel: Channel, strides: Any, column_major: bool, like: Any) -> Program:
         """Return the program for these strides, and see that the scratch is large enough for it."""

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
+import numpy as np
+
 from planner.program.instructions import Call, Copy, Sizes, Style, View
 from planner.program.jobs import Port, Subject
 
@@ -55,6 +57,9 @@ class Arrays(Protocol):
 
     def copier(self, copy: Copy) -> Callable[[Memory, int, int], None]:
         """Return what does a Copy, given the memory and the offsets of its two views."""
+
+    def overflows(self, array: Any, dtype: np.dtype[Any]) -> bool:
+        """Tell whether a cast to this float type would make a finite element infinite."""
 
     def fill(self, out: Any, value: complex) -> None:
         """Do a Fill."""

@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from placements.dtypes import float_limits, is_float
 from placements.errors import brief
-from placements.regions import Region, region_size
+from placements.regions import Region, box_index, region_size
 from planner.backends.emulator.backend import Emulator, check_memory
 from planner.backends.running import Backend
 from planner.errors import PlanError
@@ -22,11 +25,12 @@ from planner.model.holders import (
     piece_holder,
     whole_array,
 )
+from planner.model.pieces import place_of
 from planner.model.stored import StoredModel
 from planner.model.sync.phases import Message
 from planner.model.sync.reductions import Stack
 from planner.program.instructions import BYTE, Buffer, Round, Style, View
-from planner.program.jobs import Job, Port, Strides, Subject
+from planner.program.jobs import Job, Overflows, Port, Strides, Subject
 from planner.program.lowering import lowered, styled
 from planner.program.views import Holder
 from planner.program.writer import Writer
@@ -37,6 +41,37 @@ ALONE_BYTES = 2**17
 _SIDES = ("source", "target")
 
 
+class Narrowing(NamedTuple):
+    """A cast that can overflow: of the tensor at `index` in the source's array `array`."""
+
+    tensor: str
+    array: str
+    index: Any
+    old: np.dtype[Any]
+    new: np.dtype[Any]
+
+
+def may_overflow(old: np.dtype[Any], new: np.dtype[Any]) -> bool:
+    """Tell whether a cast is to a float type of a smaller range."""
+    return old != new and float(float_limits(new).max) < float(float_limits(old).max)
+
+
+def barely_narrows(old: np.dtype[Any], new: np.dtype[Any]) -> bool:
+    """Tell whether only the last 0.2% of the range overflows, as from float32 to bfloat16.
+
+    Constants such as a mask's `finfo.min` lie there, and no weight that is being trained does.
+    """
+    return bool(float_limits(old).maxexp == float_limits(new).maxexp)
+
+
+def overflow_error(name: str, dtype: np.dtype[Any]) -> PlanError:
+    """Word the error for a tensor that a cast would spoil."""
+    return PlanError(
+        f"{name!r} has values beyond ±{float(float_limits(dtype).max):.5g}, which a cast to "
+        f"{dtype} would make infinite; give the target a type of a wider range"
+    )
+
+
 class ModelJob(Job):
     """A model plan. A rank brings the source's {name: array}, and gets the target's."""
 
@@ -44,6 +79,7 @@ class ModelJob(Job):
         super().__init__()
         self.plan, self._models = plan, (plan.ends.src, plan.ends.dst)
         self.steps = plan.rounds + sum(len(s.plan.steps) * len(s.batches) for s in plan.stacks)
+        self._narrowings: dict[int, list[Narrowing]] = {}
 
     @cached_property
     def subject(self) -> Subject:
@@ -63,6 +99,34 @@ class ModelJob(Job):
 
     def result(self, ports: list[Port], targets: list[Any]) -> dict[str, Any]:
         return {port.tensor: target for port, target in zip(ports, targets)}
+
+    def check_values(self, rank: int, sources: Mapping[str, Any], overflows: Overflows) -> None:
+        for cast in self.narrowings(rank):
+            if overflows(sources[cast.array][cast.index], cast.new):
+                raise overflow_error(cast.tensor, cast.new)
+
+    def narrowings(self, rank: int) -> list[Narrowing]:
+        """Return the casts of a rank's sources that must be checked."""
+        if rank not in self._narrowings:
+            arrays = self._models[0].arrays(rank) if self._travelling else {}
+            self._narrowings[rank] = [
+                Narrowing(piece.tensor, name, box_index(place_of(piece)), array.dtype, dtype)
+                for name, array in arrays.items()
+                for piece in array.pieces
+                for dtype in self._travelling.get(piece.tensor, ())
+                if is_float(array.dtype) and may_overflow(array.dtype, dtype)
+            ]
+        return self._narrowings[rank]
+
+    @cached_property
+    def _travelling(self) -> dict[str, list[np.dtype[Any]]]:
+        """The types in which each of the source's tensors travels, unless nothing is cast."""
+        ends = self.plan.ends
+        found: dict[str, list[np.dtype[Any]]] = {}
+        for problem in () if ends.is_plain else self.plan.problems:
+            for name in problem.names:
+                found.setdefault(ends.origins[name], []).append(problem.src.dtype)
+        return found
 
     def rounds(self, rank: int, strides: Strides, style: Style) -> Iterator[Round]:
         """An array may have another dtype than its tensors travel in. The copies then cast."""

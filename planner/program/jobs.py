@@ -6,7 +6,7 @@ import hashlib
 import json
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ from planner.program.views import Holder
 
 CACHED_PLANS = 256
 Strides = Mapping[str, Sizes | None]  # of the caller's arrays by buffer name; None is C-contiguous
+Overflows = Callable[[Any, Any], bool]  # whether a cast of an array to a dtype would overflow
 
 
 class Port(NamedTuple):
@@ -86,6 +87,10 @@ class Job(ABC):
     @abstractmethod
     def rounds(self, rank: int, strides: Strides, style: Style) -> Iterator[Round]:
         """Yield a rank's program, for arrays with these strides."""
+
+    def check_values(self, rank: int, sources: Mapping[str, Any], overflows: Overflows) -> None:
+        """Refuse values that the job would spoil. `sources` are a rank's arrays, by name."""
+        return
 
     def spare_bytes(self, used: int) -> int:
         """Return how much more scratch than `used` a rank may take."""

@@ -1,6 +1,5 @@
-"""Start gloo ranks by forking, so that torch and transformers are imported once for all of them."""
+"""Start ranks by forking, so that torch and transformers are imported once for all of them."""
 
-import datetime
 import gc
 import multiprocessing
 import multiprocessing.connection
@@ -8,15 +7,19 @@ import os
 import sys
 import tempfile
 
+from tests.interop.devices import LIBRARY, join
 
-def forked(ranks, work, *arguments):
+
+def forked(ranks, work, *arguments, library=LIBRARY):
     """Call `work(rank, *arguments)` on each rank, over loopback. Return whether all ended well."""
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     gc.freeze()  # or each rank's collector would walk, and so copy, all that was imported
     with tempfile.TemporaryDirectory() as folder:
         context = multiprocessing.get_context("fork")
         processes = [
-            context.Process(target=_rank, args=(folder, rank, ranks, work, arguments), daemon=True)
+            context.Process(
+                target=_rank, args=(folder, rank, ranks, library, work, arguments), daemon=True
+            )
             for rank in range(ranks)
         ]
         for process in processes:
@@ -31,13 +34,12 @@ def forked(ranks, work, *arguments):
     return not any(process.exitcode for process in processes)
 
 
-def _rank(folder, rank, ranks, work, arguments):
+def _rank(folder, rank, ranks, library, work, arguments):
     import torch
     import torch.distributed as dist
 
     torch.set_num_threads(1)
-    store, patience = dist.FileStore(f"{folder}/store", ranks), datetime.timedelta(seconds=120)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks, timeout=patience)
+    join(rank, library, store=dist.FileStore(f"{folder}/store", ranks), world_size=ranks)
     work(rank, *arguments)
     dist.barrier()
     dist.destroy_process_group()

@@ -10,13 +10,15 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
+from tests.interop.devices import DEVICE
+
 _MESHES = {}
 
 
 def grid(**axes):
     """A DeviceMesh over all ranks. Each costs some groups, so they are kept."""
     if (key := tuple(axes.items())) not in _MESHES:
-        _MESHES[key] = init_device_mesh("cpu", tuple(axes.values()), mesh_dim_names=tuple(axes))
+        _MESHES[key] = init_device_mesh(DEVICE, tuple(axes.values()), mesh_dim_names=tuple(axes))
     return _MESHES[key]
 
 

@@ -15,6 +15,7 @@ from planner.backends import Emulator, TorchBackend
 from planner.backends.torch.arrays import TorchArrays
 from planner.model import plan_model
 from planner.program.instructions import Style
+from tests.interop.devices import DEVICE
 from tests.interop.torchrun import world
 from tests.support import oracle
 
@@ -26,7 +27,7 @@ def to_torch(array):
     dtype = getattr(torch, array.dtype.name)
     if not array.size:
         return torch.empty(array.shape, dtype=dtype)
-    return torch.frombuffer(bytearray(array.tobytes()), dtype=dtype).reshape(array.shape)
+    return torch.frombuffer(bytearray(array.tobytes()), dtype=dtype).reshape(array.shape).to(DEVICE)
 
 
 def to_numpy(tensor, dtype):
@@ -122,7 +123,7 @@ def one_bad_rank_fails_all_and_loses_nothing(backend):
     room = torch.zeros(backend.size, 1)
     for local, out, message in [
         (None, None, "not None"),
-        (good.numpy(), None, "not a ndarray"),
+        (good.cpu().numpy(), None, "not a ndarray"),
         (good.double(), None, "not torch.float64"),
         (good.T, None, "must be a plain tensor of torch.float32"),
         (good.to_sparse(), None, "sparse"),
@@ -159,6 +160,8 @@ def a_subgroup_numbers_its_own_ranks(backend):
 
 
 def the_callers_messages_are_left_alone(backend):
+    if DEVICE != "cpu":
+        return  # NCCL has no tags
     inbox = torch.zeros(1)
     pending = dist.irecv(inbox, 1) if backend.rank == 0 else None
     if backend.rank < 2:  # and the other ranks need not call
@@ -178,7 +181,7 @@ def single_calls_cannot_deadlock_even_if_each_blocks(backend):
 
     plan = line(backend.size - 1)
     with (
-        mock.patch.object(backend.transport.wire, "libraries", {"cpu": "unknown"}),
+        mock.patch.object(backend.transport.wire, "libraries", {DEVICE: "unknown"}),
         mock.patch.object(backend.transport, "style", Style()),
         mock.patch.object(backend.transport.wire, "_connected", set()),
         mock.patch.object(dist, "isend", blocking(dist.isend)),
@@ -196,8 +199,9 @@ def tensors_stay_on_their_device(backend):
     local = torch.empty(6, 6, dtype=torch.bfloat16, device="meta") if backend.rank < 2 else None
     result = TorchBackend(device="meta").run(plan_reshard(src, dst), local)
     assert backend.rank not in (1, 2) or (result.is_meta and result.shape == (6, 3))
-    with pytest.raises(PlanError, match="cannot send and receive cuda"):
-        TorchBackend(device="cuda")
+    other = "cuda" if DEVICE == "cpu" else "cpu"
+    with pytest.raises(PlanError, match=f"cannot send and receive {other}"):
+        TorchBackend(device=other)
 
 
 def peak_memory_is_within_max_scratch(backend):

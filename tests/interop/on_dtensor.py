@@ -21,6 +21,7 @@ from planner import PlanError, Topology, plan_reshard
 from planner.backends import TorchBackend
 from planner.backends.torch import backend
 from planner.interop.torch import from_mesh, layout_of, redistribute, routes, to_dtensor, to_mesh
+from tests.interop.devices import DEVICE
 from tests.interop.torch_cases import CASTS, ORDER_FLAG, UNEVEN_STRIDES, cut
 from tests.interop.torchrun import world
 from tests.support.custom import check_on_ranks
@@ -30,7 +31,8 @@ PLACEMENTS = list(itertools.product([R, P, S0, S1], repeat=2))
 
 
 def values(shape, seed):
-    return torch.randint(-9, 10, shape, generator=torch.Generator().manual_seed(seed)).float()
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randint(-9, 10, shape, generator=generator, device="cpu").to(DEVICE, torch.float32)
 
 
 def make(mesh, placements, shape=(5, 7), seed=0):
@@ -118,7 +120,8 @@ def other_placements_and_shapes(mesh):
     pending = make(mesh, (S0, S1)).redistribute(mesh, (S0, R), async_op=True)
     same(redistribute(pending, mesh, (S1, S0)), make(mesh, (S1, S0)))
     flags = DTensor.from_local(values((6,), dist.get_rank()) > 4, mesh, [Partial("bor")] * 2)
-    compare(flags, (R, R))
+    expected = torch.stack([values((6,), rank) > 4 for rank in range(4)]).any(0)
+    assert torch.equal(redistribute(flags, mesh, (R, R)).to_local(), expected)
 
 
 def options(mesh):
@@ -146,8 +149,9 @@ def partials_that_only_dtensor_can_finish(mesh):
         layout_of(masked)
     found = redistribute(masked, mesh, (S0, S1)).full_tensor()
     assert torch.equal(found, values((6, 4), 0)[[0, 5, 2, 3]])
-    bits = DTensor.from_local(torch.tensor([1 << dist.get_rank()]), mesh, [Partial("bxor")] * 2)
-    assert redistribute(bits, mesh, (R, R)).to_local().tolist() == [15]
+    if DEVICE == "cpu":  # NCCL has no bitwise reductions
+        bits = DTensor.from_local(torch.tensor([1 << dist.get_rank()]), mesh, [Partial("bxor")] * 2)
+        assert redistribute(bits, mesh, (R, R)).to_local().tolist() == [15]
     norm = redistribute(torch.linalg.vector_norm(weight), mesh, (R, R))
     torch.testing.assert_close(norm.to_local(), values((6, 4), 0).norm())
 
@@ -169,7 +173,7 @@ def a_training_step_and_second_derivatives(mesh):
 
 
 def compiled_whole_with_its_backward_pass(mesh):
-    network, other = Topology.preset("h100", ranks_per_node=2), DeviceMesh("cpu", [1, 2, 3])
+    network, other = Topology.preset("h100", ranks_per_node=2), DeviceMesh(DEVICE, [1, 2, 3])
 
     def step(x, w):
         y = redistribute(x * 2, mesh, (S0, S1)) @ w
@@ -208,7 +212,7 @@ def a_move_on_one_axis_is_one_call_on_the_meshs_group(mesh):
 
 
 def a_mesh_whose_ranks_are_out_of_order(_):
-    mesh = DeviceMesh("cpu", [[3, 1], [0, 2]])
+    mesh = DeviceMesh(DEVICE, [[3, 1], [0, 2]])
     for src, dst in [((S0, S1), (R, R)), ((P, S0), (S1, S0)), ((S0, R), (S1, R))]:
         found = redistribute(make(mesh, src), mesh, dst).to_local()
         whole = values((5, 7), 0) + (values((5, 7), 10) if P in src else 0)
@@ -216,9 +220,9 @@ def a_mesh_whose_ranks_are_out_of_order(_):
 
 
 def across_meshes(mesh):
-    left, right, three = (DeviceMesh("cpu", ranks) for ranks in ([0, 1], [2, 3], [1, 2, 3]))
+    left, right, three = (DeviceMesh(DEVICE, ranks) for ranks in ([0, 1], [2, 3], [1, 2, 3]))
     sides = [(left, (S0,)), (right, (S1,)), (three, (P,)), (mesh, (S1, P)), (three, (S0,))]
-    sides.append((init_device_mesh("cpu", (4,)), (S1,)))
+    sides.append((init_device_mesh(DEVICE, (4,)), (S1,)))
     for (source, src), (target, dst) in itertools.permutations(sides, 2):
         x = make(source, src).requires_grad_()
         y = redistribute(x, target, dst)
@@ -240,7 +244,7 @@ def across_meshes(mesh):
 
 def two_pipeline_stages(mesh):
     """Every rank runs the same lines, from a plain leaf on one mesh to a loss on the other."""
-    first, second = DeviceMesh("cpu", [0, 1]), DeviceMesh("cpu", [2, 3])
+    first, second = DeviceMesh(DEVICE, [0, 1]), DeviceMesh(DEVICE, [2, 3])
     whole, weight, rank = values((4, 6), 0), values((6, 2), 1), dist.get_rank()
     leaf = (whole.chunk(2)[rank].clone() if rank < 2 else torch.empty(0)).requires_grad_()
     x = DTensor.from_local(leaf, first, (S0,), shape=whole.shape, stride=whole.stride())
@@ -259,8 +263,8 @@ def slices_of_a_mesh(mesh):
     same(redistribute(make(mesh["x"], (S0,)), mesh["y"], (S0,)), make(mesh["y"], (S0,)))
     x, column, three = (
         make(mesh["x"], (S0,)),
-        DeviceMesh("cpu", [0, 2]),
-        DeviceMesh("cpu", [1, 2, 3]),
+        DeviceMesh(DEVICE, [0, 2]),
+        DeviceMesh(DEVICE, [1, 2, 3]),
     )
     with pytest.raises(PlacementError, match=r"is a slice of a larger one.*wrap the source anew"):
         redistribute(x, three, (R,))
@@ -300,7 +304,7 @@ def a_plan_of_ones_own_from_dtensor_to_dtensor(mesh):
     x = make(mesh, (S1, P), (8, 6))
     src = layout_of(x)
     dst = parse_layout("[[y,x],[]]", mesh=src.mesh, shape=src.shape)
-    assert to_mesh(src.mesh) == mesh
+    assert to_mesh(src.mesh, DEVICE) == mesh
     y = to_dtensor(TorchBackend().run(plan_reshard(src, dst), x.to_local()), dst, mesh)
     assert torch.equal(y.full_tensor(), x.full_tensor())
     with pytest.raises(PlacementError, match="shard must be"):
@@ -310,7 +314,7 @@ def a_plan_of_ones_own_from_dtensor_to_dtensor(mesh):
 def custom_collectives(_):
     def gather(tensor):
         everyone = [None] * 4
-        dist.all_gather_object(everyone, tensor.numpy())
+        dist.all_gather_object(everyone, tensor.cpu().numpy())
         return everyone
 
     check_on_ranks(lambda collectives: TorchBackend(collectives=collectives), gather, torch.tensor)
@@ -338,7 +342,7 @@ CHECKS = [
 
 def main():
     with world() as rank:
-        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("x", "y"))
+        mesh = init_device_mesh(DEVICE, (2, 2), mesh_dim_names=("x", "y"))
         for check in CHECKS:
             check(mesh)
             dist.barrier()

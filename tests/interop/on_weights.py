@@ -1,16 +1,14 @@
-"""On 4 gloo ranks: WeightSync and load, on real transformers models and recorded engines."""
+"""On 4 ranks: WeightSync and load, on real transformers models and recorded engines."""
 
-import contextlib
 import copy
 import sys
-import tempfile
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformers
-from safetensors.torch import load_file
+from safetensors import torch as safetensors
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
@@ -19,11 +17,17 @@ from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
 from planner import PlanError
 from planner.checkpoint import convert, read_layouts, save_sharded
 from planner.interop.torch import WeightSync, load
+from tests.interop.devices import DEVICE
 from tests.interop.forking import forked
 from tests.interop.live_models import assert_same, blank, grid, sharded, tiny, vllm_rank
+from tests.interop.together import refused, shared_folder
 from tests.support.engines import ENGINES, engine_folder, recording
 
 BF16 = torch.bfloat16
+
+
+def load_file(path):
+    return safetensors.load_file(path, device=DEVICE)
 
 
 def engine(model, ranks, dtype=BF16):
@@ -41,17 +45,6 @@ def arrives(model, src, ranks, dtype=BF16, **options):
     sync()
     assert_same(dst, expected)
     return sync
-
-
-def refused(make, *words):
-    """Check that every rank gets the same error, with these words in it."""
-    try:
-        make()
-        text = "no error"
-    except PlanError as error:
-        text = str(error)
-    dist.all_gather_object(texts := [None] * dist.get_world_size(), text)
-    assert texts == [text] * len(texts) and all(word in text for word in words), texts
 
 
 def every_way_to_shard_reaches_every_engine(rank):
@@ -146,7 +139,7 @@ def stages_hold_some_layers_each(rank):
 
 
 def trainers_and_engines_on_other_ranks_and_in_a_subgroup(rank):
-    model, pair, group = tiny(), DeviceMesh("cpu", [1, 3]), dist.new_group([1, 2, 3])
+    model, pair, group = tiny(), DeviceMesh(DEVICE, [1, 3]), dist.new_group([1, 2, 3])
     state = sharded(model, pair).state_dict() if rank in (1, 3) else None
     plan = arrives(model, state, [0, 2], max_scratch=512).plan
     assert plan.rounds > 4 and max(plan.scratch_bytes.values()) <= 512
@@ -245,14 +238,6 @@ def faults_are_the_same_on_every_rank(rank):
     assert_same(dst, expected)
 
 
-@contextlib.contextmanager
-def shared_folder():
-    with tempfile.TemporaryDirectory() as own:
-        dist.broadcast_object_list(folder := [own])
-        yield folder[0]
-        dist.barrier()
-
-
 def checkpoints_fill_live_tensors(rank):
     square = grid(dp=2, tp=2)
     for name in ("vllm-mixtral-tp2-ep2", "vllm-qwen2-tied-tp2-pp2"):
@@ -334,7 +319,8 @@ def main(names):
     for kind in ("Llama", "Qwen2", "Mixtral", "Qwen3Moe"):
         getattr(transformers, f"{kind}ForCausalLM")
     model = transformers.AutoModelForCausalLM.from_pretrained(engine_folder(ENGINES[0]) / "hf")
-    torch.optim.SGD(model.parameters()).step()
+    if DEVICE == "cpu":  # a step would start CUDA, which does not survive a fork
+        torch.optim.SGD(model.parameters()).step()
     for check in [globals()[name] for name in names] or CHECKS:
         print("ok" if forked(4, check) else "failed", check.__name__, flush=True)
 

@@ -106,7 +106,14 @@ def torch_case(rng):
 @given(problems.drawn(torch_case))
 def test_we_read_torchs_placements_as_torch_cuts_them(case):
     mesh, placements, shape = case
-    check_shards(from_placements(mesh, placements, shape=shape), placements)
+    try:
+        layout = from_placements(mesh, placements, shape=shape)
+    except PlacementError as error:  # only what FSDP2 could have made over a strided weight
+        assert "in only one way" in str(error)
+        strided = [p.dim % len(shape) for p in placements if type(p) is StridedShard]
+        assert len(set(strided)) < len(strided)
+        return
+    check_shards(layout, placements)
 
 
 def test_partial_ops_have_torchs_names():

@@ -10,6 +10,8 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.distributed.tensor._dtensor_spec import DTensorSpec
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
+from tests.interop.devices import DEVICE
+
 # What torch itself can do, and so what it can be the oracle for.
 CASTS = "forward_dtype" in inspect.signature(DTensor.redistribute).parameters
 UNEVEN_STRIDES = torch.__version__ >= "2.8"
@@ -31,7 +33,7 @@ def cut(whole, mesh, placements):
 
 
 def grid(**sizes):
-    return init_device_mesh("cpu", tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+    return init_device_mesh(DEVICE, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
 
 
 def numbered_weight(rows, columns=6):

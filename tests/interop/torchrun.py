@@ -1,13 +1,14 @@
-"""Start a module under torchrun, on gloo, with every socket bound to loopback."""
+"""Start a module under torchrun, with every socket bound to loopback."""
 
 import contextlib
-import datetime
 import os
 import signal
 import socket
 import subprocess
 import sys
 from pathlib import Path
+
+from tests.interop.devices import join
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -43,7 +44,7 @@ def world():
     """Join the job that torchrun started, and yield this process's rank."""
     import torch.distributed as dist
 
-    dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
+    join(int(os.environ["RANK"]), seconds=60)
     yield dist.get_rank()
     dist.barrier()
     dist.destroy_process_group()

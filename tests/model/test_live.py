@@ -10,6 +10,7 @@ from placements import parse_layout
 from planner import PlanError
 from planner.backends import Emulator
 from planner.model import ModelPlan, Rules
+from planner.model.live.copies import Checksum, check_equal
 from planner.model.live.held import Held
 from planner.model.live.pairing import paired
 from planner.model.live.tables import layout_from_regions
@@ -74,6 +75,50 @@ def test_a_tensor_travels_in_the_narrower_type():
         sizes = np.dtype(held).itemsize, np.dtype(wanted).itemsize
         assert plan.total_bytes == 3 * 48 * min(sizes)
         assert (plan.source_bytes[0], plan.target_bytes[4]) == (24 * sizes[0], 48 * sizes[1])
+
+
+@pytest.mark.parametrize(
+    ("held", "wanted", "fits", "too_large"),
+    [("float32", "float16", 65519, 65520), ("float32", "bfloat16", 3.39e38, 3.4e38)],
+)
+def test_a_cast_that_overflows_is_refused(held, wanted, fits, too_large):
+    def move(value):
+        model = {"a": np.ones(4), "w": np.array([1, np.inf, -np.inf, -value])}
+        before = cut(model, ("x=2", "S(0)"), dtype=held)
+        with np.errstate(over="ignore"):
+            moved(before, cut(model, ("x=1@2", "R"), dtype=wanted))
+
+    move(fits)
+    with pytest.raises(PlanError, match=f"'w' has values beyond .* {wanted} would make infinite"):
+        move(too_large)
+
+
+@pytest.mark.parametrize("form", ["shards", "wholes"])
+@pytest.mark.parametrize("change", [0, 1])
+def test_a_head_that_the_rules_tie_is_compared_with_the_embedding(form, change):
+    embedding, head = "model.embed_tokens.weight", "lm_head.weight"
+    model = {embedding: np.arange(256).reshape(128, 2), head: np.arange(256).reshape(128, 2)}
+    model[head][99, 1] += change
+    (reports, shards), target = cut(model, ("x=2", "S(0)")), {embedding: model[embedding]}
+    if form == "shards":
+        plain = Held.plain((64, 2), np.dtype("float32"))
+        reports = {rank: dict.fromkeys(model, plain) for rank in reports}
+    sizes = {"vocab_size": 128, "num_hidden_layers": 1, "tie_word_embeddings": True}
+    rules = Rules.load("vllm:tp=2" if form == "shards" else "vllm", config=sizes)
+    copies = paired(reports, cut(target, ("x=1", "R"))[0], rules, None, {}).copies
+    found = [
+        [
+            Checksum(it.tensor, it.box, it.array, it.piece.view(own[it.array])[it.index].tobytes())
+            for it in copies.cells(rank)
+        ]
+        for rank, own in shards.items()
+    ]
+    assert [{it.array for it in own} for own in found] == [{embedding, head}] * 2
+    if change:
+        with pytest.raises(PlanError, match=f"rank 1's '{head}' differ"):
+            check_equal(found)
+    else:
+        check_equal(found)
 
 
 def test_two_engines_that_are_cut_differently_are_both_filled():

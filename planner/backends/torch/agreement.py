@@ -11,7 +11,7 @@ from typing import Any
 
 from planner.backends.torch.arrays import Tensor
 from planner.backends.torch.collectives import all_gather
-from planner.backends.torch.groups import LIBRARIES
+from planner.backends.torch.groups import LIBRARIES, real_cause
 from planner.backends.torch.wire import Wire
 from planner.backends.verdict import Report, verdict
 from planner.errors import PlanError
@@ -24,33 +24,42 @@ _REPORT = struct.Struct(f"32s{_TEXT_BYTES}s{_TEXT_BYTES}s")
 
 
 def agree(
-    wire: Wire, device: Any, subject: Subject, complaint: str | None, option: str, wish: bool
-) -> bool:
-    """Do `Channel.agree` among the subject's ranks, with tensors on `device`."""
+    wire: Wire, device: Any, subject: Subject, complaint: str | None, option: str, votes: list[int]
+) -> list[int]:
+    """Agree among the subject's ranks, on `device`. Return the largest of each vote."""
     torch, ranks = load("torch"), tuple(subject.ranks)
     ticket = hashlib.blake2b(subject.digest + option.encode(), digest_size=16).digest()
     first, second = struct.unpack("<2q", ticket)
-    own = [first, second, ~first, ~second, int(complaint is not None), int(not wish)]
-    votes = torch.tensor(own, dtype=torch.int64, device=device)
-    *largest, complained, declined = _largest(wire, ranks, votes).tolist()
-    if largest[:2] == [~number for number in largest[2:]] and not complained:
-        return not declined
+    own = [first, second, ~first, ~second, int(complaint is not None), *votes]
+    largest = _largest(wire, ranks, torch.tensor(own, dtype=torch.int64, device=device)).tolist()
+    (first, second, not_first, not_second, complained), results = largest[:5], largest[5:]
+    if (first, second) == (~not_first, ~not_second) and not complained:
+        return list(results)
 
     texts = ticket.hex(), subject.text + option, complaint or ""
-    packed = bytearray(_REPORT.pack(*[text.encode(errors="replace") for text in texts]))
-    report = torch.frombuffer(packed, dtype=torch.uint8).to(device)
-    reports = [
-        Report(*[field.rstrip(b"\0").decode(errors="replace") for field in fields])
-        for fields in _REPORT.iter_unpack(bytes(_gathered(wire, ranks, report).tolist()))
-    ]
-    raise PlanError(verdict(dict(zip(ranks, reports))))
+    packed = _REPORT.pack(*[text.encode(errors="replace") for text in texts])
+    reports = {
+        rank: Report(*[it.rstrip(b"\0").decode(errors="replace") for it in _REPORT.unpack(report)])
+        for rank, report in swap(wire, ranks, device, packed).items()
+    }
+    raise PlanError(verdict(reports))
+
+
+def swap(wire: Wire, ranks: Sizes, device: Any, data: bytes) -> dict[int, bytes]:
+    """Return the bytes that each of these ranks brings. All bring equally many."""
+    torch = load("torch")
+    own = torch.frombuffer(bytearray(data), dtype=torch.uint8).to(device)
+    rows = _gathered(wire, ranks, own).view(len(ranks), -1).tolist()
+    return {rank: bytes(row) for rank, row in zip(ranks, rows)}
 
 
 def _largest(wire: Wire, ranks: Sizes, own: Tensor) -> Tensor:
     if len(ranks) == 1 or wire.libraries[own.device.type] not in LIBRARIES:
         return _gathered(wire, ranks, own).view(len(ranks), -1).amax(0)
     dist = load("torch.distributed")
-    dist.all_reduce(own, dist.ReduceOp.MAX, group=wire.among(ranks, own.device))
+    group = wire.among(ranks, own.device)
+    with real_cause():
+        dist.all_reduce(own, dist.ReduceOp.MAX, group=group)
     return own
 
 
@@ -61,5 +70,7 @@ def _gathered(wire: Wire, ranks: Sizes, own: Tensor) -> Tensor:
         inbox = [(rank, row) for rank, row in zip(ranks, rows) if rank != wire.rank]
         wire.move([(rank, own) for rank, _ in inbox], inbox)
     else:
-        all_gather(rows.view(-1), own, wire.among(ranks, own.device))
+        group = wire.among(ranks, own.device)
+        with real_cause():
+            all_gather(rows.view(-1), own, group)
     return rows.view(-1)

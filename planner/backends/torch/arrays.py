@@ -10,6 +10,7 @@ import numpy as np
 
 from planner.backends.interpreter import SCRATCH
 from planner.backends.numpy_arrays import overlaps_itself
+from planner.backends.torch.values import overflows
 from planner.backends.transport import Memory, Viewer
 from planner.errors import PlanError
 from planner.extras import load
@@ -58,10 +59,11 @@ def as_bytes(flat: Tensor) -> Tensor:
 class TorchArrays:
     """The `Arrays` of torch. New tensors go beside the run's others, or else on `device`.
 
-    `check_device` refuses a device that the transport cannot send from.
+    `check_device` refuses a device that the transport cannot send from. It is None for a transport
+    that stages its messages, whose tensors may each be on any device.
     """
 
-    def __init__(self, device: Any, check_device: Callable[[Any], None]) -> None:
+    def __init__(self, device: Any, check_device: Callable[[Any], None] | None) -> None:
         self._torch, self._device, self._check_device = load("torch"), device, check_device
 
     def source(self, port: Port, array: Tensor, like: Tensor) -> Tensor:
@@ -79,7 +81,7 @@ class TorchArrays:
             fault = "is a conjugate or negative view; pass a plain tensor"
         elif overlaps_itself(tuple(out.shape), out.stride(), 1):
             fault = "has elements that share memory, as after expand(); pass a plain tensor"
-        elif source is not None and _overlap(source, out):
+        elif source is not None and overlap(source, out):
             fault = "overlaps its shard in memory; pass a separate tensor"
         else:
             return out
@@ -95,6 +97,8 @@ class TorchArrays:
             found = "a sparse or nested one"
         elif tensor.shape != port.shape or tensor.dtype != dtype:
             found = f"{tensor.dtype}{list(tensor.shape)}"
+        elif self._check_device is None:
+            return tensor
         elif like is not None and tensor.device != like.device:
             raise PlanError(
                 f"rank {port.rank}'s {what} is on {tensor.device}, and its other tensors on "
@@ -151,6 +155,9 @@ class TorchArrays:
 
         return run
 
+    def overflows(self, array: Tensor, dtype: np.dtype[Any]) -> bool:
+        return overflows(array, torch_dtype(dtype))
+
     def fill(self, out: Tensor, value: complex) -> None:
         out.fill_(value)
 
@@ -162,7 +169,7 @@ class TorchArrays:
         _reduce(out, operands, op, divisor, wide)
 
 
-def _overlap(a: Tensor, b: Tensor) -> bool:
+def overlap(a: Tensor, b: Tensor) -> bool:
     """Tell whether the address ranges of two tensors meet."""
     if a.is_meta or not (a.numel() and b.numel()):
         return False

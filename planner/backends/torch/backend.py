@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import sys
+import zlib
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from placements.errors import brief
-from planner.backends.running import Backend, checked_options
-from planner.backends.torch.agreement import agree
+from placements.ranks import ranks_text
+from planner.backends.part import Bound
+from planner.backends.running import Backend, Prepared, checked_options
+from planner.backends.torch.agreement import agree, swap
 from planner.backends.torch.arrays import Tensor, TorchArrays
 from planner.backends.torch.collectives import (
     call_collective,
     can_reduce_keeping_nans,
     torch_style,
 )
+from planner.backends.torch.groups import real_cause
 from planner.backends.torch.wire import Wire
 from planner.backends.transport import Arrays, Messages
 from planner.cost.custom import CustomCollective
 from planner.errors import PlanError
 from planner.extras import load
 from planner.program.instructions import Call, Sizes, Style
-from planner.program.jobs import Subject
+from planner.program.jobs import Job, Subject
 
 
 class TorchBackend(Backend):
@@ -46,9 +51,40 @@ class TorchBackend(Backend):
             self.device = wire.default_device() if device is None else load("torch").device(device)
         except (RuntimeError, TypeError):
             raise PlanError(f"{brief(device)} is not a device, such as 'cpu' or 'cuda:0'") from None
-        wire.connect(self.device)
+        wire.check(self.device)
         style = Style(library_reduces=can_reduce_keeping_nans) if library_reductions else Style()
-        super().__init__(TorchTransport(wire, self.device, style), customs)
+        self._torch_transport = transport = TorchTransport(wire, self.device, style)
+        super().__init__(transport, customs)
+        if wire.has_two_libraries:
+            channel = transport.channel(Subject(b"", "a new TorchBackend", range(wire.size)))
+            channel.device_types = {self.device.type}
+            channel.agree(None, "", False)
+        wire.connect(self.device)
+
+    def prepared(self, job: Job, check: bool, order: str = "C") -> Prepared:
+        self.transport.check_open()
+        return TorchPrepared(self._torch_transport, job, self._collectives, check, order)
+
+
+class TorchPrepared(Prepared):
+    """A prepared job that tells its channel which devices the tensors of a call are on."""
+
+    def __init__(
+        self,
+        transport: TorchTransport,
+        job: Job,
+        collectives: tuple[CustomCollective, ...],
+        check: bool,
+        order: str,
+    ) -> None:
+        super().__init__(transport, job, collectives, check, order)
+        # Ranks could post to different libraries, so even an unchecked job agrees once.
+        self._votes = transport.wire.has_two_libraries
+
+    def _before_agreeing(self, bound: Bound) -> None:
+        assert isinstance(self._channel, TorchChannel)
+        self._channel.device_types = {tensor.device.type for tensor in bound.memory.values()}
+        self._votes = False
 
 
 class TorchTransport:
@@ -66,7 +102,7 @@ class TorchTransport:
         self.wire, self._closed = wire, False
         self.rank, self.size = wire.rank, wire.size
         self.arrays: Arrays = TorchArrays(device, wire.check)
-        self.device = wire.default_device() if device.type == "meta" else device  # for agreements
+        self.device = wire.default_device() if device.type == "meta" else device
         self.style = torch_style(wire.libraries.get(self.device.type), wanted)
         self.option = " with reductions='library'" * (wanted != Style())
         self.preferred = {} if preferred is None else preferred
@@ -80,20 +116,45 @@ class TorchTransport:
 
     def close(self) -> None:
         self._closed = True
-        self.wire.groups.close()
+        self.wire.groups.close(abort=sys.exception() is not None)
 
 
 class TorchChannel:
     """One job's messages. It does not hold its transport, under which the job stores it weakly."""
 
     def __init__(self, transport: TorchTransport, subject: Subject) -> None:
-        self._wire, self._device, self._subject = transport.wire, transport.device, subject
+        self._wire, self._subject = transport.wire, subject
+        self._device = transport.wire.agreeing_device(transport.device)
         self._option, self._preferred = transport.option, transport.preferred
         self.style = transport.style
+        self.device_types: Collection[str] = ()  # of this rank's tensors, for the next agreement
 
     def agree(self, complaint: str | None, option: str, wish: bool) -> bool:
-        option += self._option
-        return agree(self._wire, self._device, self._subject, complaint, option, wish)
+        """The ranks must also have one type of device, or each would wait in another library."""
+        own = ",".join(sorted(self.device_types)).encode()
+        code = zlib.crc32(own)
+        granted, (highest, minus_lowest) = self._vote(complaint, option, wish, [code, -code])
+        if highest == -minus_lowest:
+            return granted
+        camps: dict[str, list[int]] = {}
+        ranks = tuple(self._subject.ranks)
+        for rank, kind in swap(self._wire, ranks, self._device, own.ljust(32)).items():
+            camps.setdefault(kind.decode().strip(), []).append(rank)
+        found = ", and ".join(f"{kind} on {ranks_text(some)}" for kind, some in camps.items())
+        raise PlanError(
+            f"the ranks need one type of device, and have {found}; move the tensors, or give "
+            "TorchBackend that device, which is where a rank with no shard gets its result"
+        )
+
+    def _vote(
+        self, complaint: str | None, option: str, wish: bool, votes: list[int]
+    ) -> tuple[bool, list[int]]:
+        """Agree. Return whether all have the wish, and the largest of each further vote."""
+        self.device_types, option = (), option + self._option
+        declined, *largest = agree(
+            self._wire, self._device, self._subject, complaint, option, [not wish, *votes]
+        )
+        return not declined, largest
 
     def move(self, sends: Messages, receives: Messages, *, exactly: bool = False) -> None:
         self._wire.move(sends, receives)
@@ -102,7 +163,8 @@ class TorchChannel:
         if not send.is_meta:
             wire, device = self._wire, send.device
             group = self._preferred.get(call.ranks) or wire.among(call.ranks, device)
-            call_collective(call, send, receive, group, wire.libraries[device.type])
+            with real_cause():
+                call_collective(call, send, receive, group, wire.libraries[device.type])
 
     def abandon(self) -> None:
-        """torch's own timeout ends what is left."""
+        self._wire.groups.has_failed = True

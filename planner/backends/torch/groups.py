@@ -10,8 +10,12 @@ of its registry. This file holds the backend's uses of torch's private names.
 from __future__ import annotations
 
 import hashlib
+import sys
+import time
 import weakref
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from planner.extras import load
@@ -20,6 +24,8 @@ from planner.program.instructions import Sizes
 # torch's class for each library that we make groups of. "fake" is its stand-in for tests, which
 # waits for nobody, and so can use new_group.
 LIBRARIES = {"gloo": "ProcessGroupGloo", "nccl": "ProcessGroupNCCL", "fake": None}
+
+_GRACE_SECONDS = 3  # how long queued work may take to finish, before its group is aborted
 
 # How often this process has made each group. All members count alike, so each name is fresh.
 _times_made = weakref.WeakKeyDictionary[Any, Counter[str]]()
@@ -35,8 +41,9 @@ class Groups:
         self._dist = load("torch.distributed")
         self._registry = self._dist.distributed_c10d._world
         self._chosen = weakref.WeakValueDictionary[tuple[Sizes, str], Any]()
-        self._made: dict[Any, Any] = {}  # each group that we made, and its library's object
-        weakref.finalize(parent, _shut_down, self._made)
+        self._made: dict[Any, tuple[Any, Any]] = {}  # our groups: the library's object, the device
+        self.has_failed = False  # whether a run has stopped half way
+        weakref.finalize(parent, _abort, self._made)  # which also runs when the process exits
 
     def among(self, parent: Any, ranks: Sizes, device: Any, library: str) -> Any:
         """Return the group of these ranks of `parent`, for tensors of this device."""
@@ -52,9 +59,12 @@ class Groups:
         """Tell whether a group of the caller's has not been destroyed."""
         return group in self._registry.pg_group_ranks
 
-    def close(self) -> None:
-        """Free the groups that we made."""
-        _shut_down(self._made)
+    def close(self, *, abort: bool) -> None:
+        """Free the groups that we made. An orderly end could wait for a peer that has failed."""
+        if abort or self.has_failed:
+            _abort(self._made)
+        else:
+            _shut_down(self._made)
 
     def _of_a_mesh(self, parent: Any, ranks: Sizes) -> Any:
         """Return a group that some DeviceMesh has made, since each costs NCCL device memory.
@@ -88,13 +98,51 @@ class Groups:
         kind = getattr(dist.ProcessGroup.BackendType, library.upper())
         group._set_default_backend(kind)
         group._register_backend(device, kind, backend)
-        self._made[group] = backend
+        self._made[group] = backend, device
         return group
 
 
 def _shut_down(made: dict[Any, Any]) -> None:
-    for backend in made.values():
+    for backend, _ in made.values():
         # torch 2.6 has only the second name, and only for NCCL.
         if stop := getattr(backend, "shutdown", None) or getattr(backend, "_shutdown", None):
             stop()
     made.clear()
+
+
+def _abort(made: dict[Any, Any]) -> None:
+    """End groups without waiting for any peer. gloo's need nothing but to be dropped."""
+    on_devices = [(backend, device) for backend, device in made.values() if device.type != "cpu"]
+    if on_devices:
+        first, device = on_devices[0]
+        _let_finish(device)
+        first._group_start()  # aborted one by one, a group could wait for another's stuck kernel
+        for backend, _ in on_devices:
+            backend.abort()
+        first._group_end()
+    made.clear()
+
+
+def _let_finish(device: Any) -> None:
+    """Wait a little for the device. An abort would spoil the results of runs that are queued."""
+    deadline = time.monotonic() + _GRACE_SECONDS
+    with suppress(RuntimeError):  # the device itself may be what has failed
+        stream = load("torch").accelerator.current_stream(device)
+        while not stream.query() and time.monotonic() < deadline:
+            time.sleep(0.001)
+
+
+@contextmanager
+def real_cause() -> Iterator[None]:
+    """Let a collective on one of our groups raise the error that it met.
+
+    torch logs a failure with the group's rank. It looks that up in its registry, which lacks our
+    groups, and so raises a ValueError about that in place of the failure.
+    """
+    handled = sys.exception()
+    try:
+        yield
+    except ValueError as error:
+        if error.__context__ is None or error.__context__ is handled:
+            raise
+        raise error.__context__ from None

@@ -40,6 +40,7 @@ class Wire:
         pairs = [entry.split(":") for entry in self._config.split(",")]
         # gloo claims CUDA, but only for collectives: its send would read the pointer as the host's.
         self.libraries = {kind: name for kind, name in pairs if kind == "cpu" or name != "gloo"}
+        self.has_two_libraries = len(set(self.libraries.values())) > 1
         self.groups = Groups(group)
         self._connected = {"cpu"}
         if (bound := group.bound_device_id) is not None:
@@ -53,6 +54,12 @@ class Wire:
         if accelerator is None or accelerator.type not in self.libraries:
             return torch.device("cpu")
         return torch.device(accelerator.type, torch.accelerator.current_device_index())
+
+    def agreeing_device(self, device: Any) -> Any:
+        """Return a device on which ranks meet even if their tensors are on different ones."""
+        if "cpu" in self.libraries:
+            return load("torch").device("cpu")
+        return device if device.type in self.libraries else self.default_device()
 
     def check(self, device: Any) -> None:
         """Refuse a device that the group cannot send from."""

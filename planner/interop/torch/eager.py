@@ -42,6 +42,7 @@ class _Pass(NamedTuple):
     is_gradient: bool
     options: Options
     reading: Reading = Reading()  # of the placements that it arrives in
+    home: Any = None  # the device that a gradient arrives on, which is its tensor's
 
 
 def redistribute_now(
@@ -122,7 +123,7 @@ def _function() -> Any:
     ) -> DTensor:
         ctx.source, ctx.placements = parts_of(dtensor)[0], placements
         back, reading = trip.sent_back, reading_of(ctx.source)
-        ctx.trip = _Pass(back, dtensor.dtype, back, True, trip.options, reading)
+        ctx.trip = _Pass(back, dtensor.dtype, back, True, trip.options, reading, dtensor.device)
         return _moved(dtensor, mesh, placements, trip)
 
     def backward(ctx: Any, grad: DTensor) -> tuple[Any, ...]:
@@ -142,7 +143,7 @@ def _function() -> Any:
                 end.own.rank_ids
             ):
                 # A rank that did not compute the gradient cannot know its placements.
-                first = ctx.trip._replace(result=ctx.trip.sent, reading=Reading())
+                first = ctx.trip._replace(result=ctx.trip.sent, reading=Reading(), home=None)
                 grad = apply(grad, grad.device_mesh, _whole(ctx.placements), first)
         return apply(grad, source.mesh, home, ctx.trip), None, None, None
 
@@ -168,7 +169,7 @@ def _is_there(spec: Any, mesh: Any, placements: Placements) -> bool:
 
 def _moved(dtensor: DTensor, mesh: Any, placements: Placements, trip: _Pass) -> DTensor:
     """Move a DTensor, outside autograd."""
-    sent, result, _, is_gradient, options, reading = trip
+    sent, result, _, is_gradient, options, reading, home = trip
     spec, local = parts_of(dtensor)
     make, read_as = load("torch.distributed.tensor").DTensor, reading_of(spec)
     is_cut_alike = not is_gradient or reading == read_as  # a gradient must be cut as its tensor is
@@ -195,19 +196,30 @@ def _moved(dtensor: DTensor, mesh: Any, placements: Placements, trip: _Pass) -> 
         local = local.reshape(route.source_shape)  # empty, in another shape
     stride = route.stride
     moved = local if local.dtype == sent else local.to(sent)
-    if route.in_place:
+    # All ranks must post to the library of the mesh's device. An offloaded shard is on the CPU, and
+    # so is the empty tensor that torch gives a rank outside the mesh.
+    carrier = local.device
+    if carrier.type != mesh.device_type and not local.is_meta:
+        carrier = mesh.device_type
+    if home is None:
+        home = carrier if route.source_shape is None else local.device
+    if route.in_place and not (traced and route.slices):
+        route.compare_slices(moved)
         moved, stride = moved.detach(), spec.stride
     elif traced:
         from planner.interop.torch.operators import record
 
-        moved = record(route, moved)
+        moved = record(route, moved.to(carrier))
     else:
-        moved = route.run(moved)
+        moved = route.run(moved if carrier == local.device else moved.to(carrier))
     if moved is None:
         # Outside the mesh, the backward pass of from_local needs torch's own empty(0), and that of
         # to_local needs every dim.
-        moved = local.new_empty([0] * (1 if is_gradient else len(spec.shape) or 1), dtype=result)
+        shape = [0] * (1 if is_gradient else len(spec.shape) or 1)
+        moved = local.new_empty(shape, dtype=result, device=home)
     elif sent != result:
         moved = moved.to(result)
+    if moved.device != home and not moved.is_meta:
+        moved = moved.to(home)
     arrived = make_spec(mesh, placements, reading, (spec.shape, stride, result))
     return make(moved, arrived, requires_grad=False)

@@ -5,10 +5,13 @@ Each function asks torch what it has, and none compares version numbers.
 
 from __future__ import annotations
 
+import gc
 import sys
+import weakref
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from planner.extras import load
@@ -32,6 +35,14 @@ def parts_of(dtensor: Any) -> tuple[Any, Any]:
 def strided_shard() -> Any:
     """Return torch's class for a StridedShard."""
     return load("torch.distributed.tensor.placement_types")._StridedShard
+
+
+def fsdp_counts_strided_shards() -> bool:
+    """Tell whether FSDP2's own split factor counts an axis that is under a _StridedShard."""
+    mesh = SimpleNamespace(size=lambda axis: 2)
+    spec = SimpleNamespace(ndim=1, mesh=mesh, placements=[strided_shard()(0, split_factor=2)])
+    count = load("torch.distributed.tensor._dtensor_spec").DTensorSpec.num_shards_map.fget
+    return bool(count(spec) == [2])
 
 
 def reading_of(spec: Any) -> Reading:
@@ -155,3 +166,74 @@ def _fsdp_groups() -> Iterator[Any]:
             state = module._get_fsdp_state()
             groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
             yield from filter(None, groups)
+
+
+def model_slots() -> Iterator[Callable[[], Any]]:
+    """Yield a function for each parameter and buffer of the modules in this process.
+
+    It returns what the module has under that name at present, or None if that is gone.
+    """
+    sharded = set()
+    for group in _fsdp_groups():
+        # FSDP2 puts whole parameters in a module for a forward, and keeps the shards by itself.
+        for param in group.fsdp_params:
+            info = param._module_info
+            sharded.add((id(info.module), info.param_name))
+            sharded.update(zip(map(id, info.shared_modules), info.shared_param_names))
+            yield partial(_shard_of, weakref.ref(param))
+    kind = load("torch").nn.Module
+    for module in [it for it in gc.get_objects() if issubclass(type(it), kind)]:
+        for table in ("_parameters", "_buffers"):
+            for name in list(vars(module).get(table, {}).keys()):  # TorchScript's is no dict
+                if (id(module), name) not in sharded:
+                    yield partial(_tensor_in, weakref.ref(module), table, name)
+
+
+def gathered_parameters() -> Iterator[Any]:
+    """Yield the whole parameters that FSDP2 gathers for a forward, and then frees or overwrites."""
+    for group in _fsdp_groups():
+        yield from (getattr(param, "_unsharded_param", None) for param in group.fsdp_params)
+
+
+def _shard_of(param: Callable[[], Any]) -> Any:
+    return getattr(param(), "sharded_param", None)
+
+
+def _tensor_in(module: Callable[[], Any], table: str, name: str) -> Any:
+    tensors: Any = getattr(module(), table, ())
+    return tensors[name] if name in tensors else None  # noqa: SIM401 (TorchScript's has no get)
+
+
+def storage_of(tensor: Any) -> Any:
+    """Return the one object that stands for the memory of a tensor or DTensor, or None."""
+    torch, local = load("torch"), getattr(tensor, "_local_tensor", tensor)
+    if not isinstance(local, torch.Tensor) or torch.nn.parameter.is_lazy(local):
+        return None
+    if not torch._C._has_storage(local) or not local.numel():
+        return None
+    return local.untyped_storage()
+
+
+def holders_of(storage: Any) -> int:
+    """Return how many tensors use this memory. The Python object itself is not counted."""
+    return int(load("torch")._C._storage_Use_Count(storage._cdata)) - 1
+
+
+def share_a_version(tensors: Collection[Any], others: Collection[Any]) -> bool:
+    """Tell whether autograd would take a change to `tensors` for a change to any of `others`."""
+    autograd, before = load("torch").autograd, [it._version for it in others]
+    with ExitStack() as restoring:
+        for tensor in tensors:
+            restoring.enter_context(autograd._unsafe_preserve_version_counter(tensor))
+            autograd.graph.increment_version(tensor)
+        return before != [it._version for it in others]
+
+
+def submodules_of(state: Any) -> list[str]:
+    """Return the names of the modules behind a `state_dict()`. Any other dict has none."""
+    return list(getattr(state, "_metadata", None) or ())
+
+
+def is_fsdp1_copy(tensor: Any) -> bool:
+    """Tell whether FullyShardedDataParallel gathered a tensor for a full state dict."""
+    return bool(getattr(tensor, "_has_been_cloned", False))

@@ -18,13 +18,12 @@ from placements import (
 from placements.dtypes import as_dtype
 from placements.errors import brief, listed
 from placements.reading import check_mesh
-from placements.strided import as_order
 from planner.backends.torch.arrays import torch_dtype
 from planner.extras import load
 from planner.interop.dialects import TORCH_OPS
 from planner.interop.torch.internals import Reading, parts_of, reading_of, root_of, strided_shard
 from planner.interop.torch.slices import Slice, replicated
-from planner.interop.torch.strided_order import spelt_for_torch
+from planner.interop.torch.strided_order import as_dtensor_reads, spelt_for_torch
 
 _OUR_OPS = {theirs: ours for ours, theirs in TORCH_OPS.items()}
 
@@ -131,7 +130,7 @@ def read_layout(
     is_bool = as_dtype(dtype).kind == "b"
     ours = [_placement(p, orders.get(axis), is_bool) for axis, p in enumerate(placements)]
     layout = Layout(mesh, ours, shape=shape, dtype=dtype)
-    return as_order(layout) if reading.strided_is_order else layout
+    return as_dtensor_reads(layout) if reading.strided_is_order else layout
 
 
 def partial_op(placement: Any, is_bool: bool) -> str | None:

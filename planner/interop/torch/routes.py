@@ -8,11 +8,14 @@ from typing import Any, NamedTuple
 
 from placements import Layout
 from planner.backends.running import Prepared
+from planner.backends.torch.agreement import swap
 from planner.backends.torch.arrays import Tensor
 from planner.backends.torch.backend import TorchTransport
 from planner.backends.torch.collectives import can_reduce
+from planner.backends.torch.values import checksum
 from planner.backends.torch.wire import Wire
 from planner.cost.topology import Topology
+from planner.errors import PlanError
 from planner.extras import load
 from planner.interop.dialects import for_torch
 from planner.interop.torch.internals import Reading, outside_any_trace, real_mesh
@@ -57,17 +60,31 @@ class End(NamedTuple):
 
 
 class Route:
-    """All that a move needs and that does not depend on the data."""
+    """All that a move needs and that does not depend on the data.
+
+    `compared` has the digests of the moves whose source slices have been found equal.
+    """
 
     def __init__(
-        self, wire: Wire, start: End, end: End, shape: tuple[int, ...], dtype: Any, options: Options
+        self,
+        wire: Wire,
+        compared: set[bytes],
+        start: End,
+        end: End,
+        shape: tuple[int, ...],
+        dtype: Any,
+        options: Options,
     ) -> None:
         before, after = start.mesh.slice, end.mesh.slice
         src = read_layout(before.own, start.placements, shape, dtype, start.reading)
         dst = read_layout(after.own, end.placements, shape, dtype, end.reading)
         # Refuse mixed Partial ops, on which DTensor's next operation would fail.
         for_torch(dst, ordered=not dst.split_factors)
+        # The ranks of each slice, if the plan takes several for replicas of the source.
+        self.slices: list[list[int]] = []
         if (common := common_mesh(before, after)) is not None:
+            if common.size > before.own.size:
+                self.slices = [ranks for ranks in before.copies() if ranks[0] in common]
             src, dst = replicated(src, before, common), replicated(dst, after, common)
         self.plan = plan = _planned(src, dst, options)
         # This rank's two shards, or None if it is outside that mesh.
@@ -78,7 +95,7 @@ class Route:
         # Whether every rank holds its target shard already, and this rank has one.
         self.in_place = wire.rank in src.mesh and not plan.traffic_bytes and src.equivalent(dst)
         self.stride: tuple[int, ...] = load("torch").empty(shape, device="meta").stride()
-        self._wire, self._job = wire, PlanJob(plan)
+        self._wire, self._job, self._compared = wire, PlanJob(plan), compared
         self._groups = weakref.WeakValueDictionary({**end.mesh.groups, **start.mesh.groups})
         # An exchange may need more scratch as one all-to-all than as a batch of messages.
         self._style = Style(free_steps_too=options.max_scratch is None, library_reduces=can_reduce)
@@ -86,12 +103,29 @@ class Route:
 
     def run(self, local: Tensor) -> Tensor:
         """Return this rank's target shard, or None if it has none."""
+        self.compare_slices(local)
         if (prepared := self._prepared.get(device := local.device)) is None:
             if not self._style.free_steps_too and len(self.plan.rank_ids) == self._wire.size:
                 self._wire.connect(device)
             transport = TorchTransport(self._wire, device, self._style, self._groups)
             prepared = self._prepared[device] = Prepared(transport, self._job, (), False, "C")
         return prepared(None if self.source_shape is None else local)
+
+    def compare_slices(self, local: Tensor) -> None:
+        """At a move's first call, refuse slices of a mesh that do not hold the same values."""
+        if not self.slices or local.is_meta or self._job.subject.digest in self._compared:
+            return
+        ranks, device = tuple(self.plan.rank_ids), self._wire.agreeing_device(local.device)
+        checksums = swap(self._wire, ranks, device, checksum(local))
+        for first, *others in zip(*self.slices):
+            if odd := [rank for rank in others if checksums[rank] != checksums[first]]:
+                raise PlanError(
+                    f"the tensor is on a slice of a mesh, and differs between ranks {first} and "
+                    f"{odd[0]}, so the slices are not replicas. Move it within its own slice, or "
+                    "say what the other axes hold: DTensor.from_local(x.to_local(), parent, "
+                    "placements), with a Shard or a Partial for them"
+                )
+        self._compared.add(self._job.subject.digest)
 
 
 def _planned(src: Layout, dst: Layout, options: Options) -> Plan:
@@ -120,7 +154,9 @@ class Routes:
     def __init__(self) -> None:
         wire = self._wire = Wire()
         self._meshes = weakref.WeakKeyDictionary[Any, KnownMesh]()
-        self.route = lru_cache(maxsize=CACHE_SIZE)(lambda *move: Route(wire, *move))
+        # Ranks drop routes at different times, and must still agree on which call is the first.
+        compared: set[bytes] = set()
+        self.route = lru_cache(maxsize=CACHE_SIZE)(lambda *move: Route(wire, compared, *move))
 
     @classmethod
     def get(cls) -> Routes:

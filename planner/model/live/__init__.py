@@ -5,5 +5,6 @@ spelling   which logical tensors are in a tensor that transformers holds in memo
 tables     layouts for logical tensors, from the pieces that the ranks turn out to hold
 source     what the ranks of a source have to give
 target     what the ranks of a target need, checked against that
+copies     what a source holds more than once, which its ranks compare
 pairing    both together, as the ends of a model plan
 """

@@ -7,11 +7,19 @@ from typing import Any
 
 from planner.errors import PlanError
 from planner.model.ends import Ends, nearest
-from planner.model.live.held import Shape, Side, has_dtensors, names_in
+from planner.model.live.copies import Copies, tie_error
+from planner.model.live.held import Shape, Side, has_dtensors, names_in, twins_in
 from planner.model.live.source import Offer, read_source, split_off_plain, whole_specs
 from planner.model.live.tables import Tables
 from planner.model.live.target import Target
+from planner.model.pieces import StoredArray
 from planner.model.rules import Rules
+
+
+class LiveEnds(Ends):
+    """The ends of a plan, and the `copies` in the source that the plan takes to be equal."""
+
+    copies: Copies
 
 
 def paired(
@@ -20,7 +28,7 @@ def paired(
     src_rules: Rules | None,
     dst_rules: Rules | None,
     config: Mapping[str, Any],
-) -> Ends:
+) -> LiveEnds:
     """Return the two ends, or raise an error that depends on nothing but the arguments."""
     for what, side in (("src", src), ("dst", dst)):
         if not any(side.values()):
@@ -46,7 +54,39 @@ def paired(
     source.aliases.update(offer.ties)
     source.aliases.update({name: offer.origin(of) or of for name, of in copies.items()})
     _check_all_taken(offer, tables, target)
-    return Ends(source, tables)
+    ends = LiveEnds(source, tables)
+    origins = _origins(offer, set(ends.origins.values()), target, twins_in(dst))
+    # A head that is the embedding's own memory cannot differ from it.
+    held = [
+        (rank, array)
+        for rank in source.ranks
+        for array in source.arrays(rank).values()
+        if not (src[rank][array.name].twin and _is_all_tied(array, origins))
+    ]
+    ends.copies = Copies(held + source.unread, origins, source.shapes)
+    return ends
+
+
+def _origins(
+    offer: Offer, read: set[str], target: Target, twins: Mapping[str, str]
+) -> dict[str, str]:
+    """Lead from each source tensor that matters to the one that it must equal.
+
+    A tie does not matter to a target that takes each of the two tensors by itself, or drops one.
+    """
+    origins = {name: name for name in read}
+    for name, to in offer.ties.items():
+        if name not in offer.specs or target.ignores(name) or target.ignores(to):
+            continue
+        if name in twins or (name in read) != (to in read):
+            if offer.specs[name][0] != offer.specs[to][0]:
+                raise tie_error(repr(to), repr(name))
+            origins[name] = origins[to] = to
+    return origins
+
+
+def _is_all_tied(array: StoredArray, origins: Mapping[str, str]) -> bool:
+    return all(origins.get(piece.tensor) != piece.tensor for piece in array.pieces)
 
 
 def _check_all_taken(offer: Offer, tables: Tables, target: Target) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -10,9 +10,11 @@ from placements.ranks import ranks_text
 from planner.errors import PlanError, within
 from planner.model.ends import nearest
 from planner.model.families import HEAD
+from planner.model.live.copies import tie_error
 from planner.model.live.held import Contents, Held, Shape, Side, has_dtensors, twins_in
 from planner.model.live.spelling import Spelling
 from planner.model.live.tables import Tables
+from planner.model.pieces import StoredArray
 from planner.model.rules import Rules
 from planner.model.shapes import Spec
 from planner.model.stored import StoredModel, read_stored
@@ -136,12 +138,16 @@ def read_source(
             for rank in model.ranks:
                 for array in model.arrays(rank).values():
                     tables.add(rank, array, "src_rules")
+                tables.unread += [(rank, it) for it in _heads(model, rank, plain.get(rank, {}))]
     for rank, tensors in own.items():
         for name, it in tensors.items():
             contents = contents_of(name, it.whole) if by_rules is None else by_rules.get(name)
             if contents is not None:
                 tables.shapes.update(contents.shapes)
                 tables.add(rank, contents.shard(name, it), it.cut)
+            elif by_rules and name in ties and not it.twin:
+                like = _holding(by_rules, ties[name])
+                tables.unread.append((rank, like.shard(name, it)))
     tables.settle()
     for name, twin in twins_in(side).items():
         pair = [contents_of(it, wholes[it][0] if it in wholes else ()) for it in (name, twin)]
@@ -149,6 +155,22 @@ def read_source(
     ties = configured_ties(tables.specs, config) | ties
     ties = {name: to for name, to in ties.items() if to in tables.specs}
     return tables, Offer(tables.specs, ties)
+
+
+def _heads(model: StoredModel, rank: int, plain: Mapping[str, Held]) -> Iterator[StoredArray]:
+    """Yield a rank's tied heads that have memory of their own. They are stored as the embedding."""
+    for name, embedding in model.aliases.items():
+        if (held := plain.get(name)) is None or held.twin:
+            continue
+        for array in model.arrays(rank).values():
+            if array.name != name and {it.tensor for it in array.pieces} == {embedding}:
+                if array.shape != held.shape:
+                    raise tie_error(repr(array.name), repr(name))
+                yield array._replace(name=name, dtype=held.dtype)
+
+
+def _holding(wholes: Mapping[str, Contents], tensor: str) -> Contents:
+    return next(contents for contents in wholes.values() if tensor in contents.shapes)
 
 
 def _shards(model: StoredModel, rank: int, plain: Mapping[str, Held]) -> dict[str, Held]:

@@ -36,6 +36,8 @@ class Tables(StoredModel):
         self.is_plain, self._side = False, side
         self.shapes: dict[str, Shape] = {}  # of every logical tensor, an empty one too
         self._held: dict[int, dict[str, StoredArray]] = {}
+        # (rank, array) for each tied head that the rules take for the embedding, and never read
+        self.unread: list[tuple[int, StoredArray]] = []
         self._flattened: dict[str, Shape] = {}
         self._cuts: dict[tuple[int, str], str] = {}
         # Ranks that hold a tensor alike are one group. Each group has all of it, once or more.

@@ -12,6 +12,7 @@ import numpy as np
 from placements.regions import box_index, box_shape
 from planner import extras
 from planner.backends.torch.arrays import Tensor, torch_dtype
+from planner.backends.torch.values import checksum, overflows
 from planner.checkpoint.opening import Input
 from planner.checkpoint.selection import names_text
 from planner.checkpoint.slabs import slabs
@@ -19,12 +20,19 @@ from planner.checkpoint.source import Source
 from planner.checkpoint.targets import RulesLike
 from planner.checkpoint.wholeness import is_optimizer_state
 from planner.errors import PlanError
-from planner.interop.torch.weights.state import State, config_as_dict, rules_from, unwrapped
+from planner.interop.torch.weights.state import (
+    State,
+    config_as_dict,
+    piece_of,
+    rules_from,
+    unwrapped,
+)
 from planner.model.families import read_config
 from planner.model.holders import padding
 from planner.model.live.source import Offer, configured_ties
 from planner.model.live.spelling import Spelling
 from planner.model.live.target import Target
+from planner.model.lowering import barely_narrows, may_overflow, overflow_error
 from planner.model.pieces import Piece, StoredArray, check_cast
 from planner.model.shapes import Spec
 
@@ -49,7 +57,7 @@ def load(
     """
     dist = extras.load("torch.distributed")
     rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
-    state, config = State(state_dict, "state_dict"), config_as_dict(config)
+    state, config = State(state_dict, "state_dict", written=True), config_as_dict(config)
     given = Input(path, source if config is None else rules_from(source, config, "source"))
     config = given.config if config is None else config
     stored = given.open(lazily=True)
@@ -68,7 +76,14 @@ def load(
         pieces = [piece for array in arrays for piece in array.pieces]
         for name, twin in doubted.items():
             files.check_equal(name, [piece for piece in pieces if piece.tensor == twin])
-        tensors = state.tensors([array.name for array in arrays], to_write=True)
+        read = {piece.tensor for piece in pieces}
+        for name, to in ties.items():
+            is_dropped = name in files.specs and name not in read and not target.ignores(name)
+            if is_dropped and name not in files.ties:
+                files.check_equal(name, [piece for piece in pieces if piece.tensor == to])
+        for array in arrays:
+            files.check_range(array)
+        tensors = state.tensors([array.name for array in arrays])
         for array, tensor in zip(arrays, tensors):
             files.fill(tensor, array)
         stored.inputs.check_unchanged()
@@ -129,19 +144,38 @@ class _Files:
         for region in padding(array):
             tensor[box_index([runs[0] for runs in region])].zero_()
         for piece in array.pieces:
-            offset, strides = piece.strided(tensor.stride())
-            view = tensor.as_strided(piece.shape, strides, tensor.storage_offset() + offset)
-            for index, values in self._slabs(piece.tensor, piece):
+            view = piece_of(tensor, piece)
+            for index, values in self._to_cast(piece, array):
                 view[index].copy_(values)
 
+    def check_range(self, array: StoredArray) -> None:
+        """Refuse an overflow before anything is written, where it is worth a second reading."""
+        for piece in array.pieces:
+            old = self.specs[piece.tensor][1]
+            if may_overflow(old, array.dtype) and not barely_narrows(old, array.dtype):
+                for _ in self._to_cast(piece, array):
+                    pass
+
+    def _to_cast(self, piece: Piece, array: StoredArray) -> Iterator[tuple[Any, Tensor]]:
+        """Yield a piece's slabs, and refuse one that would overflow in the array."""
+        is_narrowed = may_overflow(self.specs[piece.tensor][1], array.dtype)
+        for index, values in self._slabs(piece.tensor, piece):
+            if is_narrowed and overflows(values, torch_dtype(array.dtype)):
+                raise overflow_error(piece.tensor, array.dtype)
+            yield index, values
+
     def check_equal(self, name: str, pieces: list[Piece]) -> None:
-        """Refuse a tensor that differs from these pieces of the one whose memory it shares."""
+        """Refuse a tensor that differs from these pieces of the one that it is tied to."""
         for piece in pieces:
             both = zip(self._slabs(name, piece), self._slabs(piece.tensor, piece))
-            if self.specs[name] != self.specs[piece.tensor] or not all(
-                ours.equal(theirs) for (_, ours), (_, theirs) in both
+            (shape, dtype), (other_shape, other_dtype) = self.specs[name], self.specs[piece.tensor]
+            narrow = torch_dtype(min(dtype, other_dtype, key=lambda it: it.itemsize))
+            if shape != other_shape or not all(
+                checksum(ours, narrow) == checksum(theirs, narrow)
+                for (_, ours), (_, theirs) in both
             ):
                 raise PlanError(
-                    f"{name!r} and {piece.tensor!r} share their memory in the state, and differ in "
-                    "the checkpoint; untie them, or leave one out"
+                    f"{name!r} and {piece.tensor!r} differ in the checkpoint, and share their "
+                    "memory in the state or are tied by the config; give the state a head of its "
+                    "own, with a config whose tie_word_embeddings is false"
                 )

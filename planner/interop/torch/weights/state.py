@@ -11,26 +11,45 @@ from placements.dtypes import as_dtype
 from placements.errors import brief
 from planner.errors import PlanError, within
 from planner.extras import load
-from planner.interop.torch.internals import drop_gathered_copies, parts_of, reading_of
+from planner.interop.torch.internals import (
+    drop_gathered_copies,
+    gathered_parameters,
+    is_fsdp1_copy,
+    parts_of,
+    reading_of,
+    storage_of,
+    submodules_of,
+)
 from planner.interop.torch.objects import check_shard, from_mesh, read_layout
+from planner.interop.torch.weights.owners import Owners
 from planner.model.families import HEAD, checked_config, read_config
 from planner.model.live.held import Held
+from planner.model.pieces import Piece
 from planner.model.rules import Rules
 from planner.model.wrappers import TORCH_WRAPPERS
 
 Tensor = Any
+
+_FILL_A_COPY = (
+    "fill {name: it.clone() for name, it in model.state_dict().items()}, and give that to "
+    "model.load_state_dict"
+)
 
 
 class State:
     """One rank's tensors, under the names that they have without wrappers.
 
     `given` is a dict, which may be nested, or a module. It is read anew at each use. `what` is the
-    argument's name, for errors. `ranks` has the group's rank for each global rank.
+    argument's name, for errors. `ranks` has the group's rank for each global rank. A target is
+    `written`.
     """
 
-    def __init__(self, given: Any, what: str, ranks: Mapping[int, int] | None = None) -> None:
+    def __init__(
+        self, given: Any, what: str, ranks: Mapping[int, int] | None = None, *, written: bool
+    ) -> None:
         self._torch, self._dtensor = load("torch"), load("torch.distributed.tensor").DTensor
         self._given, self._what, self._ranks = given, what, ranks
+        self._written, self._is_module = written, isinstance(given, self._torch.nn.Module)
         self._specs: dict[str, Any] = {}  # of the DTensors
         self._meshes: dict[int, tuple[ProcessMesh, tuple[int, ...]]] = {}
         self._known: dict[object, Held] = {}
@@ -49,10 +68,50 @@ class State:
                 if (held := self._described(name, entries[key])) is not None:
                     self.held[name] = held
         self._find_twins(entries)
+        self._twins = {name: held.twin for name, held in self.held.items() if held.twin}
+        self._owners: Owners | None = None
+        self._copied: set[str] = set()  # the names that a module's state_dict() makes copies of
+        local = {name: self._local(name, entries[self._keys[name]]) for name in self.held}
+        if not self._is_module:
+            parts = [given, *(it for it in given.values() if isinstance(it, dict))]
+            submodules = [name for it in parts for name in submodules_of(it)]
+            self._refuse_gathered(local, submodules)
+            self._owners = Owners(local, from_model=bool(submodules))
+            self._refuse_left(self._owners.left_before)
+        elif written:
+            again = self._entries()
+            for name, tensor in local.items():
+                if storage_of(tensor) is not storage_of(again[self._keys[name]]):
+                    self._copied.add(name)
+
+    def _refuse_gathered(self, tensors: Mapping[str, Tensor], submodules: list[str]) -> None:
+        """Refuse what FSDP has gathered from its shards. Only the shards are the model's state."""
+        is_wrapped = any("_fsdp_wrapped_module" in name for name in submodules)
+        if is_wrapped or any(map(is_fsdp1_copy, tensors.values())):
+            advice = _FILL_A_COPY if self._written else "pass the module itself"
+            raise PlanError(
+                f"{self._what} is a state dict of FullyShardedDataParallel, which is a copy of the "
+                f"weights and not the model's own memory; {advice}"
+            )
+        gathered = set(map(storage_of, gathered_parameters())) - {None}
+        for name, tensor in tensors.items():
+            if storage_of(tensor) in gathered:
+                raise PlanError(
+                    f"{self._what}[{self._keys[name]!r}] is the whole copy that fully_shard made "
+                    "for a forward; pass the module itself"
+                )
+
+    def _refuse_left(self, name: str | None) -> None:
+        if name is not None:
+            raise PlanError(
+                f"{self._what}[{self._keys[name]!r}] is memory that its model has left, as after "
+                "model.to(...), load_state_dict(assign=True) or del model; pass the module itself, "
+                "or clone the tensors to make them your own"
+            )
 
     def _entries(self) -> dict[str, Any]:
         given = self._given
-        if isinstance(given, self._torch.nn.Module):
+        if self._is_module:
             given = given.state_dict()
         if not isinstance(given, Mapping):
             raise PlanError(
@@ -109,17 +168,44 @@ class State:
             )
         return local
 
-    def tensors(self, names: list[str], *, to_write: bool) -> list[Tensor]:
+    def tensors(self, names: list[str]) -> list[Tensor]:
         """Return the plain tensors that are under these names at present."""
-        entries, found = self._entries(), []
+        entries, found = self._entries(), {}
         for name in names:
             if (tensor := entries.get(self._keys[name])) is None:
                 raise PlanError(f"{self._what} has lost {self._keys[name]!r}")
-            tensor = self._local(name, tensor)
-            found.append(self._writable(tensor) if to_write else tensor)
-        if to_write and self._specs:
-            drop_gathered_copies([it for it in found if isinstance(it, self._torch.Tensor)])
-        return found
+            if name in self._copied:
+                raise PlanError(
+                    f"the state_dict() of {self._what} gives a copy of {self._keys[name]!r}, so "
+                    f"writing to it would not change the model; {_FILL_A_COPY}"
+                )
+            found[name] = self._local(name, tensor)
+        # The two names of a tie are read or written as one, and either may have been left.
+        twins = {
+            name: self._local(name, entries[self._keys[name]])
+            for pair in self._twins.items()
+            for name in pair
+            if self._keys[name] in entries and not found.keys().isdisjoint(pair)
+        }
+        if self._owners is not None:
+            self._refuse_left(self._owners.first_left(twins | found))
+        if self._is_module or self._written:
+            self._refuse_untied(twins)
+        if not self._written:
+            return list(found.values())
+        if self._specs:
+            drop_gathered_copies(
+                [it for it in found.values() if isinstance(it, self._torch.Tensor)]
+            )
+        return [self._writable(tensor) for tensor in found.values()]
+
+    def _refuse_untied(self, tensors: Mapping[str, Tensor]) -> None:
+        for name, twin in self._twins.items():
+            if len({storage_of(tensors[it]) for it in (name, twin) if it in tensors}) > 1:
+                raise PlanError(
+                    f"{self._keys[name]!r} and {self._keys[twin]!r} in {self._what} have come "
+                    "untied; tie them again, or make a new WeightSync"
+                )
 
     def _writable(self, tensor: Any) -> Any:
         """Return the same memory as a tensor that autograd and inference mode let us write."""
@@ -130,6 +216,12 @@ class State:
             place = tensor.storage_offset(), tensor.shape, tensor.stride()
             return plain.set_(tensor.untyped_storage(), *place)
         return tensor.detach() if tensor.requires_grad else tensor
+
+
+def piece_of(tensor: Tensor, piece: Piece) -> Tensor:
+    """Return the view of a stored tensor that is one piece, with its dims in the logical order."""
+    offset, strides = piece.strided(tensor.stride())
+    return tensor.as_strided(piece.shape, strides, tensor.storage_offset() + offset)
 
 
 def unwrapped(keys: Collection[str], what: str) -> dict[str, str]:

@@ -8,16 +8,21 @@ from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 from placements import PlacementError
-from planner.backends.torch.backend import TorchBackend
+from planner.backends.torch.arrays import overlap, torch_dtype
+from planner.backends.torch.backend import TorchPrepared
+from planner.backends.torch.staging import StagingTransport
+from planner.backends.torch.values import checksum
 from planner.backends.torch.wire import Wire
 from planner.cost.topology import Topology
 from planner.errors import PlanError
 from planner.extras import load
-from planner.interop.torch.weights.state import State, config_as_dict, rules_from
+from planner.interop.torch.internals import storage_of
+from planner.interop.torch.weights.state import State, config_as_dict, piece_of, rules_from
 from planner.model.families import read_config
+from planner.model.live.copies import Checksum, Copies, check_equal
 from planner.model.live.held import Held
-from planner.model.live.pairing import paired
-from planner.model.lowering import ModelJob
+from planner.model.live.pairing import LiveEnds, paired
+from planner.model.lowering import ModelJob, Narrowing, barely_narrows
 from planner.model.plan import ModelPlan, scratch_limit
 from planner.program.instructions import Round, Style
 from planner.program.jobs import Port, Strides, Subject
@@ -36,7 +41,7 @@ class _Report(NamedTuple):
 class WeightSync:
     """Copies the weights in `src` into `dst`, in place, each time that it is called.
 
-    `src` and `dst` are this rank's {name: tensor} or modules, or None on a rank that has no such
+    `src` and `dst` are this rank's modules or {name: tensor}, or None on a rank that has no such
     side. DTensors describe themselves, and plain tensors are as the rules of their side say. Each
     target keeps its own dtype. `config` is a transformers config, a dict or a path. Making one and
     calling it are collective over `group`, whose ranks are those that rules and errors speak of.
@@ -63,7 +68,8 @@ class WeightSync:
         def report() -> _Report:
             scratch_limit(topology, max_scratch)
             for given, what in ((src, "src"), (dst, "dst")):
-                states.append(state := None if given is None else State(given, what, ranks))
+                state = None if given is None else State(given, what, ranks, written=what == "dst")
+                states.append(state)
                 if state is not None and state.others:
                     raise PlanError(f"{what}[{state.others[0]!r}] is not a torch tensor")
             options = {"src_rules": src_rules, "dst_rules": dst_rules, "topology": topology}
@@ -83,12 +89,17 @@ class WeightSync:
                 f"ranks 0 and {odd[0]} made different plans; give every rank the same rules, "
                 "config, topology and max_scratch"
             )
-        self._states = states
-        self._run = TorchBackend(group).prepared(_LiveJob(self.plan, wire.size), check=True)
+        ends = self.plan.ends
+        assert isinstance(ends, LiveEnds)
+        if ends.copies:
+            check_equal(_on_every_rank(wire, lambda: _checksums(ends.copies, states[0], wire.rank)))
+        self._states, self._job = states, _LiveJob(self.plan, wire.size)
+        self._run = TorchPrepared(StagingTransport(wire), self._job, (), True, "C")
 
     def __call__(self) -> None:
         """Read the present values of `src`, and write `dst`."""
         self._run(self._states[0], out=self._states[1])
+        self._job.has_run = True
 
     def __repr__(self) -> str:
         return f"<WeightSync of {self.plan!r}>"
@@ -109,6 +120,20 @@ def _planned(reports: list[_Report], rank: int, max_scratch: int | str) -> Model
     return ModelPlan(ends, topology, scratch_limit(topology, max_scratch))
 
 
+def _checksums(copies: Copies, src: State | None, rank: int) -> list[Checksum]:
+    """Return a checksum of each part of this rank's source that has a copy somewhere."""
+    if src is None:
+        return []
+    cells = list(copies.cells(rank))
+    names = list(dict.fromkeys(cell.array for cell in cells))
+    tensors, found = dict(zip(names, src.tensors(names))), []
+    for cell in cells:
+        values = piece_of(tensors[cell.array].detach(), cell.piece)[cell.index]
+        digest = checksum(values, torch_dtype(cell.dtype))
+        found.append(Checksum(cell.tensor, cell.box, cell.array, digest))
+    return found
+
+
 def _on_every_rank(wire: Wire, work: Callable[[], Result]) -> list[Result]:
     """Return each rank's result. If any fails, all raise one error, and none is left waiting."""
     failure, outcome = None, (b"", "")
@@ -127,12 +152,24 @@ def _on_every_rank(wire: Wire, work: Callable[[], Result]) -> list[Result]:
     return [pickle.loads(result) for result, _ in outcomes]
 
 
+def _refuse_overlap(sources: dict[str, Any], targets: dict[str, Any]) -> None:
+    """Refuse a target that would change a source while that is being sent."""
+    by_storage: dict[Any, list[str]] = {}
+    for name, tensor in sources.items():
+        if (storage := storage_of(tensor)) is not None:
+            by_storage.setdefault(storage, []).append(name)
+    for name, tensor in targets.items():
+        for other in by_storage.get(storage_of(tensor), ()):
+            if overlap(sources[other], tensor):
+                raise PlanError(f"dst's {name!r} overlaps src's {other!r} in memory; clone one")
+
+
 class _LiveJob(ModelJob):
     """A model plan whose arrays are looked up at each run, where a fault reaches every rank."""
 
     def __init__(self, plan: ModelPlan, size: int) -> None:
         super().__init__(plan)
-        self._size = size
+        self._size, self.has_run = size, False
 
     @cached_property
     def subject(self) -> Subject:
@@ -143,10 +180,17 @@ class _LiveJob(ModelJob):
         self, ports: tuple[list[Port], list[Port]], rank: int, given: Any, out: Any
     ) -> tuple[Sequence[Any], Sequence[Any] | None]:
         sources, targets = ([port.tensor for port in own] for own in ports)
-        return (
-            given.tensors(sources, to_write=False) if sources else [],
-            out.tensors(targets, to_write=True) if targets else [],
-        )
+        # Every rank that has a module reads it, since FSDP1's state_dict() is collective.
+        old = [] if given is None else given.tensors(sources)
+        new = [] if out is None else out.tensors(targets)
+        if not self.has_run:
+            _refuse_overlap(dict(zip(sources, old)), dict(zip(targets, new)))
+        return old, new
+
+    def narrowings(self, rank: int) -> list[Narrowing]:
+        """A check costs half as much as the cast, so that to bfloat16 is left to the first call."""
+        casts = super().narrowings(rank)
+        return [it for it in casts if not (self.has_run and barely_narrows(it.old, it.new))]
 
     def rounds(self, rank: int, strides: Strides, style: Style) -> Iterator[Round]:
         return super().rounds(rank, strides, style) if rank in self.plan.sent_bytes else iter(())

@@ -1,0 +1,405 @@
+"""On 4 ranks: live tensors that are not what they seem give the right values, or an error.
+
+These need torch alone. The arguments are the checks to run, by default all.
+"""
+
+import copy
+import gc
+import io
+import sys
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.placement_types import _StridedShard
+
+from placements import Layout, PlacementError, ProcessMesh, parse_layout
+from planner import PlanError, plan_reshard
+from planner.backends import TorchBackend
+from planner.checkpoint import save_sharded
+from planner.interop.torch import WeightSync, layout_of, load, redistribute, to_dtensor
+from tests.interop.devices import DEVICE
+from tests.interop.forking import forked
+from tests.interop.together import refused, shared_folder
+from tests.interop.torch_cases import TRAINS_ON_CPU, cut, grid, numbered_weight
+
+R, S0, S1 = Replicate(), Shard(0), Shard(1)
+WHOLE = {"src_rules": {"mesh": "x=4", "tensors": {"*": "R"}}}
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+TIED, LEFT = {"tie_word_embeddings": True}, "memory that its model has left"
+CAN_RUN_FSDP = TRAINS_ON_CPU or DEVICE != "cpu"
+
+
+def network(seed=0):
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 4))
+
+
+def language_model(*, tied):
+    model = nn.Module()
+    model.model, model.lm_head = nn.Module(), nn.Linear(8, 12, bias=False)
+    model.model.embed_tokens = nn.Embedding(12, 8)
+    model.model.embed_tokens.weight.data.copy_(numbered_weight(12, 8))
+    model.lm_head.weight.data.copy_(numbered_weight(12, 8))
+    if tied:
+        model.lm_head.weight = model.model.embed_tokens.weight
+    return model
+
+
+def spread(whole, mesh, placements):
+    local = cut(whole, mesh, placements)
+    return DTensor.from_local(local, mesh, placements, shape=whole.shape, stride=whole.stride())
+
+
+def clones(model):
+    return {name: it.clone() for name, it in model.state_dict().items()}
+
+
+def assert_holds(model, seed):
+    state = model if isinstance(model, dict) else model.state_dict()
+    for name, expected in network(seed).state_dict().items():
+        found = state[name].full_tensor() if isinstance(state[name], DTensor) else state[name]
+        assert torch.equal(found.to(expected), expected), name
+
+
+def there_and_back(model):
+    model.double().float()
+
+
+def assign(model):
+    model.load_state_dict(clones(model), assign=True)
+
+
+def new_layer(model):
+    model[1] = nn.Linear(8, 4)
+
+
+def a_dict_that_its_model_has_left_is_refused(rank):
+    mesh = grid(all=4)
+    for change in (there_and_back, assign, new_layer):
+        for side in ("src", "dst", "sharded src"):
+            trainer, engine = network(0), network(1)
+            if side == "sharded src":
+                if change is new_layer:
+                    continue
+                fully_shard(trainer, mesh=mesh)
+            src, dst = trainer.state_dict(), dict(engine.state_dict())
+            sync, by_module = WeightSync(src, dst, **WHOLE), WeightSync(trainer, engine, **WHOLE)
+            model = engine if side == "dst" else trainer
+            also_old = model.state_dict()  # so the old memory has more holders than before
+            if rank == 2:
+                change(model)
+            refused(sync, side[-3:], ".weight" if change is new_layer else "", LEFT)
+            if change is not new_layer:
+                assert_holds(engine, 1)
+                by_module()
+                assert_holds(engine, 0)
+            del also_old
+    trainer, engine = network(0), network(1)
+    sync = WeightSync(dict(trainer.named_parameters()), engine, **WHOLE)
+    there_and_back(trainer)  # the Parameters move along
+    sync()
+    assert_holds(engine, 0)
+    assign(trainer)
+    refused(sync, LEFT)
+
+
+def a_dict_that_was_left_before_is_refused(rank):
+    model = network(1)
+    stale = model.state_dict()
+    there_and_back(model)
+    refused(lambda: WeightSync(stale, network(), **WHOLE), "src['0.weight']", LEFT)
+    refused(lambda: WeightSync(network(), stale, **WHOLE), "dst['0.weight']", LEFT)
+    with shared_folder() as saved:
+        dcp.save(network().state_dict(), checkpoint_id=saved)
+        refused(lambda: load(saved, stale), "state_dict['0.weight']", LEFT)
+        load(saved, model)
+    assert_holds(model, 0)
+
+
+def a_model_that_the_collector_does_not_list_is_watched_too(rank):
+    trainer, engine = network(0), network(1)
+    gc.freeze()
+    sync = WeightSync(trainer.state_dict(), engine, **WHOLE)
+    sync()
+    assert_holds(engine, 0)
+    there_and_back(trainer)
+    refused(sync, LEFT)
+
+
+def dicts_that_nothing_has_left_stay_legal(rank):
+    model = network(0)
+    torch.save(model.state_dict(), file := io.BytesIO())
+    loaded = torch.load(io.BytesIO(file.getvalue()))
+    sources = [clones(model), copy.deepcopy(model.state_dict()), loaded, network(0).state_dict()]
+    for src in [*sources, model.state_dict()]:
+        dst = clones(network(1))
+        views = [it.view(-1) for it in dst.values()], model.state_dict()
+        pending = model(torch.ones(1, 8, requires_grad=True)).sum()
+        sync = WeightSync(src, dst, **WHOLE)
+        del views
+        gc.collect()
+        sync()
+        assert_holds(dst, 0)
+        pending.backward()  # autograd has seen no change to the weights
+    there_and_back(model)
+    src.update(model.state_dict())
+    model.load_state_dict(network(2).state_dict())
+    sync()
+    assert_holds(dst, 2)
+    there_and_back(model)
+    refused(sync, LEFT)
+
+
+def what_fsdp_has_gathered_is_refused(rank):
+    if not CAN_RUN_FSDP:
+        return
+    trainer = FullyShardedDataParallel(network(0), device_id=torch.empty(0).device)
+    engine = network(1)
+    for src in (trainer.state_dict(), dict(trainer.state_dict())):
+        refused(lambda: WeightSync(src, engine, **WHOLE), "is a copy", "pass the module")  # noqa: B023
+    WeightSync(trainer, engine, **WHOLE)()
+    assert_holds(engine, 0)
+    refused(lambda: WeightSync(network(2), trainer, **WHOLE)(), "gives a copy")
+    with shared_folder() as saved:
+        dcp.save(network(2).state_dict(), checkpoint_id=saved)
+        refused(lambda: load(saved, trainer.state_dict()), "is a copy", "load_state_dict")
+        refused(lambda: load(saved, trainer), "gives a copy", "load_state_dict")
+        load(saved, state := clones(trainer))
+    trainer.load_state_dict(state)
+    assert_holds(trainer, 2)
+
+    trainer = fully_shard(network(0), mesh=grid(all=4), reshard_after_forward=False)
+    sync = WeightSync(trainer.state_dict(), engine := network(1))
+    trainer(torch.ones(1, 8))
+    sync()
+    assert_holds(engine, 0)
+    refused(lambda: WeightSync(dict(trainer.named_parameters()), engine, **WHOLE), "whole copy")
+
+
+def replicas_that_differ_are_refused(rank):
+    square, whole = grid(dp=2, tp=2), numbered_weight(6)
+    weight, odd = {"w": spread(whole, square, (S0, S1))}, whole + (rank == 3)
+    dst = {name: torch.zeros_like(whole) for name in ("w", "other")}
+    for other in (
+        odd,  # a buffer, or a plain shard
+        spread(odd, square, (R, S0)),  # HSDP
+        spread(whole + rank // 2, square["tp"], (S0,)),  # stages that both count layers from 0
+    ):
+        refused(lambda: WeightSync(weight | {"other": other}, dst), "'other' differs between")  # noqa: B023
+    refused(lambda: WeightSync({"w": odd}, {"w": dst["w"]}, **WHOLE), "ranks 0 and 3")
+    # One rank's alone, one that is dropped, and equal ones with a NaN are all in order.
+    WeightSync(weight | ({"other": odd} if rank == 3 else {}), dst)()
+    assert torch.equal(dst["other"], whole + 1)
+    drop = {"mesh": "x=4", "tensors": {"*": "R"}, "drop": ["other"]}
+    WeightSync(weight | {"other": odd}, dst, dst_rules=drop)()
+    WeightSync(weight | {"other": whole / whole}, dst)()
+    assert dst["other"].isnan().sum() == 1
+
+
+def a_head_that_came_untied_is_refused(rank):
+    mesh, whole = grid(all=4), numbered_weight(12, 8)
+    changed = whole.clone()
+    changed[7, 5] = -1
+    for head in (changed, whole):
+        src = {EMBEDDING: spread(whole, mesh, (S0,)), HEAD: spread(head, mesh, (S1,))}
+        stages = {EMBEDDING: whole} if rank == 0 else {HEAD: head} if rank == 3 else None
+        for given, options in [(src, {}), (stages, {"dst_rules": WHOLE["src_rules"]})]:
+            for dst in (language_model(tied=True), {EMBEDDING: torch.zeros(12, 8)}):
+
+                def sync(given=given, dst=dst, options=options):
+                    WeightSync(given, dst, config=TIED, **options)()
+
+                if head is changed:
+                    refused(sync, HEAD, EMBEDDING, "differ in the source")
+                else:
+                    sync()
+    src[HEAD] = spread(changed, mesh, (S1,))
+    WeightSync(src, untied := language_model(tied=False), config=TIED)()
+    assert torch.equal(untied.lm_head.weight, changed)
+    with shared_folder() as saved:
+        dcp.save(src, checkpoint_id=saved)
+        for dst in (language_model(tied=True), {EMBEDDING: torch.zeros(12, 8)}):
+            refused(lambda: load(saved, dst, config=TIED), HEAD, "differ in the checkpoint")  # noqa: B023
+        load(saved, untied := language_model(tied=False), config=TIED)
+        assert torch.equal(untied.lm_head.weight, changed)
+
+    for side in (0, 1):
+        models = language_model(tied=True), language_model(tied=True)
+        sync = WeightSync(*models, **WHOLE)
+        sync()
+        models[side].lm_head.weight = nn.Parameter(changed)
+        refused(sync, HEAD, "have come untied")
+
+
+def a_target_inside_a_source_is_refused(rank):
+    room = torch.arange(8.0)
+    src, dst = {"a": room[:4], "b": torch.ones(4)}, {"a": torch.ones(4), "b": room[2:6]}
+    refused(lambda: WeightSync(src, dst, **WHOLE)(), "'b' overlaps src's 'a'")
+    WeightSync(src, dst | {"b": room[4:]}, **WHOLE)()
+    assert room.tolist() == [0, 1, 2, 3, 1, 1, 1, 1]
+
+
+def a_cast_that_overflows_is_refused(rank):
+    mesh, half, brain = grid(all=4), torch.float16, torch.bfloat16
+    for old, new, value in [
+        (torch.float32, half, 65520.0),
+        (brain, half, -1e5),
+        (torch.float64, torch.float32, 1e39),
+        (torch.float32, brain, torch.finfo().min),
+    ]:
+        big = torch.ones(8, 3, dtype=old)
+        big[7] = torch.tensor([float("nan"), float("inf"), value], dtype=old)
+        src = {"a": spread(torch.ones(4, dtype=old), mesh, (S0,)), "big": spread(big, mesh, (S0,))}
+        dst = {name: torch.zeros(it.shape, dtype=new) for name, it in src.items()}
+        sync = WeightSync(src, dst)
+        refused(sync, "'big' has values beyond", str(new).removeprefix("torch."))
+        assert not any(it.any() for it in dst.values())
+        with shared_folder() as saved:
+            dcp.save(src, checkpoint_id=saved)
+            refused(lambda: load(saved, dst), "'big' has values beyond")  # noqa: B023
+        assert not dst["big"].any() and (new == brain or not dst["a"].any())
+
+        # What is not finite, or rounds down to the limit, is cast as ever.
+        limit, local = torch.finfo(new).max, src["big"].to_local()
+        big[7, 2] = 65280 if old == brain else limit * (1 + torch.finfo(new).eps / 8)
+        local.copy_(big.chunk(4)[rank])
+        sync()
+        torch.testing.assert_close(dst["big"], big.to(new), rtol=0, atol=0, equal_nan=True)
+        if new != brain:
+            local[0, 0] = value if rank == 1 else 1
+            refused(sync, "'big' has values beyond")
+
+
+def slices_that_differ_are_not_taken_for_replicas(rank):
+    square, whole = grid(dp=2, tp=2), numbered_weight(6)
+    odd, equal = (spread(whole + step * (rank // 2), square["tp"], (S0,)) for step in (1, 0))
+    for mesh, placements in [(square, (R, S0)), (square, (S0, S1)), (square["dp"], (S0,))]:
+        for _ in range(2):
+            refused(lambda: redistribute(odd, mesh, placements), "between ranks 0 and 2")  # noqa: B023
+        assert torch.equal(redistribute(equal, mesh, placements).full_tensor(), whole)
+    assert torch.equal(redistribute(odd, placements=(R,)).to_local(), whole + rank // 2)
+    compiled = torch.compile(lambda x: redistribute(x, square, (R, S1)), backend="aot_eager")
+    refused(lambda: compiled(spread(whole + rank // 2, square["tp"], (S1,))), "not replicas")
+    assert torch.equal(compiled(spread(whole, square["tp"], (S1,))).full_tensor(), whole)
+
+
+def fsdp_over_a_packed_weight_is_not_scrambled(rank):
+    square, whole = grid(dp=2, tp=2), numbered_weight(16)
+
+    def packed(**options):
+        layer = nn.Linear(6, 16, bias=False)
+        layer.weight = nn.Parameter(
+            spread(whole, square["tp"], (_StridedShard(0, split_factor=2),))
+        )
+        return fully_shard(layer, mesh=square["dp"], **options)
+
+    layer, dst = packed(), {"weight": torch.zeros(16, 6)}
+    first = [0, 4, 8, 12][rank]
+    assert torch.equal(layer.weight.to_local(), whole[first : first + 4])
+    letter = parse_layout("_S(0,2),_S(0,2)", mesh="dp=2,tp=2", shape=(16, 6))
+    with shared_folder() as saved:
+        dcp.save({"weight": whole}, checkpoint_id=saved)
+        for weight in (layer.weight, layer.state_dict()["weight"], torch.zeros_like(layer.weight)):
+            for use in (
+                layout_of,
+                lambda x: redistribute(x, square, (R, R)),
+                lambda x: WeightSync({"weight": x}, dst),
+                lambda x: load(saved, {"weight": x}),
+                lambda x: save_sharded(f"{saved}/again", {"weight": x}),
+            ):
+                with pytest.raises((PlanError, PlacementError), match="shard_placement_fn"):
+                    use(weight)
+    if type(layer.weight.placements[0]) is _StridedShard:
+        with pytest.raises(PlacementError, match="in only one way"):
+            to_dtensor(torch.zeros(4, 6), letter, square)
+    WeightSync(packed(shard_placement_fn=lambda p: S1), dst)()
+    assert torch.equal(dst["weight"], whole)
+
+
+def ranks_use_one_type_of_device(rank):
+    """On the CPU, the meta device stands in for an accelerator."""
+    kind = "meta" if DEVICE == "cpu" else DEVICE
+    first, second = DeviceMesh(DEVICE, [0, 1]), DeviceMesh(DEVICE, [2, 3])
+    whole, names = numbered_weight(6), ("device_type", "_device_type")
+    local = cut(whole, first, (S0,)).to(kind) if rank < 2 else torch.empty(0, device="cpu")
+    spec = spread(whole, first, (S0,))._spec
+    for mesh in (first, second):
+        vars(mesh).update({name: kind for name in names if name in vars(mesh)})
+    x = DTensor(local, spec, requires_grad=False).requires_grad_()
+    y = redistribute(x, second, (S1,))
+    assert y.to_local().device.type == kind
+    assert torch.autograd.grad(y, x, y.detach())[0].device == x.device
+
+    ends = [Layout(ProcessMesh(ranks), [], shape=(2,)) for ranks in ([0], [1, 2, 3])]
+    backend, local = TorchBackend(), torch.ones(2, device="meta") if rank == 0 else None
+    refused(
+        lambda: backend.run(plan_reshard(*ends), local),
+        f"meta on rank 0, and {DEVICE} on ranks 1-3",
+    )
+
+
+def offloaded_weights_are_staged(rank):
+    """On an accelerator, the trainer or the engine is on the CPU, by turns."""
+    mesh, whole = DeviceMesh(DEVICE, [0, 1, 2]), numbered_weight(600, 512) % 1000
+    spec = distribute_tensor(whole, mesh, (S0,))._spec
+    shard = cut(whole, mesh, (S0,))
+    src, dst = {"w": DTensor(shard, spec, requires_grad=False)}, {"w": whole.half()}
+    sync = WeightSync(src, dst if rank > 1 else None, max_scratch="256KiB")
+    for trainer, engine in [("cpu", DEVICE), (DEVICE, "cpu"), ("cpu", "cpu"), (DEVICE, DEVICE)]:
+        src["w"] = DTensor(shard.to(trainer), spec, requires_grad=False)
+        dst["w"] = torch.zeros(600, 512, dtype=torch.float16, device=engine)
+        sync()
+        assert rank < 2 or torch.equal(dst["w"].to(whole), whole)
+    x = DTensor(shard.cpu(), spec, requires_grad=False).requires_grad_()
+    y = redistribute(x, DeviceMesh(DEVICE, [2, 3]), (R,))
+    assert rank < 2 or torch.equal(y.to_local().to(whole), whole)
+    (grad,) = torch.autograd.grad(y, x, y.detach())
+    assert torch.equal(grad.to_local(), shard.cpu())
+
+
+def two_libraries_are_never_mixed(rank):
+    ends = [Layout(ProcessMesh(ranks), [], shape=(2,)) for ranks in ([0], [1, 2, 3])]
+    plan, local = plan_reshard(*ends), torch.ones(2, device="cpu") if rank == 0 else None
+    refused(lambda: TorchBackend(device="cpu" if rank == 1 else None), "cpu on rank 1")
+    with TorchBackend() as backend:
+        refused(lambda: backend.run(plan, local), "cpu on rank 0")
+        refused(lambda: backend.prepare(plan)(local), "cpu on rank 0")
+    with TorchBackend(device="cpu") as backend:
+        found = backend.prepare(plan)(local)
+        assert rank == 0 or found.tolist() == [1, 1]
+    offloaded_weights_are_staged(rank)
+
+
+CHECKS = [
+    a_dict_that_its_model_has_left_is_refused,
+    a_dict_that_was_left_before_is_refused,
+    a_model_that_the_collector_does_not_list_is_watched_too,
+    dicts_that_nothing_has_left_stay_legal,
+    what_fsdp_has_gathered_is_refused,
+    replicas_that_differ_are_refused,
+    a_head_that_came_untied_is_refused,
+    a_target_inside_a_source_is_refused,
+    a_cast_that_overflows_is_refused,
+    slices_that_differ_are_not_taken_for_replicas,
+    fsdp_over_a_packed_weight_is_not_scrambled,
+    ranks_use_one_type_of_device,
+    offloaded_weights_are_staged,
+]
+
+
+def main(names):
+    checks = CHECKS if DEVICE == "cpu" else [*CHECKS, two_libraries_are_never_mixed]
+    for check in [globals()[name] for name in names] or checks:
+        options = (
+            {"library": "cpu:gloo,cuda:nccl"} if check is two_libraries_are_never_mixed else {}
+        )
+        print("ok" if forked(4, check, **options) else "failed", check.__name__, flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
