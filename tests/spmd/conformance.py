@@ -15,21 +15,12 @@ from tests.spmd import (
     cases_custom,
     cases_errors,
     cases_groups,
-    cases_numpy,
     cases_ops,
     cases_tensors,
 )
 from tests.spmd.kit import SETTINGS
 
-MODULES = (
-    cases_groups,
-    cases_collectives,
-    cases_tensors,
-    cases_ops,
-    cases_numpy,
-    cases_custom,
-    cases_errors,
-)
+MODULES = (cases_groups, cases_collectives, cases_tensors, cases_ops, cases_custom, cases_errors)
 CASES = {
     name[5:]: case
     for module in MODULES

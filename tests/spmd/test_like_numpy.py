@@ -18,9 +18,7 @@ IN_PLACE = ["add", "mul", "sub", "pow", "floordiv", "lshift", "or", "xor", "rshi
 
 def agrees(tensor, expected):
     """Like `same`, where NaN equals NaN."""
-    found = tensor.numpy()
-    np.testing.assert_array_equal(found, np.asarray(expected), strict=True)
-    return np.nan_to_num(found)
+    np.testing.assert_array_equal(tensor.numpy(), np.asarray(expected), strict=True)
 
 
 def case_dtype_names_are_numpys(rank):
@@ -30,7 +28,7 @@ def case_dtype_names_are_numpys(rank):
         same(tensor.astype(name).local, tensor.local.astype(name))
     assert [tensor.astype(name).dtype.name for name in ("bf16", "f32")] == ["bfloat16", "float32"]
     for call in (np.sum, np.cumsum, np.mean, np.var, np.negative):
-        yield agrees(call(tensor, dtype="float"), call(whole, dtype="float"))
+        agrees(call(tensor, dtype="float"), call(whole, dtype="float"))
     assert dist.apply("one_hot", tensor, 2, "i8").dtype == np.int64
     assert dist.shard_tensor([300], LINE, "R", dtype="i8").item() == 300
     assert dist.dtensor_from_local(whole, LINE, "R", dtype="i8").dtype == np.int64
@@ -46,7 +44,7 @@ def case_operators_work_in_place(rank):
     for name in IN_PLACE:
         update = getattr(operator, f"i{name}")
         assert update(tensor, other) is tensor
-        yield same(tensor.numpy(), update(whole, other))
+        same(tensor.numpy(), update(whole, other))
     assert tensor.layout == layout and tensor.local is shard
 
     whole = WHOLE.astype("float32")
@@ -57,7 +55,7 @@ def case_operators_work_in_place(rank):
         param /= 2
         param @= np.tri(3)
     for param in params:
-        yield same(param.numpy(), (-WHOLE @ np.tri(3)).astype("float32"))
+        same(param.numpy(), (-WHOLE @ np.tri(3)).astype("float32"))
     same(whole, params[0].numpy())
     same(kept.numpy(), WHOLE.astype("float32"))
 
@@ -72,7 +70,7 @@ def case_a_write_that_numpy_refuses_changes_nothing(rank):
     tensor.local.flags.writeable = rank != 2
     with raises(dist.MismatchError, "read-only"):
         tensor += 1
-    yield same(tensor.numpy(), whole)
+    same(tensor.numpy(), whole)
 
 
 def case_views_and_scalars_never_part_from_numpy(rank):
@@ -88,7 +86,7 @@ def case_views_and_scalars_never_part_from_numpy(rank):
     for use in (np.negative, dist.unshard_dtensor):
         with raises(PlanError, "has since changed in place"):
             use(view)
-    yield same(tensor.numpy(), WHOLE - WHOLE[0])
+    same(tensor.numpy(), WHOLE - WHOLE[0])
     same(old.numpy(), WHOLE[0])
     same(picked.numpy(), WHOLE[[0]] + 1)
     same(alone.numpy(), WHOLE.ravel() + 1)
@@ -114,30 +112,30 @@ def case_a_partial_meets_inf_as_its_total_would(rank):
         expected = list(results(WHOLE, WHOLE, WILD))
         for wild in (WILD, dist.shard_tensor(WILD, GRID, "R,S(0)")):
             for found, right in zip(results(table, addends, wild), expected, strict=True):
-                yield agrees(found, right)
+                agrees(found, right)
     finite = addends * dist.shard_tensor(WHOLE, GRID, "R,R")
     same(finite.local, addends.local * WHOLE)  # these pass, so nothing has moved
 
 
 def case_an_addend_that_overflows_does_not_spoil_the_sum(rank):
     halves = dist.shard_tensor(np.repeat(np.float16([4e4, 4e4, -4e4, -4e4]), 2), LINE, "S(0)")
-    yield agrees(halves.sum(), np.float16(0))
+    agrees(halves.sum(), np.float16(0))
     addends = dist.dtensor_from_local(np.float32([3, -2, 0, 0])[[rank]], LINE, "P(sum)")
-    yield agrees(addends * 2.0**127, np.float32([2.0**127]))
+    agrees(addends * 2.0**127, np.float32([2.0**127]))
 
 
 def case_a_rank_outside_the_mesh_knows_the_layout_after_an_inf(rank):
     pair = dist.ProcessMesh([0, 1])
     row = dist.shard_tensor(WHOLE, pair, "S(0)")[4] * dist.shard_tensor(WILD, pair, "R")
-    yield same(dist.reshard(row, LINE, "R").local, WHOLE[4] * WILD)
+    same(dist.reshard(row, LINE, "R").local, WHOLE[4] * WILD)
 
 
 def case_plain_arrays_go_on_either_side(rank):
     whole = WHOLE[2:]
     tensor = dist.shard_tensor(whole, GRID, "S(1),P(sum)")
     for other in (whole.T, [1, 2, 3]):
-        yield same((tensor @ other).numpy(), whole @ other)
-        yield same((other @ tensor).numpy(), other @ whole)
+        same((tensor @ other).numpy(), whole @ other)
+        same((other @ tensor).numpy(), other @ whole)
     same(dist.einsum("ij,j", tensor, whole[0]).numpy(), whole @ whole[0])
     same((np.float32(2) ** tensor).numpy(), 2**whole)
     total = kept = np.ones((3, 3))
@@ -145,3 +143,15 @@ def case_plain_arrays_go_on_either_side(rank):
     assert total is kept and np.add(tensor, 1, out=tensor) is tensor
     same(total, whole + 1)
     assert 7 in tensor and 2 not in tensor
+
+
+def run_cases():
+    dist.init_parallel_env()
+    cases = [case for name, case in globals().items() if name.startswith("case_")]
+    for case in cases:
+        case(dist.get_rank())
+    return len(cases)
+
+
+def test_every_case_on_four_ranks():
+    assert dist.spawn(run_cases, nprocs=4) == [8] * 4
