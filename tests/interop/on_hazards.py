@@ -121,6 +121,19 @@ def a_dict_that_was_left_before_is_refused(rank):
     assert_holds(model, 0)
 
 
+def nothing_in_a_dict_is_passed_over(rank):
+    model = network(1)
+    lazy = nn.LazyLinear(2)  # other modules in the process do no harm
+    with shared_folder() as saved:
+        dcp.save({"model": network().state_dict()}, checkpoint_id=saved)
+        load(saved, {"model": model, "step": 0, "betas": (0.9, 0.99)})
+        for hiding in (torch.optim.SGD(model.parameters()), [torch.ones(2)]):
+            with pytest.raises(PlanError, match=r"\['more'\] is a .* that has tensors in it"):
+                load(saved, {"model": model, "more": hiding})
+    assert_holds(model, 0)
+    assert lazy.has_uninitialized_params()
+
+
 def a_model_that_the_collector_does_not_list_is_watched_too(rank):
     trainer, engine = network(0), network(1)
     gc.freeze()
@@ -128,7 +141,8 @@ def a_model_that_the_collector_does_not_list_is_watched_too(rank):
     sync()
     assert_holds(engine, 0)
     there_and_back(trainer)
-    refused(sync, LEFT)
+    if hasattr(torch._C, "_storage_Use_Count"):
+        refused(sync, LEFT)
 
 
 def dicts_that_nothing_has_left_stay_legal(rank):
@@ -378,6 +392,7 @@ def two_libraries_are_never_mixed(rank):
 CHECKS = [
     a_dict_that_its_model_has_left_is_refused,
     a_dict_that_was_left_before_is_refused,
+    nothing_in_a_dict_is_passed_over,
     a_model_that_the_collector_does_not_list_is_watched_too,
     dicts_that_nothing_has_left_stay_legal,
     what_fsdp_has_gathered_is_refused,

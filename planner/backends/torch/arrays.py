@@ -69,7 +69,8 @@ class TorchArrays:
     def source(self, port: Port, array: Tensor, like: Tensor) -> Tensor:
         if type(array).__name__ == "AsyncCollectiveTensor":  # what DTensor's collectives return
             array = array.wait()
-        return self._checked(port, array, like, "shard").detach().resolve_conj().resolve_neg()
+        shard = self._checked(port, array, like, "shard")
+        return (shard.detach() if shard.requires_grad else shard).resolve_conj().resolve_neg()
 
     def target(self, port: Port, array: Tensor, source: Tensor, like: Tensor) -> Tensor:
         out = self._checked(port, array, like, "out")
@@ -79,7 +80,7 @@ class TorchArrays:
             fault = "is an inference tensor, which only inference mode may write"
         elif out.is_conj() or out.is_neg():
             fault = "is a conjugate or negative view; pass a plain tensor"
-        elif overlaps_itself(tuple(out.shape), out.stride(), 1):
+        elif not out.is_contiguous() and overlaps_itself(tuple(out.shape), out.stride(), 1):
             fault = "has elements that share memory, as after expand(); pass a plain tensor"
         elif source is not None and overlap(source, out):
             fault = "overlaps its shard in memory; pass a separate tensor"
@@ -173,11 +174,15 @@ def overlap(a: Tensor, b: Tensor) -> bool:
     """Tell whether the address ranges of two tensors meet."""
     if a.is_meta or not (a.numel() and b.numel()):
         return False
-    ends = [
-        t.data_ptr() + t.itemsize * (1 + sum(s * (n - 1) for s, n in zip(t.stride(), t.shape)))
-        for t in (a, b)
-    ]
-    return bool(max(a.data_ptr(), b.data_ptr()) < min(ends))
+    return bool(a.data_ptr() < _end(b) and b.data_ptr() < _end(a))
+
+
+def _end(tensor: Tensor) -> Any:
+    """Return the address that follows a tensor's last element."""
+    if tensor.is_contiguous():
+        return tensor.data_ptr() + tensor.nbytes
+    last = sum(stride * (length - 1) for stride, length in zip(tensor.stride(), tensor.shape))
+    return tensor.data_ptr() + tensor.itemsize * (last + 1)
 
 
 def _reduce(out: Tensor, operands: list[Tensor], op: str, divisor: int, wide: Tensor) -> None:

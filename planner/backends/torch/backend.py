@@ -83,7 +83,8 @@ class TorchPrepared(Prepared):
 
     def _before_agreeing(self, bound: Bound) -> None:
         assert isinstance(self._channel, TorchChannel)
-        self._channel.device_types = {tensor.device.type for tensor in bound.memory.values()}
+        devices = {tensor.device for tensor in bound.memory.values()}
+        self._channel.device_types = {device.type for device in devices}
         self._votes = False
 
 

@@ -207,16 +207,16 @@ def _tensor_in(module: Callable[[], Any], table: str, name: str) -> Any:
 def storage_of(tensor: Any) -> Any:
     """Return the one object that stands for the memory of a tensor or DTensor, or None."""
     torch, local = load("torch"), getattr(tensor, "_local_tensor", tensor)
-    if not isinstance(local, torch.Tensor) or torch.nn.parameter.is_lazy(local):
+    if not isinstance(local, torch.Tensor):
         return None
-    if not torch._C._has_storage(local) or not local.numel():
-        return None
-    return local.untyped_storage()
+    with torch._C.DisableTorchFunction():  # a lazy or sharded subclass would refuse to be asked
+        return local.untyped_storage() if torch._C._has_storage(local) and local.numel() else None
 
 
 def holders_of(storage: Any) -> int:
-    """Return how many tensors use this memory. The Python object itself is not counted."""
-    return int(load("torch")._C._storage_Use_Count(storage._cdata)) - 1
+    """Return how many tensors use this memory, or 0 where torch cannot tell (2.6 without CUDA)."""
+    count = getattr(load("torch")._C, "_storage_Use_Count", None)
+    return 0 if count is None else int(count(storage._cdata)) - 1  # one is the Python object
 
 
 def share_a_version(tensors: Collection[Any], others: Collection[Any]) -> bool:

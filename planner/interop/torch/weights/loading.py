@@ -48,7 +48,7 @@ def load(
     config: Any = None,
     prefix: str = "",
 ) -> dict[str, Any]:
-    """Fill this rank's tensors or DTensors in place. Ranks do not communicate.
+    """Fill a module, or a dict of this rank's tensors, in place. Ranks do not communicate.
 
     `rules` say how the plain tensors are stored, as for WeightSync, and each keeps its own dtype.
     `source` describes files that record no layout. `config` replaces the config.json beside the
@@ -74,13 +74,11 @@ def load(
         )
         arrays = [_from_origins(array, offer) for array, _ in target.arrays(rank)]
         pieces = [piece for array in arrays for piece in array.pieces]
-        for name, twin in doubted.items():
+        # A head that the config ties may be in the files too, and then must not be a real one.
+        unread = files.specs.keys() - files.ties.keys() - {piece.tensor for piece in pieces}
+        dropped = {name: ties[name] for name in unread & ties.keys() if not target.ignores(name)}
+        for name, twin in (doubted | dropped).items():
             files.check_equal(name, [piece for piece in pieces if piece.tensor == twin])
-        read = {piece.tensor for piece in pieces}
-        for name, to in ties.items():
-            is_dropped = name in files.specs and name not in read and not target.ignores(name)
-            if is_dropped and name not in files.ties:
-                files.check_equal(name, [piece for piece in pieces if piece.tensor == to])
         for array in arrays:
             files.check_range(array)
         tensors = state.tensors([array.name for array in arrays])

@@ -41,7 +41,7 @@ class Owners:
         storages = _storages(tensors)
         wanted, owned = set(map(id, storages.values())), set()
         self._watches: list[_Watch] = []
-        others = []
+        others, parameter = [], load("torch").nn.Parameter
         gc.collect()  # a model that is garbage already would seem to leave later
         for slot in model_slots():
             if (storage := storage_of(tensor := slot())) is None:
@@ -49,7 +49,7 @@ class Owners:
             if id(storage) in wanted:
                 self._watches.append(_Watch(slot, weakref.ref(storage)))
                 owned.add(id(storage))
-            else:
+            elif issubclass(type(tensor), parameter):
                 others.append(tensor)
         strays = {name: tensors[name] for name, it in storages.items() if id(it) not in owned}
         self.left_before = _first_left_behind(strays, others)
@@ -98,9 +98,9 @@ def _first_left_behind(strays: Mapping[str, Tensor], in_models: list[Tensor]) ->
     `model.to(...)` keeps each Parameter and changes its memory. The two still count their in-place
     changes together, which no copy does.
     """
-    is_inference = load("torch").Tensor.is_inference  # such tensors count nothing
-    in_models = [tensor for tensor in in_models if not is_inference(tensor)]
-    strays = {name: tensor for name, tensor in strays.items() if not is_inference(tensor)}
+    # Inference tensors count nothing.
+    in_models = [tensor for tensor in in_models if not tensor.is_inference()]
+    strays = {name: tensor for name, tensor in strays.items() if not tensor.is_inference()}
     if not share_a_version(strays.values(), in_models):
         return None
     return next((name for name, it in strays.items() if share_a_version([it], in_models)), None)

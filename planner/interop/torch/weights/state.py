@@ -39,9 +39,9 @@ _FILL_A_COPY = (
 class State:
     """One rank's tensors, under the names that they have without wrappers.
 
-    `given` is a dict, which may be nested, or a module. It is read anew at each use. `what` is the
-    argument's name, for errors. `ranks` has the group's rank for each global rank. A target is
-    `written`.
+    `given` is a module, or a dict, which may have dicts and modules in it. It is read anew at each
+    use. `what` is the argument's name, for errors. `ranks` has the group's rank for each global
+    rank. A target is `written`.
     """
 
     def __init__(
@@ -57,6 +57,9 @@ class State:
         entries = self._entries()
         keys = [key for key, value in entries.items() if isinstance(value, self._torch.Tensor)]
         self._keys = unwrapped(keys, what)
+        self._refuse_hidden_tensors(entries)
+        if not self._is_module:
+            self._refuse_gathered({key: entries[key] for key in keys})
         # The keys of other values, but for what torch's modules keep beside their weights.
         self.others = [
             key
@@ -69,24 +72,42 @@ class State:
                     self.held[name] = held
         self._find_twins(entries)
         self._twins = {name: held.twin for name, held in self.held.items() if held.twin}
-        self._owners: Owners | None = None
-        self._copied: set[str] = set()  # the names that a module's state_dict() makes copies of
         local = {name: self._local(name, entries[self._keys[name]]) for name in self.held}
+        self._copied = self._copies_among(local) if written else set()
+        self._owners: Owners | None = None
         if not self._is_module:
-            parts = [given, *(it for it in given.values() if isinstance(it, dict))]
-            submodules = [name for it in parts for name in submodules_of(it)]
-            self._refuse_gathered(local, submodules)
-            self._owners = Owners(local, from_model=bool(submodules))
+            self._owners = Owners(local, from_model=bool(self._submodules()))
             self._refuse_left(self._owners.left_before)
-        elif written:
-            again = self._entries()
-            for name, tensor in local.items():
-                if storage_of(tensor) is not storage_of(again[self._keys[name]]):
-                    self._copied.add(name)
 
-    def _refuse_gathered(self, tensors: Mapping[str, Tensor], submodules: list[str]) -> None:
+    def _submodules(self) -> list[str]:
+        """Return the names of the modules behind a dict, if it or a dict in it is a state dict."""
+        parts = [self._given, *(it for it in self._given.values() if isinstance(it, dict))]
+        return [name for part in parts for name in submodules_of(part)]
+
+    def _copies_among(self, tensors: Mapping[str, Tensor]) -> set[str]:
+        """Return the names under which a module's `state_dict()` gives new memory each time."""
+        again = self._entries()
+        return {
+            name
+            for name, tensor in tensors.items()
+            if storage_of(tensor) is not storage_of(again[self._keys[name]])
+        }
+
+    def _refuse_hidden_tensors(self, entries: Mapping[str, Any]) -> None:
+        """Refuse an optimizer or a list of tensors, which would pass for a value to leave alone."""
+        for key, value in entries.items():
+            items = value if isinstance(value, list | tuple) else ()
+            has_tensors = any(isinstance(it, self._torch.Tensor) for it in items)
+            is_optimizer = isinstance(value, self._torch.optim.Optimizer)
+            if (has_tensors or is_optimizer) and "_extra_state" not in key:
+                raise PlanError(
+                    f"{self._what}[{key!r}] is a {type(value).__name__} that has tensors in it; "
+                    "give them as a dict, or leave it out"
+                )
+
+    def _refuse_gathered(self, tensors: Mapping[str, Tensor]) -> None:
         """Refuse what FSDP has gathered from its shards. Only the shards are the model's state."""
-        is_wrapped = any("_fsdp_wrapped_module" in name for name in submodules)
+        is_wrapped = any("_fsdp_wrapped_module" in name for name in self._submodules())
         if is_wrapped or any(map(is_fsdp1_copy, tensors.values())):
             advice = _FILL_A_COPY if self._written else "pass the module itself"
             raise PlanError(
@@ -94,11 +115,11 @@ class State:
                 f"weights and not the model's own memory; {advice}"
             )
         gathered = set(map(storage_of, gathered_parameters())) - {None}
-        for name, tensor in tensors.items():
+        for key, tensor in tensors.items():
             if storage_of(tensor) in gathered:
                 raise PlanError(
-                    f"{self._what}[{self._keys[name]!r}] is the whole copy that fully_shard made "
-                    "for a forward; pass the module itself"
+                    f"{self._what}[{key!r}] is the whole copy that fully_shard made for a forward; "
+                    "pass the module itself"
                 )
 
     def _refuse_left(self, name: str | None) -> None:
@@ -115,8 +136,8 @@ class State:
             given = given.state_dict()
         if not isinstance(given, Mapping):
             raise PlanError(
-                f"{self._what} must be a dict from name to tensor, such as model.state_dict(), or "
-                f"a module, not a {type(given).__name__}"
+                f"{self._what} must be a dict from name to tensor, or a module, "
+                f"not a {type(given).__name__}"
             )
         return dict(_flattened(given, ""))
 
@@ -240,9 +261,12 @@ def unwrapped(keys: Collection[str], what: str) -> dict[str, str]:
 
 
 def _flattened(state: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    module = load("torch").nn.Module
     for key, value in state.items():
         if isinstance(value, dict):
             yield from _flattened(value, f"{prefix}{key}.")
+        elif isinstance(value, module):
+            yield from _flattened(value.state_dict(), f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
 
