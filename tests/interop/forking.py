@@ -42,4 +42,5 @@ def _rank(folder, rank, ranks, library, work, arguments):
     join(rank, library, store=dist.FileStore(f"{folder}/store", ranks), world_size=ranks)
     work(rank, *arguments)
     dist.barrier()
-    dist.destroy_process_group()
+    if library != "gloo":  # torch 2.6 can deadlock in freeing a gloo group, and the exit frees it
+        dist.destroy_process_group()

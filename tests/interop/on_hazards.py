@@ -7,6 +7,7 @@ import copy
 import gc
 import io
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -20,6 +21,8 @@ from torch.distributed.tensor.placement_types import _StridedShard
 from placements import Layout, PlacementError, ProcessMesh, parse_layout
 from planner import PlanError, plan_reshard
 from planner.backends import TorchBackend
+from planner.backends.torch.staging import _StagingChannel
+from planner.backends.torch.wire import Wire
 from planner.checkpoint import save_sharded
 from planner.interop.torch import WeightSync, layout_of, load, redistribute, to_dtensor
 from tests.interop.devices import DEVICE
@@ -376,16 +379,38 @@ def offloaded_weights_are_staged(rank):
     assert torch.equal(grad.to_local(), shard.cpu())
 
 
+def messages_pass_through_the_chosen_device(rank):
+    """No tensor's device is "cpu:0", so each message is staged as if that were other memory."""
+    real = _StagingChannel.move
+
+    def move(channel, sends, receives):
+        if DEVICE == "cpu":
+            channel._carrier = torch.device("cpu", 0)
+        real(channel, sends, receives)
+
+    with mock.patch.object(_StagingChannel, "move", move):
+        offloaded_weights_are_staged(rank)
+
+
 def two_libraries_are_never_mixed(rank):
+    """On the CPU, the meta device stands in for that of a second library."""
+    other, real = "meta" if DEVICE == "cpu" else DEVICE, Wire.__init__
+
+    def with_two(wire, group):
+        real(wire, group)
+        wire.has_two_libraries = True
+
     ends = [Layout(ProcessMesh(ranks), [], shape=(2,)) for ranks in ([0], [1, 2, 3])]
     plan, local = plan_reshard(*ends), torch.ones(2, device="cpu") if rank == 0 else None
-    refused(lambda: TorchBackend(device="cpu" if rank == 1 else None), "cpu on rank 1")
-    with TorchBackend() as backend:
-        refused(lambda: backend.run(plan, local), "cpu on rank 0")
-        refused(lambda: backend.prepare(plan)(local), "cpu on rank 0")
-    with TorchBackend(device="cpu") as backend:
-        found = backend.prepare(plan)(local)
-        assert rank == 0 or found.tolist() == [1, 1]
+    with mock.patch.object(Wire, "__init__", with_two if DEVICE == "cpu" else real):
+        refused(lambda: TorchBackend(device="cpu" if rank == 1 else other), "cpu on rank 1")
+        with TorchBackend(device=other) as backend:
+            refused(lambda: backend.run(plan, local), "cpu on rank 0")
+            refused(lambda: backend.prepare(plan)(local), "cpu on rank 0")
+        with TorchBackend(device="cpu") as backend:
+            again = backend.prepare(plan)
+            for found in (again(local), again(local)):
+                assert rank == 0 or found.tolist() == [1, 1]
     offloaded_weights_are_staged(rank)
 
 
@@ -403,16 +428,15 @@ CHECKS = [
     slices_that_differ_are_not_taken_for_replicas,
     fsdp_over_a_packed_weight_is_not_scrambled,
     ranks_use_one_type_of_device,
-    offloaded_weights_are_staged,
+    messages_pass_through_the_chosen_device,
+    two_libraries_are_never_mixed,
 ]
 
 
 def main(names):
-    checks = CHECKS if DEVICE == "cpu" else [*CHECKS, two_libraries_are_never_mixed]
-    for check in [globals()[name] for name in names] or checks:
-        options = (
-            {"library": "cpu:gloo,cuda:nccl"} if check is two_libraries_are_never_mixed else {}
-        )
+    for check in [globals()[name] for name in names] or CHECKS:
+        needs_both = DEVICE != "cpu" and check is two_libraries_are_never_mixed
+        options = {"library": "cpu:gloo,cuda:nccl"} if needs_both else {}
         print("ok" if forked(4, check, **options) else "failed", check.__name__, flush=True)
 
 

@@ -111,7 +111,7 @@ def _shut_down(made: dict[Any, Any]) -> None:
 
 
 def _abort(made: dict[Any, Any]) -> None:
-    """End groups without waiting for any peer. gloo's need nothing but to be dropped."""
+    """End groups without waiting for any peer. Those of gloo only have to be dropped."""
     on_devices = [(backend, device) for backend, device in made.values() if device.type != "cpu"]
     if on_devices:
         first, device = on_devices[0]

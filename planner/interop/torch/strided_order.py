@@ -44,8 +44,8 @@ def as_dtensor_reads(layout: Layout) -> Layout:
             raise PlacementError(
                 f"PyTorch cannot express {brief(str(layout))} in only one way: fully_shard and "
                 f"distribute_tensor put different parts of dim {dim} on a rank under these "
-                "placements. Have fully_shard cut another dim of this parameter, as with "
-                f"shard_placement_fn=lambda p: Shard({0 if dim else 1}), or use plain Shards"
+                "placements. Give fully_shard a shard_placement_fn that returns "
+                f"Shard({0 if dim else 1}) for this parameter, or use plain Shards"
             )
     return as_order(layout)
 
