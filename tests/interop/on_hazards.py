@@ -350,7 +350,8 @@ def ranks_use_one_type_of_device(rank):
     x = DTensor(local, spec, requires_grad=False).requires_grad_()
     y = redistribute(x, second, (S1,))
     assert y.to_local().device.type == kind
-    assert torch.autograd.grad(y, x, y.detach())[0].device == x.device
+    grad = DTensor(y._local_tensor.detach(), y._spec, requires_grad=False)
+    assert torch.autograd.grad(y, x, grad)[0].device == x.device
 
     ends = [Layout(ProcessMesh(ranks), [], shape=(2,)) for ranks in ([0], [1, 2, 3])]
     backend, local = TorchBackend(), torch.ones(2, device="meta") if rank == 0 else None

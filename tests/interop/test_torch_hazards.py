@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import re
 import subprocess
 import sys
 from unittest import mock
@@ -16,7 +17,7 @@ pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="n
 def test_live_tensors_that_are_not_what_they_seem():
     command = [sys.executable, "-m", "tests.interop.on_hazards"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=900)
-    outcomes = {line.split()[0] for line in done.stdout.splitlines()}
+    outcomes = set(re.findall(r"^(ok|failed) ", done.stdout, re.MULTILINE))  # gloo may print too
     assert (done.returncode, outcomes) == (0, {"ok"}), done.stdout + done.stderr
 
 
