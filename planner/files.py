@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -11,6 +12,8 @@ from placements.errors import brief
 from planner.errors import PlanError
 
 MAX_FILE_BYTES = 2**27
+# pathlib makes s3:/bucket of s3://bucket, and fsspec chains schemes, as in simplecache::s3://.
+_URL = re.compile(r"\s*(?:[a-z0-9+.-]+::)*[a-z][a-z0-9+.-]+:/", re.IGNORECASE)
 
 _inputs: ContextVar[list[str] | None] = ContextVar("inputs", default=None)
 
@@ -23,6 +26,16 @@ def recording_inputs() -> Iterator[None]:
         yield
     finally:
         _inputs.reset(token)
+
+
+def check_local(path: str | os.PathLike[str]) -> None:
+    """Refuse a URL, which the operating system would take for a folder named after its scheme."""
+    if match := _URL.match(os.fspath(path)):  # the rest is not shown, as it may have a password
+        raise PlanError(
+            f"{match[0].strip()}/... is a URL, and only local paths are read and written; mount "
+            "the store, or copy to or from it yourself. If a local folder has that name, put ./ "
+            "before it"
+        )
 
 
 def note_input(path: str | os.PathLike[str]) -> None:
@@ -44,6 +57,7 @@ def encoding_of(data: bytes) -> str:
 
 def read_text(path: str | os.PathLike[str], what: str) -> str:
     """Return a file's text, from UTF-8 with or without a BOM, or from UTF-16 with one."""
+    check_local(path)
     note_input(path)
     try:
         with open(path, "rb") as file:
@@ -72,7 +86,7 @@ def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return table
 
 
-def parse_json(text: str | bytes, what: str) -> Any:
+def parse_json(text: str | bytes | bytearray, what: str) -> Any:
     """Return the value of a JSON text in which no key is repeated."""
     try:
         plain = text.removeprefix("\ufeff") if isinstance(text, str) else text

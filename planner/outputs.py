@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from planner.errors import PlanError
-from planner.files import inputs_read
+from planner.files import check_local, inputs_read
 
 PathLike = str | os.PathLike[str]
 
@@ -82,6 +82,7 @@ class Outputs:
     def file(self, path: str, what: str, text: str) -> None:
         """Add a UTF-8 file. `what` is the flag that named it."""
         label, data = f"{what} {path}", text.encode("utf-8")
+        check_local(path)
         check_not_input(path, what, self._inputs)
         with _writing(label):
             if not os.path.basename(path) or os.path.isdir(path):
@@ -103,6 +104,7 @@ class Outputs:
 
     def folder(self, path: PathLike, what: str, files: Iterable[tuple[str, Iterable[str]]]) -> None:
         """Add a folder that is new or empty. `files` gives each name, and its text in pieces."""
+        check_local(path)
         label, final = f"{what} {os.fspath(path)}", os.path.realpath(path)
         with _writing(label):
             if os.path.exists(final) and (

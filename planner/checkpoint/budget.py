@@ -7,6 +7,7 @@ DEFAULT_MAX_MEMORY = 2**30
 # What Python objects take, rounded up from measurements of peak resident memory.
 PER_TENSOR = 800
 PER_SHARD = 40
+PER_ENTRY = 1000  # a tensor's line of a manifest or a header while it is parsed, less its name
 PER_RUN = 300  # a stretch of a dim that a shard holds: its place in tables, and in a slab
 
 _INTERPRETER = 40 * 2**20  # Python, numpy and this package
@@ -37,9 +38,13 @@ class Budget:
                 f"{bytes_text(self._limit)}; raise --max-memory"
             )
 
-    def borrow_to_parse(self, text: bytes, what: str) -> None:
+    def borrow_to_parse(self, text: bytes | bytearray, what: str) -> None:
         """Check that there is room for a JSON text, its decoded copy and its values."""
         self.borrow(3 * len(text) + 100 * (text.count(b":") + text.count(b",")), what)
+
+    def check_reading_back(self, count: int) -> None:
+        """Refuse to write a checkpoint whose tables, of `count` bytes, this limit cannot read."""
+        Budget(self._limit).borrow(count, "reading the output again")
 
     def keep(self, count: int, what: str) -> None:
         """Set `count` bytes aside until the end."""

@@ -4,18 +4,28 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from placements import Layout
+from planner.checkpoint.assets import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    assets_in,
+    companions_in,
+    has_tokenizer,
+)
 from planner.checkpoint.budget import DEFAULT_MAX_MEMORY
 from planner.checkpoint.descriptors import Outputs
 from planner.checkpoint.errors import CheckpointError, file_errors
-from planner.checkpoint.input_files import CONFIG, MERGED, PathLike, model_folder, path_text
+from planner.checkpoint.input_files import CONFIG, MERGED, PathLike, path_text
+from planner.checkpoint.leftovers import check_leftovers
 from planner.checkpoint.opening import Input
+from planner.checkpoint.run_folders import model_folder
 from planner.checkpoint.selection import (
     Patterns,
     cast,
@@ -27,10 +37,11 @@ from planner.checkpoint.selection import (
 )
 from planner.checkpoint.source import Source
 from planner.checkpoint.stacked_experts import stacks_in, unstack_experts
-from planner.checkpoint.staging import Staging, check_apart
+from planner.checkpoint.staging import Staging, check_apart, link_or_copy
 from planner.checkpoint.streaming import Progress, Stream
 from planner.checkpoint.targets import Layouts, RulesLike, as_rules
 from planner.checkpoint.values import VALUES, values_document
+from planner.checkpoint.vocabulary import check_padding, trim_vocabulary
 from planner.checkpoint.wholeness import check_source
 from planner.checkpoint.writing import FormsWriter, ShardWriter, WholeWriter, Writer
 from planner.errors import PlanError
@@ -43,6 +54,7 @@ if TYPE_CHECKING:
 
 # The small files of an output, by name: the path of one to copy, or a document to write as JSON.
 SmallFiles = dict[str, str | Mapping[str, Any]]
+_REMADE = re.compile(r"_extra_state|rotary_emb|\.attn\._?([qkv]|prob)_scale$")
 
 
 @dataclass(frozen=True)
@@ -50,7 +62,8 @@ class Summary:
     """What was written or checked. `nbytes` counts each tensor once, whatever its replicas.
 
     `unchecked` says what could not be compared with the model's config, and is "" if all could.
-    `notes` say what was left out or left as it was, a line for each.
+    `notes` are the lines that the command prints: what was left out or left as it was, and
+    `unchecked` where that gives cause for doubt.
     """
 
     tensors: int
@@ -81,6 +94,8 @@ def convert(
     only: Patterns = None,
     drop: Patterns = None,
     strip_prefix: str | None = None,
+    also_cast: Patterns = None,
+    trim_vocab: bool = False,
 ) -> Summary:
     """Write a checkpoint to the folder `out`: a file a rank as `to` says, one file with `merge`,
     or a folder for transformers with `hf`.
@@ -101,16 +116,22 @@ def convert(
         raise PlanError(f"--assets is a folder with the model's tokenizer, and {assets} is not one")
     if assets is not None and os.path.isdir(out) and os.path.samefile(assets, out):
         raise PlanError(f"the output {out} is the folder of --assets, which is never changed")
+    if also_cast and dtype is None:
+        raise PlanError("--also-cast goes with --dtype")
     code = None if dtype is None else float_code(dtype)
     given = Input(path, source, source_files, config, assets)
     wanted = to if to is None or isinstance(to, Mapping) else as_rules(to, given.config)
     stored = given.open(max_memory)
     with closing(stored.inputs):
+        notes = [trim_vocabulary(stored, read_config(given.config))] if trim_vocab else []
         unchecked = _choose(given, stored, wanted, (only, drop, strip_prefix), allow_partial)
+        doubt = given.worth_saying(unchecked, stored.tensors)
+        folders = [model_folder(path), *([assets] if assets else [])]
         small: SmallFiles = {CONFIG: given.config_file} if given.config_file else {}
-        notes = _keep_values(stored, small)
+        small |= companions_in(folders[0], stored.tensors)
+        notes += _keep_values(stored, small, hf=hf)
         if code is not None:
-            notes.append(cast(stored, code))
+            notes.append(cast(stored, code, read_config(given.config), also_cast or None))
             if given.config_file:
                 from planner.checkpoint.huggingface import with_dtype
 
@@ -119,15 +140,22 @@ def convert(
         if wanted is not None:
             writer = _rank_writer(stored, wanted, path, progress, notes)
         elif hf:
-            files = _for_transformers(given, stored, assets, max_shard_size, small, notes)
+            files = _for_transformers(given, stored, folders, max_shard_size, small, notes)
             writer = WholeWriter(stored, files, progress)
         else:
             writer = WholeWriter(stored, {MERGED: list(stored.tensors)}, progress)
+        if not stored.tensors:
+            raise CheckpointError(f"no tensor of {path} is left to write")
+        # PEFT looks for an adapter's weights under a name of its own.
+        twins = [ADAPTER_WEIGHTS] if merge and ADAPTER_CONFIG in small else []
         with file_errors(f"write {out}"):
             check_apart(out, path, stored.inputs.paths)
-            _write(stored, writer, small, out, force)
+            with closing(Staging(out, force=force)) as staging:
+                kept = staging.kept_beside([*small, *twins])
+                check_leftovers(out, kept, stored.tensors, given.config_document(), folders)
+                _write(stored, writer, small, twins, staging)
     nbytes = sum(tensor.layout.nbytes for tensor in stored.tensors.values())
-    said = tuple(filter(None, notes))
+    said = tuple(filter(None, [*notes, doubt]))
     return Summary(len(stored.tensors), writer.files, nbytes, to is not None, unchecked, said)
 
 
@@ -140,23 +168,24 @@ def verify(
     progress: Progress | None = None,
     allow_partial: bool = False,
     config: PathLike | None = None,
+    trim_vocab: bool = False,
 ) -> Summary:
     """Make every check that `convert` makes of its input. A failure raises CheckpointError."""
     given = Input(path, source, source_files, config)
     stored = given.open(max_memory)
-    unchecked = _choose(given, stored, None, (None, None, None), allow_partial)
-    stream = Stream(stored, 1, progress)
     with closing(stored.inputs):
-        stored.check_arrays()
+        if trim_vocab:
+            trim_vocabulary(stored, read_config(given.config))
+        unchecked = _choose(given, stored, None, (None, None, None), allow_partial)
+        stream = Stream(stored, 1, progress)
         for name in stored.tensors:
             stream.check(name)
-        stored.inputs.check_unchanged()
-    checksums = any(it.checksums for it in stored.tensors.values()) or bool(
-        stored.contents.checksums
-    )
-    return Summary(
-        len(stored.tensors), len(stored.inputs.paths), stream.total, checksums, unchecked
-    )
+        stored.inputs.finish(untouched=True)
+    checksums = bool(stored.inputs.checksums) or any(it.checksums for it in stored.tensors.values())
+    note = given.worth_saying(unchecked, stored.tensors)
+    notes = tuple(filter(None, [note, *stored.contents.notes]))
+    files = len(stored.inputs.paths)
+    return Summary(len(stored.tensors), files, stream.total, checksums, unchecked, notes)
 
 
 def _choose(
@@ -188,6 +217,7 @@ def _choose(
     if select(stored, *choices) and wanted is not None:
         _unstack_for(wanted, stored, given)
         check(wanted, None, True)
+    check_padding(stored)
     return unchecked
 
 
@@ -198,23 +228,24 @@ def _unstack_for(wanted: Mapping[str, Layout] | Rules | None, stored: Source, gi
         unstack_experts(stored, family_of(config), wanted)
 
 
-def _keep_values(stored: Source, small: SmallFiles) -> list[str]:
+def _keep_values(stored: Source, small: SmallFiles, *, hf: bool) -> list[str]:
     """Add the values that are not tensors to the output. Return notes on all that is not kept."""
-    contents, notes = stored.contents, []
+    contents = stored.contents
+    notes = list(contents.notes)
     if document := values_document(contents):
         small[VALUES] = document
-    if contents.values:
-        notes.append(f"{VALUES} has the values that are not tensors: {names_text(contents.values)}")
-    if contents.unkept:
-        notes.append(f"{VALUES} names those that cannot be kept: {names_text(contents.unkept)}")
-    if contents.ignored:
-        notes.append(f"left out what the rules of --from drop: {names_text(contents.ignored)}")
-    if contents.stripped:
+    if contents.unkept and not hf:  # which asks for the model alone
         notes.append(
-            f"took the rows past the first {min(contents.stripped.values())} as padding, in "
-            f"{names_text(contents.stripped)}; if tokens were added, give their --config"
+            f"{VALUES} names the values that cannot be kept: {names_text(contents.unkept)}"
         )
+    notes.append(_dropped_note("--from", contents.ignored))
     return notes
+
+
+def _dropped_note(flag: str, names: Iterable[str]) -> str:
+    """Name what rules drop, unless it is only what an engine or a trainer makes anew."""
+    lost = [name for name in names if not _REMADE.search(name)]
+    return f"left out what the rules of {flag} drop: {names_text(lost)}" if lost else ""
 
 
 def _rank_writer(
@@ -234,8 +265,8 @@ def _rank_writer(
             check_tied(stored, head, embedding)
         elif head in stored.tensors:
             rename(stored, {name: name for name in stored.tensors} | {head: embedding})
-    if dropped := [n for n in stored.tensors if n not in model.specs and n not in model.aliases]:
-        notes.append(f"left out what the rules of --to drop: {names_text(dropped)}")
+    dropped = [n for n in stored.tensors if n not in model.specs and n not in model.aliases]
+    notes.append(_dropped_note("--to", dropped))
     rename(stored, {name: name for name in model.specs})
     return FormsWriter(stored, model, wanted.mesh, progress)
 
@@ -243,7 +274,7 @@ def _rank_writer(
 def _for_transformers(
     given: Input,
     stored: Source,
-    assets: str | None,
+    asset_folders: list[str],
     max_shard_size: int | str | None,
     small: SmallFiles,
     notes: list[str],
@@ -266,8 +297,8 @@ def _for_transformers(
             "--from with rules that say which they are"
         )
     stored.metadata = stored.metadata | {"format": "pt"}
-    found = huggingface.assets_in(model_folder(given.path), *[assets] if assets else [])
-    if not huggingface.has_tokenizer(found):
+    found = assets_in(*asset_folders)
+    if not has_tokenizer(found):
         notes.append("there is no tokenizer to copy; give a folder that has one with --assets")
     small |= found
     code = huggingface.main_float(stored.tensors)
@@ -277,17 +308,20 @@ def _for_transformers(
     return files
 
 
-def _write(stored: Source, writer: Writer, small: SmallFiles, out: str, force: bool) -> None:
-    with closing(Staging(out, force=force)) as staging:
-        with closing(Outputs()) as outputs:
-            stored.check_arrays()
-            writer.write_tensors(staging.path, outputs)
-            stored.inputs.check_unchanged()
-            outputs.finish()
-        for name, content in small.items():
-            _write_small(os.path.join(staging.path, name), content)
-        writer.write_manifest(staging.path)
-        staging.commit()
+def _write(
+    stored: Source, writer: Writer, small: SmallFiles, twins: list[str], staging: Staging
+) -> None:
+    """Write and commit all the files. `twins` are further names for the merged file."""
+    with closing(Outputs()) as outputs:
+        writer.write_tensors(staging.path, outputs)
+        stored.inputs.finish()
+        outputs.finish()
+    for name in twins:
+        link_or_copy(os.path.join(staging.path, MERGED), os.path.join(staging.path, name))
+    for name, content in small.items():
+        _write_small(os.path.join(staging.path, name), content)
+    writer.write_manifest(staging.path)
+    staging.commit()
 
 
 def _write_small(path: str, content: str | Mapping[str, Any]) -> None:

@@ -9,8 +9,10 @@ import os
 import queue
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+from planner.checkpoint.checksums import Expected, FileChecksums
 from planner.checkpoint.errors import CheckpointError
 from planner.checkpoint.tensorfile import open_regular, stamp_of
 from planner.errors import PlanError
@@ -48,6 +50,11 @@ class Inputs:
         self.paths: list[str] = []
         self._stamps: list[tuple[int, ...]] = []
         self._descriptors = _Descriptors(open_regular)
+        self.checksums: dict[int, FileChecksums] = {}
+        # Whether to read all of a stretch for its checksum when any of it is read: in every
+        # file, or else in those that nothing but their data can vouch for.
+        self.thorough = False
+        self.doubted: set[int] = set()
 
     def add(self, path: str, stamp: tuple[int, ...]) -> int:
         """Note a file and return its number."""
@@ -67,9 +74,21 @@ class Inputs:
         """Return the size of every file."""
         return [stamp[1] for stamp in self._stamps]
 
+    def expect(self, number: int, expected: Expected) -> None:
+        """Note that a stretch of a file has a checksum, which reads will be held to."""
+        if number not in self.checksums:
+            self.checksums[number] = FileChecksums(self.paths[number], expected.kind)
+        self.checksums[number].add(expected)
+
     def read(self, number: int, offset: int, out: Any) -> None:
         """Fill a contiguous buffer from a file."""
-        path, rest = self.paths[number], memoryview(out).cast("B")
+        self._read(number, offset, data := memoryview(out).cast("B"))
+        if checksums := self.checksums.get(number):
+            thoroughly = self.thorough or number in self.doubted
+            checksums.observe(offset, data, partial(self._read, number), thoroughly=thoroughly)
+
+    def _read(self, number: int, offset: int, rest: memoryview) -> None:
+        path = self.paths[number]
         try:
             descriptor = self._descriptors.get(path)
             while rest:
@@ -79,8 +98,14 @@ class Inputs:
         except OSError as error:
             raise PlanError(f"cannot read {path}: {error.strerror}") from None
 
-    def check_unchanged(self) -> None:
-        """Refuse data that may have come from two versions of a checkpoint."""
+    def finish(self, *, untouched: bool = False) -> None:
+        """Complete the checksums that reads began, and refuse a file that changed meanwhile.
+
+        With `untouched`, also read the stretches that no read touched.
+        """
+        for number, checksums in self.checksums.items():
+            if self.thorough or number in self.doubted:
+                checksums.finish(partial(self._read, number), untouched=untouched)
         for path, stamp in zip(self.paths, self._stamps):
             if not os.path.exists(path) or stamp_of(os.stat(path)) != stamp:
                 raise CheckpointError(f"{path} changed while it was being read; try again")
@@ -131,6 +156,7 @@ class _Flusher:
         if self._thread is not None:
             self._work.put(None)
             self._thread.join()
+            self._thread = None
 
 
 class Outputs:
@@ -164,10 +190,14 @@ class Outputs:
         if start // _WRITE_BEHIND < end // _WRITE_BEHIND:
             self._flusher.flush(path, end - end % _WRITE_BEHIND)
 
+    def overwrite(self, path: str, offset: int, data: bytes) -> None:
+        """Replace a few bytes that were already written."""
+        os.pwrite(self._descriptors.get(path), data, offset)
+
     def finish(self) -> None:
         """Make every file valid, and wait until it is on the disk."""
         for path, length in self._header_bytes.items():
-            os.pwrite(self._descriptors.get(path), length.to_bytes(8, "little"), 0)
+            self.overwrite(path, 0, length.to_bytes(8, "little"))
         for path in self._header_bytes:
             os.fsync(self._descriptors.get(path))
 

@@ -1,6 +1,7 @@
 """The error for a damaged checkpoint, and wording that several checks share."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 
 from placements import PlacementError
@@ -15,6 +16,12 @@ class CheckpointError(PlanError):
 def tensor_named(name: object) -> str:
     """Return "tensor 'name'". Real names are longer than `brief` allows, so few are shortened."""
     return f"tensor {repr(name) if isinstance(name, str) and len(name) <= 300 else brief(name)}"
+
+
+def one_rank_alone(path: str) -> PlanError:
+    """Return the refusal of one rank's file, given as if it were a checkpoint."""
+    folder = os.path.dirname(path) or os.curdir
+    return PlanError(f"{path} holds only one rank's shards; give its folder, {folder}")
 
 
 @contextlib.contextmanager

@@ -11,14 +11,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from placements.errors import brief
+from planner.checkpoint.checksums import Expected
 from planner.checkpoint.errors import CheckpointError, tensor_named
 from planner.checkpoint.formats.chunks import Chunk
 from planner.checkpoint.formats.contents import Contents
 from planner.checkpoint.formats.laid_out import absent_shard, missing_file, type_text
-from planner.checkpoint.manifest import FORMS_VERSION, Tensor, write_sections
+from planner.checkpoint.input_files import read_json_at
+from planner.checkpoint.manifest import FORMS_VERSION, Tensor, are_checksums, write_sections
 from planner.checkpoint.pieces import shared_metadata
+from planner.checkpoint.save_id import check_id, save_digest
 from planner.checkpoint.stored_forms import add_pieces
-from planner.checkpoint.tensorfile import Shape, held_type, read_header, written_shape
+from planner.checkpoint.tensorfile import Header, Shape, held_type, read_header, written_shape
 from planner.files import check_keys
 from planner.model.pieces import Piece, place_of
 
@@ -72,20 +75,30 @@ def read_forms_manifest(path: str, document: dict[str, Any], contents: Contents)
         fields = check_keys(entry, what := f"{tensor_named(name)} in {path}", ["dtype", "shape"])
         held_type(fields["dtype"], fields["shape"], what)
         contents.add_tensor(name, fields["dtype"], fields["shape"])
-    held: dict[int, dict[str, Listed]] = {rank: {} for rank in files}
+    # A large model's pieces would not fit in memory as objects, so arrays are parsed twice: here
+    # to learn who holds each, and then one at a time as each rank's file is read.
+    held: dict[int, dict[str, int]] = {rank: {} for rank in files}
+    checksums = []
     for number, entry in enumerate(document["arrays"]):
-        array = _listed(entry, what := f"array {number} in {path}", contents)
-        for rank in array.ranks:
-            if type(rank) is not int or rank not in held or array.name in held[rank]:
-                raise CheckpointError(f"{what} cannot be on rank {brief(rank)}")
-            held[rank][array.name] = array
+        fields = _array_fields(path, number, entry, contents)
+        checksums.append(fields["checksum"])
+        for rank in fields["ranks"]:
+            if type(rank) is not int or rank not in held or fields["name"] in held[rank]:
+                raise CheckpointError(f"array {number} in {path} cannot be on rank {brief(rank)}")
+            held[rank][fields["name"]] = number
+        contents.array_counts[fields["name"]] += len(fields["ranks"])
+    digest = save_digest(checksums)
     for rank, file in files.items():
+        arrays = (_listed(path, n, document["arrays"][n], contents) for n in held[rank].values())
         if os.path.exists(file):
-            _add_file(file, rank, held[rank], contents)
+            header = read_header(file, contents.budget, need_data=contents.need_data)
+            _add_file(file, header, rank, arrays, contents)
+            if not check_id(file, header.metadata, digest, rank):
+                contents.inputs.doubted.add(contents.add_file(file))
         elif contents.need_data:
             contents.missing.append(missing_file(file, held[rank]))
         else:  # shapes come from the manifest alone
-            for array in held[rank].values():
+            for array in arrays:
                 add_pieces(contents, array.pieces, [_whole(contents.add_file(path), 0, array)])
 
 
@@ -93,31 +106,44 @@ def _whole(file: int, offset: int, array: Listed) -> Chunk:
     return Chunk(file, offset, (0,) * len(array.shape), array.shape)
 
 
-def _add_file(path: str, rank: int, arrays: dict[str, Listed], contents: Contents) -> None:
-    header = read_header(path, contents.budget, need_data=contents.need_data)
-    file = contents.add_file(path, header.stamp)
-    for name in header.entries.keys() - arrays.keys():
-        raise CheckpointError(
-            f"{path} has {tensor_named(name)}, which the manifest does not put there"
-        )
-    for name, array in arrays.items():
-        if (entry := header.entries.get(name)) is None:
-            raise absent_shard(name, rank, path)
+def _add_file(
+    path: str, header: Header, rank: int, arrays: Iterable[Listed], contents: Contents
+) -> None:
+    file, entries = contents.add_file(path, header.stamp), dict(header.entries)
+    for array in arrays:
+        if (entry := entries.pop(array.name, None)) is None:
+            raise absent_shard(array.name, rank, path)
         if (entry.code, entry.shape) != (array.code, array.shape):
             raise CheckpointError(
-                f"{tensor_named(name)} in {path} is {type_text(entry.code, entry.shape)}, and the "
-                f"manifest has {type_text(array.code, array.shape)}"
+                f"{tensor_named(array.name)} in {path} is {type_text(entry.code, entry.shape)}, "
+                f"and the manifest has {type_text(array.code, array.shape)}"
             )
         add_pieces(contents, array.pieces, [_whole(file, entry.start, array)])
-        contents.checksums.append((name, file, entry.start, entry.stop, array.checksum))
+        checksum = int(array.checksum, 16)
+        contents.add_checksum(file, Expected(array.name, entry.start, entry.stop, checksum))
+    if entries:
+        raise CheckpointError(
+            f"{path} has {tensor_named(min(entries))}, which the manifest does not put there"
+        )
 
 
-def _listed(entry: object, what: str, contents: Contents) -> Listed:
+def _array_fields(path: str, number: int, entry: Any, contents: Contents) -> dict[str, Any]:
+    """Return an entry of `arrays`, which `manifest_document` may have left in the file."""
+    what = f"array {number} in {path}"
+    if isinstance(entry, list) and [type(it) for it in entry] == [int, int] and min(entry) >= 0:
+        entry = read_json_at(path, entry[0], entry[1], contents.budget)
     fields = check_keys(entry, what, ["name", "dtype", "shape", "ranks", "checksum", "pieces"])
-    code, shape = held_type(fields["dtype"], fields["shape"], what)
-    for key, kind in (("name", str), ("checksum", str), ("ranks", list), ("pieces", list)):
+    for key, kind in (("name", str), ("ranks", list), ("pieces", list)):
         if not isinstance(fields[key], kind):
             raise CheckpointError(f"{key} of {what} must be a {kind.__name__}")
+    if not are_checksums(fields["checksum"], 1):
+        raise CheckpointError(f"{what} needs a checksum, not {brief(fields['checksum'])}")
+    return fields
+
+
+def _listed(path: str, number: int, entry: Any, contents: Contents) -> Listed:
+    fields, what = _array_fields(path, number, entry, contents), f"array {number} in {path}"
+    code, shape = held_type(fields["dtype"], fields["shape"], what)
     pieces = []
     for item in fields["pieces"]:
         if (piece := _piece(item, code, shape, contents)) is None:

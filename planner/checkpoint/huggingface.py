@@ -9,15 +9,16 @@ from collections.abc import Mapping
 from typing import Any
 
 from planner.checkpoint.errors import CheckpointError, tensor_named
-from planner.checkpoint.input_files import MERGED, files_beside
+from planner.checkpoint.input_files import MERGED
 from planner.checkpoint.manifest import Tensor
-from planner.checkpoint.selection import FLOATS, check_tied, names_text, rename
+from planner.checkpoint.selection import check_tied, names_text, rename
 from planner.checkpoint.source import Source
 from planner.checkpoint.stacked_experts import stacks_in, unstack_experts
-from planner.checkpoint.tensorfile import dtype_of
-from planner.checkpoint.wholeness import is_optimizer_state
+from planner.checkpoint.tensorfile import FLOATS, dtype_of
+from planner.checkpoint.vocabulary import EMBEDDING
 from planner.errors import PlanError
 from planner.model.families import HEAD, Family, family_of, read_config
+from planner.model.training_state import is_optimizer_state, is_training_state
 from planner.model.wrappers import wrapper_pattern
 
 DEFAULT_SHARD_BYTES = 5 * 10**9
@@ -25,14 +26,6 @@ INDEX = f"{MERGED}.index.json"
 _WRAPPER = wrapper_pattern()
 # What a training script puts before the names of a model, whatever its family.
 _OUTER = re.compile(r"((app|state|state_dict|model_state_dict|module)\.|model\.(?=model\.))*")
-_EMBEDDING = re.compile(r"(embed_tokens|wte|word_embeddings|embed_in)\.weight$")
-_ASSET = re.compile(
-    r"(tokenizer|special_tokens_map|added_tokens|vocab|merges|spiece|sentencepiece|tekken|"
-    r"chat_template|generation_config|(\w+_)?(pre)?processor_config).*\.(json|txt|model|jinja)"
-    r"|tokenizer\.model\.v\d+|.*\.tiktoken"
-    r"|(configuration|modeling|tokenization|(\w+_)?processing)_\w+\.py"
-)
-_TEMPLATES = "additional_chat_templates"
 
 
 def fit_to_transformers(source: Source, document: Mapping[str, Any]) -> list[str]:
@@ -43,6 +36,8 @@ def fit_to_transformers(source: Source, document: Mapping[str, Any]) -> list[str
         )
     config = read_config(document)
     family = None if "text_config" in document else family_of(config)
+    if family is not None:  # transformers takes its defaults for the sizes that are left out
+        family = Family(family.name, {**family.default_sizes, **config})
     notes = _keep_the_model(source, family)
     if adapters := [name for name in source.tensors if ".lora_" in name or ".base_layer." in name]:
         raise CheckpointError(
@@ -71,8 +66,11 @@ def fit_to_transformers(source: Source, document: Mapping[str, Any]) -> list[str
 def _keep_the_model(source: Source, family: Family | None) -> list[str]:
     """Leave out optimizer state, and take off what stands before the model's own names."""
     plain = {n: _WRAPPER.sub("", n) for n in source.tensors if not is_optimizer_state(n)}
-    if family is None:
-        ends = [name for name in plain.values() if _EMBEDDING.search(name)]
+    outer = source.contents.outer_prefix
+    if family is None and outer and all(n == source.origins.get(n, n) for n in source.tensors):
+        prefixes = {outer}  # unless --strip-prefix has taken it off
+    elif family is None:
+        ends = [name for name in plain.values() if EMBEDDING.search(name)]
         prefixes = {match[0] for name in ends if (match := _OUTER.match(name))}
         if any(name.endswith(f".{HEAD}") for name in plain.values()):
             # A head lies beside the rest of its model, so what all names share is not the model's.
@@ -92,11 +90,9 @@ def _keep_the_model(source: Source, family: Family | None) -> list[str]:
         )
     prefix = min(prefixes, default="")
     names = {old: new.removeprefix(prefix) for old, new in plain.items() if new.startswith(prefix)}
-    notes = [f"took {prefix!r} off the names"] if prefix else []
-    if others := [name for name in source.tensors if name not in names]:
-        notes.append(f"left out what is not the model's weights: {names_text(others)}")
+    others = [name for name in plain if name not in names and not is_training_state(name)]
     rename(source, names)
-    return notes
+    return [f"left out what is not under {prefix!r}: {names_text(others)}"] if others else []
 
 
 def _tie(source: Source, config: Mapping[str, Any], family: Family | None) -> None:
@@ -105,7 +101,7 @@ def _tie(source: Source, config: Mapping[str, Any], family: Family | None) -> No
     if not (family.tied if family else config.get("tie_word_embeddings") is True):
         return
     heads = [name for name in tensors if name == HEAD or name.endswith(f".{HEAD}")]
-    embeddings = [name for name in tensors if _EMBEDDING.search(name)]
+    embeddings = [name for name in tensors if EMBEDDING.search(name)]
     if len(heads) != 1:
         return
     names = {name: name for name in tensors if name != heads[0]}
@@ -121,6 +117,7 @@ def _check_loadable(source: Source, config: Mapping[str, Any], family: Family) -
     tensors = source.tensors
     quantised = bool(config.get("quantization_config"))
     modules = {name.rpartition(".")[0] for name in tensors} if quantised else set()
+    embedding = family.prefix + family.embedding
     headless = not any(name.startswith(family.prefix) for name in tensors)
     classes = " ".join(map(str, config.get("architectures") or ["CausalLM"]))
     for name, shape in family.shapes().items():
@@ -143,6 +140,7 @@ def _check_loadable(source: Source, config: Mapping[str, Any], family: Family) -
             raise CheckpointError(
                 f"{tensor_named(name)} is {list(found)}, and transformers needs {list(shape)}: it "
                 f"is {cause}; give --from with rules that say so, or the right --config"
+                + ("; --trim-vocab cuts rows off" if name in (HEAD, embedding) else "")
             )
         if tensor.code not in FLOATS and not quantised:
             raise CheckpointError(
@@ -209,21 +207,3 @@ def index_document(tensors: Mapping[str, Tensor], files: Mapping[str, list[str]]
         "metadata": {"total_size": sum(tensor.layout.nbytes for tensor in tensors.values())},
         "weight_map": dict(sorted((name, file) for file, names in files.items() for name in names)),
     }
-
-
-def assets_in(*folders: str) -> dict[str, str]:
-    """Return the tokenizer's files and the like, by name. Those of later folders win."""
-    found: dict[str, str] = {}
-    for folder in folders:
-        own = {name: it for name, it in files_beside(folder).items() if _ASSET.fullmatch(name)}
-        if os.path.isdir(inner := os.path.join(folder, _TEMPLATES)) and not os.path.islink(inner):
-            own |= {f"{_TEMPLATES}/{name}": it for name, it in files_beside(inner).items()}
-        if has_tokenizer(own):  # the files of two tokenizers must not mix
-            found = {n: it for n, it in found.items() if re.search(r"generation|process|\.py", n)}
-        found |= own
-    return found
-
-
-def has_tokenizer(assets: Mapping[str, str]) -> bool:
-    """Tell whether some assets include a tokenizer."""
-    return any(name.startswith(("tokenizer", "vocab", "spiece", "tekken")) for name in assets)

@@ -13,11 +13,13 @@ from placements.errors import whole
 from placements.regions import region_shape
 from planner.checkpoint.addends import filler
 from planner.checkpoint.budget import Budget
-from planner.checkpoint.input_files import PathLike, model_folder, path_text
-from planner.checkpoint.slabs import Array, cast_into
+from planner.checkpoint.input_files import PathLike, path_text
+from planner.checkpoint.run_folders import model_folder
+from planner.checkpoint.slabs import Array
 from planner.checkpoint.source import Source, open_source
 from planner.checkpoint.targets import Layouts, as_rules, layouts_for
 from planner.checkpoint.wholeness import check_source
+from planner.model.casts import cast_into
 
 if TYPE_CHECKING:
     from planner.model.pieces import StoredArray
@@ -43,6 +45,7 @@ def load_sharded(
         layouts if isinstance(layouts, Mapping) else as_rules(layouts, model_folder(path) or ".")
     )
     source = open_source(path, Budget())
+    source.inputs.thorough = check_all
     with closing(source.inputs):
         by_name = isinstance(wanted, Mapping)  # the caller says which tensors there must be
         check_source(path, source, to=wanted, allow_partial=allow_partial or by_name)
@@ -57,9 +60,7 @@ def load_sharded(
                 for name, layout in layouts_for(wanted, source.tensors, path).items()
                 if rank in layout.mesh
             }
-        if check_all:
-            source.check_arrays()
-        source.inputs.check_unchanged()
+        source.inputs.finish()
     return found
 
 
@@ -75,5 +76,5 @@ def _array(source: Source, array: StoredArray, rank: int, check_all: bool) -> Ar
     out = np.zeros(array.shape, array.dtype)
     for piece in array.pieces:
         values = source.read(piece.tensor, piece.region, rank=rank, check_all=check_all)
-        cast_into(piece.view(out), values)
+        cast_into(piece.view(out), values, piece.tensor)
     return out

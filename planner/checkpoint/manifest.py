@@ -8,8 +8,6 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-import xxhash
-
 from placements import Layout, parse_layout, parse_mesh
 from placements.errors import brief
 from placements.limits import MAX_RANK_ID
@@ -29,8 +27,10 @@ from planner.files import check_keys, check_version
 FORMAT_VERSION = 1
 FORMS_VERSION = 2  # only for stored forms, which a reader of version 1 could not follow
 CHECKSUM = "xxh3-64"
-Checksum = xxhash.xxh3_64
 _DIGITS = 16
+_CHECKSUMS = re.compile("[0-9a-f]{16}(?: [0-9a-f]{16})*+")
+# Version 2 lists an array on each line. Parsed all at once, those of a large model take gigabytes.
+_ARRAY_LINE = re.compile(rb'  (\{"name": .*\]\}),?\r?\n')
 
 
 class Tensor(NamedTuple):
@@ -100,8 +100,8 @@ def write_sections(
 
 
 def manifest_document(path: str, budget: Budget) -> dict[str, Any]:
-    """Read a manifest, and check what both versions have."""
-    document = read_json(path, budget)
+    """Read a manifest, and check what both versions have. Arrays may be left in the file."""
+    document = read_json(path, budget, _ARRAY_LINE)
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise PlanError(
             f'{path} does not have "format": "{FORMAT}"; if another tool wrote these files, '
@@ -165,8 +165,15 @@ def _tensor(path: str, name: str, entry: Any, layouts: list[tuple[Layout, str, i
     if type(number) is not int or not 0 <= number < len(layouts):
         raise CheckpointError(f"{what} has layout {brief(number)}, and {len(layouts)} are listed")
     layout, code, shards = layouts[number]
-    if not isinstance(checksums, str) or len(checksums) != shards * (_DIGITS + 1) - 1:
+    if not are_checksums(checksums, shards):
         raise CheckpointError(
             f"{what} needs {shards} checksums of {_DIGITS} digits, not {brief(checksums)}"
         )
     return Tensor(layout, code, checksums)
+
+
+def are_checksums(text: object, count: int) -> bool:
+    """Tell whether a value is that many checksums, with spaces between them."""
+    if not isinstance(text, str) or len(text) != count * (_DIGITS + 1) - 1:
+        return False
+    return bool(_CHECKSUMS.fullmatch(text))

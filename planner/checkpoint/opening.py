@@ -3,38 +3,39 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from contextlib import closing
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from placements import Layout
-from placements.errors import brief
 from planner.checkpoint.budget import Budget
 from planner.checkpoint.coverage import check_complete
 from planner.checkpoint.errors import CheckpointError, tensor_named
-from planner.checkpoint.formats.chunks import Chunk
-from planner.checkpoint.formats.contents import Contents
+from planner.checkpoint.finding import Found, find
+from planner.checkpoint.formats.chunks import Chunk, Chunks
+from planner.checkpoint.formats.contents import Contents, Padded
 from planner.checkpoint.formats.laid_out import LaidOut
 from planner.checkpoint.input_files import (
     CONFIG,
     PathLike,
-    config_beside,
     has_manifest,
-    model_folder,
     path_text,
 )
 from planner.checkpoint.reading import located
-from planner.checkpoint.source import Source, format_of, read_contents
+from planner.checkpoint.run_folders import config_beside, model_folder
+from planner.checkpoint.source import Source, read_contents
 from planner.checkpoint.stored_forms import add_pieces
 from planner.checkpoint.targets import RulesLike, as_rules, check_packing
 from planner.checkpoint.tensorfile import Shape, code_of, dtype_of, written_shape
+from planner.checkpoint.wholeness import worth_saying
 from planner.errors import PlanError
-from planner.files import read_document
+from planner.model.families import Config, config_document
 from planner.units import parse_bytes
 
 if TYPE_CHECKING:
-    from planner.model.families import Config
+    from planner.model.pieces import StoredArray
     from planner.model.rules import Rules
 
 Arrays = Mapping[int, Mapping[str, tuple[str, list[Chunk]]]]
@@ -63,7 +64,9 @@ class Input:
         if config is not None:
             given = path_text(config)
             self.config_file = os.path.join(given, CONFIG) if os.path.isdir(given) else given
-            self.config = self.config_document()
+            if not (document := self.config_document()):
+                raise PlanError(f"the model config {self.config_file} is empty")
+            self.config = document
         elif self.config_file is None and assets is not None and config_beside(assets):
             self.config_file, self.config = config_beside(assets), model_folder(assets)
         self.rules = None if rules is None else as_rules(rules, self.config)
@@ -71,33 +74,35 @@ class Input:
 
     def config_document(self) -> dict[str, Any]:
         """Return the config as its file has it, or {} if there is none."""
-        if self.config_file is None:
-            return {}
-        if not isinstance(found := read_document(self.config_file, "model config"), dict):
-            raise PlanError(f"{self.config_file} is not a model's config: it is {brief(found)}")
-        return found
+        return {} if self.config_file is None else config_document(self.config_file)
 
     @property
     def described_by(self) -> Rules | None:
         """The rules that the whole shapes come from, if any."""
         return None if has_manifest(self.path) else self.rules
 
+    def worth_saying(self, unchecked: str, names: Iterable[str]) -> str:
+        """Return what was left unchecked, if it gives cause for doubt about these files."""
+        return worth_saying(unchecked, names, from_rules=self.described_by is not None)
+
     def contents(self, max_memory: int | str = 2**62) -> Contents:
         """Describe the logical tensors, whether or not they are complete."""
         budget = Budget(parse_bytes(max_memory) if isinstance(max_memory, str) else max_memory)
         rules = self.described_by
         if rules is None:
-            return read_contents(self.path, budget)
-        if self._files is not None or not self._records_layout(rules):
+            return read_contents(find(self.path), budget)
+        # With --from-files, the user has said which files are meant.
+        found = find(self.path) if self._files is None else Found(self.path, None, self.path)
+        if not _records_layout(found, rules):
             from planner.checkpoint.rank_files import RankArrays, laid_out
 
-            arrays = RankArrays(self.path, rules, self._files, budget)
+            arrays = RankArrays(found.path, rules, self._files, budget)
             if not rules.has_forms:
                 return laid_out(arrays, rules)
             held = arrays.by_rank()
             shapes = {r: {n: it[1][0].shape for n, it in own.items()} for r, own in held.items()}
             return _logical(arrays.contents, held, shapes, rules)
-        contents = read_contents(self.path, budget)
+        contents = read_contents(found, budget)
         if rules.mesh.size > 1 or not rules.has_forms:
             raise PlanError(
                 f"{self.path} ({contents.format}) records its own layout; leave --from out, or to "
@@ -112,15 +117,6 @@ class Input:
         rank = rules.mesh.rank_ids[0]
         shapes = {rank: {name: it.shape for name, it in contents.tensors.items()}}
         return _logical(contents, {rank: whole}, shapes, rules)
-
-    def _records_layout(self, rules: Rules) -> bool:
-        """Tell whether the files say where their parts belong, and are not one for each rank."""
-        if not os.path.isdir(self.path):
-            return False
-        if rules.mesh.size == 1 and rules.has_forms:
-            return format_of(self.path) is not None
-        found = format_of(self.path)
-        return found is not None and not found.suffixes and not found.per_rank
 
     def open(self, max_memory: int | str = 2**62, *, lazily: bool = False) -> Source:
         """Open the checkpoint, and refuse it unless it is complete.
@@ -138,10 +134,20 @@ class Input:
         return source
 
 
+def _records_layout(found: Found, rules: Rules) -> bool:
+    """Tell whether the files say where their parts belong, and are not one for each rank."""
+    if found.format is None or (found.format.suffixes and not os.path.isdir(found.path)):
+        return False
+    if rules.mesh.size == 1 and rules.has_forms:
+        return True
+    return not found.format.suffixes and not found.format.per_rank
+
+
 def _logical(
     contents: Contents, held: Arrays, shapes: Mapping[int, Mapping[str, Shape]], rules: Rules
 ) -> Contents:
     """Replace the stored arrays in `contents` by the logical tensors that they are made from."""
+    from planner.model.holders import padding
     from planner.model.stored import read_stored
 
     specs = {
@@ -154,7 +160,8 @@ def _logical(
         raise CheckpointError(str(error)) from None
     contents.tensors, contents.aliases, contents.locate = {}, {}, None
     contents.transposed = False  # the rules say which way round each array is
-    has_padding = False
+    vocabularies: dict[str, str] = {}  # by an array's name, the padded tensor that is in it
+    padded: list[tuple[StoredArray, str, list[Chunk]]] = []
     for rank, own in held.items():
         arrays = model.arrays(rank)
         for name, array in arrays.items():
@@ -162,7 +169,10 @@ def _logical(
             for tensor in dict.fromkeys(piece.tensor for piece in array.pieces):
                 contents.add_tensor(tensor, code, written_shape(code, model.specs[tensor][0]))
             add_pieces(contents, array.pieces, chunks)
-            has_padding |= array.is_padded
+            if array.is_padded:
+                padded.append((array, code, chunks))
+            if array.pieces and rules.padding_of(array.pieces[0].tensor):
+                vocabularies[name] = array.pieces[0].tensor
         for name in (name for name in own if name not in arrays):
             # A tied head is one more copy of the embedding's array, so the two are compared.
             twins = (
@@ -175,9 +185,13 @@ def _logical(
                 add_pieces(contents, twin.pieces, own[name][1])
             else:
                 contents.ignored[name] = None
+    for array, code, chunks in padded:
+        if array.name in vocabularies:
+            stored = Chunks(code, array.shape)
+            for chunk in chunks:
+                stored.append(*chunk)
+            contents.padded.append(Padded(vocabularies[array.name], stored, padding(array)))
     for name, (shape, dtype) in model.specs.items():
-        if has_padding and rules.padding_of(name):
-            contents.stripped[name] = shape[0]
         if name not in contents.tensors:  # it is empty, or the check of coverage will name it
             contents.add_tensor(name, code_of(dtype, name), shape)
     return contents
@@ -204,6 +218,6 @@ def _check_agreement(source: Source, rules: Rules, path: str) -> None:
 def _holds_arrays_of(source: Source, rules: Rules) -> bool:
     from planner.model.stored import stored_model
 
-    held = sorted(name for name, *_ in source.contents.checksums)
-    model = stored_model(source.specs(), rules, names=set(held), allow_partial=True)
-    return held == sorted(name for rank in model.ranks for name in model.arrays(rank))
+    held = source.contents.array_counts
+    model = stored_model(source.specs(), rules, names=held, allow_partial=True)
+    return held == Counter(name for rank in model.ranks for name in model.arrays(rank))

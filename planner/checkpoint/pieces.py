@@ -13,7 +13,8 @@ from planner.files import parse_json
 
 # torch's HuggingFaceStorageWriter records here where each shard of a file starts.
 _OFFSETS = "DCP_SHARDING_INFO"
-_OF_ONE_FILE = (_OFFSETS, "DCP_VERSION")
+SAVE_ID = "reshard_save_id"  # see save_id.py
+_OF_ONE_FILE = (_OFFSETS, "DCP_VERSION", SAVE_ID)
 _NUMBERED = re.compile(r"(?<![0-9])([0-9]{1,9})-of-([0-9]{1,9})(?![0-9])")
 _TORCH_RANK = re.compile(r"shard-([0-9]+)-(?=model-[0-9]+-of-)")
 

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 
 from placements import Layout, PlacementError
 from planner.checkpoint.budget import PER_SHARD, PER_TENSOR, Budget
+from planner.checkpoint.checksums import PER_STRETCH
 from planner.checkpoint.coverage import check_complete
 from planner.checkpoint.errors import CheckpointError, file_errors, tensor_named
 from planner.checkpoint.formats import FORMATS
@@ -22,9 +23,10 @@ from planner.checkpoint.formats.chunks import Chunk
 from planner.checkpoint.formats.contents import Contents
 from planner.checkpoint.formats.laid_out import LaidOut, absent_shard, type_text, wrong_shard
 from planner.checkpoint.input_files import SUFFIX, is_pickle
-from planner.checkpoint.pieces import check_offset, recorded_offsets, shared_metadata
+from planner.checkpoint.pieces import check_offset, recorded_offsets
 from planner.checkpoint.rank_names import files_by_rank
 from planner.checkpoint.reading import located
+from planner.checkpoint.source import note_steps
 from planner.checkpoint.tensorfile import Shape, dtype_of, read_header
 from planner.errors import PlanError
 from planner.model.scales import configured_block, following, weight_of
@@ -60,16 +62,23 @@ class RankArrays:
 
     def _add(self, rank: int, path: str, held: Contents) -> None:
         contents = self.contents
-        contents.budget.keep(2 * PER_SHARD * len(held.tensors), "the checkpoint's table of shards")
+        each = 2 * PER_SHARD + (PER_STRETCH if held.inputs.checksums else 0)
+        contents.budget.keep(each * len(held.tensors), "the checkpoint's table of shards")
         file = contents.add_file(path, held.inputs.stamp(0) if held.inputs.paths else None)
+        if checksums := held.inputs.checksums.get(0):
+            contents.inputs.checksums[file] = checksums
         contents.format, contents.transposed = f"{held.format}, a file a rank", held.transposed
-        contents.metadata = contents.metadata or shared_metadata(held.metadata)
+        contents.add_metadata(path, held.metadata)
         if recorded_offsets(path, held.metadata):
             self.with_offsets.append((rank, file))
         for name, value in held.values.items():
             contents.add_value(name, value)
+        contents.saved_vocabulary = contents.saved_vocabulary or held.saved_vocabulary
         contents.unkept = list(dict.fromkeys(contents.unkept + held.unkept))
         with contextlib.closing(held.inputs):
+            note_steps(held, copies=1)
+            for name, (step, _) in held.steps.items():
+                contents.add_step(name, step, path)
             for name, stored in (dict(zip(held.tensors, held.tensors)) | held.aliases).items():
                 found, chunks = self.shards.setdefault(name, array("q")), held.tensors[stored]
                 if found and found[-_FIELDS] == rank:

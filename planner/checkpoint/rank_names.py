@@ -6,13 +6,12 @@ from pathlib import Path
 
 from placements import ProcessMesh
 from placements.errors import brief
+from planner.checkpoint.finding import unrecognised
 from planner.checkpoint.formats import FORMATS
-from planner.checkpoint.input_files import SUFFIX, listing, unrecognised
+from planner.checkpoint.input_files import SUFFIX, is_trainers_extra, listing
 from planner.errors import PlanError
 
 _NUMBER = "0*([0-9]{1,10})(?![0-9])"
-# What trainers save with torch.save beside the weights.
-_NOT_WEIGHTS = re.compile("optim|extra_state|rng_state|scheduler|scaler|training_args")
 
 
 def files_by_rank(path: str, mesh: ProcessMesh, pattern: str | None) -> dict[int, list[str]]:
@@ -49,11 +48,11 @@ def _tensor_files_in(folder: str) -> list[str]:
                 os.path.join(inner, name)
                 for inner in folders
                 for name in listing(os.path.join(folder, inner))
-                if name.endswith(suffixes) and (SUFFIX in suffixes or not _NOT_WEIGHTS.search(name))
+                if name.endswith(suffixes) and (SUFFIX in suffixes or not is_trainers_extra(name))
             ]
             if found:
                 return found
-    raise unrecognised(os.path.join(folder, below[0]) if below == names != [] else folder)
+    raise unrecognised(folder)
 
 
 def _rank_at(file: str, mesh: ProcessMesh, coords: dict[str, int]) -> int:

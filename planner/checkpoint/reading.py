@@ -18,12 +18,12 @@ import numpy as np
 
 from placements.regions import Region, Runs, Stretch, box_index, box_shape, region_shape
 from planner.checkpoint.addends import reduced
+from planner.checkpoint.checksums import Checksum, failed_checksum
 from planner.checkpoint.coverage import check_in_file
 from planner.checkpoint.errors import CheckpointError, tensor_named
 from planner.checkpoint.formats.chunks import Chunk, c_strides, in_c_order
 from planner.checkpoint.formats.contents import Contents
 from planner.checkpoint.formats.laid_out import LaidOut, Place
-from planner.checkpoint.manifest import Checksum
 from planner.checkpoint.slabs import Array, Boxes, copy_spans, holdings, shaped, slabs
 from planner.checkpoint.strided import read_spans
 from planner.checkpoint.tensorfile import Shape, dtype_of
@@ -201,14 +201,6 @@ class TensorReader:
                 data = shaped(self._buffers.packed, box_shape(slab), itemsize)
                 spans = [[(low, 0, high - low)] for low, high in slab]
                 self._read_run(shard, shard.checked, spans, data)
-
-
-def failed_checksum(name: str, path: str, found: str, expected: str) -> CheckpointError:
-    """Return the error for data that is not what was written."""
-    return CheckpointError(
-        f"{tensor_named(name)} in {path} fails its checksum: the data gives {found} and the "
-        f"manifest has {expected}"
-    )
 
 
 def located(contents: Contents, name: str, chunk: Chunk) -> Chunk:

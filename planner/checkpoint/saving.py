@@ -15,11 +15,14 @@ from placements.dtypes import as_dtype
 from placements.errors import brief
 from placements.regions import box_index
 from planner.backends.numpy_arrays import checked_shard
+from planner.checkpoint.checksums import Checksum
 from planner.checkpoint.descriptors import Outputs
 from planner.checkpoint.dtensors import LiveShards, has_dtensors
 from planner.checkpoint.errors import CheckpointError, file_errors, tensor_named
 from planner.checkpoint.input_files import MANIFEST, PathLike, path_text, rank_file
-from planner.checkpoint.manifest import Checksum, Tensor, write_manifest
+from planner.checkpoint.leftovers import check_leftovers
+from planner.checkpoint.manifest import Tensor, write_manifest
+from planner.checkpoint.save_id import save_digest, write_ids
 from planner.checkpoint.slabs import Array, bits, holdings, slabs
 from planner.checkpoint.staging import Staging
 from planner.checkpoint.targets import checked_layouts, in_file_order, start_file
@@ -107,7 +110,10 @@ def save_sharded(
             )
         folder = ranks.each(lambda: save.start(force))[0]
         written = ranks.each(lambda: save.write(folder))
-        ranks.each(lambda: save.finish({r: sums for each in written for r, sums in each.items()}))
+        checksums = {rank: sums for each in written for rank, sums in each.items()}
+        digest = ranks.each(lambda: save.compare_replicas(checksums))[0]
+        ranks.each(lambda: save.close_files(digest))
+        ranks.each(save.commit)
 
 
 class _Save:
@@ -157,27 +163,30 @@ class _Save:
 
     def start(self, force: bool) -> str:
         """On rank 0, make the hidden folder and return its path."""
+        if not self._tensors:
+            raise PlanError(f"there are no tensors to save in {self._path}")
         if self._ranks.rank:
             return ""
         with file_errors(f"write {self._path}"):
             self._staging = self._cleanup.enter_context(closing(Staging(self._path, force=force)))
+            check_leftovers(self._path, self._staging.kept_beside(()), self._tensors, {})
         return self._staging.path
 
     def write(self, folder: str) -> dict[int, bytes]:
         """Write this process's files, and return each rank's checksums end to end."""
         if self._mine and not os.path.isdir(folder):
             raise PlanError(f"{self._path} must be on a file system that all the ranks share")
+        self._outputs = outputs = self._cleanup.enter_context(closing(Outputs()))
+        self._paths = {rank: os.path.join(folder, rank_file(rank)) for rank in self._mine}
         checksums = {}
-        for rank in self._mine:
-            path = os.path.join(folder, rank_file(rank))
-            with file_errors(f"write {self._path}"), closing(Outputs()) as outputs:
+        for rank, path in self._paths.items():
+            with file_errors(f"write {self._path}"):
                 start_file(outputs, path, rank, self._tensors.items(), self._metadata)
                 checksums[rank] = b"".join(
                     _append(outputs, path, self._array(rank, name, tensor.layout))
                     for name, tensor in self._tensors.items()
                     if rank in tensor.layout.mesh
                 )
-                outputs.finish()
         return checksums
 
     def _array(self, rank: int, name: str, layout: Layout) -> Array:
@@ -192,10 +201,10 @@ class _Save:
             value = plain.numpy().view(as_dtype(local.dtype))
         return checked_shard(layout, rank, value, f"shard of {tensor_named(name)}")
 
-    def finish(self, checksums: dict[int, bytes]) -> None:
-        """On rank 0, check that replicas agree, then write the manifest and commit."""
+    def compare_replicas(self, checksums: dict[int, bytes]) -> str:
+        """On rank 0, check that replicas agree, and return the digest of the whole save."""
         if self._staging is None:
-            return
+            return ""
         unread = {rank: memoryview(sums) for rank, sums in checksums.items()}
         for name, tensor in self._tensors.items():
             found = []
@@ -209,6 +218,18 @@ class _Save:
                         )
                     unread[rank] = unread[rank][8:]
             self._tensors[name] = tensor._replace(checksums=" ".join(found))
+        return save_digest(tensor.checksums for tensor in self._tensors.values())
+
+    def close_files(self, digest: str) -> None:
+        """Give this process's files their ids, and wait until they are on the disk."""
+        with file_errors(f"write {self._path}"), closing(self._outputs):
+            write_ids(self._outputs, self._paths, digest)
+            self._outputs.finish()
+
+    def commit(self) -> None:
+        """On rank 0, write the manifest and put the folder in place."""
+        if self._staging is None:
+            return
         with file_errors(f"write {self._path}"):
             manifest = os.path.join(self._staging.path, MANIFEST)
             write_manifest(manifest, self._tensors, sorted(self._holders), self._metadata)

@@ -15,12 +15,13 @@ from planner.checkpoint.errors import CheckpointError, concerning, tensor_named
 from planner.checkpoint.manifest import Tensor
 from planner.checkpoint.slabs import slabs
 from planner.checkpoint.source import Source, whole_tensor
-from planner.checkpoint.tensorfile import check_name, dtype_of
+from planner.checkpoint.tensorfile import FLOATS, check_name, dtype_of
 from planner.errors import PlanError
+from planner.model.casts import kept_wide
 from planner.model.scales import weight_of
+from planner.model.training_state import is_training_state
 
 Patterns = str | Iterable[str] | None
-FLOATS = ("F16", "BF16", "F32", "F64")
 
 
 def names_text(names: Collection[str]) -> str:
@@ -96,20 +97,34 @@ def float_code(dtype: Any) -> str:
     return code
 
 
-def cast(source: Source, code: str) -> str:
-    """Have floats read as another type, but for quantisation scales. Return a note, or ""."""
+def cast(source: Source, code: str, config: Mapping[str, Any], asked: Patterns) -> str:
+    """Have floats read as another type. Return a note on the weights that are not, or "".
+
+    Training state, and what the family keeps in float32, are cast only if they match `asked`.
+    """
     tensors = source.tensors
-    kept = [
-        name for name, it in tensors.items() if it.code in FLOATS and _is_quantised(name, tensors)
-    ]
-    if kept:  # a quantised model has scales with no weight beside them, such as the KV cache's
-        kept += [name for name in tensors if name.endswith((".k_scale", ".v_scale", ".q_scale"))]
-    for name in tensors.keys() - set(kept):
-        if tensors[name].code in FLOATS and tensors[name].code != code:
+    floats = [name for name, it in tensors.items() if it.code in FLOATS]
+    scales = [name for name in floats if _is_quantised(name, tensors)]
+    if scales:  # a quantised model has scales with no weight beside them, such as the KV cache's
+        scales += [name for name in tensors if name.endswith((".k_scale", ".v_scale", ".q_scale"))]
+    is_kept, named = kept_wide(config, dtype_of(code)), _matching(tensors, asked, "--also-cast")
+    # --strip-prefix may have taken "optimizer." off a name.
+    state = {n for n in floats if any(map(is_training_state, (n, source.origins.get(n, n))))}
+    wide = [name for name in floats if is_kept(name) and name not in state and name not in named]
+    if floats and state.issuperset(floats) and not named:
+        raise PlanError(
+            "--dtype would cast nothing, as it leaves an optimizer's state alone; name the "
+            "tensors to cast, as in --also-cast '*exp_avg*'"
+        )
+    for name in set(floats).difference(scales, wide, state - named):
+        if tensors[name].code != code:
             tensors[name] = whole_tensor(code, tensors[name].layout.shape)
-    if not kept:
+    if not (kept := [name for name in scales + wide if tensors[name].code != code]):
         return ""
-    return f"quantised weights keep their dtypes, and so do their scales: {names_text(kept)}"
+    return (
+        "quantised weights, their scales and what the family keeps in float32 keep their dtypes: "
+        + names_text(kept)
+    )
 
 
 def _is_quantised(name: str, tensors: Mapping[str, Tensor]) -> bool:

@@ -168,14 +168,6 @@ def bits(array: Array) -> Array:
     return array.view(f"u{array.dtype.itemsize}")
 
 
-def cast_into(out: Array, values: Array) -> None:
-    """Copy values to an array of their dtype or another float's, rounding as torch does."""
-    with np.errstate(all="ignore"):
-        if out.itemsize == 2 and values.itemsize == 8:  # torch rounds to float32 on the way
-            values = values.astype(np.float32)
-        out[...] = values
-
-
 def shaped(buffer: Array, shape: Shape, itemsize: int) -> Array:
     """View the start of a byte buffer as an array of unsigned integers."""
     return np.ndarray(shape, f"u{itemsize}", buffer)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-import os
+import copy
+import math
+from contextlib import closing
 from functools import lru_cache
 from typing import Any
 
@@ -12,22 +14,24 @@ from placements import Layout, ProcessMesh
 from placements.regions import Region, region_shape
 from planner.checkpoint.budget import Budget
 from planner.checkpoint.coverage import check_complete
-from planner.checkpoint.errors import file_errors
-from planner.checkpoint.formats import FORMATS, Format
+from planner.checkpoint.errors import CheckpointError, file_errors
+from planner.checkpoint.finding import Found, find, unrecognised
 from planner.checkpoint.formats.chunks import Chunks
 from planner.checkpoint.formats.contents import Contents
 from planner.checkpoint.formats.laid_out import LaidOut
-from planner.checkpoint.input_files import listing, unrecognised
-from planner.checkpoint.manifest import Checksum, Tensor
-from planner.checkpoint.reading import Buffers, TensorReader, failed_checksum
+from planner.checkpoint.manifest import Tensor
+from planner.checkpoint.reading import Buffers, TensorReader, located
+from planner.checkpoint.same_model import check_same_model
 from planner.checkpoint.slabs import Array, bits
 from planner.checkpoint.tensorfile import Shape, dtype_of
+from planner.errors import PlanError
+from planner.model.training_state import is_step
 
 _SLAB_BYTES = 2**20
 
 
 class Source:
-    """A checkpoint to read. Close `inputs` when done, after `inputs.check_unchanged()`.
+    """A checkpoint to read. Close `inputs` when done, after `inputs.finish()`.
 
     `tensors` has a tied tensor under each of its names. A tensor's layout is the one that it is
     stored in if there is such a Layout, and else has it whole on rank 0. `origins` gives the name
@@ -78,17 +82,6 @@ class Source:
             reader.finish()
         return out
 
-    def check_arrays(self) -> None:
-        """Check the checksums that cover whole stored arrays, and not shards of one tensor."""
-        buffer = self.buffers.window
-        for name, file, start, stop, expected in self.contents.checksums:
-            checksum = Checksum()
-            for at in range(start, stop, buffer.size):
-                self.inputs.read(file, at, part := buffer[: stop - at])
-                checksum.update(part.data)
-            if (found := checksum.hexdigest()) != expected:
-                raise failed_checksum(name, self.inputs.paths[file], found, expected)
-
 
 @lru_cache(maxsize=2**10)
 def whole_tensor(code: str, shape: Shape, copies: int = 1) -> Tensor:
@@ -103,30 +96,56 @@ def _described(chunks: Chunks) -> Tensor:
     return whole_tensor(chunks.code, chunks.shape, len(chunks) if replicated else 1)
 
 
-def format_of(path: str) -> Format | None:
-    """Return the first format that recognises a path."""
-    with file_errors(f"read {path}"):
-        os.stat(path)
-        names = listing(path) if os.path.isdir(path) else []
-        return next((it for it in FORMATS if it.reader().recognise(path, names)), None)
-
-
-def read_contents(path: str, budget: Budget, *, need_data: bool = True) -> Contents:
+def read_contents(found: Found, budget: Budget, *, need_data: bool = True) -> Contents:
     """Describe a checkpoint that records its layout, whether or not it is complete."""
-    if (found := format_of(path)) is None:
-        raise unrecognised(path)
-    contents = Contents(budget, need_data=need_data)
-    contents.format = found.name
+    instead = f"; or give {found.twins[0]}, to read that in its place" if found.twins else ""
     try:
-        with file_errors(f"read {path}"):
-            found.reader().read(path, contents)
-    finally:
-        contents.inputs.close()
+        contents = _read(found, budget, need_data)
+    except CheckpointError as error:
+        raise CheckpointError(f"{error}{instead}") from None
+    if contents.missing:
+        contents.missing[0] += instead
+    elif need_data:
+        with closing(contents.inputs):
+            note_steps(contents, copies=2)
+            for path in found.twins:
+                _compare_with_twin(contents, found.start, path)
     return contents
+
+
+def _read(found: Found, budget: Budget, need_data: bool) -> Contents:
+    if found.format is None:
+        raise unrecognised(found.path)
+    contents = Contents(budget, need_data=need_data)
+    contents.format = found.format.name
+    with closing(contents.inputs), file_errors(f"read {found.start}"):
+        found.format.reader().read(found.start, contents)
+    return contents
+
+
+def _compare_with_twin(contents: Contents, path: str, twin_path: str) -> None:
+    try:
+        twin = _read(find(twin_path), copy.copy(contents.budget), True)
+        for each in (contents, twin):
+            check_complete(each)
+    except PlanError:
+        return  # people fetch one format of a snapshot, and have mere pointers for the others
+    with closing(twin.inputs):
+        check_same_model(contents, path, twin, twin_path)
+
+
+def note_steps(contents: Contents, *, copies: int) -> None:
+    """Read the steps that are saved as tensors, where there are at least so many copies."""
+    for name, chunks in contents.tensors.items():
+        if len(chunks) >= copies and math.prod(chunks.shape) == 1 and is_step(name):
+            value = np.empty(1, dtype_of(chunks.code))
+            for chunk in chunks:
+                contents.inputs.read(chunk.file, located(contents, name, chunk).offset, bits(value))
+                contents.add_step(name, value.item(), contents.inputs.paths[chunk.file])
 
 
 def open_source(path: str, budget: Budget, *, need_data: bool = True) -> Source:
     """Open a checkpoint that records its layout, and refuse it unless it is complete."""
-    contents = read_contents(path, budget, need_data=need_data)
+    contents = read_contents(find(path), budget, need_data=need_data)
     check_complete(contents)
     return Source(contents)

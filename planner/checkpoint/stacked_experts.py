@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from placements.regions import box_shape
+from planner.checkpoint.checksums import Expected
 from planner.checkpoint.errors import CheckpointError, tensor_named
 from planner.checkpoint.formats.chunks import Chunk, c_strides
 from planner.checkpoint.formats.contents import Contents
@@ -85,7 +86,9 @@ def _chunks_of(contents: Contents, name: str) -> Iterator[Chunk]:
         checksum, size = next(checksums, ""), byte_count(tensor.code, shard.shape)
         for file, offset, strides in map(tensor.place, shard.ranks) if size else ():
             if checksum:
-                contents.checksums.append((name, file, offset, offset + size, checksum))
+                contents.add_checksum(
+                    file, Expected(name, offset, offset + size, int(checksum, 16))
+                )
             strides = strides or c_strides(shard.shape)
             for box, at in boxes_of(shard.region):
                 skipped = byte_count(tensor.code, ()) * sum(a * b for a, b in zip(at, strides))

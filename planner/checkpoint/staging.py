@@ -56,11 +56,9 @@ class Staging:
         self._out = out = os.path.realpath(out)
         parent, name = os.path.split(out)
         self._prefix = f".{_stem(name, _MARK_ROOM)}{_MARK}"
-        # An earlier release cuts long names and adds no hash. Inside `out`, those are ours too.
-        self._inner_prefixes = (self._prefix, f".{name[:_MARK_ROOM]}{_MARK}")
         self._aside = os.path.join(parent, f".{_stem(name, _PREVIOUS_ROOM)}{_PREVIOUS}")
         if not os.path.lexists(out):
-            self._recover(parent, name)
+            self._recover(parent)
         existing = self._check_free()
         # With nothing to replace, files move into the folder, which may be a mount point or
         # someone's working directory. To replace several files at once, the folders swap.
@@ -74,22 +72,16 @@ class Staging:
             self._swaps = False
         self._inside = os.path.isdir(out) and not self._swaps
         os.makedirs(parent, exist_ok=True)
-        _sweep(parent, [self._prefix])
-        _sweep(out, self._inner_prefixes)
+        _sweep(parent, self._prefix)
+        _sweep(out, self._prefix)
         self.path, self._locks = _new_locked_folder(out if self._inside else parent, self._prefix)
 
-    def _recover(self, parent: str, name: str) -> None:
+    def _recover(self, parent: str) -> None:
         """Put back the old output of a run that was killed between its two renames."""
         if os.path.isdir(self._aside):
-            if _sweep(parent, [self._prefix]):
+            if _sweep(parent, self._prefix):
                 raise PlanError(f"another run is replacing {self._given}; wait for it to end")
             os.rename(self._aside, self._out)
-        elif os.path.isdir(cut := os.path.join(parent, f".{name[:_PREVIOUS_ROOM]}{_PREVIOUS}")):
-            raise PlanError(
-                f"{cut} is a whole checkpoint that a killed run put aside. It belongs to "
-                f"{self._given}, or to another output whose name starts with the same "
-                f"{_PREVIOUS_ROOM} characters; rename it to the output that it was, and run again"
-            )
 
     def _check_free(self) -> list[str]:
         """Return the names in the output folder, if it may be written."""
@@ -97,13 +89,19 @@ class Staging:
             return []
         if not os.path.isdir(self._out):
             raise PlanError(f"{self._given} is a file, and the output is a folder")
-        names = [name for name in listing(self._out) if not name.startswith(self._inner_prefixes)]
+        names = [name for name in listing(self._out) if not name.startswith(self._prefix)]
         if set(names) - {"lost+found"} and not self._force:
             raise PlanError(
                 f"{self._given} exists and is not empty; use --force (force=True) to replace the "
                 "checkpoint there, which keeps other files"
             )
         return names
+
+    def kept_beside(self, new: Iterable[str]) -> list[str]:
+        """Return the names in the output folder that will stay beside a checkpoint and `new`."""
+        existing = self._check_free()
+        replaced = _checkpoint_files(self._out, existing) | {it.partition("/")[0] for it in new}
+        return [name for name in existing if name not in replaced]
 
     def _check_inputs_stay(self, replaced: set[str]) -> None:
         """Refuse to replace a file of the output folder that was read, such as the rules."""
@@ -147,9 +145,9 @@ class Staging:
         for name in kept:
             old, new = os.path.join(self._out, name), os.path.join(self.path, name)
             if os.path.isdir(old) and not os.path.islink(old):
-                shutil.copytree(old, new, True, _refuse_mounts, _link_or_copy)
+                shutil.copytree(old, new, True, _refuse_mounts, link_or_copy)
             else:
-                _link_or_copy(old, new)
+                link_or_copy(old, new)
         shutil.copymode(self._out, self.path)
 
     def _swap(self) -> None:
@@ -179,7 +177,7 @@ def _stem(name: str, room: int) -> str:
     >>> _stem("tp4", 8), _stem("step-1000", 8) == _stem("step-1001", 8)
     ('tp4', False)
     """
-    if len(name) < room:
+    if len(name) < room:  # not <=: a folder with just `room` characters may be another output's
         return name
     return f"{name[:room]}-{hashlib.sha256(os.fsencode(name)).hexdigest()[:16]}"
 
@@ -197,25 +195,22 @@ def _new_locked_folder(home: str, prefix: str) -> tuple[str, contextlib.ExitStac
             except OSError:
                 os.unlink(path + _LOCK)
                 raise
-            _try_lock(_opened(locks, path, os.O_RDONLY))  # releases without lock files look here
             return path, locks.pop_all()
 
 
-def _sweep(folder: str, prefixes: Iterable[str]) -> bool:
+def _sweep(folder: str, prefix: str) -> bool:
     """Remove what killed runs left, which may be what fills the disk. Tell if a run is alive."""
-    pattern = re.compile(f"(?:{'|'.join(map(re.escape, prefixes))})[0-9a-f]{{12}}")
+    pattern = re.compile(f"{re.escape(prefix)}[0-9a-f]{{12}}{re.escape(_LOCK)}")
     try:
-        names = {name.removesuffix(_LOCK) for name in os.listdir(folder)}
+        names = os.listdir(folder)
     except OSError:
         return False
     alive = False
     for name in filter(pattern.fullmatch, names):
-        path = os.path.join(folder, name)
+        path = os.path.join(folder, name.removesuffix(_LOCK))
         with contextlib.suppress(OSError), contextlib.ExitStack() as locks:
-            if os.path.lexists(path + _LOCK):  # NFS locks only files that are open for writing
-                free = _try_lock(_opened(locks, path + _LOCK, os.O_RDWR))
-            else:
-                free = _try_lock(_opened(locks, path, os.O_RDONLY | os.O_DIRECTORY))
+            # NFS locks only files that are open for writing.
+            free = _try_lock(_opened(locks, path + _LOCK, os.O_RDWR))
             alive |= free is False
             if free:
                 _remove(path)
@@ -247,7 +242,8 @@ def _refuse_mounts(folder: str, names: list[str]) -> list[str]:
     return []
 
 
-def _link_or_copy(old: str, new: str) -> None:
+def link_or_copy(old: str, new: str) -> None:
+    """Give a file a second name, or copy it where the file system has no links."""
     try:
         os.link(old, new, follow_symlinks=False)
     except OSError:

@@ -11,17 +11,16 @@ from placements import Layout
 from placements.regions import Region, box_shape
 from planner.checkpoint.addends import filler
 from planner.checkpoint.budget import PER_RUN
+from planner.checkpoint.checksums import Checksum
 from planner.checkpoint.descriptors import Outputs
 from planner.checkpoint.errors import tensor_named
 from planner.checkpoint.formats.laid_out import LaidOut
-from planner.checkpoint.manifest import Checksum
 from planner.checkpoint.reading import Buffers, TensorReader
 from planner.checkpoint.slabs import (
     Array,
     Boxes,
     Slab,
     bits,
-    cast_into,
     copy_spans,
     extra_runs,
     holdings,
@@ -30,6 +29,7 @@ from planner.checkpoint.slabs import (
     slabs,
 )
 from planner.checkpoint.source import Source
+from planner.model.casts import cast_into
 from planner.model.pieces import pieces_within, place_of
 
 if TYPE_CHECKING:
@@ -62,6 +62,7 @@ class Stream:
         # Each Partial axis has a running total, up to 4 times as wide as the data.
         source.buffers = Buffers(source.budget.slab_bytes(4 + 6 * depth, shards), _GAP)
         self._slab, self._uncast = (np.empty(source.buffers.size, np.uint8) for _ in range(2))
+        source.inputs.thorough = True
         self._source, self._progress = source, progress
         self._done = 0
         self.total = sum(tensor.layout.nbytes for tensor in source.tensors.values())
@@ -82,13 +83,13 @@ class Stream:
         if self._progress:
             self._progress(self._done, self.total)
 
-    def _fill(self, reader: TensorReader, region: Region, out: Array) -> None:
+    def _fill(self, name: str, reader: TensorReader, region: Region, out: Array) -> None:
         """Read a region into an array, which has the dtype that it is to be cast to."""
         if out.dtype == reader.dtype:
             reader.read(region, bits(out))
             return
         reader.read(region, values := shaped(self._uncast, out.shape, reader.dtype.itemsize))
-        cast_into(out, values.view(reader.dtype))
+        cast_into(out, values.view(reader.dtype), name)
 
     def check(self, name: str) -> None:
         """Read every copy of a tensor. A bad one raises CheckpointError."""
@@ -101,7 +102,7 @@ class Stream:
         itemsize = layout.dtype.itemsize
         for slab in slabs(layout.shape, self._slab.size // max(itemsize, reader.dtype.itemsize)):
             values = shaped(self._slab, box_shape(slab), itemsize)
-            self._fill(reader, tuple([(run,) for run in slab]), values.view(layout.dtype))
+            self._fill(name, reader, tuple([(run,) for run in slab]), values.view(layout.dtype))
             yield slab, values
             self._advance(values.nbytes)
         reader.finish()
@@ -166,5 +167,5 @@ class Stream:
             for number in boxes.meeting(slab):
                 for piece in pieces_within(array.pieces[number], slab):
                     target = piece.view(values.view(array.dtype))
-                    self._fill(readers[piece.tensor], piece.region, target)
+                    self._fill(piece.tensor, readers[piece.tensor], piece.region, target)
             yield values

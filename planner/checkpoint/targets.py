@@ -12,6 +12,7 @@ from planner.checkpoint.descriptors import Outputs
 from planner.checkpoint.errors import CheckpointError, tensor_named
 from planner.checkpoint.input_files import PathLike
 from planner.checkpoint.manifest import Tensor
+from planner.checkpoint.save_id import with_room_for_id
 from planner.checkpoint.tensorfile import CODES, Shape, header_bytes
 from planner.errors import PlanError
 
@@ -107,4 +108,4 @@ def start_file(
             if (shape := shapes[id(layout)]) is not None:
                 yield name, code, shape
 
-    outputs.create(path, *header_bytes(held(), metadata))
+    outputs.create(path, *header_bytes(held(), with_room_for_id(metadata)))

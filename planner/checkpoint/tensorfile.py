@@ -47,6 +47,7 @@ CODES = {
     "F6_E2M3": (6, "uint8"),
     "F6_E3M2": (6, "uint8"),
 }
+FLOATS = ("F16", "BF16", "F32", "F64")  # those that need no scales
 _CODE_OF = {code: code for code in CODES}  # one string object for all the tensors of a type
 
 
@@ -95,13 +96,16 @@ def open_regular(path: str) -> int:
     return descriptor
 
 
-def read_header(path: str, budget: Budget, *, need_data: bool = True) -> Header:
-    """Read and check a file's header. With `need_data`, the file must be as long as it says."""
+def read_header(path: str, budget: Budget, *, need_data: bool = True, at: int = 0) -> Header:
+    """Read and check a file's header. With `need_data`, the file must be as long as it says.
+
+    `at` is where the header starts, in a file that has something else first.
+    """
     with file_errors(f"read {path}"), open(open_regular(path), "rb", buffering=0) as file:
         status = os.fstat(file.fileno())
-        length = _header_length(path, file.read(9), status.st_size)
+        length = _header_length(path, os.pread(file.fileno(), 9, at), status.st_size - at)
         budget.borrow(length, f"the header of {path}")
-        text = os.pread(file.fileno(), length, 8)
+        text = os.pread(file.fileno(), length, at + 8)
     budget.borrow_to_parse(text, f"the header of {path}")
     try:
         table = parse_json(text.decode(), f"the header of {path}")
@@ -113,9 +117,9 @@ def read_header(path: str, budget: Budget, *, need_data: bool = True) -> Header:
         raise CheckpointError(f"the header of {path} is not a JSON object")
     metadata = checked_metadata(table.pop(METADATA, None), f"the metadata of {path}")
     for name, fields in table.items():
-        table[name] = _entry(path, name, fields, 8 + length)
+        table[name] = _entry(path, name, fields, at + 8 + length)
     entries = dict(sorted(table.items(), key=lambda item: item[1][2:]))
-    _check_extent(path, entries, 8 + length, status.st_size if need_data else None)
+    _check_extent(path, entries, at + 8 + length, status.st_size if need_data else None)
     return Header(entries, metadata, stamp_of(status))
 
 

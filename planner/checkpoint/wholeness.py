@@ -7,26 +7,21 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from placements import Layout
-from planner.checkpoint.errors import CheckpointError
-from planner.checkpoint.input_files import model_folder
+from planner.checkpoint.errors import CheckpointError, tensor_named
 from planner.checkpoint.pieces import missing_numbered
-from planner.errors import PlanError
-from planner.model.agreement import check_model
+from planner.checkpoint.run_folders import model_folder
+from planner.model.agreement import NO_CONFIG, check_model
 from planner.model.disagreement import ON_PURPOSE, Disagreement
 from planner.model.families import Config, read_config
 from planner.model.shapes import Spec
+from planner.model.training_state import is_optimizer_state
 
 if TYPE_CHECKING:
     from planner.checkpoint.source import Source
     from planner.model.rules import Rules
 
-
-_OPTIMIZER = re.compile(r"(^|\.)(optim|optimizers?|opt_state|exp_avg|exp_avg_sq)(\.|$)")
-
-
-def is_optimizer_state(name: str) -> bool:
-    """Tell whether a tensor is an optimizer's, whose name may hold that of its weight."""
-    return bool(_OPTIMIZER.search(name))
+_FLAT_PARAMETER = re.compile(r"(^|\.)_?flat_param(_[0-9]+)?$")
+_LAYER = re.compile(r"(?:^|\.)(?:layers?|h|blocks?)\.([0-9]{1,9})\.")
 
 
 def check_source(
@@ -74,13 +69,9 @@ def check_files(
         whole = f"give a folder that has them all, or {ON_PURPOSE}"
         advice = "--from must describe all of them" if from_rules else whole
         raise CheckpointError(f"{lacking}; {advice}")
-    unreadable = ""
-    try:
-        config = read_config(model_folder(path) or "." if config is None else config)
-    except PlanError as error:
-        config, unreadable = {}, f"nothing was checked against the model: {error}"
-    # Rules that were loaded with a config of their own know the model too.
-    for each in () if unreadable else rules:
+    _check_weights(path, specs, allow_partial)
+    config = read_config(model_folder(path) or "." if config is None else config)
+    for each in rules:  # rules that were loaded with a config of their own know the model too
         config = config or each.named_sizes.config
     weights = {name: spec for name, spec in specs.items() if not is_optimizer_state(name)}
     try:
@@ -95,4 +86,35 @@ def check_files(
         raise CheckpointError(f"{path}: {error}") from None
     for each in rules:
         each.check_sizes(weights, config, allow_partial=allow_partial)
-    return unreadable or note
+    return note
+
+
+def _check_weights(path: str, specs: Mapping[str, Spec], allow_partial: bool) -> None:
+    """Refuse files that hold no weights, or what a trainer has in place of them."""
+    if not specs:
+        raise CheckpointError(f"{path} holds no tensors")
+    for name, (shape, _) in () if allow_partial else specs.items():
+        if _FLAT_PARAMETER.search(name) and not is_optimizer_state(name):
+            raise CheckpointError(
+                f"{tensor_named(name)} in {path} is a flat parameter of FSDP1, which does not say "
+                "what weights lie in it; save the model with SHARDED_STATE_DICT, or list them "
+                "for --from, in rules with a flat buffer"
+            )
+        if shape == (0,) and name.endswith(".weight"):
+            raise CheckpointError(
+                f"{tensor_named(name)} in {path} is an empty placeholder, as ZeRO-3 and FSDP1 "
+                "leave when a model is saved without being gathered; give the trainer's own "
+                "checkpoint"
+            )
+
+
+def worth_saying(unchecked: str, names: Iterable[str], *, from_rules: bool) -> str:
+    """Return what `check_source` left unchecked, or "" if that is nothing to worry about.
+
+    Most checkpoints have no config.json. That matters only if their whole shapes are guessed, or
+    if their layers are not numbered from 0 on.
+    """
+    if unchecked != NO_CONFIG or from_rules:
+        return unchecked
+    layers = {int(match[1]) for match in map(_LAYER.search, names) if match}
+    return "" if len(layers) == max(layers, default=-1) + 1 else unchecked

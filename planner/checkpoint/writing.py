@@ -6,15 +6,18 @@ Making a writer checks all that can be checked before anything is written.
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Protocol
 
 from placements import Layout, ProcessMesh
-from planner.checkpoint.budget import PER_RUN, PER_SHARD, PER_TENSOR
+from planner.checkpoint.budget import PER_ENTRY, PER_RUN, PER_SHARD, PER_TENSOR
+from planner.checkpoint.checksums import PER_STRETCH
 from planner.checkpoint.descriptors import Outputs
 from planner.checkpoint.errors import tensor_named
+from planner.checkpoint.formats.chunks import chunk_bytes
 from planner.checkpoint.input_files import MANIFEST, rank_file
 from planner.checkpoint.manifest import Tensor, write_manifest
+from planner.checkpoint.save_id import save_digest, with_room_for_id, write_ids
 from planner.checkpoint.source import Source
 from planner.checkpoint.streaming import Progress, Stream
 from planner.checkpoint.targets import in_file_order, layouts_for, start_file
@@ -27,6 +30,7 @@ if TYPE_CHECKING:
     from planner.model.stored import StoredModel
 
 MAX_FILES = 2**17
+_PER_LISTED_SHARD = 60  # its checksum while the manifest is parsed, which is over PER_SHARD
 
 
 class Writer(Protocol):
@@ -48,6 +52,8 @@ class WholeWriter:
         self, source: Source, names: Mapping[str, list[str]], progress: Progress | None
     ) -> None:
         self._source, self._names, self.files = source, names, len(names)
+        fullest = max(names.values(), key=len)
+        _check_readable(source, fullest, 0)
         self._stream = Stream(source, 1, progress)
 
     def write_tensors(self, folder: str, outputs: Outputs) -> None:
@@ -89,6 +95,8 @@ class ShardWriter:
                 raise PlanError(f"{tensor_named(name)} in {path} has no layout to go to")
             source.budget.keep(PER_SHARD // 2 * layouts[name].mesh.size, "the table of checksums")
             self._tensors[name] = Tensor(layouts[name], source.tensors[name].code)
+        shards = sum(it.layout.mesh.size for it in self._tensors.values())
+        _check_readable(source, self._tensors, _PER_LISTED_SHARD * shards)
         self._stream = Stream(source, self.files, progress)
         for name, tensor in self._tensors.items():
             self._stream.reserve(name, tensor.layout)
@@ -100,6 +108,7 @@ class ShardWriter:
         for name, (layout, code, _) in self._tensors.items():
             checksums = self._stream.copy(name, layout, outputs, paths)
             self._tensors[name] = Tensor(layout, code, checksums)
+        write_ids(outputs, paths, save_digest(it.checksums for it in self._tensors.values()))
 
     def write_manifest(self, folder: str) -> None:
         write_manifest(os.path.join(folder, MANIFEST), self._tensors, self._ranks, self._metadata)
@@ -124,6 +133,12 @@ class FormsWriter:
         # The widest types go first, so that every array is aligned.
         self._groups = [named[key] for key in sorted(named, key=lambda key: -key[0])]
         arrays = [array for group in self._groups for array in group]
+        tables = sum(
+            len(ranks) * (PER_STRETCH + sum(chunk_bytes(len(it.box)) for it in array.pieces))
+            for group in self._groups
+            for array, ranks in group.items()
+        )
+        _check_readable(source, [name for _, name in named], tables)
         pieces = (piece for array in arrays for piece in array.pieces)
         turning = any(it.dims and list(it.dims) != sorted(it.dims) for it in pieces)
         self._stream = Stream(source, 1, progress, turning=turning)
@@ -143,12 +158,14 @@ class FormsWriter:
         for array, ranks in (item for group in self._groups for item in group.items()):
             for rank in ranks:
                 held[rank].append(array)
+        metadata = with_room_for_id(self._source.metadata)
         for rank, arrays in held.items():
             entries = ((array.name, self._code(array), array.shape) for array in arrays)
-            outputs.create(paths[rank], *header_bytes(entries, self._source.metadata))
+            outputs.create(paths[rank], *header_bytes(entries, metadata))
         for group in self._groups:
             work = [(array, [paths[rank] for rank in ranks]) for array, ranks in group.items()]
             self._checksums += self._stream.build(work, outputs)
+        write_ids(outputs, paths, save_digest(self._checksums))
 
     def write_manifest(self, folder: str) -> None:
         from planner.checkpoint.forms_manifest import Listed, write_forms_manifest
@@ -160,6 +177,16 @@ class FormsWriter:
         ]
         path = os.path.join(folder, MANIFEST)
         write_forms_manifest(path, self._source.tensors, listed, self._ranks, self._source.metadata)
+
+
+def _check_readable(source: Source, in_one_file: Iterable[str], shard_tables: int) -> None:
+    """Refuse an output that the same memory limit could not open again.
+
+    A reader keeps a table of the tensors and one of their shards, and parses a header beside them.
+    """
+    tensors = sum(PER_ENTRY + 3 * len(name) for name in source.tensors)
+    header = sum(PER_ENTRY + 3 * len(name) for name in in_one_file)
+    source.budget.check_reading_back(tensors + shard_tables + header)
 
 
 def _ranks(meshes: set[ProcessMesh]) -> list[int]:

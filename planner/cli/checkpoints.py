@@ -44,6 +44,11 @@ source_options = options.together(
     ),
 )
 input_options = options.together(source_options, partial_option)
+trim_option = click.option(
+    "--trim-vocab",
+    is_flag=True,
+    help="Cut off embedding rows past the vocabulary, even if trained.",
+)
 
 
 def _peak_memory() -> int:
@@ -87,10 +92,10 @@ def _progress_bar() -> Iterator[Progress]:
         yield show
 
 
-def note_unchecked(unchecked: str, *, err: bool = False) -> None:
-    """Say in one line what could not be compared with the model, if anything."""
-    if unchecked:
-        click.echo(f"note: {printable(unchecked)}", err=err)
+def print_notes(*notes: str, err: bool = False) -> None:
+    """Print a line for each note that is not empty."""
+    for note in filter(None, notes):
+        click.echo(f"note: {printable(note)}", err=err)
 
 
 def summary_text(summary: Summary) -> str:

@@ -22,6 +22,8 @@ from planner.model.wrappers import wrapper_pattern
 _IN_LAYER = re.compile(r"(|.*?\.)((?:layers|h)\.[0-9].*)")
 _WRAPPER = wrapper_pattern("base_layer", "original_module")  # those two are PEFT's
 _NO_WEIGHT = re.compile(r"(bias|inv_freq|_scale|_scale_inv|_cached|_extra_state)$|\.lora_")
+NO_CONFIG = "there is no config.json, so nothing shows whether this is a whole model"
+_ADAPTER = re.compile(r"\.(lora|ia3)_|^base_model\.model\.|^prompt_embeddings$")
 _UNSAID = "config.json lacks some sizes, which were not checked"
 _PADDINGS = (8, 16, 32, 64, *range(128, 8193, 128))
 _Value = TypeVar("_Value")
@@ -42,16 +44,20 @@ def check_model(
     `from_rules` says that the whole shapes were worked out from shards by such rules.
     """
     if not config:
-        return "there is no config.json, so nothing shows whether this is a whole model"
+        return NO_CONFIG
     # An adapter's file has only what was trained, beside the config of the whole model.
-    allow_partial = allow_partial or all(".lora_" in name for name in specs)
+    allow_partial = allow_partial or (bool(specs) and all(".lora_" in name for name in specs))
     specs = _unwrapped(specs)
 
     def cuts_by_plain_name() -> list[Mapping[str, Layout]]:
         return [_unwrapped(layouts) for layouts in cuts()]
 
     family = family_of(config)
+    may_lack_all = allow_partial or is_adapter(specs)
     if family is None:
+        layers = config.get("num_hidden_layers") if "model_type" in config else None
+        if layers and not may_lack_all and not any(re.search("[0-9]", name) for name in specs):
+            raise _none_of_it(config["model_type"], specs)
         note = _check_unknown(specs, config, cuts_by_plain_name, allow_partial, from_rules)
     elif (comparison := _Comparison(family, specs, config, from_rules)).recognised:
         comparison.check_numbers()
@@ -59,9 +65,25 @@ def check_model(
         if not allow_partial:
             comparison.check_whole()
         note = comparison.note()
+    elif not may_lack_all:
+        raise _none_of_it(family.name, specs)
     else:
         note = f"the tensors' names are not those of a {family.name} model, so none was checked"
     return "; ".join(filter(None, [note, check_tower(specs, config, allow_partial=allow_partial)]))
+
+
+def is_adapter(names: Iterable[str]) -> bool:
+    """Tell whether some tensors are, or include, those of a PEFT adapter."""
+    return any(map(_ADAPTER.search, names))
+
+
+def _none_of_it(model_type: str, specs: Mapping[str, Spec]) -> Disagreement:
+    held = f"names such as {next(iter(specs))!r}" if specs else "only an optimizer's state"
+    return Disagreement(
+        f"config.json describes a {model_type} model, and the files have none of its tensors, but "
+        f"{held}; if those are another system's names, give its rules with --from, and to take "
+        "the tensors as they are, add --allow-partial (allow_partial=True)"
+    )
 
 
 def _unwrapped(named: Mapping[str, _Value]) -> dict[str, _Value]:

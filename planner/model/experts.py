@@ -32,7 +32,8 @@ class Experts:
         self._axes = [mesh.dim_names[axis_named(mesh, axis)] for axis in axes]
         if not axes or len(set(self._axes)) < len(axes):
             raise PlanError(f"axis needs one or more different axes, not {brief(axes)}")
-        self._pattern = NumberPattern(fields.get("pattern", "*experts.{expert}.*"), "expert")
+        self.pattern: str = fields.get("pattern", "*experts.{expert}.*")
+        self._pattern = NumberPattern(self.pattern, "expert")
         self._sizes = sizes
         self._total = sizes.count(fields["count"], "count") if "count" in fields else None
         shape = [mesh.get_dim_size(axis) for axis in self._axes]

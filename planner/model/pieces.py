@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from placements.dtypes import is_float
 from placements.regions import Region, Run, box_index, box_shape, flat_range
 from planner.errors import PlanError
+from planner.model.casts import cast_into
 
 Box = tuple[Run, ...]
 
@@ -91,7 +92,8 @@ class StoredArray(NamedTuple):
         """Return a new array, filled from whole logical tensors."""
         array = np.zeros(self.shape, self.dtype)
         for piece in self.pieces:
-            piece.view(array)[...] = np.asarray(tensors[piece.tensor])[box_index(piece.box)]
+            values = np.asarray(tensors[piece.tensor])[box_index(piece.box)]
+            cast_into(piece.view(array), values, piece.tensor)
         return array
 
 

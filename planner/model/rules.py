@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -21,6 +20,7 @@ from planner.model.experts import Experts
 from planner.model.families import HEAD, Config, checked_config
 from planner.model.forms.fusing import cut_in_groups
 from planner.model.forms.table import KEYS, Forms
+from planner.model.misspellings import Names, PatternCheck
 from planner.model.padding import Padding
 from planner.model.patterns import Patterns
 from planner.model.resizing import resized
@@ -59,7 +59,8 @@ class Rules:
         sizes: Mapping[str, int] | str | None = None,
         config: Config = None,
     ) -> None:
-        document = expanded(plain_document(document), config)
+        written = plain_document(document)
+        document = expanded(written, config)
         table = check_keys(document, "the top level", ["mesh", "tensors"], _OPTIONAL)
         check_version(read_number(table.get("version", 1), "version", 1), "rules", FORMAT_VERSION)
         self.origin = ""
@@ -84,18 +85,14 @@ class Rules:
             raise PlanError('[tensors] must be a table of patterns and layouts, such as "*" = "R"')
         self.patterns: list[tuple[str, Rule]] = []
         self._matcher = Patterns()
+        self._spelling = PatternCheck(written)
         for key, value in table["tensors"].items():
             with within(f"[tensors] {brief(key)}"):
                 choices = [Rule(each, mesh, stages, named) for each in alternatives(value)]
                 if rule := next((each for each in choices if each.applies), None):
                     self._matcher.add(key.strip())
                     self.patterns.append((key.strip(), rule))
-        if "*" in (patterns := [pattern for pattern, _ in self.patterns])[:-1]:
-            warnings.warn(
-                f"[tensors] {brief(patterns[patterns.index('*') + 1])} is never used, as '*' comes "
-                "before it and the first match wins; were the keys sorted?",
-                stacklevel=2,
-            )
+                    self._spelling.add(key, value)
         self.forms = Forms(table, named)
         if any(len(form.parts) > 1 for form in self.forms.forms):
             check_exact_heads(named)
@@ -121,7 +118,17 @@ class Rules:
     def layout(self, name: str, shape: Sequence[int], dtype: Any = "float32") -> Layout:
         """Return the layout of one tensor."""
         spec = checked_spec(shape, dtype)
-        return self._layout(checked_name(name), spec, self.dealing(()))
+        self._check_spelling([checked_name(name)], is_model=False)
+        return self._layout(name, spec, self.dealing(()))
+
+    @property
+    def is_shipped(self) -> bool:
+        """Whether these rules come with the package."""
+        return bool(self.origin) and shipped_path(self.origin.removesuffix(": ")) is not None
+
+    def _check_spelling(self, names: Collection[str], *, is_model: bool) -> None:
+        if not self.is_shipped:
+            self._spelling.check(names, self._find, self.origin, is_model=is_model)
 
     def layouts(
         self, model: Mapping[str, Any], *, allow_partial: bool = False
@@ -166,6 +173,9 @@ class Rules:
     def stated_layouts(
         self, specs: Mapping[str, Spec], *, allow_partial: bool
     ) -> dict[str, Layout]:
+        self._check_spelling(specs, is_model=True)
+        if self.experts is not None and self.experts.groups > 1 and not self.is_shipped:
+            Names(specs).check_words(self.experts.pattern, f"{self.origin}[experts]")
         dealing = self.dealing(specs)
         embeds = any(_EMBEDS.search(name) and not _TOWER.search(name) for name in specs)
         heads = any("lm_head." in name for name in specs)

@@ -35,6 +35,8 @@ def stored_model(
     the ranks really hold, their spelling is used. `allow_partial` is as in `Rules.layouts`.
     """
     if isinstance(rules, Rules) and rules.has_forms:
+        if not rules.is_shipped:
+            rules.forms.check_spelling(specs, rules.origin)
         return FormedModel(specs, rules.for_model(specs), names, allow_partial)
     return StoredModel(specs, layouts_of(specs, rules, "rules", allow_partial))
 

@@ -87,6 +87,18 @@ def snapshot(folder):
     return {str(p.relative_to(folder)): p.is_file() and p.read_bytes() for p in folder.rglob("*")}
 
 
+def same_checkpoint(folder, sample):
+    """Compare with a stored sample, whose files may be from before they had ids."""
+    manifests = ((it / "manifest.json").read_bytes() for it in (folder, sample))
+    found, expected = read_ranks(folder), read_ranks(sample)
+    same_ranks = found.keys() == expected.keys()
+    return (
+        len(set(manifests)) == 1
+        and same_ranks
+        and all(same_bits(found[r], expected[r]) for r in found)
+    )
+
+
 def flip_last_bit(path):
     data = bytearray(path.read_bytes())
     data[-1] ^= 1

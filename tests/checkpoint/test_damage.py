@@ -53,7 +53,8 @@ def test_damage_stops_both_commands(tmp_path, sharded, fails, kind, ours):
 def test_every_changed_byte_of_a_shard_file_is_caught(sharded):
     path = sharded / RANK_1
     good = path.read_bytes()
-    for at in range(len(good)):
+    key = good.index(b"reshard_save_id")  # under another name, the id is only a note
+    for at in (*range(key), *range(key + 15, len(good))):
         path.write_bytes(good[:at] + bytes([good[at] ^ 0x10]) + good[at + 1 :])
         with pytest.raises(PlanError, match=RANK_1):
             verify(sharded)
@@ -63,6 +64,8 @@ def test_swapped_files_fail_their_checksums(tmp_path, fails):
     write(tmp_path / "in.safetensors", {"up.weight": np.arange(8.0)})
     convert(tmp_path / "in.safetensors", out := tmp_path / "out", to=small_rules(tmp_path, 2))
     (out / RANK_1).write_bytes((out / "rank-00000.safetensors").read_bytes())
+    fails(1, ["another rank", RANK_1], "verify", out)
+    write(out / RANK_1, stores.read(out / RANK_1))  # with no id
     fails(1, ["checksum", "up.weight", RANK_1], "verify", out)
 
 

@@ -46,7 +46,7 @@ def test_a_hugging_face_folder_has_its_index_config_and_tokenizer(tmp_path):
         "tokenizer.json": b"given",
         "chat_template.jinja": b"given",
     }
-    convert(folder, out, hf=True, force=True)
+    convert(folder, out, hf=True, assets=assets, force=True)
     assert [path.name for path in out.glob("model*")] == ["model.safetensors"]
 
 
@@ -122,7 +122,7 @@ def test_a_cast_leaves_quantised_weights_their_scales_and_integers(tmp_path):
         "ids": np.arange(3),
     }
     # Halfway cases go to the even neighbour. So does the last, as float32 rounds it to halfway.
-    values = np.array([1 + 2**-8, 1 + 3 * 2**-8, 1e39, 1 + 2**-8 + 2**-40])
+    values = np.array([1 + 2**-8, 1 + 3 * 2**-8, np.inf, 1 + 2**-8 + 2**-40])
     write(tmp_path / "in.safetensors", kept | {"b.weight": values})
     summary = convert(tmp_path / "in.safetensors", tmp_path / "out", merge=True, dtype="bf16")
     rounded = np.array([1, 1 + 2**-6, np.inf, 1], ml_dtypes.bfloat16)
@@ -135,7 +135,7 @@ def test_values_survive_the_next_conversion_and_go_with_their_checkpoint(tmp_pat
     (values := plain.parent / "values.json").write_text(json.dumps(document))
     notes = convert(plain, out := tmp_path / "out", merge=True).notes
     assert json.loads((out / "values.json").read_text()) == document
-    assert "'step'" in notes[0] and "'rng'" in notes[1]
+    assert len(notes) == 1 and "'rng'" in notes[0]
     values.unlink()
     convert(plain, out, merge=True, force=True)
     assert not (out / "values.json").exists()

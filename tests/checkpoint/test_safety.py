@@ -269,13 +269,13 @@ def test_a_real_disk_that_fills_up_and_is_a_mount_point(tmp_path, plain, rows):
 @pytest.mark.parametrize("merge", [False, True])
 def test_force_leaves_no_old_hugging_face_weights(tmp_path, plain, merge):
     out, old = tmp_path / "hf", "model-00001-of-00001.safetensors"
-    for name in (old, "adapter.safetensors"):
+    for name in (old, "optimizer.safetensors"):
         stores.write(out / name, small_model(1))
     index = {"weight_map": dict.fromkeys(small_model(1), old)}
     (out / "model.safetensors.index.json").write_text(json.dumps(index))
     convert(plain, out, to=None if merge else small_rules(tmp_path, 1), merge=merge, force=True)
     new = ["model.safetensors"] if merge else ["manifest.json", "rank-00000.safetensors"]
-    assert sorted(os.listdir(out)) == ["adapter.safetensors", *new]
+    assert sorted(os.listdir(out)) == sorted(["optimizer.safetensors", *new])
 
 
 def test_merging_again_keeps_the_manifest_of_another_tool(tmp_path, plain):

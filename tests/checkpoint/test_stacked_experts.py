@@ -1,7 +1,5 @@
 """Checkpoints with experts as transformers 5 stacks them in memory, and stripped vocabularies."""
 
-import json
-
 import numpy as np
 import pytest
 
@@ -67,12 +65,3 @@ def test_a_stack_is_still_held_to_its_checksums(tmp_path):
 def test_stacks_of_an_unknown_family_get_a_note(tmp_path):
     folder = saved(tmp_path / "in", in_memory(random_state(MOE)), MOE | {"model_type": "novel"})
     assert any("stay stacked" in it for it in convert(folder, tmp_path / "out", hf=True).notes)
-
-
-def test_rows_that_are_taken_as_padding_get_a_note(tmp_path):
-    grown, rules = LLAMA | {"vocab_size": 13}, "megatron:tp=2"
-    convert(saved(tmp_path / "in", random_state(grown), grown), ranks := tmp_path / "r", to=rules)
-    (ranks / "manifest.json").unlink()
-    (ranks / "config.json").write_text(json.dumps(LLAMA))
-    notes = convert(ranks, tmp_path / "out", merge=True, source=rules).notes
-    assert any("rows past the first 10 as padding" in note for note in notes)

@@ -59,25 +59,14 @@ def test_a_live_run_is_left_alone_where_folder_locks_are_local(tmp_path, plain, 
     assert not list(tmp_path.glob(".*"))
 
 
-def test_what_the_first_release_put_aside_is_never_lost(tmp_path, plain):
-    for name in ("short", LONG[:50]):
-        convert(plain, tmp_path / "old", merge=True)
-        old = snapshot(tmp_path / "old")
-        os.rename(tmp_path / "old", tmp_path / f".{name}.reshard-previous")
-    (tmp_path / ".short.reshard-unfinished-0123456789ab").mkdir()
-    with pytest.raises(PlanError, match="--force"):
-        convert(plain, tmp_path / "short", merge=True)
-    assert snapshot(tmp_path / "short") == old and not list(tmp_path.glob(".short*"))
-
-    aside = tmp_path / f".{LONG[:50]}.reshard-previous"
-    with pytest.raises(PlanError, match="rename it"):
-        convert(plain, tmp_path / f"{LONG}1", merge=True, force=True)
-    (tmp_path / f"{LONG}2").mkdir()
-    for force in (False, True):
-        convert(plain, tmp_path / f"{LONG}2", merge=True, force=force)
+def test_a_checkpoint_that_may_be_another_outputs_is_never_removed(tmp_path, plain):
+    convert(plain, tmp_path / "old", merge=True)
+    old, aside = snapshot(tmp_path / "old"), tmp_path / f".{LONG[:50]}.reshard-previous"
+    os.rename(tmp_path / "old", aside)
+    for name in (LONG[:50], f"{LONG}1"):
+        for force in (False, True):
+            convert(plain, tmp_path / name, merge=True, force=force)
     assert snapshot(aside) == old
-    aside.rename(tmp_path / f"{LONG}1")
-    convert(plain, tmp_path / f"{LONG}1", merge=True, force=True)
 
 
 def test_the_rules_are_not_replaced_by_the_output(tmp_path, plain, fails):

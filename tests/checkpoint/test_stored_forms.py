@@ -100,7 +100,7 @@ def test_format_version_2_is_still_read_and_written(tmp_path):
     )
     assert read_shapes(SAMPLE)["a"] == ((4, 6), np.float32)
     convert(tmp_path / "merged", tmp_path / "again", to=Rules(TURNED))
-    assert stores.snapshot(tmp_path / "again") == stores.snapshot(SAMPLE)
+    assert stores.same_checkpoint(tmp_path / "again", SAMPLE)
 
 
 def test_damage_to_stored_arrays_is_named(tmp_path, fails):

@@ -166,7 +166,7 @@ VALID = {
     "gptq": (renamed("_proj.weight", "_proj.qweight"), {}),
     "bitsandbytes": (llama() | PACKED, {"quantization_config": {"load_in_4bit": True}}),
     "adapter": ({"base_model.model.model.layers.0.q_proj.lora_A.weight": np.ones((2, 16))}, {}),
-    "optimizer": (renamed(".weight", ".weight.exp_avg"), {}),
+    "optimizer": (llama() | renamed(".weight", ".weight.exp_avg"), {}),
     "unknown family": (llama(block={"mixer": (3, 5)}), {"model_type": "novel"}),
 }
 
@@ -175,18 +175,15 @@ VALID = {
 def test_a_valid_model_is_not_refused(tmp_path, case):
     model, keys = VALID[case]
     summary = verify(saved(tmp_path, model, CONFIG | keys), max_memory="1GiB")
-    unchecked = ("fused", "gptq", "bitsandbytes", "adapter", "optimizer", "unknown family")
+    unchecked = ("fused", "gptq", "bitsandbytes", "adapter", "unknown family")
     assert bool(summary.unchecked) == (case in unchecked)
 
 
-@pytest.mark.parametrize("config", [None, "{broken"])
-def test_one_line_says_that_nothing_was_checked(tmp_path, capsys, config):
-    saved(tmp_path, llama([0]), None)
-    if config:
-        (tmp_path / "config.json").write_text(config)
+@pytest.mark.parametrize(("layers", "notes"), [([0, 1], 0), ([2, 3], 1)])
+def test_a_lack_of_config_is_noted_only_where_it_matters(tmp_path, capsys, layers, notes):
+    assert "config.json" in verify(saved(tmp_path, llama(layers), None)).unchecked
     assert reshard("verify", tmp_path) == 0
-    _, line = capsys.readouterr().out.splitlines()
-    assert line.startswith("note: ") and "config.json" in line
+    assert capsys.readouterr().out.count("note: there is no config.json") == notes
 
 
 @pytest.mark.parametrize("rules", ["llama-tp:pp=2", "llama-fsdp:pp=2"])
@@ -305,7 +302,8 @@ def test_recorded_offsets_are_believed_and_not_passed_on(tmp_path, fails):
     old, new = (Rules({"mesh": f"x={n}", "tensors": {"w": "S(0)"}}) for n in (4, 2))
     convert(folder, tmp_path / "out", source=old, to=new)
     with safetensors.safe_open(tmp_path / "out/rank-00001.safetensors", "np") as file:
-        assert file.metadata() == {"step": "7"} and (file.get_tensor("w") == whole[4:]).all()
+        assert without(file.metadata(), "reshard_save_id") == {"step": "7"}
+        assert (file.get_tensor("w") == whole[4:]).all()
 
 
 def test_a_merged_file_says_its_format(tmp_path, sharded):

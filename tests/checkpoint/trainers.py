@@ -2,6 +2,7 @@
 
 trainer_checkpoints.tar.xz has a folder for each case: `in` as torch 2.13.0, DeepSpeed 0.20.3,
 Paddle 3.3.1 or megatron-core 0.16.1 wrote it, the whole tensors, and `about.json`.
+trainer_folders.tar.xz has more of the same, each with a HOW.txt that says what wrote it.
 """
 
 import functools
@@ -19,8 +20,11 @@ from tests.support.data import ROOT
 @functools.cache
 def recorded():
     """Return every recorded file's bytes by its path."""
-    with tarfile.open(ROOT / "tests/data/trainer_checkpoints.tar.xz") as archive:
-        return {it.name: archive.extractfile(it).read() for it in archive if it.isfile()}
+    found = {}
+    for name in ("trainer_checkpoints", "trainer_folders"):
+        with tarfile.open(ROOT / f"tests/data/{name}.tar.xz") as archive:
+            found |= {it.name: archive.extractfile(it).read() for it in archive if it.isfile()}
+    return found
 
 
 def unpack(case, folder):
@@ -96,13 +100,17 @@ def tensor(array, offset=0, shape=None, strides=None, *more):
 
 
 def pickled(value, protocol=4, storages=None):
+    keys = {}
+
     class Pickler(pickle.Pickler):
         if storages is not None:
 
             def persistent_id(self, it):
                 if isinstance(it, Storage):
-                    storages.append(it.array)
-                    return "storage", it.kind, str(len(storages) - 1), "cpu", it.array.size
+                    if id(it) not in keys:
+                        keys[id(it)] = str(len(storages))
+                        storages.append(it.array)
+                    return "storage", it.kind, keys[id(it)], "cpu", it.array.size
                 return None
 
     with mock.patch.dict(sys.modules, STAND_INS):

@@ -6,6 +6,7 @@
 import os
 import subprocess
 import sys
+import tomllib
 
 import pytest
 import safetensors.torch
@@ -15,7 +16,9 @@ import torch.distributed.checkpoint as dcp
 import transformers
 
 from planner.checkpoint import convert
+from tests.checkpoint import kept_by_transformers
 from tests.checkpoint.with_frameworks import EXPERTS, built
+from tests.support.data import ROOT
 
 ROPE = {"rope_type": "linear", "factor": 2.0, "rope_theta": 5.0}
 CASES = {
@@ -84,9 +87,20 @@ def test_casts_round_as_torch_does(tmp_path, new):
         anything = torch.randint(0, 256, (2**16,), dtype=torch.uint8).view(dtype)
         halfway = 1 + torch.arange(2**12, dtype=torch.float64) * 2**-11
         near = torch.cat([halfway, halfway + 2**-40, halfway - 2**-40]).to(dtype)
-        state[str(dtype)] = torch.cat([anything[~anything.isnan()], near])
+        fits = anything.to(getattr(torch, new)).isfinite() | anything.isinf()
+        state[str(dtype)] = torch.cat([anything[fits], near])
     safetensors.torch.save_file(state, tmp_path / "in.safetensors")
     convert(tmp_path / "in.safetensors", tmp_path / "out", merge=True, dtype=new)
     expected = {name: tensor.to(getattr(torch, new)) for name, tensor in state.items()}
     found = safetensors.torch.load_file(tmp_path / "out/model.safetensors")
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def test_the_table_of_float32_tensors_is_what_transformers_keeps():
+    table = tomllib.loads((ROOT / "planner/model/float32.toml").read_text())
+    theirs = kept_by_transformers.kept()
+    for kind, entries in table.items():
+        # A later transformers has more families. The table is made anew to take those in.
+        shared = entries.keys() & theirs[kind].keys()
+        assert len(shared) > len(entries) // 2
+        assert {it: entries[it] for it in shared} == {it: theirs[kind][it] for it in shared}

@@ -153,7 +153,7 @@ def test_a_bare_tp_plan_needs_its_ranks():
     [
         ({"model_type": "novel"}, "'novel' are not known"),
         ({"intermediate_size": None}, "lacks a size"),
-        ({"num_hidden_layers": None}, "number of layers"),
+        ({"num_hidden_layers": None}, "num_hidden_layers .* null"),
         ({"num_hidden_layers": 10**9}, "the limit"),
         ({"architectures": ["LlamaModel"]}, "generates text"),
         ({"quantization_config": {"quant_method": "awq"}}, "awq"),

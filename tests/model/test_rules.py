@@ -56,11 +56,6 @@ def test_cuts_fall_on_heads_blocks_and_parts(rule, ranks, length, expected):
     assert rows({"layout": "S(0)", **rule}, f"tp={ranks}", length) == expected
 
 
-def test_patterns_after_a_catch_all_draw_a_warning():
-    with pytest.warns(UserWarning, match="'w' is never used"):
-        Rules({"mesh": "x=2", "tensors": {"*": "R", "w": "S(0)"}})
-
-
 def test_heads_over_two_axes():
     both = {"layout": "S(0),S(0)", "kv_heads": 2}
     assert rows(both, "a=2,b=2", 4) == [[0, 1], [0, 1], [2, 3], [2, 3]]

@@ -19,15 +19,22 @@ if TYPE_CHECKING:
 class Reader(Protocol):
     """What the module of a format defines."""
 
-    def recognise(self, path: str, names: list[str]) -> bool:
-        """Tell whether a path has this format, even if some of its files are lost.
+    def recognise(self, path: str) -> bool:
+        """Tell whether a file, given by itself, has this format.
 
-        `path` exists. `names` is what a folder holds, in order, and is empty for a file. This
-        goes by names, and at most a file's first bytes: damage is for `read` to report.
+        This goes by its name, and at most its first bytes: damage is for `read` to report.
+        """
+
+    def claim(self, folder: str, names: list[str]) -> list[str]:
+        """Return those of a folder's names that are this format's, even if some files are lost.
+
+        The first is the one by which a user chooses this checkpoint over another in the folder.
         """
 
     def read(self, path: str, contents: Contents) -> None:
-        """Describe the checkpoint at a path that `recognise` accepted.
+        """Describe the checkpoint at a file that `recognise` accepted.
+
+        A format with no `suffixes` is also given a folder in which `claim` found names.
 
         A file or rank that is not there goes into `contents.missing`, and the rest is still
         described, so that `reshard inspect` can show it. Damage raises CheckpointError.
@@ -49,12 +56,14 @@ class Format(NamedTuple):
     """An entry of the table. `suffixes` end the names of the files that `read_file` takes.
 
     `per_rank` says that each file is one rank's, with arrays that `--from RULES` can describe.
+    `may_be_anything` says that trainers also save other things than weights under such names.
     """
 
     name: str
     module: str
     suffixes: tuple[str, ...] = ()
     per_rank: bool = False
+    may_be_anything: bool = False
 
     def reader(self) -> Reader:
         """Import the format's module."""
@@ -65,16 +74,16 @@ class Format(NamedTuple):
         return cast("FileReader", self.reader())
 
 
-# The first format that recognises a path reads it, so the more particular ones come first.
+# A name belongs to the first format that claims it, so the more particular ones come first.
 FORMATS: list[Format] = [
     Format("reshard", "with_manifest"),
-    # Whole weights come before a trainer's own files, which may lie beside them.
-    Format("safetensors", "whole_safetensors", (".safetensors",)),
     Format("torch.distributed.checkpoint", "torch_distributed"),
     Format("Paddle's distributed checkpoint", "paddle_distributed"),
     Format("HuggingFaceStorageWriter", "hf_shards", per_rank=True),
+    Format("DeepSpeed's universal checkpoint", "deepspeed_universal"),
     Format("DeepSpeed ZeRO", "deepspeed_zero"),
-    Format("torch.save of each rank", "torch_ranks", per_rank=True),
-    Format("torch.save", "torch_save", TORCH_SUFFIXES),
+    Format("torch.save of each rank", "torch_ranks", per_rank=True, may_be_anything=True),
+    Format("safetensors", "whole_safetensors", (".safetensors",)),
+    Format("torch.save", "torch_save", TORCH_SUFFIXES, may_be_anything=True),
     Format("paddle.save", "paddle_save", PADDLE_SUFFIXES),
 ]

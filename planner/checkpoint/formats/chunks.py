@@ -75,7 +75,8 @@ class Chunks:
         number = 0
         if strides is not None and not in_c_order(shape, strides):
             self._strides = self._strides or []
-            self._strides.append(tuple(array("q", strides)))
+            if [kept := tuple(array("q", strides))] != self._strides[-1:]:  # most are alike
+                self._strides.append(kept)
             number = len(self._strides)
         self._rows.fromlist([file, offset, length, number, *start, *shape])
 
@@ -86,6 +87,11 @@ class Chunks:
     def table(self) -> NDArray[Any]:
         """Return a copy of the rows, for checks that look at all of them at once."""
         return np.array(self._rows, np.int64).reshape(-1, FIELDS + 2 * len(self.shape))
+
+
+def chunk_bytes(dims: int) -> int:
+    """Return how much memory a chunk of so many dims takes."""
+    return 8 * (FIELDS + 2 * dims)
 
 
 def c_strides(shape: Sequence[int]) -> Shape:

@@ -14,14 +14,18 @@ from __future__ import annotations
 import json
 import math
 import os
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from placements.errors import brief
+from placements.regions import Region
 from planner.checkpoint.budget import PER_TENSOR, Budget
+from planner.checkpoint.checksums import PER_STRETCH, Expected
 from planner.checkpoint.descriptors import Inputs
 from planner.checkpoint.errors import CheckpointError, file_errors, tensor_named
-from planner.checkpoint.formats.chunks import FIELDS, Chunk, Chunks, boxes_of_stretch
+from planner.checkpoint.formats.chunks import Chunk, Chunks, boxes_of_stretch, chunk_bytes
+from planner.checkpoint.pieces import shared_metadata
 from planner.checkpoint.tensorfile import (
     byte_count,
     check_name,
@@ -29,8 +33,17 @@ from planner.checkpoint.tensorfile import (
     stamp_of,
     written_shape,
 )
+from planner.model.training_state import is_step
 
 _BATCH = 2**16  # bytes of rows that are charged to the budget at once
+
+
+class Padded(NamedTuple):
+    """A stored array of `tensor`, and the boxes of it that `--from` takes for padding."""
+
+    tensor: str
+    array: Chunks
+    regions: list[Region]
 
 
 class Contents:
@@ -45,6 +58,8 @@ class Contents:
       "rank 2's file, in/model_rank_2.pt, is missing". With any, nothing is converted.
     - `unkept`: the names of values that are not tensors and that JSON cannot hold.
     - `metadata`: text for the headers of the safetensors files that are written.
+    - `notes`: a line for each file of weights that is left out.
+    - `outer_prefix`: the key under which the format always has the model, such as "model.".
     - `transposed`: whether linear weights are (in, out), as Paddle has them.
     - `shapes_recorded`: False if whole shapes are only inferred from the chunks that are there,
       so that a lost last rank looks like a smaller tensor.
@@ -69,16 +84,19 @@ class Contents:
         self.unkept: list[str] = []
         self.missing: list[str] = []
         self.metadata: dict[str, str] = {}
+        self.steps: dict[str, tuple[object, str]] = {}  # each with the first file that has it
+        self.notes: list[str] = []
+        self.outer_prefix = ""
         self.transposed = False
         self.shapes_recorded = True
         self.locate: Callable[[str, Chunk], Chunk] | None = None
         # Only our own format has these. For each rank whose header is yet to be read, a function
-        # that reads it, given the tensor that needs it; and the name, file, first and last
-        # offsets and checksum of each stored array that is not read as one tensor.
+        # that reads it, given the tensor that needs it; and how many ranks hold each stored array.
         self.unread: dict[int, Callable[[str | None], None]] = {}
-        self.checksums: list[tuple[str, int, int, int, str]] = []
+        self.array_counts: Counter[str] = Counter()
         self.ignored: dict[str, None] = {}  # the names of arrays that --from drops
-        self.stripped: dict[str, int] = {}  # the rows kept of each tensor that --from unpads
+        self.padded: list[Padded] = []
+        self.saved_vocabulary: int | None = None  # its size before padding, by Megatron's args
         self._numbers: dict[str, int] = {}
         self._uncharged = 0
 
@@ -141,7 +159,15 @@ class Contents:
                 f"{tensor_named(name)} is {list(chunks.shape)}, and {self.inputs.paths[file]} "
                 f"cannot have a part of it of shape {brief(shape)} at {brief(start)}"
             ) from None
-        self._uncharged += 8 * (FIELDS + 2 * len(shape))
+        self._charge(chunk_bytes(len(shape)))
+
+    def add_checksum(self, file: int, expected: Expected) -> None:
+        """Note that a stretch of a file has a checksum."""
+        self.inputs.expect(file, expected)
+        self._charge(PER_STRETCH)
+
+    def _charge(self, count: int) -> None:
+        self._uncharged += count
         if self._uncharged >= _BATCH:
             self.budget.keep(self._uncharged, "the checkpoint's table of shards")
             self._uncharged = 0
@@ -176,12 +202,29 @@ class Contents:
         """Note that `name` is tied to the tensor `target`, and has no chunks of its own."""
         self.aliases[name] = target
 
-    def add_value(self, name: str, value: object) -> None:
+    def add_metadata(self, path: str, metadata: Mapping[str, str]) -> None:
+        """Take in the notes of a safetensors header. Those of the first file are passed on."""
+        self.metadata = self.metadata or shared_metadata(metadata)
+        for key in filter(is_step, metadata):
+            self.add_step(key, metadata[key], path)
+
+    def add_step(self, name: str, value: object, path: str) -> None:
+        """Note how far training had come by one file, and refuse a file that says otherwise."""
+        first, first_path = self.steps.setdefault(name, (value, path))
+        if first != value:
+            raise CheckpointError(
+                f"{first_path} and {path} are from different saves: {brief(name)} is "
+                f"{brief(first)} in the first and {brief(value)} in the second"
+            )
+
+    def add_value(self, name: str, value: object, path: str = "") -> None:
         """Keep a value that is not a tensor, such as the step, or name it in `unkept`.
 
         If several ranks give one name, the first value is kept, and the name is also listed in
-        `unkept` if another differs.
+        `unkept` if another differs. `path` is the rank's file, whose step must be the others'.
         """
+        if path and isinstance(value, int | float | str) and is_step(name):
+            self.add_step(name, value, path)
         try:
             plain = json.loads(json.dumps(value, allow_nan=False))
             if self.values.setdefault(name, plain) == plain:

@@ -13,44 +13,37 @@ import os
 import re
 from typing import Any, NamedTuple
 
-from planner.checkpoint.errors import CheckpointError, tensor_named
-from planner.checkpoint.formats.chunks import in_c_order
+from planner.checkpoint.errors import CheckpointError
 from planner.checkpoint.formats.contents import Contents
+from planner.checkpoint.formats.deepspeed_states import (
+    MODEL_FILE,
+    OPTIMIZER_FILE,
+    Flat,
+    add_frozen_fragments,
+    add_part,
+    add_share,
+    add_the_rest,
+    flat_buffer,
+    open_rank,
+    parameter_groups,
+)
 from planner.checkpoint.formats.pickled import (
     add_other,
-    add_view,
-    has_safetensors,
-    in_folder,
     note_missing_ranks,
-    open_file,
-    open_torch_file,
 )
-from planner.checkpoint.input_files import listing
-from planner.checkpoint.tensorfile import Shape, byte_count
-from planner.checkpoint.unpickling.torch_file import TorchFile, is_tensor
-from planner.checkpoint.unpickling.trees import OPAQUE
-from planner.checkpoint.unpickling.values import count, counts, described, fields, sequence, text
+from planner.checkpoint.input_files import in_folder, listing
+from planner.checkpoint.tensorfile import Shape
+from planner.checkpoint.unpickling.torch_file import is_tensor
+from planner.checkpoint.unpickling.values import count, fields, sequence
 from planner.errors import PlanError
+from planner.model.training_state import is_step
 
-_OPTIMIZER = re.compile(r"(?:bf16_)?zero_pp_rank_([0-9]{1,9})_?mp_rank_00_optim_states\.pt")
-_MODEL = re.compile(r"(?:zero_pp_rank_([0-9]{1,9})_?)?mp_rank_00_model_states\.pt")
 _ANY = ("_optim_states.pt", "model_states.pt")
-# The entries of a file of model states that describe the weights. The others are kept as values.
-_STRUCTURE = ("module", "buffer_names", "param_shapes", "shared_params")
-_STRUCTURE_OF_FROZEN = ("frozen_param_shapes", "frozen_param_fragments")
 _NOT_DATA_PARALLEL = (
-    "{}, so it was trained with tensor, pipeline or expert parallelism, and its flat buffers do "
-    "not say how the parts join; convert it with DeepSpeed's ds_to_universal.py"
+    "{}, so it was trained with tensor, pipeline or expert parallelism, and its files do not say "
+    "how the parts join; if it used ZeRO and not deepspeed.moe, run DeepSpeed's "
+    "ds_to_universal.py on it, and give the folder that it writes"
 )
-
-
-class _Flat(NamedTuple):
-    """Consecutive elements in a file."""
-
-    file: int
-    offset: int
-    code: str
-    length: int
 
 
 class _Partition(NamedTuple):
@@ -58,21 +51,28 @@ class _Partition(NamedTuple):
 
     stage: int
     ranks: int
-    buffers: list[_Flat]
+    buffers: list[Flat]
     paddings: Any  # after each parameter of each group, if the file has any
 
 
-def recognise(path: str, names: list[str]) -> bool:
-    """Accept the folder of one step, or the folder above it, whose `latest` names the step."""
-    is_above = "latest" in names and os.path.isfile(os.path.join(path, "latest"))
-    is_step = any("zero_pp_rank_" in name or _MODEL.fullmatch(name) for name in names)
-    return (is_above or is_step) and not has_safetensors(names)
+def recognise(path: str) -> bool:
+    """One such file alone is for the reader of torch.save, which refuses it as one rank's."""
+    return False
 
 
-def read(path: str, contents: Contents) -> None:
+def claim(folder: str, names: list[str]) -> list[str]:
+    """Take the files of one step."""
+    is_one_step = any("zero_pp_rank_" in name or MODEL_FILE.fullmatch(name) for name in names)
+    own = [name for name in names if name.endswith(_ANY)] if is_one_step else []
+    return sorted(own, key=lambda name: not MODEL_FILE.fullmatch(name))
+
+
+def read(folder: str, contents: Contents) -> None:
     """Describe the master weights, the frozen parameters, the buffers and the ties."""
-    folder = _step_folder(path, contents)
     optimizers, models = _rank_files(folder)
+    if not optimizers:
+        _read_without_zero(folder, models, contents)
+        return
     parts = {rank: _partition(file, rank, contents) for rank, file in optimizers.items()}
     first = parts[min(parts)]
     for rank, part in parts.items():
@@ -89,10 +89,10 @@ def read(path: str, contents: Contents) -> None:
     note_missing_ranks(contents, models, first.ranks if prefix else 1, pattern)
     if not models:
         raise CheckpointError(contents.missing[-1])
-    file, saved = _open_rank(models[min(models)], min(models), contents)
+    file, saved = open_rank(models[min(models)], min(models), contents)
     state = fields(saved.value, saved.what)
     _check_data_parallel(state, saved.what)
-    groups = _groups(state.get("param_shapes"), saved.what)
+    groups = parameter_groups(state.get("param_shapes"), saved.what)
     if not first.buffers:
         raise CheckpointError(f"{optimizers[min(parts)]} has no master weights")
     if contents.missing:
@@ -104,19 +104,22 @@ def read(path: str, contents: Contents) -> None:
     else:
         _add_cut_groups(contents, groups, [parts[rank] for rank in range(first.ranks)], saved.what)
     if first.stage == 3:
-        _add_frozen_fragments(contents, state, saved.what, models, first.ranks)
-    _add_the_rest(contents, file, saved, first.stage)
+        add_frozen_fragments(contents, state, saved.what, models, first.ranks)
+    add_the_rest(contents, file, saved, first.stage)
 
 
-def _step_folder(path: str, contents: Contents) -> str:
-    if not os.path.isfile(latest := in_folder(path, "latest")):
-        return path
-    region = open_file(latest, contents)[1]
-    tag = os.fsdecode(region.read(0, min(region.stop, 256)).strip())
-    folder = in_folder(path, tag)
-    if not os.path.isdir(folder):
-        raise CheckpointError(f"{latest} names the step {described(tag)}, whose folder is missing")
-    return folder
+def _read_without_zero(folder: str, models: dict[int, str], contents: Contents) -> None:
+    """With no ZeRO, the one file of model states has the whole module."""
+    lost = f"{folder} has no zero_pp_rank_*_optim_states.pt, so ZeRO's master weights are missing"
+    if list(models) != [0] or "zero_pp_rank" in os.path.basename(models[0]):
+        raise CheckpointError(lost)
+    file, saved = open_rank(models[0], 0, contents)
+    state = fields(saved.value, saved.what)
+    _check_data_parallel(state, saved.what)
+    if state.get("param_shapes"):  # only ZeRO lists them
+        raise CheckpointError(lost)
+    contents.format, contents.parallelism = "DeepSpeed", "whole tensors, with no ZeRO"
+    add_the_rest(contents, file, saved, 0)
 
 
 def _rank_files(folder: str) -> tuple[dict[int, str], dict[int, str]]:
@@ -124,38 +127,18 @@ def _rank_files(folder: str) -> tuple[dict[int, str], dict[int, str]]:
     optimizers: dict[int, str] = {}
     models: dict[int, str] = {}
     for name in listing(folder):
-        if match := _OPTIMIZER.fullmatch(name) or _MODEL.fullmatch(name):
-            files, rank = optimizers if match.re is _OPTIMIZER else models, int(match[1] or 0)
+        if match := OPTIMIZER_FILE.fullmatch(name) or MODEL_FILE.fullmatch(name):
+            files, rank = optimizers if match.re is OPTIMIZER_FILE else models, int(match[1] or 0)
             if rank in files:
                 raise CheckpointError(f"{files[rank]} and {name} are both rank {rank}'s file")
             files[rank] = in_folder(folder, name)
         elif name.endswith(_ANY):
             raise PlanError(_NOT_DATA_PARALLEL.format(f"{folder} has {name}"))
-    if not optimizers:
-        raise CheckpointError(
-            f"{folder} has no zero_pp_rank_*_optim_states.pt, so ZeRO's master weights are missing"
-        )
     return dict(sorted(optimizers.items())), dict(sorted(models.items()))
 
 
-def _open_rank(path: str, rank: int, contents: Contents) -> tuple[int, TorchFile]:
-    """Open a rank's file. Only its name says whose it is, and the zip has its original name."""
-    file, saved = open_torch_file(path, contents)
-    original = _OPTIMIZER.match(f"{saved.saved_as}.pt") or _MODEL.match(f"{saved.saved_as}.pt")
-    if original and int(original[1] or 0) != rank:
-        raise CheckpointError(f"{path} is not rank {rank}'s file: it was saved as {original[0]}")
-    return file, saved
-
-
-def _flat(file: int, saved: TorchFile, value: Any, name: str) -> _Flat:
-    view = saved.view(value, name)
-    if 0 not in view.shape and not in_c_order(view.shape, view.strides):
-        raise CheckpointError(f"{tensor_named(name)} in {saved.what} is not a flat buffer")
-    return _Flat(file, view.offset, view.code, math.prod(view.shape))
-
-
 def _partition(path: str, rank: int, contents: Contents) -> _Partition:
-    file, saved = _open_rank(path, rank, contents)
+    file, saved = open_rank(path, rank, contents)
     state = fields(fields(saved.value, path).get("optimizer_state_dict"), f"the state in {path}")
     stage = state.get("zero_stage", 1)  # the optimizer for bfloat16 cuts as stage 1 does
     stage = count(sequence(stage.args, path, 1)[0] if hasattr(stage, "args") else stage, path)
@@ -166,10 +149,16 @@ def _partition(path: str, rank: int, contents: Contents) -> _Partition:
     if len(degrees) != 1:
         raise PlanError(_NOT_DATA_PARALLEL.format(f"the groups of {path} differ in their ranks"))
     key = "fp32_flat_groups" if stage == 3 else "single_partition_of_fp32_groups"
-    buffers = [_flat(file, saved, it, key) for it in sequence(state.get(key), f"{key} in {path}")]
+    buffers = [
+        flat_buffer(file, saved, it, key) for it in sequence(state.get(key), f"{key} in {path}")
+    ]
     for other in ("base_optimizer_state", "optimizer_state_dict"):
         for name, leaf in saved.leaves(state.get(other), other) if state.get(other) else ():
-            add_other(contents, name, leaf)  # the moments are named, and the learning rate is kept
+            add_other(contents, name, leaf, path)  # moments are named, and the learning rate kept
+            if is_tensor(leaf) and is_step(name):
+                contents.add_step(name, saved.number(leaf, name), path)
+    if type(step := state.get("base_optimizer_state_step")) is int:  # in an elastic checkpoint
+        contents.add_step("base_optimizer_state_step", step, path)
     return _Partition(stage, degrees.pop(), buffers, state.get("param_alignment_paddings"))
 
 
@@ -179,31 +168,8 @@ def _check_data_parallel(state: dict[Any, Any], path: str) -> None:
     for key in ("ds_autoep_layers", "autoep_layers", "num_experts"):
         if state.get(key):
             raise PlanError(_NOT_DATA_PARALLEL.format(f"{path} has {key}"))
-    if state.get("module", {}) is None:
+    if state.get("module") is None:
         raise PlanError(_NOT_DATA_PARALLEL.format(f"{path} has no module"))
-
-
-def _shapes(table: Any, what: str) -> dict[str, Shape]:
-    return {text(name, what): counts(shape, what) for name, shape in fields(table, what).items()}
-
-
-def _groups(tables: Any, path: str) -> list[dict[str, Shape]]:
-    """Return the names and shapes of each optimizer group's parameters, in their buffer's order."""
-    groups, seen = [], set[str]()
-    for table in sequence(tables, what := f"param_shapes in {path}"):
-        groups.append(group := _shapes(table, what))
-        if twice := seen.intersection(group):
-            raise CheckpointError(f"{what} lists {tensor_named(min(twice))} twice")
-        seen.update(group)
-    return groups
-
-
-def _add_part(contents: Contents, name: str, flat: _Flat, at: int, first: int, size: int) -> None:
-    """Note that `size` elements of a buffer, from `at` on, are a tensor's from `first` on."""
-    if size > 0:
-        contents.add_stretch(
-            name, flat.file, flat.offset + byte_count(flat.code, (at,)), first, size
-        )
 
 
 def _add_cut_groups(
@@ -238,23 +204,8 @@ def _add_cut_groups(
             for rank in range(start // share, -(-stop // share)) if stop > start else ():
                 low, high = max(start, rank * share), min(stop, (rank + 1) * share)
                 contents.add_tensor(name, flats[rank].code, shape)
-                _add_part(contents, name, flats[rank], low - rank * share, low - start, high - low)
+                add_part(contents, name, flats[rank], low - rank * share, low - start, high - low)
             start = stop + gap
-
-
-def _add_share(
-    contents: Contents, name: str, shape: Shape, flat: _Flat, at: int, rank: int, ranks: int
-) -> int:
-    """Note a rank's equal share of a parameter, less any padding. Return where the share ends."""
-    share = -(-math.prod(shape) // ranks)
-    if at + share > flat.length:
-        raise CheckpointError(
-            f"{contents.inputs.paths[flat.file]} lacks its part of {tensor_named(name)}"
-        )
-    contents.add_tensor(name, flat.code, shape)
-    size = min(share, math.prod(shape) - rank * share)
-    _add_part(contents, name, flat, at, rank * share, size)
-    return at + share
 
 
 def _add_cut_parameters(
@@ -265,58 +216,7 @@ def _add_cut_parameters(
     for name, shape in (item for group in groups for item in group.items()):
         while at == part.buffers[number].length and number + 1 < len(part.buffers):
             number, at = number + 1, 0
-        at = _add_share(contents, name, shape, part.buffers[number], at, rank, part.ranks)
+        at = add_share(contents, name, shape, part.buffers[number], at, rank, part.ranks)
     if spare := sum(flat.length for flat in part.buffers[number:]) - at:
         path = contents.inputs.paths[part.buffers[0].file]
         raise CheckpointError(f"{path} has {spare} elements that belong to no parameter")
-
-
-def _add_frozen_fragments(
-    contents: Contents, state: dict[Any, Any], first: str, models: dict[int, str], ranks: int
-) -> None:
-    """Stage 3: each rank's file of model states has its share of the frozen parameters."""
-    shapes = _shapes(state.get("frozen_param_shapes") or {}, f"frozen_param_shapes in {first}")
-    for rank, path in models.items():
-        file, saved = _open_rank(path, rank, contents)
-        own = fields(saved.value, path)
-        steps = [count(it.get("global_steps", 0), f"the step in {path}") for it in (own, state)]
-        if steps[0] != steps[1] or rank >= ranks:
-            raise CheckpointError(
-                f"{path}, of step {steps[0]}, does not belong with {first}, of step {steps[1]} on "
-                f"{ranks} ranks"
-            )
-        fragments = fields(own.get("frozen_param_fragments") or {}, f"the fragments in {path}")
-        for name, shape in shapes.items():
-            if name not in fragments:
-                raise CheckpointError(f"{path} lacks its part of the frozen {tensor_named(name)}")
-            flat = _flat(file, saved, fragments[name], name)
-            if _add_share(contents, name, shape, flat, 0, rank, ranks) != flat.length:
-                raise CheckpointError(f"{path} has more than its part of {tensor_named(name)}")
-
-
-def _add_the_rest(contents: Contents, file: int, saved: TorchFile, stage: int) -> None:
-    """Note what rank 0's model states have whole: buffers, frozen parameters, ties and values."""
-    state, path = fields(saved.value, saved.what), saved.what
-    ties = state.get("shared_params") or {}
-    if isinstance(ties, list):  # pairs, before DeepSpeed 0.9.3
-        ties = {text(sequence(it, path, 2)[0], path): it[1] for it in ties}
-    ties = {text(alias, path): text(source, path) for alias, source in fields(ties, path).items()}
-    buffers = {text(name, path) for name in sequence(state.get("buffer_names", ()), path)}
-    whole = dict(fields(state.get("module"), f"the module in {path}"))
-    if stage < 3:
-        whole |= fields(state.get("frozen_param_fragments") or {}, f"the fragments in {path}")
-    for name, leaf in saved.leaves(whole) if whole else ():
-        if name in contents.tensors or name in ties:
-            continue
-        if is_tensor(leaf) and (stage < 3 or name in buffers):
-            add_view(contents, name, file, saved.view(leaf, name))
-        else:  # in stage 3 the module has only placeholders for its parameters
-            add_other(contents, name, leaf)
-    for alias, source in ties.items():
-        if source in contents.tensors and alias not in contents.tensors:
-            contents.add_alias(alias, source)
-        elif alias not in contents.tensors:
-            add_other(contents, alias, OPAQUE)
-    rest = {key: it for key, it in state.items() if key not in _STRUCTURE + _STRUCTURE_OF_FROZEN}
-    for name, leaf in saved.leaves(rest) if rest else ():
-        add_other(contents, name, leaf)

@@ -11,18 +11,21 @@ import re
 
 from planner.checkpoint.errors import CheckpointError, tensor_named
 from planner.checkpoint.formats.contents import Contents
-from planner.checkpoint.formats.pickled import in_folder
-from planner.checkpoint.input_files import MANIFEST, MERGED, listing
-from planner.checkpoint.pieces import missing_numbered, recorded_offsets, shared_metadata
+from planner.checkpoint.input_files import in_folder, listing
+from planner.checkpoint.pieces import missing_numbered, recorded_offsets
 from planner.checkpoint.tensorfile import Entry, Shape, read_header, written_shape
 
 _SHARD_FILE = re.compile(r"shard-([0-9]{1,9})-(model-[0-9]+-of-[0-9]+\.safetensors)")
 
 
-def recognise(path: str, names: list[str]) -> bool:
-    """Accept a folder of such files, unless the joined model is there too."""
-    joined = any(it in (MERGED, MANIFEST) or it.endswith(".safetensors.index.json") for it in names)
-    return not joined and any(map(_SHARD_FILE.fullmatch, names))
+def recognise(path: str) -> bool:
+    """One such file alone is for the reader of safetensors, which sees whether it is whole."""
+    return False
+
+
+def claim(folder: str, names: list[str]) -> list[str]:
+    """Take every rank's files."""
+    return list(filter(_SHARD_FILE.fullmatch, names))
 
 
 def read(path: str, contents: Contents) -> None:
@@ -61,7 +64,7 @@ def _shards(path: str, contents: Contents) -> list[tuple[str, Entry, list[int]]]
     """Return a file's shards, each with where it starts in its tensor."""
     header = read_header(path, contents.budget, need_data=contents.need_data)
     contents.add_file(path, header.stamp)
-    contents.metadata = contents.metadata or shared_metadata(header.metadata)
+    contents.add_metadata(path, header.metadata)
     starts = recorded_offsets(path, header.metadata)
     for name, entry in header.entries.items():
         start = starts.get(name)

@@ -46,6 +46,14 @@ class LaidOut(Chunks):
             self._strided = self._strided or {}
             self._strided[rank] = strides
 
+    def checksum_of(self, rank: int) -> int:
+        """Return the checksum of a rank's shard. They are listed row-major, without replicas."""
+        mesh, number = self.layout.mesh, 0
+        for placement, size, coord in zip(self.layout.placements, mesh.shape, mesh.coords(rank)):
+            if not placement.is_replicated():
+                number = number * size + coord
+        return int(self.checksums[17 * number : 17 * number + 16], 16)  # 16 digits and a space
+
     def place(self, rank: int) -> Place:
         """Return where a rank's shard is."""
         at = 2 * self.layout.mesh.position_of(rank)

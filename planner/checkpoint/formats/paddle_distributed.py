@@ -11,12 +11,12 @@ import os
 import re
 from typing import Any, NamedTuple
 
-from planner.checkpoint.errors import CheckpointError, tensor_named
+from planner.checkpoint.errors import CheckpointError, one_rank_alone, tensor_named
 from planner.checkpoint.formats.chunks import boxes_of_stretch, c_strides, in_c_order
 from planner.checkpoint.formats.contents import Contents
 from planner.checkpoint.formats.paddle_save import leaves
-from planner.checkpoint.formats.pickled import has_safetensors, in_folder, open_file
-from planner.checkpoint.input_files import inside, listing
+from planner.checkpoint.formats.pickled import open_file
+from planner.checkpoint.input_files import in_folder, inside, listing
 from planner.checkpoint.tensorfile import CODES, Shape, byte_count, read_header
 from planner.checkpoint.unpickling.machine import Machine
 from planner.checkpoint.unpickling.torch_file import CODE_OF_DTYPE, View
@@ -35,13 +35,20 @@ class _Shard(NamedTuple):
     stretch: Shape | None
 
 
-def recognise(path: str, names: list[str]) -> bool:
-    """Accept a folder with such files, or the path of one."""
-    if not os.path.isdir(path):
-        names = [os.path.basename(path)]
-    others = [name for name in names if not _DATA_FILE.fullmatch(name)]
-    has_data = any(name.endswith(".distcp") for name in set(names) - set(others))
-    return (has_data or any(map(_METADATA.fullmatch, names))) and not has_safetensors(others)
+def recognise(path: str) -> bool:
+    """Accept the path of any of the folder's files."""
+    folder, name = os.path.split(path)
+    return bool(claim(folder, [name]))
+
+
+def claim(folder: str, names: list[str]) -> list[str]:
+    """Take each save's .metadata, the last first, and the ranks' files."""
+    saves = sorted(filter(_METADATA.fullmatch, names), key=lambda it: -int(it.partition(".")[0]))
+    return saves + [
+        match[0]
+        for match in filter(None, map(_DATA_FILE.fullmatch, names))
+        if match[3] == "distcp" or os.path.exists(os.path.join(folder, f"{match[2]}.metadata"))
+    ]
 
 
 def read(path: str, contents: Contents) -> None:
@@ -79,8 +86,7 @@ def _metadata_file(path: str) -> str:
     if not os.path.isdir(path):
         if _METADATA.fullmatch(os.path.basename(path)):
             return path
-        folder = os.path.dirname(path) or os.curdir
-        raise PlanError(f"{path} holds only one rank's shards; give its folder, {folder}")
+        raise one_rank_alone(path)
     names = listing(path)
     saves = [int(match[1]) for match in map(_METADATA.fullmatch, names) if match]
     saves += [int(match[2]) for match in map(_DATA_FILE.fullmatch, names) if match]

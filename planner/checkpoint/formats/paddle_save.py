@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,11 +12,10 @@ from planner.checkpoint.formats.contents import Contents
 from planner.checkpoint.formats.pickled import (
     add_other,
     add_view,
-    has_safetensors,
     open_file,
 )
-from planner.checkpoint.formats.whole_files import read_indexed, refuse_one_rank, the_only_one
-from planner.checkpoint.input_files import PADDLE_SUFFIXES, listing
+from planner.checkpoint.formats.whole_files import read_indexed, refuse_one_rank
+from planner.checkpoint.input_files import PADDLE_SUFFIXES
 from planner.checkpoint.tensorfile import byte_count
 from planner.checkpoint.unpickling.machine import Machine
 from planner.checkpoint.unpickling.torch_file import View
@@ -33,22 +31,18 @@ _CODES |= {"u2": "BF16", "f2": "F16", "f4": "F32", "f8": "F64", "b1": "BOOL", "c
 _SAVE_AGAIN = "load it with Paddle, and save it again with protocol=4"
 
 
-def recognise(path: str, names: list[str]) -> bool:
-    """Accept a file by its suffix, and a folder that has a .pdparams."""
-    if os.path.isdir(path):
-        return not has_safetensors(names) and bool(_candidates(names))
+def recognise(path: str) -> bool:
+    """Accept a file by its suffix."""
     return path.lower().endswith((*PADDLE_SUFFIXES, _INDEX))
 
 
-def _candidates(names: list[str]) -> list[str]:
-    indexes = [name for name in names if name.endswith(_INDEX)]
-    return indexes or [name for name in names if name.endswith(".pdparams")]
+def claim(folder: str, names: list[str]) -> list[str]:
+    """Take the files of weights and their indexes, and not an optimizer's .pdopt."""
+    return [name for name in names if name.endswith((".pdparams", _INDEX))]
 
 
 def read(path: str, contents: Contents) -> None:
-    """Describe a file, the files of an index, or the one of these that a folder has."""
-    if os.path.isdir(path):
-        path = the_only_one(path, _candidates(listing(path)))
+    """Describe a file, or the files of an index."""
     if path.endswith(_INDEX):
         read_indexed(path, contents, lambda file: _add_file(file, contents))
         return
@@ -70,7 +64,7 @@ def _add_file(path: str, contents: Contents) -> list[str]:
             add_view(contents, name, contents.add_file(path), leaf)
             names.append(name)
         else:
-            add_other(contents, name, leaf)
+            add_other(contents, name, leaf, path)
     return names
 
 

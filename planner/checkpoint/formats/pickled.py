@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 import stat
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 from planner.checkpoint.errors import file_errors
 from planner.checkpoint.formats.contents import Contents
-from planner.checkpoint.input_files import inside
 from planner.checkpoint.tensorfile import written_shape
 from planner.checkpoint.unpickling.torch_file import TorchFile, View, is_tensor
 from planner.checkpoint.unpickling.trees import OPAQUE
@@ -17,16 +17,7 @@ from planner.checkpoint.unpickling.values import Region
 from planner.errors import PlanError
 
 _MOST_NAMED = 8
-
-
-def has_safetensors(names: Iterable[str]) -> bool:
-    """Tell whether a folder has safetensors files, which are read in preference to pickles."""
-    return any(name.endswith((".safetensors", ".safetensors.index.json")) for name in names)
-
-
-def in_folder(folder: str, name: str) -> str:
-    """Return the path of a file of a checkpoint's folder, unless a link leads out of the folder."""
-    return inside(os.path.join(folder, ""), name)
+_VOCABULARY_KEYS = ("vocab_size", "true_vocab_size")  # not padded_vocab_size
 
 
 def stretch_of(contents: Contents, file: int, start: int, stop: int) -> Region:
@@ -52,7 +43,7 @@ def open_file(path: str, contents: Contents) -> tuple[int, Region]:
 def open_torch_file(path: str, contents: Contents) -> tuple[int, TorchFile]:
     """Return the number of a file of torch.save, and what it holds."""
     file, region = open_file(path, contents)
-    return file, TorchFile(region, contents.budget)
+    return file, TorchFile(region, contents.budget, partial(contents.add_checksum, file))
 
 
 def add_view(contents: Contents, name: str, file: int, view: View) -> None:
@@ -61,12 +52,20 @@ def add_view(contents: Contents, name: str, file: int, view: View) -> None:
     contents.add_whole(name, view.code, shape, file, view.offset, view.strides)
 
 
-def add_other(contents: Contents, name: str, leaf: Any) -> None:
-    """Keep a leaf that is plain data, and name any other."""
-    if leaf is OPAQUE or is_tensor(leaf):
-        contents.add_value(name, OPAQUE)
-    else:
-        contents.add_value(name, leaf)
+def add_other(contents: Contents, name: str, leaf: Any, path: str = "") -> None:
+    """Keep a leaf that is plain data, and name any other. `path` is as in `add_value`."""
+    contents.add_value(name, OPAQUE if is_tensor(leaf) else leaf, path)
+
+
+def note_vocabulary(contents: Contents, saved: TorchFile) -> None:
+    """Note the size of the vocabulary before padding, if a file has Megatron's `args`."""
+    args = saved.value.get("args") if type(saved.value) is dict else None
+    args = getattr(args, "state", args)  # an argparse.Namespace, or a dict
+    if type(args) is not dict:
+        return
+    for key in _VOCABULARY_KEYS:
+        if type(size := args.get(key)) is int and 0 < size < 2**62:
+            contents.saved_vocabulary = max(size, contents.saved_vocabulary or 0)
 
 
 def note_missing_ranks(contents: Contents, found: Iterable[int], ranks: int, pattern: str) -> None:

@@ -2,6 +2,10 @@
 
 `.metadata` lists each tensor's chunks, and for each a stretch of a `.distcp` file. That stretch is
 a whole output of torch.save, which is opened only when the chunk's data is wanted.
+
+Two options of torch's change that. With `use_collectives=False`, each rank writes a `__R.metadata`
+of its own chunks. With safetensors as the serialization format, a file's tensors are one
+safetensors file at its end, and every one of their stretches starts at that header.
 """
 
 from __future__ import annotations
@@ -12,19 +16,21 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from planner.checkpoint.errors import CheckpointError, tensor_named
+from planner.checkpoint.budget import PER_TENSOR
+from planner.checkpoint.errors import CheckpointError, one_rank_alone, tensor_named
 from planner.checkpoint.formats.chunks import Chunk
 from planner.checkpoint.formats.contents import Contents
 from planner.checkpoint.formats.pickled import (
     add_other,
-    has_safetensors,
-    in_folder,
+    note_missing_ranks,
+    note_vocabulary,
     open_file,
     open_torch_file,
     stretch_of,
 )
-from planner.checkpoint.input_files import inside
-from planner.checkpoint.tensorfile import Shape, written_shape
+from planner.checkpoint.input_files import in_folder, inside, listing
+from planner.checkpoint.pieces import recorded_offsets
+from planner.checkpoint.tensorfile import Entry, Shape, byte_count, read_header, written_shape
 from planner.checkpoint.unpickling.archive import MAGIC
 from planner.checkpoint.unpickling.chunk_lists import Boxes, MetadataMachine, Places
 from planner.checkpoint.unpickling.torch_file import TorchFile, code_named
@@ -41,34 +47,69 @@ from planner.checkpoint.unpickling.values import (
 from planner.errors import PlanError
 
 _METADATA = ".metadata"
+_RANK_METADATA = re.compile(r"__([0-9]{1,9})\.metadata")
 _DATA_FILE = re.compile(r"__([0-9]{1,9})_[0-9]+\.distcp")
 _MEGATRON_VALUES = "common.pt"
 
 _File = tuple[int, int] | None  # a file's number and its size, unless it is missing
+# By a file's number and a header's offset in it: its entries, and where each starts in its tensor.
+_Headers = dict[tuple[int, int], tuple[dict[str, Entry], dict[str, list[int]]]]
 
 
-def recognise(path: str, names: list[str]) -> bool:
-    """Accept a folder with a .metadata or with ranks' files, or the path of one of those."""
-    if not os.path.isdir(path):
-        names = [os.path.basename(path)]
-    found = _METADATA in names or any(map(_DATA_FILE.fullmatch, names))
-    return found and not has_safetensors(names)
+def recognise(path: str) -> bool:
+    """Accept the path of any of the folder's files."""
+    return bool(claim("", [os.path.basename(path)]))
+
+
+def claim(folder: str, names: list[str]) -> list[str]:
+    """Take the metadata, and the ranks' files."""
+    own = [name for name in names if name == _METADATA or _RANK_METADATA.fullmatch(name)]
+    return own + list(filter(_DATA_FILE.fullmatch, names))
 
 
 def read(path: str, contents: Contents) -> None:
-    """Describe the checkpoint from its .metadata, and read the values that are not tensors."""
+    """Describe the checkpoint from its metadata, and read the values that are not tensors."""
     folder = path if os.path.isdir(path) else os.path.dirname(path) or os.curdir
     if _DATA_FILE.fullmatch(os.path.basename(path)):
-        raise PlanError(f"{path} holds only one rank's shards; give its folder, {folder}")
-    if not os.path.exists(metadata := in_folder(folder, _METADATA)):
-        raise CheckpointError(
-            f"{metadata} is missing: the save never finished, or a copy left out hidden files"
+        raise one_rank_alone(path)
+    if os.path.basename(os.path.abspath(folder)).startswith("pytorch_model_fsdp"):
+        contents.outer_prefix = "model."  # accelerate saves {"model": state_dict}
+    contents.locate = partial(_locate, contents, {})
+    ranks = [_add_listed(it, contents) for it in _metadata_files(path, folder, contents)]
+    contents.parallelism = f"{max(ranks)} ranks"
+    if os.path.exists(common := in_folder(folder, _MEGATRON_VALUES)):
+        saved = open_torch_file(common, contents)[1]
+        note_vocabulary(contents, saved)
+        for name, leaf in saved.leaves(saved.value) if saved.value else ():
+            add_other(contents, name, leaf)
+
+
+def _metadata_files(path: str, folder: str, contents: Contents) -> list[str]:
+    """Return the one .metadata, or else each rank's."""
+    names, common = listing(folder), in_folder(folder, _METADATA)
+    matches = filter(None, map(_RANK_METADATA.fullmatch, names))
+    own = {int(match[1]): in_folder(folder, match[0]) for match in matches}
+    if not own or os.path.basename(path) == _METADATA:
+        if _METADATA not in names:
+            raise CheckpointError(
+                f"{common} is missing: the save never finished, or a copy left out hidden files"
+            )
+        return [common]
+    if _METADATA in names and path == folder:
+        raise PlanError(
+            f"{folder} has both {common} and {own[min(own)]}, which different saves wrote; give "
+            "the path of the later one"
         )
+    ranks = [*own, *(int(match[1]) for match in map(_DATA_FILE.fullmatch, names) if match)]
+    note_missing_ranks(contents, own, max(ranks) + 1, os.path.join(folder, "__{rank}.metadata"))
+    return [own[rank] for rank in sorted(own)]
+
+
+def _add_listed(metadata: str, contents: Contents) -> int:
+    """Note all that one file of metadata lists. Return how many ranks it shows."""
     entries, places, names = _load(metadata, contents)
     files = [_add_file(inside(metadata, name), contents) for name in names]
     ranks = [int(match[1]) for match in map(_DATA_FILE.fullmatch, names) if match]
-    contents.parallelism = f"{max(ranks, default=0) + 1} ranks"
-    contents.locate = partial(_locate, contents)
     while entries:
         key, entry = entries.pop()
         name = text(key, f"a name in {metadata}")
@@ -81,10 +122,7 @@ def read(path: str, contents: Contents) -> None:
         raise CheckpointError(
             f"{metadata} stores {tensor_named(min(places))}, but does not list it"
         )
-    if os.path.exists(common := in_folder(folder, _MEGATRON_VALUES)):
-        saved = open_torch_file(common, contents)[1]
-        for name, leaf in saved.leaves(saved.value) if saved.value else ():
-            add_other(contents, name, leaf)
+    return max(ranks, default=0) + 1
 
 
 def _load(path: str, contents: Contents) -> tuple[list[Any], dict[str, Places], list[str]]:
@@ -169,23 +207,44 @@ def _add_value(
     if (file := files[number]) and offset + length <= file[1]:
         region = stretch_of(contents, file[0], offset, offset + length)
         if region.read(offset, min(length, len(MAGIC))) == MAGIC:
-            saved = TorchFile(region, contents.budget)
+            saved = TorchFile(region, contents.budget, partial(contents.add_checksum, file[0]))
             for key, leaf in saved.leaves(saved.value, name):
-                add_other(contents, key, leaf)
+                add_other(contents, key, leaf, region.what)
             return
     elif file and contents.need_data:
         raise _cut_short(contents, file, described(name), offset, length)
     add_other(contents, name, OPAQUE)
 
 
-def _locate(contents: Contents, name: str, chunk: Chunk) -> Chunk:
+def _locate(contents: Contents, headers: _Headers, name: str, chunk: Chunk) -> Chunk:
     """Find a chunk's elements in the output of torch.save that holds them."""
+    if chunk.length == byte_count(contents.tensors[name].code, chunk.shape):  # no room for a zip
+        return _locate_in_safetensors(contents, headers, name, chunk)
     region = stretch_of(contents, chunk.file, chunk.offset, chunk.offset + chunk.length)
     what = f"{region.what} (the chunk of {tensor_named(name)} at byte {chunk.offset})"
-    saved = TorchFile(region._replace(what=what), contents.budget)
+    # The CRC is forgotten once the chunk is read, so it is not charged to the budget.
+    expect = partial(contents.inputs.expect, chunk.file)
+    saved = TorchFile(region._replace(what=what), contents.budget, expect)
     view, code = saved.view(saved.value, name), contents.tensors[name].code
     if (view.code, view.shape) != (code, chunk.shape):
         raise CheckpointError(
             f"{what} is {view.code}{list(view.shape)}, not {code}{list(chunk.shape)} as listed"
         )
     return chunk._replace(offset=view.offset, strides=view.strides)
+
+
+def _locate_in_safetensors(contents: Contents, headers: _Headers, name: str, chunk: Chunk) -> Chunk:
+    path, key = contents.inputs.paths[chunk.file], (chunk.file, chunk.offset)
+    if key not in headers:
+        header = read_header(path, contents.budget, at=chunk.offset)
+        contents.budget.keep(PER_TENSOR * len(header.entries), f"the header in {path}")
+        headers[key] = header.entries, recorded_offsets(path, header.metadata)
+    entries, starts = headers[key]
+    entry, code = entries.get(name), contents.tensors[name].code
+    # A file has room for one chunk of each name, so torch loses the others of a rank with several.
+    if not entry or (entry[:2], starts.get(name)) != ((code, chunk.shape), list(chunk.start)):
+        raise CheckpointError(
+            f"{path} lacks the chunk of {tensor_named(name)} that is listed as "
+            f"{code}{list(chunk.shape)} at {list(chunk.start)}"
+        )
+    return chunk._replace(offset=entry.start)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 
@@ -11,23 +12,31 @@ from planner.checkpoint.formats.dtensors import Spread, add_shards, is_sharded
 from planner.checkpoint.formats.pickled import (
     add_other,
     add_view,
-    has_safetensors,
-    in_folder,
     note_missing_ranks,
     open_torch_file,
 )
-from planner.checkpoint.input_files import listing
+from planner.checkpoint.input_files import in_folder, is_trainers_extra, listing
 from planner.checkpoint.unpickling.torch_file import is_tensor
 from planner.errors import PlanError
+from planner.model.training_state import is_step
 
 _RANK_FILE = re.compile(r"(.*rank[-_.]?)([0-9]{1,9})((?:[^0-9].*)?\.(?:pt|pth|bin))", re.IGNORECASE)
 _WORLD = re.compile(r"(?:world_size_|-of-)([0-9]{1,9})")
 
 
-def recognise(path: str, names: list[str]) -> bool:
-    """Accept a folder whose files have a rank in their names, unless it has the whole model too."""
-    whole = has_safetensors(names) or any(name.startswith("pytorch_model.bin") for name in names)
-    return not whole and any(map(_RANK_FILE.fullmatch, names))
+def recognise(path: str) -> bool:
+    """One such file alone is for the reader of torch.save, which sees whether it is whole."""
+    return False
+
+
+def claim(folder: str, names: list[str]) -> list[str]:
+    """Take the files that have a rank in their names, the model's first."""
+    return sorted(filter(_RANK_FILE.fullmatch, names), key=_unlikeness)
+
+
+def _unlikeness(name: str) -> int:
+    """Return how unlikely a name is to be that of the model's weights, from 0 to 2."""
+    return 0 if "model" in name else 2 if is_trainers_extra(name) else 1
 
 
 def read(path: str, contents: Contents) -> None:
@@ -37,7 +46,7 @@ def read(path: str, contents: Contents) -> None:
         files = sets.setdefault(f"{match[1]}{{rank}}{match[3]}", {})
         if (other := files.setdefault(int(match[2]), match[0])) != match[0]:
             raise CheckpointError(f"{path} has two files for one rank, {other} and {match[0]}")
-    chosen = [pattern for pattern in sets if pattern.startswith("model")] or list(sets)
+    chosen = [it for it in sets if _unlikeness(it) == min(map(_unlikeness, sets))]
     if len(chosen) > 1:
         raise PlanError(
             f"{path} has several sets of per-rank files, such as {chosen[0]} and {chosen[1]}; keep "
@@ -45,6 +54,9 @@ def read(path: str, contents: Contents) -> None:
         )
     pattern, files = chosen[0], sets.pop(chosen[0])
     contents.unkept += [f"the files {other}" for other in sets]
+    for other in sets:
+        for name in () if "optim" in other else sets[other].values():
+            _add_steps(in_folder(path, name), other, contents)
     named = _WORLD.search(pattern)
     ranks, widest = int(named[1]) if named else max(files) + 1, Spread(0, "")
     for rank in sorted(files):
@@ -61,13 +73,24 @@ def read(path: str, contents: Contents) -> None:
     contents.parallelism = f"{ranks} ranks" + f", mesh {widest.mesh}" * bool(widest.ranks)
 
 
+def _add_steps(path: str, pattern: str, contents: Contents) -> None:
+    """Note the steps in a small file beside the model's, such as verl's with the scheduler."""
+    own, steps = Contents(contents.budget), []
+    with contextlib.closing(own.inputs), contextlib.suppress(PlanError):  # it is not needed
+        saved = open_torch_file(path, own)[1]
+        steps = [(name, leaf) for name, leaf in saved.leaves(saved.value) if type(leaf) is int]
+    for name, step in steps:
+        if is_step(f"{pattern}.{name}"):
+            contents.add_step(name, step, path)
+
+
 def _add_rank(path: str, contents: Contents) -> Spread:
     """Note a rank's shards, and its plain tensors as copies. Return its largest mesh."""
     file, saved = open_torch_file(path, contents)
     widest = Spread(0, "")
     for name, leaf in saved.leaves(saved.value):
         if not is_tensor(leaf):
-            add_other(contents, name, leaf)
+            add_other(contents, name, leaf, path)
         elif is_sharded(leaf, saved):
             widest = max(widest, add_shards(contents, name, file, saved, leaf))
         else:

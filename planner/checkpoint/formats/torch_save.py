@@ -2,58 +2,73 @@
 
 from __future__ import annotations
 
-import os
-import re
+from contextlib import closing
+from typing import Any
 
+from planner.checkpoint.budget import DEFAULT_MAX_MEMORY, Budget
 from planner.checkpoint.errors import tensor_named
 from planner.checkpoint.formats.contents import Contents
 from planner.checkpoint.formats.dtensors import add_shards, is_sharded
 from planner.checkpoint.formats.pickled import (
     add_other,
     add_view,
-    has_safetensors,
+    note_vocabulary,
     open_torch_file,
 )
-from planner.checkpoint.formats.whole_files import read_indexed, refuse_one_rank, the_only_one
-from planner.checkpoint.input_files import TORCH_SUFFIXES, listing
+from planner.checkpoint.formats.whole_files import read_indexed, refuse_one_rank
+from planner.checkpoint.input_files import TORCH_SUFFIXES
+from planner.checkpoint.tensorfile import open_regular
 from planner.checkpoint.unpickling.archive import MAGIC
-from planner.checkpoint.unpickling.torch_file import View, is_tensor
+from planner.checkpoint.unpickling.torch_file import TorchFile, View, is_tensor
 from planner.checkpoint.unpickling.values import described
 from planner.errors import PlanError
+from planner.model.training_state import is_optimizer_state
 
 _INDEX = ".bin.index.json"
-# A trainer leaves these beside the weights.
-_NOT_WEIGHTS = re.compile(r"optimizer|scheduler|training_args|rng_state|scaler")
 
 
-def recognise(path: str, names: list[str]) -> bool:
-    """Accept a file by its suffix or its first bytes, and a folder that has such files."""
-    if os.path.isdir(path):
-        return not has_safetensors(names) and bool(_candidates(names))
+def recognise(path: str) -> bool:
+    """Accept a file by its suffix or its first bytes."""
     if path.lower().endswith((*TORCH_SUFFIXES, _INDEX)):
         return True
-    if path.endswith((".safetensors", ".json", ".distcp")) or not os.path.isfile(path):
-        return False
+    return not path.endswith((".safetensors", ".json", ".distcp")) and _is_zip(path)
+
+
+def _is_zip(path: str) -> bool:
     try:
-        with open(path, "rb") as file:
+        with open(open_regular(path), "rb") as file:
             return file.read(len(MAGIC)) == MAGIC
-    except OSError:
+    except (OSError, PlanError):
         return False
 
 
-def _candidates(names: list[str]) -> list[str]:
-    """Return the files of a folder that may be the weights, as transformers would choose."""
-    if "pytorch_model.bin" in names:
-        return ["pytorch_model.bin"]
-    files = [name for name in names if name.lower().endswith(TORCH_SUFFIXES)]
-    indexes = [name for name in names if name.endswith(_INDEX)]
-    return indexes or [name for name in files if not _NOT_WEIGHTS.match(name)]
+def claim(folder: str, names: list[str]) -> list[str]:
+    """Take the files by their suffixes, and their indexes."""
+    return [name for name in names if name.lower().endswith((*TORCH_SUFFIXES, _INDEX))]
+
+
+def has_matrices(path: str) -> bool:
+    """Tell whether a file looks like a model's weights, and not like a counter or a seed."""
+    contents = Contents(Budget(DEFAULT_MAX_MEMORY))
+    try:
+        with closing(contents.inputs):
+            saved = open_torch_file(path, contents)[1]
+            return any(_is_matrix(name, leaf, saved) for name, leaf in saved.leaves(saved.value))
+    except PlanError:
+        return _is_zip(path)  # damaged weights must not be passed over
+
+
+def _is_matrix(name: str, leaf: Any, saved: TorchFile) -> bool:
+    if not is_tensor(leaf) or is_optimizer_state(name):
+        return False
+    if is_sharded(leaf, saved):
+        return True
+    view = saved.view(leaf, name)
+    return len(view.shape) > 1 and view.code.startswith(("F", "BF"))
 
 
 def read(path: str, contents: Contents) -> None:
-    """Describe a file, the files of an index, or the one of these that a folder has."""
-    if os.path.isdir(path):
-        path = the_only_one(path, _candidates(listing(path)))
+    """Describe a file, or the files of an index."""
     if path.endswith(_INDEX):
         read_indexed(
             path, contents, lambda file: _add_file(file, contents, shards_allowed=False)[0]
@@ -77,11 +92,12 @@ def read_file(path: str, contents: Contents) -> None:
 def _add_file(path: str, contents: Contents, *, shards_allowed: bool) -> tuple[list[str], int]:
     """Note a file's leaves. Return the tensors' names, and the size of its largest mesh, or 0."""
     file, saved = open_torch_file(path, contents)
+    note_vocabulary(contents, saved)
     first_names: dict[View, str] = {}
     names, ranks = [], 0
     for name, leaf in saved.leaves(saved.value):
         if not is_tensor(leaf):
-            add_other(contents, name, leaf)
+            add_other(contents, name, leaf, path)
             continue
         names.append(name)
         if is_sharded(leaf, saved):

@@ -1,4 +1,4 @@
-"""Choose the files of whole tensors that a path means, for torch.save and paddle.save alike."""
+"""What files of whole tensors share, whether torch.save or paddle.save wrote them."""
 
 from __future__ import annotations
 
@@ -8,26 +8,12 @@ from collections.abc import Callable
 
 from planner.checkpoint.errors import CheckpointError, tensor_named
 from planner.checkpoint.formats.contents import Contents
-from planner.checkpoint.formats.pickled import in_folder
 from planner.checkpoint.input_files import read_index
-from planner.checkpoint.pieces import missing_numbered
 from planner.errors import PlanError
 
 _ONE_RANK = re.compile(r"rank[-_.]?[0-9]|(^|[._])(tp|pp)[0-9]+[._]|-model_states\.", re.IGNORECASE)
 _RANK_FOLDER = re.compile(r"(\w+_)?rank[-_.]?[0-9_]+")
 _ONLY_RANK = "world_size_1_rank_0."
-
-
-def the_only_one(folder: str, names: list[str]) -> str:
-    """Return the path of the one file or index among a folder's candidates."""
-    if lacking := missing_numbered(os.path.join(folder, name) for name in names):
-        raise CheckpointError(f"{lacking}, and so is the index")
-    if len(names) > 1:
-        raise PlanError(
-            f"{folder} has both {names[0]} and {names[1]}, and no index that joins them; give the "
-            "path of one, or describe per-rank files with --from"
-        )
-    return in_folder(folder, names[0])
 
 
 def read_indexed(index: str, contents: Contents, add_file: Callable[[str], list[str]]) -> None:

@@ -8,25 +8,27 @@ from planner.checkpoint.errors import CheckpointError, tensor_named
 from planner.checkpoint.formats.chunks import Chunks
 from planner.checkpoint.formats.contents import Contents
 from planner.checkpoint.formats.laid_out import missing_file, type_text
-from planner.checkpoint.input_files import find, first_safetensors, is_pickle, read_index
-from planner.checkpoint.pieces import check_whole_tensors, shared_metadata
+from planner.checkpoint.input_files import SUFFIX, is_pickle, read_index
+from planner.checkpoint.pieces import check_whole_tensors
 from planner.checkpoint.tensorfile import Header, read_header
 from planner.checkpoint.values import read_values
 
 
-def recognise(path: str, names: list[str]) -> bool:
-    """Accept a folder with whole tensors, and any file that is not named as another format's."""
-    if os.path.isdir(path):
-        return first_safetensors(path, names) is not None
+def recognise(path: str) -> bool:
+    """Accept any file that is not named as another format's."""
     return not is_pickle(path.removesuffix(".index.json"))
 
 
+def claim(folder: str, names: list[str]) -> list[str]:
+    """Take the files and their indexes."""
+    return [name for name in names if name.removesuffix(".index.json").endswith(SUFFIX)]
+
+
 def read(path: str, contents: Contents) -> None:
-    """Describe the files. A tensor that is in several of them has copies."""
-    kind, first = find(path)
-    files = read_index(first, contents.budget) if kind == "index" else {first: []}
+    """Describe a file, or those of an index. A tensor that is in several of them has copies."""
+    files = read_index(path, contents.budget) if path.endswith(".json") else {path: []}
     contents.parallelism = "whole tensors"
-    read_values(os.path.dirname(first), contents)
+    read_values(os.path.dirname(path), contents)
     for file, promised in files.items():
         if not os.path.exists(file):
             contents.missing.append(missing_file(file, promised))
@@ -48,7 +50,7 @@ def read_file(path: str, contents: Contents) -> None:
 
 def _add(path: str, header: Header, contents: Contents) -> None:
     file = contents.add_file(path, header.stamp)
-    contents.metadata = contents.metadata or shared_metadata(header.metadata)
+    contents.add_metadata(path, header.metadata)
     for name, (code, shape, start, _) in header.entries.items():
         known = contents.tensors.get(name)
         if known is not None and (known.code, known.shape) != (code, shape):

@@ -7,7 +7,8 @@ from collections import Counter
 from collections.abc import Iterable
 from functools import cache, partial
 
-from planner.checkpoint.errors import CheckpointError, tensor_named
+from planner.checkpoint.checksums import Expected
+from planner.checkpoint.errors import CheckpointError, one_rank_alone, tensor_named
 from planner.checkpoint.formats.contents import Contents
 from planner.checkpoint.formats.laid_out import (
     LaidOut,
@@ -19,19 +20,29 @@ from planner.checkpoint.formats.laid_out import (
 from planner.checkpoint.input_files import MANIFEST, RANK_FILE, has_manifest
 from planner.checkpoint.manifest import Manifest, manifest_document, read_manifest
 from planner.checkpoint.pieces import shared_metadata
+from planner.checkpoint.save_id import check_id, save_digest
 from planner.checkpoint.tensorfile import read_header
 from planner.checkpoint.values import read_values
 
 
-def recognise(path: str, names: list[str]) -> bool:
-    """Accept a manifest, or a folder with one that is ours or lies beside our rank files."""
-    if not os.path.isdir(path):
-        return os.path.basename(path) == MANIFEST
-    return has_manifest(path) or (MANIFEST in names and any(map(RANK_FILE.fullmatch, names)))
+def recognise(path: str) -> bool:
+    """Accept a manifest, or one of the rank files beside it."""
+    folder, name = os.path.split(path)
+    return name == MANIFEST or bool(RANK_FILE.fullmatch(name) and has_manifest(folder))
+
+
+def claim(folder: str, names: list[str]) -> list[str]:
+    """Take a manifest that is ours or lies beside our rank files, and those files."""
+    if MANIFEST not in names:
+        return []
+    ranks = list(filter(RANK_FILE.fullmatch, names))
+    return [MANIFEST, *ranks] if ranks or has_manifest(folder) else []
 
 
 def read(path: str, contents: Contents) -> None:
     """Read the manifest. A rank's header is read when that rank is first needed."""
+    if RANK_FILE.fullmatch(os.path.basename(path)):
+        raise one_rank_alone(path)
     file = os.path.join(path, MANIFEST) if os.path.isdir(path) else path
     document = manifest_document(file, contents.budget)
     read_values(os.path.dirname(file), contents)
@@ -53,6 +64,7 @@ class _RankFiles:
         self._tensors = {name: LaidOut(*tensor) for name, tensor in manifest.tensors.items()}
         for name, tensor in self._tensors.items():
             tensor.add_to(contents, name)
+        self._digest = save_digest(tensor.checksums for tensor in manifest.tensors.values())
         self._tensors_on = Counter(tensor.layout.mesh for tensor in self._tensors.values())
 
     def parallelism(self) -> str:
@@ -82,3 +94,9 @@ class _RankFiles:
         if len(header.entries) < sum(n for mesh, n in self._tensors_on.items() if rank in mesh):
             name = next(name for name in self._held_by(rank) if name not in header.entries)
             raise absent_shard(name, rank, path)
+        has_id = check_id(path, header.metadata, self._digest, rank)
+        if not has_id and wanted is not None:  # a rank is loading, and may read parts of shards
+            self._contents.inputs.doubted.add(file)
+            for name, entry in header.entries.items():
+                checksum = self._tensors[name].checksum_of(rank)
+                self._contents.add_checksum(file, Expected(name, entry.start, entry.stop, checksum))

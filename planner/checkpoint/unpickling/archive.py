@@ -7,10 +7,10 @@ every chunk, inside a larger file. The records are those of PKWARE's APPNOTE, se
 from __future__ import annotations
 
 import struct
-import zlib
 
 from placements.errors import brief
 from planner.checkpoint.budget import Budget
+from planner.checkpoint.checksums import Crc
 from planner.checkpoint.errors import CheckpointError
 from planner.checkpoint.unpickling.values import Region
 
@@ -108,12 +108,16 @@ class Archive:
             raise self._damaged(f"{brief(name)} runs into the directory")
         return Region(read, start + offset, start + offset + size, what)
 
+    def crc_of(self, name: str) -> int | None:
+        """Return a member's CRC, or None if torch was told to skip it and so wrote 0."""
+        return self.members[name][2] or None
+
     def find_checked(self, name: str) -> Region:
-        """Find a member and compare it with its CRC, which is 0 if torch was told to skip it."""
-        region, crc = self.find(name), 0
+        """Find a member and compare it with its CRC."""
+        region, crc = self.find(name), Crc()
         for at in range(region.start, region.stop, 2**20):
-            crc = zlib.crc32(region.read(at, min(2**20, region.stop - at)), crc)
-        if self.members[name][2] not in (0, crc):
+            crc.update(region.read(at, min(2**20, region.stop - at)))
+        if self.crc_of(name) not in (None, crc.intdigest()):
             raise self._damaged(f"{name} fails its checksum")
         return region
 

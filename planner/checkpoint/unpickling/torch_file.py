@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from planner.checkpoint.budget import Budget
+from planner.checkpoint.checksums import Crc, Expected
 from planner.checkpoint.errors import CheckpointError, tensor_named
-from planner.checkpoint.tensorfile import CODES, Shape, byte_count
+from planner.checkpoint.tensorfile import CODES, Shape, byte_count, dtype_of
 from planner.checkpoint.unpickling.archive import MAGIC, Archive
 from planner.checkpoint.unpickling.machine import Machine
 from planner.checkpoint.unpickling.trees import Tree
@@ -81,10 +84,13 @@ def unwrapped(value: Any, what: str) -> Any:
 
 
 class TorchFile:
-    """One output of torch.save, which is a whole file or a stretch of a larger one."""
+    """One output of torch.save, which is a whole file or a stretch of a larger one.
 
-    def __init__(self, region: Region, budget: Budget) -> None:
-        self.what = region.what
+    `expect` is told the CRC of each storage of which a view is asked for.
+    """
+
+    def __init__(self, region: Region, budget: Budget, expect: Callable[[Expected], None]) -> None:
+        self.what, self._read, self._expect = region.what, region.read, expect
         self.saved_as = ""  # the file's name when it was written, if it recorded one
         self._archive: Archive | None = None
         self._storages: dict[str, Region] = {}
@@ -194,4 +200,15 @@ class TorchFile:
             raise CheckpointError(
                 f"{what} repeats its {size} bytes so often that it swells to {list(shape)}"
             )
+        if self._archive and (crc := self._archive.crc_of(f"data/{key}")):
+            self._expect(Expected(name, storage.start, storage.stop, crc, Crc))
         return View(code, shape, strides, storage.start + first * item)
+
+    def number(self, value: Any, name: str) -> Any:
+        """Return the value of a plain tensor that has one element, and None for any other."""
+        if not is_a(unwrapped(value, self.what), *_PLAIN):
+            return None
+        code, shape, _, offset = self.view(value, name)
+        if math.prod(shape) != 1:
+            return None
+        return np.frombuffer(self._read(offset, byte_count(code, ())), dtype_of(code)).item()

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from planner.checkpoint.conversion import convert
-from planner.cli.checkpoints import checking, input_options, note_unchecked, summary_text
+from planner.cli.checkpoints import checking, input_options, print_notes, summary_text, trim_option
 from planner.units import printable
 
 
@@ -26,10 +26,17 @@ from planner.units import printable
     "--assets", metavar="DIR", help="With --hf, a folder with the tokenizer and the like."
 )
 @click.option("--dtype", metavar="DTYPE", help="Cast floats to this, as in bf16.")
+@click.option(
+    "--also-cast",
+    metavar="PATTERN",
+    multiple=True,
+    help="With --dtype, cast these too: optimizer state, or what the family keeps in float32.",
+)
 @click.option("--only", metavar="PATTERN", multiple=True, help="Keep only tensors that match.")
 @click.option("--drop", metavar="PATTERN", multiple=True, help="Leave out tensors that match.")
 @click.option("--strip-prefix", metavar="TEXT", help="Take this off the names that start with it.")
 @input_options
+@trim_option
 @click.option("--force", is_flag=True, help="Replace the checkpoint in OUT, keeping other files.")
 def command(path: str, out: str, **choices: Any) -> None:
     """Reshard the checkpoint IN into the folder OUT, with no framework.
@@ -46,6 +53,5 @@ def command(path: str, out: str, **choices: Any) -> None:
     """
     with checking(choices["max_memory"]) as progress:
         summary = convert(path, out, progress=progress, **choices)
-    for note in (summary.unchecked, *summary.notes):
-        note_unchecked(note)
+    print_notes(*summary.notes)
     click.echo(f"wrote {summary_text(summary)} to {printable(out)}")

@@ -19,7 +19,7 @@ from planner.checkpoint.source import Source
 from planner.checkpoint.tensorfile import byte_count
 from planner.checkpoint.wholeness import check_source
 from planner.cli import FAILED_CHECK
-from planner.cli.checkpoints import checking, input_options, note_unchecked
+from planner.cli.checkpoints import checking, input_options, print_notes
 from planner.units import bytes_text, printable
 
 _MOST_ROWS, _MOST_FAULTS = 100, 10
@@ -49,7 +49,7 @@ def command(path: str, everything: bool, **choices: Any) -> None:
     if len(shown) < len(found):
         lines.append(f"and {len(found) - len(shown)} more, which --all lists")
     click.echo("\n".join(map(printable, lines)))
-    note_unchecked(unchecked)
+    print_notes(given.worth_saying(unchecked, contents.tensors), *contents.notes)
     if found:
         raise click.exceptions.Exit(FAILED_CHECK)
 

@@ -10,11 +10,13 @@ from typing import NamedTuple
 import click
 
 from planner.checkpoint.budget import Budget
-from planner.checkpoint.input_files import find, path_text
+from planner.checkpoint.finding import find
+from planner.checkpoint.input_files import MANIFEST, path_text
+from planner.checkpoint.run_folders import model_folder
 from planner.checkpoint.source import open_source
-from planner.checkpoint.wholeness import check_files
+from planner.checkpoint.wholeness import check_files, worth_saying
 from planner.cli import options
-from planner.cli.checkpoints import note_unchecked, partial_option
+from planner.cli.checkpoints import partial_option, print_notes
 from planner.cost.topology import Topology
 from planner.errors import within
 from planner.files import note_input, parse_json, read_text
@@ -86,12 +88,11 @@ def command(
     Example:
       reshard model SmolLM2-135M --src llama-fsdp:dp=8 --dst llama-tp:dp=2,tp=3@8-13
     """
-    note_input(
-        os.path.join(model if os.path.isdir(model) else os.path.dirname(model), "config.json")
-    )
+    folder = model_folder(path_text(model)) or os.curdir
+    note_input(os.path.join(folder, "config.json"))
     limit = DEFAULT_SCRATCH if max_scratch is None else max_scratch
     specs, files, config = _shapes(model)
-    rules = [Rules.load(path, config=config or model) for path in (src, dst)]
+    rules = [Rules.load(path, config=config or folder) for path in (src, dst)]
     unchecked = ""
     if config is None:
         unchecked = check_files(model, specs, files, rules, allow_partial=allow_partial)
@@ -116,7 +117,7 @@ def command(
                 given.append((word, f"{name} on mesh {each.mesh}"))
             page = model_page(plan, given, top=top, all_ranks=all_ranks)
             outputs.file(html, "--html", page)
-    note_unchecked(unchecked, err=True)  # stdout may be JSON
+    print_notes(worth_saying(unchecked, specs, from_rules=False), err=True)  # stdout may be JSON
     click.echo(report)
 
 
@@ -153,7 +154,7 @@ def _has_only_config(path: str) -> bool:
 
 def _checkpoint_shapes(path: str) -> _Model:
     source = open_source(path_text(path), Budget(), need_data=False)
-    for file in (find(path)[1], *source.inputs.paths):
+    for file in (find(path).start, os.path.join(path, MANIFEST), *source.inputs.paths):
         note_input(file)
     return _Model(source.specs(), source.inputs.paths)
 

@@ -5,12 +5,13 @@ from typing import Any
 import click
 
 from planner.checkpoint.conversion import verify
-from planner.cli.checkpoints import checking, input_options, note_unchecked, summary_text
+from planner.cli.checkpoints import checking, input_options, print_notes, summary_text, trim_option
 
 
 @click.command("verify")
 @click.argument("path", metavar="DIR")
 @input_options
+@trim_option
 def command(path: str, **choices: Any) -> None:
     """Check a checkpoint's files, coverage, replicas and checksums, and its config.json.
 
@@ -24,4 +25,4 @@ def command(path: str, **choices: Any) -> None:
         summary = verify(path, progress=progress, **choices)
     note = "checksums match" if summary.checksums else "it has no checksums to compare"
     click.echo(f"ok: {summary_text(summary)}; {note}")
-    note_unchecked(summary.unchecked)
+    print_notes(*summary.notes)

@@ -35,7 +35,8 @@ from typing import Any, NamedTuple
 
 from placements.errors import brief
 from planner.errors import PlanError
-from planner.files import read_document
+from planner.files import check_local, parse_document, read_text
+from planner.model.families.config_keys import check_config, keys_in_formulas
 from planner.model.families.formulas import evaluate
 
 HEAD = "lm_head.weight"
@@ -99,16 +100,33 @@ def is_config(document: object) -> bool:
     return isinstance(document, Mapping) and isinstance(document.get("model_type"), str)
 
 
-def _config_in(path: str | os.PathLike[str]) -> Any:
-    """Return the config that a JSON file holds, whatever its name, or None."""
-    is_json = os.fspath(path).lower().endswith(".json") and os.path.isfile(path)
-    if not is_json or os.path.getsize(path) > _MAX_CONFIG_BYTES:
-        return None
-    try:
-        document = read_document(path, "model config")
-    except PlanError:
-        return None  # whoever reads the file for what it is will say what is wrong with it
-    return document if is_config(document) else None
+def config_document(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Return a config as its file has it."""
+    where = f"model config {os.fspath(path)}"
+    text = read_text(path, "model config")
+    if where.lower().endswith(".json") and not text.lstrip().startswith("{"):
+        start = f"it starts with {brief(text.strip()[:30])}" if text.strip() else "it is empty"
+        raise PlanError(f"{where} is not a JSON object: {start}")
+    document: dict[str, Any] = parse_document(text, where)
+    return document
+
+
+def _config_at(path: str | os.PathLike[str]) -> tuple[Mapping[str, Any], str]:
+    """Return the config that a path leads to, or {}, and the file that has it."""
+    check_local(path)
+    beside = os.path.join(path if os.path.isdir(path) else os.path.dirname(path), "config.json")
+    is_json = os.fspath(path).lower().endswith(".json")
+    if not os.path.exists(path) and (is_json or not os.path.lexists(beside)):
+        raise PlanError(f"there is no config, model or folder at {os.fspath(path)}")
+    is_small = is_json and os.path.isfile(path) and os.path.getsize(path) <= _MAX_CONFIG_BYTES
+    if is_small and is_config(document := config_document(path)):
+        return document, os.fspath(path)
+    return config_document(beside) if os.path.lexists(beside) else {}, beside
+
+
+@cache
+def _keys_of(family: str | None) -> dict[str, bool]:
+    return {} if family is None else keys_in_formulas(_tables(family))
 
 
 def read_config(config: Config) -> dict[str, Any]:
@@ -117,10 +135,9 @@ def read_config(config: Config) -> dict[str, Any]:
     A path is that of a config, of the model's folder, or of any file beside its config.json.
     """
     found: Any = config
-    if isinstance(config, str | os.PathLike) and (found := _config_in(config)) is None:
-        folder = config if os.path.isdir(config) else os.path.dirname(config)
-        path = os.path.join(folder, "config.json")
-        found = read_document(path, "model config") if os.path.isfile(path) else None
+    where = "the config"
+    if isinstance(config, str | os.PathLike):
+        found, where = _config_at(config)
     if not isinstance(found, Mapping):
         return {}
     inner = found.get("text_config")  # where multimodal models keep their language model's
@@ -132,7 +149,12 @@ def read_config(config: Config) -> dict[str, Any]:
             keys[key] = found.get(key) or inner.get(key)
         if found.get("tie_word_embeddings") is True:
             keys["tie_word_embeddings"] = True
-    if (name := model_types().get(str(keys.get("model_type")))) is None:
+    name = model_types().get(str(keys.get("model_type")))
+    check_config(found, {}, where)
+    check_config(inner if isinstance(inner, Mapping) else found, _keys_of(name), where)
+    if isinstance(tower := found.get("vision_config"), Mapping):
+        check_config(tower, {}, f"vision_config in {where}")
+    if name is None:
         return keys
     tables = _tables(name)
     nested = tables["nested_defaults"] if isinstance(inner, Mapping) else {}
@@ -165,6 +187,7 @@ class Family:
         self.inputs: list[str] = self._tables.get("inputs", [])
         self.transposed: bool = self._tables.get("transposed", False)
         self.wrapper: Mapping[str, str] = self._tables.get("wrapper", {})
+        self.default_sizes: Mapping[str, int] = self._tables["nested_defaults"]
         self.projector: Mapping[str, list[str]] = self._tables.get("projector", {})
         config = {**self._tables["defaults"], **config}
         # A key that is null, such as q_lora_rank, switches its feature off.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,12 +13,15 @@ from placements.errors import brief
 from placements.reading import read_shape
 from planner.errors import PlanError, within
 from planner.files import check_keys
+from planner.model.casts import kept_wide
 from planner.model.forms.templates import NUMBERED, Numbers, Stars, Template
+from planner.model.misspellings import Names, is_catch_all
 from planner.model.padding import Padding
 from planner.model.patterns import MAX_PATTERNS, Patterns, numbers_apart, sieve, tells_numbers_apart
 from planner.model.pieces import check_cast, is_quantised
 from planner.model.rule import MAX_PARTS, alternatives
 from planner.model.sizes import Sizes, read_flag, read_number
+from planner.model.training_state import is_training_state
 
 KEYS = ("stored", "cast", "shapes", "drop", "even")
 # A module's bias and scales go wherever its weight goes. This is how their names end.
@@ -142,10 +145,11 @@ class Forms:
                 self._add(key, value, sizes)
         with within("drop"):
             drop = document.get("drop", [])
-            drop = drop if isinstance(drop, list) else [drop]
+            self._drop_patterns = drop = drop if isinstance(drop, list) else [drop]
             self._dropped, self._may_drop = Patterns(drop), sieve(drop)
         with within("[cast]"):
-            self._cast = Patterns(key.strip() for key in _table(document, "cast"))
+            self._cast_patterns = [key.strip() for key in _table(document, "cast")]
+            self._cast = Patterns(self._cast_patterns)
             self._dtypes = list(map(as_dtype, _table(document, "cast").values()))
             for key, dtype in zip(_table(document, "cast"), self._dtypes):
                 check_cast(key, as_dtype("float32"), dtype)
@@ -154,6 +158,8 @@ class Forms:
         texts = [part.text for form in self.forms for part in form.parts]
         self._by_number = any(map(tells_numbers_apart, texts))
         self._found: dict[str, tuple[Form, int, str] | None] = {}
+        self._sizes = sizes
+        self._spared: dict[int, Callable[[str], object] | None] = {}
 
     def _add(self, key: str, value: object, sizes: Sizes) -> None:
         if key.strip() == "*" and value is False:
@@ -174,8 +180,28 @@ class Forms:
 
     def cast_of(self, name: str, dtype: np.dtype[Any]) -> np.dtype[Any]:
         """Return the type that a tensor is stored in. Only ordinary floats are cast."""
-        index = self._cast.find(name)
-        return dtype if index is None or is_quantised(dtype) else self._dtypes[index]
+        if (index := self._cast.find(name)) is None or is_quantised(dtype):
+            return dtype
+        if is_kept := self._spared_by(index):
+            return dtype if is_kept(name) or is_training_state(name) else self._dtypes[index]
+        return self._dtypes[index]
+
+    def _spared_by(self, index: int) -> Callable[[str], object] | None:
+        """Return the test for what stays float32, if an entry of [cast] is only a catch-all."""
+        if index not in self._spared:
+            is_blanket = is_catch_all(self._cast_patterns[index])
+            dtype = self._dtypes[index]
+            self._spared[index] = kept_wide(self._sizes.config, dtype) if is_blanket else None
+        return self._spared[index]
+
+    def check_spelling(self, tensors: Collection[str], origin: str) -> None:
+        """Refuse a misspelt pattern, which would leave a tensor unfused, uncast or not dropped."""
+        names = Names(tensors)
+        parts = [part.text for form in self.forms for part in form.parts]
+        tables = {"[stored]": parts, "[cast]": self._cast_patterns, "drop": self._drop_patterns}
+        for table, patterns in tables.items():
+            for pattern in patterns:
+                names.check_words(pattern, origin + table)
 
     def flat_of(self, name: str) -> FlatForm | None:
         """Return the flat buffer that takes a logical tensor."""

@@ -18,7 +18,6 @@ from planner.checkpoint.selection import names_text
 from planner.checkpoint.slabs import slabs
 from planner.checkpoint.source import Source
 from planner.checkpoint.targets import RulesLike
-from planner.checkpoint.wholeness import is_optimizer_state
 from planner.errors import PlanError
 from planner.interop.torch.weights.state import (
     State,
@@ -35,6 +34,7 @@ from planner.model.live.target import Target
 from planner.model.lowering import barely_narrows, may_overflow, overflow_error
 from planner.model.pieces import Piece, StoredArray, check_cast
 from planner.model.shapes import Spec
+from planner.model.training_state import is_optimizer_state
 
 _SLAB_BYTES = 2**23
 
@@ -84,7 +84,7 @@ def load(
         tensors = state.tensors([array.name for array in arrays])
         for array, tensor in zip(arrays, tensors):
             files.fill(tensor, array)
-        stored.inputs.check_unchanged()
+        stored.inputs.finish()
     return stored.contents.values
 
 

@@ -1,0 +1,78 @@
+"""Cast floats without losing them: no overflow, and nothing narrowed that must stay wide."""
+
+from __future__ import annotations
+
+import re
+import tomllib
+from collections.abc import Callable, Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from placements.dtypes import float_limits
+from planner.errors import PlanError
+
+DType = np.dtype[Any]
+# These steer a router by small differences between large numbers, in any family that has them.
+_ROUTER_BIASES = ("e_score_correction_bias", "expert_bias")
+
+
+@cache
+def may_overflow(old: DType, new: DType) -> bool:
+    """Tell whether a cast is to a float type of a smaller range."""
+    return old != new and float(float_limits(new).max) < float(float_limits(old).max)
+
+
+def overflow_error(name: str, dtype: DType) -> PlanError:
+    """Word the error for a tensor that a cast would spoil."""
+    return PlanError(
+        f"{name!r} has values beyond ±{float(float_limits(dtype).max):.5g}, which a cast to "
+        f"{dtype} would make infinite; use a type of a wider range, or leave that tensor out"
+    )
+
+
+def cast_into(out: NDArray[Any], values: NDArray[Any], name: str) -> None:
+    """Copy values of the tensor `name` to an array of any float type, rounding as torch does."""
+    with np.errstate(all="ignore"):
+        by_float32 = out.itemsize == 2 and values.itemsize == 8  # torch rounds to that on the way
+        out[...] = values.astype(np.float32) if by_float32 else values
+        is_suspect = may_overflow(values.dtype, out.dtype) and not _is_all_finite(out)
+        if is_suspect and (np.isinf(out) & np.isfinite(values)).any():
+            raise overflow_error(name, out.dtype)
+
+
+def _is_all_finite(array: NDArray[Any]) -> bool:
+    """Look at floats as integers, which is many times as fast as np.isfinite for 16 bits.
+
+    The largest signed integer is the largest positive float or NaN, and the largest unsigned one
+    is the same for the negative ones.
+    """
+    for kind, infinity in (("i", np.inf), ("u", -np.inf)):
+        integers = f"{kind}{array.itemsize}"
+        if array.view(integers).max(initial=0) >= np.array(infinity, array.dtype).view(integers):
+            return False
+    return True
+
+
+@cache
+def _kept_by_transformers() -> dict[str, dict[str, list[str]]]:
+    return tomllib.loads(Path(__file__).with_name("float32.toml").read_text(encoding="utf-8"))
+
+
+def kept_wide(config: Mapping[str, Any], dtype: DType) -> Callable[[str], object]:
+    """Return a test for the names of the tensors that a model in `dtype` keeps in float32.
+
+    >>> is_kept = kept_wide({"model_type": "deepseek_v3"}, np.dtype("float16"))
+    >>> bool(is_kept("layers.3.mlp.gate.weight")), bool(is_kept("layers.3.mlp.gate_proj.weight"))
+    (True, False)
+    """
+    if dtype.itemsize > 2:
+        return lambda name: False
+    parts = list(_ROUTER_BIASES)
+    for table in ("always", "float16") if dtype == np.float16 else ("always",):
+        for key in ("model_type", "wrapper_type"):
+            parts += _kept_by_transformers()[table].get(str(config.get(key)), [])
+    return re.compile("|".join(parts)).search
