@@ -7,7 +7,7 @@ from placements.placement import Partial, Placement, Replicate, Shard, StridedSh
 from placements.text.layouts import parse_layout
 from placements.text.meshes import parse_mesh
 
-__version__ = "0.1.0"  # of the whole distribution: pyproject.toml and planner read it here
+__version__ = "0.2.0"  # of the whole distribution: pyproject.toml and planner read it here
 
 __all__ = [
     "Layout",
