@@ -12,13 +12,14 @@ _NUMPY = frozenset(
     + [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
     + [np.dtype(np.longdouble).name, np.dtype(np.clongdouble).name]
 )
-# "float" is 32 bits as in PyTorch and C, and the digits of "i8" or "f16" count bits as in XLA.
-# numpy reads those three otherwise, so whatever follows numpy uses `as_numpy_dtype`.
+# "float" and "int" are 32 bits as in PyTorch and C, and the digits of "i8" or "f16" count bits as in
+# XLA. numpy reads those otherwise, so whatever follows numpy uses `as_numpy_dtype`.
 _ALIASES = {
     "bf16": "bfloat16",
     "half": "float16",
     "float": "float32",
     "double": "float64",
+    "int": "int32",
     "long": "int64",
     "pred": "bool",
     "float8": "float8_e4m3fn",
@@ -84,8 +85,6 @@ def _name_of(value: Any) -> str:
 
 def _standard_name(text: str) -> str:
     name = re.sub(r"^(numpy|np|torch|paddle|jnp|ml_dtypes)\.", "", text.strip().lower())
-    if text == "torch.int":
-        return "int32"
     if name in _ALIASES:
         return _ALIASES[name]
     if match := re.fullmatch(r"(?:float|fp?)8_?(e\dm\d\w*)", name):

@@ -26,6 +26,14 @@ def may_overflow(old: DType, new: DType) -> bool:
     return old != new and float(float_limits(new).max) < float(float_limits(old).max)
 
 
+def barely_narrows(old: DType, new: DType) -> bool:
+    """Tell whether only the last 0.2% of the range overflows, as from float32 to bfloat16.
+
+    Constants such as a mask's `finfo.min` lie there, and no weight that is being trained does.
+    """
+    return bool(float_limits(old).maxexp == float_limits(new).maxexp)
+
+
 def overflow_error(name: str, dtype: DType) -> PlanError:
     """Word the error for a tensor that a cast would spoil."""
     return PlanError(

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from placements.dtypes import float_limits, is_float
+from placements.dtypes import is_float
 from placements.errors import brief
 from placements.regions import Region, box_index, region_size
 from planner.backends.emulator.backend import Emulator, check_memory
 from planner.backends.running import Backend
 from planner.errors import PlanError
 from planner.model.base_plan import BaseModelPlan
+from planner.model.casts import may_overflow, overflow_error
 from planner.model.ends import nearest
 from planner.model.holders import (
     Holders,
@@ -49,27 +50,6 @@ class Narrowing(NamedTuple):
     index: Any
     old: np.dtype[Any]
     new: np.dtype[Any]
-
-
-def may_overflow(old: np.dtype[Any], new: np.dtype[Any]) -> bool:
-    """Tell whether a cast is to a float type of a smaller range."""
-    return old != new and float(float_limits(new).max) < float(float_limits(old).max)
-
-
-def barely_narrows(old: np.dtype[Any], new: np.dtype[Any]) -> bool:
-    """Tell whether only the last 0.2% of the range overflows, as from float32 to bfloat16.
-
-    Constants such as a mask's `finfo.min` lie there, and no weight that is being trained does.
-    """
-    return bool(float_limits(old).maxexp == float_limits(new).maxexp)
-
-
-def overflow_error(name: str, dtype: np.dtype[Any]) -> PlanError:
-    """Word the error for a tensor that a cast would spoil."""
-    return PlanError(
-        f"{name!r} has values beyond ±{float(float_limits(dtype).max):.5g}, which a cast to "
-        f"{dtype} would make infinite; give the target a type of a wider range"
-    )
 
 
 class ModelJob(Job):

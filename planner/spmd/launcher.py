@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from placements.errors import brief, listed, whole
 from planner.errors import PlanError
+from planner.files import check_local
 from planner.outputs import Outputs
 from planner.spmd import world
 from planner.spmd.agreement import share
@@ -134,6 +135,7 @@ def _path_text(path: object, what: str) -> str:
     text = os.fspath(path) if isinstance(path, os.PathLike) else path
     if not isinstance(text, str) or not text or "\0" in text:
         raise PlanError(f"{what} must be a path, not {brief(path)}")
+    check_local(text)
     return text
 
 

@@ -163,8 +163,8 @@ def test_bad_input(make, message):
 
 
 def test_a_short_dtype_name_counts_bits_and_one_in_doubt_is_refused():
-    names = {"i8": "int8", "s32": "int32", "f16": "float16", "F32": "float32", "torch.int": "int32"}
+    names = {"i8": "int8", "s32": "int32", "f16": "float16", "F32": "float32", "int": "int32"}
     assert {name: Layout(MESH, shape=(8,), dtype=name).dtype.name for name in names} == names
-    for name, numpys in {"int": "int64", "f4": "float32", "i1": "int8", "f8": "float64"}.items():
+    for name, numpys in {"f4": "float32", "i1": "int8", "f8": "float64"}.items():
         with pytest.raises(PlacementError, match=f"in full; numpy's is {numpys}"):
             Layout(MESH, shape=(8,), dtype=name)

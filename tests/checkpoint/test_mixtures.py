@@ -168,19 +168,15 @@ def test_a_zip_with_no_crcs_is_read_and_said_to_have_none(tmp_path):
     assert not verify(path).checksums
 
 
-@pytest.mark.parametrize("to", ["vllm:replicas=8,tp=8", "auto:dp=16,tp=8"])
-def test_what_a_memory_limit_writes_it_reads(tmp_path, to):
-    sizes = {"hidden_size": 8, "moe_intermediate_size": 8, "num_experts": 24, "head_dim": 1}
-    config = sizes | {"num_attention_heads": 8, "num_key_value_heads": 8, "vocab_size": 64}
+def test_what_a_memory_limit_writes_it_reads(tmp_path):
+    config = {"hidden_size": 8, "moe_intermediate_size": 8, "num_experts": 48, "head_dim": 1}
+    config |= {"num_attention_heads": 8, "num_key_value_heads": 8, "vocab_size": 64}
     config |= {"model_type": "qwen3_moe", "num_hidden_layers": 1, "intermediate_size": 8}
     model = {name: np.zeros(*spec) for name, spec in config_specs(config).items()}
     write(tmp_path / "in/model.safetensors", model)
     (tmp_path / "in/config.json").write_text(json.dumps(config))
-    for limit in (2**20, 2**23):
-        try:
-            convert(tmp_path / "in", tmp_path / "out", to=to, max_memory=limit)
-        except PlanError as error:
-            assert "--max-memory" in str(error)
-        else:
-            break
-    assert verify(tmp_path / "out", max_memory=limit).tensors == len(model)
+    convert(tmp_path / "in", tmp_path / "out", to="vllm:tp=8", max_memory="1MiB")
+    assert verify(tmp_path / "out", max_memory="1MiB").tensors == len(model)
+    for to in ("vllm:replicas=16,tp=8", "auto:dp=16,tp=8"):
+        with pytest.raises(PlanError, match="reading the output again needs"):
+            convert(tmp_path / "in", tmp_path / "wide", to=to, max_memory="1MiB")

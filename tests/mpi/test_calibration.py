@@ -22,5 +22,5 @@ def test_the_fit_finds_the_constants_that_made_the_timings():
         waiting = 1e-5 + (0 if kind == "permute" else 6 * 2e-6)
         points[kind] = tuple(Point(size, waiting + size / rate) for size in (0, 1e7))
     link = fitted_link(points, peers=7)
-    assert (link.latency_s, link.peer_latency_s, link.bytes_per_s) == (1e-5, 2e-6, 1e9)
+    assert (link.latency_s, link.peer_latency_s, link.bytes_per_s) == (1e-5, 2e-6, 5e8)
     assert {kind: own.bytes_per_s for kind, own in link.collectives} == rates

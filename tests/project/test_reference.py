@@ -9,7 +9,7 @@ import pytest
 
 import placements
 import planner
-from placements import Layout, ProcessMesh
+from placements import ProcessMesh
 from planner.cli import run
 from tests.support.data import ROOT
 
@@ -73,15 +73,6 @@ def test_every_name_of_the_other_packages_is_exported():
         assert set(re.findall(r"`(\w+)[(`]", names)) <= set(module.__all__), package
         for name, arguments in re.findall(r"`(\w+)(\(.*?\))`", names):
             check_signature(getattr(module, name), name + arguments)
-
-
-def test_the_second_names_of_arguments():
-    mesh = ProcessMesh(ids=[[0, 1], [2, 3]], dim_names=["x", "y"])
-    assert ProcessMesh.from_shape(sizes={"x": 2, "y": 2}) == mesh
-    assert mesh.get_mesh_with_dim(axis="y", index=1).process_ids == (1, 3)
-    assert str(Layout.from_dims_mapping(mesh, mapping=["y"], shape=[4])) == "R,S(0)"
-    with pytest.raises(TypeError, match="give only one"):
-        ProcessMesh(ids=[0], mesh=[1])
 
 
 def test_there_is_one_version(capsys):

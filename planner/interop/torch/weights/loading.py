@@ -18,6 +18,7 @@ from planner.checkpoint.selection import names_text
 from planner.checkpoint.slabs import slabs
 from planner.checkpoint.source import Source
 from planner.checkpoint.targets import RulesLike
+from planner.checkpoint.vocabulary import check_padding
 from planner.errors import PlanError
 from planner.interop.torch.weights.state import (
     State,
@@ -26,12 +27,12 @@ from planner.interop.torch.weights.state import (
     rules_from,
     unwrapped,
 )
+from planner.model.casts import barely_narrows, may_overflow, overflow_error
 from planner.model.families import read_config
 from planner.model.holders import padding
 from planner.model.live.source import Offer, configured_ties
 from planner.model.live.spelling import Spelling
 from planner.model.live.target import Target
-from planner.model.lowering import barely_narrows, may_overflow, overflow_error
 from planner.model.pieces import Piece, StoredArray, check_cast
 from planner.model.shapes import Spec
 from planner.model.training_state import is_optimizer_state
@@ -47,12 +48,14 @@ def load(
     source: RulesLike | None = None,
     config: Any = None,
     prefix: str = "",
+    trim_vocab: bool = False,
 ) -> dict[str, Any]:
     """Fill a module, or a dict of this rank's tensors, in place. Ranks do not communicate.
 
     `rules` say how the plain tensors are stored, as for WeightSync, and each keeps its own dtype.
     `source` describes files that record no layout. `config` replaces the config.json beside the
     files. With a `prefix`, only the tensors under it are read, as if their names lacked it.
+    `trim_vocab` leaves out the rows that `source` takes for padding, even if they are not zero.
     Return the checkpoint's values that are not tensors, such as the step.
     """
     dist = extras.load("torch.distributed")
@@ -62,6 +65,8 @@ def load(
     config = given.config if config is None else config
     stored = given.open(lazily=True)
     with closing(stored.inputs):
+        if not trim_vocab:
+            check_padding(stored)
         keys = read_config(config)
         files = _Files(stored, rank, state.held, keys, prefix)
         ties = configured_ties(files.specs, keys) | files.ties

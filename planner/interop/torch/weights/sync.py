@@ -18,11 +18,12 @@ from planner.errors import PlanError
 from planner.extras import load
 from planner.interop.torch.internals import storage_of
 from planner.interop.torch.weights.state import State, config_as_dict, piece_of, rules_from
+from planner.model.casts import barely_narrows
 from planner.model.families import read_config
 from planner.model.live.copies import Checksum, Copies, check_equal
 from planner.model.live.held import Held
 from planner.model.live.pairing import LiveEnds, paired
-from planner.model.lowering import ModelJob, Narrowing, barely_narrows
+from planner.model.lowering import ModelJob, Narrowing
 from planner.model.plan import ModelPlan, scratch_limit
 from planner.program.instructions import Round, Style
 from planner.program.jobs import Port, Strides, Subject
