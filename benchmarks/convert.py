@@ -12,6 +12,9 @@ merges a ZeRO checkpoint beside DeepSpeed's zero_to_fp32.py, and needs DeepSpeed
 the Python that --deepspeed names. Their scripts' times include starting Python and torch, which
 is also given alone.
 
+`--checks` instead times what CRCs and the test for overflow cost: the same conversions of `dcp` and
+`zero`, with and without a cast, beside a process in which both checks do nothing. It needs torch.
+
 `--wide` instead times `reshard inspect` on 1,000 tensors from 1,024 ranks, and needs torch.
 """
 
@@ -56,7 +59,7 @@ layers = int(size * 0.93 / (2 * (4 * h * h + 3 * f * h)))
 shapes = {f"layers.{i}.{n}.weight": s for i in range(layers) for n, s in layer.items()}
 rest = size / 2 - sum(np.prod(s) for s in shapes.values())
 shapes["embed.weight"] = (int(rest / h) // 8 * 8, h)
-noise = np.frombuffer(np.random.default_rng(0).bytes(2**24 + 2), "float16")
+noise = np.random.default_rng(0).normal(0, 0.02, 2**23 + 1).astype("float16")
 save_file({n: np.resize(noise, s) for n, s in shapes.items()}, sys.argv[2])
 """
 # It frees each source shard once used, and builds one rank's file at a time.
@@ -78,6 +81,13 @@ for rank in range(ranks):
         for name, a in whole.items()
     }
     save_file(mine, f"{out}/rank-{rank:05d}.safetensors")
+"""
+UNCHECKED = """
+from planner.checkpoint.descriptors import Inputs
+from planner.cli import main
+from planner.model import casts
+Inputs.expect = casts.may_overflow = lambda *_: False
+main()
 """
 
 
@@ -104,18 +114,19 @@ def convert(source, out, ranks):
     return timed(sys.executable, "-m", "planner", "convert", source, out, *goal)
 
 
-def one_round(source, out, ranks, peer):
-    def prepare():
-        shutil.rmtree(out, ignore_errors=True)
-        out.mkdir()
-        timed("sync", "--file-system", out)
-        timed("cat", *files(source))
+def prepare(source, out):
+    shutil.rmtree(out, ignore_errors=True)
+    out.mkdir()
+    timed("sync", "--file-system", out)
+    timed("cat", *files(source))
 
-    prepare()
+
+def one_round(source, out, ranks, peer):
+    prepare(source, out)
     copy = timed("cp", "--reflink=never", *files(source), out)[0] + timed("sync", *files(out))[0]
-    prepare()
+    prepare(source, out)
     ours, our_memory = convert(source, out, ranks)
-    prepare()
+    prepare(source, out)
     usual, usual_memory = timed(*peer)
     synced = usual + timed("sync", *files(out))[0]
     shutil.rmtree(out)
@@ -148,6 +159,32 @@ def trainer_case(title, case, plain, options):
     shutil.rmtree(source)
 
 
+def cost_of_checks(title, case, plain, rounds):
+    source, out = plain.parent / case, plain.parent / "out"
+    timed(
+        sys.executable, "-m", "benchmarks.trainer_files", case, plain / "model.safetensors", source
+    )
+    for cast in ([], ["--dtype", "bf16"], ["--dtype", "fp16"]):
+        runs = {"checked": [], "unchecked": []}
+        for _ in range(rounds):
+            for kind, start in zip(runs, (["-m", "planner"], ["-c", UNCHECKED])):
+                prepare(source, out)
+                runs[kind].append(
+                    timed(sys.executable, *start, "convert", source, out, "--merge", *cast)
+                )
+        (ours, memory), (bare, bare_memory) = (
+            map(statistics.median, zip(*it)) for it in runs.values()
+        )
+        worst = max(a[0] / b[0] for a, b in zip(*runs.values()))
+        print(
+            f"{title} {' '.join(cast)}: {ours:.2f} s, {memory / 2**20:.1f} MiB"
+            f" | unchecked {bare:.2f} s, {bare_memory / 2**20:.1f} MiB"
+            f" | {ours / bare:.2f}x, and {worst:.2f}x in the worst round",
+            flush=True,
+        )
+    shutil.rmtree(source)
+
+
 def inspect_wide(home):
     with tempfile.TemporaryDirectory(dir=home) as name:
         timed(sys.executable, "-m", "benchmarks.trainer_files", "wide", folder := f"{name}/wide")
@@ -169,6 +206,7 @@ def main():
     parser.add_argument("--deepspeed", default=sys.executable, metavar="PYTHON")
     parser.add_argument("--rounds", type=int, choices=range(1, 100, 2), default=3, metavar="ODD")
     parser.add_argument("--folder", default=".", help="on the disk to measure; needs 4 times --gb")
+    parser.add_argument("--checks", action="store_true")
     parser.add_argument("--wide", action="store_true")
     options = parser.parse_args()
     if options.wide:
@@ -182,6 +220,10 @@ def main():
             os.environ.setdefault("PYTHONPYCACHEPREFIX", str(folder.absolute() / "compiled"))
             (plain := folder / "1").mkdir()
             timed(sys.executable, "-c", MAKE, gb, plain / "model.safetensors")
+            if options.checks:
+                for case in TRAINERS:
+                    cost_of_checks(f"{gb} GB, {case}", case, plain, options.rounds)
+                continue
             convert(plain, folder / "4", 4)
             for case in options.cases:
                 if case in TRAINERS:

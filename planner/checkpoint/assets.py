@@ -13,6 +13,7 @@ ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetens
 # Without these the tensors mean nothing, so every kind of output gets them, as it gets config.json.
 COMPANIONS = (ADAPTER_CONFIG, "hf_quant_config.json", "quantize_config.json", "quant_config.json")
 
+_IN_MEMORY = re.compile(r"\.lora_[AB]\.\w+\.weight$")  # with the adapter's name, such as default
 _TEMPLATES = "additional_chat_templates"
 _TOKENIZER = re.compile(
     r"(tokenizer|special_tokens_map|added_tokens|vocab|merges|spiece|sentencepiece|tekken|"
@@ -59,3 +60,11 @@ def companions_in(folder: str, tensors: Collection[str]) -> dict[str, str]:
     if not is_adapter(tensors):
         found.pop(ADAPTER_CONFIG, None)
     return found
+
+
+def is_as_peft_saves(names: Collection[str]) -> bool:
+    """Tell an adapter's own file from a trainer's state, whose names PEFT would not load."""
+    return all(
+        name.startswith(("base_model.", "prompt_embeddings")) and not _IN_MEMORY.search(name)
+        for name in names
+    )

@@ -18,6 +18,7 @@ from planner.checkpoint.assets import (
     assets_in,
     companions_in,
     has_tokenizer,
+    is_as_peft_saves,
 )
 from planner.checkpoint.budget import DEFAULT_MAX_MEMORY
 from planner.checkpoint.descriptors import Outputs
@@ -147,13 +148,14 @@ def convert(
         if not stored.tensors:
             raise CheckpointError(f"no tensor of {path} is left to write")
         # PEFT looks for an adapter's weights under a name of its own.
-        twins = [ADAPTER_WEIGHTS] if merge and ADAPTER_CONFIG in small else []
+        is_adapter = merge and ADAPTER_CONFIG in small and is_as_peft_saves(stored.tensors)
+        other_names = [ADAPTER_WEIGHTS] if is_adapter else []
         with file_errors(f"write {out}"):
             check_apart(out, path, stored.inputs.paths)
             with closing(Staging(out, force=force)) as staging:
-                kept = staging.kept_beside([*small, *twins])
+                kept = staging.kept_beside([*small, *other_names])
                 check_leftovers(out, kept, stored.tensors, given.config_document(), folders)
-                _write(stored, writer, small, twins, staging)
+                _write(stored, writer, small, other_names, staging)
     nbytes = sum(tensor.layout.nbytes for tensor in stored.tensors.values())
     said = tuple(filter(None, [*notes, doubt]))
     return Summary(len(stored.tensors), writer.files, nbytes, to is not None, unchecked, said)
@@ -309,14 +311,14 @@ def _for_transformers(
 
 
 def _write(
-    stored: Source, writer: Writer, small: SmallFiles, twins: list[str], staging: Staging
+    stored: Source, writer: Writer, small: SmallFiles, other_names: list[str], staging: Staging
 ) -> None:
-    """Write and commit all the files. `twins` are further names for the merged file."""
+    """Write and commit all the files. `other_names` are for the merged file."""
     with closing(Outputs()) as outputs:
         writer.write_tensors(staging.path, outputs)
         stored.inputs.finish()
         outputs.finish()
-    for name in twins:
+    for name in other_names:
         link_or_copy(os.path.join(staging.path, MERGED), os.path.join(staging.path, name))
     for name, content in small.items():
         _write_small(os.path.join(staging.path, name), content)
