@@ -6,10 +6,9 @@ import os
 import re
 from collections.abc import Collection
 
-from planner.checkpoint.input_files import files_beside
+from planner.checkpoint.input_files import ADAPTER_CONFIG, files_beside
 from planner.model.agreement import is_adapter
 
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 # Without these the tensors mean nothing, so every kind of output gets them, as it gets config.json.
 COMPANIONS = (ADAPTER_CONFIG, "hf_quant_config.json", "quantize_config.json", "quant_config.json")
 

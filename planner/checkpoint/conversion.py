@@ -13,8 +13,6 @@ from typing import TYPE_CHECKING, Any
 
 from placements import Layout
 from planner.checkpoint.assets import (
-    ADAPTER_CONFIG,
-    ADAPTER_WEIGHTS,
     assets_in,
     companions_in,
     has_tokenizer,
@@ -23,7 +21,15 @@ from planner.checkpoint.assets import (
 from planner.checkpoint.budget import DEFAULT_MAX_MEMORY
 from planner.checkpoint.descriptors import Outputs
 from planner.checkpoint.errors import CheckpointError, file_errors
-from planner.checkpoint.input_files import CONFIG, MERGED, PathLike, path_text
+from planner.checkpoint.input_files import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    CONFIG,
+    MANIFEST,
+    MERGED,
+    PathLike,
+    path_text,
+)
 from planner.checkpoint.leftovers import check_leftovers
 from planner.checkpoint.opening import Input
 from planner.checkpoint.run_folders import model_folder
@@ -42,7 +48,7 @@ from planner.checkpoint.staging import Staging, check_apart, link_or_copy
 from planner.checkpoint.streaming import Progress, Stream
 from planner.checkpoint.targets import Layouts, RulesLike, as_rules
 from planner.checkpoint.values import VALUES, values_document
-from planner.checkpoint.vocabulary import check_padding, trim_vocabulary
+from planner.checkpoint.vocabulary import check_padding, trim_vocabulary, trim_zero_rows
 from planner.checkpoint.wholeness import check_source
 from planner.checkpoint.writing import FormsWriter, ShardWriter, WholeWriter, Writer
 from planner.errors import PlanError
@@ -125,6 +131,8 @@ def convert(
     stored = given.open(max_memory)
     with closing(stored.inputs):
         notes = [trim_vocabulary(stored, read_config(given.config))] if trim_vocab else []
+        if hf or getattr(wanted, "has_forms", False):  # these hold the rows to the config
+            trim_zero_rows(stored, read_config(given.config))
         unchecked = _choose(given, stored, wanted, (only, drop, strip_prefix), allow_partial)
         doubt = given.worth_saying(unchecked, stored.tensors)
         folders = [model_folder(path), *([assets] if assets else [])]
@@ -153,7 +161,9 @@ def convert(
         with file_errors(f"write {out}"):
             check_apart(out, path, stored.inputs.paths)
             with closing(Staging(out, force=force)) as staging:
-                kept = staging.kept_beside([*small, *other_names])
+                kept = staging.kept_beside(
+                    [*small, *other_names, MERGED if to is None else MANIFEST]
+                )
                 check_leftovers(out, kept, stored.tensors, given.config_document(), folders)
                 _write(stored, writer, small, other_names, staging)
     nbytes = sum(tensor.layout.nbytes for tensor in stored.tensors.values())

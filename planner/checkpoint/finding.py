@@ -36,9 +36,12 @@ from planner.errors import PlanError
 _INDEX = ".index.json"
 # What transformers looks for, in its order.
 _STANDARD = (MERGED, MERGED + _INDEX, "pytorch_model.bin", "pytorch_model.bin" + _INDEX)
-_ONE_OF_SEVERAL = re.compile(r"(?i)(rank[-_.]?[0-9]|[0-9]-of-(?!0*1\.)[0-9]).*\.safetensors$")
+_OF_ONE_RANK = re.compile(r"(?i)rank[-_.]?[0-9].*\.safetensors$")
+_ONE_OF_SEVERAL = re.compile(r"[0-9]-of-(?!0*1\.)[0-9].*\.safetensors$")
 _NUMBERED = re.compile(r"[0-9]-of-[0-9]")
 _SAYS_WEIGHTS = re.compile(r"(^|[-_])model[-_.]|\.json$")
+# Trainer puts its last model above its checkpoints, and torch its joined files above their shards.
+_BY_DESIGN = re.compile(r"checkpoint-[0-9]+|last-checkpoint|sharded")
 _OF_ORBAX = {"_CHECKPOINT_METADATA", "_METADATA", "manifest.ocdbt"}
 _MOST_NAMED = 4
 
@@ -86,7 +89,7 @@ def _of_file(path: str) -> Found:
     # A rank's file is no checkpoint. But it chooses its set, in a folder that has another too.
     for each in FORMATS:
         if each is not found and not each.suffixes and each.reader().claim(folder, [name]):
-            rivals = list(filter(_has_weights, _candidates(folder, listing(folder))))
+            rivals = _rivals(folder, listing(folder))
             if len(rivals) > 1 and (name, each) in [(it.name, it.format) for it in rivals]:
                 return Found(folder, each, folder)
     return Found(path, found, path)
@@ -94,37 +97,67 @@ def _of_file(path: str) -> Found:
 
 def _in_folder(folder: str) -> Found:
     names = listing(folder)
-    rivals = _candidates(folder, names)
-    if len(rivals) > 1:
-        rivals = list(filter(_has_weights, rivals)) or rivals
+    rivals = _rivals(folder, names)
     whole = [it for it in rivals if it.is_whole]
     sharded = [it for it in rivals if not it.is_whole]
     if not sharded:
         return _among_whole(folder, whole)
     first = sharded[0]
-    by_trainer = (
-        {"latest", "trainer_state.json"} <= set(names)
-        and first.path == last_step(folder)
-        and all(it.name in _STANDARD for it in whole)
-    )
-    if len(sharded) > 1 or (whole and not by_trainer):
+    if len(sharded) == 1 and whole and "trainer_state.json" in names and _is_deepspeeds(first):
+        return _of_trainer(folder, first.path, whole)
+    if len(rivals) > 1:
         raise _several(folder, sharded + whole)
-    if first.format is not None:
-        return Found(folder, first.format, folder)
-    inner = find(first.path)
-    return inner._replace(twins=inner.twins + tuple(it.path for it in whole))
+    return find(first.path) if first.format is None else Found(folder, first.format, folder)
+
+
+def _rivals(folder: str, names: list[str]) -> list[_Candidate]:
+    """Return the sets of weights that a folder might mean."""
+    found = _candidates(folder, names)
+    if len(found) > 1:
+        found = list(filter(_has_weights, found)) or found
+    if found and all(it.is_whole for it in found):  # which must not hide a trainer's folder either
+        found += [_Candidate(path, None) for path in _folders_in(folder) if _is_trainers(path)]
+    return found
+
+
+def _is_trainers(folder: str) -> bool:
+    """Tell whether a folder below some whole weights has a sharded checkpoint that rivals them."""
+    if _BY_DESIGN.fullmatch(os.path.basename(folder)):
+        return False
+    with contextlib.suppress(PlanError):
+        inside = _candidates(folder, listing(folder))
+        return any(not it.is_whole and _has_weights(it) for it in inside)
+    return False
+
+
+def _is_deepspeeds(step: _Candidate) -> bool:
+    return step.format is None and any("_model_states." in name for name in listing(step.path))
+
+
+def _of_trainer(folder: str, step: str, whole: list[_Candidate]) -> Found:
+    """Choose between the two copies of a model that Trainer saves under DeepSpeed."""
+    is_adapter = all(it.name.startswith("adapter_model.") for it in whole)
+    if not is_adapter and not all(it.name in _STANDARD for it in whole):
+        raise _several(folder, [_Candidate(step, None), *whole])
+    # Only an adapter's own file has the names that PEFT loads.
+    if is_adapter or not any(name.endswith("_optim_states.pt") for name in listing(step)):
+        found = _among_whole(folder, whole)
+        return found._replace(twins=(*found.twins, step))
+    return find(step)._replace(twins=tuple(it.path for it in whole))
 
 
 def _among_whole(folder: str, files: list[_Candidate]) -> Found:
-    if not files or (len(files) == 1 and _ONE_OF_SEVERAL.search(files[0].name)):
-        return Found(folder, None, folder)
+    has_parts = bool(files) and _ONE_OF_SEVERAL.search(files[0].name)
+    if not files or has_parts or any(_OF_ONE_RANK.search(it.name) for it in files):
+        return Found(folder, None, folder)  # perhaps a file for each rank, which --from describes
     first, *others = files
     is_only_index = first.name.endswith(_INDEX) and not any(_INDEX in it.name for it in others)
-    same_name = all(it.format != first.format and _stem(it) == _stem(first) for it in others)
+    stem = _stem(first)  # the others may be its variants, as model.fp16.bin is of model.safetensors
+    same_name = all(f"{_stem(it)}.".startswith(f"{stem}.") for it in others)
     if first.name in _STANDARD or is_only_index or same_name:
         return Found(folder, first.format, first.path, tuple(it.path for it in others))
     if all(it.format == first.format and _INDEX not in it.name for it in files):
-        return Found(folder, None, folder)  # perhaps a file for each rank, which --from describes
+        return Found(folder, None, folder)
     raise _several(folder, files)
 
 
@@ -168,6 +201,7 @@ def _whole_files(folder: str, names: list[str]) -> list[str]:
         and not (indexes and (name in listed or _NUMBERED.search(name)))
         and (name.endswith(SUFFIX) or not is_trainers_extra(name))
     ]
+    files.sort(key=lambda name: name.count("."))  # model.bin before model.fp16.bin
     return sorted(indexes + files, key=lambda name: (*_STANDARD, name).index(name))
 
 
@@ -221,8 +255,9 @@ def unrecognised(path: str) -> PlanError:
 
 
 def _folders_in(folder: str) -> list[str]:
-    """Return the first folders in a folder that can be read, with numbers in their order."""
-    names = sorted(listing(folder), key=lambda name: (len(name), name))
+    """Return the first folders in a folder that may have weights, with numbers in their order."""
+    names = [name for name in listing(folder) if not is_trainers_extra(name)]
+    names.sort(key=lambda name: (len(name), name))
     paths = (os.path.join(folder, name) for name in names if not name.startswith("."))
     return [it for it in paths if os.path.isdir(it) and os.access(it, os.R_OK | os.X_OK)][:1000]
 

@@ -17,6 +17,7 @@ PathLike = str | os.PathLike[str]
 MANIFEST = "manifest.json"
 MERGED = "model.safetensors"
 CONFIG = "config.json"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 SUFFIX = ".safetensors"
 FORMAT = "reshard-checkpoint"
 RANK_FILE = re.compile(r"rank-[0-9]{5,}\.safetensors")

@@ -14,9 +14,12 @@ from typing import Any
 from planner.checkpoint.assets import COMPANIONS, assets_in, has_tokenizer, is_asset, is_tokenizer
 from planner.checkpoint.finding import weights_among
 from planner.checkpoint.headers import read_layouts
-from planner.checkpoint.input_files import CONFIG
+from planner.checkpoint.input_files import ADAPTER_CONFIG, CONFIG
 from planner.checkpoint.manifest import Tensor
+from planner.checkpoint.tensorfile import FLOATS
 from planner.errors import PlanError
+from planner.files import recording_inputs
+from planner.model.agreement import is_adapter
 from planner.model.families import config_document
 
 # Keys that differ between two saves of one model.
@@ -42,7 +45,7 @@ def check_leftovers(
         stale += described
     elif described:
         own = assets_in(*asset_folders)
-        stale += [name for name in described if _contradicts(os.path.join(out, name), own)]
+        stale += [name for name in described if _contradicts(out, name, tensors, own)]
     if stale:
         raise PlanError(
             f"{out} has {', '.join(stale)}, which the new checkpoint would not replace, and which "
@@ -54,7 +57,8 @@ def _is_same_model(out: str, tensors: Mapping[str, Tensor], config: Mapping[str,
     """Compare the configs, or without two of them the shapes. An empty folder is any model's."""
     if config and os.path.isfile(path := os.path.join(out, CONFIG)):
         try:
-            return _agree(config_document(path), config)
+            with recording_inputs():  # apart from the command's, which the output may not replace
+                return _agree(config_document(path), config)
         except PlanError:
             return False
     try:
@@ -73,8 +77,14 @@ def _agree(old: Any, new: Any) -> bool:
     return all(_agree(old[key], new[key]) for key in (old.keys() & new.keys()) - _INCIDENTAL)
 
 
-def _contradicts(path: str, own: Mapping[str, str]) -> bool:
-    """Tell whether the new model has another such file, or a tokenizer that lacks this one."""
-    if (name := os.path.basename(path)) in own:
-        return not filecmp.cmp(path, own[name], shallow=False)
+def _contradicts(
+    out: str, name: str, tensors: Mapping[str, Tensor], own: Mapping[str, str]
+) -> bool:
+    """Tell whether a file does not fit the new tensors, or the assets that came with them."""
+    if name == ADAPTER_CONFIG:
+        return not is_adapter(tensors)
+    if name in COMPANIONS:  # a quantiser's
+        return all(it.code in FLOATS for it in tensors.values())
+    if name in own:
+        return not filecmp.cmp(os.path.join(out, name), own[name], shallow=False)
     return is_tokenizer(name) and has_tokenizer(own)

@@ -11,7 +11,7 @@ import contextlib
 import os
 import re
 
-from planner.checkpoint.input_files import CONFIG, in_folder, listing, stays_inside
+from planner.checkpoint.input_files import ADAPTER_CONFIG, CONFIG, in_folder, listing, stays_inside
 from planner.errors import PlanError
 from planner.files import read_text
 
@@ -27,8 +27,8 @@ def last_step(folder: str) -> str | None:
         if os.path.isfile(os.path.join(folder, name)):
             tag = read_text(in_folder(folder, name), "file").strip()[:256]
             if name == _TRACKER and tag.isdecimal():
-                verls = f"global_step_{tag}"
-                tag = verls if os.path.isdir(os.path.join(folder, verls)) else f"iter_{tag:0>7}"
+                is_verls = any(it.startswith("global_step_") for it in listing(folder))
+                tag = f"global_step_{tag}" if is_verls else f"iter_{tag:0>7}"
             if os.path.normpath(tag) != os.curdir:
                 return in_folder(folder, tag)
     return None
@@ -55,7 +55,11 @@ def model_folder(path: str) -> str:
     if _BELOW_CONFIG.fullmatch(name):
         folders.append(above)
     choices = [it for folder in folders for it in (folder, os.path.join(folder, "huggingface"))]
-    return next((it for it in choices if os.path.lexists(os.path.join(it, CONFIG))), own)
+    for name in (CONFIG, ADAPTER_CONFIG):
+        for choice in choices:
+            if os.path.lexists(os.path.join(choice, name)):
+                return choice
+    return own
 
 
 def config_beside(path: str) -> str | None:

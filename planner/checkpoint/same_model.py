@@ -18,6 +18,7 @@ from planner.checkpoint.slabs import Array, bits
 from planner.checkpoint.tensorfile import FLOATS
 from planner.errors import PlanError
 
+_PLACEHOLDERS = ((0,), (1,))  # the shapes that ZeRO-3 leaves in a module
 _MOST_TENSORS, _SAMPLE = 1000, 256
 # One copy may be rounded to bfloat16, or have its smallest values lost to float16.
 _RELATIVE, _ABSOLUTE = 2.0**-7, 2.0**-24
@@ -28,11 +29,17 @@ def check_same_model(chosen: Contents, path: str, twin: Contents, twin_path: str
     pairs, buffers = list(_shared(chosen, twin)), Buffers(8 * _SAMPLE)
     choose = "give the path of the one to read"
     for ours, theirs in pairs[:: len(pairs) // _MOST_TENSORS + 1]:
-        samples = _sample(chosen, ours, buffers), _sample(twin, theirs, buffers)
-        if not np.allclose(*samples, _RELATIVE, _ABSOLUTE, equal_nan=True):
+        is_same = chosen.tensors[ours].shape == twin.tensors[theirs].shape and np.allclose(
+            _sample(chosen, ours, buffers),
+            _sample(twin, theirs, buffers),
+            _RELATIVE,
+            _ABSOLUTE,
+            equal_nan=True,
+        )
+        if not is_same:
             raise PlanError(
                 f"{path} and {twin_path} are not one model: {tensor_named(ours)} differs between "
-                f"them, so one is probably left from an earlier save; {choose}"
+                f"them, so one is another model or is left from an earlier save; {choose}"
             )
     if pairs or twin.tensors.keys() <= chosen.tensors.keys() | chosen.aliases.keys():
         return
@@ -44,15 +51,19 @@ def check_same_model(chosen: Contents, path: str, twin: Contents, twin_path: str
 def _shared(chosen: Contents, twin: Contents) -> Iterator[tuple[str, str]]:
     """Yield both names of each weight that the two have. The twin's may have a prefix."""
     for theirs, other in twin.tensors.items():
-        if not theirs.endswith("weight") or other.code not in FLOATS or 0 in other.shape:
+        if (
+            not theirs.endswith("weight")
+            or other.code not in FLOATS
+            or other.shape in _PLACEHOLDERS
+        ):
             continue
         if twin.transposed != chosen.transposed and len(other.shape) > 1:
             continue
-        parts = theirs.split(".")
+        parts = [it for it in theirs.split(".") if it != "default"]  # PEFT saves without that
         endings = (".".join(parts[at:]) for at in range(len(parts)))
         if ours := next((name for name in endings if name in chosen.tensors), None):
             tensor = chosen.tensors[ours]
-            if tensor.code in FLOATS and tensor.shape == other.shape:
+            if tensor.code in FLOATS and 0 not in (*tensor.shape, *other.shape):
                 yield ours, theirs
 
 

@@ -169,7 +169,7 @@ class _Save:
             return ""
         with file_errors(f"write {self._path}"):
             self._staging = self._cleanup.enter_context(closing(Staging(self._path, force=force)))
-            check_leftovers(self._path, self._staging.kept_beside(()), self._tensors, {})
+            check_leftovers(self._path, self._staging.kept_beside([MANIFEST]), self._tensors, {})
         return self._staging.path
 
     def write(self, folder: str) -> dict[int, bytes]:

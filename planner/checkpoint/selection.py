@@ -121,10 +121,8 @@ def cast(source: Source, code: str, config: Mapping[str, Any], asked: Patterns) 
             tensors[name] = whole_tensor(code, tensors[name].layout.shape)
     if not (kept := [name for name in scales + wide if tensors[name].code != code]):
         return ""
-    return (
-        "quantised weights, their scales and what the family keeps in float32 keep their dtypes: "
-        + names_text(kept)
-    )
+    why = "they go with quantised weights" if scales else "the family keeps them in float32"
+    return f"these keep their dtypes, as {why}: {names_text(kept)}"
 
 
 def _is_quantised(name: str, tensors: Mapping[str, Tensor]) -> bool:

@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import errno
 import fcntl
+import filecmp
 import hashlib
 import os
 import re
@@ -13,7 +14,14 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from planner.checkpoint.input_files import MANIFEST, MERGED, RANK_FILE, has_manifest, listing
+from planner.checkpoint.input_files import (
+    ADAPTER_WEIGHTS,
+    MANIFEST,
+    MERGED,
+    RANK_FILE,
+    has_manifest,
+    listing,
+)
 from planner.checkpoint.values import VALUES, has_values
 from planner.errors import PlanError
 from planner.files import inputs_read
@@ -99,9 +107,15 @@ class Staging:
 
     def kept_beside(self, new: Iterable[str]) -> list[str]:
         """Return the names in the output folder that will stay beside a checkpoint and `new`."""
-        existing = self._check_free()
-        replaced = _checkpoint_files(self._out, existing) | {it.partition("/")[0] for it in new}
-        return [name for name in existing if name not in replaced]
+        existing, written = self._check_free(), {name.partition("/")[0] for name in new}
+        old = _checkpoint_files(self._out, existing)
+        self._check_inputs_stay(old | written)
+        if foreign := written.intersection(existing, (MANIFEST, VALUES)) - old:
+            raise PlanError(
+                f"{self._given} has a {min(foreign)} of another tool's, which the output would "
+                "replace; move it, or choose another folder"
+            )
+        return [name for name in existing if name not in old | written]
 
     def _check_inputs_stay(self, replaced: set[str]) -> None:
         """Refuse to replace a file of the output folder that was read, such as the rules."""
@@ -231,6 +245,9 @@ def _checkpoint_files(folder: str, names: list[str]) -> set[str]:
         found.add(MANIFEST)
     if _INDEX in names:  # if these stayed, transformers would go on loading the old weights
         found.update([_INDEX, *filter(_INDEXED_FILE.fullmatch, names)])
+    adapter, merged = (os.path.join(folder, name) for name in (ADAPTER_WEIGHTS, MERGED))
+    if {ADAPTER_WEIGHTS, MERGED} <= set(names) and filecmp.cmp(adapter, merged):
+        found.add(ADAPTER_WEIGHTS)  # a second name for the merged file
     if has_values(folder):
         found.add(VALUES)
     return found | {MERGED}.intersection(names)

@@ -15,15 +15,18 @@ import numpy as np
 from placements.regions import Region, box_shape, region_shape
 from planner.checkpoint.errors import CheckpointError, tensor_named
 from planner.checkpoint.formats.contents import Contents, Padded
+from planner.checkpoint.manifest import Tensor
 from planner.checkpoint.reading import TensorReader
 from planner.checkpoint.selection import names_text
 from planner.checkpoint.slabs import bits, slabs
 from planner.checkpoint.source import Source, whole_tensor
 from planner.errors import PlanError
 from planner.model.disagreement import OTHER_TOWER
+from planner.model.families import family_of
 from planner.model.training_state import is_optimizer_state
 
 EMBEDDING = re.compile(r"(embed_tokens|wte|word_embeddings|embed_in)\.weight$")
+_SLAB_ELEMENTS = 2**16
 _HEAD = re.compile(r"(lm_head|embed_out)\.(weight|bias)$")
 
 
@@ -34,7 +37,7 @@ def check_padding(source: Source) -> None:
         if padded.tensor not in kept:
             continue
         rows, saved = contents.tensors[padded.tensor].shape[0], contents.saved_vocabulary
-        if (saved is None or saved > rows) and not _is_zero(source, padded):
+        if (saved is None or saved > rows) and not _is_zero_padding(source, padded):
             why = f"the run's args say {saved}" if saved else "nothing shows that they are padding"
             raise CheckpointError(
                 f"{tensor_named(padded.tensor)} should have {rows} rows, and the files have more, "
@@ -43,16 +46,19 @@ def check_padding(source: Source) -> None:
             )
 
 
-def _is_zero(source: Source, padded: Padded) -> bool:
+def _is_zero_padding(source: Source, padded: Padded) -> bool:
     arrays = Contents(source.budget)
     arrays.inputs, arrays.tensors = source.inputs, {padded.tensor: padded.array}
     reader = TensorReader(arrays, padded.tensor, source.buffers, 0)
-    for region in padded.regions:
-        for slab in slabs(region_shape(region), source.buffers.size // reader.dtype.itemsize):
-            values = np.empty(box_shape(slab), reader.dtype)
-            reader.read(_part_of(region, slab), bits(values))
-            if values.any():
-                return False
+    return all(_is_zero(reader, region) for region in padded.regions)
+
+
+def _is_zero(reader: TensorReader, box: Region) -> bool:
+    for slab in slabs(region_shape(box), _SLAB_ELEMENTS):
+        values = np.empty(box_shape(slab), reader.dtype)
+        reader.read(_part_of(box, slab), bits(values))
+        if values.any():
+            return False
     return True
 
 
@@ -67,9 +73,27 @@ def trim_vocabulary(source: Source, config: Mapping[str, Any]) -> str:
     if type(rows) is not int and not cut:
         raise PlanError("--trim-vocab needs the model's config, with its vocab_size; give --config")
     contents.padded = []
+    for name, shorter in _shortened(source, rows).items():
+        source.tensors[name], cut[name] = shorter, None
+    return f"cut off the rows past the vocabulary, in {names_text(cut)}" if cut else ""
+
+
+def trim_zero_rows(source: Source, config: Mapping[str, Any]) -> None:
+    """Cut off the rows past the vocabulary where they are all zero, if the family has no more."""
+    rows = config.get("vocab_size") if family_of(config) else None
+    for name, shorter in _shortened(source, rows).items():
+        whole, *rest = source.tensors[name].layout.shape
+        surplus = (((shorter.layout.shape[0], whole),), *(((0, length),) for length in rest))
+        if _is_zero(source.reader(name, 0), surplus):
+            source.tensors[name] = shorter
+
+
+def _shortened(source: Source, rows: object) -> dict[str, Tensor]:
+    """Return the embeddings and heads that have more than so many rows, as they would be cut."""
+    found = {}
     for name, (layout, code, _) in source.tensors.items():
         is_other = OTHER_TOWER.search(name) or is_optimizer_state(name)
         has_tokens = (EMBEDDING.search(name) or _HEAD.search(name)) and not is_other
         if has_tokens and type(rows) is int and layout.shape[:1] > (rows,):
-            source.tensors[name], cut[name] = whole_tensor(code, (rows, *layout.shape[1:])), None
-    return f"cut off the rows past the vocabulary, in {names_text(cut)}" if cut else ""
+            found[name] = whole_tensor(code, (rows, *layout.shape[1:]))
+    return found

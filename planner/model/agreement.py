@@ -106,10 +106,10 @@ def _check_unknown(
     if check_embedding(specs, config, prefix):
         stack = {n: it for n, it in specs.items() if n.startswith(prefix) and HEAD not in n}
         _Comparison(Family("usual", config), stack, config, from_rules).check_shapes(cuts)
-    return (
-        f"config.json has the model_type {brief(config.get('model_type'))}, which is not a "
-        "known family, so nothing shows whether this is a whole model"
-    )
+    named = "no model_type"
+    if "model_type" in config:
+        named = f"the model_type {brief(config['model_type'])}, which is not a known family"
+    return f"config.json has {named}, so nothing shows whether this is a whole model"
 
 
 def _prefix(family: Family, names: Iterable[str]) -> str:

@@ -17,7 +17,7 @@ from planner.errors import PlanError
 
 DType = np.dtype[Any]
 # These steer a router by small differences between large numbers, in any family that has them.
-_ROUTER_BIASES = ("e_score_correction_bias", "expert_bias")
+_ROUTER_BIASES = ("e_score_correction_bias", "expert_bias", r"ffn\.gate\.bias")
 
 
 @cache

@@ -22,17 +22,31 @@ from placements.errors import brief
 from planner.errors import PlanError
 from planner.model.patterns import numbers_apart
 
-# A word, unless it is in a class such as [kv] or is a place such as {layer}.
-_WORD = re.compile(r"\[[^\]]*\]|\{\w*\}|([A-Za-z](?:[\w-]*[A-Za-z0-9])?)")
+# A word, unless it is in a class such as [kv].
+_WORD = re.compile(r"\[[^\]]*\]|([A-Za-z](?:[\w-]*[A-Za-z0-9])?)")
 # What tells one tensor from its siblings: a number, or the letter of its role.
-_ROLE = re.compile(r"[0-9]+|(?<![a-z])w?(qkv|qk|kv|[abcfkoqv])(?![a-z])")
+_ROLE = re.compile(r"[0-9]+|(?<![a-z])w?(qkv|qk|kv|[abcfgkoqv])(?![a-z])")
 _IN_ANY_NAME = {"model", "transformer", "layers", "h", "blocks", "weight", "bias"}
+_SHORTENED = {"attn", "attention"}
+_REAL_WORDS = {"qweight", "biases"}  # other tensors of a module, one key away from the usual ones
+# What people write who think of regular expressions, braces or paths, and the same as a pattern.
+_OTHER_SYNTAX = [
+    (r"^\^|\$$", ""),
+    (r"/", "."),
+    (r"^\.\*|(?<=\.)\.\*|\\d[+*]?|\{[^}]*\}|\([^)]*\)", "*"),
+    (r"\\\.", "."),
+    (r"\b(layers|h|blocks|experts)\.(?=[A-Za-z])", r"\1.[0-9]*."),  # the number was left out
+]
 _MOST_GUESSES, _MOST_NAMES = 16, 2000
 
 
 def is_catch_all(pattern: str) -> bool:
     """Tell whether a pattern takes tensors of any module, as "*" and "model.*.weight" do."""
-    return "*" in pattern and "[" not in pattern and set(_words(pattern)) <= _IN_ANY_NAME
+    return (
+        "*" in pattern
+        and not re.search(r"[\[{(\\]", pattern)
+        and set(_words(pattern)) <= _IN_ANY_NAME
+    )
 
 
 class Names:
@@ -42,7 +56,7 @@ class Names:
         distinct = {numbers_apart(name)[0]: name for name in names}
         self.examples = list(distinct.values())[:_MOST_NAMES]
         self._words = {word for name in distinct for word in _words(name)}
-        self._words |= {part for word in self._words for part in word.split("_")}
+        self._parts = {part for word in self._words for part in word.split("_")}
         self._meant: dict[str, list[str]] = {}
 
     def corrected(self, pattern: str) -> Iterator[str]:
@@ -53,15 +67,20 @@ class Names:
             yield _with_words(pattern, dict(zip(unknown, guess)))
 
     def _near_words(self, word: str) -> list[str]:
+        if word in self._parts:  # right beside a wildcard, and else short for self_attn or the like
+            longer = [it for it in self._words if it.endswith(f"_{word}") and word in _SHORTENED]
+            return [word, *sorted(longer)]
         if word not in self._meant:
-            near = [it for it in self._words if _is_slip(word, it)]
-            self._meant[word] = sorted(near, key=lambda it: (abs(len(it) - len(word)), it))
-        return self._meant[word]
+            near = [it for it in self._words | self._parts if _is_slip(word, it)]
+            gaps = {it: abs(len(it) - len(word)) for it in sorted(near)}
+            self._meant[word] = [it for it, gap in gaps.items() if gap == min(gaps.values())]
+        return [] if word in _REAL_WORDS else self._meant[word]
 
     def check_words(self, pattern: str, where: str) -> None:
         """Refuse a pattern that would match some name but for a misspelt word."""
-        name = _first_match(self.corrected(pattern), self.examples)
-        if name and not _first_match([pattern], self.examples):
+        starred = re.sub(r"\{\w*\}", "*", pattern)  # a place such as {layer}
+        name = _first_match(self.corrected(starred), self.examples)
+        if name and not _first_match([starred], self.examples):
             raise PlanError(
                 f"{where} {brief(pattern)} matches no tensor, and nearly matches {name!r}; correct "
                 "it, or remove it"
@@ -109,7 +128,8 @@ class PatternCheck:
             for pattern, rule in unused[:_MOST_NAMES]:
                 if rule == blanket or is_catch_all(pattern):
                     continue
-                where, guesses = f"{origin}{brief(pattern)}", list(names.corrected(pattern))
+                where, plain = f"{origin}{brief(pattern)}", _in_our_syntax(pattern)
+                guesses = [it for it in (plain, *names.corrected(plain)) if it != pattern]
                 is_written = pattern in self._written
                 if is_written and (name := _first_match([pattern], fallen)):
                     raise PlanError(
@@ -121,8 +141,20 @@ class PatternCheck:
                 if name := _first_match(guesses, fallen):
                     raise PlanError(
                         f"{where} matches no tensor, and nearly matches {name!r}, which would fall "
-                        f"to {catch_all!r}; correct the pattern, or give that tensor its own"
+                        f"to {catch_all!r}; correct the pattern, whose wildcards are *, ? and [], "
+                        "or give that tensor its own"
                     )
+
+
+def _in_our_syntax(pattern: str) -> str:
+    r"""Return what a pattern would be in the syntax of rules.
+
+    >>> _in_our_syntax(r".*\.(q|k)_proj\.weight"), _in_our_syntax("layers.mlp/fc")
+    ('*.*_proj.weight', 'layers.[0-9]*.mlp.fc')
+    """
+    for theirs, ours in _OTHER_SYNTAX:
+        pattern = re.sub(theirs, ours, pattern)
+    return pattern
 
 
 def _with_other_ends(pattern: str) -> list[str]:
@@ -132,9 +164,9 @@ def _with_other_ends(pattern: str) -> list[str]:
 
 
 def _first_match(patterns: Iterable[str], names: list[str]) -> str | None:
-    """Return a name that one of the patterns matches. A place such as {layer} is any text."""
+    """Return a name that one of the patterns matches."""
     for pattern in patterns:
-        matches = re.compile(fnmatch.translate(re.sub(r"\{\w*\}", "*", pattern))).match
+        matches = re.compile(fnmatch.translate(pattern)).match
         if name := next(filter(matches, names), None):
             return name
     return None

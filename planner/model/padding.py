@@ -46,7 +46,10 @@ class Padding:
             None,
             rows,
         ):
-            raise PlanError(f"it has {rows} rows, and by its rule or the config it has {stated}")
+            raise PlanError(
+                f"it has {rows} rows, and by its rule or the config it has {stated}; give the "
+                "right config, or have convert cut the surplus with --trim-vocab"
+            )
 
     def fitted(self, layout: Layout) -> Layout:
         """Return the layout of the rows that are not padding: 10 padded to 16 make 4, 4, 2, 0."""

@@ -5,12 +5,13 @@ import re
 _OPTIMIZER = re.compile(
     r"(^|\.)(optim|optimizers?|(opt|optim|optimizer)_states?(_dict)?|master_weights"
     r"|(max_)?exp_avg(_sq)?|momentum_buffer|square_avg)(\.|$)"
-    r"|^state\.[0-9]+\."  # torch's optimizer.state_dict(), saved by itself
+    r"|(^|\.)(state\.[0-9]+|opt\w*\.state)\."  # torch's optimizer.state_dict(), under any key
     r"|_(moment[12]|beta[12]_pow_acc)_[0-9]+$"  # Paddle's
 )
 _STEP = re.compile(
     r"(^|\.)_?((global|train|training|current|cur|completed|last|num|optimizer)_)?"
-    r"(steps?|iter|iteration|epoch|updates)(_count|_num)?$",
+    r"(steps?|iter|iteration|epoch|updates)(_count|_num)?$"
+    r"|(^|\.)(consumed|global)_(train_)?samples$",
     re.IGNORECASE,
 )
 _OF_ONE_RANK = re.compile("data|sampler|loader|rng|random", re.IGNORECASE)

@@ -54,7 +54,7 @@ def test_a_cast_that_would_overflow_is_refused_by_name(tmp_path, old, new, too_l
 
 def test_training_state_is_cast_only_when_it_is_asked_for(tmp_path):
     names = ["optimizer.state.w.step", "optimizer_states.0.state.0.exp_avg", "global_step"]
-    names += ["state.0.sum", "fc.w_0_moment1_0", "scaler.scale"]
+    names += ["state.0.sum", "opt.state.w.row_var", "fc.w_0_moment1_0", "scaler.scale"]
     state, weight = dict.fromkeys(names, np.array(1001, "f4")), {"w": np.array([1001], "f4")}
     path, rounded = write(tmp_path / "in.safetensors", state | weight), np.array([1000], bfloat16)
     convert(path, tmp_path / "a", merge=True, dtype="bf16")
@@ -187,7 +187,7 @@ def test_force_never_leaves_another_models_files(tmp_path):
     assert snapshot(out) == before and not list(tmp_path.glob(".*"))
     # The same model's files stay, and once the others are gone another model may come.
     save_sharded(out, {0: llama()}, layouts(llama()), force=True)
-    convert(first, out, merge=True, dtype="bf16", force=True)
+    assert reshard("convert", first, out, "--merge", "--dtype", "bf16", "--force") == 0
     (out / "tokenizer.json").unlink()
     convert(other, out, hf=True, force=True)
     assert sorted(os.listdir(out)) == ["README.md", "config.json", "model.safetensors"]
@@ -196,6 +196,23 @@ def test_force_never_leaves_another_models_files(tmp_path):
 def test_force_never_leaves_other_weights(tmp_path, plain):
     with pytest.raises(PlanError, match=r"has \.metadata, "):
         convert(plain, unpack("dcp_bf16", tmp_path / "run"), merge=True, force=True)
+
+
+@pytest.mark.parametrize("name", ["adapter_config.json", "hf_quant_config.json", "manifest.json"])
+def test_force_neither_keeps_nor_replaces_a_file_that_does_not_fit(tmp_path, plain, name):
+    (out := tmp_path / "out").mkdir()
+    (out / name).write_text("{}")
+    with pytest.raises(PlanError, match=name):
+        convert(plain, out, to=Rules({"mesh": "x=1", "tensors": {"*": "R"}}), force=True)
+    assert snapshot(out) == {name: b"{}"}
+
+
+def test_zero_rows_past_the_vocabulary_are_left_out_for_transformers(tmp_path):
+    padded = {
+        name: np.pad(llama()[name], ((0, 12), (0, 0))) for name in (EMBEDDING, "lm_head.weight")
+    }
+    convert(saved(tmp_path / "in", llama() | padded), tmp_path / "out", hf=True)
+    assert same_bits(read(tmp_path / "out/model.safetensors"), llama())
 
 
 def test_an_adapter_keeps_its_config_and_its_name(tmp_path):
@@ -209,3 +226,9 @@ def test_an_adapter_keeps_its_config_and_its_name(tmp_path):
     for name in ("model.safetensors", "adapter_model.safetensors"):
         assert same_bits(read(out / name), adapter)
     assert verify(out).notes == ()
+    convert(tmp_path / "in", out, to=Rules({"mesh": "x=1", "tensors": {"*": "R"}}), force=True)
+    assert sorted(os.listdir(out)) == [
+        "adapter_config.json",
+        "manifest.json",
+        "rank-00000.safetensors",
+    ]

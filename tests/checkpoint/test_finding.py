@@ -58,6 +58,48 @@ def test_other_weights_never_hide_a_trainers_and_either_can_be_chosen(case, othe
     assert same_bits(merged(others, tmp_path / "b", merge=True, allow_partial=True), HEAD)
 
 
+@pytest.mark.parametrize("below", ["dcp", "step-100", "checkpoint-100"])
+def test_a_file_hides_no_trainers_folder_below_it(tmp_path, below):
+    write(tmp_path / "run/model.safetensors", small_model())
+    unpack("dcp_bf16", tmp_path).rename(tmp_path / "run" / below)
+    if below == "checkpoint-100":  # as Trainer leaves its last model
+        assert same_bits(merged(tmp_path / "run", tmp_path / "out"), small_model())
+        return
+    with pytest.raises(PlanError, match=rf"{below} and .*model\.safetensors"):
+        verify(tmp_path / "run")
+
+
+def test_a_file_hides_no_files_of_ranks(tmp_path):
+    for name in ("model", "rank0", "rank1"):
+        write(tmp_path / f"{name}.safetensors", {name: np.ones(2)})
+    with pytest.raises(PlanError, match=r"model\.safetensors.*rank0.*--from"):
+        verify(tmp_path)
+
+
+def test_variants_of_one_file_are_one_model_unless_their_shapes_differ(tmp_path):
+    model = small_model()
+    write(tmp_path / "in/unet.safetensors", model)
+    write(tmp_path / "in/unet.fp16.safetensors", {n: a.astype("f2") for n, a in model.items()})
+    assert same_bits(merged(tmp_path / "in", tmp_path / "out"), model)
+    pickled({"up.weight": np.vstack([model["up.weight"]] * 2)}, tmp_path / "in/unet.bin")
+    with pytest.raises(PlanError, match="not one model"):
+        verify(tmp_path / "in")
+
+
+def test_trainers_own_file_is_read_for_an_adapter_or_without_master_weights(tmp_path):
+    folder = unpack("trainer_deepspeed", tmp_path)
+    copy = read(folder / "model.safetensors")
+    for path in folder.glob("*/*optim_states.pt"):
+        path.rename(tmp_path / path.name)
+    assert same_bits(merged(folder, tmp_path / "a"), copy)
+    for path in tmp_path.glob("*optim_states.pt"):
+        path.rename(folder / "global_step2" / path.name)
+    (folder / "model.safetensors").unlink()
+    adapter = {"base_model.model.fc.lora_A.weight": np.ones((2, 4))}
+    write(folder / "adapter_model.safetensors", adapter)
+    assert same_bits(merged(folder, tmp_path / "b"), adapter)
+
+
 def test_what_trainers_save_beside_the_weights_is_no_rival(tmp_path):
     folder = unpack("dcp_bf16", tmp_path)
     for name in ("optimizer.pt", "optim_rank0.pt", "rng_state_0.pth"):

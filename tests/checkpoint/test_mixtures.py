@@ -53,11 +53,14 @@ def test_ranks_of_different_steps_are_refused(tmp_path, kind, name):
     assert same_bits(read(tmp_path / "out/model.safetensors"), small_model())
 
 
-def test_verls_scheduler_shows_a_rank_from_another_step(tmp_path):
+@pytest.mark.parametrize("kind", ["extra_state", "optim"])
+def test_verls_other_files_show_a_rank_from_another_step(tmp_path, kind):
     folder = unpack("verl_fsdp2", tmp_path)
     for rank in range(6):
-        state = {"lr_scheduler": {"last_epoch": 7 if rank == 4 else 9}}
-        torch_save(state, folder / f"extra_state_world_size_6_rank_{rank}.pt")
+        step = 7 if rank == 4 else 9
+        adam = {"state": {0: {"step": tensor(np.array(step, "float32"))}}}
+        state = adam if kind == "optim" else {"lr_scheduler": {"last_epoch": step}}
+        torch_save(state, folder / f"{kind}_world_size_6_rank_{rank}.pt")
     with pytest.raises(CheckpointError, match=r"rank_4\.pt are from different saves"):
         verify(folder)
 

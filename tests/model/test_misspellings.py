@@ -24,6 +24,10 @@ def rules(tensors, **tables):
         ("*down_porj*", "down_proj"),
         ("model.layer.*.mlp.down_proj.weight", "down_proj"),
         ("*.down_proj", "down_proj"),
+        *((it, "q_proj") for it in (r".*\.q_proj\.weight", "*/q_proj/weight", "*.attn.q_proj.*")),
+        ("*.{up,gate}_proj.weight", "proj"),
+        ("model.layers.{layer}.mlp.down_proj.weight", "down_proj"),
+        ("model.layers.mlp.down_proj.weight", "down_proj"),
         ("layers.*.down_proj.weight", "down_proj"),
         ("*.lm_head.weight", "lm_head"),
     ],
@@ -40,6 +44,7 @@ def test_a_misspelt_pattern_is_refused(typed, meant, catch_all):
 @pytest.mark.parametrize(
     "unused",
     ["*.k_proj.weight", "*.qkv_proj.weight", "*.q_b_proj.weight", "*.w3.weight", "*.bias"]
+    + ["*.g_proj.weight", "*.q_proj.qweight"]
     + ["*norm*", "*.up_proj.weight", "model.layers.31.*", "*.shared.*.down_proj.weight"],
 )
 def test_other_unused_patterns_are_legal(unused):
@@ -54,7 +59,9 @@ def test_a_pattern_that_a_catch_all_shadows_is_refused():
         rules({"*": "R", "lm_head.weight": "S(0)"}).layout("lm_head.weight", (4, 4))
 
 
-@pytest.mark.parametrize("key", ["layers.*.mlp.down_porj", "layer.*.mlp.down_proj"])
+@pytest.mark.parametrize(
+    "key", ["layers.*.mlp.down_porj", "layer.*.mlp.down_proj", "layers.mlp.down_proj"]
+)
 def test_a_misspelt_tp_plan_is_refused(key):
     plan = {key: "rowwise", "layers.*.self_attn.q_proj": "colwise", "layers.*.mlp.fc": "colwise"}
     with pytest.raises(PlanError, match=r"nearly matches '.*down_proj\.weight'"):

@@ -21,6 +21,7 @@ from planner.errors import PlanError
 from planner.model.training_state import is_step
 
 _RANK_FILE = re.compile(r"(.*rank[-_.]?)([0-9]{1,9})((?:[^0-9].*)?\.(?:pt|pth|bin))", re.IGNORECASE)
+_MOST_STEPS = 8  # an optimizer has one for each parameter
 _WORLD = re.compile(r"(?:world_size_|-of-)([0-9]{1,9})")
 
 
@@ -54,8 +55,8 @@ def read(path: str, contents: Contents) -> None:
         )
     pattern, files = chosen[0], sets.pop(chosen[0])
     contents.unkept += [f"the files {other}" for other in sets]
-    for other in sets:
-        for name in () if "optim" in other else sets[other].values():
+    for other in sets if contents.need_data else ():
+        for name in sets[other].values():
             _add_steps(in_folder(path, name), other, contents)
     named = _WORLD.search(pattern)
     ranks, widest = int(named[1]) if named else max(files) + 1, Spread(0, "")
@@ -74,13 +75,16 @@ def read(path: str, contents: Contents) -> None:
 
 
 def _add_steps(path: str, pattern: str, contents: Contents) -> None:
-    """Note the steps in a small file beside the model's, such as verl's with the scheduler."""
-    own, steps = Contents(contents.budget), []
+    """Note the steps in a file beside the model's, such as verl's optimizer and scheduler."""
+    own = Contents(contents.budget)
+    steps: dict[str, object] = {}
     with contextlib.closing(own.inputs), contextlib.suppress(PlanError):  # it is not needed
         saved = open_torch_file(path, own)[1]
-        steps = [(name, leaf) for name, leaf in saved.leaves(saved.value) if type(leaf) is int]
-    for name, step in steps:
-        if is_step(f"{pattern}.{name}"):
+        for name, leaf in saved.leaves(saved.value):
+            if is_step(f"{pattern}.{name}") and len(steps) < _MOST_STEPS:
+                steps[name] = saved.number(leaf, name) if is_tensor(leaf) else leaf
+    for name, step in steps.items():
+        if isinstance(step, int | float):
             contents.add_step(name, step, path)
 
 
