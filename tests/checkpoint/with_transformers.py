@@ -3,11 +3,13 @@
 .ci/checks/hf-folders runs this file, with TRANSFORMERS_4 as the folder that has that version.
 """
 
+import copy
 import os
 import subprocess
 import sys
 import tomllib
 
+import peft
 import pytest
 import safetensors.torch
 import tokenizers
@@ -104,3 +106,15 @@ def test_the_table_of_float32_tensors_is_what_transformers_keeps():
         shared = entries.keys() & theirs[kind].keys()
         assert len(shared) > len(entries) // 2
         assert {it: entries[it] for it in shared} == {it: theirs[kind][it] for it in shared}
+
+
+def test_peft_loads_a_merged_adapter(tmp_path):
+    torch.manual_seed(0)
+    base, ids = built("llama").eval(), torch.tensor([[3, 1, 4, 1, 5]])
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
+    trained = peft.get_peft_model(copy.deepcopy(base), config)
+    trained.save_pretrained(tmp_path / "in")
+    convert(tmp_path / "in", tmp_path / "out", merge=True)
+    assert not torch.equal(base(ids).logits, trained(ids).logits)
+    loaded = peft.PeftModel.from_pretrained(base, tmp_path / "out")
+    assert torch.equal(loaded(ids).logits, trained(ids).logits)
