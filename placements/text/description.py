@@ -14,7 +14,7 @@ from placements.layout import Layout
 from placements.mesh import ProcessMesh
 from placements.placement import Placement
 from placements.reading import Shape, read_shape
-from placements.strided import as_order
+from placements.strided import as_order, check_one_meaning
 from placements.text.notation import Suffixes
 
 Lengths = tuple[int | None, ...]  # None is a length that the text leaves open
@@ -81,6 +81,7 @@ class Description:
         split = "chunk" if suffixes.split is None else suffixes.split
         layout = Layout(mesh, placements, shape=whole, split=split, **options)
         if self.torch and suffixes.split is None and not suffixes.sizes:
+            check_one_meaning(layout, counts_strided=True)
             return as_order(layout)
         # XLA's rule differs from the default only where several axes cut an uneven dim.
         if (

@@ -18,13 +18,13 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
 
-from placements import Layout, PlacementError, ProcessMesh, parse_layout
+from placements import Layout, PlacementError, ProcessMesh, StridedShard
 from planner import PlanError, plan_reshard
 from planner.backends import TorchBackend
 from planner.backends.torch.staging import _StagingChannel
 from planner.backends.torch.wire import Wire
 from planner.checkpoint import save_sharded
-from planner.interop.torch import WeightSync, layout_of, load, redistribute, to_dtensor
+from planner.interop.torch import WeightSync, from_mesh, layout_of, load, redistribute, to_dtensor
 from tests.interop.devices import DEVICE
 from tests.interop.forking import forked
 from tests.interop.together import refused, shared_folder
@@ -318,7 +318,7 @@ def fsdp_over_a_packed_weight_is_not_scrambled(rank):
     layer, dst = packed(), {"weight": torch.zeros(16, 6)}
     first = [0, 4, 8, 12][rank]
     assert torch.equal(layer.weight.to_local(), whole[first : first + 4])
-    letter = parse_layout("_S(0,2),_S(0,2)", mesh="dp=2,tp=2", shape=(16, 6))
+    letter = Layout(from_mesh(square), [StridedShard(0, split_factor=2)] * 2, shape=(16, 6))
     with shared_folder() as saved:
         dcp.save({"weight": whole}, checkpoint_id=saved)
         for weight in (layer.weight, layer.state_dict()["weight"], torch.zeros_like(layer.weight)):
@@ -331,6 +331,9 @@ def fsdp_over_a_packed_weight_is_not_scrambled(rank):
             ):
                 with pytest.raises((PlanError, PlacementError), match="shard_placement_fn"):
                     use(weight)
+        torch.save(layer.state_dict(), f"{saved}/shards-{rank}.pt")
+        with pytest.raises(PlanError, match="shard_placement_fn"):
+            load(f"{saved}/shards-{rank}.pt", dst)
     if type(layer.weight.placements[0]) is _StridedShard:
         with pytest.raises(PlacementError, match="in only one way"):
             to_dtensor(torch.zeros(4, 6), letter, square)

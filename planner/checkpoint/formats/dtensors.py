@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from placements import Layout, Placement, ProcessMesh, Replicate, Shard, StridedShard
-from placements.strided import as_order
+from placements.strided import as_order, check_one_meaning
 from planner.checkpoint.errors import CheckpointError, concerning, tensor_named
 from planner.checkpoint.formats.contents import Contents
 from planner.checkpoint.tensorfile import Shape, byte_count, written_shape
@@ -138,6 +138,7 @@ def _placements(spec: dict[Any, Any], axes: int, what: str) -> tuple[Placement, 
 @lru_cache(maxsize=256)
 def _layout(sizes: Shape, placements: tuple[Placement, ...], shape: Shape, order: bool) -> Layout:
     layout = Layout(ProcessMesh.from_shape(sizes), placements, shape=shape, dtype="uint8")
+    check_one_meaning(layout)
     return as_order(layout) if order else layout
 
 

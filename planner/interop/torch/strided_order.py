@@ -8,57 +8,28 @@ Take `(_StridedShard(0, split_factor=2), Shard(0))` on dp=3, tp=2, and 13 rows.
   [6, 11] and [12]. This is our StridedShard, and how `distribute_tensor` cuts.
 
 The two agree whenever the rows divide evenly.
-
-Where tensor parallelism is itself strided, as for a fused gate_up_proj, they never agree. With 8
-rows on dp=2, tp=2 under `(_StridedShard(0, split_factor=2),) * 2`, rank 0 holds [0, 1] if FSDP2
-made the tensor, and [0, 4] if `distribute_tensor` did. Nothing in it says which, so it is refused.
 """
 
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 
 from placements import Layout, Placement, PlacementError, ProcessMesh, Shard, StridedShard
 from placements.errors import brief
-from placements.strided import as_order
+from placements.strided import as_order, check_one_meaning
 from planner.interop.dialects import for_torch
 from planner.interop.torch.internals import fsdp_counts_strided_shards
 
 
 def as_dtensor_reads(layout: Layout) -> Layout:
-    """Read StridedShards as an order of axes where they are one. Refuse those with two meanings."""
-    sizes, factors = layout.mesh.shape, layout.split_factors
-    for dim, axes in enumerate(layout.multi_dims_mapping if factors else ()):
-        cutting = sorted(axis for axis in axes if sizes[axis] > 1)
-        if len(cutting) < 2 or factors.get(cutting[-1], 1) == 1:
-            continue
-        first, *inner = cutting
-        if fsdp_counts_strided_shards():
-            written = math.prod(sizes[axis] for axis in inner)
-        else:
-            written = math.prod(sizes[axis] for axis in inner if axis not in factors)
-        may_be_fsdps = factors.get(first, 1) == written
-        if may_be_fsdps and not _cut_last(layout, dim, first).equivalent(layout):
-            raise PlacementError(
-                f"PyTorch cannot express {brief(str(layout))} in only one way: fully_shard and "
-                f"distribute_tensor put different parts of dim {dim} on a rank under these "
-                "placements. Give fully_shard a shard_placement_fn that returns "
-                f"Shard({0 if dim else 1}) for this parameter, or use plain Shards"
-            )
+    """Read StridedShards as the installed torch does, and refuse those with two meanings."""
+    if layout.split_factors:
+        # Emitted code needs no torch here, and is written for a recent one.
+        check_one_meaning(layout, "torch" not in sys.modules or fsdp_counts_strided_shards())
     return as_order(layout)
-
-
-def _cut_last(layout: Layout, dim: int, last: int) -> Layout:
-    """Return FSDP2's meaning: its axis, `last`, cuts plainly what the other axes have left."""
-    placements = list(layout.placements)
-    others = [axis for axis in layout.multi_dims_mapping[dim] if axis != last]
-    for at, axis in enumerate(others):
-        factor = layout.split_factors.get(axis, 1)
-        placements[axis] = StridedShard(dim, shard_order=at, split_factor=factor)
-    placements[last] = Shard(dim, shard_order=len(others))
-    return Layout(layout.mesh, placements, shape=layout.shape, dtype=layout.dtype)
 
 
 def spelt_for_torch(layout: Layout, mesh: ProcessMesh | None) -> Sequence[Placement]:
