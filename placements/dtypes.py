@@ -101,6 +101,8 @@ def is_float(dtype: np.dtype[Any]) -> bool:
 
 def float_limits(dtype: np.dtype[Any]) -> Any:
     """Return `numpy.finfo`, for bfloat16 and float8 too."""
+    if dtype.name in _NUMPY:  # ml_dtypes takes 8 MiB to import
+        return np.finfo(dtype)
     import ml_dtypes
 
     finfo: Any = ml_dtypes.finfo
