@@ -12,8 +12,8 @@ _NUMPY = frozenset(
     + [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
     + [np.dtype(np.longdouble).name, np.dtype(np.clongdouble).name]
 )
-# "float" and "int" are 32 bits as in PyTorch and C, and the digits of "i8" or "f16" count bits as in
-# XLA. numpy reads those otherwise, so whatever follows numpy uses `as_numpy_dtype`.
+# "float" and "int" are 32 bits as in PyTorch and C, and the digits of "i8" or "f16" count bits as
+# in XLA. numpy reads those otherwise, so whatever follows numpy uses `as_numpy_dtype`.
 _ALIASES = {
     "bf16": "bfloat16",
     "half": "float16",
