@@ -10,9 +10,9 @@ made the tensor, and [0, 4] if `distribute_tensor` did. Nothing in it says which
 
 import math
 
+from placements.errors import PlacementError, brief
 from placements.layout import Layout
 from placements.placement import Shard, StridedShard
-from placements.errors import PlacementError, brief
 
 
 def as_order(layout: Layout) -> Layout:
