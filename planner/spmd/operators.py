@@ -85,9 +85,14 @@ class Operators:
     sum, prod, mean, var, std = map(_method, ("sum", "prod", "mean", "var", "std"))
     max, min, argmax, argmin = map(_method, ("max", "min", "argmax", "argmin"))
     any, all, cumsum, cumprod = map(_method, ("any", "all", "cumsum", "cumprod"))
-    astype, copy, clip, round, conj = map(_method, ("astype", "copy", "clip", "round", "conj"))
+    astype, copy, clip, round = map(_method, ("astype", "copy", "clip", "round"))
     ravel, flatten, squeeze, swapaxes = map(_method, ("ravel", "flatten", "squeeze", "swapaxes"))
     argsort, take, dot = map(_method, ("argsort", "take", "dot"))
+
+    def conj(self, **options: Any) -> Any:
+        """Return the complex conjugate. As in numpy, that of real numbers is the tensor itself."""
+        is_complex = self.dtype.kind == "c"  # type: ignore[attr-defined]
+        return self._apply("conj", self, **options) if is_complex or options else self
 
     def reshape(self, *shape: Any, **options: Any) -> Any:
         """Return the tensor in another shape, given as one sequence or as its lengths."""

@@ -109,7 +109,7 @@ def check_writable(tensor: object) -> None:
     check_readable(tensor)
     if _kind(tensor) == "view" and len(_records[id(tensor)].family) > 1:
         raise PlanError(
-            "this tensor is a slice, transpose or reshape of another, and unlike numpy's views it "
-            "cannot pass a change on; write `a = a + b` for a new tensor, or change the whole of "
-            "the other, as in `t += numpy.where(mask, b, 0)`"
+            "this tensor is a slice, transpose or reshape of another, which in numpy may be a "
+            "view, and it cannot pass a change on; write `a = a + b` for a new tensor, or change "
+            "the whole of the other, as in `t += numpy.where(mask, b, 0)`"
         )

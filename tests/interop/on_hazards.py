@@ -6,6 +6,7 @@ These need torch alone. The arguments are the checks to run, by default all.
 import copy
 import gc
 import io
+import itertools
 import sys
 from unittest import mock
 
@@ -15,7 +16,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from placements import Layout, PlacementError, ProcessMesh, StridedShard
@@ -190,6 +191,19 @@ def what_fsdp_has_gathered_is_refused(rank):
     trainer.load_state_dict(state)
     assert_holds(trainer, 2)
 
+    for tied, original in itertools.product((True, False), repeat=2):
+        options = {"device_id": torch.empty(0).device, "use_orig_params": original}
+        trainer = FullyShardedDataParallel(language_model(tied=tied), **options)
+        sync = WeightSync(trainer, engine := language_model(tied=True), config=TIED, **WHOLE)
+        with FullyShardedDataParallel.summon_full_params(trainer):
+            trainer.lm_head.weight.data.add_(1)
+        if tied:
+            with mock.patch("planner.interop.torch.weights.sync.checksum", None):
+                sync()  # a true tie costs no comparison
+            assert torch.equal(engine.lm_head.weight, numbered_weight(12, 8) + 1)
+        else:
+            refused(sync, HEAD, "differ in the source")
+
     trainer = fully_shard(network(0), mesh=grid(all=4), reshard_after_forward=False)
     sync = WeightSync(trainer.state_dict(), engine := network(1))
     trainer(torch.ones(1, 8))
@@ -245,6 +259,14 @@ def a_head_that_came_untied_is_refused(rank):
         load(saved, untied := language_model(tied=False), config=TIED)
         assert torch.equal(untied.lm_head.weight, changed)
 
+    trainer, engine = language_model(tied=False), language_model(tied=True)
+    for layer in (trainer.model.embed_tokens, trainer.lm_head):
+        layer.weight = nn.Parameter(spread(whole, mesh, (S0,)))
+    sync = WeightSync(trainer, engine, config=TIED)
+    sync()  # the two are equal until the first step
+    trainer.lm_head.weight.detach().to_local().add_(rank == 2)
+    refused(sync, HEAD, "differ in the source")
+
     for side in (0, 1):
         models = language_model(tied=True), language_model(tied=True)
         sync = WeightSync(*models, **WHOLE)
@@ -296,10 +318,21 @@ def slices_that_differ_are_not_taken_for_replicas(rank):
     square, whole = grid(dp=2, tp=2), numbered_weight(6)
     odd, equal = (spread(whole + step * (rank // 2), square["tp"], (S0,)) for step in (1, 0))
     for mesh, placements in [(square, (R, S0)), (square, (S0, S1)), (square["dp"], (S0,))]:
+        redistribute(torch.ones_like(odd), mesh, placements)  # equal, but it vouches for no other
         for _ in range(2):
             refused(lambda: redistribute(odd, mesh, placements), "between ranks 0 and 2")  # noqa: B023
         assert torch.equal(redistribute(equal, mesh, placements).full_tensor(), whole)
     assert torch.equal(redistribute(odd, placements=(R,)).to_local(), whole + rank // 2)
+    addends = DTensor.from_local(whole * (rank in (0, 3)), square["tp"], (Partial(),))
+    refused(lambda: redistribute(addends, square, (R, R)), "reduce it within its own slice")
+    total = redistribute(redistribute(addends, placements=(R,)), square, (R, R))
+    assert torch.equal(total.to_local(), whole)
+    x, scale = spread(whole[:4], square, (S0, S1)).requires_grad_(), 1 + rank // 2
+    loss = (redistribute(x, square["tp"], (R,)).to_local() * scale).sum()
+    refused(loss.backward, "If it is a gradient")
+    local = redistribute(x, square, (R, R)).to_local(grad_placements=(Partial(), R))
+    (local * scale).sum().backward()
+    assert torch.equal(x.grad.full_tensor(), torch.full((4, 6), 3.0))
     compiled = torch.compile(lambda x: redistribute(x, square, (R, S1)), backend="aot_eager")
     refused(lambda: compiled(spread(whole + rank // 2, square["tp"], (S1,))), "not replicas")
     assert torch.equal(compiled(spread(whole, square["tp"], (S1,))).full_tensor(), whole)

@@ -109,7 +109,7 @@ def test_a_head_that_the_rules_tie_is_compared_with_the_embedding(form, change):
     found = [
         [
             Checksum(it.tensor, it.box, it.array, it.piece.view(own[it.array])[it.index].tobytes())
-            for it in copies.cells(rank)
+            for it in copies.cells(rank, copies.names)
         ]
         for rank, own in shards.items()
     ]

@@ -91,6 +91,12 @@ def case_views_and_scalars_never_part_from_numpy(rank):
     same(picked.numpy(), WHOLE[[0]] + 1)
     same(alone.numpy(), WHOLE.ravel() + 1)
 
+    real = tensor.conj()
+    real *= -1
+    same(tensor.numpy(), WHOLE[0] - WHOLE)
+    same((tensor * 1j).conj().numpy(), ((WHOLE[0] - WHOLE) * 1j).conj())
+    real *= -1
+
     count = half = (tensor > 0).sum()
     half /= 8
     assert (count.item(), half.item()) == (12, 1.5)

@@ -24,6 +24,12 @@ def checksum(tensor: Tensor, dtype: Any = None) -> bytes:
     return digest.digest()
 
 
+def varies(tensor: Tensor) -> bool:
+    """Tell whether a tensor has two elements that differ."""
+    first = tensor[(slice(1),) * tensor.ndim]
+    return checksum(tensor) != checksum(first.expand_as(tensor))
+
+
 def overflows(tensor: Tensor, dtype: Any) -> bool:
     """Tell whether a cast to the float type `dtype` would make a finite element infinite."""
     if tensor.is_meta or not tensor.numel():

@@ -10,7 +10,7 @@ import sys
 import weakref
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import partial, reduce
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -237,3 +237,14 @@ def submodules_of(state: Any) -> list[str]:
 def is_fsdp1_copy(tensor: Any) -> bool:
     """Tell whether FullyShardedDataParallel gathered a tensor for a full state dict."""
     return bool(getattr(tensor, "_has_been_cloned", False))
+
+
+def state_of(module: Any) -> Any:
+    """Return a module's state dict. Tied weights are one tensor, even where FSDP1 clones each."""
+    state, first = module.state_dict(), dict[int, Any]()
+    for key, tensor in state.items():
+        if is_fsdp1_copy(tensor):
+            own = reduce(lambda it, name: getattr(it, name, None), key.split("."), module)
+            if own is not None:
+                state[key] = first.setdefault(id(own), (own, tensor))[1]
+    return state

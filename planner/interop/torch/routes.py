@@ -12,7 +12,7 @@ from planner.backends.torch.agreement import swap
 from planner.backends.torch.arrays import Tensor
 from planner.backends.torch.backend import TorchTransport
 from planner.backends.torch.collectives import can_reduce
-from planner.backends.torch.values import checksum
+from planner.backends.torch.values import checksum, varies
 from planner.backends.torch.wire import Wire
 from planner.cost.topology import Topology
 from planner.errors import PlanError
@@ -112,20 +112,32 @@ class Route:
         return prepared(None if self.source_shape is None else local)
 
     def compare_slices(self, local: Tensor) -> None:
-        """At a move's first call, refuse slices of a mesh that do not hold the same values."""
+        """Refuse slices of a mesh that differ, until this move has once found them equal.
+
+        A constant tensor, such as a new norm's weight, is equal by chance, and so does not count.
+        """
         if not self.slices or local.is_meta or self._job.subject.digest in self._compared:
             return
         ranks, device = tuple(self.plan.rank_ids), self._wire.agreeing_device(local.device)
-        checksums = swap(self._wire, ranks, device, checksum(local))
+        checksums = swap(self._wire, ranks, device, checksum(local) + bytes([varies(local)]))
         for first, *others in zip(*self.slices):
             if odd := [rank for rank in others if checksums[rank] != checksums[first]]:
-                raise PlanError(
-                    f"the tensor is on a slice of a mesh, and differs between ranks {first} and "
-                    f"{odd[0]}, so the slices are not replicas. Move it within its own slice, or "
-                    "say what the other axes hold: DTensor.from_local(x.to_local(), parent, "
-                    "placements), with a Shard or a Partial for them"
-                )
-        self._compared.add(self._job.subject.digest)
+                raise self._not_replicas(first, odd[0])
+        if any(found[-1] for found in checksums.values()):
+            self._compared.add(self._job.subject.digest)
+
+    def _not_replicas(self, one: int, other: int) -> PlanError:
+        if self.plan.src.partial_axes:
+            advice = "These are addends, so reduce it within its own slice first"
+        else:
+            advice = "Move it within its own slice"
+        return PlanError(
+            f"the tensor is on a slice of a mesh, and differs between ranks {one} and {other}, so "
+            f"the slices are not replicas. {advice}, or say what the other axes hold: "
+            "DTensor.from_local(x.to_local(), parent, placements), with a Shard or a Partial for "
+            "them. If it is a gradient, keep the forward on the parent, and give to_local its "
+            "grad_placements"
+        )
 
 
 def _planned(src: Layout, dst: Layout, options: Options) -> Plan:

@@ -70,13 +70,24 @@ class Copies:
             for name, holdings in found.items()
             if sum(math.prod(it.piece.shape) for it in holdings) > math.prod(shapes[name])
         }
+        self.names = list(self._holdings)
 
-    def __bool__(self) -> bool:
-        return bool(self._holdings)
+    def loose_ties(self) -> list[str]:
+        """Return the tensors that one rank has under two names, in separate memory.
 
-    def cells(self, rank: int) -> Iterator[Cell]:
-        """Yield the cells that a rank must take checksums of."""
-        for name, holdings in self._holdings.items():
+        Such a head has come untied. It equals the embedding until the first step of training.
+        """
+        return [
+            name
+            for name, holdings in self._holdings.items()
+            if len({(it.rank, it.array.name) for it in holdings})
+            > len({it.rank for it in holdings})
+        ]
+
+    def cells(self, rank: int, names: Sequence[str]) -> Iterator[Cell]:
+        """Yield the cells of these tensors that a rank must take checksums of."""
+        for name in names:
+            holdings = self._holdings[name]
             boxes = {it.piece.box for it in holdings}
             cuts = [sorted({end for run in runs for end in run}) for runs in zip(*boxes)]
             dtypes = {it.array.dtype for it in holdings}
@@ -118,7 +129,8 @@ def check_equal(checksums: Sequence[Sequence[Checksum]]) -> None:
                 f"the source's {it.array!r} differs between ranks {first_rank} and {rank}, which "
                 "would be taken for replicas. If they hold shards, say so with src_rules; if they "
                 "are pipeline stages, give the layers their global numbers; if one rank's values "
-                "are meant, broadcast them first"
+                "are meant, as for BatchNorm's statistics, broadcast them first, or pass a dict "
+                "that has the tensor on that rank alone"
             )
 
 

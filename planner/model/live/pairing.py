@@ -36,7 +36,8 @@ def paired(
     if len(src) > 1 and not (src_rules or dst_rules or has_dtensors(src) or has_dtensors(dst)):
         raise PlanError(
             "src and dst have only plain tensors, which may be shards or whole copies; say which "
-            "with src_rules and dst_rules, such as 'auto:dp=4' for whole copies on four ranks"
+            "with src_rules and dst_rules. For whole copies on four ranks, both are "
+            "{'mesh': 'x=4', 'tensors': {'*': 'R'}}"
         )
     wanted: dict[str, Shape | None] = dict.fromkeys(names_in(dst))
     for name, (shape, _) in whole_specs(split_off_plain(dst, dst_rules)[0], "target").items():

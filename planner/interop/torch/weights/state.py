@@ -17,6 +17,7 @@ from planner.interop.torch.internals import (
     is_fsdp1_copy,
     parts_of,
     reading_of,
+    state_of,
     storage_of,
     submodules_of,
 )
@@ -133,7 +134,7 @@ class State:
     def _entries(self) -> dict[str, Any]:
         given = self._given
         if self._is_module:
-            given = given.state_dict()
+            given = state_of(given)
         if not isinstance(given, Mapping):
             raise PlanError(
                 f"{self._what} must be a dict from name to tensor, or a module, "
@@ -197,8 +198,8 @@ class State:
                 raise PlanError(f"{self._what} has lost {self._keys[name]!r}")
             if name in self._copied:
                 raise PlanError(
-                    f"the state_dict() of {self._what} gives a copy of {self._keys[name]!r}, so "
-                    f"writing to it would not change the model; {_FILL_A_COPY}"
+                    f"{self._what} is a module that gives a copy of {self._keys[name]!r} when "
+                    f"asked for its state, so writing to that would not change it; {_FILL_A_COPY}"
                 )
             found[name] = self._local(name, tensor)
         # The two names of a tie are read or written as one, and either may have been left.
@@ -266,7 +267,7 @@ def _flattened(state: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any
         if isinstance(value, dict):
             yield from _flattened(value, f"{prefix}{key}.")
         elif isinstance(value, module):
-            yield from _flattened(value.state_dict(), f"{prefix}{key}.")
+            yield from _flattened(state_of(value), f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
 

@@ -20,7 +20,7 @@ from planner.interop.torch.internals import storage_of
 from planner.interop.torch.weights.state import State, config_as_dict, piece_of, rules_from
 from planner.model.casts import barely_narrows
 from planner.model.families import read_config
-from planner.model.live.copies import Checksum, Copies, check_equal
+from planner.model.live.copies import Cell, Checksum, check_equal
 from planner.model.live.held import Held
 from planner.model.live.pairing import LiveEnds, paired
 from planner.model.lowering import ModelJob, Narrowing
@@ -92,15 +92,23 @@ class WeightSync:
             )
         ends = self.plan.ends
         assert isinstance(ends, LiveEnds)
-        if ends.copies:
-            check_equal(_on_every_rank(wire, lambda: _checksums(ends.copies, states[0], wire.rank)))
-        self._states, self._job = states, _LiveJob(self.plan, wire.size)
+        self._wire, self._states, self._copies = wire, states, ends.copies
+        self._compare(ends.copies.names)
+        self._loose_ties = ends.copies.loose_ties()
+        self._job = _LiveJob(self.plan, wire.size)
         self._run = TorchPrepared(StagingTransport(wire), self._job, (), True, "C")
 
     def __call__(self) -> None:
         """Read the present values of `src`, and write `dst`."""
+        self._compare(self._loose_ties)
         self._run(self._states[0], out=self._states[1])
         self._job.has_run = True
+
+    def _compare(self, names: list[str]) -> None:
+        """Refuse a source in which the copies of these tensors differ."""
+        if names:
+            cells = list(self._copies.cells(self._wire.rank, names))
+            check_equal(_on_every_rank(self._wire, lambda: _checksums(cells, self._states[0])))
 
     def __repr__(self) -> str:
         return f"<WeightSync of {self.plan!r}>"
@@ -121,11 +129,10 @@ def _planned(reports: list[_Report], rank: int, max_scratch: int | str) -> Model
     return ModelPlan(ends, topology, scratch_limit(topology, max_scratch))
 
 
-def _checksums(copies: Copies, src: State | None, rank: int) -> list[Checksum]:
+def _checksums(cells: list[Cell], src: State | None) -> list[Checksum]:
     """Return a checksum of each part of this rank's source that has a copy somewhere."""
     if src is None:
         return []
-    cells = list(copies.cells(rank))
     names = list(dict.fromkeys(cell.array for cell in cells))
     tensors, found = dict(zip(names, src.tensors(names))), []
     for cell in cells:
