@@ -81,8 +81,9 @@ def _none_of_it(model_type: str, specs: Mapping[str, Spec]) -> Disagreement:
     held = f"names such as {next(iter(specs))!r}" if specs else "only an optimizer's state"
     return Disagreement(
         f"config.json describes a {model_type} model, and the files have none of its tensors, but "
-        f"{held}; if those are another system's names, give its rules with --from, and to take "
-        "the tensors as they are, add --allow-partial (allow_partial=True)"
+        f"{held}. If those are another system's names, give its rules with --from; otherwise a "
+        "file is probably missing. To take the tensors as they are, add --allow-partial "
+        "(allow_partial=True)"
     )
 
 
