@@ -17,6 +17,7 @@ def digests(output, backend):
     return dict(line.split()[1:] for line in lines)
 
 
+@pytest.mark.thorough
 def test_both_backends_pass_every_case_with_the_same_bits(tmp_path):
     try:
         dist.spawn(conformance.main, [RANDOM_CASES], 4, log_dir=tmp_path)
