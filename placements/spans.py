@@ -30,6 +30,13 @@ def prime_factors(number: int) -> tuple[int, ...]:
     return tuple(found + [number] if number > 1 else found)
 
 
+@lru_cache(maxsize=1024)
+def divisors(number: int) -> tuple[int, ...]:
+    """Return all the divisors, smallest first."""
+    small = [d for d in range(1, math.isqrt(number) + 1) if number % d == 0]
+    return tuple(sorted({*small, *[number // d for d in small]}))
+
+
 def edges_of(mesh: ProcessMesh) -> tuple[int, ...]:
     """Return where the axes meet: axis i is the span (edges[i], edges[i + 1])."""
     return _edges(mesh.shape)

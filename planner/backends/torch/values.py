@@ -24,10 +24,10 @@ def checksum(tensor: Tensor, dtype: Any = None) -> bytes:
     return digest.digest()
 
 
-def varies(tensor: Tensor) -> bool:
-    """Tell whether a tensor has two elements that differ."""
+def varies(tensor: Tensor, own_checksum: bytes) -> bool:
+    """Tell whether a tensor has two elements that differ, given its checksum."""
     first = tensor[(slice(1),) * tensor.ndim]
-    return checksum(tensor) != checksum(first.expand_as(tensor))
+    return own_checksum != checksum(first.expand_as(tensor))
 
 
 def overflows(tensor: Tensor, dtype: Any) -> bool:

@@ -38,9 +38,8 @@ class Flat(NamedTuple):
 def open_rank(path: str, rank: int, contents: Contents) -> tuple[int, TorchFile]:
     """Open a rank's file. Only its name says whose it is, and the zip has its original name."""
     file, saved = open_torch_file(path, contents)
-    original = OPTIMIZER_FILE.match(f"{saved.saved_as}.pt") or MODEL_FILE.match(
-        f"{saved.saved_as}.pt"
-    )
+    name = f"{saved.saved_as}.pt"
+    original = OPTIMIZER_FILE.match(name) or MODEL_FILE.match(name)
     if original and int(original[1] or 0) != rank:
         raise CheckpointError(f"{path} is not rank {rank}'s file: it was saved as {original[0]}")
     return file, saved

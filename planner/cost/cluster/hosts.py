@@ -10,11 +10,11 @@ A rank's device is its number on its host. So of all the ways to put 64 ranks on
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from typing import NamedTuple
 
 from placements.limits import MAX_RANKS
+from placements.spans import divisors
 from planner.errors import PlanError
 
 _LACKS = "a table of nccl-tests lacks some of the '#  Rank' lines above it"
@@ -49,7 +49,7 @@ def ranks_on_hosts(
     ways = [
         (total, size)
         for total in totals[:_MOST_TOTALS]
-        for size in _divisors(total)
+        for size in _host_sizes(total)
         if size <= (gpus or total) and _is_possible(seats, size, total // size)
     ]
     if len(totals) > _MOST_TOTALS or len({total for total, _ in ways}) > 1:
@@ -76,11 +76,10 @@ def _check_hosts_differ(seats: dict[int, Seat]) -> None:
             )
 
 
-def _divisors(total: int) -> list[int]:
+def _host_sizes(total: int) -> tuple[int, ...]:
     if total > MAX_RANKS:
         raise PlanError(f"a run of {total} ranks is past the limit, {MAX_RANKS}")
-    small = [size for size in range(1, math.isqrt(total) + 1) if total % size == 0]
-    return sorted({*small, *(total // size for size in small)})
+    return divisors(total)
 
 
 def _is_possible(seats: dict[int, Seat], size: int, hosts: int) -> bool:

@@ -10,7 +10,7 @@ import sys
 import weakref
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial, reduce
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -241,10 +241,13 @@ def is_fsdp1_copy(tensor: Any) -> bool:
 
 def state_of(module: Any) -> Any:
     """Return a module's state dict. Tied weights are one tensor, even where FSDP1 clones each."""
-    state, first = module.state_dict(), dict[int, Any]()
+    state = module.state_dict()
+    first_copy: dict[Any, Any] = {}  # by the module's own tensor, which hashes by its identity
     for key, tensor in state.items():
         if is_fsdp1_copy(tensor):
-            own = reduce(lambda it, name: getattr(it, name, None), key.split("."), module)
+            own = module
+            for name in key.split("."):
+                own = getattr(own, name, None)
             if own is not None:
-                state[key] = first.setdefault(id(own), (own, tensor))[1]
+                state[key] = first_copy.setdefault(own, tensor)
     return state

@@ -119,7 +119,8 @@ class Route:
         if not self.slices or local.is_meta or self._job.subject.digest in self._compared:
             return
         ranks, device = tuple(self.plan.rank_ids), self._wire.agreeing_device(local.device)
-        checksums = swap(self._wire, ranks, device, checksum(local) + bytes([varies(local)]))
+        own = checksum(local)
+        checksums = swap(self._wire, ranks, device, own + bytes([varies(local, own)]))
         for first, *others in zip(*self.slices):
             if odd := [rank for rank in others if checksums[rank] != checksums[first]]:
                 raise self._not_replicas(first, odd[0])

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+from placements.spans import divisors
 from planner.cost.algorithms import CARRIES
 from planner.cost.estimate import protocols
 from planner.cost.link import LINK_KINDS
@@ -41,12 +42,6 @@ class Waits(NamedTuple):
         return wait + self.shard - self.shard // members
 
 
-@lru_cache(maxsize=1024)
-def _divisors(number: int) -> list[int]:
-    small = [d for d in range(1, math.isqrt(number) + 1) if number % d == 0]
-    return sorted({*small, *[number // d for d in small]})
-
-
 @lru_cache(maxsize=2**14)
 def least_wait(waits: Waits, inside: int, across: int, must_cross: bool) -> int:
     """Return the least latency in which a fan-in can be brought down to 1.
@@ -58,11 +53,11 @@ def least_wait(waits: Waits, inside: int, across: int, must_cross: bool) -> int:
     """
     ways = [
         waits.within(members) + least_wait(waits, inside // members, across, must_cross)
-        for members in _divisors(inside)[1:]
+        for members in divisors(inside)[1:]
     ]
-    for members in _divisors(inside * across) if must_cross or across > 1 else ():
+    for members in divisors(inside * across) if must_cross or across > 1 else ():
         left = inside * across // members
-        near = max([part for part in _divisors(left) if part <= waits.node])
+        near = max([part for part in divisors(left) if part <= waits.node])
         if members > 1 or must_cross or near > inside:
             wait = waits.across + waits.across_peer * max(members - 2, 0)
             ways.append(wait + least_wait(waits, near, left // near, False))
@@ -183,7 +178,7 @@ class TimeBounds:
         if across > 1 and (goal.is_partial or (not self._aligned and REPLICATED in state)):
             # A replica may be near, and a factor that ends as Partial may take a digit's place.
             left = inside * across // math.gcd(inside * across, sharing)
-            inside = max([part for part in _divisors(left) if part <= self._node])
+            inside = max([part for part in divisors(left) if part <= self._node])
             return inside, left // inside
         return inside // math.gcd(inside, sharing), across
 
@@ -242,7 +237,7 @@ class TimeBounds:
         best, times = self._best[reduces], []
         inner = shard * itemsize * best.per_byte[0]
         slowest = max(best.per_byte[1], best.per_rank_byte[1] // self._node)
-        for members in _divisors(copies):
+        for members in divisors(copies):
             within, left = inner - inner // members, copies // members
             # Only the results need cross again, and not each addend or replica on its way.
             again = by_unit * (left - 1) // max(addends[1], replicas[1])
