@@ -83,7 +83,7 @@ for rank in range(ranks):
     save_file(mine, f"{out}/rank-{rank:05d}.safetensors")
 """
 UNCHECKED = """
-from planner.checkpoint.descriptors import Inputs
+from planner.checkpoint.storage.descriptors import Inputs
 from planner.cli import main
 from planner.model import casts
 Inputs.expect = casts.may_overflow = lambda *_: False

@@ -20,7 +20,7 @@ from pathlib import Path
 
 from planner.model import Rules
 from planner.model.from_config import config_specs
-from planner.model.stored import stored_model
+from planner.model.stored.both_ways import stored_model
 from planner.units import bytes_text
 
 # The sizes in the config.json of deepseek-ai/DeepSeek-V3, in bfloat16 as a trainer holds it.

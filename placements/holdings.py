@@ -6,13 +6,16 @@ import itertools
 import math
 from collections.abc import Iterable
 from functools import lru_cache
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from placements.base_layout import BaseLayout
 from placements.kept import kept
 from placements.mesh import Ints, ProcessMesh
 from placements.split import FEW_CELLS, DimSplit, containing, merged, overlay, totals
+
+if TYPE_CHECKING:
+    from placements.layout import Layout
 
 _FEW_PAIRS = 2**12  # of blocks, for which a whole table is quicker than a search
 
@@ -32,18 +35,18 @@ def index_in_grid(shape: tuple[int, ...], axes: Iterable[int]) -> Ints:
     return index.ravel()
 
 
-def op_runs(layout: BaseLayout) -> list[tuple[str, list[int]]]:
+def op_runs(layout: Layout) -> list[tuple[str, list[int]]]:
     """Return the Partial axes, grouped where neighbours share an op."""
     runs = itertools.groupby(layout.partial_axes, key=lambda partial: partial[1])
     return [(op, [axis for axis, _ in run]) for op, run in runs]
 
 
-def addend_counts(layout: BaseLayout) -> list[tuple[str, int]]:
+def addend_counts(layout: Layout) -> list[tuple[str, int]]:
     """Return each op in turn, with the number of addends that it combines."""
     return [(op, math.prod(layout.mesh.shape[a] for a in axes)) for op, axes in op_runs(layout)]
 
 
-def addend_total(layout: BaseLayout) -> int:
+def addend_total(layout: Layout) -> int:
     """Return how many addends make up each element: 1 if no axis is Partial."""
     return math.prod([layout.mesh.shape[axis] for axis, _ in layout.partial_axes])
 
@@ -62,7 +65,7 @@ def positions_in(mesh: ProcessMesh, ranks: Ints) -> Ints:
 class Holdings:
     """The rank, block and shard size at every position of a layout's mesh."""
 
-    def __init__(self, layout: BaseLayout) -> None:
+    def __init__(self, layout: Layout) -> None:
         mesh = self.mesh = layout.mesh
         self.dims = layout.dim_splits
         self.ranks = mesh.mesh.ravel()
@@ -160,7 +163,7 @@ class Overlaps:
         return found
 
 
-def hold_the_same(a: BaseLayout, b: BaseLayout) -> bool:
+def hold_the_same(a: Layout, b: Layout) -> bool:
     """Tell whether two layouts give each rank the same elements of the same addend."""
     if (a.shape, a.dtype, a.mesh.size) != (b.shape, b.dtype, b.mesh.size):
         return False

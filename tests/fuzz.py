@@ -38,7 +38,7 @@ with atheris.instrument_imports(include=["placements", "planner"]):
     from planner.cli.commands.show import _dims, _indices
     from planner.cli.options import parse_topology, read_pair
     from planner.model import Rules
-    from planner.model.stored import read_stored, stored_model
+    from planner.model.stored.both_ways import read_stored, stored_model
     from planner.ops.equation import read_equation
     from planner.units import parse_bytes
 

@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from placements.base_layout import BaseLayout
 from placements.errors import PlacementError, brief
 from placements.holdings import Holdings, op_runs
 from placements.ranks import rank_list_text
 from placements.reading import dim_index
 from placements.split import DimSplit, containing
 
+if TYPE_CHECKING:
+    from placements.layout import Layout
+
 _MOST_RUNS = 4
 
 
-def most_cut_dims(layouts: Sequence[BaseLayout], but: Collection[int] = ()) -> tuple[int, ...]:
+def most_cut_dims(layouts: Sequence[Layout], but: Collection[int] = ()) -> tuple[int, ...]:
     """Return the two dims, or as many as there are, that tell the most about these layouts."""
     cuts = [
         sum(dim.blocks - 1 for dim in splits) for splits in zip(*(x.dim_splits for x in layouts))
@@ -39,7 +42,7 @@ class Grid:
 
     def __init__(
         self,
-        layout: BaseLayout,
+        layout: Layout,
         dims: Sequence[int] | None = None,
         at: Mapping[int, int] | None = None,
     ) -> None:

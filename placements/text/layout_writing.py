@@ -1,10 +1,15 @@
 """Write a layout as text that the parsers read back."""
 
+from __future__ import annotations
+
 import json
 import re
+from typing import TYPE_CHECKING
 
-from placements.base_layout import BaseLayout
 from placements.text.writing import name_text
+
+if TYPE_CHECKING:
+    from placements.layout import Layout
 
 # Placements without parentheses, alone or run together: R, P, S0, RS1, Replicate.
 BARE_PLACEMENTS = re.compile(r"replicated?|partial|(?:[rp]|s\d+)+", re.IGNORECASE | re.ASCII)
@@ -16,7 +21,7 @@ def _entry_text(name: str) -> str:
     return json.dumps(name) if reserved else name_text(name)
 
 
-def layout_text(layout: BaseLayout) -> str:
+def layout_text(layout: Layout) -> str:
     """Return placements, or a dims_mapping where that shows the order of the axes better."""
     names = layout.mesh.dim_names
     mapping = layout.multi_dims_mapping

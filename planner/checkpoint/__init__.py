@@ -14,17 +14,17 @@ if TYPE_CHECKING:
     from planner.checkpoint.errors import CheckpointError as CheckpointError
     from planner.checkpoint.headers import read_layouts as read_layouts
     from planner.checkpoint.headers import read_shapes as read_shapes
-    from planner.checkpoint.loading import load_sharded as load_sharded
-    from planner.checkpoint.saving import save_sharded as save_sharded
+    from planner.checkpoint.load import load_sharded as load_sharded
+    from planner.checkpoint.save import save_sharded as save_sharded
 
 _HOMES = {
     "CheckpointError": "errors",
     "Summary": "conversion",
     "convert": "conversion",
-    "load_sharded": "loading",
+    "load_sharded": "load",
     "read_layouts": "headers",
     "read_shapes": "headers",
-    "save_sharded": "saving",
+    "save_sharded": "save",
     "verify": "conversion",
 }
 

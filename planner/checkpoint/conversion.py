@@ -3,37 +3,36 @@
 from __future__ import annotations
 
 import json
-import os
+import posixpath
 import re
-import shutil
 from collections.abc import Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from placements import Layout
-from planner.checkpoint.assets import (
+from planner.checkpoint.budget import DEFAULT_MAX_MEMORY
+from planner.checkpoint.chunks.source import Source
+from planner.checkpoint.errors import CheckpointError, file_errors
+from planner.checkpoint.folders.assets import (
     assets_in,
     companions_in,
     has_tokenizer,
     is_as_peft_saves,
 )
-from planner.checkpoint.budget import DEFAULT_MAX_MEMORY
-from planner.checkpoint.descriptors import Outputs
-from planner.checkpoint.errors import CheckpointError, file_errors
-from planner.checkpoint.input_files import (
+from planner.checkpoint.folders.leftovers import check_leftovers
+from planner.checkpoint.folders.names import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
     CONFIG,
     MANIFEST,
     MERGED,
-    PathLike,
-    path_text,
 )
-from planner.checkpoint.leftovers import check_leftovers
-from planner.checkpoint.opening import Input
-from planner.checkpoint.run_folders import model_folder
-from planner.checkpoint.selection import (
+from planner.checkpoint.folders.run_folders import model_folder
+from planner.checkpoint.formats.values import VALUES, values_document
+from planner.checkpoint.inputs.against_model import check_source
+from planner.checkpoint.inputs.given import Input
+from planner.checkpoint.inputs.selection import (
     Patterns,
     cast,
     check_tied,
@@ -42,22 +41,28 @@ from planner.checkpoint.selection import (
     rename,
     select,
 )
-from planner.checkpoint.source import Source
+from planner.checkpoint.inputs.vocabulary import check_padding, trim_vocabulary, trim_zero_rows
+from planner.checkpoint.output.streaming import Progress, Stream
+from planner.checkpoint.output.targets import Layouts, RulesLike, as_rules
+from planner.checkpoint.output.writers import FormsWriter, ShardWriter, WholeWriter, Writer
 from planner.checkpoint.stacked_experts import stacks_in, unstack_experts
-from planner.checkpoint.staging import Staging, check_apart, link_or_copy
-from planner.checkpoint.streaming import Progress, Stream
-from planner.checkpoint.targets import Layouts, RulesLike, as_rules
-from planner.checkpoint.values import VALUES, values_document
-from planner.checkpoint.vocabulary import check_padding, trim_vocabulary, trim_zero_rows
-from planner.checkpoint.wholeness import check_source
-from planner.checkpoint.writing import FormsWriter, ShardWriter, WholeWriter, Writer
+from planner.checkpoint.storage.descriptors import Outputs
+from planner.checkpoint.storage.files import (
+    PathLike,
+    create,
+    is_folder,
+    is_same_folder,
+    opened,
+    path_text,
+)
+from planner.checkpoint.storage.staging import Staging, check_apart, link_or_copy
 from planner.errors import PlanError
 from planner.model.disagreement import ON_PURPOSE
 from planner.model.families import family_of, read_config
 from planner.units import byte_count, parse_bytes
 
 if TYPE_CHECKING:
-    from planner.model.rules import Rules
+    from planner.model.rules.rules import Rules
 
 # The small files of an output, by name: the path of one to copy, or a document to write as JSON.
 SmallFiles = dict[str, str | Mapping[str, Any]]
@@ -119,9 +124,9 @@ def convert(
     if not hf and (max_shard_size is not None or assets is not None):
         raise PlanError("--max-shard-size and --assets go with --hf")
     assets = None if assets is None else path_text(assets)
-    if assets is not None and not os.path.isdir(assets):
+    if assets is not None and not is_folder(assets):
         raise PlanError(f"--assets is a folder with the model's tokenizer, and {assets} is not one")
-    if assets is not None and os.path.isdir(out) and os.path.samefile(assets, out):
+    if assets is not None and is_same_folder(assets, out):
         raise PlanError(f"the output {out} is the folder of --assets, which is never changed")
     if also_cast and dtype is None:
         raise PlanError("--also-cast goes with --dtype")
@@ -142,7 +147,7 @@ def convert(
         if code is not None:
             notes.append(cast(stored, code, read_config(given.config), also_cast or None))
             if given.config_file:
-                from planner.checkpoint.huggingface import with_dtype
+                from planner.checkpoint.output.huggingface import with_dtype
 
                 small[CONFIG] = with_dtype(given.config_document(), code)
         writer: Writer
@@ -269,7 +274,7 @@ def _rank_writer(
 ) -> Writer:
     if isinstance(wanted, Mapping) or not wanted.has_forms:
         return ShardWriter(stored, wanted, path, progress)
-    from planner.model.stored import stored_model
+    from planner.model.stored.both_ways import stored_model
 
     model = stored_model(stored.specs(), wanted, allow_partial=True)
     for head, embedding in model.aliases.items():
@@ -292,7 +297,7 @@ def _for_transformers(
     notes: list[str],
 ) -> dict[str, list[str]]:
     """Fit the tensors to transformers, add its small files, and return the tensors of each file."""
-    from planner.checkpoint import huggingface
+    from planner.checkpoint.output import huggingface
 
     most = huggingface.DEFAULT_SHARD_BYTES if max_shard_size is None else max_shard_size
     most = parse_bytes(most) if isinstance(most, str) else byte_count(most, "max_shard_size")
@@ -329,21 +334,16 @@ def _write(
         stored.inputs.finish()
         outputs.finish()
     for name in other_names:
-        link_or_copy(os.path.join(staging.path, MERGED), os.path.join(staging.path, name))
+        link_or_copy(posixpath.join(staging.path, MERGED), posixpath.join(staging.path, name))
     for name, content in small.items():
-        _write_small(os.path.join(staging.path, name), content)
+        _write_small(posixpath.join(staging.path, name), content)
     writer.write_manifest(staging.path)
     staging.commit()
 
 
 def _write_small(path: str, content: str | Mapping[str, Any]) -> None:
-    if not os.path.isdir(folder := os.path.dirname(path)):
-        os.mkdir(folder)
-    with open(path, "xb") as new:
-        if isinstance(content, str):
-            with open(content, "rb") as old:
-                shutil.copyfileobj(old, new)
-        else:
-            new.write(json.dumps(content, indent=2, default=str).encode() + b"\n")
-        new.flush()
-        os.fsync(new.fileno())
+    if isinstance(content, str):
+        with opened(content) as old:
+            create(path, iter(lambda: old.read(2**20), b""))
+    else:
+        create(path, [json.dumps(content, indent=2, default=str).encode(), b"\n"])

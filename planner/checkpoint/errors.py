@@ -1,7 +1,7 @@
 """The error for a damaged checkpoint, and wording that several checks share."""
 
 import contextlib
-import os
+import posixpath
 from collections.abc import Iterator
 
 from placements import PlacementError
@@ -20,7 +20,7 @@ def tensor_named(name: object) -> str:
 
 def one_rank_alone(path: str) -> PlanError:
     """Return the refusal of one rank's file, given as if it were a checkpoint."""
-    folder = os.path.dirname(path) or os.curdir
+    folder = posixpath.dirname(path) or "."
     return PlanError(f"{path} holds only one rank's shards; give its folder, {folder}")
 
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from placements import Layout
 from planner.checkpoint.budget import Budget
-from planner.checkpoint.input_files import PathLike, path_text
-from planner.checkpoint.source import open_source
+from planner.checkpoint.chunks.source import open_source
+from planner.checkpoint.storage.files import PathLike, path_text
 
 
 def read_layouts(path: PathLike) -> dict[str, Layout]:

@@ -10,24 +10,24 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from placements.regions import box_shape
-from planner.checkpoint.checksums import Expected
+from planner.checkpoint.chunks.contents import Contents
+from planner.checkpoint.chunks.laid_out import LaidOut
+from planner.checkpoint.chunks.pieces import add_pieces
+from planner.checkpoint.chunks.reading import located
+from planner.checkpoint.chunks.slabs import holdings
+from planner.checkpoint.chunks.source import Source, whole_tensor
+from planner.checkpoint.chunks.table import Chunk, c_strides
 from planner.checkpoint.errors import CheckpointError, tensor_named
-from planner.checkpoint.formats.chunks import Chunk, c_strides
-from planner.checkpoint.formats.contents import Contents
-from planner.checkpoint.formats.laid_out import LaidOut
-from planner.checkpoint.reading import located
-from planner.checkpoint.selection import rename
-from planner.checkpoint.slabs import holdings
-from planner.checkpoint.source import Source, whole_tensor
-from planner.checkpoint.stored_forms import add_pieces
-from planner.checkpoint.tensorfile import byte_count
+from planner.checkpoint.formats.tensorfile import byte_count
+from planner.checkpoint.inputs.selection import rename
+from planner.checkpoint.storage.checksums import Expected
 from planner.errors import PlanError
 from planner.model.expert_stacks import matrices_in, name_on_disk
 from planner.model.families import Family
 from planner.model.pieces import boxes_of
 
 if TYPE_CHECKING:
-    from planner.model.rules import Rules
+    from planner.model.rules.rules import Rules
 
 
 def stacks_in(source: Source) -> list[str]:

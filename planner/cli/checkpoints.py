@@ -11,7 +11,7 @@ import click
 
 from planner.checkpoint.conversion import Summary
 from planner.checkpoint.errors import CheckpointError
-from planner.checkpoint.streaming import Progress
+from planner.checkpoint.output.streaming import Progress
 from planner.cli import FAILED_CHECK, options
 from planner.units import bytes_text, parse_bytes, printable
 

@@ -12,15 +12,17 @@ from placements import Layout
 from placements.errors import brief
 from placements.ranks import numbers_text
 from planner.model.disagreement import OTHER_TOWER, Disagreement, lacking, shape_text
-from planner.model.families import HEAD, Expected, Family, family_of, template_of
-from planner.model.scales import block_counts, configured_block, weight_of
-from planner.model.shapes import MAX_TENSORS, Spec
+from planner.model.families import Expected, Family, family_of, template_of
+from planner.model.names import HEAD, is_adapter
+from planner.model.rules.scales import block_counts, configured_block, weight_of
+from planner.model.tensors import MAX_TENSORS, Spec
 from planner.model.towers import check_tower
 from planner.model.usual_names import check_counts, check_embedding, lacks_head, usual_prefix
-from planner.model.wrappers import wrapper_pattern
 
 _IN_LAYER = re.compile(r"(|.*?\.)((?:layers|h)\.[0-9].*)")
-_WRAPPER = wrapper_pattern("base_layer", "original_module")  # those two are PEFT's
+_WRAPPER = re.compile(
+    r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module|base_layer|original_module)\."
+)
 _NO_WEIGHT = re.compile(r"(bias|inv_freq|_scale|_scale_inv|_cached|_extra_state)$|\.lora_")
 NO_CONFIG = "there is no config.json, so nothing shows whether this is a whole model"
 _ADAPTER = re.compile(r"\.(lora|ia3)_|^base_model\.model\.|^prompt_embeddings$")
@@ -70,11 +72,6 @@ def check_model(
     else:
         note = f"the tensors' names are not those of a {family.name} model, so none was checked"
     return "; ".join(filter(None, [note, check_tower(specs, config, allow_partial=allow_partial)]))
-
-
-def is_adapter(names: Iterable[str]) -> bool:
-    """Tell whether some tensors are, or include, those of a PEFT adapter."""
-    return any(map(_ADAPTER.search, names))
 
 
 def _none_of_it(model_type: str, specs: Mapping[str, Spec]) -> Disagreement:

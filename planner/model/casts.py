@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from placements.dtypes import float_limits
+from placements.dtypes import float_limits, is_float
 from planner.errors import PlanError
 
 DType = np.dtype[Any]
@@ -84,3 +84,24 @@ def kept_wide(config: Mapping[str, Any], dtype: DType) -> Callable[[str], object
         for key in ("model_type", "wrapper_type"):
             parts += _kept_by_transformers()[table].get(str(config.get(key)), [])
     return re.compile("|".join(parts)).search
+
+
+def is_quantised(dtype: np.dtype[Any]) -> bool:
+    """Tell whether weights of this type mean something only beside their scales."""
+    return dtype.kind != "c" and (dtype.itemsize == 1 or not is_float(dtype))
+
+
+def check_cast(name: str, old: np.dtype[Any], new: np.dtype[Any]) -> None:
+    """Refuse a change of type other than from one ordinary float to another."""
+    if old == new:
+        return
+    if is_quantised(new):
+        raise PlanError(
+            f"{name!r} cannot be cast from {old} to {new}: that is quantising, which needs new "
+            "scales; quantise the model first, and its scales will follow their weights"
+        )
+    if is_quantised(old) or not (is_float(old) and is_float(new)):
+        raise PlanError(
+            f"{name!r} cannot be cast from {old} to {new}: only floats of 16 bits or more are "
+            "cast, as a quantised weight would have to be multiplied by its scales"
+        )

@@ -20,8 +20,8 @@ from planner.model.families import (
     read_config,
 )
 from planner.model.families.formulas import evaluate
-from planner.model.scales import Block, block_counts, configured_block
-from planner.model.shapes import MAX_TENSORS, Spec, model_specs
+from planner.model.rules.scales import Block, block_counts, configured_block
+from planner.model.tensors import MAX_TENSORS, Spec, model_specs
 
 _INSTEAD = "give the model's safetensors files, or a JSON of its tensors' shapes"
 _Entry = tuple[str, tuple[tuple[int, ...], str]]  # a name, with its shape and dtype

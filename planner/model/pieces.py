@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from placements.dtypes import is_float
-from placements.regions import Region, Run, box_index, box_shape, flat_range
+from placements.regions import Region, Run, box_shape, flat_range
 from planner.errors import PlanError
-from planner.model.casts import cast_into
 
 Box = tuple[Run, ...]
+_FEW_TO_TRY = 8
 
 
 class Piece(NamedTuple):
@@ -25,6 +24,8 @@ class Piece(NamedTuple):
     dims. Dim `i` of the box runs along dim `dims[i]` of the array, so a transposed matrix has
     `dims=(1, 0)`, and one in a stack of experts has `dims=(1, 2)` and its place in `start[0]`.
     In a flat buffer `dims` is None: the box's elements follow `start[0]` in row-major order.
+    With `steps`, neighbours along dim `i` of the box are `steps[i]` apart in the array, as where
+    the two halves of a head take turns.
 
     Rows 4 and 5 of an expert's up_proj, as rows 2 and 3 of the second matrix of a stack:
 
@@ -37,6 +38,7 @@ class Piece(NamedTuple):
     box: Box
     start: tuple[int, ...]
     dims: tuple[int, ...] | None
+    steps: tuple[int, ...] = ()
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -48,6 +50,10 @@ class Piece(NamedTuple):
         """The box in the form of `Layout.owned`."""
         return tuple([(run,) for run in self.box])
 
+    def along(self) -> Iterator[tuple[int, int, int]]:
+        """Yield, for each dim of the box, the array's dim, the length and the step."""
+        return zip(self.dims or (), self.shape, self.steps or itertools.repeat(1))
+
     def strided(self, strides: Sequence[int]) -> tuple[int, tuple[int, ...]]:
         """Return the offset of the box's first element, and a stride for each logical dim.
 
@@ -55,7 +61,7 @@ class Piece(NamedTuple):
         """
         offset = sum([index * stride for index, stride in zip(self.start, strides)])
         if self.dims is not None:
-            return offset, tuple([strides[dim] for dim in self.dims])
+            return offset, tuple([strides[dim] * step for dim, _, step in self.along()])
         shape, step = self.shape, strides[0] if strides else 0
         return offset, tuple([step * math.prod(shape[i + 1 :]) for i in range(len(shape))])
 
@@ -66,8 +72,8 @@ class Piece(NamedTuple):
             row: NDArray[Any] = np.atleast_1d(array)[tuple(outer)]
             return row[first : first + math.prod(self.shape)].reshape(self.shape)
         index: list[Any] = list(self.start)
-        for dim, length in zip(self.dims, self.shape):
-            index[dim] = slice(self.start[dim], self.start[dim] + length)
+        for dim, length, step in self.along():
+            index[dim] = slice(self.start[dim], self.start[dim] + length * step, step)
         in_order = sorted(self.dims)
         return array[(*index, ...)].transpose([in_order.index(dim) for dim in self.dims])
 
@@ -88,19 +94,17 @@ class StoredArray(NamedTuple):
         """Whether some element is in no piece."""
         return sum(math.prod(piece.shape) for piece in self.pieces) < math.prod(self.shape)
 
-    def made_from(self, tensors: Mapping[str, Any]) -> NDArray[Any]:
-        """Return a new array, filled from whole logical tensors."""
-        array = np.zeros(self.shape, self.dtype)
-        for piece in self.pieces:
-            values = np.asarray(tensors[piece.tensor])[box_index(piece.box)]
-            cast_into(piece.view(array), values, piece.tensor)
-        return array
+
+def whole_piece(tensor: str, shape: Sequence[int]) -> Piece:
+    """Return the piece of an array that is just the tensor."""
+    box = tuple([(0, length) for length in shape])
+    return Piece(tensor, box, (0,) * len(shape), tuple(range(len(shape))))
 
 
 def place_of(piece: Piece) -> Box:
-    """Return the box of the stored array that a piece fills."""
+    """Return the smallest box of the stored array that has all of a piece."""
     lengths = {0: math.prod(piece.shape)} if piece.dims is None else {}
-    lengths.update(zip(piece.dims or (), piece.shape))
+    lengths.update({dim: (length - 1) * step + 1 for dim, length, step in piece.along()})
     return tuple([(at, at + lengths.get(dim, 1)) for dim, at in enumerate(piece.start)])
 
 
@@ -109,15 +113,60 @@ def pieces_within(piece: Piece, part: Box) -> Iterator[Piece]:
     shared = [(max(a, c), min(b, d)) for (a, b), (c, d) in zip(place_of(piece), part)]
     if any(low >= high for low, high in shared):
         return
-    start = tuple([low - corner for (low, _), (corner, _) in zip(shared, part)])
+    start = [low - corner for (low, _), (corner, _) in zip(shared, part)]
     within = [(low - at, high - at) for (low, high), at in zip(shared, piece.start)]
-    if piece.dims is not None:
-        ends = [(low, within[dim]) for (low, _), dim in zip(piece.box, piece.dims)]
-        yield piece._replace(box=tuple([(at + a, at + b) for at, (a, b) in ends]), start=start)
+    if piece.dims is None:
+        for region in flat_range(piece.region, *within[0]):
+            box = tuple([runs[0] for runs in region])
+            yield piece._replace(box=box, start=tuple(start))
+            start[0] += math.prod(box_shape(box))
         return
-    for region in flat_range(piece.region, *within[0]):
-        yield (found := piece._replace(box=tuple([runs[0] for runs in region]), start=start))
-        start = (start[0] + math.prod(found.shape),)
+    runs = []
+    for (corner, _), (dim, _, step) in zip(piece.box, piece.along()):
+        low, high = within[dim]
+        first, stop = -(-low // step), -(-high // step)
+        if first == stop:
+            return
+        runs.append((corner + first, corner + stop))
+        start[dim] += first * step - low
+    yield piece._replace(box=tuple(runs), start=tuple(start))
+
+
+def carried(piece: Piece, outer: Piece) -> Iterator[Piece]:
+    """Yield where a piece lies, once its array is itself a part of another array.
+
+    `outer` says which box of the first array lies where in the second. Say that rows 4:8 of a fused
+    matrix are up_proj, and that a shard has rows 6:9 of that matrix:
+
+    >>> up, shard = Piece("up_proj", ((0, 4),), (4,), (0,)), Piece("fused", ((6, 9),), (0,), (0,))
+    >>> [(it.box, it.start) for it in carried(up, shard)]
+    [(((2, 4),), (0,))]
+    """
+    if piece.dims is None or outer.dims is None:
+        raise PlanError(f"{outer.tensor!r} is a flat buffer; pass it as a plain tensor")
+    moves = list(outer.along())
+    for part in pieces_within(piece, outer.box):
+        start = list(outer.start)
+        for at, (dim, _, step) in zip(part.start, moves):
+            start[dim] += at * step
+        dims = tuple([moves[dim][0] for dim in piece.dims])
+        steps = tuple([step * moves[dim][2] for dim, _, step in part.along()])
+        yield Piece(part.tensor, part.box, tuple(start), dims, steps if set(steps) - {1} else ())
+
+
+def without_steps(piece: Piece) -> Iterator[Piece]:
+    """Yield a piece as several whose elements are side by side, as a manifest lists them."""
+    if not piece.steps:
+        yield piece
+        return
+    apart = [range(length if step > 1 else 1) for _, length, step in piece.along()]
+    for index in itertools.product(*apart):
+        box, start = list(piece.box), list(piece.start)
+        for at, (number, (dim, _, step)) in enumerate(zip(index, piece.along())):
+            if step > 1:
+                box[at] = box[at][0] + number, box[at][0] + number + 1
+                start[dim] += number * step
+        yield Piece(piece.tensor, tuple(box), tuple(start), piece.dims)
 
 
 def boxes_of(region: Region) -> Iterator[tuple[Box, tuple[int, ...]]]:
@@ -135,22 +184,18 @@ def boxes_of(region: Region) -> Iterator[tuple[Box, tuple[int, ...]]]:
             yield tuple([run for run, _ in choice]), tuple([at for _, at in choice])
 
 
-def is_quantised(dtype: np.dtype[Any]) -> bool:
-    """Tell whether weights of this type mean something only beside their scales."""
-    return dtype.kind != "c" and (dtype.itemsize == 1 or not is_float(dtype))
+class Boxes:
+    """Finds which of many boxes meet another, without a loop in Python over all of them."""
 
+    def __init__(self, boxes: Sequence[Sequence[Run]]) -> None:
+        self._count = len(boxes)
+        self._edges = np.array(boxes) if len(boxes) > _FEW_TO_TRY and boxes[0] else None
 
-def check_cast(name: str, old: np.dtype[Any], new: np.dtype[Any]) -> None:
-    """Refuse a change of type other than from one ordinary float to another."""
-    if old == new:
-        return
-    if is_quantised(new):
-        raise PlanError(
-            f"{name!r} cannot be cast from {old} to {new}: that is quantising, which needs new "
-            "scales; quantise the model first, and its scales will follow their weights"
-        )
-    if is_quantised(old) or not (is_float(old) and is_float(new)):
-        raise PlanError(
-            f"{name!r} cannot be cast from {old} to {new}: only floats of 16 bits or more are "
-            "cast, as a quantised weight would have to be multiplied by its scales"
-        )
+    def meeting(self, box: Sequence[Run]) -> Sequence[int]:
+        """Return the numbers of the boxes that may meet `box`: all of them, if they are few."""
+        if self._edges is None:
+            return range(self._count)
+        low, high = np.array(box).T
+        meets = (self._edges[..., 0] < high) & (self._edges[..., 1] > low)
+        found: list[int] = np.flatnonzero(meets.all(axis=1)).tolist()
+        return found

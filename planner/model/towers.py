@@ -9,7 +9,7 @@ from typing import Any
 from placements.ranks import numbers_text
 from planner.model.disagreement import OTHER_TOWER, Disagreement, lacking, shape_text
 from planner.model.families import Expected, Family
-from planner.model.shapes import Spec
+from planner.model.tensors import Spec
 
 _DESCRIBED = ("clip_vision_model", "siglip_vision_model")
 _IN_TOWER = re.compile(

@@ -11,8 +11,9 @@ from typing import Any
 
 from placements.ranks import numbers_text
 from planner.model.disagreement import OTHER_TOWER, Disagreement, lacking
-from planner.model.families import HEAD, generates_text, template_of
-from planner.model.shapes import Spec
+from planner.model.families import generates_text, template_of
+from planner.model.names import HEAD
+from planner.model.tensors import Spec
 
 _STACK = re.compile(
     r"((?:base_model\.model\.|module\.)?(?:model|language_model\.model|model\.language_model)\.)"

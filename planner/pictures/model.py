@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from planner.model.plan import ModelPlan
-from planner.model.report import costliest_rows, figure_rows, headline, rank_rows
+from planner.model.plans.report import costliest_rows, figure_rows, headline, rank_rows
+from planner.model.plans.value import ModelPlan
 from planner.pictures import markup
 from planner.pictures.markup import tag
 from planner.units import bytes_text

@@ -10,7 +10,8 @@ import shutil
 import signal
 import sys
 
-from planner.checkpoint import convert, staging
+from planner.checkpoint import convert
+from planner.checkpoint.storage import staging
 from planner.model import Rules
 
 CHANGES = ("mkdir", "open", "pwrite", "fsync", "rename", "link", "unlink", "rmdir")

@@ -9,10 +9,10 @@ import pytest
 
 from planner.checkpoint import CheckpointError
 from planner.checkpoint.budget import Budget
-from planner.checkpoint.coverage import check_complete, faults
-from planner.checkpoint.formats.contents import Contents
-from planner.checkpoint.reading import Buffers
-from planner.checkpoint.source import Source
+from planner.checkpoint.chunks.contents import Contents
+from planner.checkpoint.chunks.coverage import check_complete, faults
+from planner.checkpoint.chunks.reading import Buffers
+from planner.checkpoint.chunks.source import Source
 
 
 def tiles(rng, box):

@@ -14,11 +14,10 @@ from planner.checkpoint import (
     load_sharded,
     read_layouts,
     read_shapes,
-    reading,
     save_sharded,
-    source,
     verify,
 )
+from planner.checkpoint.chunks import reading, source
 from planner.model import Rules
 from tests.checkpoint import stores
 from tests.checkpoint.stores import read, read_ranks, reshard, same_bits, write

@@ -10,8 +10,9 @@ from pathlib import Path
 import pytest
 
 from planner import PlanError
-from planner.checkpoint import convert, staging
-from planner.checkpoint.staging import Staging
+from planner.checkpoint import convert
+from planner.checkpoint.storage import staging
+from planner.checkpoint.storage.staging import Staging
 from tests.checkpoint.stores import snapshot
 
 LONG = "llama-3.1-70b-instruct-sft-lr1e-5-warmup100-seed42-step"

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from planner.checkpoint.budget import Budget
+from planner.checkpoint.chunks.contents import Contents
 from planner.checkpoint.formats import torch_distributed
-from planner.checkpoint.formats.contents import Contents
 from tests.checkpoint import stores, trainers
 from tests.checkpoint.trainers import Call, tensor, torch_save, unpack
 

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from planner import PlanError
 from planner.checkpoint.budget import Budget
-from planner.checkpoint.unpickling.machine import Machine
-from planner.checkpoint.unpickling.trees import OPAQUE, Tree
-from planner.checkpoint.unpickling.values import Region
+from planner.checkpoint.formats.unpickling.machine import Machine
+from planner.checkpoint.formats.unpickling.trees import OPAQUE, Tree
+from planner.checkpoint.formats.unpickling.values import Region
 
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text()
 VALUES = st.recursive(

@@ -14,7 +14,7 @@ from planner.backends import Emulator
 from planner.backends.numpy_arrays import ARRAYS
 from planner.backends.part import Part
 from planner.model import plan_model
-from planner.model.lowering import ModelJob
+from planner.model.plans.lowering import ModelJob
 from planner.program import chunks
 from planner.program.instructions import Buffer, Collective, Communicate, Style
 from planner.program.jobs import PlanJob

@@ -6,7 +6,7 @@ import pytest
 from planner import PlanError
 from planner.backends import Emulator
 from planner.model import Rules, plan_model, shard_state
-from planner.model.stored import read_stored
+from planner.model.stored.both_ways import read_stored
 from tests.model.engine_oracle import megatron_ranks, megatron_whole, tiny_model, vllm_ranks
 from tests.support.engines import ENGINES, recording
 from tests.support.stored import assert_same, merged, specs_of

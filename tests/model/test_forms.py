@@ -11,10 +11,10 @@ from placements.regions import cut_out
 from planner import PlanError
 from planner.backends import Emulator
 from planner.model import Rules, plan_model, shard_state
-from planner.model.forms.flat import flattened_layout
-from planner.model.patterns import Patterns
 from planner.model.pieces import Piece
-from planner.model.stored import read_stored
+from planner.model.rules.patterns import Patterns
+from planner.model.stored.both_ways import read_stored
+from planner.model.stored.flat import flattened_layout
 from tests.support.data import load
 from tests.support.stored import assert_same, merged, specs_of
 

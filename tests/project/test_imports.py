@@ -47,9 +47,12 @@ def part_of(module):
 
 
 @functools.cache
-def imported(path):
-    found = []
-    for node in ast.walk(ast.parse(path.read_text())):
+def imported(path, for_types=True):
+    found, tree = [], ast.parse(path.read_text())
+    for node in tree.body:
+        if not for_types and isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
+            node.body = []
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             found += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
@@ -72,14 +75,14 @@ def test_imports_point_one_way():
 
 
 def test_no_module_imports_itself_through_others():
-    """Every import counts, also one inside a function or under TYPE_CHECKING."""
+    """An import inside a function counts. One under TYPE_CHECKING never runs, and does not."""
     modules = {
         ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
         for path in SOURCES
     }
     graph = networkx.DiGraph()
     for module, path in modules.items():
-        for name in imported(path):
+        for name in imported(path, for_types=False):
             target = name if name in modules else name.rpartition(".")[0]
             if target in modules:
                 graph.add_edge(module, target)

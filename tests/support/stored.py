@@ -3,7 +3,7 @@
 import numpy as np
 
 from placements.regions import box_index
-from planner.model.stored import read_stored
+from planner.model.stored.both_ways import read_stored
 
 
 def specs_of(ranks):

@@ -10,10 +10,10 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, NamedTuple, Protocol, cast
 
-from planner.checkpoint.input_files import PADDLE_SUFFIXES, TORCH_SUFFIXES
+from planner.checkpoint.folders.names import PADDLE_SUFFIXES, TORCH_SUFFIXES
 
 if TYPE_CHECKING:
-    from planner.checkpoint.formats.contents import Contents
+    from planner.checkpoint.chunks.contents import Contents
 
 
 class Reader(Protocol):

@@ -6,18 +6,18 @@ import math
 import re
 from typing import Any, NamedTuple
 
+from planner.checkpoint.chunks.contents import Contents
+from planner.checkpoint.chunks.table import in_c_order
 from planner.checkpoint.errors import CheckpointError, tensor_named
-from planner.checkpoint.formats.chunks import in_c_order
-from planner.checkpoint.formats.contents import Contents
 from planner.checkpoint.formats.pickled import (
     add_other,
     add_view,
     open_torch_file,
 )
-from planner.checkpoint.tensorfile import Shape, byte_count
-from planner.checkpoint.unpickling.torch_file import TorchFile, is_tensor
-from planner.checkpoint.unpickling.trees import OPAQUE
-from planner.checkpoint.unpickling.values import count, counts, fields, sequence, text
+from planner.checkpoint.formats.tensorfile import Shape, byte_count
+from planner.checkpoint.formats.unpickling.torch_file import TorchFile, is_tensor
+from planner.checkpoint.formats.unpickling.trees import OPAQUE
+from planner.checkpoint.formats.unpickling.values import count, counts, fields, sequence, text
 
 OPTIMIZER_FILE = re.compile(r"(?:bf16_)?zero_pp_rank_([0-9]{1,9})_?mp_rank_00_optim_states\.pt")
 MODEL_FILE = re.compile(r"(?:zero_pp_rank_([0-9]{1,9})_?)?mp_rank_00_model_states\.pt")

@@ -7,12 +7,13 @@ shapes that stage 3 leaves out when it saves its parameters flattened.
 from __future__ import annotations
 
 import math
-import os
+import posixpath
 import re
 from typing import Any
 
+from planner.checkpoint.chunks.contents import Contents
 from planner.checkpoint.errors import CheckpointError, tensor_named
-from planner.checkpoint.formats.contents import Contents
+from planner.checkpoint.folders.names import in_folder
 from planner.checkpoint.formats.deepspeed_states import (
     add_frozen_fragments,
     add_the_rest,
@@ -21,10 +22,10 @@ from planner.checkpoint.formats.deepspeed_states import (
     ties_in,
 )
 from planner.checkpoint.formats.pickled import add_view, open_torch_file
-from planner.checkpoint.input_files import in_folder, listing
-from planner.checkpoint.tensorfile import Shape
-from planner.checkpoint.unpickling.torch_file import is_tensor
-from planner.checkpoint.unpickling.values import count, fields, sequence, text
+from planner.checkpoint.formats.tensorfile import Shape
+from planner.checkpoint.formats.unpickling.torch_file import is_tensor
+from planner.checkpoint.formats.unpickling.values import count, fields, sequence, text
+from planner.checkpoint.storage.files import exists, is_folder, listing
 from planner.errors import PlanError
 
 _PARAMETERS = "zero"
@@ -40,7 +41,7 @@ def recognise(path: str) -> bool:
 def claim(folder: str, names: list[str]) -> list[str]:
     """Take the model states and the parameters, unless a ZeRO step's own files are here too."""
     states = list(filter(_STATES.fullmatch, names))
-    has_parameters = states and os.path.isdir(os.path.join(folder, _PARAMETERS))
+    has_parameters = states and is_folder(posixpath.join(folder, _PARAMETERS))
     if not has_parameters or any(name.endswith("_optim_states.pt") for name in names):
         return []
     return [*states, _PARAMETERS]
@@ -83,8 +84,8 @@ def read(folder: str, contents: Contents) -> None:
 
 def _add_parameter(folder: str, name: str, shape: Shape, contents: Contents) -> None:
     """Note a parameter. `shape` is that of one rank's part, if it was cut over several."""
-    path = in_folder(folder, os.path.join(_PARAMETERS, name, "fp32.pt"))
-    if not os.path.exists(path):
+    path = in_folder(folder, posixpath.join(_PARAMETERS, name, "fp32.pt"))
+    if not exists(path):
         contents.missing.append(f"{path} is missing, and {tensor_named(name)} needs it")
         return
     file, saved = open_torch_file(path, contents)

@@ -9,12 +9,13 @@ With parameters a = a0 a1 a2 and b = b0 b1 b2 on two ranks, and . for padding:
 from __future__ import annotations
 
 import math
-import os
+import posixpath
 import re
 from typing import Any, NamedTuple
 
+from planner.checkpoint.chunks.contents import Contents
 from planner.checkpoint.errors import CheckpointError
-from planner.checkpoint.formats.contents import Contents
+from planner.checkpoint.folders.names import in_folder
 from planner.checkpoint.formats.deepspeed_states import (
     MODEL_FILE,
     OPTIMIZER_FILE,
@@ -31,12 +32,12 @@ from planner.checkpoint.formats.pickled import (
     add_other,
     note_missing_ranks,
 )
-from planner.checkpoint.input_files import in_folder, listing
-from planner.checkpoint.tensorfile import Shape
-from planner.checkpoint.unpickling.torch_file import is_tensor
-from planner.checkpoint.unpickling.values import count, fields, sequence
+from planner.checkpoint.formats.tensorfile import Shape
+from planner.checkpoint.formats.unpickling.torch_file import is_tensor
+from planner.checkpoint.formats.unpickling.values import count, fields, sequence
+from planner.checkpoint.storage.files import listing
 from planner.errors import PlanError
-from planner.model.training_state import is_step
+from planner.model.names import is_step
 
 _ANY = ("_optim_states.pt", "model_states.pt")
 _NOT_DATA_PARALLEL = (
@@ -85,7 +86,7 @@ def read(folder: str, contents: Contents) -> None:
     pattern = re.sub("zero_pp_rank_[0-9]+(?=[^/]*$)", "zero_pp_rank_{rank}", optimizers[min(parts)])
     note_missing_ranks(contents, parts, first.ranks, pattern)
     prefix = "zero_pp_rank_{rank}_" * (first.stage == 3)
-    pattern = os.path.join(folder, f"{prefix}mp_rank_00_model_states.pt")
+    pattern = posixpath.join(folder, f"{prefix}mp_rank_00_model_states.pt")
     note_missing_ranks(contents, models, first.ranks if prefix else 1, pattern)
     if not models:
         raise CheckpointError(contents.missing[-1])
@@ -111,7 +112,7 @@ def read(folder: str, contents: Contents) -> None:
 def _read_without_zero(folder: str, models: dict[int, str], contents: Contents) -> None:
     """With no ZeRO, the one file of model states has the whole module."""
     lost = f"{folder} has no zero_pp_rank_*_optim_states.pt, so ZeRO's master weights are missing"
-    if list(models) != [0] or "zero_pp_rank" in os.path.basename(models[0]):
+    if list(models) != [0] or "zero_pp_rank" in posixpath.basename(models[0]):
         raise CheckpointError(lost)
     file, saved = open_rank(models[0], 0, contents)
     state = fields(saved.value, saved.what)

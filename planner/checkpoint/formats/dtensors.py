@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 from placements import Layout, Placement, ProcessMesh, Replicate, Shard, StridedShard
 from placements.strided import as_order, check_one_meaning
+from planner.checkpoint.chunks.contents import Contents
 from planner.checkpoint.errors import CheckpointError, concerning, tensor_named
-from planner.checkpoint.formats.contents import Contents
-from planner.checkpoint.tensorfile import Shape, byte_count, written_shape
-from planner.checkpoint.unpickling.torch_file import TorchFile, View, code_named, unwrapped
-from planner.checkpoint.unpickling.values import (
+from planner.checkpoint.formats.tensorfile import Shape, byte_count, written_shape
+from planner.checkpoint.formats.unpickling.torch_file import TorchFile, View, code_named, unwrapped
+from planner.checkpoint.formats.unpickling.values import (
     count,
     counts,
     described,

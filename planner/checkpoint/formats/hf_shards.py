@@ -6,14 +6,15 @@ so a tensor is taken to end where its last shard does.
 
 from __future__ import annotations
 
-import os
+import posixpath
 import re
 
+from planner.checkpoint.chunks.contents import Contents
 from planner.checkpoint.errors import CheckpointError, tensor_named
-from planner.checkpoint.formats.contents import Contents
-from planner.checkpoint.input_files import in_folder, listing
-from planner.checkpoint.pieces import missing_numbered, recorded_offsets
-from planner.checkpoint.tensorfile import Entry, Shape, read_header, written_shape
+from planner.checkpoint.folders.file_notes import missing_numbered, recorded_offsets
+from planner.checkpoint.folders.names import in_folder
+from planner.checkpoint.formats.tensorfile import Entry, Shape, read_header, written_shape
+from planner.checkpoint.storage.files import listing
 
 _SHARD_FILE = re.compile(r"shard-([0-9]{1,9})-(model-[0-9]+-of-[0-9]+\.safetensors)")
 
@@ -54,7 +55,7 @@ def read(path: str, contents: Contents) -> None:
     contents.shapes_recorded = False
     for number in sorted(numbers - {0, 1}):
         if number - 1 not in numbers:
-            lost = os.path.join(path, f"shard-{number - 1:05d}-{matches[0][2]}")
+            lost = posixpath.join(path, f"shard-{number - 1:05d}-{matches[0][2]}")
             contents.missing.append(f"rank {number - 2}'s file, {lost}, is missing")
     if lacking := missing_numbered(files):
         contents.missing.append(lacking)

@@ -7,20 +7,21 @@ paddle.save, or of safetensors, with one array for each tensor of which it store
 from __future__ import annotations
 
 import math
-import os
+import posixpath
 import re
 from typing import Any, NamedTuple
 
+from planner.checkpoint.chunks.contents import Contents
+from planner.checkpoint.chunks.table import boxes_of_stretch, c_strides, in_c_order
 from planner.checkpoint.errors import CheckpointError, one_rank_alone, tensor_named
-from planner.checkpoint.formats.chunks import boxes_of_stretch, c_strides, in_c_order
-from planner.checkpoint.formats.contents import Contents
+from planner.checkpoint.folders.names import in_folder, inside
 from planner.checkpoint.formats.paddle_save import leaves
 from planner.checkpoint.formats.pickled import open_file
-from planner.checkpoint.input_files import in_folder, inside, listing
-from planner.checkpoint.tensorfile import CODES, Shape, byte_count, read_header
-from planner.checkpoint.unpickling.machine import Machine
-from planner.checkpoint.unpickling.torch_file import CODE_OF_DTYPE, View
-from planner.checkpoint.unpickling.values import counts, described, fields, sequence, text
+from planner.checkpoint.formats.tensorfile import CODES, Shape, byte_count, read_header
+from planner.checkpoint.formats.unpickling.machine import Machine
+from planner.checkpoint.formats.unpickling.torch_file import CODE_OF_DTYPE, View
+from planner.checkpoint.formats.unpickling.values import counts, described, fields, sequence, text
+from planner.checkpoint.storage.files import exists, is_folder, listing
 from planner.errors import PlanError
 
 _METADATA = re.compile(r"([0-9]{1,9})\.metadata")
@@ -37,7 +38,7 @@ class _Shard(NamedTuple):
 
 def recognise(path: str) -> bool:
     """Accept the path of any of the folder's files."""
-    folder, name = os.path.split(path)
+    folder, name = posixpath.split(path)
     return bool(claim(folder, [name]))
 
 
@@ -47,7 +48,7 @@ def claim(folder: str, names: list[str]) -> list[str]:
     return saves + [
         match[0]
         for match in filter(None, map(_DATA_FILE.fullmatch, names))
-        if match[3] == "distcp" or os.path.exists(os.path.join(folder, f"{match[2]}.metadata"))
+        if match[3] == "distcp" or exists(posixpath.join(folder, f"{match[2]}.metadata"))
     ]
 
 
@@ -68,7 +69,7 @@ def read(path: str, contents: Contents) -> None:
     for name, shards in sorted(by_file.items()):
         file, match = inside(metadata, name), _DATA_FILE.fullmatch(name)
         ranks = max(ranks, int(match[1]) + 1 if match else 1)
-        if not os.path.exists(file):
+        if not exists(file):
             whose = f"rank {int(match[1])}'s file, {file}," if match else file
             contents.missing.append(f"{whose} is missing")
             continue
@@ -83,14 +84,14 @@ def read(path: str, contents: Contents) -> None:
 
 
 def _metadata_file(path: str) -> str:
-    if not os.path.isdir(path):
-        if _METADATA.fullmatch(os.path.basename(path)):
+    if not is_folder(path):
+        if _METADATA.fullmatch(posixpath.basename(path)):
             return path
         raise one_rank_alone(path)
     names = listing(path)
     saves = [int(match[1]) for match in map(_METADATA.fullmatch, names) if match]
     saves += [int(match[2]) for match in map(_DATA_FILE.fullmatch, names) if match]
-    if not os.path.exists(metadata := in_folder(path, f"{max(saves)}.metadata")):
+    if not exists(metadata := in_folder(path, f"{max(saves)}.metadata")):
         raise CheckpointError(f"{metadata} is missing, and only it says where the shards belong")
     return metadata
 

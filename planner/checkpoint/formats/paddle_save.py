@@ -6,21 +6,28 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from planner.checkpoint.chunks.contents import Contents
+from planner.checkpoint.chunks.table import c_strides
 from planner.checkpoint.errors import CheckpointError, tensor_named
-from planner.checkpoint.formats.chunks import c_strides
-from planner.checkpoint.formats.contents import Contents
+from planner.checkpoint.folders.names import PADDLE_SUFFIXES
 from planner.checkpoint.formats.pickled import (
     add_other,
     add_view,
     open_file,
 )
+from planner.checkpoint.formats.tensorfile import byte_count
+from planner.checkpoint.formats.unpickling.machine import Machine
+from planner.checkpoint.formats.unpickling.torch_file import View
+from planner.checkpoint.formats.unpickling.trees import Tree
+from planner.checkpoint.formats.unpickling.values import (
+    Span,
+    counts,
+    described,
+    is_a,
+    sequence,
+    text,
+)
 from planner.checkpoint.formats.whole_files import read_indexed, refuse_one_rank
-from planner.checkpoint.input_files import PADDLE_SUFFIXES
-from planner.checkpoint.tensorfile import byte_count
-from planner.checkpoint.unpickling.machine import Machine
-from planner.checkpoint.unpickling.torch_file import View
-from planner.checkpoint.unpickling.trees import Tree
-from planner.checkpoint.unpickling.values import Span, counts, described, is_a, sequence, text
 from planner.errors import PlanError
 
 _INDEX = ".pdparams.index.json"

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import os
-import stat
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
-from planner.checkpoint.errors import file_errors
-from planner.checkpoint.formats.contents import Contents
-from planner.checkpoint.tensorfile import written_shape
-from planner.checkpoint.unpickling.torch_file import TorchFile, View, is_tensor
-from planner.checkpoint.unpickling.trees import OPAQUE
-from planner.checkpoint.unpickling.values import Region
+from planner.checkpoint.chunks.contents import Contents
+from planner.checkpoint.formats.tensorfile import written_shape
+from planner.checkpoint.formats.unpickling.torch_file import TorchFile, View, is_tensor
+from planner.checkpoint.formats.unpickling.trees import OPAQUE
+from planner.checkpoint.formats.unpickling.values import Region
+from planner.checkpoint.storage.files import is_file
 from planner.errors import PlanError
 
 _MOST_NAMED = 8
@@ -33,11 +31,9 @@ def stretch_of(contents: Contents, file: int, start: int, stop: int) -> Region:
 def open_file(path: str, contents: Contents) -> tuple[int, Region]:
     """Return a file's number, and all of it as a region."""
     file = contents.add_file(path)
-    with file_errors(f"read {path}"):
-        status = os.stat(path)
-    if not stat.S_ISREG(status.st_mode):
+    if not is_file(path):
         raise PlanError(f"{path} is not a regular file")
-    return file, stretch_of(contents, file, 0, status.st_size)
+    return file, stretch_of(contents, file, 0, contents.inputs.size(file))
 
 
 def open_torch_file(path: str, contents: Contents) -> tuple[int, TorchFile]:

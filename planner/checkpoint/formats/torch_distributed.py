@@ -10,16 +10,18 @@ safetensors file at its end, and every one of their stretches starts at that hea
 
 from __future__ import annotations
 
-import os
+import posixpath
 import re
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 from planner.checkpoint.budget import PER_TENSOR
+from planner.checkpoint.chunks.contents import Contents
+from planner.checkpoint.chunks.table import Chunk
 from planner.checkpoint.errors import CheckpointError, one_rank_alone, tensor_named
-from planner.checkpoint.formats.chunks import Chunk
-from planner.checkpoint.formats.contents import Contents
+from planner.checkpoint.folders.file_notes import recorded_offsets
+from planner.checkpoint.folders.names import in_folder, inside
 from planner.checkpoint.formats.pickled import (
     add_other,
     note_missing_ranks,
@@ -28,14 +30,18 @@ from planner.checkpoint.formats.pickled import (
     open_torch_file,
     stretch_of,
 )
-from planner.checkpoint.input_files import in_folder, inside, listing
-from planner.checkpoint.pieces import recorded_offsets
-from planner.checkpoint.tensorfile import Entry, Shape, byte_count, read_header, written_shape
-from planner.checkpoint.unpickling.archive import MAGIC
-from planner.checkpoint.unpickling.chunk_lists import Boxes, MetadataMachine, Places
-from planner.checkpoint.unpickling.torch_file import TorchFile, code_named
-from planner.checkpoint.unpickling.trees import OPAQUE
-from planner.checkpoint.unpickling.values import (
+from planner.checkpoint.formats.tensorfile import (
+    Entry,
+    Shape,
+    byte_count,
+    read_header,
+    written_shape,
+)
+from planner.checkpoint.formats.unpickling.archive import MAGIC
+from planner.checkpoint.formats.unpickling.chunk_lists import Boxes, MetadataMachine, Places
+from planner.checkpoint.formats.unpickling.torch_file import TorchFile, code_named
+from planner.checkpoint.formats.unpickling.trees import OPAQUE
+from planner.checkpoint.formats.unpickling.values import (
     count,
     counts,
     described,
@@ -44,6 +50,7 @@ from planner.checkpoint.unpickling.values import (
     sequence,
     text,
 )
+from planner.checkpoint.storage.files import absolute, exists, is_folder, listing
 from planner.errors import PlanError
 
 _METADATA = ".metadata"
@@ -58,7 +65,7 @@ _Headers = dict[tuple[int, int], tuple[dict[str, Entry], dict[str, list[int]]]]
 
 def recognise(path: str) -> bool:
     """Accept the path of any of the folder's files."""
-    return bool(claim("", [os.path.basename(path)]))
+    return bool(claim("", [posixpath.basename(path)]))
 
 
 def claim(folder: str, names: list[str]) -> list[str]:
@@ -69,15 +76,15 @@ def claim(folder: str, names: list[str]) -> list[str]:
 
 def read(path: str, contents: Contents) -> None:
     """Describe the checkpoint from its metadata, and read the values that are not tensors."""
-    folder = path if os.path.isdir(path) else os.path.dirname(path) or os.curdir
-    if _DATA_FILE.fullmatch(os.path.basename(path)):
+    folder = path if is_folder(path) else posixpath.dirname(path) or "."
+    if _DATA_FILE.fullmatch(posixpath.basename(path)):
         raise one_rank_alone(path)
-    if os.path.basename(os.path.abspath(folder)).startswith("pytorch_model_fsdp"):
+    if posixpath.basename(absolute(folder)).startswith("pytorch_model_fsdp"):
         contents.outer_prefix = "model."  # accelerate saves {"model": state_dict}
     contents.locate = partial(_locate, contents, {})
     ranks = [_add_listed(it, contents) for it in _metadata_files(path, folder, contents)]
     contents.parallelism = f"{max(ranks)} ranks"
-    if os.path.exists(common := in_folder(folder, _MEGATRON_VALUES)):
+    if exists(common := in_folder(folder, _MEGATRON_VALUES)):
         saved = open_torch_file(common, contents)[1]
         note_vocabulary(contents, saved)
         for name, leaf in saved.leaves(saved.value) if saved.value else ():
@@ -89,7 +96,7 @@ def _metadata_files(path: str, folder: str, contents: Contents) -> list[str]:
     names, common = listing(folder), in_folder(folder, _METADATA)
     matches = filter(None, map(_RANK_METADATA.fullmatch, names))
     own = {int(match[1]): in_folder(folder, match[0]) for match in matches}
-    if not own or os.path.basename(path) == _METADATA:
+    if not own or posixpath.basename(path) == _METADATA:
         if _METADATA not in names:
             raise CheckpointError(
                 f"{common} is missing: the save never finished, or a copy left out hidden files"
@@ -101,7 +108,7 @@ def _metadata_files(path: str, folder: str, contents: Contents) -> list[str]:
             "the path of the later one"
         )
     ranks = [*own, *(int(match[1]) for match in map(_DATA_FILE.fullmatch, names) if match)]
-    note_missing_ranks(contents, own, max(ranks) + 1, os.path.join(folder, "__{rank}.metadata"))
+    note_missing_ranks(contents, own, max(ranks) + 1, posixpath.join(folder, "__{rank}.metadata"))
     return [own[rank] for rank in sorted(own)]
 
 
@@ -146,10 +153,10 @@ def _load(path: str, contents: Contents) -> tuple[list[Any], dict[str, Places], 
 
 
 def _add_file(path: str, contents: Contents) -> _File:
-    if os.path.exists(path):
+    if exists(path):
         file, region = open_file(path, contents)
         return file, region.stop
-    match = _DATA_FILE.fullmatch(os.path.basename(path))
+    match = _DATA_FILE.fullmatch(posixpath.basename(path))
     whose = f"rank {int(match[1])}'s file, {path}," if match else path
     contents.missing.append(f"{whose} is missing")
     return None

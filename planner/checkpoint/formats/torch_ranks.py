@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import os
+import posixpath
 import re
 
+from planner.checkpoint.chunks.contents import Contents
 from planner.checkpoint.errors import CheckpointError
-from planner.checkpoint.formats.contents import Contents
+from planner.checkpoint.folders.names import in_folder, is_trainers_extra
 from planner.checkpoint.formats.dtensors import Spread, add_shards, is_sharded
 from planner.checkpoint.formats.pickled import (
     add_other,
@@ -15,10 +16,10 @@ from planner.checkpoint.formats.pickled import (
     note_missing_ranks,
     open_torch_file,
 )
-from planner.checkpoint.input_files import in_folder, is_trainers_extra, listing
-from planner.checkpoint.unpickling.torch_file import is_tensor
+from planner.checkpoint.formats.unpickling.torch_file import is_tensor
+from planner.checkpoint.storage.files import listing
 from planner.errors import PlanError
-from planner.model.training_state import is_step
+from planner.model.names import is_step
 
 _RANK_FILE = re.compile(r"(.*rank[-_.]?)([0-9]{1,9})((?:[^0-9].*)?\.(?:pt|pth|bin))", re.IGNORECASE)
 _MOST_STEPS = 8  # an optimizer has one for each parameter
@@ -64,13 +65,13 @@ def read(path: str, contents: Contents) -> None:
         widest = max(widest, _add_rank(in_folder(path, files[rank]), contents))
         if not widest.ranks and ranks > 1:
             raise PlanError(
-                f"the files {os.path.join(path, pattern)} hold plain tensors, which record no "
+                f"the files {posixpath.join(path, pattern)} hold plain tensors, which record no "
                 "layout; describe them with --from"
             )
     ranks = max(ranks, widest.ranks)
     if max(files) >= ranks:
         raise CheckpointError(f"{path} has {files[max(files)]}, in a checkpoint of {ranks} ranks")
-    note_missing_ranks(contents, files, ranks, os.path.join(path, pattern))
+    note_missing_ranks(contents, files, ranks, posixpath.join(path, pattern))
     contents.parallelism = f"{ranks} ranks" + f", mesh {widest.mesh}" * bool(widest.ranks)
 
 

@@ -6,8 +6,9 @@ from contextlib import closing
 from typing import Any
 
 from planner.checkpoint.budget import DEFAULT_MAX_MEMORY, Budget
+from planner.checkpoint.chunks.contents import Contents
 from planner.checkpoint.errors import tensor_named
-from planner.checkpoint.formats.contents import Contents
+from planner.checkpoint.folders.names import TORCH_SUFFIXES
 from planner.checkpoint.formats.dtensors import add_shards, is_sharded
 from planner.checkpoint.formats.pickled import (
     add_other,
@@ -15,14 +16,13 @@ from planner.checkpoint.formats.pickled import (
     note_vocabulary,
     open_torch_file,
 )
+from planner.checkpoint.formats.unpickling.archive import MAGIC
+from planner.checkpoint.formats.unpickling.torch_file import TorchFile, View, is_tensor
+from planner.checkpoint.formats.unpickling.values import described
 from planner.checkpoint.formats.whole_files import read_indexed, refuse_one_rank
-from planner.checkpoint.input_files import TORCH_SUFFIXES
-from planner.checkpoint.tensorfile import open_regular
-from planner.checkpoint.unpickling.archive import MAGIC
-from planner.checkpoint.unpickling.torch_file import TorchFile, View, is_tensor
-from planner.checkpoint.unpickling.values import described
+from planner.checkpoint.storage.files import read_range
 from planner.errors import PlanError
-from planner.model.training_state import is_optimizer_state
+from planner.model.names import is_optimizer_state
 
 _INDEX = ".bin.index.json"
 
@@ -36,9 +36,8 @@ def recognise(path: str) -> bool:
 
 def _is_zip(path: str) -> bool:
     try:
-        with open(open_regular(path), "rb") as file:
-            return file.read(len(MAGIC)) == MAGIC
-    except (OSError, PlanError):
+        return read_range(path, 0, len(MAGIC)) == MAGIC
+    except PlanError:
         return False
 
 

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import os
+import posixpath
 
+from planner.checkpoint.chunks.contents import Contents
+from planner.checkpoint.chunks.laid_out import missing_file, type_text
+from planner.checkpoint.chunks.table import Chunks
 from planner.checkpoint.errors import CheckpointError, tensor_named
-from planner.checkpoint.formats.chunks import Chunks
-from planner.checkpoint.formats.contents import Contents
-from planner.checkpoint.formats.laid_out import missing_file, type_text
-from planner.checkpoint.input_files import SUFFIX, is_pickle, read_index
-from planner.checkpoint.pieces import check_whole_tensors
-from planner.checkpoint.tensorfile import Header, read_header
-from planner.checkpoint.values import read_values
+from planner.checkpoint.folders.file_notes import check_whole_tensors
+from planner.checkpoint.folders.names import SUFFIX, is_pickle, read_index
+from planner.checkpoint.formats.tensorfile import Header, read_header
+from planner.checkpoint.formats.values import read_values
+from planner.checkpoint.storage.files import exists
 
 
 def recognise(path: str) -> bool:
@@ -28,9 +29,9 @@ def read(path: str, contents: Contents) -> None:
     """Describe a file, or those of an index. A tensor that is in several of them has copies."""
     files = read_index(path, contents.budget) if path.endswith(".json") else {path: []}
     contents.parallelism = "whole tensors"
-    read_values(os.path.dirname(path), contents)
+    read_values(posixpath.dirname(path), contents)
     for file, promised in files.items():
-        if not os.path.exists(file):
+        if not exists(file):
             contents.missing.append(missing_file(file, promised))
             continue
         header = read_header(file, contents.budget, need_data=contents.need_data)

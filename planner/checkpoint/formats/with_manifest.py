@@ -2,32 +2,33 @@
 
 from __future__ import annotations
 
-import os
+import posixpath
 from collections import Counter
 from collections.abc import Iterable
 from functools import cache, partial
 
-from planner.checkpoint.checksums import Expected
-from planner.checkpoint.errors import CheckpointError, one_rank_alone, tensor_named
-from planner.checkpoint.formats.contents import Contents
-from planner.checkpoint.formats.laid_out import (
+from planner.checkpoint.chunks.contents import Contents
+from planner.checkpoint.chunks.laid_out import (
     LaidOut,
     absent_shard,
     missing_file,
     type_text,
     wrong_shard,
 )
-from planner.checkpoint.input_files import MANIFEST, RANK_FILE, has_manifest
-from planner.checkpoint.manifest import Manifest, manifest_document, read_manifest
-from planner.checkpoint.pieces import shared_metadata
-from planner.checkpoint.save_id import check_id, save_digest
-from planner.checkpoint.tensorfile import read_header
-from planner.checkpoint.values import read_values
+from planner.checkpoint.errors import CheckpointError, one_rank_alone, tensor_named
+from planner.checkpoint.folders.file_notes import shared_metadata
+from planner.checkpoint.folders.names import MANIFEST, RANK_FILE, has_manifest
+from planner.checkpoint.formats.manifest import Manifest, manifest_document, read_manifest
+from planner.checkpoint.formats.save_id import check_id, save_digest
+from planner.checkpoint.formats.tensorfile import read_header
+from planner.checkpoint.formats.values import read_values
+from planner.checkpoint.storage.checksums import Expected
+from planner.checkpoint.storage.files import exists, is_folder
 
 
 def recognise(path: str) -> bool:
     """Accept a manifest, or one of the rank files beside it."""
-    folder, name = os.path.split(path)
+    folder, name = posixpath.split(path)
     return name == MANIFEST or bool(RANK_FILE.fullmatch(name) and has_manifest(folder))
 
 
@@ -41,13 +42,13 @@ def claim(folder: str, names: list[str]) -> list[str]:
 
 def read(path: str, contents: Contents) -> None:
     """Read the manifest. A rank's header is read when that rank is first needed."""
-    if RANK_FILE.fullmatch(os.path.basename(path)):
+    if RANK_FILE.fullmatch(posixpath.basename(path)):
         raise one_rank_alone(path)
-    file = os.path.join(path, MANIFEST) if os.path.isdir(path) else path
+    file = posixpath.join(path, MANIFEST) if is_folder(path) else path
     document = manifest_document(file, contents.budget)
-    read_values(os.path.dirname(file), contents)
+    read_values(posixpath.dirname(file), contents)
     if document["version"] > 1:
-        from planner.checkpoint.forms_manifest import read_forms_manifest
+        from planner.checkpoint.formats.forms_manifest import read_forms_manifest
 
         read_forms_manifest(file, document, contents)
         return
@@ -76,7 +77,7 @@ class _RankFiles:
 
     def attach(self, rank: int, path: str, wanted: str | None) -> None:
         """Read a rank's header, and compare it with the manifest."""
-        if not os.path.exists(path):
+        if not exists(path):
             names = self._held_by(rank) if wanted is None else [wanted]
             raise CheckpointError(missing_file(path, names))
         header = read_header(path, self._contents.budget)

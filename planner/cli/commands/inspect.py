@@ -8,16 +8,16 @@ from typing import Any
 
 import click
 
-from planner.checkpoint.coverage import faults
+from planner.checkpoint.chunks.contents import Contents
+from planner.checkpoint.chunks.coverage import faults
+from planner.checkpoint.chunks.laid_out import LaidOut, type_text
+from planner.checkpoint.chunks.source import Source
+from planner.checkpoint.chunks.table import Chunks
 from planner.checkpoint.errors import CheckpointError
-from planner.checkpoint.formats.chunks import Chunks
-from planner.checkpoint.formats.contents import Contents
-from planner.checkpoint.formats.laid_out import LaidOut, type_text
-from planner.checkpoint.opening import Input
-from planner.checkpoint.selection import names_text
-from planner.checkpoint.source import Source
-from planner.checkpoint.tensorfile import byte_count
-from planner.checkpoint.wholeness import check_source
+from planner.checkpoint.formats.tensorfile import byte_count
+from planner.checkpoint.inputs.against_model import check_source
+from planner.checkpoint.inputs.given import Input
+from planner.checkpoint.inputs.selection import names_text
 from planner.cli import FAILED_CHECK
 from planner.cli.checkpoints import checking, input_options, print_notes
 from planner.units import bytes_text, printable

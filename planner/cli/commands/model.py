@@ -10,11 +10,12 @@ from typing import NamedTuple
 import click
 
 from planner.checkpoint.budget import Budget
-from planner.checkpoint.finding import find
-from planner.checkpoint.input_files import MANIFEST, path_text
-from planner.checkpoint.run_folders import model_folder
-from planner.checkpoint.source import open_source
-from planner.checkpoint.wholeness import check_files, worth_saying
+from planner.checkpoint.chunks.source import open_source
+from planner.checkpoint.folders.finding import find
+from planner.checkpoint.folders.names import MANIFEST
+from planner.checkpoint.folders.run_folders import model_folder
+from planner.checkpoint.inputs.against_model import check_files, worth_saying
+from planner.checkpoint.storage.files import path_text
 from planner.cli import options
 from planner.cli.checkpoints import partial_option, print_notes
 from planner.cost.topology import Topology
@@ -22,12 +23,12 @@ from planner.errors import within
 from planner.files import note_input, parse_json, read_text
 from planner.model.families import Config, is_config, read_config
 from planner.model.from_config import config_specs
-from planner.model.lists import list_files
-from planner.model.plan import DEFAULT_SCRATCH, plan_model
-from planner.model.report import model_table, model_text
-from planner.model.rule_files import shipped_names
-from planner.model.rules import Rules
-from planner.model.shapes import MAX_TENSORS, Spec, model_specs
+from planner.model.plans.lists import list_files
+from planner.model.plans.plan import DEFAULT_SCRATCH, plan_model
+from planner.model.plans.report import model_table, model_text
+from planner.model.rules.documents import shipped_names
+from planner.model.rules.rules import Rules
+from planner.model.tensors import MAX_TENSORS, Spec, model_specs
 from planner.outputs import Outputs
 from planner.units import parse_bytes
 

@@ -38,8 +38,8 @@ from planner.errors import PlanError
 from planner.files import check_local, parse_document, read_text
 from planner.model.families.config_keys import check_config, keys_in_formulas
 from planner.model.families.formulas import evaluate
+from planner.model.names import HEAD
 
-HEAD = "lm_head.weight"
 Config = Mapping[str, Any] | str | os.PathLike[str] | None
 _TABLES = ("defaults", "nested_defaults", "sizes", "layer_sizes", "tensors", "cuts")
 _MAX_CONFIG_BYTES = 2**20

@@ -6,14 +6,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from planner.errors import PlanError
-from planner.model.ends import Ends, nearest
 from planner.model.live.copies import Copies, tie_error
 from planner.model.live.held import Shape, Side, has_dtensors, names_in, twins_in
 from planner.model.live.source import Offer, read_source, split_off_plain, whole_specs
 from planner.model.live.tables import Tables
 from planner.model.live.target import Target
 from planner.model.pieces import StoredArray
-from planner.model.rules import Rules
+from planner.model.plans.ends import Ends, nearest
+from planner.model.rules.rules import Rules
 
 
 class LiveEnds(Ends):

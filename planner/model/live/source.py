@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 
 from placements.ranks import ranks_text
 from planner.errors import PlanError, within
-from planner.model.ends import nearest
-from planner.model.families import HEAD
 from planner.model.live.copies import tie_error
 from planner.model.live.held import Contents, Held, Shape, Side, has_dtensors, twins_in
 from planner.model.live.spelling import Spelling
 from planner.model.live.tables import Tables
+from planner.model.names import HEAD
 from planner.model.pieces import StoredArray
-from planner.model.rules import Rules
-from planner.model.shapes import Spec
-from planner.model.stored import StoredModel, read_stored
+from planner.model.plans.ends import nearest
+from planner.model.rules.rules import Rules
+from planner.model.stored.both_ways import StoredModel, read_stored
+from planner.model.tensors import Spec
 
 _EMBEDDINGS = ("embed_tokens.weight", "wte.weight")
 

@@ -17,10 +17,10 @@ from placements import Layout, Placement, ProcessMesh, Replicate, Shard
 from placements.ranks import ranks_text
 from placements.regions import Region, Run, Runs
 from planner.errors import PlanError
-from planner.model.forms.flat import flattened_pieces
 from planner.model.live.held import Shape
 from planner.model.pieces import Box, StoredArray
-from planner.model.stored import StoredModel
+from planner.model.stored.both_ways import StoredModel
+from planner.model.stored.flat import flattened_pieces
 
 DType = np.dtype[Any]
 _Regions = dict[int, Region]  # by rank

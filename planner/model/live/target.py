@@ -7,8 +7,6 @@ from functools import cache
 from typing import Any
 
 from planner.errors import PlanError, within
-from planner.model.ends import nearest
-from planner.model.families import HEAD
 from planner.model.live.held import Contents, Held, Shape, Side, names_in, twins_in
 from planner.model.live.source import (
     Offer,
@@ -19,9 +17,11 @@ from planner.model.live.source import (
     split_off_plain,
 )
 from planner.model.live.spelling import Spelling
+from planner.model.names import HEAD
 from planner.model.pieces import StoredArray
-from planner.model.rules import Rules
-from planner.model.stored import StoredModel, stored_model
+from planner.model.plans.ends import nearest
+from planner.model.rules.rules import Rules
+from planner.model.stored.both_ways import StoredModel, stored_model
 
 
 class Target:

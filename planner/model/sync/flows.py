@@ -33,7 +33,7 @@ class Problem(NamedTuple):
     names: tuple[str, ...]
 
 
-class Piece(NamedTuple):
+class TensorPart(NamedTuple):
     """Part of a tensor: for each dim, [start, stop) runs of its global indices."""
 
     name: str
@@ -136,7 +136,7 @@ class Flows:
             self._blocks[mesh, axes] = self.sets.number(rows.reshape(blocks, -1).tolist())
         return self._blocks[mesh, axes]
 
-    def pieces(self, flow: int, start: int, stop: int) -> Iterator[Piece]:
+    def pieces(self, flow: int, start: int, stop: int) -> Iterator[TensorPart]:
         """Yield, in order, the parts of tensors that are bytes `start` to `stop` of a flow.
 
         If a flow is 16 bytes of tensor a and then 16 of tensor b, bytes 8 to 32 are the second
@@ -155,10 +155,10 @@ class Flows:
                 for index in range(max(start, 0) // size, min(len(names), -(-stop // size))):
                     first, last = max(start - index * size, 0), min(stop - index * size, size)
                     if last - first == size:
-                        yield Piece(names[index], whole)
+                        yield TensorPart(names[index], whole)
                         continue
                     for region in flat_range(whole, first // itemsize, last // itemsize):
-                        yield Piece(names[index], region)
+                        yield TensorPart(names[index], region)
             # Count from the start of the next problem's bytes.
             start, stop = start - size * len(names), stop - size * len(names)
             if stop <= 0:

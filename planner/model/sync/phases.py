@@ -12,7 +12,7 @@ from placements.split import totals
 from planner.cost.algorithms import Loads
 from planner.cost.estimate import busiest_links, ticks
 from planner.cost.topology import Topology
-from planner.model.sync.flows import Flows, Piece
+from planner.model.sync.flows import Flows, TensorPart
 from planner.model.sync.rank_sets import distinct
 from planner.model.sync.routes import ByteRanges
 
@@ -31,7 +31,7 @@ class Message(NamedTuple):
     receiver: int
     relayed: bool
     nbytes: int
-    pieces: tuple[Piece, ...]
+    pieces: tuple[TensorPart, ...]
 
 
 class Links(NamedTuple):
@@ -158,13 +158,13 @@ class Phase:
 
     def _buckets(
         self, ranges: list[list[int]], size: int
-    ) -> Iterator[tuple[int, tuple[Piece, ...]]]:
+    ) -> Iterator[tuple[int, tuple[TensorPart, ...]]]:
         """Fill buckets of `size` bytes from (flow, start, stop) ranges. Yield (bytes, pieces).
 
         With a size of 8, ranges of 12 and 6 bytes give three buckets: 8 bytes of the first range,
         then its last 4 with 4 of the second, and then the last 2.
         """
-        pieces: list[Piece] = []
+        pieces: list[TensorPart] = []
         filled = 0
         for flow, start, stop in ranges:
             while start < stop:

@@ -13,12 +13,12 @@ from placements.regions import box_index, box_shape
 from planner import extras
 from planner.backends.torch.arrays import Tensor, torch_dtype
 from planner.backends.torch.values import checksum, overflows
-from planner.checkpoint.opening import Input
-from planner.checkpoint.selection import names_text
-from planner.checkpoint.slabs import slabs
-from planner.checkpoint.source import Source
-from planner.checkpoint.targets import RulesLike
-from planner.checkpoint.vocabulary import check_padding
+from planner.checkpoint.chunks.slabs import slabs
+from planner.checkpoint.chunks.source import Source
+from planner.checkpoint.inputs.given import Input
+from planner.checkpoint.inputs.selection import names_text
+from planner.checkpoint.inputs.vocabulary import check_padding
+from planner.checkpoint.output.targets import RulesLike
 from planner.errors import PlanError
 from planner.interop.torch.weights.state import (
     State,
@@ -27,15 +27,15 @@ from planner.interop.torch.weights.state import (
     rules_from,
     unwrapped,
 )
-from planner.model.casts import barely_narrows, may_overflow, overflow_error
+from planner.model.casts import barely_narrows, check_cast, may_overflow, overflow_error
 from planner.model.families import read_config
-from planner.model.holders import padding
 from planner.model.live.source import Offer, configured_ties
 from planner.model.live.spelling import Spelling
 from planner.model.live.target import Target
-from planner.model.pieces import Piece, StoredArray, check_cast
-from planner.model.shapes import Spec
-from planner.model.training_state import is_optimizer_state
+from planner.model.names import is_optimizer_state
+from planner.model.pieces import Piece, StoredArray
+from planner.model.plans.holders import padding
+from planner.model.tensors import Spec
 
 _SLAB_BYTES = 2**23
 

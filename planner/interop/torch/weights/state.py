@@ -23,11 +23,13 @@ from planner.interop.torch.internals import (
 )
 from planner.interop.torch.objects import check_shard, from_mesh, read_layout
 from planner.interop.torch.weights.owners import Owners
-from planner.model.families import HEAD, checked_config, read_config
+from planner.model.families import checked_config, read_config
 from planner.model.live.held import Held
+from planner.model.names import HEAD
 from planner.model.pieces import Piece
-from planner.model.rules import Rules
-from planner.model.wrappers import TORCH_WRAPPERS
+from planner.model.rules.rules import Rules
+
+TORCH_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 Tensor = Any
 

@@ -23,8 +23,9 @@ from planner.model.families import read_config
 from planner.model.live.copies import Cell, Checksum, check_equal
 from planner.model.live.held import Held
 from planner.model.live.pairing import LiveEnds, paired
-from planner.model.lowering import ModelJob, Narrowing
-from planner.model.plan import ModelPlan, scratch_limit
+from planner.model.plans.lowering import ModelJob, Narrowing
+from planner.model.plans.plan import scratch_limit
+from planner.model.plans.value import ModelPlan
 from planner.program.instructions import Round, Style
 from planner.program.jobs import Port, Strides, Subject
 

@@ -1,0 +1,151 @@
+"""An open checkpoint of any format: its tensors, and a way to read any region of each."""
+
+from __future__ import annotations
+
+import copy
+import math
+from contextlib import closing
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from placements import Layout, ProcessMesh
+from placements.regions import Region, region_shape
+from planner.checkpoint.budget import Budget
+from planner.checkpoint.chunks.contents import Contents
+from planner.checkpoint.chunks.coverage import check_complete
+from planner.checkpoint.chunks.laid_out import LaidOut
+from planner.checkpoint.chunks.reading import Buffers, TensorReader, located
+from planner.checkpoint.chunks.slabs import Array, bits
+from planner.checkpoint.chunks.table import Chunks
+from planner.checkpoint.errors import CheckpointError, file_errors
+from planner.checkpoint.folders.finding import Found, find, unrecognised
+from planner.checkpoint.folders.same_model import check_same_model
+from planner.checkpoint.formats.manifest import Tensor
+from planner.checkpoint.formats.tensorfile import Shape, dtype_of
+from planner.errors import PlanError
+from planner.model.names import is_step
+
+_SLAB_BYTES = 2**20
+
+
+class Source:
+    """A checkpoint to read. Close `inputs` when done, after `inputs.finish()`.
+
+    `tensors` has a tied tensor under each of its names. A tensor's layout is the one that it is
+    stored in if there is such a Layout, and else has it whole on rank 0. `origins` gives the name
+    in `contents` of each tensor that is there under another.
+    """
+
+    def __init__(self, contents: Contents) -> None:
+        self.contents = contents
+        self.budget, self.inputs = contents.budget, contents.inputs
+        self.metadata = contents.metadata
+        self.tensors = {name: _described(it) for name, it in contents.tensors.items()}
+        self.origins = {n: it for n, it in contents.aliases.items() if n not in self.tensors}
+        self.tensors |= {name: self.tensors[target] for name, target in self.origins.items()}
+        self.buffers = Buffers(_SLAB_BYTES)
+
+    def specs(self) -> dict[str, tuple[Shape, np.dtype[Any]]]:
+        """Return each tensor's whole shape and dtype."""
+        return {name: (it.layout.shape, it.layout.dtype) for name, it in self.tensors.items()}
+
+    def attach_all(self) -> None:
+        """Read and check every header that was left until it is needed."""
+        while self.contents.unread:
+            self.contents.unread.pop(next(iter(self.contents.unread)))(None)
+
+    def reader(self, name: str, rank: int | None = None) -> TensorReader:
+        """Return a reader, which is quicker than `read` for many regions of one tensor."""
+        return TensorReader(self.contents, self.origins.get(name, name), self.buffers, rank)
+
+    def read(
+        self,
+        name: str,
+        region: Region,
+        *,
+        rank: int = 0,
+        out: Array | None = None,
+        check_all: bool = False,
+    ) -> Array:
+        """Return a region of a tensor, in the form of `Layout.owned`, reading only its own bytes.
+
+        Of a shard's copies, `rank` picks one, so that many ranks spread over them. A checksum is
+        checked if all of its shard is needed, or with `check_all` if any is. `out` is an array to
+        fill, of the region's shape and the tensor's dtype, with any strides.
+        """
+        reader = self.reader(name, rank)
+        out = np.empty(region_shape(region), reader.dtype) if out is None else out
+        reader.read(region, bits(out))
+        if check_all:
+            reader.finish()
+        return out
+
+
+@lru_cache(maxsize=2**10)
+def whole_tensor(code: str, shape: Shape, copies: int = 1) -> Tensor:
+    """Describe a tensor that is whole on rank 0, or on each of several ranks."""
+    return Tensor(Layout(ProcessMesh.from_shape([copies]), shape=shape, dtype=dtype_of(code)), code)
+
+
+def _described(chunks: Chunks) -> Tensor:
+    if isinstance(chunks, LaidOut):
+        return Tensor(chunks.layout, chunks.code, chunks.checksums)
+    replicated = len(chunks) > 1 and next(iter(chunks)).shape == chunks.shape
+    return whole_tensor(chunks.code, chunks.shape, len(chunks) if replicated else 1)
+
+
+def read_contents(found: Found, budget: Budget, *, need_data: bool = True) -> Contents:
+    """Describe a checkpoint that records its layout, whether or not it is complete."""
+    instead = f"; or give {found.twins[0]}, to read that in its place" if found.twins else ""
+    try:
+        contents = _read(found, budget, need_data)
+    except CheckpointError as error:
+        raise CheckpointError(f"{error}{instead}") from None
+    if contents.missing:
+        contents.missing[0] += instead
+    elif need_data:
+        with closing(contents.inputs):
+            note_steps(contents, copies=2)
+            for path in found.twins:
+                _compare_with_twin(contents, found.start, path)
+    return contents
+
+
+def _read(found: Found, budget: Budget, need_data: bool) -> Contents:
+    if found.format is None:
+        raise unrecognised(found.path)
+    contents = Contents(budget, need_data=need_data)
+    contents.format = found.format.name
+    with closing(contents.inputs), file_errors(f"read {found.start}"):
+        found.format.reader().read(found.start, contents)
+    return contents
+
+
+def _compare_with_twin(contents: Contents, path: str, twin_path: str) -> None:
+    try:
+        twin = _read(find(twin_path), copy.copy(contents.budget), True)
+        for each in (contents, twin):
+            check_complete(each)
+    except PlanError:
+        return  # people fetch one format of a snapshot, and have mere pointers for the others
+    with closing(twin.inputs):
+        check_same_model(contents, path, twin, twin_path)
+
+
+def note_steps(contents: Contents, *, copies: int) -> None:
+    """Read the steps that are saved as tensors, where there are at least so many copies."""
+    for name, chunks in contents.tensors.items():
+        if len(chunks) >= copies and math.prod(chunks.shape) == 1 and is_step(name):
+            value = np.empty(1, dtype_of(chunks.code))
+            for chunk in chunks:
+                contents.inputs.read(chunk.file, located(contents, name, chunk).offset, bits(value))
+                contents.add_step(name, value.item(), contents.inputs.paths[chunk.file])
+
+
+def open_source(path: str, budget: Budget, *, need_data: bool = True) -> Source:
+    """Open a checkpoint that records its layout, and refuse it unless it is complete."""
+    contents = read_contents(find(path), budget, need_data=need_data)
+    check_complete(contents)
+    return Source(contents)

@@ -1,0 +1,99 @@
+"""Decide whether the rows past a vocabulary's end are padding, or tokens that a config misses.
+
+Engines pad with zeros. Megatron pads with rows that it initialises and trains like any others, and
+so looks just like a model that was given more tokens. Only its saved `args` tell the two apart.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from placements.regions import Region, box_shape, region_shape
+from planner.checkpoint.chunks.contents import Contents, Padded
+from planner.checkpoint.chunks.reading import TensorReader
+from planner.checkpoint.chunks.slabs import bits, slabs
+from planner.checkpoint.chunks.source import Source, whole_tensor
+from planner.checkpoint.errors import CheckpointError, tensor_named
+from planner.checkpoint.formats.manifest import Tensor
+from planner.checkpoint.inputs.selection import names_text
+from planner.errors import PlanError
+from planner.model.disagreement import OTHER_TOWER
+from planner.model.families import family_of
+from planner.model.names import is_optimizer_state
+
+EMBEDDING = re.compile(r"(embed_tokens|wte|word_embeddings|embed_in)\.weight$")
+_SLAB_ELEMENTS = 2**16
+_HEAD = re.compile(r"(lm_head|embed_out)\.(weight|bias)$")
+
+
+def check_padding(source: Source) -> None:
+    """Refuse to leave out trained rows as padding, of the tensors that are to be read."""
+    contents, kept = source.contents, {source.origins.get(name, name) for name in source.tensors}
+    for padded in contents.padded:
+        if padded.tensor not in kept:
+            continue
+        rows, saved = contents.tensors[padded.tensor].shape[0], contents.saved_vocabulary
+        if (saved is None or saved > rows) and not _is_zero_padding(source, padded):
+            why = f"the run's args say {saved}" if saved else "nothing shows that they are padding"
+            raise CheckpointError(
+                f"{tensor_named(padded.tensor)} should have {rows} rows, and the files have more, "
+                f"which are not zero: {why}. If tokens were added, give the --config that counts "
+                "them; to cut the rows off, add --trim-vocab (trim_vocab=True)"
+            )
+
+
+def _is_zero_padding(source: Source, padded: Padded) -> bool:
+    arrays = Contents(source.budget)
+    arrays.inputs, arrays.tensors = source.inputs, {padded.tensor: padded.array}
+    reader = TensorReader(arrays, padded.tensor, source.buffers, 0)
+    return all(_is_zero(reader, region) for region in padded.regions)
+
+
+def _is_zero(reader: TensorReader, box: Region) -> bool:
+    for slab in slabs(region_shape(box), _SLAB_ELEMENTS):
+        values = np.empty(box_shape(slab), reader.dtype)
+        reader.read(_part_of(box, slab), bits(values))
+        if values.any():
+            return False
+    return True
+
+
+def _part_of(box: Region, slab: tuple[tuple[int, int], ...]) -> Region:
+    return tuple([((at + low, at + high),) for ((at, _),), (low, high) in zip(box, slab)])
+
+
+def trim_vocabulary(source: Source, config: Mapping[str, Any]) -> str:
+    """Cut the embedding and the head to the vocabulary, whatever they hold. Return a note."""
+    contents, rows = source.contents, config.get("vocab_size")
+    cut = dict.fromkeys(padded.tensor for padded in contents.padded)  # by the rules of --from
+    if type(rows) is not int and not cut:
+        raise PlanError("--trim-vocab needs the model's config, with its vocab_size; give --config")
+    contents.padded = []
+    for name, shorter in _shortened(source, rows).items():
+        source.tensors[name], cut[name] = shorter, None
+    return f"cut off the rows past the vocabulary, in {names_text(cut)}" if cut else ""
+
+
+def trim_zero_rows(source: Source, config: Mapping[str, Any]) -> None:
+    """Cut off the rows past the vocabulary where they are all zero, if the family has no more."""
+    rows = config.get("vocab_size") if family_of(config) else None
+    for name, shorter in _shortened(source, rows).items():
+        whole, *rest = source.tensors[name].layout.shape
+        surplus = (((shorter.layout.shape[0], whole),), *(((0, length),) for length in rest))
+        if _is_zero(source.reader(name, 0), surplus):
+            source.tensors[name] = shorter
+
+
+def _shortened(source: Source, rows: object) -> dict[str, Tensor]:
+    """Return the embeddings and heads that have more than so many rows, as they would be cut."""
+    found = {}
+    for name, (layout, code, _) in source.tensors.items():
+        is_other = OTHER_TOWER.search(name) or is_optimizer_state(name)
+        has_tokens = (EMBEDDING.search(name) or _HEAD.search(name)) and not is_other
+        if has_tokens and type(rows) is int and layout.shape[:1] > (rows,):
+            found[name] = whole_tensor(code, (rows, *layout.shape[1:]))
+    return found

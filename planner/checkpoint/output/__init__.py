@@ -1,0 +1,1 @@
+"""Write a converted checkpoint, a slab at a time."""

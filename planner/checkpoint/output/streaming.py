@@ -1,0 +1,170 @@
+"""Pass tensors from a checkpoint to new files a slab at a time, checking all that is read."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from placements import Layout
+from placements.regions import Region, box_shape
+from planner.checkpoint.budget import PER_RUN
+from planner.checkpoint.chunks.addends import filler
+from planner.checkpoint.chunks.laid_out import LaidOut
+from planner.checkpoint.chunks.reading import Buffers, TensorReader
+from planner.checkpoint.chunks.slabs import (
+    Array,
+    Slab,
+    bits,
+    copy_spans,
+    extra_runs,
+    holdings,
+    part_of,
+    shaped,
+    slabs,
+)
+from planner.checkpoint.chunks.source import Source
+from planner.checkpoint.errors import tensor_named
+from planner.checkpoint.storage.checksums import Checksum
+from planner.checkpoint.storage.descriptors import Outputs
+from planner.model.casts import cast_into
+from planner.model.pieces import Boxes, pieces_within, place_of
+
+if TYPE_CHECKING:
+    from planner.model.pieces import StoredArray
+
+Progress = Callable[[int, int], object]
+_GAP = 2**14  # copying this many unwanted bytes from the page cache takes about as long as a call
+_TURNING_SHARDS = 128  # slabs that are transposed are as large as if there were this many shards
+
+
+class Stream:
+    """The buffers that one conversion or check uses for all its tensors.
+
+    `turning` says that some tensor is transposed on its way out. A slab then takes a few columns
+    from every row, and only a large slab makes those reads long.
+    """
+
+    def __init__(
+        self, source: Source, ranks: int, progress: Progress | None, *, turning: bool = False
+    ) -> None:
+        stored = {
+            n: it.layout for n, it in source.contents.tensors.items() if isinstance(it, LaidOut)
+        }
+        layouts = set(stored.values())
+        depth = max((len(layout.partial_status) for layout in layouts), default=0)
+        shards = max([ranks, *(layout.mesh.size for layout in layouts)])
+        shards = max([shards, *map(len, source.contents.tensors.values())])
+        if turning or any(it.is_transposed() for it in source.contents.tensors.values()):
+            shards = max(shards, _TURNING_SHARDS)
+        # Each Partial axis has a running total, up to 4 times as wide as the data.
+        source.buffers = Buffers(source.budget.slab_bytes(4 + 6 * depth, shards), _GAP)
+        self._slab, self._uncast = (np.empty(source.buffers.size, np.uint8) for _ in range(2))
+        source.inputs.thorough = True
+        self._source, self._progress = source, progress
+        self._done = 0
+        self.total = sum(tensor.layout.nbytes for tensor in source.tensors.values())
+        self._counted: set[Layout] = set()
+        for name, layout in stored.items():
+            self.reserve(name, layout)
+
+    def reserve(self, name: str, layout: Layout) -> None:
+        """Set memory aside for the runs of a layout's shards, which a split factor multiplies."""
+        if layout not in self._counted:
+            self._counted.add(layout)
+            if runs := extra_runs(layout):
+                what = f"the split factor of {tensor_named(name)}, which makes about {runs} runs,"
+                self._source.budget.keep(PER_RUN * runs, what)
+
+    def _advance(self, count: int) -> None:
+        self._done += count
+        if self._progress:
+            self._progress(self._done, self.total)
+
+    def _fill(self, name: str, reader: TensorReader, region: Region, out: Array) -> None:
+        """Read a region into an array, which has the dtype that it is to be cast to."""
+        if out.dtype == reader.dtype:
+            reader.read(region, bits(out))
+            return
+        reader.read(region, values := shaped(self._uncast, out.shape, reader.dtype.itemsize))
+        cast_into(out, values.view(reader.dtype), name)
+
+    def check(self, name: str) -> None:
+        """Read every copy of a tensor. A bad one raises CheckpointError."""
+        self._source.reader(name).finish(untouched=True)
+        self._advance(self._source.tensors[name].layout.nbytes)
+
+    def _slabs(self, name: str) -> Iterator[tuple[Slab, Array]]:
+        """Yield each slab of a tensor with its bits, which last until the next is asked for."""
+        layout, reader = self._source.tensors[name].layout, self._source.reader(name)
+        itemsize = layout.dtype.itemsize
+        for slab in slabs(layout.shape, self._slab.size // max(itemsize, reader.dtype.itemsize)):
+            values = shaped(self._slab, box_shape(slab), itemsize)
+            self._fill(name, reader, tuple([(run,) for run in slab]), values.view(layout.dtype))
+            yield slab, values
+            self._advance(values.nbytes)
+        reader.finish()
+
+    def copy(self, name: str, layout: Layout, outputs: Outputs, paths: Mapping[int, str]) -> str:
+        """Append each rank's shard of a tensor to that rank's file, and return the checksums."""
+        self.reserve(name, layout)
+        shards = [(shard, filler(layout, shard.addend), Checksum()) for shard in holdings(layout)]
+        for slab, values in self._slabs(name):
+            for shard, fill, checksum in shards:
+                if not (piece := part_of(slab, shard.region)):
+                    continue
+                if fill is not None or (data := piece.view(values)) is None:
+                    data = shaped(self._source.buffers.packed, piece.shape, values.itemsize)
+                    if fill is None:
+                        copy_spans(data, values, piece.spans)
+                    else:
+                        data[...] = fill
+                checksum.update(data.data)
+                for rank in shard.ranks:
+                    outputs.append(paths[rank], data)
+        return " ".join([checksum.hexdigest() for _, _, checksum in shards])
+
+    def copy_whole(self, name: str, outputs: Outputs, path: str) -> None:
+        """Append a whole tensor to a file."""
+        for _, values in self._slabs(name):
+            outputs.append(path, values)
+
+    def build(
+        self, arrays: Iterable[tuple[StoredArray, Sequence[str]]], outputs: Outputs
+    ) -> list[str]:
+        """Append each array to its files, and return the checksums.
+
+        Give all ranks' arrays of one name together, as they are made from the same few tensors.
+        """
+        readers: dict[str, TensorReader] = {}
+        checksums = []
+        for array, paths in arrays:
+            for name in {piece.tensor for piece in array.pieces} - readers.keys():
+                readers[name] = self._source.reader(name)
+            checksum = Checksum()
+            for values in self._array_slabs(array, readers):
+                checksum.update(values.data)
+                for path in paths:
+                    outputs.append(path, values)
+                self._advance(values.nbytes)
+            checksums.append(checksum.hexdigest())
+        for reader in readers.values():
+            reader.finish()
+        return checksums
+
+    def _array_slabs(
+        self, array: StoredArray, readers: Mapping[str, TensorReader]
+    ) -> Iterator[Array]:
+        boxes = Boxes([place_of(piece) for piece in array.pieces])
+        widest = max([array.dtype.itemsize, *(it.dtype.itemsize for it in readers.values())])
+        padded = array.is_padded
+        for slab in slabs(array.shape, self._slab.size // widest):
+            values = shaped(self._slab, box_shape(slab), array.dtype.itemsize)
+            if padded:
+                values[...] = 0
+            for number in boxes.meeting(slab):
+                for piece in pieces_within(array.pieces[number], slab):
+                    target = piece.view(values.view(array.dtype))
+                    self._fill(piece.tensor, readers[piece.tensor], piece.region, target)
+            yield values

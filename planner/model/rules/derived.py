@@ -1,0 +1,37 @@
+"""Rules that are worked out from something else: a model's family, or a transformers tp_plan.
+
+Each gives an ordinary rules document, so nothing after `expanded` knows where rules came from.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from placements.errors import brief
+from planner.errors import PlanError
+from planner.model.families import Config, checked_config, read_config
+from planner.model.rules.auto import family_rules
+from planner.model.rules.tp_plan import is_tp_plan, tp_plan_rules
+
+
+def expanded(document: Any, config: Config) -> Any:
+    """Return a document in which `family = true` or a tp_plan is spelt out as rules.
+
+    What the document says itself wins: its patterns come first, and its tables' keys stay.
+    """
+    if is_tp_plan(document):
+        document = {"tp_plan": document}
+    if not isinstance(document, dict) or not document.keys() & {"family", "tp_plan"}:
+        return document
+    own, keys = dict(document), read_config(checked_config(config))
+    if "tp_plan" in own:
+        derived = tp_plan_rules(own.pop("tp_plan"), keys)
+    elif (family := own.pop("family")) is True:
+        derived = family_rules(keys)
+    else:
+        raise PlanError(f"family can only be true, as config.json names it, not {brief(family)}")
+    for key, value in derived.items():
+        mine = own.setdefault(key, value)
+        if isinstance(mine, dict) and isinstance(value, dict):
+            own[key] = mine | {name: entry for name, entry in value.items() if name not in mine}
+    return own

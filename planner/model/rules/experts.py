@@ -1,0 +1,102 @@
+"""The [experts] table of a rules file: which ranks of a stage hold each expert."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+
+from placements import ProcessMesh
+from placements.errors import brief
+from planner.errors import PlanError
+from planner.files import check_keys
+from planner.model.rules.patterns import NumberPattern
+from planner.model.rules.sizes import Sizes
+from planner.model.rules.stages import axis_named
+from planner.pipeline.chunks import even_shares
+
+MAX_EXPERTS = 1_000_000
+
+
+class Experts:
+    """Divides the ranks along some axes into groups, and deals whole experts to the groups.
+
+    A group keeps all the axes of the mesh, so an expert's rule is written like any other. On
+    dp=2,tp=4, four groups along both axes are each dp=1,tp=2, and "R,S(0)" cuts an expert in two.
+    """
+
+    def __init__(self, table: object, mesh: ProcessMesh, sizes: Sizes) -> None:
+        fields = check_keys(table, "the table", ["axis"], ["pattern", "count", "groups", "when"])
+        axes = fields["axis"] if isinstance(fields["axis"], list) else [fields["axis"]]
+        self._axes = [mesh.dim_names[axis_named(mesh, axis)] for axis in axes]
+        if not axes or len(set(self._axes)) < len(axes):
+            raise PlanError(f"axis needs one or more different axes, not {brief(axes)}")
+        self.pattern: str = fields.get("pattern", "*experts.{expert}.*")
+        self._pattern = NumberPattern(self.pattern, "expert")
+        self._sizes = sizes
+        self._total = sizes.count(fields["count"], "count") if "count" in fields else None
+        shape = [mesh.get_dim_size(axis) for axis in self._axes]
+        self.groups = sizes.get(sizes.count(fields.get("groups", math.prod(shape)), "groups"))
+        if not sizes.holds(fields.get("when", 1)):
+            self.groups = 1
+        self._group_shape = self._divided(shape)
+
+    def _divided(self, shape: list[int]) -> list[int]:
+        """Return the sizes of the axes in one group. The major ones shrink first."""
+        left, found = self.groups, []
+        for size in shape:
+            taken = size if left % size == 0 else left if size % left == 0 else 1
+            found.append(size // taken)
+            left //= taken
+            if left > 1 and taken < size:
+                break
+        if left > 1:
+            axes = ",".join(f"{axis}={size}" for axis, size in zip(self._axes, shape))
+            raise PlanError(
+                f"the ranks of {axes} cannot make {self.groups} equal groups for the experts; "
+                "use a divisor of the first axis, or that axis times a divisor of the next"
+            )
+        return found
+
+    def expert_of(self, name: str) -> int | None:
+        """Return the number of the expert that a tensor belongs to."""
+        return self._pattern.number_in(name)
+
+    def stated_count(self) -> int | None:
+        """Return the number of experts in a layer, if the rules, the user or the config give it."""
+        return None if self._total is None else self._sizes.find(self._total, 0) or None
+
+    def group_of_expert(self, names: Iterable[str] | None) -> list[int]:
+        """Return each expert's group. If no total is known, count the experts in `names`."""
+        if (total := self.stated_count()) is None:
+            seen = {self.expert_of(name) for name in names or ()} - {None}
+            total = len(seen)
+            if not seen or seen != set(range(total)):
+                raise PlanError(
+                    "the number of experts is not known, and only a model with experts from 0 up "
+                    "shows it; set count in [experts], or add experts=N after shipped rules' name"
+                )
+        return self.dealt(total)
+
+    def dealt(self, total: int) -> list[int]:
+        """Return the group of each of `total` experts: consecutive runs, the longer ones first."""
+        if total > MAX_EXPERTS:
+            raise PlanError(f"{brief(total)} experts are past the limit, {MAX_EXPERTS}")
+        if total < self.groups:
+            raise PlanError(f"{total} experts cannot be dealt to {self.groups} groups of ranks")
+        return [group for group, n in enumerate(even_shares(total, self.groups)) for _ in range(n)]
+
+    def mesh_of(self, mesh: ProcessMesh, group: int) -> ProcessMesh:
+        """Return one group's part of a mesh."""
+        axes, front = [mesh.axis_index(axis) for axis in self._axes], range(len(self._axes))
+        ids = np.moveaxis(mesh.mesh, axes, front)
+        ids = ids.reshape(self.groups, *self._group_shape, *ids.shape[len(axes) :])[group]
+        return ProcessMesh(np.moveaxis(ids, front, axes), mesh.dim_names)
+
+    def group_of_rank(self, mesh: ProcessMesh, rank: int) -> int:
+        """Return the group that a rank of `mesh` is in."""
+        coords, place = mesh.coords(rank), 0
+        for axis in map(mesh.axis_index, self._axes):
+            place = place * mesh.shape[axis] + coords[axis]
+        return place // math.prod(self._group_shape)
