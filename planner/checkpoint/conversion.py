@@ -30,22 +30,22 @@ from planner.checkpoint.folders.names import (
 )
 from planner.checkpoint.folders.run_folders import model_folder
 from planner.checkpoint.formats.values import VALUES, values_document
-from planner.checkpoint.inputs.against_model import check_source
+from planner.checkpoint.inputs.against_model import Checked
 from planner.checkpoint.inputs.given import Input
 from planner.checkpoint.inputs.selection import (
     Patterns,
     cast,
-    check_tied,
     float_code,
     names_text,
     rename,
     select,
 )
+from planner.checkpoint.inputs.translation import store_tied_once, translate_for
 from planner.checkpoint.inputs.vocabulary import check_padding, trim_vocabulary, trim_zero_rows
+from planner.checkpoint.output import huggingface
 from planner.checkpoint.output.streaming import Progress, Stream
 from planner.checkpoint.output.targets import Layouts, RulesLike, as_rules
 from planner.checkpoint.output.writers import FormsWriter, ShardWriter, WholeWriter, Writer
-from planner.checkpoint.stacked_experts import stacks_in, unstack_experts
 from planner.checkpoint.storage.descriptors import Outputs
 from planner.checkpoint.storage.files import (
     PathLike,
@@ -57,8 +57,6 @@ from planner.checkpoint.storage.files import (
 )
 from planner.checkpoint.storage.staging import Staging, check_apart, link_or_copy
 from planner.errors import PlanError
-from planner.model.disagreement import ON_PURPOSE
-from planner.model.families import family_of, read_config
 from planner.units import byte_count, parse_bytes
 
 if TYPE_CHECKING:
@@ -108,6 +106,7 @@ def convert(
     strip_prefix: str | None = None,
     also_cast: Patterns = None,
     trim_vocab: bool = False,
+    unchecked: bool = False,
 ) -> Summary:
     """Write a checkpoint to the folder `out`: a file a rank as `to` says, one file with `merge`,
     or a folder for transformers with `hf`.
@@ -121,8 +120,8 @@ def convert(
         raise PlanError(
             "give one of --to (to=) with the new layouts, --merge (merge=True) and --hf (hf=True)"
         )
-    if not hf and (max_shard_size is not None or assets is not None):
-        raise PlanError("--max-shard-size and --assets go with --hf")
+    if not hf and (max_shard_size is not None or assets is not None or unchecked):
+        raise PlanError("--max-shard-size, --assets and --unchecked go with --hf")
     assets = None if assets is None else path_text(assets)
     if assets is not None and not is_folder(assets):
         raise PlanError(f"--assets is a folder with the model's tokenizer, and {assets} is not one")
@@ -135,25 +134,30 @@ def convert(
     wanted = to if to is None or isinstance(to, Mapping) else as_rules(to, given.config)
     stored = given.open(max_memory)
     with closing(stored.inputs):
-        notes = [trim_vocabulary(stored, read_config(given.config))] if trim_vocab else []
+        notes = [trim_vocabulary(stored, given.config)] if trim_vocab else []
         if hf or getattr(wanted, "has_forms", False):  # these hold the rows to the config
-            trim_zero_rows(stored, read_config(given.config))
-        unchecked = _choose(given, stored, wanted, (only, drop, strip_prefix), allow_partial)
-        doubt = given.worth_saying(unchecked, stored.tensors)
+            trim_zero_rows(stored, given.config)
+        not_compared = doubt = "nothing was compared with the model, as --unchecked asks"
+        if unchecked:
+            select(stored, only, drop, strip_prefix)
+        else:
+            checked = _chosen(given, stored, wanted, (only, drop, strip_prefix), allow_partial)
+            model, not_compared, doubt = checked
+        check_padding(stored)
         folders = [model_folder(path), *([assets] if assets else [])]
         small: SmallFiles = {CONFIG: given.config_file} if given.config_file else {}
         small |= companions_in(folders[0], stored.tensors)
         notes += _keep_values(stored, small, hf=hf)
         if code is not None:
-            notes.append(cast(stored, code, read_config(given.config), also_cast or None))
+            notes.append(cast(stored, code, given.config, also_cast or None))
             if given.config_file:
-                from planner.checkpoint.output.huggingface import with_dtype
-
-                small[CONFIG] = with_dtype(given.config_document(), code)
+                small[CONFIG] = huggingface.with_dtype(given.config.document, code)
         writer: Writer
         if wanted is not None:
+            notes += translate_for(stored, model, wanted)
             writer = _rank_writer(stored, wanted, path, progress, notes)
         elif hf:
+            notes += huggingface.fit_to_transformers(stored, given, unchecked=unchecked)
             files = _for_transformers(given, stored, folders, max_shard_size, small, notes)
             writer = WholeWriter(stored, files, progress)
         else:
@@ -169,11 +173,11 @@ def convert(
                 kept = staging.kept_beside(
                     [*small, *other_names, MERGED if to is None else MANIFEST]
                 )
-                check_leftovers(out, kept, stored.tensors, given.config_document(), folders)
+                check_leftovers(out, kept, stored.tensors, given.config.document, folders)
                 _write(stored, writer, small, other_names, staging)
     nbytes = sum(tensor.layout.nbytes for tensor in stored.tensors.values())
     said = tuple(filter(None, [*notes, doubt]))
-    return Summary(len(stored.tensors), writer.files, nbytes, to is not None, unchecked, said)
+    return Summary(len(stored.tensors), writer.files, nbytes, to is not None, not_compared, said)
 
 
 def verify(
@@ -192,57 +196,35 @@ def verify(
     stored = given.open(max_memory)
     with closing(stored.inputs):
         if trim_vocab:
-            trim_vocabulary(stored, read_config(given.config))
-        unchecked = _choose(given, stored, None, (None, None, None), allow_partial)
+            trim_vocabulary(stored, given.config)
+        _, unchecked, doubt = given.check(stored, None, allow_partial=allow_partial)
+        check_padding(stored)
         stream = Stream(stored, 1, progress)
         for name in stored.tensors:
             stream.check(name)
         stored.inputs.finish(untouched=True)
     checksums = bool(stored.inputs.checksums) or any(it.checksums for it in stored.tensors.values())
-    note = given.worth_saying(unchecked, stored.tensors)
-    notes = tuple(filter(None, [note, *stored.contents.notes]))
+    notes = tuple(filter(None, [doubt, *stored.contents.notes]))
     files = len(stored.inputs.paths)
     return Summary(len(stored.tensors), files, stream.total, checksums, unchecked, notes)
 
 
-def _choose(
+def _chosen(
     given: Input,
     stored: Source,
     wanted: Mapping[str, Layout] | Rules | None,
     choices: tuple[Patterns, Patterns, str | None],
     allow_partial: bool,
-) -> str:
-    """Check the whole input against its model, and select from it. Return what was not checked.
+) -> Checked:
+    """Check the whole input against its model, and select from it.
 
     What the user leaves out is left out on purpose, so the rules that the rest goes to are not
     held to a whole model.
     """
-
-    def check(to: Any, described_by: Rules | None, partial: bool) -> str:
-        return check_source(
-            given.path,
-            stored,
-            to=to,
-            described_by=described_by,
-            allow_partial=partial,
-            config=given.config,
-        )
-
-    if not any(choices):
-        _unstack_for(wanted, stored, given)
-    unchecked = check(None if any(choices) else wanted, given.described_by, allow_partial)
+    checked = given.check(stored, None if any(choices) else wanted, allow_partial=allow_partial)
     if select(stored, *choices) and wanted is not None:
-        _unstack_for(wanted, stored, given)
-        check(wanted, None, True)
-    check_padding(stored)
-    return unchecked
-
-
-def _unstack_for(wanted: Mapping[str, Layout] | Rules | None, stored: Source, given: Input) -> None:
-    """Take stacks of experts apart, if the rules that they go to speak of single experts."""
-    if wanted is not None and not isinstance(wanted, Mapping) and stacks_in(stored):
-        config = read_config(given.config) or wanted.named_sizes.config
-        unstack_experts(stored, family_of(config), wanted)
+        return checked._replace(model=given.check(stored, wanted, allow_partial=True).model)
+    return checked
 
 
 def _keep_values(stored: Source, small: SmallFiles, *, hf: bool) -> list[str]:
@@ -277,11 +259,7 @@ def _rank_writer(
     from planner.model.stored.both_ways import stored_model
 
     model = stored_model(stored.specs(), wanted, allow_partial=True)
-    for head, embedding in model.aliases.items():
-        if head in stored.tensors and embedding in stored.tensors:
-            check_tied(stored, head, embedding)
-        elif head in stored.tensors:
-            rename(stored, {name: name for name in stored.tensors} | {head: embedding})
+    store_tied_once(stored, {it: to for it, to in model.aliases.items() if to in model.specs})
     dropped = [n for n in stored.tensors if n not in model.specs and n not in model.aliases]
     notes.append(_dropped_note("--to", dropped))
     rename(stored, {name: name for name in model.specs})
@@ -296,23 +274,10 @@ def _for_transformers(
     small: SmallFiles,
     notes: list[str],
 ) -> dict[str, list[str]]:
-    """Fit the tensors to transformers, add its small files, and return the tensors of each file."""
-    from planner.checkpoint.output import huggingface
-
+    """Add the small files that transformers reads, and return the tensors of each large one."""
     most = huggingface.DEFAULT_SHARD_BYTES if max_shard_size is None else max_shard_size
     most = parse_bytes(most) if isinstance(most, str) else byte_count(most, "max_shard_size")
-    document = huggingface.for_both_versions(given.config_document())
-    notes += huggingface.fit_to_transformers(stored, document)
-    try:
-        unchecked = check_source(given.path, stored, allow_partial=False, config=given.config)
-    except CheckpointError as error:
-        advice = "--hf writes only whole models, so for a part use --merge --allow-partial"
-        raise CheckpointError(str(error).replace(ON_PURPOSE, advice)) from None
-    if "transposed" in unchecked:
-        raise CheckpointError(
-            "the linear weights are transposed from the order that transformers needs; give "
-            "--from with rules that say which they are"
-        )
+    document = huggingface.for_both_versions(given.config.document)
     stored.metadata = stored.metadata | {"format": "pt"}
     found = assets_in(*asset_folders)
     if not has_tokenizer(found):

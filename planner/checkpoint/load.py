@@ -10,16 +10,15 @@ import numpy as np
 
 from placements import Layout
 from placements.errors import whole
-from placements.regions import region_shape
 from planner.checkpoint.budget import Budget
 from planner.checkpoint.chunks.addends import filler
-from planner.checkpoint.chunks.slabs import Array
-from planner.checkpoint.chunks.source import Source, open_source
-from planner.checkpoint.folders.run_folders import model_folder
-from planner.checkpoint.inputs.against_model import check_source
+from planner.checkpoint.chunks.slabs import Array, bits
+from planner.checkpoint.chunks.source import PieceReader, open_source
+from planner.checkpoint.inputs.given import Input
+from planner.checkpoint.inputs.translation import translate_for
 from planner.checkpoint.output.targets import Layouts, as_rules, layouts_for
-from planner.checkpoint.storage.files import PathLike, path_text
-from planner.model.casts import cast_into
+from planner.checkpoint.storage.files import PathLike
+from planner.model.fill import filled
 
 if TYPE_CHECKING:
     from planner.model.pieces import StoredArray
@@ -40,41 +39,39 @@ def load_sharded(
     checked when all of it is read; `check_all` reads whole every stored shard that this rank needs
     any of. With rules, a part of a model is refused without `allow_partial`.
     """
-    path, rank = path_text(path), whole(rank, "rank", 0)
-    wanted = (
-        layouts if isinstance(layouts, Mapping) else as_rules(layouts, model_folder(path) or ".")
-    )
-    source = open_source(path, Budget())
+    given, rank = Input(path), whole(rank, "rank", 0)
+    wanted = layouts if isinstance(layouts, Mapping) else as_rules(layouts, given.config)
+    source = open_source(given.path, Budget())
     source.inputs.thorough = check_all
+
+    def array_of(array: StoredArray) -> Array:
+        values = filled(array, read := PieceReader(source, rank))
+        if check_all:
+            read.finish()
+        return values
+
+    def shard_of(name: str, layout: Layout) -> Array:
+        coords, shape = layout.mesh.coords(rank), layout.local_shape(rank)
+        fill = filler(layout, tuple([coords[axis] for axis in layout.partial_status]))
+        if fill is not None:
+            return np.full(shape, fill).view(layout.dtype)
+        reader, out = source.reader(name, rank), np.empty(shape, layout.dtype)
+        reader.read(layout.owned(rank), bits(out))
+        if check_all:
+            reader.finish()
+        return out
+
     with closing(source.inputs):
         by_name = isinstance(wanted, Mapping)  # the caller says which tensors there must be
-        check_source(path, source, to=wanted, allow_partial=allow_partial or by_name)
+        model = given.check(source, wanted, allow_partial=allow_partial or by_name).model
+        translate_for(source, model, wanted)
         if not isinstance(wanted, Mapping) and wanted.has_forms:
             from planner.model.stored.both_ways import stored_model
 
             arrays = stored_model(source.specs(), wanted, allow_partial=True).arrays(rank)
-            found = {name: _array(source, it, rank, check_all) for name, it in arrays.items()}
+            found = {name: array_of(array) for name, array in arrays.items()}
         else:
-            found = {
-                name: _shard(source, name, layout, rank, check_all)
-                for name, layout in layouts_for(wanted, source.tensors, path).items()
-                if rank in layout.mesh
-            }
+            placed = layouts_for(wanted, source.tensors, given.path)
+            found = {name: shard_of(name, it) for name, it in placed.items() if rank in it.mesh}
         source.inputs.finish()
     return found
-
-
-def _shard(source: Source, name: str, layout: Layout, rank: int, check_all: bool) -> Array:
-    region, coords = layout.owned(rank), layout.mesh.coords(rank)
-    fill = filler(layout, tuple([coords[axis] for axis in layout.partial_status]))
-    if fill is not None:
-        return np.full(region_shape(region), fill).view(layout.dtype)
-    return source.read(name, region, rank=rank, check_all=check_all)
-
-
-def _array(source: Source, array: StoredArray, rank: int, check_all: bool) -> Array:
-    out = np.zeros(array.shape, array.dtype)
-    for piece in array.pieces:
-        values = source.read(piece.tensor, piece.region, rank=rank, check_all=check_all)
-        cast_into(piece.view(out), values, piece.tensor)
-    return out

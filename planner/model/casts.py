@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-import re
-import tomllib
-from collections.abc import Callable, Mapping
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,8 +12,6 @@ from placements.dtypes import float_limits, is_float
 from planner.errors import PlanError
 
 DType = np.dtype[Any]
-# These steer a router by small differences between large numbers, in any family that has them.
-_ROUTER_BIASES = ("e_score_correction_bias", "expert_bias", r"ffn\.gate\.bias")
 
 
 @cache
@@ -63,27 +57,6 @@ def _is_all_finite(array: NDArray[Any]) -> bool:
         if array.view(integers).max(initial=0) >= np.array(infinity, array.dtype).view(integers):
             return False
     return True
-
-
-@cache
-def _kept_by_transformers() -> dict[str, dict[str, list[str]]]:
-    return tomllib.loads(Path(__file__).with_name("float32.toml").read_text(encoding="utf-8"))
-
-
-def kept_wide(config: Mapping[str, Any], dtype: DType) -> Callable[[str], object]:
-    """Return a test for the names of the tensors that a model in `dtype` keeps in float32.
-
-    >>> is_kept = kept_wide({"model_type": "deepseek_v3"}, np.dtype("float16"))
-    >>> bool(is_kept("layers.3.mlp.gate.weight")), bool(is_kept("layers.3.mlp.gate_proj.weight"))
-    (True, False)
-    """
-    if dtype.itemsize > 2:
-        return lambda name: False
-    parts = list(_ROUTER_BIASES)
-    for table in ("always", "float16") if dtype == np.float16 else ("always",):
-        for key in ("model_type", "wrapper_type"):
-            parts += _kept_by_transformers()[table].get(str(config.get(key)), [])
-    return re.compile("|".join(parts)).search
 
 
 def is_quantised(dtype: np.dtype[Any]) -> bool:

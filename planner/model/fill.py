@@ -23,7 +23,7 @@ def filled_parts(
     for part in parts:
         values = np.ndarray(box_shape(part), array.dtype, buffer)
         if is_padded:
-            values.view(f"u{values.itemsize}" if values.itemsize <= 8 else values.dtype)[...] = 0
+            values.reshape(-1).view(np.uint8)[...] = 0
         for number in boxes.meeting(part):
             for piece in pieces_within(array.pieces[number], part):
                 read(piece, piece.view(values))

@@ -9,22 +9,15 @@ from typing import Any
 
 from placements.errors import brief
 from planner.errors import PlanError
-from planner.model.families import (
-    Expected,
-    Family,
-    checked_config,
-    family_of,
-    generates_text,
-    is_config,
-    model_types,
-    read_config,
-)
-from planner.model.families.formulas import evaluate
-from planner.model.rules.scales import Block, block_counts, configured_block
-from planner.model.tensors import MAX_TENSORS, Spec, model_specs
+from planner.model.families import checked_config, family_of, read_config
+from planner.model.families.config import is_config
+from planner.model.families.family import Expected, Shape
+from planner.model.names import in_tower
+from planner.model.rules.scales import block_counts, configured_block
+from planner.model.tensors import Spec, model_specs
 
 _INSTEAD = "give the model's safetensors files, or a JSON of its tensors' shapes"
-_Entry = tuple[str, tuple[tuple[int, ...], str]]  # a name, with its shape and dtype
+_EXEMPT = ("modules_to_not_convert", "ignored_layers", "exclude_modules", "ignore")
 
 
 def specs_of(model: Any) -> dict[str, Spec]:
@@ -37,107 +30,73 @@ def specs_of(model: Any) -> dict[str, Spec]:
 
 
 def config_specs(source: Any) -> dict[str, Spec]:
-    """Return the tensors that a config describes. `source` is as `config=` is for rules.
-
-    >>> sizes = {"n_embd": 8, "n_layer": 1, "n_head": 2, "n_positions": 4, "vocab_size": 9}
-    >>> config_specs({"model_type": "gpt2", "dtype": "float16"} | sizes)["transformer.wte.weight"]
-    ((9, 8), dtype('float16'))
-    """
+    """Return the tensors that a config describes. `source` is as `config=` is for rules."""
     if not (config := read_config(checked_config(source))):
         raise PlanError(f"there is no config.json at {brief(source)}")
-    if (family := family_of(config)) is None:
-        raise PlanError(
-            f"the tensors of the model_type {brief(config.get('model_type'))} are not known from "
-            f"a config alone, as those of {', '.join(model_types())} are; {_INSTEAD}"
-        )
-    classes = config.get("architectures")
-    if not generates_text(config):
-        raise PlanError(
-            f"a config gives the tensors of a model that generates text, and this one is for "
-            f"{brief(classes)}; {_INSTEAD}"
-        )
-    if not family.sizes["layers"]:
+    if (family := family_of(config)).unknown:
+        raise PlanError(f"{family.unknown}; {_INSTEAD}")
+    if not any(re.search(r"\.0\.", name) for name in family.tensors) and not family.class_name:
         raise PlanError("config.json does not give the number of layers")
     dtype = config.get("dtype") or config.get("torch_dtype") or "float32"
-    if "wrapper_type" not in config:
-        return model_specs(dict(_language_model(family, config, dtype, "")))
-    if config["wrapper_type"] != family.wrapper.get("model_type"):
-        raise PlanError(
-            f"what a {brief(config['wrapper_type'])} model has around its language model is not "
-            f"known from a config alone; {_INSTEAD}"
-        )
-    text = _language_model(family, config, dtype, family.wrapper["prefix"])
-    return model_specs(dict(text) | dict(_tower(family, config, dtype)))
+    quantiser = _Quantiser(config)
+    found: dict[str, tuple[Shape, str]] = {}
+    for name, expected in family.tensors.items():
+        if name not in family.ties and not expected.is_other_form and not family.is_spare(name):
+            shape = _known_shape(name, expected)
+            if expected.is_linear and quantiser.takes(name):
+                found.update(quantiser.tensors(name, shape))
+            else:
+                found[name] = shape, expected.dtype or dtype
+    return model_specs(found)
 
 
-def _language_model(
-    family: Family, config: Mapping[str, Any], dtype: str, outer: str
-) -> Iterator[_Entry]:
-    block, skipped = _quantisation(config)
-    for expected in _stored(family):
-        name, shape = outer + family.prefix + expected.name, _known_shape(expected)
-        if block and _is_linear(family, expected) and not (skipped and skipped.search(name)):
-            yield name, (shape, "float8_e4m3fn")
-            yield f"{name}_scale_inv", (block_counts(shape, block), "float32")
-        else:
-            yield name, (shape, family.templates[expected.template].get("dtype", dtype))
-    if not family.tied:
-        yield outer + family.head().name, (_known_shape(family.head()), dtype)
-
-
-def _tower(family: Family, config: Mapping[str, Any], dtype: str) -> Iterator[_Entry]:
-    if config.get("quantization_config"):
-        raise PlanError(f"a config does not say how a vision tower is quantised; {_INSTEAD}")
-    tower = Family(family.wrapper["tower"], config.get("vision_config") or {})
-    for expected in _stored(tower):
-        yield tower.prefix + expected.name, (_known_shape(expected), dtype)
-    sizes = tower.sizes | {"text_hidden": family.sizes["hidden"]}
-    for name, dims in tower.projector.items():
-        yield name, (tuple(evaluate(dim, sizes) or 0 for dim in dims), dtype)
-
-
-def _stored(family: Family) -> Iterator[Expected]:
-    count = family.sizes["layers"] * (len(family.templates) + 3 * (family.sizes["experts"] or 0))
-    if count > MAX_TENSORS:
-        raise PlanError(f"config.json describes more than {MAX_TENSORS} tensors, the limit")
-    return (expected for expected in family.tensors() if not expected.optional)
-
-
-def _known_shape(expected: Expected) -> tuple[int, ...]:
+def _known_shape(name: str, expected: Expected) -> Shape:
     if None in expected.shape:
         raise PlanError(
-            f"config.json lacks a size of {expected.name!r}: "
+            f"config.json lacks a size of {name!r}: "
             f"{expected.dims[expected.shape.index(None)]} cannot be worked out from it"
         )
-    return tuple(length or 0 for length in expected.shape)
+    return tuple([length or 0 for length in expected.shape])
 
 
-def _is_linear(family: Family, expected: Expected) -> bool:
-    """Tell whether a tensor is the weight of a layer's nn.Linear, other than a router."""
-    return (
-        len(expected.dims) == 2
-        and "{layer}" in expected.template
-        and "norm" not in expected.template
-        and expected.dims[0] != "experts"
-        and not family.transposed
-    )
+class _Quantiser:
+    """What a config's quantisation makes of a linear weight. Only e4m3 FP8 is known."""
 
-
-def _quantisation(config: Mapping[str, Any]) -> tuple[Block | None, re.Pattern[str] | None]:
-    """Return the block of FP8 weights, and a pattern for the modules that are left as they are."""
-    if not (table := config.get("quantization_config")):
-        return None, None
-    block = configured_block(config)
-    if (
-        block is None
-        or table.get("quant_method") != "fp8"
-        or table.get("activation_scheme", "dynamic") != "dynamic"
-        or table.get("fmt", "e4m3") != "e4m3"
-    ):
-        raise PlanError(
-            "of quantised models, a config gives only the tensors of those in e4m3 FP8 with a "
-            f"weight_block_size and dynamic activations, and this has {brief(table)}; {_INSTEAD}"
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        self._table = table = config.get("quantization_config") or {}
+        self._block = configured_block(config)
+        is_table = isinstance(table, Mapping)
+        self._is_per_tensor = is_table and table.get("quant_algo") == "FP8"  # as ModelOpt says it
+        is_in_blocks = (
+            self._block is not None
+            and table.get("quant_method") == "fp8"
+            and table.get("activation_scheme", "dynamic") == "dynamic"
+            and table.get("fmt", "e4m3") == "e4m3"
         )
-    modules = [*(table.get("modules_to_not_convert") or ()), *(table.get("ignored_layers") or ())]
-    names = "|".join(re.escape(str(module)).replace(r"\*", ".*") for module in modules)
-    return block, re.compile(rf"(?:^|\.)(?:{names})(?:\.|$)") if modules else None
+        if table and not (is_in_blocks or self._is_per_tensor):
+            where = table.get("file", "this") if is_table else "this"
+            raise PlanError(
+                "of quantised models, a config gives only the tensors of those in e4m3 FP8, by "
+                f"ModelOpt or with a weight_block_size, and {where} has {brief(table)}; {_INSTEAD}"
+            )
+        modules = [str(module) for key in _EXEMPT for module in table.get(key) or ()]
+        names = "|".join(re.escape(module).replace(r"\*", ".*") for module in modules)
+        self._exempt = re.compile(rf"(?:^|\.)(?:{names})(?:\.|$)" if modules else "(?!)")
+
+    def takes(self, name: str) -> bool:
+        """Tell whether a linear weight is quantised."""
+        if not self._table or self._exempt.search(name):
+            return False
+        if in_tower(name) and not re.search("vis|audio", self._exempt.pattern):
+            raise PlanError(f"the config does not say how its tower is quantised; {_INSTEAD}")
+        return not in_tower(name)
+
+    def tensors(self, name: str, shape: Shape) -> Iterator[tuple[str, tuple[Shape, str]]]:
+        """Yield a quantised weight and its scales."""
+        yield name, (shape, "float8_e4m3fn")
+        if self._block is not None:
+            block = (*[1] * (len(shape) - 2), *self._block)
+            yield f"{name}_scale_inv", (block_counts(shape, block), "float32")
+        else:
+            yield f"{name}_scale", ((), "float32")
+            yield f"{name.removesuffix('weight')}input_scale", ((), "float32")

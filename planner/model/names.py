@@ -61,6 +61,11 @@ def unwrapped(name: str) -> str:
     return _WRAPPER.sub("", name) if "_mod" in name else name
 
 
+def without_adapters(name: str) -> str:
+    """Return the name that a weight had before PEFT wrapped its module."""
+    return name.replace(".base_layer.", ".").replace(".original_module.", ".")
+
+
 def is_adapter(names: Iterable[str]) -> bool:
     """Tell whether some tensors are, or include, those of a PEFT adapter."""
     return any(map(_ADAPTER.search, names))

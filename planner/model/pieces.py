@@ -54,6 +54,13 @@ class Piece(NamedTuple):
         """Yield, for each dim of the box, the array's dim, the length and the step."""
         return zip(self.dims or (), self.shape, self.steps or itertools.repeat(1))
 
+    def at(self, dim: int, number: int) -> Piece:
+        """Return the slice at one place along a dim of the box, which keeps that dim."""
+        (array_dim, _, step), box, start = list(self.along())[dim], list(self.box), list(self.start)
+        box[dim] = box[dim][0] + number, box[dim][0] + number + 1
+        start[array_dim] += number * step
+        return self._replace(box=tuple(box), start=tuple(start))
+
     def strided(self, strides: Sequence[int]) -> tuple[int, tuple[int, ...]]:
         """Return the offset of the box's first element, and a stride for each logical dim.
 
@@ -156,17 +163,11 @@ def carried(piece: Piece, outer: Piece) -> Iterator[Piece]:
 
 def without_steps(piece: Piece) -> Iterator[Piece]:
     """Yield a piece as several whose elements are side by side, as a manifest lists them."""
-    if not piece.steps:
-        yield piece
-        return
-    apart = [range(length if step > 1 else 1) for _, length, step in piece.along()]
-    for index in itertools.product(*apart):
-        box, start = list(piece.box), list(piece.start)
-        for at, (number, (dim, _, step)) in enumerate(zip(index, piece.along())):
-            if step > 1:
-                box[at] = box[at][0] + number, box[at][0] + number + 1
-                start[dim] += number * step
-        yield Piece(piece.tensor, tuple(box), tuple(start), piece.dims)
+    apart = [dim for dim, (_, length, step) in enumerate(piece.along()) if step > 1 and length > 1]
+    if not apart:
+        yield piece._replace(steps=())
+    for number in range(piece.shape[apart[0]] if apart else 0):
+        yield from without_steps(piece.at(apart[0], number))
 
 
 def boxes_of(region: Region) -> Iterator[tuple[Box, tuple[int, ...]]]:

@@ -12,6 +12,7 @@ from planner.checkpoint.budget import Budget
 from planner.checkpoint.chunks.contents import Contents
 from planner.checkpoint.chunks.coverage import check_complete, faults
 from planner.checkpoint.chunks.reading import Buffers
+from planner.checkpoint.chunks.slabs import bits
 from planner.checkpoint.chunks.source import Source
 
 
@@ -63,10 +64,12 @@ def test_any_region_is_read_from_any_chunks(tmp_path):
         source.buffers = Buffers(rng.choice([16, 64, 2**20]), rng.choice([1, 12, 512]))
         picks = [sorted(rng.sample(range(n), rng.randint(1, n))) for n in whole.shape]
         region = tuple(tuple((at, at + 1) for at in on_dim) for on_dim in picks)
-        assert np.array_equal(
-            source.read("w", region, rank=rng.randrange(3)), whole[np.ix_(*picks)]
-        )
-        assert np.array_equal(source.read("w", tuple(((0, n),) for n in whole.shape)), whole)
+        for wanted, expected in (
+            (region, whole[np.ix_(*picks)]),
+            (tuple(((0, n),) for n in whole.shape), whole),
+        ):
+            source.reader("w", rng.randrange(3)).read(wanted, bits(out := np.empty_like(expected)))
+            assert np.array_equal(out, expected)
         source.reader("w").finish(untouched=True)  # the copies agree, whatever their strides
         source.inputs.close()
 

@@ -39,8 +39,8 @@ def test_a_trainers_folder_merges_to_the_bit(case, tmp_path):
 
 @pytest.mark.parametrize("case", ["trainer_fsdp2", "trainer_bert"])
 def test_trainers_sharded_folder_gives_the_models_own_names(case, tmp_path):
-    folder = unpack(case, tmp_path)
-    found = merged(folder, tmp_path / "out", hf=True, config=tmp_path / "config.json")
+    folder, options = unpack(case, tmp_path), {"hf": True, "unchecked": case == "trainer_bert"}
+    found = merged(folder, tmp_path / "out", config=tmp_path / "config.json", **options)
     assert same_bits(found, read(tmp_path / "expected.safetensors"))
 
 

@@ -58,11 +58,18 @@ def test_tied_weights_are_stored_once_as_the_embedding(tmp_path, stored):
     assert same_bits(read(tmp_path / "out/model.safetensors"), expected)
 
 
-def test_another_familys_prefix_is_what_its_head_shares_with_the_rest(tmp_path):
-    model = {"transformer.wte.weight": np.ones((20, 16)), HEAD: np.zeros((20, 16))}
+def test_a_model_that_nothing_describes_needs_one_of_the_ways_out(tmp_path, fails):
+    model = {"transformer.wte.weight": np.ones((20, 16)), "out.weight": np.zeros((20, 16))}
     folder = saved(tmp_path / "in", training_state(model), {"model_type": "novel"})
-    assert "not a known family" in convert(folder, tmp_path / "out", hf=True).unchecked
-    assert same_bits(read(tmp_path / "out/model.safetensors"), model)
+    command, assets = ["convert", folder, tmp_path / "out", "--hf", "--force"], tmp_path / "assets"
+    fails(2, ["'novel'", "--assets", "--unchecked"], *command)
+    for way_out in (
+        ["--assets", saved(assets, {name: 2 * it for name, it in model.items()}, None)],
+        ["--unchecked", "--strip-prefix", "model."],
+    ):
+        assert reshard(*command, *way_out) == 0
+        assert same_bits(read(tmp_path / "out/model.safetensors"), model)
+    fails(1, ["'out.weight' is missing"], *command, "--assets", assets, "--drop", "*out*")
 
 
 def fused(model):

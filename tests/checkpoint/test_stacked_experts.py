@@ -62,6 +62,8 @@ def test_a_stack_is_still_held_to_its_checksums(tmp_path):
         convert(folder, tmp_path / "out", hf=True)
 
 
-def test_stacks_of_an_unknown_family_get_a_note(tmp_path):
-    folder = saved(tmp_path / "in", in_memory(random_state(MOE)), MOE | {"model_type": "novel"})
-    assert any("stay stacked" in it for it in convert(folder, tmp_path / "out", hf=True).notes)
+def test_stacks_of_an_unknown_family_are_never_guessed_at(tmp_path):
+    stacks = in_memory(random_state(MOE))
+    folder = saved(tmp_path / "in", stacks, MOE | {"model_type": "novel"})
+    convert(folder, tmp_path / "out", hf=True, unchecked=True)
+    np.testing.assert_equal(read(tmp_path / "out/model.safetensors"), stacks)

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from planner.model.families import family_of, read_config
+from planner.model.from_config import config_specs
 
 EMBEDDING, NORM, HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
 
@@ -19,7 +19,7 @@ def tiny_model(
     config |= {"tie_word_embeddings": tied, **more}
     if family in ("mixtral", "qwen3_moe"):
         config["num_local_experts"] = experts
-    shapes = family_of(read_config(config)).shapes()
+    shapes = {name: shape for name, (shape, _) in config_specs(config).items()}
     if block:
         config["quantization_config"] = {"weight_block_size": [block, block]}
         for name in [name for name in shapes if name.endswith("_proj.weight")]:

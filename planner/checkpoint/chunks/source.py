@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from placements import Layout, ProcessMesh
-from placements.regions import Region, region_shape
 from planner.checkpoint.budget import Budget
 from planner.checkpoint.chunks.contents import Contents
 from planner.checkpoint.chunks.coverage import check_complete
@@ -25,7 +24,9 @@ from planner.checkpoint.folders.same_model import check_same_model
 from planner.checkpoint.formats.manifest import Tensor
 from planner.checkpoint.formats.tensorfile import Shape, dtype_of
 from planner.errors import PlanError
+from planner.model.casts import cast_into
 from planner.model.names import is_step
+from planner.model.pieces import Piece
 
 _SLAB_BYTES = 2**20
 
@@ -51,36 +52,43 @@ class Source:
         """Return each tensor's whole shape and dtype."""
         return {name: (it.layout.shape, it.layout.dtype) for name, it in self.tensors.items()}
 
+    def stored_dtype(self, name: str) -> np.dtype[Any]:
+        """Return a tensor's type in the files, before any cast."""
+        return dtype_of(self.contents.tensors[self.origins.get(name, name)].code)
+
     def attach_all(self) -> None:
         """Read and check every header that was left until it is needed."""
         while self.contents.unread:
             self.contents.unread.pop(next(iter(self.contents.unread)))(None)
 
     def reader(self, name: str, rank: int | None = None) -> TensorReader:
-        """Return a reader, which is quicker than `read` for many regions of one tensor."""
+        """Return a reader, of any region of one tensor. `rank` is as for a PieceReader."""
         return TensorReader(self.contents, self.origins.get(name, name), self.buffers, rank)
 
-    def read(
-        self,
-        name: str,
-        region: Region,
-        *,
-        rank: int = 0,
-        out: Array | None = None,
-        check_all: bool = False,
-    ) -> Array:
-        """Return a region of a tensor, in the form of `Layout.owned`, reading only its own bytes.
 
-        Of a shard's copies, `rank` picks one, so that many ranks spread over them. A checksum is
-        checked if all of its shard is needed, or with `check_all` if any is. `out` is an array to
-        fill, of the region's shape and the tensor's dtype, with any strides.
-        """
-        reader = self.reader(name, rank)
-        out = np.empty(region_shape(region), reader.dtype) if out is None else out
-        reader.read(region, bits(out))
-        if check_all:
+class PieceReader:
+    """Reads pieces of a checkpoint's tensors into arrays, and casts where the types differ.
+
+    Of a shard's copies, `rank` picks one, so that many ranks spread over them. With None, all are
+    read and compared. A checksum is checked if all of its shard is read, or else by `finish`.
+    """
+
+    def __init__(self, source: Source, rank: int | None) -> None:
+        self._source, self._rank = source, rank
+        self._readers: dict[str, TensorReader] = {}
+
+    def __call__(self, piece: Piece, out: Array) -> None:
+        if (reader := self._readers.get(piece.tensor)) is None:
+            reader = self._readers[piece.tensor] = self._source.reader(piece.tensor, self._rank)
+        values = out if out.dtype == reader.dtype else np.empty(out.shape, reader.dtype)
+        reader.read(piece.region, bits(values))
+        if values is not out:
+            cast_into(out, values, piece.tensor)
+
+    def finish(self) -> None:
+        """Check all of each shard that was touched."""
+        for reader in self._readers.values():
             reader.finish()
-        return out
 
 
 @lru_cache(maxsize=2**10)

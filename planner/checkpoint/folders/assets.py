@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import posixpath
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
-from planner.checkpoint.folders.names import ADAPTER_CONFIG, files_beside
-from planner.checkpoint.storage.files import is_folder, is_link
+from planner.checkpoint.folders.names import ADAPTER_CONFIG, CONFIG, files_beside
+from planner.checkpoint.storage.files import is_folder, is_link, read_range
 from planner.model.names import is_adapter
 
 # Without these the tensors mean nothing, so every kind of output gets them, as it gets config.json.
 COMPANIONS = (ADAPTER_CONFIG, "hf_quant_config.json", "quantize_config.json", "quant_config.json")
 
 _IN_MEMORY = re.compile(r"\.lora_[AB]\.\w+\.weight$")  # with the adapter's name, such as default
+# As in `from .media_utils import load`, `from . import a, b`, and an auto_map's "model.Class".
+_NAMES_MODULES = re.compile(r'from \.(\w+) import|from \. import ([\w, ]+)|"(\w+)\.[A-Z]\w*"')
+_MOST_CODE = 2**22  # bytes of a file that are searched
 _TEMPLATES = "additional_chat_templates"
 _TOKENIZER = re.compile(
     r"(tokenizer|special_tokens_map|added_tokens|vocab|merges|spiece|sentencepiece|tekken|"
-    r"chat_template).*\.(json|txt|model|jinja)|tokenizer\.model\.v\d+|.*\.tiktoken"
+    r"chat_template).*\.(json|txt|model|jinja)|tokenizer\.model\.v\d+|.*\.tiktoken|tiktoken\.model"
     rf"|{_TEMPLATES}/.*"
 )
 _OTHER = re.compile(
@@ -41,11 +44,28 @@ def assets_in(*folders: str) -> dict[str, str]:
     found: dict[str, str] = {}
     for folder in folders:
         own = {name: it for name, it in files_beside(folder).items() if is_asset(name)}
+        own |= _helper_modules(folder, own)
         if is_folder(inner := posixpath.join(folder, _TEMPLATES)) and not is_link(inner):
             own |= {f"{_TEMPLATES}/{name}": it for name, it in files_beside(inner).items()}
         if has_tokenizer(own):  # the files of two tokenizers must not mix
             found = {name: it for name, it in found.items() if not is_tokenizer(name)}
         found |= own
+    return found
+
+
+def _helper_modules(folder: str, assets: Mapping[str, str]) -> dict[str, str]:
+    """Return the other .py files of a model's own code: those that its configs or modules name."""
+    files, found = files_beside(folder), {}
+    waiting = [
+        it for it in (CONFIG, *assets) if it in files and it.endswith(("config.json", ".py"))
+    ]
+    while waiting:
+        text = read_range(files[waiting.pop()], 0, _MOST_CODE).decode(errors="replace")
+        for words in _NAMES_MODULES.findall(text):
+            for name in (f"{it}.py" for it in re.findall(r"\w+", " ".join(words))):
+                if name in files and name not in found:
+                    found[name] = files[name]
+                    waiting.append(name)
     return found
 
 

@@ -25,7 +25,7 @@ from planner.checkpoint.headers import read_layouts
 from planner.checkpoint.storage.files import have_same_bytes, is_file
 from planner.errors import PlanError
 from planner.files import recording_inputs
-from planner.model.families import config_document
+from planner.model.families.config import config_document
 from planner.model.names import is_adapter
 
 # Keys that differ between two saves of one model.

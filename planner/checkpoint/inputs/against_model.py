@@ -1,68 +1,50 @@
-"""The one check of a checkpoint against its model, made before anything is written or loaded."""
+"""Check a checkpoint against its model, before anything is written or loaded."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from placements import Layout
 from planner.checkpoint.errors import CheckpointError, tensor_named
 from planner.checkpoint.folders.file_notes import missing_numbered
-from planner.checkpoint.folders.run_folders import model_folder
-from planner.model.agreement import NO_CONFIG, check_model
-from planner.model.disagreement import ON_PURPOSE, Disagreement
-from planner.model.families import Config, read_config
-from planner.model.names import is_optimizer_state
-from planner.model.tensors import Spec
+from planner.model.check import Disagreement, findings, judged
+from planner.model.families import ModelConfig
+from planner.model.logical import Model, logical
+from planner.model.names import is_optimizer_state, without_adapters
+from planner.model.tensors import ON_PURPOSE, Spec
 
 if TYPE_CHECKING:
-    from planner.checkpoint.chunks.source import Source
+    from planner.model.families.family import Family
     from planner.model.rules.rules import Rules
 
 _FLAT_PARAMETER = re.compile(r"(^|\.)_?flat_param(_[0-9]+)?$")
 _LAYER = re.compile(r"(?:^|\.)(?:layers?|h|blocks?)\.([0-9]{1,9})\.")
 
 
-def check_source(
-    path: str,
-    source: Source,
-    *,
-    to: Rules | Mapping[str, Layout] | None = None,
-    described_by: Rules | None = None,
-    allow_partial: bool,
-    config: Config = None,
-) -> str:
-    """Check an open checkpoint as `check_files` does. `to` is where its tensors will go."""
-    rules = [it for it in (described_by, to) if it is not None and not isinstance(it, Mapping)]
-    note = check_files(
-        path,
-        source.specs(),
-        source.inputs.paths,
-        rules,
-        allow_partial=allow_partial,
-        from_rules=described_by is not None,
-        config=config,
-    )
-    if note and not source.contents.shapes_recorded:
-        note += "; this format records no whole shapes, so a lost last rank would not show"
-    return note
+class Checked(NamedTuple):
+    """A checkpoint's model, what could not be checked, and that again if it is cause for doubt."""
+
+    model: Model
+    unchecked: str = ""
+    doubt: str = ""
 
 
 def check_files(
     path: str,
     specs: Mapping[str, Spec],
     files: Iterable[str],
+    config: ModelConfig,
     rules: Sequence[Rules],
     *,
     allow_partial: bool,
     from_rules: bool = False,
-    config: Config = None,
-) -> str:
-    """Compare tensors with their files' names, the config beside `path`, and the rules' sizes.
+    last_resort: Family | None = None,
+) -> Checked:
+    """Compare tensors with their files' names, the config, and the sizes of some rules.
 
-    `config` takes the place of that config. Raise CheckpointError, or return one line on what
-    could not be checked, which may be "".
+    `from_rules` says that the whole shapes were worked out from shards, by the first of the rules.
     """
     if not allow_partial and (lacking := missing_numbered(files)):
         # Without one of the ranks, what is left is no part of a model but pieces of its tensors.
@@ -70,23 +52,34 @@ def check_files(
         advice = "--from must describe all of them" if from_rules else whole
         raise CheckpointError(f"{lacking}; {advice}")
     _check_weights(path, specs, allow_partial)
-    config = read_config(model_folder(path) or "." if config is None else config)
     for each in rules:  # rules that were loaded with a config of their own know the model too
         config = config or each.named_sizes.config
-    weights = {name: spec for name, spec in specs.items() if not is_optimizer_state(name)}
+    plain = {without_adapters(name): spec for name, spec in specs.items()}
+    model = logical(plain, config, last_resort=last_resort)
+
+    def cuts() -> list[dict[str, Layout]]:
+        found = (each.layouts_of_specs(specs, allow_partial=True) for each in rules)
+        names = {held: model.renamed.get(without_adapters(held), held) for held in specs}
+        return [{names[held]: it for held, it in layouts.items()} for layouts in found]
+
     try:
-        note = check_model(
-            weights,
-            config,
-            allow_partial=allow_partial,
-            cuts=lambda: [it.layouts_of_specs(specs, allow_partial=True) for it in rules],
-            from_rules=from_rules,
-        )
+        found = findings(model, config, cuts, from_rules=from_rules)
+        unchecked = judged(found, allow_partial=allow_partial)
     except Disagreement as error:
         raise CheckpointError(f"{path}: {error}") from None
     for each in rules:
-        each.check_sizes(weights, config, allow_partial=allow_partial)
-    return note
+        each.check_sizes(model.tensors, config, allow_partial=allow_partial)
+    if plain.keys() != specs.keys():
+        model = logical(specs, config, last_resort=last_resort)
+    # Most checkpoints have no config.json. That matters only if their whole shapes are guessed, or
+    # if their layers are not numbered from 0 on.
+    is_harmless = not (config or from_rules or _skips_layers(specs))
+    return Checked(model, unchecked, "" if is_harmless else unchecked)
+
+
+def _skips_layers(names: Collection[str]) -> bool:
+    layers = {int(match[1]) for match in map(_LAYER.search, names) if match}
+    return len(layers) != max(layers, default=-1) + 1
 
 
 def _check_weights(path: str, specs: Mapping[str, Spec], allow_partial: bool) -> None:
@@ -106,15 +99,3 @@ def _check_weights(path: str, specs: Mapping[str, Spec], allow_partial: bool) ->
                 "leave when a model is saved without being gathered; give the trainer's own "
                 "checkpoint"
             )
-
-
-def worth_saying(unchecked: str, names: Iterable[str], *, from_rules: bool) -> str:
-    """Return what `check_source` left unchecked, or "" if that is nothing to worry about.
-
-    Most checkpoints have no config.json. That matters only if their whole shapes are guessed, or
-    if their layers are not numbered from 0 on.
-    """
-    if unchecked != NO_CONFIG or from_rules:
-        return unchecked
-    layers = {int(match[1]) for match in map(_LAYER.search, names) if match}
-    return "" if len(layers) == max(layers, default=-1) + 1 else unchecked

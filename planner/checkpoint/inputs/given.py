@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import posixpath
-from collections.abc import Iterable
+from collections.abc import Mapping
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from planner.checkpoint.budget import Budget
@@ -13,23 +14,26 @@ from planner.checkpoint.chunks.source import Source, read_contents
 from planner.checkpoint.folders.finding import find
 from planner.checkpoint.folders.names import CONFIG, has_manifest
 from planner.checkpoint.folders.run_folders import config_beside, model_folder
-from planner.checkpoint.inputs.against_model import worth_saying
+from planner.checkpoint.headers import read_shapes
+from planner.checkpoint.inputs.against_model import Checked, check_files
 from planner.checkpoint.inputs.by_rules import check_agreement, contents_by_rules
 from planner.checkpoint.output.targets import RulesLike, as_rules, check_packing
 from planner.checkpoint.storage.files import PathLike, is_folder, path_text
 from planner.errors import PlanError
-from planner.model.families import Config, config_document
+from planner.model.families import read_config
+from planner.model.families.config import config_document
+from planner.model.families.family import Expected, Family
+from planner.model.names import HEAD
 from planner.units import parse_bytes
 
 if TYPE_CHECKING:
-    from planner.model.rules.rules import Rules
+    from planner.model.rules.rules import Placing, Rules
 
 
 class Input:
     """A checkpoint's path, its model's config, and the rules that its files follow, if given.
 
     The config is `config`, or else the config.json with the files, or else that in `assets`.
-    `config_file` is the file that has it. `config` is what `Rules.load` and `read_config` take.
     """
 
     def __init__(
@@ -37,37 +41,65 @@ class Input:
         path: PathLike,
         rules: RulesLike | None = None,
         files: str | None = None,
-        config: PathLike | None = None,
+        config: PathLike | Mapping[str, Any] | None = None,
         assets: str | None = None,
     ) -> None:
-        self.path = path_text(path)
+        self.path, self._files, self._assets = path_text(path), files, assets
         if rules is None and files is not None:
             raise PlanError("--from-files needs --from, with the rules that the files follow")
         self.config_file = config_beside(self.path)
-        self.config: Config = model_folder(self.path) or "."
-        if config is not None:
+        if isinstance(config, Mapping):
+            self.config = read_config(config)
+        elif config is not None:
             given = path_text(config)
             self.config_file = posixpath.join(given, CONFIG) if is_folder(given) else given
-            if not (document := self.config_document()):
+            if not (document := config_document(self.config_file)):
                 raise PlanError(f"the model config {self.config_file} is empty")
-            self.config = document
+            self.config = read_config(document)
         elif self.config_file is None and assets is not None and config_beside(assets):
-            self.config_file, self.config = config_beside(assets), model_folder(assets)
+            self.config_file, self.config = config_beside(assets), read_config(model_folder(assets))
+        else:
+            folder = model_folder(self.path) or "."
+            self.config = read_config(folder if is_folder(folder) else None)
         self.rules = None if rules is None else as_rules(rules, self.config)
-        self._files = files
-
-    def config_document(self) -> dict[str, Any]:
-        """Return the config as its file has it, or {} if there is none."""
-        return {} if self.config_file is None else config_document(self.config_file)
 
     @property
     def described_by(self) -> Rules | None:
         """The rules that the whole shapes come from, if any."""
         return None if has_manifest(self.path) else self.rules
 
-    def worth_saying(self, unchecked: str, names: Iterable[str]) -> str:
-        """Return what was left unchecked, if it gives cause for doubt about these files."""
-        return worth_saying(unchecked, names, from_rules=self.described_by is not None)
+    @cached_property
+    def in_assets(self) -> Family | None:
+        """The model that the headers of any weights in `assets` describe."""
+        if self._assets is None or not self.config:
+            return None
+        try:
+            shapes = read_shapes(self._assets)
+        except PlanError:
+            return None  # it need not have any
+        family = Family(self.config)
+        family.tensors = {name: Expected(shape) for name, (shape, _) in shapes.items()}
+        if HEAD not in str(list(shapes)):
+            family.tie_by_usual_names(self.config, shapes)
+        return family
+
+    def check(self, source: Source, to: Placing | None, *, allow_partial: bool) -> Checked:
+        """Check the opened checkpoint against its model. `to` is where its tensors will go."""
+        rules = [it for it in (self.described_by, to) if not isinstance(it, Mapping | None)]
+        found = check_files(
+            self.path,
+            source.specs(),
+            source.inputs.paths,
+            self.config,
+            rules,
+            allow_partial=allow_partial,
+            from_rules=self.described_by is not None,
+            last_resort=self.in_assets,
+        )
+        if not found.unchecked or source.contents.shapes_recorded:
+            return found
+        more = "; this format records no whole shapes, so a lost last rank would not show"
+        return Checked(found.model, found.unchecked + more, found.unchecked + more)
 
     def contents(self, max_memory: int | str = 2**62) -> Contents:
         """Describe the logical tensors, whether or not they are complete."""

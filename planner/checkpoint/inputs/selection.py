@@ -6,18 +6,14 @@ import fnmatch
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-import numpy as np
-
 from placements.dtypes import as_dtype
 from placements.errors import brief
-from placements.regions import box_shape
-from planner.checkpoint.chunks.slabs import slabs
 from planner.checkpoint.chunks.source import Source, whole_tensor
-from planner.checkpoint.errors import CheckpointError, concerning, tensor_named
+from planner.checkpoint.errors import concerning, tensor_named
 from planner.checkpoint.formats.manifest import Tensor
 from planner.checkpoint.formats.tensorfile import FLOATS, check_name, dtype_of
 from planner.errors import PlanError
-from planner.model.casts import kept_wide
+from planner.model.families import kept_wide
 from planner.model.names import is_training_state
 from planner.model.rules.scales import weight_of
 
@@ -133,23 +129,3 @@ def _is_quantised(name: str, tensors: Mapping[str, Tensor]) -> bool:
     if (weight := weight_of(name, tensors)) is not None:
         return tensors[weight].code not in FLOATS
     return name.rpartition(".")[2].startswith("weight_scale")  # its weight was left out
-
-
-def check_tied(source: Source, head: str, embedding: str) -> None:
-    """Refuse to leave out a head as tied, unless it has the values of its embedding."""
-    if source.origins.get(head, head) == source.origins.get(embedding, embedding):
-        return
-    readers = [source.reader(name) for name in (head, embedding)]
-    shape = source.tensors[head].layout.shape
-    same = shape == source.tensors[embedding].layout.shape and readers[0].dtype == readers[1].dtype
-    kind = f"u{readers[0].dtype.itemsize}"
-    for slab in slabs(shape, source.buffers.size // readers[0].dtype.itemsize):
-        both = np.empty((2, *box_shape(slab)), kind)
-        for reader, out in zip(readers, both) if same else ():
-            reader.read(tuple([(run,) for run in slab]), out)
-        if not same or not np.array_equal(*both):
-            raise CheckpointError(
-                f"the config ties {tensor_named(head)} to {tensor_named(embedding)}, and they "
-                'differ; give a --config with "tie_word_embeddings": false, or --drop one of them'
-            )
-    readers[0].finish()

@@ -6,10 +6,6 @@ so looks just like a model that was given more tokens. Only its saved `args` tel
 
 from __future__ import annotations
 
-import re
-from collections.abc import Mapping
-from typing import Any
-
 import numpy as np
 
 from placements.regions import Region, box_shape, region_shape
@@ -21,13 +17,11 @@ from planner.checkpoint.errors import CheckpointError, tensor_named
 from planner.checkpoint.formats.manifest import Tensor
 from planner.checkpoint.inputs.selection import names_text
 from planner.errors import PlanError
-from planner.model.disagreement import OTHER_TOWER
-from planner.model.families import family_of
-from planner.model.names import is_optimizer_state
+from planner.model.families import ModelConfig
+from planner.model.logical import logical
+from planner.model.names import has_row_for_each_token
 
-EMBEDDING = re.compile(r"(embed_tokens|wte|word_embeddings|embed_in)\.weight$")
 _SLAB_ELEMENTS = 2**16
-_HEAD = re.compile(r"(lm_head|embed_out)\.(weight|bias)$")
 
 
 def check_padding(source: Source) -> None:
@@ -66,34 +60,40 @@ def _part_of(box: Region, slab: tuple[tuple[int, int], ...]) -> Region:
     return tuple([((at + low, at + high),) for ((at, _),), (low, high) in zip(box, slab)])
 
 
-def trim_vocabulary(source: Source, config: Mapping[str, Any]) -> str:
+def trim_vocabulary(source: Source, config: ModelConfig) -> str:
     """Cut the embedding and the head to the vocabulary, whatever they hold. Return a note."""
     contents, rows = source.contents, config.get("vocab_size")
     cut = dict.fromkeys(padded.tensor for padded in contents.padded)  # by the rules of --from
     if type(rows) is not int and not cut:
         raise PlanError("--trim-vocab needs the model's config, with its vocab_size; give --config")
     contents.padded = []
-    for name, shorter in _shortened(source, rows).items():
+    for name, shorter in _shortened(source, config, by_usual_names=True).items():
         source.tensors[name], cut[name] = shorter, None
     return f"cut off the rows past the vocabulary, in {names_text(cut)}" if cut else ""
 
 
-def trim_zero_rows(source: Source, config: Mapping[str, Any]) -> None:
+def trim_zero_rows(source: Source, config: ModelConfig) -> None:
     """Cut off the rows past the vocabulary where they are all zero, if the family has no more."""
-    rows = config.get("vocab_size") if family_of(config) else None
-    for name, shorter in _shortened(source, rows).items():
+    for name, shorter in _shortened(source, config, by_usual_names=False).items():
         whole, *rest = source.tensors[name].layout.shape
         surplus = (((shorter.layout.shape[0], whole),), *(((0, length),) for length in rest))
         if _is_zero(source.reader(name, 0), surplus):
             source.tensors[name] = shorter
 
 
-def _shortened(source: Source, rows: object) -> dict[str, Tensor]:
-    """Return the embeddings and heads that have more than so many rows, as they would be cut."""
-    found = {}
-    for name, (layout, code, _) in source.tensors.items():
-        is_other = OTHER_TOWER.search(name) or is_optimizer_state(name)
-        has_tokens = (EMBEDDING.search(name) or _HEAD.search(name)) and not is_other
-        if has_tokens and type(rows) is int and layout.shape[:1] > (rows,):
+def _shortened(source: Source, config: ModelConfig, *, by_usual_names: bool) -> dict[str, Tensor]:
+    """Return the embeddings and heads that have rows past the vocabulary, as they would be cut.
+
+    In a model that is not known, only their usual names can show which tensors those are.
+    """
+    rows = config.get("vocab_size")
+    if type(rows) is not int:
+        return {}
+    long = {name: it for name, it in source.tensors.items() if it.layout.shape[:1] > (rows,)}
+    model, found = logical(source.specs(), config) if long else None, {}
+    for name, (layout, code, _) in long.items():
+        expected = model and model.family.tensors.get(model.renamed.get(name, ""))
+        is_usual = by_usual_names and has_row_for_each_token(name)
+        if expected.dims[:1] == ("vocab",) if expected else is_usual:
             found[name] = whole_tensor(code, (rows, *layout.shape[1:]))
     return found

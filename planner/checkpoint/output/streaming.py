@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from placements import Layout
-from placements.regions import Region, box_shape
 from planner.checkpoint.budget import PER_RUN
 from planner.checkpoint.chunks.addends import filler
 from planner.checkpoint.chunks.laid_out import LaidOut
-from planner.checkpoint.chunks.reading import Buffers, TensorReader
+from planner.checkpoint.chunks.reading import Buffers
 from planner.checkpoint.chunks.slabs import (
     Array,
     Slab,
@@ -24,15 +22,12 @@ from planner.checkpoint.chunks.slabs import (
     shaped,
     slabs,
 )
-from planner.checkpoint.chunks.source import Source
+from planner.checkpoint.chunks.source import PieceReader, Source
 from planner.checkpoint.errors import tensor_named
 from planner.checkpoint.storage.checksums import Checksum
 from planner.checkpoint.storage.descriptors import Outputs
-from planner.model.casts import cast_into
-from planner.model.pieces import Boxes, pieces_within, place_of
-
-if TYPE_CHECKING:
-    from planner.model.pieces import StoredArray
+from planner.model.fill import filled_parts
+from planner.model.pieces import StoredArray, whole_piece
 
 Progress = Callable[[int, int], object]
 _GAP = 2**14  # copying this many unwanted bytes from the page cache takes about as long as a call
@@ -60,7 +55,7 @@ class Stream:
             shards = max(shards, _TURNING_SHARDS)
         # Each Partial axis has a running total, up to 4 times as wide as the data.
         source.buffers = Buffers(source.budget.slab_bytes(4 + 6 * depth, shards), _GAP)
-        self._slab, self._uncast = (np.empty(source.buffers.size, np.uint8) for _ in range(2))
+        self._slab = np.empty(source.buffers.size, np.uint8)
         source.inputs.thorough = True
         self._source, self._progress = source, progress
         self._done = 0
@@ -82,35 +77,31 @@ class Stream:
         if self._progress:
             self._progress(self._done, self.total)
 
-    def _fill(self, name: str, reader: TensorReader, region: Region, out: Array) -> None:
-        """Read a region into an array, which has the dtype that it is to be cast to."""
-        if out.dtype == reader.dtype:
-            reader.read(region, bits(out))
-            return
-        reader.read(region, values := shaped(self._uncast, out.shape, reader.dtype.itemsize))
-        cast_into(out, values.view(reader.dtype), name)
-
     def check(self, name: str) -> None:
         """Read every copy of a tensor. A bad one raises CheckpointError."""
         self._source.reader(name).finish(untouched=True)
         self._advance(self._source.tensors[name].layout.nbytes)
 
-    def _slabs(self, name: str) -> Iterator[tuple[Slab, Array]]:
-        """Yield each slab of a tensor with its bits, which last until the next is asked for."""
-        layout, reader = self._source.tensors[name].layout, self._source.reader(name)
-        itemsize = layout.dtype.itemsize
-        for slab in slabs(layout.shape, self._slab.size // max(itemsize, reader.dtype.itemsize)):
-            values = shaped(self._slab, box_shape(slab), itemsize)
-            self._fill(name, reader, tuple([(run,) for run in slab]), values.view(layout.dtype))
-            yield slab, values
+    def _slabs(self, array: StoredArray, read: PieceReader) -> Iterator[tuple[Slab, Array]]:
+        """Yield each slab of an array with its bits, which last until the next is asked for."""
+        stored = {self._source.stored_dtype(piece.tensor) for piece in array.pieces}
+        widest = max(dtype.itemsize for dtype in (array.dtype, *stored))
+        parts = slabs(array.shape, self._slab.size // widest)
+        for slab, values in filled_parts(array, parts, read, self._slab):
+            yield slab, bits(values)
             self._advance(values.nbytes)
-        reader.finish()
+
+    def _slabs_of_whole(self, name: str) -> Iterator[tuple[Slab, Array]]:
+        layout, read = self._source.tensors[name].layout, PieceReader(self._source, None)
+        whole = StoredArray(name, layout.shape, layout.dtype, (whole_piece(name, layout.shape),))
+        yield from self._slabs(whole, read)
+        read.finish()
 
     def copy(self, name: str, layout: Layout, outputs: Outputs, paths: Mapping[int, str]) -> str:
         """Append each rank's shard of a tensor to that rank's file, and return the checksums."""
         self.reserve(name, layout)
         shards = [(shard, filler(layout, shard.addend), Checksum()) for shard in holdings(layout)]
-        for slab, values in self._slabs(name):
+        for slab, values in self._slabs_of_whole(name):
             for shard, fill, checksum in shards:
                 if not (piece := part_of(slab, shard.region)):
                     continue
@@ -127,7 +118,7 @@ class Stream:
 
     def copy_whole(self, name: str, outputs: Outputs, path: str) -> None:
         """Append a whole tensor to a file."""
-        for _, values in self._slabs(name):
+        for _, values in self._slabs_of_whole(name):
             outputs.append(path, values)
 
     def build(
@@ -137,34 +128,13 @@ class Stream:
 
         Give all ranks' arrays of one name together, as they are made from the same few tensors.
         """
-        readers: dict[str, TensorReader] = {}
-        checksums = []
+        read, checksums = PieceReader(self._source, None), []
         for array, paths in arrays:
-            for name in {piece.tensor for piece in array.pieces} - readers.keys():
-                readers[name] = self._source.reader(name)
             checksum = Checksum()
-            for values in self._array_slabs(array, readers):
+            for _, values in self._slabs(array, read):
                 checksum.update(values.data)
                 for path in paths:
                     outputs.append(path, values)
-                self._advance(values.nbytes)
             checksums.append(checksum.hexdigest())
-        for reader in readers.values():
-            reader.finish()
+        read.finish()
         return checksums
-
-    def _array_slabs(
-        self, array: StoredArray, readers: Mapping[str, TensorReader]
-    ) -> Iterator[Array]:
-        boxes = Boxes([place_of(piece) for piece in array.pieces])
-        widest = max([array.dtype.itemsize, *(it.dtype.itemsize for it in readers.values())])
-        padded = array.is_padded
-        for slab in slabs(array.shape, self._slab.size // widest):
-            values = shaped(self._slab, box_shape(slab), array.dtype.itemsize)
-            if padded:
-                values[...] = 0
-            for number in boxes.meeting(slab):
-                for piece in pieces_within(array.pieces[number], slab):
-                    target = piece.view(values.view(array.dtype))
-                    self._fill(piece.tensor, readers[piece.tensor], piece.region, target)
-            yield values

@@ -25,6 +25,9 @@ from planner.units import printable
 @click.option(
     "--assets", metavar="DIR", help="With --hf, a folder with the tokenizer and the like."
 )
+@click.option(
+    "--unchecked", is_flag=True, help="With --hf, write a model that nothing here can describe."
+)
 @click.option("--dtype", metavar="DTYPE", help="Cast floats to this, as in bf16.")
 @click.option(
     "--also-cast",

@@ -15,7 +15,6 @@ from planner.checkpoint.chunks.source import Source
 from planner.checkpoint.chunks.table import Chunks
 from planner.checkpoint.errors import CheckpointError
 from planner.checkpoint.formats.tensorfile import byte_count
-from planner.checkpoint.inputs.against_model import check_source
 from planner.checkpoint.inputs.given import Input
 from planner.checkpoint.inputs.selection import names_text
 from planner.cli import FAILED_CHECK
@@ -42,14 +41,14 @@ def command(path: str, everything: bool, **choices: Any) -> None:
     with checking(choices["max_memory"]):
         given = Input(path, choices["source"], choices["source_files"], choices["config"])
         contents = given.contents(choices["max_memory"])
-        found, unchecked = _faults(given, contents, choices["allow_partial"])
+        found, doubt = _faults(given, contents, choices["allow_partial"])
     shown = found if everything else found[:_MOST_FAULTS]
     lines = [*_summary(contents, everything), "", *_table(contents, everything), ""]
     lines += [f"missing: {fault}" for fault in shown] or ["nothing is missing"]
     if len(shown) < len(found):
         lines.append(f"and {len(found) - len(shown)} more, which --all lists")
     click.echo("\n".join(map(printable, lines)))
-    print_notes(given.worth_saying(unchecked, contents.tensors), *contents.notes)
+    print_notes(doubt, *contents.notes)
     if found:
         raise click.exceptions.Exit(FAILED_CHECK)
 
@@ -65,13 +64,7 @@ def _faults(given: Input, contents: Contents, allow_partial: bool) -> tuple[list
     if found:
         return found, ""
     try:
-        return [], check_source(
-            given.path,
-            Source(contents),
-            described_by=given.described_by,
-            allow_partial=allow_partial,
-            config=given.config,
-        )
+        return [], given.check(Source(contents), None, allow_partial=allow_partial).doubt
     except CheckpointError as error:
         return [str(error)], ""
 

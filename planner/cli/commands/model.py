@@ -14,19 +14,21 @@ from planner.checkpoint.chunks.source import open_source
 from planner.checkpoint.folders.finding import find
 from planner.checkpoint.folders.names import MANIFEST
 from planner.checkpoint.folders.run_folders import model_folder
-from planner.checkpoint.inputs.against_model import check_files, worth_saying
+from planner.checkpoint.inputs.against_model import check_files
+from planner.checkpoint.inputs.translation import left_out_notes
 from planner.checkpoint.storage.files import path_text
 from planner.cli import options
 from planner.cli.checkpoints import partial_option, print_notes
 from planner.cost.topology import Topology
 from planner.errors import within
 from planner.files import note_input, parse_json, read_text
-from planner.model.families import Config, is_config, read_config
+from planner.model.families.config import ModelConfig, is_config, read_config
 from planner.model.from_config import config_specs
 from planner.model.plans.lists import list_files
 from planner.model.plans.plan import DEFAULT_SCRATCH, plan_model
 from planner.model.plans.report import model_table, model_text
 from planner.model.rules.documents import shipped_names
+from planner.model.rules.naming import named_for
 from planner.model.rules.rules import Rules
 from planner.model.tensors import MAX_TENSORS, Spec, model_specs
 from planner.outputs import Outputs
@@ -93,13 +95,16 @@ def command(
     note_input(os.path.join(folder, "config.json"))
     limit = DEFAULT_SCRATCH if max_scratch is None else max_scratch
     specs, files, config = _shapes(model)
-    rules = [Rules.load(path, config=config or folder) for path in (src, dst)]
-    unchecked = ""
+    keys = config or read_config(folder)
+    rules, doubt = [Rules.load(path, config=keys) for path in (src, dst)], ""
     if config is None:
-        unchecked = check_files(model, specs, files, rules, allow_partial=allow_partial)
+        held, _, doubt = check_files(model, specs, files, keys, rules, allow_partial=allow_partial)
+        if named := named_for(rules, specs, held):
+            specs = named.tensors
+            print_notes(*left_out_notes(named.aside), err=True)
     else:  # the tensors are the config's own, so only the rules' sizes can disagree with it
         for each in rules:
-            each.check_sizes(specs, read_config(config), allow_partial=allow_partial)
+            each.check_sizes(specs, config, allow_partial=allow_partial)
     plan = plan_model(
         specs, *rules, topology=topology, max_scratch=limit, allow_partial=allow_partial
     )
@@ -118,7 +123,7 @@ def command(
                 given.append((word, f"{name} on mesh {each.mesh}"))
             page = model_page(plan, given, top=top, all_ranks=all_ranks)
             outputs.file(html, "--html", page)
-    print_notes(worth_saying(unchecked, specs, from_rules=False), err=True)  # stdout may be JSON
+    print_notes(doubt, err=True)  # stdout may be JSON
     click.echo(report)
 
 
@@ -127,7 +132,7 @@ class _Model(NamedTuple):
 
     specs: dict[str, Spec]
     files: list[str]
-    config: Config = None
+    config: ModelConfig | None = None
 
 
 def _shapes(path: str) -> _Model:
@@ -142,7 +147,11 @@ def _shapes(path: str) -> _Model:
         document.pop("__metadata__", None)  # so that a safetensors header will do
     with within(path):
         if is_config(document):
-            return _Model(config_specs(document), [], document)
+            # A file's neighbours may say how it is quantised. A pipe has none.
+            config = read_config(
+                path if path.endswith(".json") and os.path.isfile(path) else document
+            )
+            return _Model(config_specs(config), [], config)
         return _Model(model_specs(document), [])
 
 

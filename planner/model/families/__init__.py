@@ -1,262 +1,132 @@
-"""Which tensors a model has, and their whole shapes, from its Hugging Face config.
+"""Say which tensors a model has, from its Hugging Face config.
 
-A family is one TOML file in this folder:
-
-    model_types        the values of `model_type` that it describes
-    like, without      the family that it starts from, and patterns of tensors to take away
-    prefix             what stands before every name but the output head's, as in "model."
-    embedding          the tensor that a tied head shares, if not embed_tokens.weight
-    inputs             other tensors that are used before the first layer
-    transposed         true if the layers' weights are [in, out]
-    wrapper            the multimodal model around it: its `model_type`, the `prefix` that it puts
-                       before the names, and the file of its `tower`, which has a [projector] too
-    [defaults]         what transformers assumes for a key that a config leaves out
-    [nested_defaults]  the same for the main sizes, which only a `text_config` leaves out
-    [sizes]            formulas over the config's keys and earlier sizes
-    [layer_sizes]      formulas that may also use `layer`
-    [tensors]          each on-disk name's dims, as formulas that say what the dim is made of.
-                       `when` is a condition. `optional` marks another way to store the same
-                       weights, such as fused. A sub-table's name is put before its keys.
-                       `dtype` is for a tensor that does not have the model's.
-    [cuts]             the formulas of the dims that tensor parallelism cuts, each with the keys
-                       of a rule that say where. `auto` cuts every tensor that has such a dim.
+config.py    reads the config
+family.py    `Family`, the answer
+shipped.py   gives it for the families that we ship, each a TOML file here that files.py reads
+asked.py     gives it for any other, by asking transformers
 """
 
 from __future__ import annotations
 
-import fnmatch
-import os
+import contextlib
+import json
 import re
-import tomllib
-from collections.abc import Iterator, Mapping
-from functools import cache
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
 
 from placements.errors import brief
-from planner.errors import PlanError
-from planner.files import check_local, parse_document, read_text
-from planner.model.families.config_keys import check_config, keys_in_formulas
-from planner.model.families.formulas import evaluate
-from planner.model.names import HEAD
+from planner.model.families.config import Config, ModelConfig, checked_config, read_config
+from planner.model.families.family import Family
+from planner.model.families.files import model_types, tables
+from planner.model.families.shipped import ShippedFamily, Task
+from planner.model.names import HEAD, in_tower, is_embedding, is_training_state, unwrapped
+from planner.model.tensors import Spec
 
-Config = Mapping[str, Any] | str | os.PathLike[str] | None
-_TABLES = ("defaults", "nested_defaults", "sizes", "layer_sizes", "tensors", "cuts")
-_MAX_CONFIG_BYTES = 2**20
+__all__ = ["Config", "ModelConfig", "checked_config", "families_of", "family_of", "read_config"]
 
-
-class Expected(NamedTuple):
-    """A tensor of a model. A length is None where the config does not give it."""
-
-    name: str
-    template: str  # the name with {layer} and {expert} in place of numbers
-    dims: tuple[str, ...]
-    shape: tuple[int | None, ...]
-    optional: bool
-
-
-@cache
-def _tables(name: str) -> dict[str, Any]:
-    """Return a family's file, merged into that of the family that it is like."""
-    own = tomllib.loads((Path(__file__).parent / f"{name}.toml").read_text(encoding="utf-8"))
-    base = dict(_tables(own["like"])) if "like" in own else {}
-    base["tensors"] = {
-        template: entry
-        for template, entry in base.get("tensors", {}).items()
-        if not any(fnmatch.fnmatchcase(template, pattern) for pattern in own.get("without", ()))
-    }
-    own["tensors"] = dict(_flattened(own.get("tensors", {}), ""))
-    return base | own | {key: base.get(key, {}) | own.get(key, {}) for key in _TABLES}
+NO_CONFIG = "there is no config.json"
+_TASKS: dict[Task, str] = {
+    "wrapped": "ForConditionalGeneration",
+    "generation": "ForCausalLM|LMHeadModel",
+    "classification": "ForSequenceClassification",
+    "base": "(?<!Head)(?<!Heads)Model",
+}
+_BEFORE_LAYERS = re.compile(r"(|.*?\.)(?:layers|h)\.[0-9]+\.")
+# These steer a router by small differences between large numbers, in any family that has them.
+_ROUTER_BIASES = ("e_score_correction_bias", "expert_bias", r"ffn\.gate\.bias")
 
 
-def _flattened(table: dict[str, Any], before: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    for key, value in table.items():
-        if isinstance(value, dict) and "dims" not in value:
-            yield from _flattened(value, f"{before}{key}.")
+def family_of(config: Config) -> Family:
+    """Return the model that a config describes. Its `unknown` says why, if nothing knows it."""
+    return next(families_of(config))
+
+
+def families_of(config: Config, specs: Mapping[str, Spec] | None = None) -> Iterator[Family]:
+    """Yield the model of the class that a config names, and then those of its type's other classes.
+
+    For a model that nothing describes, yield what little its tensors, `specs`, show.
+    """
+    keys = read_config(config)
+    file = model_types().get(str(keys.get("model_type")))
+    tasks = _shipped_tasks(file, keys) if file else []
+    shipped = (ShippedFamily(file, keys, task) for task in tasks) if file else iter(())
+    model_type = keys.document.get("model_type")
+    # A config that only borrows a shipped family's class may be of a type that transformers knows.
+    if tasks and model_type in (keys.get("wrapper_type"), keys["model_type"]):
+        yield from shipped
+        return
+    why = "config.json has no model_type" if keys else NO_CONFIG
+    if model_type:
+        from planner.model.families.asked import Unbuildable, classes_of
+
+        try:
+            first, *others = classes_of(keys.document)
+            family = _asked(text := json.dumps(keys.document, default=str), first)
+        except Unbuildable as error:
+            why = f"config.json's {brief(model_type)} model is not of a known family: {error}"
         else:
-            yield before + key, value if isinstance(value, dict) else {"dims": value}
+            yield family
+            for other in others:
+                with contextlib.suppress(Unbuildable):
+                    yield _asked(text, other)
+            return
+    yield from shipped
+    if not tasks:
+        yield _partly_known(file if keys.get("model_type") else "untyped", keys, specs or {}, why)
 
 
-@cache
-def model_types() -> dict[str, str]:
-    """Return the family of each `model_type` that is known."""
-    names = sorted(path.stem for path in Path(__file__).parent.glob("*.toml"))
-    return {model_type: name for name in names for model_type in _tables(name)["model_types"]}
+@lru_cache(maxsize=4)
+def _asked(document: str, class_name: str) -> Family:
+    from planner.model.families.asked import AskedFamily
+
+    return AskedFamily(json.loads(document), class_name)
 
 
-def checked_config(config: Any) -> Config:
-    """Return a config argument as a dict, a path or None. A transformers config becomes a dict."""
-    if callable(getattr(config, "to_dict", None)):
-        config = config.to_dict()
-    if not isinstance(config, Mapping | str | os.PathLike | None):
-        raise PlanError(
-            f"config must be a dict, a transformers config or a path, not {brief(config)}"
-        )
-    return config
+def _shipped_tasks(file: str, config: Mapping[str, Any]) -> list[Task]:
+    """Return the classes that a family's file describes, the config's first, or [] if not that."""
+    tasks = [task for task in _TASKS if task != "wrapped" or "wrapper_type" in config]
+    wrapper = tables(file).get("wrapper", {}).get("model_type")
+    if "wrapper_type" in config and (wrapper is None or config["wrapper_type"] != wrapper):
+        return []
+    if not (classes := config.get("architectures")):
+        return tasks
+    stated = [task for task in tasks if re.search(rf"({_TASKS[task]})\b", str(classes))]
+    if "wrapped" in tasks and stated[:1] not in (["wrapped"], ["generation"]):
+        return []
+    return list(dict.fromkeys([*stated, *tasks])) if stated else []
 
 
-def is_config(document: object) -> bool:
-    """Tell a model's config from a table of its tensors."""
-    return isinstance(document, Mapping) and isinstance(document.get("model_type"), str)
+def _partly_known(
+    file: str | None, config: ModelConfig, specs: Mapping[str, Spec], why: str
+) -> Family:
+    """Return the language model inside a model that is not known, or else only its tie."""
+    names = {unwrapped(name): it for name, it in specs.items() if not is_training_state(name)}
+    starts = (_BEFORE_LAYERS.match(name) for name in names if not in_tower(name))
+    prefixes = Counter(match[1] for match in starts if match)
+    prefix = max(prefixes, key=prefixes.__getitem__, default=None)
+    head = next((name for name in names if name.endswith(HEAD)), None)
+    # An embedding of the config's width shows that this size is that of the layers.
+    widths = [shape[1:] for name, (shape, _) in names.items() if is_embedding(name)]
+    if file is not None:
+        family: Family = ShippedFamily(file, config, "generation", prefix, head)
+    elif widths == [(config.get("hidden_size"),)] and "model." in str(prefix):
+        family = ShippedFamily("any", config, "base", prefix)
+    else:
+        family = Family(config)
+    family.unknown, family.ties = why, {}
+    if config.document.get("tie_word_embeddings") is not False or head is None:
+        family.tie_by_usual_names(config, names)
+    return family
 
 
-def config_document(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """Return a config as its file has it."""
-    where = f"model config {os.fspath(path)}"
-    text = read_text(path, "model config")
-    if where.lower().endswith(".json") and not text.lstrip().startswith("{"):
-        start = f"it starts with {brief(text.strip()[:30])}" if text.strip() else "it is empty"
-        raise PlanError(f"{where} is not a JSON object: {start}")
-    document: dict[str, Any] = parse_document(text, where)
-    return document
-
-
-def _config_at(path: str | os.PathLike[str]) -> tuple[Mapping[str, Any], str]:
-    """Return the config that a path leads to, or {}, and the file that has it."""
-    check_local(path)
-    beside = os.path.join(path if os.path.isdir(path) else os.path.dirname(path), "config.json")
-    is_json = os.fspath(path).lower().endswith(".json")
-    if not os.path.exists(path) and (is_json or not os.path.lexists(beside)):
-        raise PlanError(f"there is no config, model or folder at {os.fspath(path)}")
-    is_small = is_json and os.path.isfile(path) and os.path.getsize(path) <= _MAX_CONFIG_BYTES
-    if is_small and is_config(document := config_document(path)):
-        return document, os.fspath(path)
-    return config_document(beside) if os.path.lexists(beside) else {}, beside
-
-
-@cache
-def _keys_of(family: str | None) -> dict[str, bool]:
-    return {} if family is None else keys_in_formulas(_tables(family))
-
-
-def read_config(config: Config) -> dict[str, Any]:
-    """Return the language model's keys, with its family's defaults, or {} if there is no config.
-
-    A path is that of a config, of the model's folder, or of any file beside its config.json.
-    """
-    found: Any = config
-    where = "the config"
-    if isinstance(config, str | os.PathLike):
-        found, where = _config_at(config)
-    if not isinstance(found, Mapping):
-        return {}
-    inner = found.get("text_config")  # where multimodal models keep their language model's
-    keys = {**found, **inner} if isinstance(inner, Mapping) else dict(found)
-    if isinstance(inner, Mapping):  # the wrapper is the class that was saved, and has the head
-        keys["architectures"] = found.get("architectures")
-        keys["wrapper_type"] = found.get("model_type")
-        for key in ("dtype", "torch_dtype"):
-            keys[key] = found.get(key) or inner.get(key)
-        if found.get("tie_word_embeddings") is True:
-            keys["tie_word_embeddings"] = True
-    name = model_types().get(str(keys.get("model_type")))
-    check_config(found, {}, where)
-    check_config(inner if isinstance(inner, Mapping) else found, _keys_of(name), where)
-    if isinstance(tower := found.get("vision_config"), Mapping):
-        check_config(tower, {}, f"vision_config in {where}")
-    if name is None:
-        return keys
-    tables = _tables(name)
-    nested = tables["nested_defaults"] if isinstance(inner, Mapping) else {}
-    if isinstance(inner, Mapping):  # a wrapper's own hidden_size is not its language model's
-        keys = {key: value for key, value in keys.items() if key in inner or key not in nested}
-    return {**nested, **tables["defaults"], **keys}
-
-
-def family_of(config: Mapping[str, Any]) -> Family | None:
-    """Return the family of a config from `read_config`, or None if it is not known."""
-    name = model_types().get(str(config.get("model_type")))
-    return None if name is None else Family(name, config)
-
-
-class Family:
-    """One model of a known family.
-
-    >>> family = family_of(read_config({"model_type": "gpt2", "n_embd": 8, "n_layer": 1}))
-    >>> family.shapes()["transformer.h.0.mlp.c_fc.weight"]
-    (8, 32)
-    """
-
-    def __init__(self, name: str, config: Mapping[str, Any]) -> None:
-        self.name, self._tables = name, _tables(name)
-        self.prefix: str = self._tables["prefix"]
-        self.embedding: str = self._tables.get("embedding", "embed_tokens.weight")
-        self.templates: Mapping[str, Any] = self._tables["tensors"]
-        self.formulas: Mapping[str, str] = self._tables["sizes"]
-        self.cuts: Mapping[str, Mapping[str, Any]] = self._tables["cuts"]
-        self.inputs: list[str] = self._tables.get("inputs", [])
-        self.transposed: bool = self._tables.get("transposed", False)
-        self.wrapper: Mapping[str, str] = self._tables.get("wrapper", {})
-        self.default_sizes: Mapping[str, int] = self._tables["nested_defaults"]
-        self.projector: Mapping[str, list[str]] = self._tables.get("projector", {})
-        config = {**self._tables["defaults"], **config}
-        # A key that is null, such as q_lora_rank, switches its feature off.
-        self.sizes = {key: 0 if value is None else value for key, value in config.items()}
-        self.sizes |= {"experts": 0, "spare_layers": 0}  # unless the family has them
-        for size, formula in self._tables["sizes"].items():
-            self.sizes[size] = evaluate(formula, self.sizes)
-        self.tied = bool(config.get("tie_word_embeddings"))
-
-    def tensors(self, layers: int | None = None) -> Iterator[Expected]:
-        """Yield the tensors under `prefix`, by their names without it: all but the output head."""
-        yield from self._of_layer(None)
-        for layer in range(self.sizes["layers"] or 0 if layers is None else layers):
-            yield from self._of_layer(layer)
-
-    def spare_tensors(self) -> Iterator[Expected]:
-        """Yield the tensors of the layers after the last, which a checkpoint may have."""
-        if layers := self.sizes["layers"]:
-            for layer in range(layers, layers + (self.sizes["spare_layers"] or 0)):
-                yield from self._of_layer(layer)
-
-    def config_keys(self, size: str) -> list[str]:
-        """Return the keys to try for a size whose formula is a choice, as in "a or b"."""
-        names = self.formulas[size].split(" or ")
-        return [k for n in names for k in (self.config_keys(n) if n in self.formulas else [n])]
-
-    def head(self) -> Expected:
-        """Return the output head, which a model with tied embeddings need not store."""
-        shape = (self.sizes["vocab"] or None, self.sizes["hidden"] or None)
-        return Expected(HEAD, HEAD, ("vocab", "hidden"), shape, self.tied)
-
-    def shapes(self) -> dict[str, tuple[int | None, ...]]:
-        """Return {name: whole shape} as transformers saves the causal language model."""
-        found = {self.prefix + it.name: it.shape for it in self.tensors() if not it.optional}
-        return found if self.tied else found | {HEAD: self.head().shape}
-
-    def _of_layer(self, layer: int | None) -> Iterator[Expected]:
-        sizes = self.sizes | {"layer": layer}
-        for size, formula in self._tables["layer_sizes"].items():
-            sizes[size] = evaluate(formula, sizes)
-        for template, entry in self.templates.items():
-            in_layer = "{layer}" in template
-            if in_layer == (layer is None) or not evaluate(entry.get("when", "1"), sizes):
-                continue
-            dims, optional = tuple(entry["dims"]), entry.get("optional", False)
-            shape = tuple(evaluate(dim, sizes) or None for dim in dims)
-            for expert in range(sizes["experts"] or 0 if "{expert}" in template else 1):
-                name = template.format(layer=layer, expert=expert)
-                yield Expected(name, template, dims, shape, optional)
-
-
-_NUMBERED = re.compile(r"(?:layers|h)\.([0-9]{1,9})\.(?:.*experts\.([0-9]{1,9})\.)?")
-
-
-def template_of(name: str) -> tuple[str, int | None, int | None]:
-    """Return the template, the layer and the expert of a name that has no prefix.
-
-    >>> template_of("layers.3.mlp.experts.7.up_proj.weight")
-    ('layers.{layer}.mlp.experts.{expert}.up_proj.weight', 3, 7)
-    """
-    if not (match := _NUMBERED.match(name)):
-        return name, None, None
-    if match[2]:
-        name = name[: match.start(2)] + "{expert}" + name[match.end(2) :]
-    name = name[: match.start(1)] + "{layer}" + name[match.end(1) :]
-    return name, int(match[1]), int(match[2]) if match[2] else None
-
-
-def generates_text(config: Mapping[str, Any]) -> bool:
-    """Tell whether a config is of a model with a head for tokens. One that names no class is."""
-    classes = config.get("architectures")
-    return not classes or re.search("CausalLM|LMHead|Generation", str(classes)) is not None
+def kept_wide(config: Config, dtype: np.dtype[Any]) -> Callable[[str], object]:
+    """Return a test for the names of the tensors that a model in `dtype` keeps in float32."""
+    if dtype.itemsize > 2:
+        return lambda name: False
+    float32 = family_of(config).float32
+    in_this_type = float32["float16"] if dtype == np.float16 else []
+    return re.compile("|".join([*_ROUTER_BIASES, *float32["always"], *in_this_type])).search

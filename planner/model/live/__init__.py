@@ -1,7 +1,7 @@
 """Describe the tensors that running ranks hold as stored forms. No framework is imported.
 
 held       what a rank reports of one tensor
-spelling   which logical tensors are in a tensor that transformers holds in memory
+naming     the logical names in which the two sides meet
 tables     layouts for logical tensors, from the pieces that the ranks turn out to hold
 source     what the ranks of a source have to give
 target     what the ranks of a target need, checked against that

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from placements import Layout
 from placements.regions import Region
-from planner.errors import PlanError
-from planner.model.pieces import Box, Piece, StoredArray, boxes_of, pieces_within, place_of
+from planner.model.pieces import Boxes, Piece, StoredArray, boxes_of, carried, place_of
 
 Shape = tuple[int, ...]
 
@@ -37,41 +37,31 @@ class Held(NamedTuple):
 Side = Mapping[int, Mapping[str, Held]]  # by rank, for the ranks that have this side
 
 
-class Contents:
-    """The logical tensors in a whole tensor: their shapes, and where their pieces lie."""
+class Shards:
+    """Finds the pieces in ranks' shards. `pieces_in` gives those of a whole array."""
 
-    def __init__(self, shapes: Mapping[str, Shape], pieces: Sequence[Piece]) -> None:
-        self.shapes, self.pieces = shapes, pieces
-        ndim = len(pieces[0].start) if pieces else 0
-        self._places = np.array([*map(place_of, pieces)], np.int64).reshape(len(pieces), ndim, 2)
+    def __init__(self, pieces_in: Callable[[str, Shape], Sequence[Piece]]) -> None:
+        self._pieces_in = pieces_in
+        self._wholes: dict[str, tuple[Sequence[Piece], Boxes]] = {}
 
-    @staticmethod
-    def one(name: str, shape: Shape) -> Contents:
-        """Return the contents of a tensor that is just the logical tensor `name`."""
-        box, dims = tuple([(0, length) for length in shape]), tuple(range(len(shape)))
-        return Contents({name: shape}, [Piece(name, box, (0,) * len(shape), dims)])
+    def of(self, name: str, held: Held) -> StoredArray:
+        """Return a rank's shard of an array."""
+        if name not in self._wholes:
+            pieces = self._pieces_in(name, held.whole)
+            self._wholes[name] = pieces, Boxes([place_of(piece) for piece in pieces])
+        pieces, boxes = self._wholes[name]
+        found = [
+            part
+            for box, at in boxes_of(held.region)
+            for number in boxes.meeting(box)
+            for part in carried(pieces[number], Piece(name, box, at, tuple(range(len(box)))))
+        ]
+        return StoredArray(name, held.shape, held.dtype, tuple(found))
 
-    def shard(self, name: str, held: Held) -> StoredArray:
-        """Return a rank's shard of the tensor, with the parts of the pieces that fall in it."""
-        pieces = [it for box, at in boxes_of(held.region) for it in self._inside(name, box, at)]
-        return StoredArray(name, held.shape, held.dtype, tuple(pieces))
 
-    def _inside(self, name: str, box: Box, at: Shape) -> Iterator[Piece]:
-        """Yield the pieces in one box of the whole tensor, which starts at `at` in the shard.
-
-        Say that rows 4:8 are rows 0:4 of up_proj, and that the shard has rows 6:9. Then its rows
-        0:2 are rows 2:4 of up_proj.
-        """
-        if not self.pieces:
-            return
-        edges = np.array(box, np.int64).reshape(len(box), 2)
-        lows = np.maximum(self._places[..., 0], edges[:, 0])
-        highs = np.minimum(self._places[..., 1], edges[:, 1])
-        for index in np.flatnonzero((lows < highs).all(axis=1)).tolist():
-            if self.pieces[index].dims is None:
-                raise PlanError(f"{name!r} is a flat buffer; pass it as a plain tensor")
-            for part in pieces_within(self.pieces[index], box):
-                yield part._replace(start=tuple([a + b for a, b in zip(at, part.start)]))
+def as_placed(held: Held, layout: Layout, rank: int, cut: str) -> Held:
+    """Give a plain shard the place that rules put it in, as if it were a DTensor."""
+    return held._replace(whole=layout.shape, region=layout.owned(rank), cut=cut)
 
 
 def names_in(side: Side) -> set[str]:

@@ -2,48 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
-from functools import cache
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
 
 from placements.ranks import ranks_text
 from planner.errors import PlanError, within
+from planner.model.families import ModelConfig
 from planner.model.live.copies import tie_error
-from planner.model.live.held import Contents, Held, Shape, Side, has_dtensors, twins_in
-from planner.model.live.spelling import Spelling
+from planner.model.live.held import Held, Shards, Side, as_placed, has_dtensors, twins_in
+from planner.model.live.naming import Naming
 from planner.model.live.tables import Tables
-from planner.model.names import HEAD
+from planner.model.logical import Model
 from planner.model.pieces import StoredArray
 from planner.model.plans.ends import nearest
 from planner.model.rules.rules import Rules
 from planner.model.stored.both_ways import StoredModel, read_stored
 from planner.model.tensors import Spec
-
-_EMBEDDINGS = ("embed_tokens.weight", "wte.weight")
-
-
-class Offer(NamedTuple):
-    """The logical tensors that there are, from live ranks or from a checkpoint.
-
-    `ties` leads from a tied tensor to the one whose values it has. `specs` may have both, or lack
-    the first. `called` names the source in errors.
-    """
-
-    specs: Mapping[str, Spec]
-    ties: Mapping[str, str]
-    called: str = "the source"
-
-    def origin(self, name: str) -> str | None:
-        """Return the tensor that has the values for a name, or None."""
-        return name if name in self.specs else self.ties.get(name)
-
-
-def configured_ties(names: Collection[str], config: Mapping[str, Any]) -> dict[str, str]:
-    """Return {head: embedding} if the config ties them."""
-    embeddings = [name for name in names if name.endswith(_EMBEDDINGS)]
-    if not config.get("tie_word_embeddings") or len(embeddings) != 1:
-        return {}
-    return dict.fromkeys([name for name in names if name.endswith(HEAD)] or [HEAD], embeddings[0])
 
 
 def describes_wholes(rules: Rules | None, side: Side) -> bool:
@@ -62,9 +35,8 @@ def whole_specs(side: Side, what: str) -> dict[str, Spec]:
                     f"the {what}'s {name!r} is {list(seen.whole)} on rank {first} and "
                     f"{list(held.whole)} on rank {rank}{'' if held.cut else rules_advice(what)}"
                 )
-            if lacking := [r for r in held.peers if name not in side.get(r, (name,))] * (
-                seen is held
-            ):
+            peers = held.peers if seen is held else ()  # one rank's word on them is enough
+            if lacking := [peer for peer in peers if peer in side and name not in side[peer]]:
                 raise PlanError(
                     f"the {what}'s {name!r} is a DTensor on a mesh with {ranks_text(lacking)}, and "
                     f"rank {lacking[0]} has no such name{nearest(name, side[lacking[0]])}"
@@ -99,62 +71,72 @@ def refuse_addends(model: StoredModel) -> None:
             raise PlanError(f"the rules hold {name!r} as addends, under {layout}; use plan_model")
 
 
-def contents_by_rules(model: StoredModel, rank: int) -> dict[str, Contents]:
-    """Return what is in each array of the one rank that holds a model whole."""
-    return {
-        name: Contents({it.tensor: model.specs[it.tensor][0] for it in array.pieces}, array.pieces)
-        for name, array in model.arrays(rank).items()
-    }
-
-
 def read_source(
-    side: Side, rules: Rules | None, config: Mapping[str, Any], wanted: Mapping[str, Shape | None]
-) -> tuple[Tables, Offer]:
-    """Return the source's arrays, and what it offers.
-
-    `wanted` has the target's names, with their whole shapes where those are known.
-    """
-    tables, spelling = Tables("source"), Spelling(wanted, config)
-    shapes = {name: shape for name, shape in wanted.items() if shape is not None}
+    side: Side, rules: Rules | None, dst: Side, dst_rules: Rules | None, config: ModelConfig
+) -> tuple[Tables, Model, Naming]:
+    """Return the source's arrays, its model, and how it meets the target."""
+    tables, ties = Tables("source"), {}
     own, plain = split_off_plain(side, rules)
-    contents_of = cache(spelling.contents)
-    ties: dict[str, str] = {}
-    by_rules: dict[str, Contents] | None = None
-    wholes = whole_specs(own, "source")
+    wanted = whole_specs(split_off_plain(dst, dst_rules)[0], "target")
     if rules is not None and (plain or describes_wholes(rules, side)):
-        only = rules.mesh.rank_ids[0]
+        only, shapes = rules.mesh.rank_ids[0], {name: it[0] for name, it in wanted.items()}
         held = {r: {n: (it.shape, it.dtype) for n, it in its.items()} for r, its in plain.items()}
+        held = held or {only: whole_specs(own, "source")}
         with within("src_rules"):
-            model = read_stored(held or {only: wholes}, rules, shapes=shapes, allow_partial=True)
-        refuse_addends(model)
-        ties.update(model.aliases)
-        if not plain:
-            by_rules = None if model.is_plain else contents_by_rules(model, only)
-        elif model.is_plain:  # these too may have the names that transformers has in memory
-            own = {rank: {**own[rank], **_shards(model, rank, plain[rank])} for rank in own}
-        else:
-            tables.shapes.update({name: shape for name, (shape, _) in model.specs.items()})
-            tables.flatten_like(model)
-            for rank in model.ranks:
-                for array in model.arrays(rank).values():
-                    tables.add(rank, array, "src_rules")
-                tables.unread += [(rank, it) for it in _heads(model, rank, plain.get(rank, {}))]
+            stored = read_stored(held, rules, shapes=shapes, allow_partial=True)
+        refuse_addends(stored)
+        ties = stored.aliases
+        if not stored.is_plain:
+            _add_stored(tables, stored, plain, {} if plain else own)
+            own = own if plain else {}
+        elif plain:  # these too may have the names that transformers has in memory
+            own = {rank: {**own[rank], **_placed(stored, rank, plain[rank])} for rank in own}
+    specs = whole_specs(own, "source")
+    naming = naming_of(config, specs, dst, dst_rules)
+    named = naming.read(specs, "the source")
+    shards = Shards(named.pieces_in)
+    tables.shapes.update({name: shape for name, (shape, _) in named.tensors.items()})
     for rank, tensors in own.items():
         for name, it in tensors.items():
-            contents = contents_of(name, it.whole) if by_rules is None else by_rules.get(name)
-            if contents is not None:
-                tables.shapes.update(contents.shapes)
-                tables.add(rank, contents.shard(name, it), it.cut)
-            elif by_rules and name in ties and not it.twin:
-                like = _holding(by_rules, ties[name])
-                tables.unread.append((rank, like.shard(name, it)))
+            tables.add(rank, shards.of(name, it), it.cut)
     tables.settle()
-    for name, twin in twins_in(side).items():
-        pair = [contents_of(it, wholes[it][0] if it in wholes else ()) for it in (name, twin)]
-        ties.update(zip(*[it.shapes for it in pair]))
-    ties = configured_ties(tables.specs, config) | ties
-    ties = {name: to for name, to in ties.items() if to in tables.specs}
-    return tables, Offer(tables.specs, ties)
+    model = Model(naming.family, tensors=dict(tables.specs))
+    model.tie_as_family()
+    twins = {named.renamed.get(a, a): named.renamed.get(b, b) for a, b in twins_in(side).items()}
+    for name, origin in (ties | twins).items():
+        model.tie(name, origin)
+    model.ties = {name: to for name, to in model.ties.items() if to in model.tensors}
+    return tables, model, naming
+
+
+def naming_of(
+    config: ModelConfig, src: Mapping[str, Spec], dst: Side, dst_rules: Rules | None
+) -> Naming:
+    """Return how a source's arrays meet those of a target that no stored forms name."""
+    own, plain = split_off_plain(dst, dst_rules)
+    if dst_rules is not None and dst_rules.has_forms:
+        own, plain = {} if describes_wholes(dst_rules, dst) else own, {}
+    shards = {name: (it.shape, it.dtype) for held in plain.values() for name, it in held.items()}
+    return Naming(config, src, whole_specs(own, "target") | shards, dst_shards=bool(shards))
+
+
+def _add_stored(tables: Tables, stored: StoredModel, plain: Side, wholes: Side) -> None:
+    """Add the arrays that rules name: `plain` ones, or DTensors whose `wholes` they describe."""
+    tables.shapes.update({name: shape for name, (shape, _) in stored.specs.items()})
+    tables.flatten_like(stored)
+    for rank in stored.ranks if plain else ():
+        for array in stored.arrays(rank).values():
+            tables.add(rank, array, "src_rules")
+        tables.unread += [(rank, it) for it in _heads(stored, rank, plain.get(rank, {}))]
+    arrays = stored.arrays(stored.ranks[0]) if wholes else {}
+    holding = {piece.tensor: array for array in arrays.values() for piece in array.pieces}
+    shards = Shards(lambda name, _: (arrays.get(name) or holding[stored.aliases[name]]).pieces)
+    for rank, tensors in wholes.items():
+        for name, it in tensors.items():
+            if name in arrays:
+                tables.add(rank, shards.of(name, it), it.cut)
+            elif name in stored.aliases and not it.twin:
+                tables.unread.append((rank, shards.of(name, it)))
 
 
 def _heads(model: StoredModel, rank: int, plain: Mapping[str, Held]) -> Iterator[StoredArray]:
@@ -169,14 +151,9 @@ def _heads(model: StoredModel, rank: int, plain: Mapping[str, Held]) -> Iterator
                 yield array._replace(name=name, dtype=held.dtype)
 
 
-def _holding(wholes: Mapping[str, Contents], tensor: str) -> Contents:
-    return next(contents for contents in wholes.values() if tensor in contents.shapes)
-
-
-def _shards(model: StoredModel, rank: int, plain: Mapping[str, Held]) -> dict[str, Held]:
-    """Give plain shards the places that rules put them in, as if they were DTensors."""
+def _placed(stored: StoredModel, rank: int, plain: Mapping[str, Held]) -> dict[str, Held]:
     return {
-        name: held._replace(whole=layout.shape, region=layout.owned(rank), cut="src_rules")
+        name: as_placed(held, layout, rank, "src_rules")
         for name, held in plain.items()
-        if (layout := model.layouts.get(name)) is not None and rank in layout.mesh
+        if (layout := stored.layouts.get(name)) is not None and rank in layout.mesh
     }

@@ -22,19 +22,20 @@ _OF_EMBEDDING: dict[str, dict[Side, int]] = {
 _WRAPPERS = ("base_layer", "original_module", "modules_to_save.*")
 
 
-def wrapped_names(module: str, leaf: str) -> list[str]:
-    """Return the patterns of a module's own tensor once PEFT has wrapped the module.
+def with_adapters(
+    pattern: str, cut: int | None, side: Side | None, *, is_embedding: bool
+) -> Iterator[tuple[str, int | None]]:
+    """Yield the patterns that PEFT makes of a module's tensor, each with its dim to cut.
 
-    >>> wrapped_names("q_proj", "weight")[0]
-    'q_proj.base_layer.weight'
+    The tensor is cut on the dim `cut`, which is the module's `side`. A rank then has the matching
+    part of `lora_B @ lora_A` for its part of the weight.
+
+    >>> list(with_adapters("q_proj.weight", 0, "out", is_embedding=False))[3:5]
+    [('q_proj.lora_A.*weight', None), ('q_proj.lora_B.*weight', 0)]
     """
-    return [f"{module}.{wrapper}.{leaf}" for wrapper in _WRAPPERS]
-
-
-def lora_cuts(module: str, side: Side | None, embedding: bool) -> Iterator[tuple[str, int | None]]:
-    """Yield the pattern of each LoRA tensor, with its dim to cut if the weight is cut on `side`.
-
-    A rank then has the matching part of `lora_B @ lora_A` for its part of the weight.
-    """
-    for name, dims in (_OF_EMBEDDING if embedding else _OF_LINEAR).items():
-        yield f"{module}.{name}", dims.get(side) if side else None
+    module, _, leaf = pattern.rpartition(".")
+    if leaf in ("weight", "bias"):
+        yield from ((f"{module}.{wrapper}.{leaf}", cut) for wrapper in _WRAPPERS)
+    if leaf == "weight":
+        for name, dims in (_OF_EMBEDDING if is_embedding else _OF_LINEAR).items():
+            yield f"{module}.{name}", dims.get(side) if side else None

@@ -13,7 +13,8 @@ from placements.errors import brief
 from placements.reading import read_shape
 from planner.errors import PlanError, within
 from planner.files import check_keys
-from planner.model.casts import check_cast, is_quantised, kept_wide
+from planner.model.casts import check_cast, is_quantised
+from planner.model.families import kept_wide
 from planner.model.names import is_training_state
 from planner.model.rules.misspellings import Names, is_catch_all
 from planner.model.rules.padding import Padding

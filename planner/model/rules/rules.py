@@ -63,7 +63,7 @@ class Rules:
         config: Config = None,
     ) -> None:
         written = plain_document(document)
-        document = expanded(written, config)
+        document = expanded(written, config, sizes)
         table = check_keys(document, "the top level", ["mesh", "tensors"], _OPTIONAL)
         check_version(read_number(table.get("version", 1), "version", 1), "rules", FORMAT_VERSION)
         self.origin = ""

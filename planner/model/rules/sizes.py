@@ -9,7 +9,7 @@ from typing import Any
 from placements.errors import brief, whole
 from planner.errors import PlanError
 from planner.files import check_keys
-from planner.model.families import Config, checked_config, read_config
+from planner.model.families import Config, ModelConfig, checked_config, read_config
 
 Count = int | str  # a number, or the name of a size
 
@@ -122,7 +122,7 @@ class Sizes:
         return asks and bool(self.config) and key not in self.config
 
     @cached_property
-    def config(self) -> Mapping[str, Any]:
+    def config(self) -> ModelConfig:
         """The model's config with its family's defaults, or {}. It is read when first needed."""
         return read_config(self._config_source)
 

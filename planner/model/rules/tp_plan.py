@@ -11,42 +11,53 @@ from typing import Any, NamedTuple
 
 from placements.errors import brief
 from planner.errors import PlanError
-from planner.model.rules.adapters import Side, lora_cuts, wrapped_names
+from planner.model.families.files import model_types, tables
+from planner.model.names import TOWERS, in_tower
+from planner.model.rules.adapters import Side, with_adapters
+
+Entry = dict[str, Any]  # of [tensors]
 
 
-class _Style(NamedTuple):
+class Style(NamedTuple):
     """The dim of a weight that is cut, and whether it is two halves that are cut one by one."""
 
     dim: int | None = None
     packed: bool = False
 
+    @property
+    def keys(self) -> Entry:
+        """The other keys of its rule."""
+        return {"parts": [1, 1]} if self.packed else {}
 
-_COLUMNS, _ROWS = _Style(-2), _Style(-1)
+    @property
+    def side(self) -> Side:
+        """Whether the module's outputs are cut, or its inputs."""
+        return "out" if self.dim in (-2, 1) else "in"
+
+    def cut_of(self, leaf: str) -> int | None:
+        """Return the dim that is cut of one of the module's tensors, such as "bias"."""
+        return (-1 if self.dim == -2 else None) if leaf == "bias" else self.dim
+
+
+_COLUMNS, _ROWS = Style(-2), Style(-1)
 _STYLES = {
     name: style
     for names, style in {
         "colwise colwise_rep colwise_gather_output local_colwise": _COLUMNS,
         "rowwise rowwise_rep rowwise_split_input local_rowwise": _ROWS,
-        "packed_colwise": _Style(-2, packed=True),
-        "packed_rowwise local_packed_rowwise": _Style(-1, packed=True),
-        "embedding_rowwise": _Style(0),
-        "embedding_colwise": _Style(1),
+        "packed_colwise": Style(-2, packed=True),
+        "packed_rowwise local_packed_rowwise": Style(-1, packed=True),
+        "embedding_rowwise": Style(0),
+        "embedding_colwise": Style(1),
         # These change only what a module does with its inputs and outputs.
-        "replicate replicated_with_grad_allreduce sequence_parallel gather all_reduce": _Style(),
-        "mla_kv_a_proj moe_tp_experts local_params local": _Style(),
+        "replicate replicated_with_grad_allreduce sequence_parallel gather all_reduce": Style(),
+        "mla_kv_a_proj moe_tp_experts local_params local": Style(),
     }.items()
     for name in names.split()
 }
 # What stands before the layers differs between a base model, its head's class and the files.
 _PREFIX = re.compile(r"^(?:(?:model|language_model|transformer)\.)+")
-_TOWERS = ("vision", "visual", "audio")
-# transformers 5 stacks a layer's experts in memory, and saves each under a name of its own.
-_UNSTACKED = {
-    "experts.gate_up_proj": (_Style(-2, packed=True), ("gate_proj", "up_proj", "w1", "w3")),
-    "experts.down_proj": (_ROWS, ("down_proj", "w2")),
-}
 _RULES_KEYS = {"mesh", "tensors", "version", "family", "tp_plan"}
-_Rule = dict[str, Any]
 
 
 def is_tp_plan(document: object) -> bool:
@@ -80,21 +91,22 @@ def tp_plan_rules(plan: object, config: Mapping[str, Any]) -> dict[str, Any]:
             f"a tp_plan does not say how weights packed by {brief(quantised.get('quant_method'))} "
             "are cut; write rules for them"
         )
-    of_towers: dict[str, _Rule] = {}
-    others: dict[str, _Rule] = {}
+    of_towers: dict[str, Entry] = {}
+    others: dict[str, Entry] = {}
     # Longer keys first, since a parameter's own entry wins over its module's.
     for key in sorted(plan, key=lambda key: (-key.count("."), key.count("*"))):
-        rules = of_towers if any(tower in key for tower in _TOWERS) else others
-        for pattern, rule in _rules_of(_PREFIX.sub("", key), _style(key, plan)):
+        rules = of_towers if in_tower(key) else others
+        for pattern, rule in _rules_of(_PREFIX.sub("", key), style_of(key, plan)):
             for before in ("*.", ""):
                 rules.setdefault(before + pattern, rule)
     # A tower's layers have names that end like the language model's.
-    whole_towers = {f"*{tower}*": _rule(None) for tower in _TOWERS}
-    tensors = of_towers | whole_towers | others | {"*": _rule(None)}
+    whole_towers = {f"*{tower}*": entry(None) for tower in TOWERS}
+    tensors = of_towers | whole_towers | others | {"*": entry(None)}
     return {"mesh": "dp=1,tp=1", "tensors": tensors}
 
 
-def _style(key: str, plan: Mapping[str, str]) -> _Style:
+def style_of(key: str, plan: Mapping[str, str]) -> Style:
+    """Return the style of one of a plan's entries, or refuse it."""
     name = plan[key]
     if name not in _STYLES:
         advice = "; auto with ep= deals whole experts" * (name.startswith(("ep_", "grouped_")))
@@ -110,30 +122,34 @@ def _style(key: str, plan: Mapping[str, str]) -> _Style:
     return _STYLES[name]
 
 
-def _rules_of(key: str, style: _Style) -> Iterator[tuple[str, _Rule]]:
+def _rules_of(key: str, style: Style) -> Iterator[tuple[str, Entry]]:
     """Yield the patterns and rules for one entry, whose key names a module or a parameter."""
     pattern = key.replace("*", "[0-9]*")
-    cuts_outputs = style.dim == -2
-    weight, bias = _rule(style.dim, style.packed), _rule(-1 if cuts_outputs else None, style.packed)
+    weight, bias = (entry(style.cut_of(leaf), style.keys) for leaf in ("weight", "bias"))
     yield pattern, bias if key.endswith(".bias") else weight
     if style.dim is None:
         return
-    for leaf, rule in (("weight", weight), ("bias", bias)):
-        for name in (f"{pattern}.{leaf}", *wrapped_names(pattern, leaf)):
-            yield name, rule
-    embedding = style.dim >= 0
-    side: Side = "out" if cuts_outputs or style.dim == 1 else "in"
-    for name, dim in lora_cuts(pattern, side, embedding):
-        yield name, _rule(dim, style.packed)
-    for ending, (usual, modules) in _UNSTACKED.items():
-        # Llama 4 and gpt-oss stack their experts in the files too, so those match as they are.
-        if key.endswith(f"mlp.{ending}") and style == usual:
-            layer = pattern.removesuffix(f"mlp.{ending}")
-            for module in modules:
-                yield f"{layer}*.experts.[0-9]*.{module}.weight", _rule(style.dim)
+    yield from ((f"{pattern}.weight", weight), (f"{pattern}.bias", bias))
+    for leaf in ("weight", "bias"):
+        cut, is_embedding = style.cut_of(leaf), style.dim >= 0
+        for name, dim in with_adapters(
+            f"{pattern}.{leaf}", cut, style.side, is_embedding=is_embedding
+        ):
+            yield name, entry(dim, style.keys)
+    # transformers stacks a layer's experts in memory, and may save each under a name of its own.
+    for ending, parts in _stacks():
+        if key.endswith(ending) and style == (Style(-2, packed=True) if parts[1:] else _ROWS):
+            for part in parts:
+                yield pattern.removesuffix(ending) + part.format(expert="[0-9]*"), entry(style.dim)
 
 
-def _rule(dim: int | None, packed: bool = False) -> _Rule:
-    if dim is None:
-        return {"layout": "R,R"}
-    return {"layout": f"R,S({dim})"} | ({"parts": [1, 1]} if packed else {})
+def _stacks() -> Iterator[tuple[str, list[str]]]:
+    for family in dict.fromkeys(model_types().values()):
+        for ending, parts in tables(family).get("in_memory", {}).items():
+            if "{expert}" in parts[0]:
+                yield ending, [f"*.{part.partition('.')[2]}" for part in parts]
+
+
+def entry(dim: int | None, keys: Entry | None = None) -> Entry:
+    """Return the rule, for the axes dp and tp, of a tensor that is cut on one dim or none."""
+    return {"layout": "R,R"} if dim is None else {"layout": f"R,S({dim})"} | (keys or {})

@@ -162,7 +162,7 @@ class Recognition:
     @cached_property
     def _configured(self) -> Mapping[str, tuple[int | None, ...]]:
         family = family_of(self._rules.named_sizes.config)
-        return family.shapes() if family else {}
+        return {name: expected.shape for name, expected in family.tensors.items()}
 
     def _stated(self, name: str) -> tuple[int | None, ...]:
         """Return the shape that the caller or the config gives a tensor, or ()."""

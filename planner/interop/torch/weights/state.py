@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
@@ -23,13 +24,11 @@ from planner.interop.torch.internals import (
 )
 from planner.interop.torch.objects import check_shard, from_mesh, read_layout
 from planner.interop.torch.weights.owners import Owners
-from planner.model.families import checked_config, read_config
+from planner.model.families import ModelConfig, checked_config, read_config
 from planner.model.live.held import Held
-from planner.model.names import HEAD
+from planner.model.names import HEAD, unwrapped
 from planner.model.pieces import Piece
 from planner.model.rules.rules import Rules
-
-TORCH_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 Tensor = Any
 
@@ -59,7 +58,7 @@ class State:
         self.held: dict[str, Held] = {}
         entries = self._entries()
         keys = [key for key, value in entries.items() if isinstance(value, self._torch.Tensor)]
-        self._keys = unwrapped(keys, what)
+        self._keys = bare_names(keys, what)
         self._refuse_hidden_tensors(entries)
         if not self._is_module:
             self._refuse_gathered({key: entries[key] for key in keys})
@@ -81,6 +80,17 @@ class State:
         if not self._is_module:
             self._owners = Owners(local, from_model=bool(self._submodules()))
             self._refuse_left(self._owners.left_before)
+
+    def own_config(self) -> ModelConfig | None:
+        """Return the config of the model of transformers that was given, if one was."""
+        is_dict = isinstance(self._given, Mapping)
+        for module in self._given.values() if is_dict else [self._given]:
+            for inner in (
+                itertools.islice(module.modules(), 4) if hasattr(module, "modules") else ()
+            ):
+                if getattr(config := vars(inner).get("config"), "model_type", None):
+                    return config_as_dict(config)
+        return None
 
     def _submodules(self) -> list[str]:
         """Return the names of the modules behind a dict, if it or a dict in it is a state dict."""
@@ -248,16 +258,16 @@ def piece_of(tensor: Tensor, piece: Piece) -> Tensor:
     return tensor.as_strided(piece.shape, strides, tensor.storage_offset() + offset)
 
 
-def unwrapped(keys: Collection[str], what: str) -> dict[str, str]:
+def bare_names(keys: Collection[str], what: str) -> dict[str, str]:
     """Return each key under the name that it has without wrappers.
 
-    >>> unwrapped(["module.h.0._checkpoint_wrapped_module.weight"], "src")
+    >>> bare_names(["module.h.0._checkpoint_wrapped_module.weight"], "src")
     {'h.0.weight': 'module.h.0._checkpoint_wrapped_module.weight'}
     """
     found: dict[str, str] = {}
     is_ddp = all(key.removeprefix("_orig_mod.").startswith("module.") for key in keys)
     for key in keys:
-        name = ".".join([part for part in key.split(".") if part not in TORCH_WRAPPERS][is_ddp:])
+        name = unwrapped(key).removeprefix("module." if is_ddp else "")
         if found.setdefault(name, key) != key:
             raise PlanError(f"{what} has both {found[name]!r} and {key!r}")
     return found
@@ -274,10 +284,10 @@ def _flattened(state: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any
             yield f"{prefix}{key}", value
 
 
-def config_as_dict(config: Any) -> dict[str, Any] | None:
-    """Return a config argument as a dict, or None if there is none."""
+def config_as_dict(config: Any) -> ModelConfig | None:
+    """Return the keys of a config argument, or None if there is none."""
     if not isinstance(config := checked_config(config), str | os.PathLike):
-        return None if config is None else dict(config)
+        return None if config is None else read_config(config)
     if not os.path.exists(config) or not (found := read_config(config)):
         raise PlanError(f"there is no config.json at {brief(os.fspath(config))}")
     return found

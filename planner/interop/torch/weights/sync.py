@@ -19,13 +19,15 @@ from planner.extras import load
 from planner.interop.torch.internals import storage_of
 from planner.interop.torch.weights.state import State, config_as_dict, piece_of, rules_from
 from planner.model.casts import barely_narrows
-from planner.model.families import read_config
+from planner.model.families import ModelConfig
 from planner.model.live.copies import Cell, Checksum, check_equal
 from planner.model.live.held import Held
 from planner.model.live.pairing import LiveEnds, paired
+from planner.model.names import is_training_state
 from planner.model.plans.lowering import ModelJob, Narrowing
 from planner.model.plans.plan import scratch_limit
 from planner.model.plans.value import ModelPlan
+from planner.model.rules.rules import Rules
 from planner.program.instructions import Round, Style
 from planner.program.jobs import Port, Strides, Subject
 
@@ -38,6 +40,7 @@ class _Report(NamedTuple):
     src: dict[str, Held] | None
     dst: dict[str, Held] | None
     options: dict[str, Any]  # those that it was given
+    own_config: ModelConfig | None  # that of its module
 
 
 class WeightSync:
@@ -72,12 +75,16 @@ class WeightSync:
             for given, what in ((src, "src"), (dst, "dst")):
                 state = None if given is None else State(given, what, ranks, written=what == "dst")
                 states.append(state)
-                if state is not None and state.others:
-                    raise PlanError(f"{what}[{state.others[0]!r}] is not a torch tensor")
+                for key in state.others if state else ():
+                    if what == "dst" or not is_training_state(key):
+                        raise PlanError(f"{what}[{key!r}] is not a torch tensor")
             options = {"src_rules": src_rules, "dst_rules": dst_rules, "topology": topology}
             options["config"] = config_as_dict(config)
+            configs = (state.own_config() for state in states if state)
+            own_config = next(filter(None, configs), None) if config is None else None
             old, new = (None if state is None else state.held for state in states)
-            return _Report(old, new, {key: it for key, it in options.items() if it is not None})
+            options = {key: it for key, it in options.items() if it is not None}
+            return _Report(old, new, options, own_config)
 
         reports = _on_every_rank(wire, report)
 
@@ -121,12 +128,14 @@ def _planned(reports: list[_Report], rank: int, max_scratch: int | str) -> Model
     for report in (*reversed(reports), reports[rank]):
         options |= report.options
     config, topology = options.get("config"), options.get("topology")
-    rules = [rules_from(options.get(key), config, key) for key in ("src_rules", "dst_rules")]
-    # Rules that were loaded with a config know whether the head is tied.
-    configs = [read_config(config), *(it.named_sizes.config for it in rules if it is not None)]
+    given = [options.get(key) for key in ("src_rules", "dst_rules")]
+    # Rules that were loaded with a config know the model too, and so does a module of transformers.
+    configs = [it.named_sizes.config for it in given if isinstance(it, Rules)]
+    config = next(filter(None, [config, *configs, *(it.own_config for it in reports)]), None)
+    rules = [rules_from(it, config, key) for it, key in zip(given, ("src_rules", "dst_rules"))]
     src = {rank: it.src for rank, it in enumerate(reports) if it.src is not None}
     dst = {rank: it.dst for rank, it in enumerate(reports) if it.dst is not None}
-    ends = paired(src, dst, rules[0], rules[1], next(filter(None, configs), {}))
+    ends = paired(src, dst, rules[0], rules[1], config)
     return ModelPlan(ends, topology, scratch_limit(topology, max_scratch))
 
 

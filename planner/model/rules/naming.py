@@ -1,0 +1,65 @@
+"""Choose the names under which rules see a checkpoint: the logical ones, or its own.
+
+Shipped rules are written for logical names. A user's rules may be written for a trainer's, with
+their prefix and their stacks, so they get whichever names more of their patterns match.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
+
+from planner.model.logical import Model
+from planner.model.names import is_adapter, is_training_state
+from planner.model.rules.rules import Placing, Rules
+from planner.model.tensors import Spec
+
+
+def named_for(
+    placings: Collection[Placing], specs: Mapping[str, Spec], model: Model
+) -> Model | None:
+    """Return the tensors that some rules are to lay out, or None if those are `specs` as they are.
+
+    What is not the model's keeps its own name, if the rules take it, and is otherwise `aside`.
+    """
+    if not any(_wants_logical(it, specs, model) for it in placings):
+        return None
+    model.refuse_if_unclear()
+    rules = [it for it in placings if isinstance(it, Rules)]
+
+    def are_taken(names: Iterable[str]) -> bool:
+        return all(it.find(name) is not None for name in names for it in rules)
+
+    found = replace(model, tensors=dict(model.tensors), renamed=dict(model.renamed), aside=[])
+    # A part of an optimizer's state is of no use, so all of it is kept or none.
+    keeps_state = are_taken(filter(is_training_state, model.aside))
+    for held in model.aside:
+        if keeps_state if is_training_state(held) else are_taken([held]):
+            found.keep(held, specs[held], held)
+        else:
+            found.aside.append(held)
+    # A system that builds its model from the config has no place for spare layers.
+    builds_its_own = any(it.is_shipped and it.has_forms for it in rules)
+    for name in filter(model.family.is_spare, model.tensors):
+        if builds_its_own or not are_taken([name]):
+            del found.tensors[name]
+            found.aside.append(name)
+    return found
+
+
+def _wants_logical(placing: Placing, specs: Mapping[str, Spec], model: Model) -> bool:
+    if not isinstance(placing, Rules):
+        names = placing.keys()
+        return not names <= specs.keys() and names <= {*model.tensors, *model.aside}
+    if placing.is_shipped and placing.has_forms:
+        return True
+    if is_adapter(specs) or model.rivals or model.obstacles:
+        return False
+    if placing.is_shipped and not model.family.unknown:
+        # A base model's files lack a prefix, and are as good as logical without it.
+        lack_prefix = all(name.endswith(f".{held}") for held, name in model.renamed.items())
+        return bool(model.pieces) or not lack_prefix
+    as_held, as_logical = set(map(placing.find, specs)), set(map(placing.find, model.tensors))
+    if None in as_held or None in as_logical:
+        return None not in as_logical
+    return len(as_logical.union(map(placing.find, model.aside))) > len(as_held)

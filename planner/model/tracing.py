@@ -1,0 +1,237 @@
+"""Learn where another system puts each element of a tensor, by watching it move empty ones.
+
+A tensor on torch's meta device has a shape and no data, and its views keep its storage. So each
+`copy_`, `clone`, `cat` and `stack` says which strided part of one storage goes where in another.
+A chain of such copies is a table of pieces:
+
+    trace = Trace()
+    stack = trace.array("experts", (4, 6, 8))
+    with trace.recording():
+        up = stack[1, 3:].clone()
+    trace.made_from("up", up)    # [("experts", Piece("up", ((0, 3), (0, 8)), (1, 3, 0), (1, 2)))]
+
+`made_from` follows the copies back, as for a model that is saved. `copied_to` follows them forward,
+as for one that is loaded.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from planner.errors import PlanError
+from planner.extras import load
+from planner.model.pieces import Piece, carried, whole_piece
+
+Tensor = Any
+Shape = tuple[int, ...]
+_MOST_PIECES = 2**20  # of one copy
+_RESHAPES = "it reshapes a tensor in a way that has no pieces"
+
+
+class Untraceable(PlanError):
+    """A tensor's values are computed, or are moved in a way that pieces cannot describe."""
+
+
+class _View(NamedTuple):
+    """Where a tensor's elements lie in a storage, which has the id `storage`."""
+
+    storage: int
+    offset: int
+    strides: Shape
+
+
+class _Loop(NamedTuple):
+    """One dim of a copy: its length, and its strides at the near end and at the far end."""
+
+    length: int
+    strides: tuple[int, int]
+
+
+class Trace:
+    """The copies between some named arrays and all that is made of them."""
+
+    def __init__(self) -> None:
+        self._torch = load("torch")
+        self._names: dict[int, str] = {}
+        # Each storage counts as an array in C order. Its tensor is kept, so that its id stays.
+        self._shapes: dict[int, tuple[Shape, Tensor]] = {}
+        self._computed: dict[int, str] = {}  # by which op
+        self._into: dict[int, list[tuple[Shape, _View, _View]]] = {}
+        self._out_of: dict[int, list[tuple[Shape, _View, _View]]] = {}
+
+    def array(self, name: str, shape: Sequence[int], dtype: Any = None) -> Tensor:
+        """Return a new tensor, at which a chain of copies ends when it is followed."""
+        self._names[_view(tensor := self.tensor(shape, dtype)).storage] = name
+        return tensor
+
+    def tensor(self, shape: Sequence[int], dtype: Any = None) -> Tensor:
+        """Return a new tensor, whose copies can be followed."""
+        tensor = self._torch.empty(shape, dtype=dtype, device="meta")
+        self._shapes[_view(tensor).storage] = tuple(shape), tensor
+        return tensor
+
+    def recording(self) -> Any:
+        """Return a context in which torch's ops are watched."""
+        watch = self._watch
+
+        class Watching(load("torch.utils._python_dispatch").TorchDispatchMode):  # type: ignore[misc]
+            def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), more: Any = None) -> Any:
+                return watch(op, args, more or {})
+
+        return Watching()
+
+    def _watch(self, op: Any, args: Sequence[Any], options: dict[str, Any]) -> Any:
+        name = str(op).split(".")[1]  # as in aten.cat.default
+        if name == "copy_":
+            return self._copy(args[0], args[1].expand(args[0].shape))
+        if name in ("clone", "_to_copy"):
+            return self._copy(
+                self.tensor(args[0].shape, options.get("dtype", args[0].dtype)), args[0]
+            )
+        result = op(*args, **options)
+        if name in ("cat", "stack"):
+            dim, at = args[1] if len(args) > 1 else 0, 0
+            result = self.tensor(result.shape, result.dtype)
+            for part in (it.unsqueeze(dim) if name == "stack" else it for it in args[0]):
+                if part.numel():
+                    self._copy(result.narrow(dim, at, part.shape[dim]), part)
+                    at += part.shape[dim]
+        elif not op.is_view and name != "_unsafe_view":
+            for tensor in result if isinstance(result, list | tuple) else [result]:
+                if isinstance(tensor, self._torch.Tensor):
+                    self._shapes.setdefault(_view(tensor).storage, (tuple(tensor.shape), tensor))
+                    if "empty" not in name:
+                        self._computed[_view(tensor).storage] = name
+        return result
+
+    def _copy(self, target: Tensor, source: Tensor) -> Tensor:
+        shape, to, out_of = tuple(target.shape), _view(target), _view(source)
+        self._into.setdefault(to.storage, []).append((shape, to, out_of))
+        self._out_of.setdefault(out_of.storage, []).append((shape, out_of, to))
+        return target
+
+    def made_from(self, name: str, tensor: Tensor) -> list[tuple[str, Piece]]:
+        """Return the arrays that a tensor's elements came from, each with a piece of it."""
+        return list(self._followed(name, tensor, self._into))
+
+    def copied_to(self, name: str, tensor: Tensor) -> list[tuple[str, Piece]]:
+        """Return the arrays that a tensor's elements went to, each with a piece of it."""
+        return list(self._followed(name, tensor, self._out_of))
+
+    def _followed(
+        self, name: str, tensor: Tensor, copies: dict[int, list[tuple[Shape, _View, _View]]]
+    ) -> Iterator[tuple[str, Piece]]:
+        shape = tuple(tensor.shape)
+        first = shape, _View(0, 0, _units(shape)), _view(tensor)
+        waiting = [(whole_piece(name, shape), shape, [first])] if 0 not in shape else []
+        while waiting:
+            piece, near_shape, ways = waiting.pop()
+            for lengths, near, far in ways:
+                if far.storage in self._computed or far.storage not in self._shapes:
+                    op = self._computed.get(far.storage, "something that was not traced")
+                    raise Untraceable(f"its values go through {op}")
+                far_shape = self._shapes[far.storage][0]
+                for link in _links(lengths, (near, far), (near_shape, far_shape)):
+                    for moved in carried(piece, link):
+                        for part in _on_distinct_dims(moved, len(far_shape)):
+                            if far.storage in self._names:
+                                yield self._names[far.storage], part
+                            else:
+                                waiting.append((part, far_shape, copies.get(far.storage, [])))
+
+
+def _view(tensor: Tensor) -> _View:
+    return _View(id(tensor.untyped_storage()), tensor.storage_offset(), tensor.stride())
+
+
+def _units(shape: Shape) -> Shape:
+    """Return the strides of an array in C order."""
+    return tuple([math.prod(shape[dim + 1 :]) for dim in range(len(shape))])
+
+
+def _dim_of(stride: int, shape: Shape) -> tuple[int, int]:
+    """Return the dim of an array that a stride moves along, and by how many places."""
+    for dim, unit in enumerate(_units(shape)):
+        if unit <= stride < unit * shape[dim] and not stride % unit:
+            return dim, stride // unit
+    raise Untraceable(_RESHAPES)
+
+
+def _within_dims(loop: _Loop, shapes: tuple[Shape, Shape]) -> Iterator[_Loop]:
+    """Split a loop that runs on from one dim of an array into the next, as after a reshape."""
+    for stride, shape in zip(loop.strides, shapes):
+        dim, step = _dim_of(stride, shape)
+        if (loop.length - 1) * step >= shape[dim]:
+            inner = shape[dim] // step
+            if shape[dim] % step or loop.length % inner:
+                raise Untraceable(_RESHAPES)
+            outer = loop.strides[0] * inner, loop.strides[1] * inner
+            yield from _within_dims(_Loop(inner, loop.strides), shapes)
+            yield from _within_dims(_Loop(loop.length // inner, outer), shapes)
+            return
+    yield loop
+
+
+def _links(
+    lengths: Shape, views: tuple[_View, _View], shapes: tuple[Shape, Shape]
+) -> Iterator[Piece]:
+    """Yield one copy as pieces: boxes of the near array, and where they lie in the far one.
+
+    A loop that moves one place at a time in the near array becomes a dim of the box. Each turn of
+    any other loop makes a piece of its own.
+    """
+    if 0 in lengths:
+        return
+    whole = (_Loop(n, (a, b)) for n, a, b in zip(lengths, views[0].strides, views[1].strides))
+    loops = [part for it in whole if it.length > 1 for part in _within_dims(it, shapes)]
+    corners = [_index(view.offset, shape) for view, shape in zip(views, shapes)]
+    for side, shape in enumerate(shapes):
+        last = list(corners[side])
+        for loop in loops:
+            dim, step = _dim_of(loop.strides[side], shape)
+            last[dim] += (loop.length - 1) * step
+        if any(at >= length for at, length in zip(last, shape)):
+            raise Untraceable(_RESHAPES)
+    box_lengths, moves, turns = [1] * len(shapes[0]), [(0, 1)] * len(shapes[0]), []
+    for loop in loops:
+        dim, step = _dim_of(loop.strides[0], shapes[0])
+        if step == 1 and box_lengths[dim] == 1:
+            box_lengths[dim], moves[dim] = loop.length, _dim_of(loop.strides[1], shapes[1])
+        else:
+            turns.append(loop)
+    if math.prod(loop.length for loop in turns) > _MOST_PIECES or (moves and not shapes[1]):
+        raise Untraceable(_RESHAPES)
+    dims, steps = tuple([dim for dim, _ in moves]), tuple([step for _, step in moves])
+    for turn in itertools.product(*[range(loop.length) for loop in turns]):
+        near, far = (
+            _index(view.offset + sum(n * it.strides[side] for n, it in zip(turn, turns)), shape)
+            for side, (view, shape) in enumerate(zip(views, shapes))
+        )
+        yield Piece("", tuple([(at, at + n) for at, n in zip(near, box_lengths)]), far, dims, steps)
+
+
+def _index(offset: int, shape: Shape) -> Shape:
+    return tuple([offset // unit % length for unit, length in zip(_units(shape), shape)])
+
+
+def _on_distinct_dims(piece: Piece, ndim: int) -> Iterator[Piece]:
+    """Yield a piece as some in which no two dims of the box run along one dim of the array."""
+    dims, shape = list(piece.dims or ()), piece.shape
+    if len(dims) > ndim:
+        raise Untraceable(_RESHAPES)
+    long = [at for at, length in enumerate(shape) if length > 1]
+    for pair in itertools.combinations(long, 2):
+        if dims[pair[0]] == dims[pair[1]]:
+            at = min(pair, key=shape.__getitem__)
+            for number in range(shape[at]):
+                yield from _on_distinct_dims(piece.at(at, number), ndim)
+            return
+    free = iter(sorted(set(range(ndim)) - {dims[at] for at in long}))
+    steps = tuple([step if length > 1 else 1 for _, length, step in piece.along()])
+    yield piece._replace(
+        dims=tuple([dim if at in long else next(free) for at, dim in enumerate(dims)]),
+        steps=steps if set(steps) - {1} else (),
+    )
