@@ -1,12 +1,30 @@
-"""Lay out the tensors of a quantised model that need no rule of their own."""
+"""Lay out the tensors of a quantised model that need no rule of their own.
+
+Scales follow their weight. A *packed* weight, which has several values in each integer, is looked
+up as the `.weight` that it stands for. With 4 bits and groups of 128, the rule S(0) on two ranks:
+
+    up_proj.weight    [512, 256]   rows cut at 256      not in the model
+    up_proj.qweight   [256, 64]    columns cut at 32    AWQ's tensors are [in, out]
+    up_proj.qzeros    [2, 64]      columns cut at 32
+    up_proj.scales    [2, 512]     columns cut at 256
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING
+import fnmatch
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from fractions import Fraction
+from functools import cache, lru_cache
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
 
 from placements import Layout
-from planner.errors import within
+from placements.split import DimSplit
+from planner.errors import PlanError, within
+from planner.model.families import family_of
+from planner.model.rules.misspellings import is_catch_all
 from planner.model.rules.scales import (
     SCALE_WORDS,
     check_beside,
@@ -19,30 +37,128 @@ from planner.model.tensors import Spec
 if TYPE_CHECKING:
     from planner.model.rules.rules import Rules
 
+_OUT, _IN = 0, 1  # the dims of a linear module's weight
+# For each quant_method, the dims of a module's tensors: which of the weight's each runs along, and
+# what one element holds of it. The packed weight comes first.
+_DIMS: dict[str, dict[str, tuple[tuple[int, str], ...]]] = {
+    "awq": {
+        "qweight": ((_IN, "one"), (_OUT, "pack")),
+        "qzeros": ((_IN, "group"), (_OUT, "pack")),
+        "scales": ((_IN, "group"), (_OUT, "one")),
+    },
+    "gptq": {
+        "qweight": ((_IN, "pack"), (_OUT, "one")),
+        "qzeros": ((_IN, "group"), (_OUT, "pack")),
+        "scales": ((_IN, "group"), (_OUT, "one")),
+        "g_idx": ((_IN, "one"),),
+    },
+    "compressed-tensors": {
+        "weight_packed": ((_OUT, "one"), (_IN, "pack")),
+        "weight_zero_point": ((_OUT, "pack"), (_IN, "group")),
+        "weight_scale": ((_OUT, "one"), (_IN, "group")),
+        "weight_g_idx": ((_IN, "one"),),
+    },
+}
+# The formats that have those dims. Others, such as gemv and marlin, tile or pad the same names.
+_FORMATS = {"gemm", "gptq", "gptq_v2", "mixed-precision"}
+_FORMATS |= {"pack-quantized", "nvfp4-pack-quantized", "mxfp4-pack-quantized"}
+_PACKED = ("qweight", "weight_packed", "W_q")
+_ANY_WEIGHT: Spec = ((0, 0), np.dtype("int32"))  # a shape that suits any heads, parts or block
+_OWN_RULE = "if you know the stored dims of {!r}, which need not be [out, in], write a rule for it"
+Tensors = tuple[tuple[str, Spec], ...]  # those of one module, by the last parts of their names
+Axis = tuple[int, Fraction]  # a dim of the weight, and how many of its features an element has
+
+
+class Packing(NamedTuple):
+    """The weight that a module's tensors stand for, and what their dims count of it.
+
+    A dim that stays whole has None. `axes` is empty if the packing is not known.
+    """
+
+    weight: Spec
+    axes: Mapping[str, tuple[Axis | None, ...]]
+
 
 class Quantised:
-    """Splits a model into the weights that rules lay out, and the scales that follow those."""
+    """Splits a model into the weights that rules lay out, and the tensors that follow those."""
 
     def __init__(self, rules: Rules, specs: Mapping[str, Spec]) -> None:
         self._rules, self._specs = rules, specs
         self._weights = {name: weight for name in specs if (weight := weight_of(name, specs))}
+        self._packed: dict[str, tuple[str, Packing]] = {}  # for each tensor of a packed module
+        modules: dict[str, list[str]] = {}
+        packed = [name for name, spec in specs.items() if self._is_packed(name, spec)]
+        for name in specs if packed else ():
+            modules.setdefault(_plain(name), []).append(name)
+        packing_of = cache(lambda tensors: _packing(tensors, rules.named_sizes.config))
+        for name in packed:
+            _check_can_follow(rules, name)
+            held = [it for it in modules[_plain(name)] if _last(it) != "bias"]
+            packing = packing_of(tuple([(_last(it), specs[it]) for it in held]))
+            self._packed |= dict.fromkeys(held, (name, packing))
+
+    def _is_packed(self, name: str, spec: Spec) -> bool:
+        """Tell whether a tensor is a packed weight that takes the rule of its module's weight."""
+        if _last(name) not in _PACKED:
+            # Other tools have other names. They show as integers where the rules expect a weight.
+            if spec[1].kind not in "iu" or len(spec[0]) < 2 or name in self._weights:
+                return False
+            index = self._rules.find(_plain(name))
+            if index is None or index == self._rules.find(name) or _plain(name) in self._specs:
+                return False
+            if is_catch_all(self._rules.patterns[index][0]):
+                return False
+        return _takes_weights_rule(self._rules, name)
+
+    def names(self) -> Collection[str]:
+        """Return the names that patterns may be meant for: also those of the unpacked weights."""
+        packed = [name for name in self._specs if _last(name) in _PACKED or name in self._packed]
+        plain = [_plain(name) for name in packed if not _has_own_rule(self._rules, name)]
+        return [*self._specs, *plain]
 
     def weights(self) -> Iterator[tuple[str, Spec]]:
         """Yield the tensors to look up in the rules."""
-        return ((name, it) for name, it in self._specs.items() if name not in self._weights)
+        for name, spec in self._specs.items():
+            if name in self._packed:
+                if self._packed[name][0] == name:
+                    yield _plain(name), self._packed[name][1].weight
+            elif name not in self._weights:
+                yield name, spec
 
     def layouts(
         self, weights: dict[str, Layout], by_own_rule: Callable[[str], Layout]
     ) -> dict[str, Layout]:
         """Return the layouts of all the model's tensors, given those of `weights()`."""
-        if not self._weights:
+        if not self._weights and not self._packed:
             return weights
+        found = dict(weights)
+        for name in self._packed:
+            found[name] = layout = self._of_packed(name, weights[_plain(name)])
+            if _has_own_rule(self._rules, name) and not by_own_rule(name).equivalent(layout):
+                raise PlanError(
+                    f"{self._rules.origin}tensor {name!r} must be {layout} to go with its packed "
+                    f"weight, and its rule gives {by_own_rule(name)}; remove that rule"
+                )
         return {
-            name: self._of_scales(name, weights[self._weights[name]], by_own_rule)
-            if name in self._weights
-            else weights[name]
+            name: found.get(name) or self._of_scales(name, found[self._weights[name]], by_own_rule)
             for name in self._specs
         }
+
+    def _of_packed(self, name: str, cut: Layout) -> Layout:
+        """Return the layout of a packed module's tensor, whose `.weight` would be `cut`."""
+        (packed, packing), spec = self._packed[name], self._specs[name]
+        try:
+            if not packing.axes and _cuts(cut):
+                raise PlanError(
+                    "its module's weight is cut, and how that is packed is not known. It takes a "
+                    "quantization_config in config.json (config= in Python) that gives the module "
+                    f"these shapes, by {' or '.join(_DIMS)} in its usual format; otherwise keep "
+                    f"the weight whole, or {_OWN_RULE.format(packed)}"
+                )
+            return _cut_like(cut, spec, packing.axes.get(_last(name), (None,) * len(spec[0])))
+        except PlanError:
+            with within(f"{self._rules.origin}tensor {name!r}"):
+                raise
 
     def _of_scales(self, name: str, cut: Layout, by_own_rule: Callable[[str], Layout]) -> Layout:
         """Return the layout of the scales of a weight whose layout is `cut`."""
@@ -64,15 +180,172 @@ class Quantised:
 def follows_weight(rules: Rules, scale: str, weight: str) -> bool:
     """Tell whether scales take their layout from their weight, and not from a rule.
 
-    A rule that names scales is the user's word. One that takes the weight, its scales and
-    whatever is beside them alike is FSDP's way to store tensors, which gathers before use.
+    A rule that names scales is the user's word.
     """
     if (index := rules.find(scale)) is None:
         return True
-    beside = ".".join([*weight.split(".")[:-2], "_", "_"])
-    blanket = index == rules.find(weight) == rules.find(beside)
-    return not blanket and not _names_scales(rules, index)
+    return not _is_blanket(rules, scale, weight) and not _names_scales(rules, index)
+
+
+def check_not_packed(rules: Rules, names: Iterable[str]) -> None:
+    """Refuse packed weights that have no rule, where their modules' whole shapes are not known."""
+    for name in names:
+        if _last(name) in _PACKED and _takes_weights_rule(rules, name):
+            index = rules.find(_plain(name))
+            if index is None or rules.find(name) is None or _rule_cuts(rules, index):
+                raise PlanError(
+                    f"{rules.origin}{name!r} is packed, and takes the rule of {_plain(name)!r} "
+                    "only in a model whose whole shapes are known. Read the ranks' files by their "
+                    f"manifest.json, or {_OWN_RULE.format(name)}"
+                )
+
+
+def _last(name: str) -> str:
+    return name.rpartition(".")[2]
+
+
+def _plain(name: str) -> str:
+    """Return the name that the weight of a tensor's module has when it is not packed."""
+    return name.removesuffix(_last(name)) + "weight"
 
 
 def _names_scales(rules: Rules, index: int) -> bool:
     return bool(SCALE_WORDS.search(rules.patterns[index][0]))
+
+
+def _is_blanket(rules: Rules, name: str, weight: str) -> bool:
+    """Tell whether one rule takes a tensor, its weight and whatever is beside them alike.
+
+    That is FSDP's way to store tensors, which gathers them before use.
+    """
+    beside = ".".join([*weight.split(".")[:-2], "_", "_"])
+    return rules.find(name) == rules.find(weight) == rules.find(beside) is not None
+
+
+def _has_own_rule(rules: Rules, name: str) -> bool:
+    """Tell whether a tensor's pattern is one that its module's `.weight` does not match."""
+    index = rules.find(name)
+    return index is not None and not fnmatch.fnmatchcase(_plain(name), rules.patterns[index][0])
+
+
+def _takes_weights_rule(rules: Rules, name: str) -> bool:
+    return not _has_own_rule(rules, name) and not _is_blanket(rules, name, _plain(name))
+
+
+def _cuts(layout: Layout) -> bool:
+    return any(dim.blocks > 1 for dim in layout.dim_splits)
+
+
+def _rule_cuts(rules: Rules, index: int) -> bool:
+    return _cuts(rules.layout_by_rule(index, _ANY_WEIGHT, None))
+
+
+def _check_can_follow(rules: Rules, name: str) -> None:
+    """Refuse rules that do more to a weight than lay it out, or that leave its dims in doubt."""
+    weight = _plain(name)
+    index, stored = rules.rule_index(weight), rules.forms.form_of(weight)
+    # A form that renames or stacks all of a module's tensors alike does not depend on their dims.
+    if rules.padding_of(weight) or (
+        stored
+        and (stored != rules.forms.form_of(name) or stored[0].transpose or stored[0].parts[1:])
+    ):
+        raise PlanError(
+            f"{rules.origin}{name!r} is packed, and these rules fuse, rename or pad {weight!r}, "
+            "which each kernel does to a packed weight in its own way; let the system load the "
+            "Hugging Face folder itself, or use rules that only cut, such as auto"
+        )
+    is_shared = index == rules.find(name) and _last(name) == "qweight" and not rules.is_shipped
+    if is_shared and _rule_cuts(rules, index):
+        raise PlanError(
+            f"{rules.origin}{rules.patterns[index][0]!r} matches both {name!r}, which is "
+            "[in, out], and the weight that it stands for, which is [out, in]; end the pattern "
+            "with .weight or .qweight, for the one whose dims its rule means"
+        )
+
+
+def _packing(tensors: Tensors, config: Mapping[str, Any]) -> Packing:
+    """Return the one packing in a config that gives a module just the shapes that it has."""
+    table, family = config.get("quantization_config"), family_of(config)
+    fitting = []
+    # The rules of a family whose weights are [in, out] name the other dim.
+    if isinstance(table, Mapping) and not (family and family.transposed):
+        fitting = [it for scheme in _schemes(table) if (it := _fit(dict(tensors), scheme))]
+    if not fitting or any(it != fitting[0] for it in fitting):
+        return Packing(_ANY_WEIGHT, {})
+    return fitting[0]
+
+
+class _Scheme(NamedTuple):
+    method: str
+    bits: int
+    group: int  # 0 if all of an output's inputs share one scale
+    may_scatter: bool  # whether g_idx may give any input any group, as activation order does
+
+
+def _schemes(table: Mapping[str, Any]) -> Iterator[_Scheme]:
+    """Yield the known schemes in a quantization_config. Some modules may have their own."""
+    method = str(table.get("quant_method")).lower()
+    format_keys = ("format", "version" if method == "awq" else "checkpoint_format")
+    formats = {str(table[key]).lower() for key in format_keys if table.get(key)}
+    if method not in _DIMS or formats - _FORMATS or table.get("is_marlin_format"):
+        return
+    # compressed-tensors has packed 3 bits in two ways. GPTQ puts 32 of them in 3 integers.
+    widths = (2, 3, 4, 8) if method == "gptq" else (2, 4, 8)
+    groups = [it.get("weights") for it in _tables_in(table.get("config_groups"))]
+    for own in [{}, *_tables_in(table.get("dynamic")), *groups]:
+        keys = {**table, **own} if isinstance(own, Mapping) else {}
+        bits, group = keys.get("num_bits", keys.get("bits")), keys.get("group_size") or 0
+        if isinstance(bits, int) and isinstance(group, int) and bits in widths:
+            yield _Scheme(method, bits, max(group, 0), keys.get("desc_act") is not False)
+
+
+def _tables_in(table: object) -> list[Mapping[str, Any]]:
+    values = table.values() if isinstance(table, Mapping) else ()
+    return [it for it in values if isinstance(it, Mapping)]
+
+
+def _fit(specs: Mapping[str, Spec], scheme: _Scheme) -> Packing | None:
+    """Return how a module's tensors hold its weight, or None if they have other shapes."""
+    dims = _DIMS[scheme.method]
+    packed = next(iter(dims))
+    shape, dtype = specs.get(packed, _ANY_WEIGHT)
+    if len(shape) != 2 or 0 in shape:
+        return None
+    per = {"one": Fraction(1), "pack": Fraction(8 * dtype.itemsize, scheme.bits)}
+    features = {side: int(length * per[unit]) for length, (side, unit) in zip(shape, dims[packed])}
+    per["group"] = Fraction(scheme.group or features[_IN] or 1)
+    # Where groups are scattered, every rank needs the scales of all, as in vLLM.
+    is_scattered = scheme.may_scatter and any(name.endswith("g_idx") for name in specs)
+    whole = "group" if is_scattered or not scheme.group else None
+    axes = {}
+    for name, (shape, _) in specs.items():
+        if name == "weight_shape" or (name not in dims and math.prod(shape) == 1):
+            continue
+        own = dims.get(name, ())
+        if list(shape) != [math.ceil(features[side] / per[unit]) for side, unit in own]:
+            return None
+        axes[name] = tuple([None if unit == whole else (side, per[unit]) for side, unit in own])
+    return Packing(((features[_OUT], features[_IN]), dtype), axes)
+
+
+@lru_cache(maxsize=4096)  # so that equal tensors share one Layout
+def _cut_like(weight: Layout, spec: Spec, axes: tuple[Axis | None, ...]) -> Layout:
+    """Return the layout that gives each rank the elements for the features that `weight` does."""
+    splits = [DimSplit(length, (), weight.split) for length in spec[0]]
+    for at, axis in enumerate(axes):
+        if axis is None:
+            continue
+        split, each = weight.dim_splits[axis[0]], axis[1]
+        if (bounds := split.cell_bounds()) is None or split.block_sizes or weight.partial_axes:
+            raise PlanError(f"a packed weight cannot be summed or dealt in turn, as in {weight}")
+        if inside := [n for n in bounds.tolist() if n % each and n < split.length]:
+            raise PlanError(
+                f"its weight's {('output', 'input')[axis[0]]} features are cut at {inside[0]}, "
+                f"inside a pack or a group of {each.numerator}; use a number of ranks that leaves "
+                f"each a multiple of {each.numerator}"
+            )
+        sizes = np.diff([math.ceil(n / each) for n in bounds.tolist()]).tolist()
+        splits[at] = splits[at]._replace(cuts=split.cuts)
+        if min(sizes) < max(sizes):
+            splits[at] = splits[at].with_sizes(sizes)
+    return Layout.from_splits(weight.mesh, spec[1], tuple(splits), ())
