@@ -82,18 +82,16 @@ class Trials:
         loaded, report = type(self.model).from_pretrained(out, output_loading_info=True)
         own = type(self.model).from_pretrained(self.home / "saved", output_loading_info=True)
         assert set(report["missing_keys"]) <= set(own[1]["missing_keys"]), report
-        assert repr(loaded.config.get_text_config().to_dict().get("rope_parameters")) == repr(
-            own[0].config.get_text_config().to_dict().get("rope_parameters")
-        )
+        ours, theirs = (it.config.get_text_config().to_dict() for it in (loaded, own[0]))
+        assert ours.get("rope_parameters") == theirs.get("rope_parameters")
 
     def a_weight_gone(self):
         weights = dict(self.model.named_parameters(remove_duplicate=False))
         unsaved = getattr(self.model, "_keys_to_ignore_on_save", None) or ()
         lost = weights[self.rng.choice(sorted(weights.keys() - set(unsaved)))]
         in_memory = {n: it for n, it in self.state.items() if weights.get(n) is not lost}
-        name = self.rng.choice(
-            sorted(n for n, it in self.saved.items() if it.ndim > 1 and it.shape[0] > 1)
-        )
+        matrices = [name for name, it in self.saved.items() if it.ndim > 1 and len(it) > 1]
+        name = self.rng.choice(sorted(matrices))
         for state in (in_memory, {n: it for n, it in self.saved.items() if n != name}):
             folder = self.written(state, "lacking")
             for attempt in (verify, lambda it: convert(it, self.home / "never", hf=True)):

@@ -29,7 +29,7 @@ from planner.checkpoint.formats import FORMATS
 from planner.checkpoint.formats.tensorfile import Shape, dtype_of, read_header
 from planner.checkpoint.storage.checksums import PER_STRETCH
 from planner.errors import PlanError
-from planner.model.rules.quantised import follows_weight
+from planner.model.rules.quantised import check_not_packed, follows_weight
 from planner.model.rules.scales import configured_block, following, weight_of
 
 if TYPE_CHECKING:
@@ -137,6 +137,7 @@ def _check_ranks(path: str, rules: Rules, arrays: RankArrays) -> None:
 def laid_out(arrays: RankArrays, rules: Rules) -> Contents:
     """Take each array for a shard of the tensor of its name, and check that it fits the rules."""
     source, files, shards = arrays.contents, arrays.files, arrays.shards
+    check_not_packed(rules, shards)
     kinds = [kind[:2] for kind in arrays.kinds]
     specs = {}
     known: dict[tuple[int, bytes], Shape] = {}

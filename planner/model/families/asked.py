@@ -164,6 +164,7 @@ class AskedFamily(Family):
             is_linear = isinstance(module, nn.Linear) and module is not head and tensor.ndim == 2
             dtype = "" if tensor.is_floating_point() else str(tensor.dtype).removeprefix("torch.")
             rows = ""
+            self.is_transposed |= type(module).__name__ == "Conv1D"
             if isinstance(module, nn.Embedding):
                 self.embeddings.add(array)
             if module is head or isinstance(module, nn.Embedding):

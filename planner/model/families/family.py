@@ -57,6 +57,7 @@ class Family:
         self.name, self.class_name, self.unknown = next(iter(types), ""), "", unknown
         self.tensors: dict[str, Expected] = {}
         self.ties: dict[str, str] = {}
+        self.is_transposed = False  # whether the weights of its layers are [in, out]
         self.unsaved: set[str] = set()  # tensors that `save_pretrained` leaves out
         self.loaded_either_way: set[str] = set()  # stacks whose last two dims files may swap
         self.float32 = {

@@ -81,7 +81,7 @@ class ShippedFamily(Family):
         super().__init__(config)
         own = Templates(file, config)
         self._in_memory: Mapping[str, list[str]] = own.tables.get("in_memory", {})
-        self._experts = own.sizes["experts"]
+        self._experts, self.is_transposed = own.sizes["experts"], "transposed" in own.tables
         outer = own.tables["wrapper"]["prefix"] if task == "wrapped" else ""
         if prefix is None:
             prefix = "" if task == "base" else outer + own.prefix

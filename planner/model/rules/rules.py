@@ -22,7 +22,7 @@ from planner.model.rules.forms import KEYS, Forms
 from planner.model.rules.misspellings import Names, PatternCheck
 from planner.model.rules.padding import Padding
 from planner.model.rules.patterns import Patterns
-from planner.model.rules.quantised import Quantised
+from planner.model.rules.quantised import Quantised, check_not_packed
 from planner.model.rules.resizing import resized
 from planner.model.rules.rule import Rule, alternatives, moved_to
 from planner.model.rules.size_checks import (
@@ -122,7 +122,8 @@ class Rules:
     def layout(self, name: str, shape: Sequence[int], dtype: Any = "float32") -> Layout:
         """Return the layout of one tensor."""
         spec = checked_spec(shape, dtype)
-        self._check_spelling([checked_name(name)], is_model=False)
+        check_not_packed(self, [checked_name(name)])
+        self._check_spelling([name], is_model=False)
         return self._layout(name, spec, self.dealing(()))
 
     @property
@@ -177,7 +178,8 @@ class Rules:
     def stated_layouts(
         self, specs: Mapping[str, Spec], *, allow_partial: bool
     ) -> dict[str, Layout]:
-        self._check_spelling(specs, is_model=True)
+        quantised = Quantised(self, specs)
+        self._check_spelling(quantised.names(), is_model=True)
         if self.experts is not None and self.experts.groups > 1 and not self.is_shipped:
             Names(specs).check_words(self.experts.pattern, f"{self.origin}[experts]")
         dealing = self.dealing(specs)
@@ -185,7 +187,6 @@ class Rules:
             ("embed" in name or is_embedding(name)) and not in_tower(name) for name in specs
         )
         heads = any("lm_head." in name for name in specs)
-        quantised = Quantised(self, specs)
         found: dict[str, Layout] = {}
         # The experts that one group of ranks has in a layer are alike, and are worked out once.
         alike: dict[tuple[int | None, object], Layout] = {}

@@ -14,6 +14,7 @@ from planner.errors import PlanError
 from planner.model.families.files import model_types, tables
 from planner.model.names import TOWERS, in_tower
 from planner.model.rules.adapters import Side, with_adapters
+from planner.model.rules.packing import PACKINGS
 
 Entry = dict[str, Any]  # of [tensors]
 
@@ -86,7 +87,7 @@ def tp_plan_rules(plan: object, config: Mapping[str, Any]) -> dict[str, Any]:
             f'a tp_plan is a table such as {{"layers.*.mlp.up_proj": "colwise"}}, not {brief(plan)}'
         )
     quantised = config.get("quantization_config")
-    if isinstance(quantised, Mapping) and quantised.get("quant_method") != "fp8":
+    if isinstance(quantised, Mapping) and quantised.get("quant_method") not in ("fp8", *PACKINGS):
         raise PlanError(
             f"a tp_plan does not say how weights packed by {brief(quantised.get('quant_method'))} "
             "are cut; write rules for them"

@@ -22,7 +22,7 @@ from planner.model.families import family_of
 from planner.model.names import HEAD
 from planner.model.rules.dealing import Dealing
 from planner.model.rules.forms import Slot
-from planner.model.rules.quantised import follows_weight
+from planner.model.rules.quantised import check_not_packed, follows_weight
 from planner.model.rules.rules import Rules
 from planner.model.rules.scales import configured_block, following, weight_of
 from planner.model.stored.model import StoredModel
@@ -56,6 +56,7 @@ class Recognition:
         self.specs: dict[str, Spec] = {}
         arrays = self._held_arrays()
         names = {name: None for it in arrays for parts in it.tensors for name in parts}
+        check_not_packed(rules, names)
         scalars = {parts[0] for it in arrays if not it.shapes[0] for parts in it.tensors}
         self._weights = {
             name: weight
