@@ -108,7 +108,7 @@ class Trials:
         assert published(found) == published({n: it.shape for n, it in self.saved.items()})
 
     def auto(self):
-        """Rank 1 gets the very values that transformers gives it. Shipped cuts have their own test."""
+        """Rank 1 gets the very values that transformers gives it, unless the cuts are shipped."""
         ours = load_sharded(self.bare, "auto:tp=2", rank=1)
         text = self.model.config.get_text_config().model_type
         if text in model_types() and self.model.config.model_type != "kimi_k25":
