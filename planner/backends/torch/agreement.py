@@ -7,11 +7,12 @@ have one size, since NCCL cannot ask how long a message is.
 
 import hashlib
 import struct
+from datetime import timedelta
 from typing import Any
 
 from planner.backends.torch.arrays import Tensor
 from planner.backends.torch.collectives import all_gather
-from planner.backends.torch.groups import LIBRARIES, real_cause
+from planner.backends.torch.groups import real_cause
 from planner.backends.torch.wire import Wire
 from planner.backends.verdict import Report, verdict
 from planner.errors import PlanError
@@ -53,8 +54,24 @@ def swap(wire: Wire, ranks: Sizes, device: Any, data: bytes) -> dict[int, bytes]
     return {rank: bytes(row) for rank, row in zip(ranks, rows)}
 
 
+def swap_any(wire: Wire, data: bytes, timeout: float | None = None) -> list[bytes]:
+    """Return the bytes that each rank of the whole group brings, however many those are."""
+    torch, device = load("torch"), wire.agreeing_device(wire.default_device())
+
+    def from_all(own: Tensor) -> list[Tensor]:
+        rows = [own.new_empty(own.shape, device=device) for _ in range(wire.size)]
+        work = wire.live_group().allgather([rows], [own.to(device)])
+        work.wait() if timeout is None else work.wait(timedelta(seconds=timeout))
+        return [row.cpu() for row in rows]
+
+    lengths = [int(it) for it in from_all(torch.tensor([len(data)], device="cpu"))]
+    padded = bytearray(data.ljust(max(lengths) or 1))
+    rows = from_all(torch.frombuffer(padded, dtype=torch.uint8))
+    return [row[:length].numpy().tobytes() for row, length in zip(rows, lengths)]
+
+
 def _largest(wire: Wire, ranks: Sizes, own: Tensor) -> Tensor:
-    if len(ranks) == 1 or wire.libraries[own.device.type] not in LIBRARIES:
+    if len(ranks) == 1 or wire.collective_library(own.device) is None:
         return _gathered(wire, ranks, own).view(len(ranks), -1).amax(0)
     dist = load("torch.distributed")
     group = wire.among(ranks, own.device)
@@ -66,7 +83,7 @@ def _largest(wire: Wire, ranks: Sizes, own: Tensor) -> Tensor:
 def _gathered(wire: Wire, ranks: Sizes, own: Tensor) -> Tensor:
     """Return every rank's tensor, end to end. Where we can make no group, each sends to each."""
     rows = own.repeat(len(ranks), 1)
-    if len(ranks) == 1 or wire.libraries[own.device.type] not in LIBRARIES:
+    if len(ranks) == 1 or wire.collective_library(own.device) is None:
         inbox = [(rank, row) for rank, row in zip(ranks, rows) if rank != wire.rank]
         wire.move([(rank, own) for rank, _ in inbox], inbox)
     else:

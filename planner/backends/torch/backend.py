@@ -104,7 +104,7 @@ class TorchTransport:
         self.rank, self.size = wire.rank, wire.size
         self.arrays: Arrays = TorchArrays(device, wire.check)
         self.device = wire.default_device() if device.type == "meta" else device
-        self.style = torch_style(wire.libraries.get(self.device.type), wanted)
+        self.style = torch_style(wire.collective_library(self.device), wanted)
         self.option = " with reductions='library'" * (wanted != Style())
         self.preferred = {} if preferred is None else preferred
 

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from planner.backends.torch.arrays import Tensor, as_bytes
-from planner.backends.torch.groups import LIBRARIES
 from planner.extras import load
 from planner.program.instructions import Call, Style
 
@@ -31,8 +30,8 @@ def can_reduce_keeping_nans(op: str, dtype: np.dtype[Any]) -> bool:
 
 
 def torch_style(library: str | None, wanted: Style) -> Style:
-    """Return `wanted` as far as a library allows. One that we cannot make groups of only sends."""
-    if library not in LIBRARIES:
+    """Return `wanted` as far as a library allows. Without one for collectives, ranks only send."""
+    if library is None:
         return Style()
     # gloo's reduce-scatter is a whole all-reduce: twice the bytes of an all-to-all and a local sum.
     return wanted._replace(least_group=2, dense=True, library_scatters=library != "gloo")

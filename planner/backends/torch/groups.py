@@ -56,7 +56,7 @@ class Groups:
         return group
 
     def is_alive(self, group: Any) -> bool:
-        """Tell whether a group of the caller's has not been destroyed."""
+        """Tell whether a group is in torch's registry, which it leaves when it is destroyed."""
         return group in self._registry.pg_group_ranks
 
     def close(self, *, abort: bool) -> None:
@@ -100,6 +100,30 @@ class Groups:
         group._register_backend(device, kind, backend)
         self._made[group] = backend, device
         return group
+
+
+def libraries_of(group: Any) -> dict[str, str]:
+    """Return the library for each type of device, for a group that torch's registry may lack."""
+    torch = load("torch")
+    if isinstance(group, torch.distributed.ProcessGroup):
+        return {it.type: group._get_backend(it).name().lower() for it in group._device_types}
+    library = group.name().lower()  # it is one library's own object, such as a ProcessGroupGloo
+    kinds = torch.distributed.Backend.backend_capability.get(library, ["cpu"])
+    return dict.fromkeys(kinds, library)
+
+
+def is_group(group: object) -> bool:
+    """Tell whether something is a process group, or one library's own object for one."""
+    c10d = load("torch")._C._distributed_c10d
+    return isinstance(group, c10d.ProcessGroup | c10d.Backend)
+
+
+def was_registered(group: Any) -> bool:
+    """Tell whether torch made a group itself. Only then does it give it a name."""
+    try:
+        return bool(group.group_name) and bool(group.group_desc)
+    except (AttributeError, RuntimeError):
+        return False
 
 
 def _shut_down(made: dict[Any, Any]) -> None:

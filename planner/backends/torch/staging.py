@@ -18,9 +18,9 @@ from planner.program.jobs import Subject
 class StagingTransport(TorchTransport):
     """For jobs that only send and receive, and that all the ranks agree on at each run."""
 
-    def __init__(self, wire: Wire) -> None:
+    def __init__(self, wire: Wire, arrays: TorchArrays | None = None) -> None:
         super().__init__(wire, wire.default_device(), Style())
-        self.arrays = TorchArrays(self.device, check_device=None)
+        self.arrays = arrays or TorchArrays(self.device, check_device=None)
 
     def channel(self, subject: Subject) -> TorchChannel:
         return _StagingChannel(self, subject)

@@ -7,7 +7,7 @@ from typing import Any
 
 from placements.errors import brief
 from planner.backends.torch.arrays import as_bytes
-from planner.backends.torch.groups import Groups
+from planner.backends.torch.groups import LIBRARIES, Groups, is_group, libraries_of, was_registered
 from planner.backends.transport import Messages
 from planner.errors import PlanError
 from planner.extras import load
@@ -17,34 +17,55 @@ TAG = 0x72736864  # keeps these messages apart from the caller's on gloo; NCCL i
 
 
 class Wire:
-    """A process group, by default the world. Making one sends nothing."""
+    """A process group, by default the world. Making one sends nothing.
+
+    The group may span two torch.distributed worlds, as those of vLLM and SGLang do. torch's
+    registry then lacks it, or numbers its ranks by this process's world, so we ask the group.
+    """
 
     def __init__(self, group: Any = None) -> None:
         dist = self._dist = load("torch.distributed")
-        if not dist.is_available() or not dist.is_initialized():
+        if not dist.is_available() or (group is None and not dist.is_initialized()):
             raise PlanError(
                 "torch.distributed is not set up; call torch.distributed.init_process_group first"
             )
         group = dist.group.WORLD if group is None else group
-        if not isinstance(group, dist.ProcessGroup):
+        if not is_group(group):
             raise PlanError(
                 f"group must be a ProcessGroup that this rank belongs to, not {brief(group)}"
             )
+        self.groups = Groups(group)
+        self._is_registered = self.groups.is_alive(group) or was_registered(group)
         self.group = weakref.ref(group)  # so that destroy_process_group can free it
-        try:
-            self.rank: int = dist.get_rank(group)
-            self.size: int = dist.get_world_size(group)
+        self._kept = None if self._is_registered else group  # nothing else need hold such a one
+        self.rank: int = self.live_group().rank()
+        self.size: int = group.size()
+        if self._is_registered:
             self._config: str = dist.get_backend_config(group)  # "cpu:gloo,cuda:nccl"
-        except ValueError:
-            raise PlanError("the process group has been destroyed") from None
-        pairs = [entry.split(":") for entry in self._config.split(",")]
+        else:
+            self._config = ",".join(map(":".join, libraries_of(group).items()))
+        pairs = [entry.split(":") for entry in self._config.split(",") if entry]
         # gloo claims CUDA, but only for collectives: its send would read the pointer as the host's.
         self.libraries = {kind: name for kind, name in pairs if kind == "cpu" or name != "gloo"}
         self.has_two_libraries = len(set(self.libraries.values())) > 1
-        self.groups = Groups(group)
         self._connected = {"cpu"}
-        if (bound := group.bound_device_id) is not None:
+        if (bound := getattr(group, "bound_device_id", None)) is not None:
             self._connected.add(bound.type)
+
+    def world_ranks(self) -> dict[int, int]:
+        """Return the group's rank for each member's rank in this world, or {} if it spans two."""
+        dist, group = self._dist, self.live_group()
+        if not (self._is_registered and dist.is_initialized()):
+            return {}
+        members = dist.get_process_group_ranks(group)
+        ranks = {member: dist.get_group_rank(group, member) for member in members}
+        is_inside = max(members) < dist.get_world_size() and ranks.get(dist.get_rank()) == self.rank
+        return ranks if is_inside else {}
+
+    def collective_library(self, device: Any) -> str | None:
+        """Return the library for collectives on a device, or None if we cannot make groups."""
+        library = self.libraries.get(device.type)
+        return library if library in LIBRARIES and self._is_registered else None
 
     def default_device(self) -> Any:
         """Return the current accelerator if the group can send from it, and else the CPU."""
@@ -77,15 +98,17 @@ class Wire:
         """
         self.check(device)
         if device.type not in self._connected and device.type != "meta":
-            self._dist.all_reduce(load("torch").zeros(1, device=device), group=self._live_group())
+            self.live_group().allreduce([load("torch").zeros(1, device=device)]).wait()
             self._connected.add(device.type)
 
     def among(self, ranks: Sizes, device: Any) -> Any:
         """Return the group for a collective of these ranks. They all call this, and no other."""
-        return self.groups.among(self._live_group(), ranks, device, self.libraries[device.type])
+        return self.groups.among(self.live_group(), ranks, device, self.libraries[device.type])
 
-    def _live_group(self) -> Any:
-        if (group := self.group()) is None or not self.groups.is_alive(group):
+    def live_group(self) -> Any:
+        """Return the group, unless it has been destroyed."""
+        group = self.group()
+        if group is None or (self._is_registered and not self.groups.is_alive(group)):
             raise PlanError("the process group has been destroyed")
         return group
 
@@ -93,10 +116,10 @@ class Wire:
         """Send and receive flat, contiguous tensors, at most one each way for a peer."""
         if not (sends or receives) or (kind := (sends or receives)[0][1].device.type) == "meta":
             return
-        dist, group = self._dist, self._live_group()
+        dist, group = self._dist, self.live_group()
         calls = [(dist.irecv, peer, as_bytes(tensor)) for peer, tensor in receives]
         calls += [(dist.isend, peer, as_bytes(tensor)) for peer, tensor in sends]
-        if kind in self._connected:
+        if kind in self._connected and self._is_registered:  # a batch looks its peers up there
             works = dist.batch_isend_irecv(
                 [
                     dist.P2POp(call, data, group=group, tag=TAG, group_peer=peer)
