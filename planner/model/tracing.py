@@ -11,7 +11,7 @@ A chain of such copies is a table of pieces:
     trace.made_from("up", up)    # [("experts", Piece("up", ((0, 3), (0, 8)), (1, 3, 0), (1, 2)))]
 
 `made_from` follows the copies back, as for a model that is saved. `copied_to` follows them forward,
-as for one that is loaded.
+as for one that is loaded. Ops on real tensors alone just run.
 """
 
 from __future__ import annotations
@@ -59,6 +59,9 @@ class Trace:
         # Each storage counts as an array in C order. Its tensor is kept, so that its id stays.
         self._shapes: dict[int, tuple[Shape, Tensor]] = {}
         self._computed: dict[int, str] = {}  # by which op
+        self._consumed: dict[int, str] = {}  # the op, other than a copy, that read the values
+        self._results: dict[int, set[int]] = {}  # what such ops made of them
+        self._zeroed: dict[int, list[tuple[Shape, _View]]] = {}  # parts of named arrays
         self._into: dict[int, list[tuple[Shape, _View, _View]]] = {}
         self._out_of: dict[int, list[tuple[Shape, _View, _View]]] = {}
 
@@ -84,13 +87,22 @@ class Trace:
         return Watching()
 
     def _watch(self, op: Any, args: Sequence[Any], options: dict[str, Any]) -> Any:
+        if op.is_view:
+            return op(*args, **options)
         name = str(op).split(".")[1]  # as in aten.cat.default
+        inputs = self._tensors_in([*args, *options.values()])
+        if inputs and not any(it.is_meta for it in inputs):
+            return op(*args, **options)
         if name == "copy_":
             return self._copy(args[0], args[1].expand(args[0].shape))
         if name in ("clone", "_to_copy"):
             return self._copy(
                 self.tensor(args[0].shape, options.get("dtype", args[0].dtype)), args[0]
             )
+        is_zeroing = name == "zero_" or (name == "fill_" and len(inputs) == 1 and args[1] == 0)
+        if is_zeroing and (view := _view(args[0])).storage in self._names:
+            self._zeroed.setdefault(view.storage, []).append((tuple(args[0].shape), view))
+            return args[0]
         result = op(*args, **options)
         if name in ("cat", "stack"):
             dim, at = args[1] if len(args) > 1 else 0, 0
@@ -99,16 +111,38 @@ class Trace:
                 if part.numel():
                     self._copy(result.narrow(dim, at, part.shape[dim]), part)
                     at += part.shape[dim]
-        elif not op.is_view and name != "_unsafe_view":
-            for tensor in result if isinstance(result, list | tuple) else [result]:
-                if isinstance(tensor, self._torch.Tensor):
-                    self._shapes.setdefault(_view(tensor).storage, (tuple(tensor.shape), tensor))
-                    if "empty" not in name:
-                        self._computed[_view(tensor).storage] = name
+        elif name != "_unsafe_view":
+            outputs = self._tensors_in([result])
+            if "empty" in name:
+                self._keep(outputs)
+            else:
+                self._compute(name, inputs, outputs)
         return result
+
+    def _tensors_in(self, values: Sequence[Any]) -> list[Tensor]:
+        """Return the tensors among an op's arguments or results, which may be in lists."""
+        lists = (it if isinstance(it, list | tuple) else [it] for it in values)
+        return [it for some in lists for it in some if isinstance(it, self._torch.Tensor)]
+
+    def _keep(self, tensors: Sequence[Tensor]) -> None:
+        for tensor in tensors:
+            self._shapes.setdefault(_view(tensor).storage, (tuple(tensor.shape), tensor))
+
+    def _compute(self, op: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        self._keep([*inputs, *outputs])
+        results = [_view(it).storage for it in outputs]
+        self._computed.update(dict.fromkeys(results, op))
+        for storage in (_view(it).storage for it in inputs):
+            self._consumed[storage] = op
+            self._results.setdefault(storage, set()).update(results)
 
     def _copy(self, target: Tensor, source: Tensor) -> Tensor:
         shape, to, out_of = tuple(target.shape), _view(target), _view(source)
+        for tensor, view in ((target, to), (source, out_of)):
+            known = self._shapes.get(view.storage)
+            if known is None or not tensor.is_meta or known[1].dtype != tensor.dtype:
+                self._compute("a tensor that was not traced, or a bit cast", [source], [target])
+                return target
         self._into.setdefault(to.storage, []).append((shape, to, out_of))
         self._out_of.setdefault(out_of.storage, []).append((shape, out_of, to))
         return target
@@ -118,8 +152,52 @@ class Trace:
         return list(self._followed(name, tensor, self._into))
 
     def copied_to(self, name: str, tensor: Tensor) -> list[tuple[str, Piece]]:
-        """Return the arrays that a tensor's elements went to, each with a piece of it."""
+        """Return the arrays that a tensor's elements went to, each with a piece of it.
+
+        Copying those pieces, with a cast to each array's type, does all that was done with it.
+        """
+        reached = self._reached(tensor)
+        ends = {self._shapes[it][1].dtype for it in reached if it in self._names}
+        for storage in reached:
+            if op := self._consumed.get(storage) or self._computed.get(storage):
+                raise Untraceable(f"its values go through {op}")
+            if storage in self._names and storage in self._out_of:
+                raise Untraceable("its values are copied on from an array")
+            dtype = self._shapes[storage][1].dtype
+            is_wider = dtype.is_floating_point and dtype.itemsize > tensor.itemsize
+            is_exact = dtype == tensor.dtype or is_wider
+            if not (is_exact or storage in self._names or ends <= {dtype}):
+                raise Untraceable(f"its values are rounded to {dtype} on the way")
         return list(self._followed(name, tensor, self._out_of))
+
+    def affected_by(self, tensor: Tensor) -> set[str]:
+        """Return the arrays whose values depend on a tensor's, whether copied or computed."""
+        return {self._names[it] for it in self._reached(tensor) if it in self._names}
+
+    def is_computed(self, array: Tensor) -> bool:
+        """Tell whether anything was done with an array, besides copies and zeros into it."""
+        storage = _view(array).storage
+        return storage in self._computed or storage in self._consumed or storage in self._out_of
+
+    def zeroed(self, array: Tensor) -> list[Piece]:
+        """Return the parts of an array that were set to zero, as pieces of itself."""
+        shapes = tuple(array.shape), tuple(array.shape)
+        return [
+            part
+            for lengths, view in self._zeroed.get(_view(array).storage, ())
+            for link in _links(lengths, (view, view), shapes)
+            for part in _on_distinct_dims(link, array.ndim)
+        ]
+
+    def _reached(self, tensor: Tensor) -> set[int]:
+        """Return a tensor's storage, and all those that its values go on to."""
+        found, waiting = set(), [_view(tensor).storage]
+        while waiting:
+            if (storage := waiting.pop()) not in found:
+                found.add(storage)
+                waiting += [far.storage for _, _, far in self._out_of.get(storage, ())]
+                waiting += self._results.get(storage, ())
+        return found
 
     def _followed(
         self, name: str, tensor: Tensor, copies: dict[int, list[tuple[Shape, _View, _View]]]

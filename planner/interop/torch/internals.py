@@ -251,3 +251,50 @@ def state_of(module: Any) -> Any:
             if own is not None:
                 state[key] = first_copy.setdefault(own, tensor)
     return state
+
+
+class FlatShard(NamedTuple):
+    """A rank's part of a parameter under FSDP1: the elements from `start`, in row-major order."""
+
+    values: Any
+    shape: tuple[int, ...]
+    start: int
+    group: Any  # the ranks that together have all of it
+
+
+def flat_state_of(module: Any) -> dict[str, Any] | None:
+    """Return a state dict with a `FlatShard` for each parameter of FSDP1's, or None if it has none.
+
+    FSDP1's own `state_dict()` would gather the whole model on every rank.
+    """
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    wrappers = fsdp.FullyShardedDataParallel.fsdp_modules(module) if fsdp else []
+    handles = [it._handle for it in wrappers if it._handle is not None]
+    # With tensor parallelism, the flat parameter is made of shards that only FSDP1 can name.
+    if not handles or any(any(it.flat_param._param_extensions) for it in handles):
+        return None
+    shards: dict[Any, dict[str, FlatShard]] = {}  # by module
+    for handle in handles:
+        flat = handle.flat_param
+        local = getattr(flat, "_local_shard", flat.data)
+        if (flat.data.shape, flat.data.dtype) == (local.shape, local.dtype):
+            local = flat.data  # it is not gathered at present, and may have been moved since
+        for info, shape, part in zip(flat._param_infos, flat._shapes, flat._shard_param_infos):
+            first, count = part.offset_in_shard or 0, part.numel_in_shard or 0
+            shards.setdefault(info.module, {})[info.param_name] = FlatShard(
+                local[first : first + count],
+                tuple(shape),
+                part.intra_param_start_idx or 0,
+                handle.process_group,
+            )
+        for info in flat._shared_param_infos:
+            tied = shards[info.prim_module][info.prim_param_name]
+            shards.setdefault(info.module, {})[info.param_name] = tied
+    state = {}
+    for path, part in module.named_modules(remove_duplicate=False):
+        buffers = part._buffers.items()
+        saved = {key: it for key, it in buffers if key not in part._non_persistent_buffers_set}
+        for key, value in (part._parameters | saved | shards.get(part, {})).items():
+            if value is not None and key != "_flat_param":
+                state[f"{path}.{key}".removeprefix(".")] = value
+    return state

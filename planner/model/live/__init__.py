@@ -7,4 +7,6 @@ source     what the ranks of a source have to give
 target     what the ranks of a target need, checked against that
 copies     what a source holds more than once, which its ranks compare
 pairing    both together, as the ends of a model plan
+shares     the same for a target that asks for any boxes it likes, as an engine's loader does
+messages   all these values as JSON, for ranks that need not trust each other with a pickle
 """

@@ -27,6 +27,7 @@ class Held(NamedTuple):
     cut: str = ""  # a DTensor's placements and mesh shape; equal on the ranks that share it
     peers: Sequence[int] = ()  # the ranks of a DTensor's mesh
     twin: str = ""  # another name under which the rank has the same memory, as for tied weights
+    flat: tuple[int, ...] = ()  # where a rank has only a range of the elements: its start and stop
 
     @staticmethod
     def plain(shape: Shape, dtype: np.dtype[Any]) -> Held:

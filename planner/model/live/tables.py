@@ -70,7 +70,7 @@ class Tables(StoredModel):
             boxes.setdefault(piece.tensor, []).extend([part.box for part in parts])
         for tensor, own in boxes.items():
             group = self._groups.setdefault(tensor, {}).setdefault((cut, array.dtype), {})
-            group[rank] = tuple(map(_joined, zip(*own)))
+            group[rank] = tuple(map(joined_runs, zip(*own)))
 
     def settle(self) -> dict[str, str]:
         """Work out the layouts. A source needs one whole copy of a tensor, and any will do.
@@ -125,7 +125,7 @@ class Tables(StoredModel):
         )
 
 
-def _joined(runs: Iterable[Run]) -> Runs:
+def joined_runs(runs: Iterable[Run]) -> Runs:
     """Return distinct runs in order, with neighbours made one."""
     found: list[Run] = []
     for start, stop in sorted(set(runs)):

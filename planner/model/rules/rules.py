@@ -119,6 +119,11 @@ class Rules:
         rules.origin = f"{name}: "
         return rules
 
+    def arguments(self) -> dict[str, Any]:
+        """Return the keyword arguments that make these rules again, with no path among them."""
+        sizes, config = self._again.keywords["sizes"], self.named_sizes.config.document
+        return {"document": self._again.args[0], "sizes": sizes, "config": config or None}
+
     def layout(self, name: str, shape: Sequence[int], dtype: Any = "float32") -> Layout:
         """Return the layout of one tensor."""
         spec = checked_spec(shape, dtype)

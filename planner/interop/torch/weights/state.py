@@ -10,10 +10,13 @@ from typing import Any
 from placements import ProcessMesh
 from placements.dtypes import as_dtype
 from placements.errors import brief
+from placements.regions import Region
 from planner.errors import PlanError, within
 from planner.extras import load
 from planner.interop.torch.internals import (
+    FlatShard,
     drop_gathered_copies,
+    flat_state_of,
     gathered_parameters,
     is_fsdp1_copy,
     parts_of,
@@ -23,7 +26,16 @@ from planner.interop.torch.internals import (
     submodules_of,
 )
 from planner.interop.torch.objects import check_shard, from_mesh, read_layout
-from planner.interop.torch.weights.owners import Owners
+from planner.interop.torch.weights.adapters import (
+    Lora,
+    Merged,
+    Term,
+    gathered,
+    term_of,
+    term_within,
+    without_peft,
+)
+from planner.interop.torch.weights.owners import Owners, refuse_running_engine
 from planner.model.families import ModelConfig, checked_config, read_config
 from planner.model.live.held import Held
 from planner.model.names import HEAD, unwrapped
@@ -32,6 +44,7 @@ from planner.model.rules.rules import Rules
 
 Tensor = Any
 
+_DEEPEST_WRAPPER = 8  # how many modules may come before the model, such as DDP's, FSDP's and PEFT's
 _FILL_A_COPY = (
     "fill {name: it.clone() for name, it in model.state_dict().items()}, and give that to "
     "model.load_state_dict"
@@ -43,14 +56,26 @@ class State:
 
     `given` is a module, or a dict, which may have dicts and modules in it. It is read anew at each
     use. `what` is the argument's name, for errors. `ranks` has the group's rank for each global
-    rank. A target is `written`.
+    rank. A target is `written`. A source that `merges` reads a PEFT module as the plain model. With
+    `as_shards`, it reads FSDP1's flat shards where they lie, and not the copy that FSDP1 gathers.
     """
 
     def __init__(
-        self, given: Any, what: str, ranks: Mapping[int, int] | None = None, *, written: bool
+        self,
+        given: Any,
+        what: str,
+        ranks: Mapping[int, int] | None = None,
+        *,
+        written: bool,
+        merges: bool = True,
+        as_shards: bool = False,
     ) -> None:
         self._torch, self._dtensor = load("torch"), load("torch.distributed.tensor").DTensor
         self._given, self._what, self._ranks = given, what, ranks
+        self._merges, self._as_shards = merges and not written, as_shards
+        self._has_peft = False
+        self._flat: dict[str, FlatShard] = {}  # by key
+        self._terms: dict[str, list[Term]] = {}  # by name, from the last `gather_adapters`
         self._written, self._is_module = written, isinstance(given, self._torch.nn.Module)
         self._specs: dict[str, Any] = {}  # of the DTensors
         self._meshes: dict[int, tuple[ProcessMesh, tuple[int, ...]]] = {}
@@ -70,11 +95,15 @@ class State:
         ]
         for name, key in self._keys.items():
             with within(f"{what}[{key!r}]"):
-                if (held := self._described(name, entries[key])) is not None:
+                if (flat := self._flat.get(key)) is not None:
+                    self.held[name] = _flat_held(flat)
+                elif (held := self._described(name, entries[key])) is not None:
                     self.held[name] = held
         self._find_twins(entries)
         self._twins = {name: held.twin for name, held in self.held.items() if held.twin}
         local = {name: self._local(name, entries[self._keys[name]]) for name in self.held}
+        if written:
+            refuse_running_engine(given, local.values(), what)
         self._copied = self._copies_among(local) if written else set()
         self._owners: Owners | None = None
         if not self._is_module:
@@ -86,7 +115,9 @@ class State:
         is_dict = isinstance(self._given, Mapping)
         for module in self._given.values() if is_dict else [self._given]:
             for inner in (
-                itertools.islice(module.modules(), 4) if hasattr(module, "modules") else ()
+                itertools.islice(module.modules(), _DEEPEST_WRAPPER)
+                if hasattr(module, "modules")
+                else ()
             ):
                 if getattr(config := vars(inner).get("config"), "model_type", None):
                     return config_as_dict(config)
@@ -146,13 +177,58 @@ class State:
     def _entries(self) -> dict[str, Any]:
         given = self._given
         if self._is_module:
-            given = state_of(given)
+            given, _ = self._module_state()
+            self._flat = {key: it for key, it in given.items() if isinstance(it, FlatShard)}
+            given |= {key: it.values for key, it in self._flat.items()}
         if not isinstance(given, Mapping):
             raise PlanError(
                 f"{self._what} must be a dict from name to tensor, or a module, "
                 f"not a {type(given).__name__}"
             )
         return dict(_flattened(given, ""))
+
+    def _module_state(self) -> tuple[dict[str, Any], dict[str, list[tuple[Lora, Any, Any]]]]:
+        """Return the module's tensors, and by their keys any adapters, each with its A and B."""
+        module = self._given
+        state = (flat_state_of(module) if self._as_shards else None) or state_of(module)
+        if not self._merges:
+            return state, {}
+        keys, adapters = without_peft(module, list(state))
+        self._has_peft = any(name != key for name, key in keys.items())
+        return {name: state[key] for name, key in keys.items()}, {
+            name: [(it, state[it.a], state[it.b]) for it in own] for name, own in adapters.items()
+        }
+
+    def gather_adapters(self) -> None:
+        """Get what this rank's shards need of their adapters. It is collective if those are cut."""
+        self._terms = {}
+        if not self._has_peft:
+            return
+        state, adapters = self._module_state()
+        for name, key in self._keys.items():
+            weight = state[key].values if isinstance(state.get(key), FlatShard) else state.get(key)
+            for lora, a, b in adapters.get(key, ()) if name in self.held else ():
+                term = term_of(lora, gathered(a), gathered(b), weight.dtype)
+                own = term_within(term, self.held[name].region, weight.device)
+                self._terms.setdefault(name, []).append(own)
+        self.refuse_adapters_on({*self._twins, *self._twins.values()})
+
+    def refuse_adapters_on(self, tied: Collection[str]) -> None:
+        """Refuse an adapter on one of these tensors, each of which stands for another too."""
+        if adapted := sorted(self._terms.keys() & tied):
+            raise PlanError(
+                f"{adapted[0]!r} is tied to another weight, which its adapter does not change; "
+                "untie the two, with tie_word_embeddings false in the trainer and in the engine"
+            )
+
+    def merged(self, name: str, shard: Tensor, part: Region | None = None) -> Tensor:
+        """Return a shard with its adapters. Of a flat shard, it is the box `part` of the tensor."""
+        if name not in self._terms:
+            return shard
+        terms = self._terms[name]
+        if part is not None and self.held[name].flat:
+            terms = [term_within(it, part, shard.device) for it in terms]
+        return Merged(shard, terms)
 
     def _described(self, name: str, tensor: Tensor) -> Held | None:
         """Return what this rank holds of a tensor, or None if it is outside the tensor's mesh."""
@@ -250,6 +326,12 @@ class State:
             place = tensor.storage_offset(), tensor.shape, tensor.stride()
             return plain.set_(tensor.untyped_storage(), *place)
         return tensor.detach() if tensor.requires_grad else tensor
+
+
+def _flat_held(shard: FlatShard) -> Held:
+    count, dtype = len(shard.values), as_dtype(shard.values.dtype)
+    flat = shard.start, shard.start + count
+    return Held.plain(shard.shape, dtype)._replace(shape=(count,), flat=flat)
 
 
 def piece_of(tensor: Tensor, piece: Piece) -> Tensor:

@@ -2,28 +2,34 @@
 
 from __future__ import annotations
 
-import pickle
-from collections.abc import Callable, Iterator, Sequence
+import json
+from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-from placements import PlacementError
-from planner.backends.torch.arrays import overlap, torch_dtype
+from planner.backends.torch.arrays import overlap
 from planner.backends.torch.backend import TorchPrepared
 from planner.backends.torch.staging import StagingTransport
-from planner.backends.torch.values import checksum
 from planner.backends.torch.wire import Wire
 from planner.cost.topology import Topology
 from planner.errors import PlanError
-from planner.extras import load
 from planner.interop.torch.internals import storage_of
-from planner.interop.torch.weights.state import State, config_as_dict, piece_of, rules_from
+from planner.interop.torch.weights.adapters import BARE_ADAPTERS, MergingArrays
+from planner.interop.torch.weights.state import State, config_as_dict, rules_from
+from planner.interop.torch.weights.together import (
+    checksums,
+    config_in,
+    config_text,
+    on_every_rank,
+    rules_in,
+    rules_text,
+)
 from planner.model.casts import barely_narrows
-from planner.model.families import ModelConfig
-from planner.model.live.copies import Cell, Checksum, check_equal
-from planner.model.live.held import Held
+from planner.model.live.copies import Checksum, check_equal
+from planner.model.live.held import names_in
+from planner.model.live.messages import document_text, with_repeats, without_repeats
 from planner.model.live.pairing import LiveEnds, paired
-from planner.model.names import is_training_state
+from planner.model.names import is_adapter, is_training_state
 from planner.model.plans.lowering import ModelJob, Narrowing
 from planner.model.plans.plan import scratch_limit
 from planner.model.plans.value import ModelPlan
@@ -31,16 +37,17 @@ from planner.model.rules.rules import Rules
 from planner.program.instructions import Round, Style
 from planner.program.jobs import Port, Strides, Subject
 
-Result = TypeVar("Result")
-
 
 class _Report(NamedTuple):
-    """What one rank tells the others."""
+    """What one rank tells the others. All but its tensors is text, or None if it was not given."""
 
-    src: dict[str, Held] | None
-    dst: dict[str, Held] | None
-    options: dict[str, Any]  # those that it was given
-    own_config: ModelConfig | None  # that of its module
+    src: Any
+    dst: Any
+    src_rules: str | None
+    dst_rules: str | None
+    topology: str | None
+    config: str | None
+    own_config: str | None  # that of its module
 
 
 class WeightSync:
@@ -65,34 +72,46 @@ class WeightSync:
         topology: Topology | None = None,
         max_scratch: int | str = "1GiB",
     ) -> None:
-        wire, dist = Wire(group), load("torch.distributed")
-        members = dist.get_process_group_ranks(wire.group())
-        ranks = {member: dist.get_group_rank(wire.group(), member) for member in members}
-        states: list[State | None] = []
+        wire = Wire(group)
+        states: dict[str, State] = {}
+
+        def read(given: Any, what: str, *, merges: bool = False) -> bool:
+            """Read one side, and tell whether it has PEFT's adapters in it."""
+            if given is None:
+                return False
+            state = State(given, what, wire.world_ranks(), written=what == "dst", merges=merges)
+            for key in state.others:
+                if what == "dst" or not is_training_state(key):
+                    raise PlanError(f"{what}[{key!r}] is not a torch tensor")
+            states[what] = state
+            return is_adapter(state.held)
+
+        # A target with adapters of its own takes the source's as they are.
+        keeps_adapters = any(on_every_rank(wire, lambda: read(dst, "dst")))
 
         def report() -> _Report:
             scratch_limit(topology, max_scratch)
-            for given, what in ((src, "src"), (dst, "dst")):
-                state = None if given is None else State(given, what, ranks, written=what == "dst")
-                states.append(state)
-                for key in state.others if state else ():
-                    if what == "dst" or not is_training_state(key):
-                        raise PlanError(f"{what}[{key!r}] is not a torch tensor")
-            options = {"src_rules": src_rules, "dst_rules": dst_rules, "topology": topology}
-            options["config"] = config_as_dict(config)
-            configs = (state.own_config() for state in states if state)
-            own_config = next(filter(None, configs), None) if config is None else None
-            old, new = (None if state is None else state.held for state in states)
-            options = {key: it for key, it in options.items() if it is not None}
-            return _Report(old, new, options, own_config)
+            read(src, "src", merges=not keeps_adapters)
+            sides = [states.get(what) for what in ("src", "dst")]
+            configs = (state.own_config() for state in sides if state and config is None)
+            old, new = (state and without_repeats(state.held) for state in sides)
+            return _Report(
+                old,
+                new,
+                rules_text(src_rules),
+                rules_text(dst_rules),
+                None if topology is None else document_text(topology.as_table()),
+                config_text(config_as_dict(config)),
+                config_text(next(filter(None, configs), None)),
+            )
 
-        reports = _on_every_rank(wire, report)
+        reports = [_Report(*it) for it in on_every_rank(wire, report)]
 
         def make_plan() -> bytes:
             self.plan = _planned(reports, wire.rank, max_scratch)
             return self.plan.digest
 
-        digests = _on_every_rank(wire, make_plan)
+        digests = on_every_rank(wire, make_plan)
         if odd := [rank for rank, digest in enumerate(digests) if digest != digests[0]]:
             raise PlanError(
                 f"ranks 0 and {odd[0]} made different plans; give every rank the same rules, "
@@ -100,23 +119,31 @@ class WeightSync:
             )
         ends = self.plan.ends
         assert isinstance(ends, LiveEnds)
-        self._wire, self._states, self._copies = wire, states, ends.copies
+        self._wire, self._copies = wire, ends.copies
+        self._src, self._dst = states.get("src"), states.get("dst")
         self._compare(ends.copies.names)
         self._loose_ties = ends.copies.loose_ties()
         self._job = _LiveJob(self.plan, wire.size)
-        self._run = TorchPrepared(StagingTransport(wire), self._job, (), True, "C")
+        transport = StagingTransport(wire, MergingArrays(wire.default_device()))
+        self._run = TorchPrepared(transport, self._job, (), True, "C")
 
     def __call__(self) -> None:
         """Read the present values of `src`, and write `dst`."""
         self._compare(self._loose_ties)
-        self._run(self._states[0], out=self._states[1])
+        self._run(self._src, out=self._dst)
         self._job.has_run = True
 
     def _compare(self, names: list[str]) -> None:
         """Refuse a source in which the copies of these tensors differ."""
         if names:
-            cells = list(self._copies.cells(self._wire.rank, names))
-            check_equal(_on_every_rank(self._wire, lambda: _checksums(cells, self._states[0])))
+            check_equal(on_every_rank(self._wire, lambda: self._checksums(names)))
+
+    def _checksums(self, names: list[str]) -> list[Checksum]:
+        if self._src is None:
+            return []
+        cells = list(self._copies.cells(self._wire.rank, names))
+        arrays = list(dict.fromkeys(cell.array for cell in cells))
+        return checksums(cells, dict(zip(arrays, self._src.tensors(arrays))))
 
     def __repr__(self) -> str:
         return f"<WeightSync of {self.plan!r}>"
@@ -124,50 +151,29 @@ class WeightSync:
 
 def _planned(reports: list[_Report], rank: int, max_scratch: int | str) -> ModelPlan:
     """Make the plan. A rank that left an option out takes that of the first rank that has it."""
-    options: dict[str, Any] = {}
-    for report in (*reversed(reports), reports[rank]):
-        options |= report.options
-    config, topology = options.get("config"), options.get("topology")
-    given = [options.get(key) for key in ("src_rules", "dst_rules")]
+    in_turn = [reports[rank], *reports]
+
+    def first(option: str) -> str | None:
+        return next(filter(None, (getattr(it, option) for it in in_turn)), None)
+
+    table = first("topology")
+    topology = None if table is None else Topology.from_table(json.loads(table))
+    given = [rules_in(first(key)) for key in ("src_rules", "dst_rules")]
     # Rules that were loaded with a config know the model too, and so does a module of transformers.
     configs = [it.named_sizes.config for it in given if isinstance(it, Rules)]
-    config = next(filter(None, [config, *configs, *(it.own_config for it in reports)]), None)
+    own_config = next(filter(None, (it.own_config for it in reports)), None)
+    config = next(filter(None, [config_in(first("config")), *configs]), None)
+    config = config or config_in(own_config)
     rules = [rules_from(it, config, key) for it, key in zip(given, ("src_rules", "dst_rules"))]
-    src = {rank: it.src for rank, it in enumerate(reports) if it.src is not None}
-    dst = {rank: it.dst for rank, it in enumerate(reports) if it.dst is not None}
-    ends = paired(src, dst, rules[0], rules[1], config)
-    return ModelPlan(ends, topology, scratch_limit(topology, max_scratch))
-
-
-def _checksums(cells: list[Cell], src: State | None) -> list[Checksum]:
-    """Return a checksum of each part of this rank's source that has a copy somewhere."""
-    if src is None:
-        return []
-    names = list(dict.fromkeys(cell.array for cell in cells))
-    tensors, found = dict(zip(names, src.tensors(names))), []
-    for cell in cells:
-        values = piece_of(tensors[cell.array].detach(), cell.piece)[cell.index]
-        digest = checksum(values, torch_dtype(cell.dtype))
-        found.append(Checksum(cell.tensor, cell.box, cell.array, digest))
-    return found
-
-
-def _on_every_rank(wire: Wire, work: Callable[[], Result]) -> list[Result]:
-    """Return each rank's result. If any fails, all raise one error, and none is left waiting."""
-    failure, outcome = None, (b"", "")
+    src = {rank: with_repeats(*it.src) for rank, it in enumerate(reports) if it.src is not None}
+    dst = {rank: with_repeats(*it.dst) for rank, it in enumerate(reports) if it.dst is not None}
     try:
-        outcome = pickle.dumps(work()), ""
-    except Exception as error:
-        is_ours = isinstance(error, PlanError | PlacementError)
-        failure, outcome = None if is_ours else error, (b"", str(error) if is_ours else repr(error))
-    outcomes: list[Any] = [None] * wire.size
-    load("torch.distributed").all_gather_object(outcomes, outcome, group=wire.group())
-    complaints = [complaint for _, complaint in outcomes]
-    for rank, complaint in enumerate(complaints):
-        if complaint:
-            is_shared = complaints.count(complaint) == len(complaints)
-            raise PlanError(complaint if is_shared else f"on rank {rank}: {complaint}") from failure
-    return [pickle.loads(result) for result, _ in outcomes]
+        ends = paired(src, dst, rules[0], rules[1], config)
+    except PlanError:
+        if is_adapter(names_in(src)) and not is_adapter(names_in(dst)):
+            raise PlanError(BARE_ADAPTERS) from None
+        raise
+    return ModelPlan(ends, topology, scratch_limit(topology, max_scratch))
 
 
 def _refuse_overlap(sources: dict[str, Any], targets: dict[str, Any]) -> None:
@@ -199,11 +205,13 @@ class _LiveJob(ModelJob):
     ) -> tuple[Sequence[Any], Sequence[Any] | None]:
         sources, targets = ([port.tensor for port in own] for own in ports)
         # Every rank that has a module reads it, since FSDP1's state_dict() is collective.
+        if given is not None:
+            given.gather_adapters()
         old = [] if given is None else given.tensors(sources)
         new = [] if out is None else out.tensors(targets)
         if not self.has_run:
             _refuse_overlap(dict(zip(sources, old)), dict(zip(targets, new)))
-        return old, new
+        return [given.merged(name, shard) for name, shard in zip(sources, old)], new
 
     def narrowings(self, rank: int) -> list[Narrowing]:
         """A check costs half as much as the cast, so that to bfloat16 is left to the first call."""

@@ -1,0 +1,73 @@
+"""What the ranks of a sync do together as they set it up. They tell each other only JSON."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from placements import PlacementError
+from planner.backends.torch.agreement import swap_any
+from planner.backends.torch.arrays import Tensor, torch_dtype
+from planner.backends.torch.values import checksum
+from planner.backends.torch.wire import Wire
+from planner.errors import PlanError
+from planner.interop.torch.weights.state import piece_of
+from planner.model.families import ModelConfig, read_config
+from planner.model.live.copies import Cell, Checksum
+from planner.model.live.messages import decoded, document_text, encoded
+from planner.model.rules.rules import Rules
+
+
+def on_every_rank(wire: Wire, work: Callable[[], Any], timeout: float | None = None) -> list[Any]:
+    """Return each rank's result. If any fails, all raise one error, and none is left waiting."""
+    failure = None
+    try:
+        outcome = encoded((work(), ""))
+    except Exception as error:
+        is_ours = isinstance(error, PlanError | PlacementError)
+        failure = None if is_ours else error
+        outcome = encoded((None, str(error) if is_ours else repr(error)))
+    results, complaints = zip(*map(decoded, swap_any(wire, outcome, timeout)))
+    for rank, complaint in enumerate(complaints):
+        if complaint:
+            is_shared = complaints.count(complaint) == len(complaints)
+            raise PlanError(complaint if is_shared else f"on rank {rank}: {complaint}") from failure
+    return list(results)
+
+
+def checksums(cells: Sequence[Cell], tensors: Mapping[str, Tensor]) -> list[Checksum]:
+    """Return a checksum of each of these parts of this rank's source."""
+    found = []
+    for cell in cells:
+        values = piece_of(tensors[cell.array].detach(), cell.piece)[cell.index]
+        digest = checksum(values, torch_dtype(cell.dtype))
+        found.append(Checksum(cell.tensor, cell.box, cell.array, digest))
+    return found
+
+
+def rules_text(rules: Any) -> str | None:
+    """Return a rules argument as JSON, for the ranks that were given none."""
+    if isinstance(rules, Rules):
+        return document_text({"made_of": rules.arguments(), "origin": rules.origin})
+    return None if rules is None else document_text({"given": rules})
+
+
+def rules_in(text: str | None) -> Any:
+    """Return the argument that `rules_text` was given."""
+    table = json.loads(text or "{}")
+    if "made_of" not in table:
+        return table.get("given")
+    rules = Rules(**table["made_of"])
+    rules.origin = table["origin"]
+    return rules
+
+
+def config_text(config: ModelConfig | None) -> str | None:
+    """Return a config as JSON."""
+    return document_text(config.document) if config else None
+
+
+def config_in(text: str | None) -> ModelConfig | None:
+    """Return the config that `config_text` was given."""
+    return None if text is None else read_config(json.loads(text))

@@ -1,0 +1,151 @@
+"""A trainer's weights under the names that it would save, for a target in another world."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from placements.regions import Region, flat_range, region_shape, region_size
+from planner.backends.torch.arrays import Tensor
+from planner.backends.torch.wire import Wire
+from planner.errors import PlanError
+from planner.extras import load
+from planner.interop.torch.weights.adapters import BARE_ADAPTERS
+from planner.interop.torch.weights.state import State, config_as_dict, rules_from
+from planner.interop.torch.weights.together import (
+    checksums,
+    config_in,
+    config_text,
+    on_every_rank,
+    rules_in,
+    rules_text,
+)
+from planner.model.families import read_config
+from planner.model.live.copies import Checksum, Copies, check_equal, tie_error
+from planner.model.live.held import Held, Side
+from planner.model.live.messages import with_repeats, without_repeats
+from planner.model.live.shares import Holdings
+from planner.model.live.source import read_source
+from planner.model.names import is_adapter, is_training_state
+from planner.model.pieces import Piece, StoredArray, carried
+from planner.model.rules.rules import Rules
+
+
+class TrainerWeights:
+    """What all of a trainer's ranks hold. Making one, and `read`, are collective.
+
+    specs      the tensors that `save_pretrained` would write
+    ties       for each other name of such a tensor, the one that is written
+    is_known   whether a family says that these are all of the model
+    """
+
+    def __init__(self, wire: Wire, model: Any, rules: Any, config: Any, timeout: float) -> None:
+        self._rank, self._state = wire.rank, None
+        reports = on_every_rank(wire, lambda: self._report(wire, model, rules, config), timeout)
+        on_every_rank(wire, lambda: self._describe(reports), timeout)
+        if self._copies.names:
+            cells = list(self._copies.cells(wire.rank, self._copies.names))
+            check_equal(on_every_rank(wire, lambda: checksums(cells, self.read()), timeout))
+
+    def _report(self, wire: Wire, model: Any, rules: Any, config: Any) -> Any:
+        config, held = config_as_dict(config), {}
+        if model is not None:
+            self._state = State(model, "model", wire.world_ranks(), written=False, as_shards=True)
+            held = self._state.held
+            if odd := [key for key in self._state.others if not is_training_state(key)]:
+                raise PlanError(f"model[{odd[0]!r}] is not a torch tensor")
+            if is_adapter(held):
+                raise PlanError(BARE_ADAPTERS)
+        if not config and isinstance(rules, Rules):
+            config = rules.named_sizes.config
+        if not config and self._state is not None:
+            config = self._state.own_config()
+        return without_repeats(held), rules_text(rules), config_text(config)
+
+    def _describe(self, reports: list[Any]) -> None:
+        helds, rules, configs = zip(*reports)
+        side = {rank: with_repeats(*it) for rank, it in enumerate(helds) if it[1]}
+        if not side:
+            raise PlanError("no rank has a tensor in model")
+        self.config = config_in(next(filter(None, configs), None)) or read_config(None)
+        given = rules_from(rules_in(next(filter(None, rules), None)), self.config, "src_rules")
+        tables, model, _ = read_source(side, given, {}, None, self.config)
+        self.is_known, self.ties = not model.family.unknown, model.ties
+        self.family_names = model.family.tensors.keys()
+        if self.is_known and (absent := next(model.absent(), None)):
+            raise PlanError(
+                f"no rank holds {absent!r}, which a {model.family.name} of this config has; every "
+                "rank with a part of the model must be in the group, and pass its part"
+            )
+        self.specs = {
+            name: spec
+            for name, spec in model.tensors.items()
+            if name not in model.ties
+            and (name in model.family.tensors or not is_training_state(name))
+        }
+        for name, to in model.ties.items():
+            if name in model.tensors and model.tensors[name][0] != model.tensors[to][0]:
+                raise tie_error(repr(to), repr(name))
+
+        self._parts: dict[str, tuple[str, Region, int]] = {}  # this rank's, from `_in_boxes`
+        arrays = {rank: [] for rank in tables.ranks}  # type: ignore[var-annotated]
+        compared = list(tables.unread)
+        for rank in tables.ranks:
+            for array in tables.arrays(rank).values():
+                parts = list(self._in_boxes(rank, array, side))
+                arrays[rank] += parts
+                # A head that is the embedding's own memory cannot differ from it.
+                is_alias = all(piece.tensor in model.ties for piece in array.pieces)
+                if not (side[rank][array.name].twin and is_alias):
+                    compared += [(rank, it) for it in parts]
+        for rank, array in tables.unread:
+            list(self._in_boxes(rank, array, side))
+        origins = {name: model.ties.get(name, name) for name in [*self.specs, *model.ties]}
+        self._copies = Copies(compared, origins, tables.shapes)
+        self._loose_ties = list(self._copies.cells(self._rank, self._copies.loose_ties()))
+        self.holdings = Holdings(arrays, self.specs, self.ties)
+        tied = {*model.ties, *model.ties.values()}
+        self._tied_arrays = {
+            self._parts[it.name][0]
+            for it in arrays.get(self._rank, ())
+            if any(piece.tensor in tied for piece in it.pieces)
+        }
+
+    def _in_boxes(self, rank: int, array: StoredArray, side: Side) -> Iterator[StoredArray]:
+        """Yield an array as it is, or if a rank has only a flat range of it, as its boxes."""
+        held: Held = side[rank][array.name]
+        if not held.flat:
+            if rank == self._rank:
+                self._parts[array.name] = array.name, held.region, -1
+            yield array
+            return
+        start = 0
+        for number, region in enumerate(flat_range(held.region, *held.flat)):
+            name, box = f"{array.name} (part {number})", tuple([runs[0] for runs in region])
+            within = Piece(array.name, box, (0,) * len(box), tuple(range(len(box))))
+            pieces = [part for piece in array.pieces for part in carried(piece, within)]
+            if rank == self._rank:
+                self._parts[name] = array.name, region, start
+            yield StoredArray(name, region_shape(region), array.dtype, tuple(pieces))
+            start += region_size(region)
+
+    def read(self) -> dict[str, Tensor]:
+        """Return this rank's arrays as they are now, by the names that `holdings` has for them."""
+        if (state := self._state) is None:
+            return {}
+        names = list(dict.fromkeys(name for name, _, _ in self._parts.values()))
+        state.gather_adapters()
+        shards, found = dict(zip(names, state.tensors(names))), {}
+        state.refuse_adapters_on(self._tied_arrays)
+        for part, (name, region, start) in self._parts.items():
+            shard = shards[name].detach()
+            if start >= 0:
+                shard = shard[start : start + region_size(region)].view(region_shape(region))
+            found[part] = state.merged(name, shard, region)
+        for device in {it.device for it in found.values() if it.device.type != "cpu"}:
+            load("torch").accelerator.synchronize(device)  # other threads will read them
+        return found
+
+    def checksums_of_ties(self, tensors: dict[str, Tensor]) -> list[Checksum]:
+        """Return what shows whether tied tensors that have come apart in memory are still equal."""
+        return checksums(self._loose_ties, tensors)
