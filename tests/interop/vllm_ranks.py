@@ -33,6 +33,8 @@ from tests.support.engines import read_arrays
 
 SMALL = {"max_model_len": 128, "max_num_seqs": 4, "max_num_batched_tokens": 128}
 SMALL |= {"kv_cache_memory_bytes": 2**26, "block_size": 32, "enforce_eager": True}
+SYNCED = {"weight_transfer_config": {"backend": "reshard"}}
+PROMPTS = [list(range(3, 73)), [9, 4, 100]]  # the first fills two blocks of the prefix cache
 
 
 def import_model(folder):
@@ -57,6 +59,17 @@ def engine(folder, **options):
         skip_tokenizer_init=True,
         **SMALL | options,
     )
+
+
+def answers(llm):
+    """Return the tokens that an engine picks for some prompts, with its best log-probabilities."""
+    greedy = vllm.SamplingParams(max_tokens=4, temperature=0, logprobs=5, ignore_eos=True)
+    found = []
+    for prompt in PROMPTS:  # one by one, since a batch's sums depend on what else is in it
+        (result,) = llm.generate({"prompt_token_ids": prompt}, greedy, use_tqdm=False)
+        steps = zip(result.outputs[0].token_ids, result.outputs[0].logprobs)
+        found += [[token, sorted(it.logprob for it in best.values())] for token, best in steps]
+    return found
 
 
 def held_after_loading(folder, ranks):

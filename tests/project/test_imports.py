@@ -27,7 +27,7 @@ LAYERS = [
     "interop spmd pipeline measure",
     "model",
     "checkpoint explain emit",
-    "pictures weights",  # the second is planner.interop.torch.weights
+    "pictures weights",  # the second is planner.interop.torch.weights and planner.interop.vllm
     "cli __main__",
 ]
 LEVEL = {part: level for level, line in enumerate(LAYERS) for part in line.split()}
@@ -40,7 +40,7 @@ SOURCES = sorted([*ROOT.glob("placements/**/*.py"), *ROOT.glob("planner/**/*.py"
 
 
 def part_of(module):
-    if module.startswith("planner.interop.torch.weights."):
+    if module.startswith(("planner.interop.torch.weights.", "planner.interop.vllm.")):
         return "weights"
     first, _, rest = module.partition(".")
     return rest.partition(".")[0] if first == "planner" else first
@@ -95,6 +95,7 @@ def test_no_module_imports_itself_through_others():
     [
         ("import placements", "planner ml_dtypes"),
         ("from planner import Plan; import planner.backends", "planner.search mpi4py torch"),
+        ("import planner.interop.vllm.plugin", "numpy placements torch vllm"),
         ("from planner import plan_reshard", "networkx click planner.backends"),
     ],
 )

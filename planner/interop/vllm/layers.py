@@ -1,0 +1,115 @@
+"""A running vLLM model's tensors, in the form that they had before vLLM repacked them.
+
+vLLM records each layer's tensors on the meta device as it builds the model, and its loaders only
+work on that form. This file and reloading.py hold all our uses of vLLM's private names.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from planner.backends.torch.arrays import Tensor
+from planner.extras import load
+
+Module = Any
+RELOAD = "vllm.model_executor.model_loader.reload"
+
+
+class Slot(NamedTuple):
+    """Where a layer has a tensor that a checkpoint can fill."""
+
+    layer: Module
+    key: str
+    name: str  # in the model. Tied tensors have the first one's
+    form: Tensor  # has the class, the attributes and the shape that the loader expects
+    dtype: Any
+    is_buffer: bool
+
+    def put(self, values: Tensor) -> Tensor:
+        """Give the layer these values as a tensor that the loader takes, and return that."""
+        tensor = values.detach()
+        tensor.__class__, tensor.__dict__ = type(self.form), dict(vars(self.form))
+        if hasattr(tensor, "weight_loader"):
+            load(f"{RELOAD}.sanitize").restore_layer_refs(tensor, self.layer)
+            tensor.weight_loader = load(f"{RELOAD}.layerwise")._get_original_loader(tensor)
+        return self.share(tensor)
+
+    def share(self, tensor: Tensor) -> Tensor:
+        """Give the layer the very tensor that `put` made for a slot that is tied to this one."""
+        (self.layer._buffers if self.is_buffer else self.layer._parameters)[self.key] = tensor
+        return tensor
+
+    def present(self) -> Tensor | None:
+        """Return what the layer has here now."""
+        return (self.layer._buffers if self.is_buffer else self.layer._parameters).get(self.key)
+
+
+def slots_of(model: Module) -> list[Slot]:
+    """Return the slots of all the layers, in the model's order."""
+    layerwise, meta = load(f"{RELOAD}.layerwise"), load(f"{RELOAD}.meta")
+    found, first_names = [], {}  # type: ignore[var-annotated]
+    for prefix, layer in model.named_modules():
+        parameters, buffers = layerwise.get_layerwise_info(layer).restore_metadata
+        live = {**layer._parameters, **layer._buffers}
+        # vLLM records no form for biases and the like, and lets its loaders write the running ones.
+        unrecorded = {
+            key: it
+            for key, it in layer._parameters.items()
+            if it is not None and key in meta.SKIP_TENSORS and it.is_floating_point()
+        }
+        saved = {k: it for k, it in buffers.items() if k not in layer._non_persistent_buffers_set}
+        for key, form in (parameters | unrecorded | saved).items():
+            name = f"{prefix}.{key}".removeprefix(".")
+            if live.get(key) is not None:
+                name = first_names.setdefault(id(live[key]), name)
+            # A kernel may have widened its bias since, but loading rounds it to the layer's type.
+            dtype = getattr(layer, "params_dtype", form.dtype) if key == "bias" else form.dtype
+            found.append(Slot(layer, key, name, form, dtype, key in saved))
+    return found
+
+
+def put_all(slots: list[Slot], values: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Fill the slots that have `values`, and keep their ties. Return what was put, by name."""
+    tensors: dict[str, Tensor] = {}
+    for slot in slots:
+        if slot.name in tensors:
+            slot.share(tensors[slot.name])
+        elif slot.name in values:
+            tensors[slot.name] = slot.put(values[slot.name])
+    return tensors
+
+
+def is_attention(layer: Module) -> bool:
+    """Tell whether a layer is one that vLLM prepares last. Its own tensors are optional scales."""
+    return bool(load(f"{RELOAD}.layerwise").is_deferred_attention_layer(layer))
+
+
+@contextlib.contextmanager
+def left_as_it_was(model: Module) -> Iterator[list[str]]:
+    """Undo what a loader does to the layers' attributes.
+
+    The list that is yielded then has those in which the loader had kept a meta tensor.
+    """
+    before = [
+        (layer, dict(vars(layer)), dict(layer._parameters), dict(layer._buffers))
+        for layer in model.modules()
+    ]
+    kept: list[str] = []
+    try:
+        yield kept
+    finally:
+        for layer, attributes, parameters, buffers in before:
+            kept += [
+                key
+                for key, it in vars(layer).items()
+                if it is not attributes.get(key) and getattr(it, "is_meta", False) is True
+            ]
+            for table, old in (
+                (layer._parameters, parameters),
+                (layer._buffers, buffers),
+                (vars(layer), attributes),
+            ):
+                table.clear()
+                table.update(old)

@@ -1,0 +1,371 @@
+"""One update of one engine, as the trainer's ranks go through it.
+
+    1. The trainer's ranks meet, and each checks its own tensors.
+    2. The engine's workers are invited. The first time, each says what it needs, and all plan.
+    3. The weights move into the workers' host memory.        A failure up to here changes nothing.
+    4. The engine is paused.
+    5. The workers put the weights into the model.            A failure here leaves it paused.
+    6. All have acknowledged, so the caches are reset and the engine resumes.
+
+If the workers lack the memory for step 3, the weights move during step 5, a batch at a time.
+
+Rank 0 runs `Leading`, which gives orders. Every rank, rank 0 too, carries them out in its `Steps`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import secrets
+import threading
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from placements import __version__
+from planner.backends.torch.arrays import Tensor
+from planner.errors import PlanError
+from planner.interop.torch.weights.adapters import Merged
+from planner.interop.torch.weights.trainer import TrainerWeights
+from planner.interop.vllm.control import Background, Control
+from planner.interop.vllm.links import Address, Listener, Lost, Patience, proof, with_news
+from planner.interop.vllm.meeting import LEADER, Follower, Leader, Member
+from planner.interop.vllm.needs import Needs
+from planner.interop.vllm.routing import check_needs, round_bytes, shares_of, size_of
+from planner.interop.vllm.transfer import Transfer
+from planner.model.live.copies import check_equal
+from planner.model.live.messages import encoded
+
+_STAYS_PAUSED = "; the engine stays paused until a sync succeeds"
+
+
+@dataclass
+class Engine:
+    """What one trainer rank keeps about one engine, from update to update."""
+
+    key: Any  # the URL or the LLM, or a description of another rank's LLM
+    secret: bytes = field(repr=False)
+    drivers: tuple[int, ...]  # the ranks that make vLLM's calls
+    control: Control | None  # on those ranks
+    address: Address = ("", 0)  # the leader's
+    plan_id: str = ""
+    transfers: list[Transfer] = field(default_factory=list)
+    # Only the leader has these.
+    listener: Listener | None = None
+    needs: dict[int, Needs] = field(default_factory=dict)
+    planned_for: object = None  # the options of the present plan
+
+
+class Settings(NamedTuple):
+    """What the updates of one call have in common."""
+
+    trainer: TrainerWeights
+    rank: int
+    trainers: int
+    timeout: float
+    max_scratch: int  # for one engine
+    in_flight: str
+    version: int
+    tensors: dict[str, Tensor] | Exception  # this rank's arrays, or why they cannot be read
+    staging: StagingRoom
+
+
+class StagingRoom:
+    """Decides which engines stage a whole update. Several may have workers on one host."""
+
+    def __init__(self, max_staging: int | None) -> None:
+        self.max_staging, self._lock = max_staging, threading.Lock()
+        self._claimed: Counter[str] = Counter()
+
+    def claim(self, workers: Sequence[tuple[str, int, int]]) -> bool:
+        """Tell whether all of some workers can, given each one's host, free bytes and need."""
+        if self.max_staging is not None:
+            return all(size <= self.max_staging for _, _, size in workers)
+        with self._lock:
+            claimed = self._claimed.copy()
+            for host, _, size in workers:
+                claimed[host] += size
+            if fits := all(claimed[host] <= free // 2 for host, free, _ in workers):
+                self._claimed = claimed
+        return fits
+
+
+def update(engine: Engine, settings: Settings) -> str | None:
+    """Do this rank's part in an update. Return why it failed, or None."""
+    if settings.rank == LEADER:
+        return Leading(engine, settings).run()
+    member = Follower(settings.rank, settings.trainers, engine.secret, settings.timeout)
+    steps = Steps(member, engine, settings)
+    try:
+        member.join(engine.address, f"trainer {settings.rank}")
+        while (order := member.hear()) != "done":
+            if order is not None:  # which only says that the leader is still there
+                member.report(steps.orders[order[0]](*order[1:]))
+        return None
+    except Exception as error:
+        return member.verdict(error)
+    finally:
+        member.close()
+        steps.clean_up()
+
+
+class Steps:
+    """What a trainer rank does when the leader asks it to."""
+
+    def __init__(self, member: Member, engine: Engine, settings: Settings) -> None:
+        self._member, self._engine, self._settings = member, engine, settings
+        self._call: Background | None = None  # one of vLLM's, which lasts for several steps
+        self._owes_resume = False
+
+    @property
+    def orders(self) -> dict[str, Callable[..., Any]]:
+        """The steps by name."""
+        steps = [self.check, self.count, self.invite, self.plan, self.connect, self.move]
+        return {step.__name__: step for step in [*steps, self.pause, self.commit, self.finish]}
+
+    @property
+    def _tensors(self) -> dict[str, Tensor]:
+        if isinstance(self._settings.tensors, Exception):
+            raise self._settings.tensors
+        return self._settings.tensors
+
+    @property
+    def _control(self) -> Control:
+        assert self._engine.control is not None
+        return self._engine.control
+
+    def _start(self, call: Callable[[], Any]) -> None:
+        self._call = Background(call)
+        self._member.check = self._call.check
+
+    def _wait(self, awaited: str, call: Callable[[], Any] | None = None) -> Any:
+        """Wait for the call that is under way, and then for another."""
+        patience = Patience(self._settings.timeout)
+        if self._call is not None and call is not None:
+            self._call.result(patience, awaited)
+        if call is not None:
+            self._start(call)
+        return self._call and self._call.result(patience, awaited)
+
+    def check(self) -> Any:
+        has_adapters = any(isinstance(it, Merged) for it in self._tensors.values())
+        ties = self._settings.trainer.checksums_of_ties(self._tensors)
+        return self._engine.plan_id, ties, has_adapters
+
+    def count(self) -> Any:
+        return self._wait("the engine to answer", self._control.count_workers)
+
+    def invite(self, invitation: dict[str, Any]) -> None:
+        self._start(functools.partial(self._control.invite, invitation, self._engine.secret))
+
+    def plan(self, plan: dict[str, Any] | None) -> Any:
+        engine, member = self._engine, self._member
+        if plan is not None:
+            engine.plan_id = ""
+            engine.transfers = [
+                Transfer(share, member.rank, plan["size"], plan["max_scratch"])
+                for share in plan["shares"]
+            ]
+            engine.plan_id = plan["id"]
+        for transfer in engine.transfers:
+            transfer.check_casts(self._tensors)
+        return member.listen(self._peers()), [it.plan.digest for it in engine.transfers]
+
+    def _peers(self) -> set[int]:
+        return {peer for transfer in self._engine.transfers for peer in transfer.peers}
+
+    def connect(self, addresses: Sequence[Any], is_staged: bool) -> None:
+        self._member.connect(self._peers(), addresses)
+        if is_staged:
+            self.move()
+
+    def move(self) -> None:
+        for transfer in self._engine.transfers:
+            transfer.run(self._member, self._tensors)
+
+    def pause(self) -> None:
+        def pause() -> None:
+            # An engine that was paused before may be so because it is half written.
+            self._owes_resume = not self._control.is_paused()
+            self._control.pause(self._settings.in_flight)
+
+        self._wait("the engine to pause", pause)
+
+    def commit(self, shown: str, is_started: bool, is_staged: bool) -> None:
+        self._owes_resume = False
+        if self._engine.control is not None:
+            self._start(functools.partial(self._control.commit, shown, is_started=is_started))
+        if not is_staged:
+            self.move()
+
+    def finish(self, version: int) -> None:
+        self._wait("the engine to finish", functools.partial(self._control.finish, version))
+        self._wait("the engine to resume", self._control.resume)
+
+    def clean_up(self) -> None:
+        """Resume an engine that was paused for nothing. The links must be closed by now."""
+        control = self._engine.control
+        if control is not None and control.is_in_process:
+            with contextlib.suppress(Exception):  # the caller must not use an LLM while we do
+                self._wait("the LLM")
+        if control is not None and self._owes_resume:
+            with contextlib.suppress(Exception):
+                Background(control.resume).result(Patience(self._settings.timeout), "the engine")
+
+
+class Leading:
+    """Trainer rank 0's part in an update."""
+
+    def __init__(self, engine: Engine, settings: Settings) -> None:
+        self._engine, self._settings = engine, settings
+        self._member = Leader(settings.trainers, engine.secret, settings.timeout, engine.address[0])
+        self._steps = Steps(self._member, engine, settings)
+        self._trainers, self._workers = range(settings.trainers), range(0)
+        self._id, self._is_committing = secrets.token_hex(16), False
+
+    def run(self) -> str | None:
+        """Return why the update failed, or None."""
+        member, followers = self._member, self._trainers[1:]
+        try:
+            self._update()
+            self._tell_any(followers, "done")
+            return None
+        except Exception as error:
+            member.check = lambda: None
+            cause = member.cause(error) + (_STAYS_PAUSED if self._is_committing else "")
+            member.fail(cause, self._workers)
+            member.close_data_links()
+            self._tell_any(followers, None)
+            self._steps.clean_up()  # before any rank can go on to use the engine
+            member.fail(cause, followers)
+            return cause
+        finally:
+            member.close()
+
+    def _update(self) -> None:
+        member, drivers = self._member, self._engine.drivers
+        self._admit_trainers()
+        plan_ids, ties, has_adapters = zip(*self._ask(self._trainers, "check"))
+        check_equal(ties)
+        hellos = self._invite_workers()
+        is_staged = self._plan([*plan_ids, *(it["plan"] for it in hellos)], any(has_adapters))
+        self._ask(drivers, "pause")
+        self._is_committing = True
+        shown = proof(self._engine.secret, "commit", self._id).hex()
+        is_started = all(it["is_started"] for it in hellos)
+        self._ask(drivers if is_staged else self._trainers, "commit", shown, is_started, is_staged)
+        member.gather(self._workers)
+        self._ask(drivers, "finish", self._settings.version)
+
+    def _ask(self, ranks: Sequence[int], order: str, *arguments: Any) -> list[Any]:
+        """Have some trainer ranks take a step, and return their results."""
+        followers = [rank for rank in ranks if rank != LEADER]
+        self._member.tell(followers, (order, *arguments))
+        self._tell_any([rank for rank in self._trainers[1:] if rank not in ranks], None)
+        own = [self._steps.orders[order](*arguments)] if LEADER in ranks else []
+        return [*own, *self._member.gather(followers).values()]
+
+    def _tell_any(self, ranks: Sequence[int], value: Any) -> None:
+        """Tell something to ranks that the update can do without."""
+        for rank in ranks:
+            with contextlib.suppress(Lost, KeyError):
+                self._member.links[rank].send({"value": value}, Patience(self._settings.timeout))
+
+    def _admit_trainers(self) -> None:
+        member, listener = self._member, self._engine.listener
+        assert listener is not None
+        labels = {f"trainer {rank}": rank for rank in self._trainers[1:]}
+        patience = member.patience()
+        while absent := [rank for rank in labels.values() if rank not in member.links]:
+            label, link = listener.accept(patience, f"{member.name(absent[0])} to call the sync")
+            # A rank says nothing until it is asked, so one with news has given up waiting.
+            if label not in labels or with_news([link]):
+                link.close()
+                continue
+            if (earlier := member.links.get(labels[label])) is not None:
+                earlier.close()
+            link.peer, member.links[labels[label]] = member.name(labels[label]), link
+
+    def _invite_workers(self) -> list[dict[str, Any]]:
+        """Admit the workers, and number them. Return what each says first."""
+        member, engine, settings = self._member, self._engine, self._settings
+        assert engine.listener is not None
+        count = sum(self._ask(engine.drivers, "count"))
+        self._workers = workers = range(settings.trainers, settings.trainers + count)
+        table = {"address": engine.address, "update": self._id, "version": __version__}
+        text = encoded(
+            table | {"trainers": settings.trainers, "timeout": settings.timeout}
+        ).decode()
+        signed = {"invitation": text, "proof": proof(engine.secret, "invitation", text).hex()}
+        self._ask(engine.drivers, "invite", signed)
+        patience = member.watchful_patience()
+        for rank in workers:
+            awaited = f"{workers.stop - rank} of {count} workers to reach {engine.address[0]}"
+            while (found := engine.listener.accept(patience, awaited))[0] != f"worker {self._id}":
+                found[1].close()  # it is late for an earlier update
+            member.links[rank], found[1].peer = found[1], "a worker"
+        hellos = member.gather(workers)
+        in_order = sorted(workers, key=lambda rank: hellos[rank]["place"])
+        member.links |= {rank: member.links[first] for rank, first in zip(workers, in_order)}
+        for rank in workers:
+            member.links[rank].peer = member.name(rank)
+        return [hellos[rank] for rank in in_order]
+
+    def _plan(self, plan_ids: Sequence[str], has_adapters: bool) -> bool:
+        """Plan if need be, link the peers, and stage the weights. Return whether they fitted."""
+        member, engine, settings, workers = (
+            self._member,
+            self._engine,
+            self._settings,
+            self._workers,
+        )
+        must_ask = set(plan_ids) != {engine.plan_id} or list(engine.needs) != list(workers)
+        for rank in workers:
+            member.tell([rank], (rank, must_ask or not engine.plan_id))
+        if must_ask or not engine.plan_id:
+            self._ask_needs()
+        hosts = member.gather(workers)
+        sizes = [(*hosts[rank], size_of(engine.needs[rank].arrays)) for rank in workers]
+        is_staged = settings.staging.claim(sizes)
+        # A merged piece is worked out beside the round's buffer, and both count as scratch.
+        scratch = settings.max_scratch // 4 if has_adapters else settings.max_scratch
+        plans = [None] * workers.stop
+        if engine.planned_for != (is_staged, scratch):
+            plans = self._new_plans(is_staged, scratch)
+        member.tell_each({rank: ("plan", plans[rank]) for rank in self._trainers[1:]})
+        member.tell_each({rank: plans[rank] for rank in workers})
+        own = self._steps.plan(plans[LEADER])
+        addresses, digests = zip(own, *member.gather(range(1, workers.stop)).values())
+        if len(set(map(tuple, digests))) > 1:
+            raise PlanError("the ranks made different plans; give all the same reshard-planner")
+        engine.planned_for = is_staged, scratch
+        member.tell(workers, (addresses, is_staged))
+        self._ask(self._trainers, "connect", addresses, is_staged)
+        member.gather(workers)
+        return is_staged
+
+    def _ask_needs(self) -> None:
+        engine, trainer = self._engine, self._settings.trainer
+        engine.needs, engine.planned_for = {}, None
+        self._tell_any(self._trainers[1:], None)
+        self._member.tell(self._workers, (trainer.specs, trainer.ties))
+        answers = self._member.gather(self._workers)
+        needs = {rank: Needs(*own) for rank, (own, _) in answers.items()}
+        check_needs(trainer, needs, answers[self._workers[0]][1])
+        engine.needs = needs
+
+    def _new_plans(self, is_staged: bool, scratch: int) -> list[Any]:
+        """Return what each member needs to make its own part of a new plan."""
+        engine, settings, size = self._engine, self._settings, self._workers.stop
+        engine.planned_for = None
+        most = settings.staging.max_staging
+        batch_bytes = None if is_staged else settings.max_scratch if most is None else most
+        batches = shares_of(settings.trainer, engine.needs, batch_bytes)
+        limit = round_bytes(engine.needs, settings.trainers, scratch)
+        idle = [next(iter(it.values()))._replace(sources=(), targets=()) for it in batches]
+        common = {"id": self._id, "size": size, "max_scratch": limit}
+        return [
+            common | {"shares": [batch.get(rank, empty) for batch, empty in zip(batches, idle)]}
+            for rank in range(size)
+        ]

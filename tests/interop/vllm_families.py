@@ -1,0 +1,52 @@
+"""After a sync, a real vLLM at tp=2 must answer to the bit as one that started on the new weights.
+
+.ci/checks/vllm runs this file. Each engine here is a `vllm.LLM` in the trainer's own processes.
+"""
+
+import json
+
+import pytest
+import torch
+
+from planner.interop.vllm import EngineSync
+from tests.interop.forking import forked
+from tests.interop.vllm_ranks import SYNCED, answers, engine, import_model
+
+from tests.interop.vllm_models import FAMILIES, saved, tiny, under_fsdp2  # isort: skip
+
+
+def on_two_ranks(work, *arguments):
+    assert forked(2, work, *arguments, library="gloo")
+
+
+def cold_start(folder, look=answers, **options):
+    """Return what `look` sees on each rank of an engine that starts from a folder."""
+
+    def work(rank):
+        (folder / f"{rank}.seen").write_text(json.dumps(look(engine(folder, **options))))
+
+    import_model(folder)
+    on_two_ranks(work)
+    return [json.loads((folder / f"{rank}.seen").read_text()) for rank in range(2)]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_synced_engine_answers_as_a_cold_start(tmp_path, family):
+    old = saved(tmp_path / "old", tiny(family, seed=0))
+    right = cold_start(saved(tmp_path / "new", tiny(family, seed=1)))
+
+    def work(rank):
+        llm = engine(old, **SYNCED)
+        before = answers(llm)  # which also fills the prefix cache
+        assert before != right[rank]
+        with EngineSync(under_fsdp2(tiny(family, seed=1, dtype=torch.float32)), [llm]) as sync:
+            update = sync()
+        assert answers(llm) == right[rank]
+        assert (update.version, update.engines) == (1, [llm])
+        assert update.busiest_bytes <= 1.05 * update.floor_bytes
+
+        # And back again, a few tensors at a time, as when a worker has no memory to stage them.
+        EngineSync(under_fsdp2(tiny(family, seed=0)), [llm], max_staging="100kB")()
+        assert answers(llm) == before
+
+    on_two_ranks(work)
