@@ -117,10 +117,14 @@ def place_of(piece: Piece) -> Box:
 
 def pieces_within(piece: Piece, part: Box) -> Iterator[Piece]:
     """Yield what a box of the stored array has of a piece, placed from that box's own corner."""
-    shared = [(max(a, c), min(b, d)) for (a, b), (c, d) in zip(place_of(piece), part)]
+    place = place_of(piece)
+    shared = [(max(a, c), min(b, d)) for (a, b), (c, d) in zip(place, part)]
+    start = [low - corner for (low, _), (corner, _) in zip(shared, part)]
+    if tuple(shared) == place:  # all of it, as for most of the experts in a stack
+        yield Piece(piece.tensor, piece.box, tuple(start), piece.dims, piece.steps)
+        return
     if any(low >= high for low, high in shared):
         return
-    start = [low - corner for (low, _), (corner, _) in zip(shared, part)]
     within = [(low - at, high - at) for (low, high), at in zip(shared, piece.start)]
     if piece.dims is None:
         for region in flat_range(piece.region, *within[0]):
@@ -162,10 +166,10 @@ def carried(piece: Piece, outer: Piece) -> Iterator[Piece]:
 
 
 def without_steps(piece: Piece) -> Iterator[Piece]:
-    """Yield a piece as several whose elements are side by side, as a manifest lists them."""
-    apart = [dim for dim, (_, length, step) in enumerate(piece.along()) if step > 1 and length > 1]
+    """Yield a piece as several whose steps do not matter, as a manifest lists them."""
+    apart = [dim for dim, step in enumerate(piece.steps) if step > 1 and piece.shape[dim] > 1]
     if not apart:
-        yield piece._replace(steps=())
+        yield piece
     for number in range(piece.shape[apart[0]] if apart else 0):
         yield from without_steps(piece.at(apart[0], number))
 

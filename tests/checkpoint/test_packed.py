@@ -177,4 +177,4 @@ def test_stored_forms_may_only_rename_a_packed_module():
 @pytest.mark.parametrize("model_type", ["phi3", "glm", "glm4", "llama4_text"])
 def test_vllm_refuses_a_family_that_it_was_not_compared_on(model_type):
     with pytest.raises(PlanError, match=f"known to fit only.*'{model_type}' model"):
-        Rules.load("vllm:tp=2", config=CONFIG | {"model_type": model_type})
+        Rules.load("vllm:tp=2", config=CONFIG | {"model_type": model_type, "architectures": None})

@@ -114,6 +114,9 @@ class Trials:
         if text in model_types() and self.model.config.model_type != "kimi_k25":
             return
         model = copy.deepcopy(self.model)
+        for module in model.modules():  # transformers cuts a model before it ties it
+            for name, weight in list(module.named_parameters(recurse=False)):
+                setattr(module, name, copy.deepcopy(weight))
         dist.init_process_group("fake", store=FakeStore(), rank=1, world_size=2)
         try:
             model._mesh_manager, plan = None, model._expand_parallel_plan(model.tp_plan)

@@ -123,13 +123,13 @@ def _fit_rope_sections(config):
             config["head_dim"] = 32
 
 
-def tiny(model_type, seed=0):
+def tiny(model_type, seed=0, change=lambda config: config):
     """Return a model whose every float is random, or None if this type cannot be made small."""
     name = next(table[model_type] for table in TABLES if model_type in table)
     try:
         kind = getattr(transformers, name if isinstance(name, str) else name[0])
         config_class = transformers.CONFIG_MAPPING[model_type]
-        config = config_class.from_dict(copy.deepcopy(shrunk(config_class().to_dict())))
+        config = config_class.from_dict(change(copy.deepcopy(shrunk(config_class().to_dict()))))
         config.architectures = [kind.__name__]
         with torch.device("meta"):
             if sum(it.numel() for it in kind(copy.deepcopy(config)).parameters()) > MOST_PARAMETERS:

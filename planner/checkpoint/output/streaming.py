@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 import numpy as np
 
 from placements import Layout
+from placements.regions import box_shape
 from planner.checkpoint.budget import PER_RUN
 from planner.checkpoint.chunks.addends import filler
 from planner.checkpoint.chunks.laid_out import LaidOut
@@ -27,7 +28,7 @@ from planner.checkpoint.errors import tensor_named
 from planner.checkpoint.storage.checksums import Checksum
 from planner.checkpoint.storage.descriptors import Outputs
 from planner.model.fill import filled_parts
-from planner.model.pieces import StoredArray, whole_piece
+from planner.model.pieces import Piece, StoredArray
 
 Progress = Callable[[int, int], object]
 _GAP = 2**14  # copying this many unwanted bytes from the page cache takes about as long as a call
@@ -92,9 +93,14 @@ class Stream:
             self._advance(values.nbytes)
 
     def _slabs_of_whole(self, name: str) -> Iterator[tuple[Slab, Array]]:
+        """Do the same for a tensor, whose every slab is one piece of it."""
         layout, read = self._source.tensors[name].layout, PieceReader(self._source, None)
-        whole = StoredArray(name, layout.shape, layout.dtype, (whole_piece(name, layout.shape),))
-        yield from self._slabs(whole, read)
+        widest = max(layout.dtype.itemsize, self._source.stored_dtype(name).itemsize)
+        for slab in slabs(layout.shape, self._slab.size // widest):
+            values = np.ndarray(box_shape(slab), layout.dtype, self._slab)
+            read(Piece(name, slab, (), ()), values)
+            yield slab, bits(values)
+            self._advance(values.nbytes)
         read.finish()
 
     def copy(self, name: str, layout: Layout, outputs: Outputs, paths: Mapping[int, str]) -> str:

@@ -80,7 +80,7 @@ class AskedFamily(Family):
             with _quietly_and_offline():
                 self._describe(_built(safe, class_name))
         except Exception as error:  # a config may fail anywhere in transformers' code
-            cause = " ".join(str(error).split())[:300]
+            cause = " ".join(str(error).split())[:300].rstrip(".")
             raise Unbuildable(f"transformers cannot build {class_name} from it: {cause}") from None
 
     def _describe(self, model: Any) -> None:
