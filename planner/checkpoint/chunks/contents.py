@@ -52,6 +52,7 @@ class Contents:
       "rank 2's file, in/model_rank_2.pt, is missing". With any, nothing is converted.
     - `unkept`: the names of values that are not tensors and that JSON cannot hold.
     - `metadata`: text for the headers of the safetensors files that are written.
+    - `args`: the arguments that the trainer saved, which rules follow and check.
     - `notes`: a line for each file of weights that is left out.
     - `outer_prefix`: the key under which the format always has the model, such as "model.".
     - `transposed`: whether linear weights are (in, out), as Paddle has them.
@@ -90,9 +91,15 @@ class Contents:
         self.array_counts: Counter[str] = Counter()
         self.ignored: dict[str, None] = {}  # the names of arrays that --from drops
         self.padded: list[Padded] = []
-        self.saved_vocabulary: int | None = None  # its size before padding, by Megatron's args
+        self.args: dict[str, Any] = {}
         self._numbers: dict[str, int] = {}
         self._uncharged = 0
+
+    @property
+    def saved_vocabulary(self) -> int | None:
+        """The size of the vocabulary before padding, if the saved `args` have it."""
+        sizes = [self.args.get(key) for key in ("vocab_size", "true_vocab_size")]
+        return max((size for size in sizes if type(size) is int and 0 < size < 2**62), default=None)
 
     def add_file(self, path: str, stamp: Stamp | None = None) -> int:
         """Return the number of a file, which must not change from now on.

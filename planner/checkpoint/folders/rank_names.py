@@ -1,7 +1,10 @@
 """Work out which rank each of another tool's files belongs to, from the files' names."""
 
+from __future__ import annotations
+
 import posixpath
 import re
+from typing import TYPE_CHECKING
 
 from placements import ProcessMesh
 from placements.errors import brief
@@ -11,14 +14,18 @@ from planner.checkpoint.formats import FORMATS
 from planner.checkpoint.storage.files import can_list, exists, is_folder, listing
 from planner.errors import PlanError
 
+if TYPE_CHECKING:
+    from planner.model.rules.rules import Rules
+
 _NUMBER = "0*([0-9]{1,10})(?![0-9])"
 
 
-def files_by_rank(path: str, mesh: ProcessMesh, pattern: str | None) -> dict[int, list[str]]:
+def files_by_rank(path: str, rules: Rules, pattern: str | None) -> dict[int, list[str]]:
     """Return the files of each rank that has any.
 
     `pattern` is a path within the folder, with {rank} or {AXIS} for numbers and * for any text.
     """
+    mesh = rules.mesh
     if not is_folder(path):
         if mesh.size == 1 and exists(path):
             return {mesh.rank_ids[0]: [path]}
@@ -27,7 +34,7 @@ def files_by_rank(path: str, mesh: ProcessMesh, pattern: str | None) -> dict[int
         names = _tensor_files_in(path)
         ranks = _guessed(path, names, mesh)
     else:
-        names, ranks = _matched(path, pattern, mesh)
+        names, ranks = _matched(path, pattern, rules)
     found: dict[int, list[str]] = {}
     for name, rank in zip(names, ranks):
         file = posixpath.join(path, name)
@@ -64,6 +71,19 @@ def _rank_at(file: str, mesh: ProcessMesh, coords: dict[str, int]) -> int:
     return mesh.rank_ids[position]
 
 
+def _rank_named(file: str, rules: Rules, numbers: dict[str, int]) -> int:
+    """Return the rank at some coordinates. That on the experts' axis is the number of a group."""
+    mesh, experts = rules.mesh, rules.experts
+    if experts is None or not experts.axis_sizes.keys() & numbers.keys():
+        return _rank_at(file, mesh, numbers)
+    ((axis, size),) = experts.axis_sizes.items()
+    for coordinate in range(size):
+        rank = _rank_at(file, mesh, numbers | {axis: coordinate})
+        if experts.group_of_rank(mesh, rank) == numbers[axis]:
+            return rank
+    raise PlanError(f"{file} is at {numbers}, and with the sizes of --from no rank is")
+
+
 def _wide_axes(mesh: ProcessMesh) -> list[str]:
     return [axis for axis, size in zip(mesh.dim_names, mesh.shape) if size > 1]
 
@@ -78,7 +98,7 @@ def _labelled(names: list[str], label: str) -> list[int]:
 def _guessed(folder: str, names: list[str], mesh: ProcessMesh) -> list[int]:
     if mesh.size == 1 == len(names):
         return [mesh.rank_ids[0]]
-    # A number that never varies, as in llama-tp4-rank0, is a size and no coordinate.
+    # A number that never varies, as in model-tp4-rank0, is a size and no coordinate.
     by_axis = {axis: _labelled(names, axis) for axis in _wide_axes(mesh)}
     if by_axis and all(len(set(numbers)) > 1 for numbers in by_axis.values()):
         return [
@@ -103,7 +123,8 @@ def _guessed(folder: str, names: list[str], mesh: ProcessMesh) -> list[int]:
     )
 
 
-def _matched(folder: str, pattern: str, mesh: ProcessMesh) -> tuple[list[str], list[int]]:
+def _matched(folder: str, pattern: str, rules: Rules) -> tuple[list[str], list[int]]:
+    mesh = rules.mesh
     parts = re.split(r"\{([^{}:]*)(?::[^{}]*)?\}", pattern)
     fields = parts[1::2]
     by_axis = set(_wide_axes(mesh)) <= set(fields) <= set(mesh.dim_names)
@@ -122,7 +143,7 @@ def _matched(folder: str, pattern: str, mesh: ProcessMesh) -> tuple[list[str], l
         if match := regex.fullmatch(name):
             numbers = dict(zip(fields, map(int, match.groups())))
             names.append(name)
-            ranks.append(_rank_at(file, mesh, numbers) if by_axis else numbers["rank"])
+            ranks.append(_rank_named(file, rules, numbers) if by_axis else numbers["rank"])
     if not names:
         raise PlanError(f"no file in {folder} matches --from-files {brief(pattern)}")
     return names, ranks

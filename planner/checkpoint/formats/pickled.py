@@ -15,7 +15,6 @@ from planner.checkpoint.storage.files import is_file
 from planner.errors import PlanError
 
 _MOST_NAMED = 8
-_VOCABULARY_KEYS = ("vocab_size", "true_vocab_size")  # not padded_vocab_size
 
 
 def stretch_of(contents: Contents, file: int, start: int, stop: int) -> Region:
@@ -51,17 +50,6 @@ def add_view(contents: Contents, name: str, file: int, view: View) -> None:
 def add_other(contents: Contents, name: str, leaf: Any, path: str = "") -> None:
     """Keep a leaf that is plain data, and name any other. `path` is as in `add_value`."""
     contents.add_value(name, OPAQUE if is_tensor(leaf) else leaf, path)
-
-
-def note_vocabulary(contents: Contents, saved: TorchFile) -> None:
-    """Note the size of the vocabulary before padding, if a file has Megatron's `args`."""
-    args = saved.value.get("args") if type(saved.value) is dict else None
-    args = getattr(args, "state", args)  # an argparse.Namespace, or a dict
-    if type(args) is not dict:
-        return
-    for key in _VOCABULARY_KEYS:
-        if type(size := args.get(key)) is int and 0 < size < 2**62:
-            contents.saved_vocabulary = max(size, contents.saved_vocabulary or 0)
 
 
 def note_missing_ranks(contents: Contents, found: Iterable[int], ranks: int, pattern: str) -> None:

@@ -22,10 +22,10 @@ from planner.checkpoint.chunks.table import Chunk
 from planner.checkpoint.errors import CheckpointError, one_rank_alone, tensor_named
 from planner.checkpoint.folders.file_notes import recorded_offsets
 from planner.checkpoint.folders.names import in_folder, inside
+from planner.checkpoint.formats.megatron import saved_args
 from planner.checkpoint.formats.pickled import (
     add_other,
     note_missing_ranks,
-    note_vocabulary,
     open_file,
     open_torch_file,
     stretch_of,
@@ -86,7 +86,7 @@ def read(path: str, contents: Contents) -> None:
     contents.parallelism = f"{max(ranks)} ranks"
     if exists(common := in_folder(folder, _MEGATRON_VALUES)):
         saved = open_torch_file(common, contents)[1]
-        note_vocabulary(contents, saved)
+        contents.args = saved_args(saved)
         for name, leaf in saved.leaves(saved.value) if saved.value else ():
             add_other(contents, name, leaf)
 

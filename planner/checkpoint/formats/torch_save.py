@@ -10,12 +10,8 @@ from planner.checkpoint.chunks.contents import Contents
 from planner.checkpoint.errors import tensor_named
 from planner.checkpoint.folders.names import TORCH_SUFFIXES
 from planner.checkpoint.formats.dtensors import add_shards, is_sharded
-from planner.checkpoint.formats.pickled import (
-    add_other,
-    add_view,
-    note_vocabulary,
-    open_torch_file,
-)
+from planner.checkpoint.formats.megatron import saved_args
+from planner.checkpoint.formats.pickled import add_other, add_view, open_torch_file
 from planner.checkpoint.formats.unpickling.archive import MAGIC
 from planner.checkpoint.formats.unpickling.torch_file import TorchFile, View, is_tensor
 from planner.checkpoint.formats.unpickling.values import described
@@ -91,7 +87,7 @@ def read_file(path: str, contents: Contents) -> None:
 def _add_file(path: str, contents: Contents, *, shards_allowed: bool) -> tuple[list[str], int]:
     """Note a file's leaves. Return the tensors' names, and the size of its largest mesh, or 0."""
     file, saved = open_torch_file(path, contents)
-    note_vocabulary(contents, saved)
+    contents.args = contents.args or saved_args(saved)
     first_names: dict[View, str] = {}
     names, ranks = [], 0
     for name, leaf in saved.leaves(saved.value):

@@ -19,6 +19,7 @@ from planner.checkpoint.chunks.source import Source, read_contents
 from planner.checkpoint.chunks.table import Chunk, Chunks
 from planner.checkpoint.errors import CheckpointError, tensor_named
 from planner.checkpoint.folders.finding import Found, find
+from planner.checkpoint.formats.megatron import for_rank_folders
 from planner.checkpoint.formats.tensorfile import Shape, code_of, dtype_of, written_shape
 from planner.checkpoint.storage.files import is_folder
 from planner.errors import PlanError
@@ -37,18 +38,25 @@ def contents_by_rules(path: str, rules: Rules, files: str | None, budget: Budget
     if not _records_layout(found, rules):
         from planner.checkpoint.inputs.rank_files import RankArrays, laid_out
 
-        arrays = RankArrays(found.path, rules, files, budget)
+        rules, usual_files = for_rank_folders(found.path, rules, budget)
+        arrays = RankArrays(found.path, rules, files or usual_files, budget)
         if not rules.has_forms:
             return laid_out(arrays, rules)
         held = arrays.by_rank()
         shapes = {r: {n: it[1][0].shape for n, it in own.items()} for r, own in held.items()}
         return _logical(arrays.contents, held, shapes, rules)
     contents = read_contents(found, budget)
+    if rules.mesh.size > 1:
+        rules = rules.with_axes({})  # the degrees that it was saved with do not matter
     if rules.mesh.size > 1 or not rules.has_forms:
         raise PlanError(
             f"{path} ({contents.format}) records its own layout; leave --from out, or to "
             "undo its stored forms give rules for one rank, as in --from megatron"
         )
+    for name in list(filter(rules.forms.drops, contents.tensors)):
+        contents.ignored[name] = None  # an optimizer's chunks, which are many, are never opened
+        del contents.tensors[name]
+    contents.aliases = {k: v for k, v in contents.aliases.items() if v not in contents.ignored}
     check_complete(contents)
     with closing(contents.inputs):
         whole = {
@@ -81,6 +89,7 @@ def _logical(
         for rank, own in held.items()
     }
     try:
+        rules = rules.for_args(contents.args)
         model = read_stored(specs, rules, allow_partial=True)
     except PlanError as error:
         raise CheckpointError(str(error)) from None

@@ -1,7 +1,4 @@
-"""Open another tool's per-rank files, whose layouts come from rules.
-
-Such files give only the shapes of shards, so the shape of each whole tensor is worked out here.
-"""
+"""Open another tool's per-rank files, whose layouts come from rules."""
 
 from __future__ import annotations
 
@@ -13,7 +10,7 @@ from collections.abc import Collection, Iterator
 from functools import cache
 from typing import TYPE_CHECKING
 
-from placements import Layout, PlacementError
+from placements import Layout
 from planner.checkpoint.budget import PER_SHARD, PER_TENSOR, Budget
 from planner.checkpoint.chunks.contents import Contents
 from planner.checkpoint.chunks.coverage import check_complete
@@ -29,13 +26,11 @@ from planner.checkpoint.formats import FORMATS
 from planner.checkpoint.formats.tensorfile import Shape, dtype_of, read_header
 from planner.checkpoint.storage.checksums import PER_STRETCH
 from planner.errors import PlanError
-from planner.model.rules.quantised import follows_weight
-from planner.model.rules.scales import configured_block, following, weight_of
+from planner.model.stored.whole_shapes import HeldArray, WholeShapes
 
 if TYPE_CHECKING:
     from planner.model.rules.rules import Rules
 
-_MOST_GUESSES = 20_000
 _FIELDS = 4  # rank, file, offset, kind
 Kind = tuple[str, Shape, Shape | None]
 
@@ -51,7 +46,7 @@ class RankArrays:
     def __init__(self, path: str, rules: Rules, pattern: str | None, budget: Budget) -> None:
         self.contents = Contents(budget)
         self.contents.parallelism = f"mesh {rules.mesh}, by --from"
-        self.files = files_by_rank(path, rules.mesh, pattern)
+        self.files = files_by_rank(path, rules, pattern)
         self.shards: dict[str, array[int]] = {}
         self.with_offsets: list[tuple[int, int]] = []
         self._kinds: dict[Kind, int] = {}
@@ -74,7 +69,7 @@ class RankArrays:
             self.with_offsets.append((rank, file))
         for name, value in held.values.items():
             contents.add_value(name, value)
-        contents.saved_vocabulary = contents.saved_vocabulary or held.saved_vocabulary
+        contents.args = contents.args or held.args
         contents.unkept = list(dict.fromkeys(contents.unkept + held.unkept))
         with contextlib.closing(held.inputs):
             note_steps(held, copies=1)
@@ -103,6 +98,20 @@ class RankArrays:
                 code, shape, strides = self.kinds[kind]
                 found[rank][name] = code, [Chunk(file, offset, (0,) * len(shape), shape, strides)]
         return found
+
+    def as_shards(self) -> Iterator[HeldArray]:
+        """Yield the arrays of each name, as the shards of the tensor of that name."""
+        paths = self.contents.inputs.paths
+        for name, found in self.shards.items():
+            held = [self.kinds[kind] for kind in found[3::_FIELDS]]
+            first_code, first_shape, _ = held[0]
+            for (code, shape, _), file in zip(held, found[1::_FIELDS]):
+                if code != first_code or len(shape) != len(first_shape):
+                    raise CheckpointError(
+                        f"{tensor_named(name)} is {type_text(first_code, first_shape)} in "
+                        f"{paths[found[1]]} but {type_text(code, shape)} in {paths[file]}"
+                    )
+            yield HeldArray("", None, [(name,)], dtype_of(first_code), [it[1] for it in held])
 
 
 def _read_file(path: str, budget: Budget) -> Contents:
@@ -138,32 +147,9 @@ def laid_out(arrays: RankArrays, rules: Rules) -> Contents:
     """Take each array for a shard of the tensor of its name, and check that it fits the rules."""
     source, files, shards = arrays.contents, arrays.files, arrays.shards
     kinds = [kind[:2] for kind in arrays.kinds]
-    specs = {}
-    known: dict[tuple[int, bytes], Shape] = {}
-    scales = {}
-    for name, found in shards.items():
-        held = [kinds[kind] for kind in found[3::_FIELDS]]
-        for (code, shape), file in zip(held, found[1::_FIELDS]):
-            if code != held[0][0] or len(shape) != len(held[0][1]):
-                raise CheckpointError(
-                    f"{tensor_named(name)} is {type_text(*held[0])} in "
-                    f"{source.inputs.paths[found[1]]} but {type_text(code, shape)} in "
-                    f"{source.inputs.paths[file]}"
-                )
-        weight = weight_of(name, shards)
-        if weight is not None and (follows_weight(rules, name, weight) or not held[0][1]):
-            scales[name] = weight, held
-            continue
-        key = rules.rule_index(name), found[3::_FIELDS].tobytes()
-        if key not in known:
-            known[key] = _whole_shape(rules, key[0], held[0][0], [shape for _, shape in held])
-        specs[name] = known[key], dtype_of(held[0][0])
-    for name, (weight, held) in scales.items():
-        cut = rules.layout_by_rule(rules.rule_index(weight), specs[weight], None)
-        specs[name] = _scale_shape(rules, name, cut, held), dtype_of(held[0][0])
+    specs = WholeShapes(arrays.as_shards(), shards, rules, {}).specs
+    layouts = rules.stated_layouts(specs, allow_partial=True)
     local_shape = cache(Layout.local_shape)
-    in_order = {name: specs[name] for name in shards}
-    layouts = rules.stated_layouts(in_order, allow_partial=True)
     for name, layout in layouts.items():
         found = shards.pop(name)
         tensor = LaidOut(layout, kinds[found[3]][0])
@@ -180,22 +166,6 @@ def laid_out(arrays: RankArrays, rules: Rules) -> Contents:
             if name in header.entries:
                 check_offset(name, layouts[name], rank, file_path, start)
     return source
-
-
-def _scale_shape(rules: Rules, name: str, weight: Layout, held: list[tuple[str, Shape]]) -> Shape:
-    """Return the whole shape of scales that follow a weight. Each dim is cut with it, or whole."""
-    choices = []
-    for dim, lengths in zip(weight.dim_splits, zip(*[shape for _, shape in held])):
-        joined = dim.blocks * sum(lengths) // len(lengths)
-        one_for_all = max(lengths) == 1 and not name.endswith("_inv")
-        choices.append([1] if one_for_all else dict.fromkeys([joined, max(lengths)]))
-    block = configured_block(rules.named_sizes.config)
-    guesses = list(itertools.product(*choices))
-    for guess in guesses:
-        with contextlib.suppress(PlacementError, PlanError):
-            following(name, (guess, dtype_of(held[0][0])), weight, block)
-            return guess
-    return guesses[0]
 
 
 def _needed_by(rules: Rules, rank: int, names: Collection[str]) -> str:
@@ -229,39 +199,3 @@ def _check_holders(
                 f"{tensor_named(name)} is in {source.inputs.paths[file]}, which is rank {rank}'s, "
                 f"and the rules put it only on mesh {mesh}"
             )
-
-
-def _guesses(shapes: list[Shape], ranks: int) -> Iterator[Shape]:
-    """Yield shapes that the whole tensor might have, or multiples of it, largest first."""
-    choices = []
-    for lengths in zip(*shapes):
-        total, count = sum(lengths), len(lengths)
-        exact = [total // n for n in range(1, count + 1) if count % n == 0 and total % n == 0]
-        choices.append(dict.fromkeys([*exact, max(lengths) * ranks]))
-    return itertools.islice(itertools.product(*choices), _MOST_GUESSES)
-
-
-def _whole_shape(rules: Rules, rule: int, code: str, shapes: list[Shape]) -> Shape:
-    """Return the shape that has these shards, or the nearest, for the caller to find the fault.
-
-    Any shape that the rule accepts shows how many blocks it cuts each dim into. Every block is
-    held equally often, so a dim is that many times as long as its mean shard.
-    """
-    for guess in _guesses(shapes, rules.mesh.size):
-        try:
-            dims = rules.layout_by_rule(rule, (guess, dtype_of(code)), None).dim_splits
-        except (PlacementError, PlanError):
-            continue
-        blocks = [(dim.blocks, lengths) for dim, lengths in zip(dims, zip(*shapes))]
-        # Where a shard is absent or misshapen, the usual length is the best sign of which one.
-        usual = tuple(n * max(lengths, key=lengths.count) for n, lengths in blocks)
-        exact = tuple(
-            n * sum(lengths) // len(shapes) if n > 1 else length
-            for (n, lengths), length in zip(blocks, usual)
-        )
-        for shape in (exact, usual):
-            with contextlib.suppress(PlacementError, PlanError):
-                rules.layout_by_rule(rule, (shape, dtype_of(code)), None)
-                return shape
-        return guess
-    return shapes[0]

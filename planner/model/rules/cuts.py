@@ -109,15 +109,16 @@ def _check_more_ranks(ranks: int, groups: int, parts: Sequence[_Part]) -> None:
     queries = [part.heads for part in parts if part.is_query]
     fused = 0 < len(queries) < len(parts)
     if queries and ranks > queries[0]:
-        most = groups if fused else queries[0]
-        raise PlanError(
-            f"{queries[0]} heads cannot be shared among {ranks} ranks; use at most {groups} ranks"
-            + f", or a multiple of {groups} up to {most}" * (most > groups)
-        )
+        choices = f"at most {groups} ranks"
+        if not fused and queries[0] > groups:
+            choices += f", or a multiple of {groups} up to {queries[0]}"
+        raise PlanError(f"{queries[0]} heads cannot be shared among {ranks} ranks; use {choices}")
     if ranks % groups:
+        choices = f"at most {groups} ranks"
+        if not fused:
+            choices += f", or a multiple of {groups} up to the query heads"
         raise PlanError(
-            f"{groups} KV heads cannot be replicated evenly over {ranks} ranks; use at most "
-            f"{groups} ranks" + f", or a multiple of {groups} up to the query heads" * (not fused)
+            f"{groups} KV heads cannot be replicated evenly over {ranks} ranks; use {choices}"
         )
     if fused:
         raise PlanError(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Collection, Iterable
 
 from placements import ProcessMesh
@@ -11,8 +12,8 @@ from planner.model.rules.patterns import numbers_apart
 from planner.model.rules.stages import Stages
 from planner.pipeline.chunks import check_layers
 
-# Given "layer" or "expert", yields ranks, each with a number of those that it has at least.
-LocalCounts = Callable[[str], Iterable[tuple[int, int]]]
+# Given "layer" or "expert", yields a rank, a chunk, and a number of those that it has at least.
+LocalCounts = Callable[[str], Iterable[tuple[int, int, int]]]
 
 
 class Dealing:
@@ -33,11 +34,11 @@ class Dealing:
     ) -> None:
         self._mesh, self._names, self._in_layers = mesh, names, in_layers
         self._stages = stages if stages and stages.count > 1 else None
-        self._experts = experts if experts and experts.groups > 1 else None
+        self._experts = experts if experts and experts.are_apart else None
         self._stated_experts = experts.stated_count if experts else lambda: None
         self._local_counts = local_counts
         self._owners: dict[str, list[int]] = {}
-        self._held: dict[tuple[str, int], tuple[int, ...]] = {}
+        self._held: dict[tuple[str, int], list[tuple[int, ...]]] = {}
 
     def owners(self, word: str) -> list[int]:
         """Return the stage of each "layer" or the group of each "expert", or [] if all share it."""
@@ -60,10 +61,10 @@ class Dealing:
         return experts.group_of_expert(self._names)
 
     def _counted(self, word: str) -> int:
-        most: dict[int, int] = {}
-        for rank, count in self._local_counts(word) if self._local_counts else ():
-            owner = self._owner(word, rank)
-            most[owner] = max(count, most.get(owner, 0))
+        most: dict[tuple[int, int], int] = {}
+        for rank, chunk, count in self._local_counts(word) if self._local_counts else ():
+            key = self._owner(word, rank), chunk if word == "layer" else 0
+            most[key] = max(count, most.get(key, 0))
         return sum(most.values())
 
     def _owner(self, word: str, rank: int) -> int:
@@ -75,20 +76,41 @@ class Dealing:
         """Return the number of layers or experts, if it is stated or they are dealt."""
         return len(self.owners(word)) or (self._stated_experts() if word == "expert" else None)
 
-    def on_rank(self, word: str, rank: int) -> tuple[int, ...]:
-        """Return a rank's layers or experts in order, or () if they are not dealt."""
+    def _by_chunk(self, word: str, rank: int) -> list[tuple[int, ...]]:
+        """Return a rank's layers in each of its named chunks, or else all it has in one tuple."""
         if (word, rank) not in self._held:
             own = self._owner(word, rank)
-            self._held[word, rank] = tuple(n for n, it in enumerate(self.owners(word)) if it == own)
+            numbers = [n for n, it in enumerate(self.owners(word)) if it == own]
+            chunks = [tuple(numbers)]
+            if word == "layer" and self._stages and self._stages.named_chunks > 1:
+                # Other stages' layers lie between two chunks: 0 1 4 5 are (0, 1) and (4, 5).
+                runs = itertools.groupby(numbers, lambda n: n - numbers.index(n))
+                chunks = [tuple(run) for _, run in runs]
+                if len(chunks) != self._stages.named_chunks:
+                    raise PlanError("with a prefix in [stages], every chunk needs a layer")
+            self._held[word, rank] = chunks
         return self._held[word, rank]
 
+    def on_rank(self, word: str, rank: int, chunk: int) -> tuple[int, ...]:
+        """Return a rank's experts or one chunk's layers, in order. If not dealt, they are ()."""
+        return self._by_chunk(word, rank)[chunk if word == "layer" else 0]
+
     def local_number(self, word: str, number: int, rank: int) -> int:
-        """Return the place of a layer or an expert among those of a rank."""
-        if not (own := self.on_rank(word, rank)):
+        """Return the place of a layer or an expert among those of a rank, or of its chunk."""
+        if not self.owners(word):
             return number
-        if number not in own:
-            raise PlanError(f"rank {rank} has a tensor of {word} {number}, but not that {word}")
-        return own.index(number)
+        for own in self._by_chunk(word, rank):
+            if number in own:
+                return own.index(number)
+        raise PlanError(f"rank {rank} has a tensor of {word} {number}, but not that {word}")
+
+    def chunk_of(self, layer: int | None, rank: int) -> int:
+        """Return the named chunk that has a layer. With None, it is the one at the model's end."""
+        if self._stages is None or self._stages.named_chunks == 1:
+            return 0
+        if layer is None:
+            return self._stages.named_chunks - 1 if self._owner("layer", rank) else 0
+        return next((n for n, own in enumerate(self._by_chunk("layer", rank)) if layer in own), 0)
 
     def likeness(self, name: str) -> tuple[str, int | None, int | None]:
         """Return what a name says of where its tensor goes: its kind, its layer and its group."""

@@ -27,8 +27,13 @@ def shipped_path(name: str) -> str | None:
     return os.path.join(_SHIPPED, f"{name}.toml") if name in shipped_names() else None
 
 
+def whole_tensors_path(name: str) -> str | None:
+    """Return NAME-dist.toml, for a system whose checkpoint has other arrays than its ranks do."""
+    return shipped_path(f"{name.strip()}-dist")
+
+
 def read_rules(path: str | os.PathLike[str]) -> tuple[str, Any, str]:
-    """Return the name, the document and the sizes for text such as "llama-tp:pp=2,tp=4"."""
+    """Return the name, the document and the sizes for text such as "vllm:pp=2,tp=4"."""
     if not isinstance(path, str | os.PathLike) or "\0" in (text := os.fsdecode(path)):
         raise PlanError(f"rules are given by a path or a name, not {brief(path)}")
     name, _, sizes = text.rpartition(":")
@@ -36,8 +41,7 @@ def read_rules(path: str | os.PathLike[str]) -> tuple[str, Any, str]:
         name, sizes = text, ""
     if (shipped := shipped_path(name)) and not os.path.isfile(name):
         document = read_document(shipped, "rules file")
-        # A system's checkpoint may hold other arrays than its ranks do. NAME-dist describes those.
-        if whole := shipped_path(f"{name.strip()}-dist"):
+        if whole := whole_tensors_path(name):
             axes = parse_mesh(document["mesh"]).dim_names
             if not given_sizes(sizes)[0].keys() & set(axes):
                 document = read_document(whole, "rules file")
@@ -45,9 +49,31 @@ def read_rules(path: str | os.PathLike[str]) -> tuple[str, Any, str]:
     if not os.path.exists(name):
         raise PlanError(
             f"there is no rules file {brief(name)}; the shipped rules are "
-            f"{', '.join(shipped_names())}, with sizes after a colon as in llama-tp:pp=2,tp=4"
+            f"{', '.join(shipped_names())}, with sizes after a colon as in vllm:pp=2,tp=4"
         )
     return name, read_document(name, "rules file"), sizes
+
+
+def inherited(document: Any) -> Any:
+    """Return a document with all that it does not say taken from the shipped rules it is `like`.
+
+    In a table its own keys come first, and replace the same keys. Lists such as `drop` are joined.
+    """
+    own = {k.strip().lower(): v for k, v in document.items()} if isinstance(document, dict) else {}
+    if "like" not in own:
+        return document
+    like = own.pop("like")
+    if not isinstance(like, str) or not (path := shipped_path(like)):
+        raise PlanError(f"like is one of {', '.join(shipped_names())}, not {brief(like)}")
+    for key, theirs in inherited(read_document(path, "rules file")).items():
+        mine = own.get(key)
+        if mine is None:
+            own[key] = theirs
+        elif isinstance(mine, dict) and isinstance(theirs, dict):
+            own[key] = mine | {name: entry for name, entry in theirs.items() if name not in mine}
+        elif isinstance(mine, list | str) and isinstance(theirs, list):
+            own[key] = [mine, *theirs] if isinstance(mine, str) else mine + theirs
+    return own
 
 
 def plain_document(value: Any, depth: int = 0) -> Any:

@@ -17,6 +17,7 @@ from planner.model.rules.stages import axis_named
 from planner.pipeline.chunks import even_shares
 
 MAX_EXPERTS = 1_000_000
+_KEYS = ("pattern", "count", "groups", "shards", "when")
 
 
 class Experts:
@@ -24,10 +25,16 @@ class Experts:
 
     A group keeps all the axes of the mesh, so an expert's rule is written like any other. On
     dp=2,tp=4, four groups along both axes are each dp=1,tp=2, and "R,S(0)" cuts an expert in two.
+
+    With `shards`, a group has that many ranks along the last axis, whatever that axis's size, and
+    the axis before it shrinks to the fewest ranks that hold all the groups. With shards = 1:
+
+        ep=4,tp=2 becomes ep=2,tp=2, whose ranks are in groups 0, 1, 2, 3
+        ep=2,tp=4 becomes ep=1,tp=4, whose ranks are in groups 0, 1, 0, 1
     """
 
     def __init__(self, table: object, mesh: ProcessMesh, sizes: Sizes) -> None:
-        fields = check_keys(table, "the table", ["axis"], ["pattern", "count", "groups", "when"])
+        fields = check_keys(table, "the table", ["axis"], _KEYS)
         axes = fields["axis"] if isinstance(fields["axis"], list) else [fields["axis"]]
         self._axes = [mesh.dim_names[axis_named(mesh, axis)] for axis in axes]
         if not axes or len(set(self._axes)) < len(axes):
@@ -38,9 +45,24 @@ class Experts:
         self._total = sizes.count(fields["count"], "count") if "count" in fields else None
         shape = [mesh.get_dim_size(axis) for axis in self._axes]
         self.groups = sizes.get(sizes.count(fields.get("groups", math.prod(shape)), "groups"))
+        self.shards = sizes.get(sizes.count(fields.get("shards", 0), "shards", 0), 0)
         if not sizes.holds(fields.get("when", 1)):
-            self.groups = 1
+            self.groups, self.shards = 1, 0
         self._group_shape = self._divided(shape)
+        # The sizes of the axes that `shards` changes.
+        self.axis_sizes: dict[str, int] = {}
+        self._cut_axis, width = mesh.dim_names[-1], mesh.shape[-1]
+        if self.shards in (0, width):
+            self.shards = 0
+        elif self._axes == list(mesh.dim_names[-2:-1]) and "groups" not in fields:
+            self.axis_sizes[self._axes[0]] = math.lcm(self.groups * self.shards, width) // width
+        else:
+            raise PlanError("shards needs the axis before the last as the only axis, and no groups")
+
+    @property
+    def are_apart(self) -> bool:
+        """Whether an expert lies on other ranks, or on another mesh, than the rest of its layer."""
+        return self.groups > 1 or self.shards > 0
 
     def _divided(self, shape: list[int]) -> list[int]:
         """Return the sizes of the axes in one group. The major ones shrink first."""
@@ -89,6 +111,9 @@ class Experts:
 
     def mesh_of(self, mesh: ProcessMesh, group: int) -> ProcessMesh:
         """Return one group's part of a mesh."""
+        if self.shards:
+            ids = mesh.mesh.reshape(*mesh.shape[:-2], -1, self.groups, self.shards)
+            return ProcessMesh(ids[..., group, :], mesh.dim_names)
         axes, front = [mesh.axis_index(axis) for axis in self._axes], range(len(self._axes))
         ids = np.moveaxis(mesh.mesh, axes, front)
         ids = ids.reshape(self.groups, *self._group_shape, *ids.shape[len(axes) :])[group]
@@ -97,6 +122,7 @@ class Experts:
     def group_of_rank(self, mesh: ProcessMesh, rank: int) -> int:
         """Return the group that a rank of `mesh` is in."""
         coords, place = mesh.coords(rank), 0
-        for axis in map(mesh.axis_index, self._axes):
+        axes = [*self._axes, self._cut_axis] if self.shards else self._axes
+        for axis in map(mesh.axis_index, axes):
             place = place * mesh.shape[axis] + coords[axis]
-        return place // math.prod(self._group_shape)
+        return place // (self.shards or math.prod(self._group_shape)) % self.groups

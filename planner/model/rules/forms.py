@@ -1,9 +1,9 @@
-"""The [stored], [cast] and [shapes] tables and the `drop` list of a rules file."""
+"""The [stored], [respell], [cast] and [shapes] tables and the `drop` list of a rules file."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,11 +24,12 @@ from planner.model.rules.patterns import (
     sieve,
     tells_numbers_apart,
 )
+from planner.model.rules.rope import RopeOrder
 from planner.model.rules.rule import MAX_PARTS, alternatives
 from planner.model.rules.sizes import Sizes, read_flag, read_number
 from planner.model.rules.templates import NUMBERED, Numbers, Stars, Template
 
-KEYS = ("stored", "cast", "shapes", "drop", "even")
+KEYS = ("stored", "cast", "shapes", "drop", "even", "rope", "respell")
 # A module's bias and scales go wherever its weight goes. This is how their names end.
 _COMPANION = re.compile(
     r"(?<=[._])(?:bias|(?:weight_|input_)?(?:scale(?:_inv|_2)?|zero_point|offset))$"
@@ -43,22 +44,35 @@ def _listed(value: object, what: str) -> list[Any]:
     return items
 
 
+def _replaced(name: object, respelt: Mapping[str, str]) -> object:
+    for old, new in respelt.items():
+        name = name.replace(old, new) if isinstance(name, str) else name
+    return name
+
+
 class Form:
     """One entry of [stored]: an array's name, and the logical tensors that it is made of."""
 
-    def __init__(self, key: str, table: object, sizes: Sizes) -> None:
+    def __init__(self, key: str, table: object, sizes: Sizes, respelt: Mapping[str, str]) -> None:
         fields = check_keys(table, "the entry", ["of"], _FORM_KEYS)
         self.sizes = sizes
         self.applies = sizes.holds(fields.get("when", 1))
         others = _listed(fields["also"], "also") if "also" in fields else []
-        self.spellings = [Template(name) for name in (key, *others)]
+        self.spellings = [Template(_replaced(name, respelt)) for name in (key, *others)]
         self.parts = [Template(name) for name in _listed(fields["of"], "of")]
         self.name, first = self.spellings[0], self.parts[0]
-        self.dim = read_number(fields.get("dim", 0), "dim", 0)
+        self.stacks_parts = fields.get("dim") == "new"
+        self.dim = 0 if self.stacks_parts else read_number(fields.get("dim", 0), "dim", 0)
         self.transpose = read_flag(fields.get("transpose", False), "transpose")
         self.copy = read_flag(fields.get("copy", False), "copy")
         self.groups = sizes.count(fields["groups"], "groups") if "groups" in fields else None
         ratio = _listed(fields["parts"], "parts") if "parts" in fields else []
+        if self.stacks_parts:
+            if ratio or self.groups:
+                raise PlanError(
+                    'with dim = "new" the parts are alike, so leave out parts and groups'
+                )
+            ratio = [1] * len(self.parts)
         self.ratio = [sizes.count(item, "each of parts") for item in ratio]
         # A number that the tensors have and the array's name lacks is an index into the array.
         self.stacked = tuple(w for w in NUMBERED if w in first.words and w not in self.name.words)
@@ -145,9 +159,13 @@ class Forms:
         self.casts = bool(document.get("cast"))
         self.is_given = "stored" in document
         self.even = read_flag(document.get("even", False), "even")
+        with within("[rope]"):
+            self.rope = RopeOrder(document.get("rope"), sizes)
+        with within("[respell]"):
+            respelt = dict(_respellings(_table(document, "respell"), sizes))
         for key, value in _table(document, "stored").items():
             with within(f"[stored] {brief(key)}"):
-                self._add(key, value, sizes)
+                self._add(key, value, sizes, respelt)
         with within("drop"):
             drop = document.get("drop", [])
             self._drop_patterns = drop = drop if isinstance(drop, list) else [drop]
@@ -166,16 +184,17 @@ class Forms:
         self._sizes = sizes
         self._spared: dict[int, Callable[[str], object] | None] = {}
 
-    def _add(self, key: str, value: object, sizes: Sizes) -> None:
+    def _add(self, key: str, value: object, sizes: Sizes, respelt: Mapping[str, str]) -> None:
         if key.strip() == "*" and value is False:
             self.is_closed = True
             return
         for entry in alternatives(value):
             table = entry if isinstance(entry, dict) else {"of": entry}
             if any(name.strip().lower() == "flat" for name in table):
-                self.flat += [flat] if (flat := FlatForm(key, table, sizes)).applies else []
-            else:
-                self.forms += [form] if (form := Form(key, table, sizes)).applies else []
+                if (flat := FlatForm(key, table, sizes)).applies:
+                    self.flat.append(flat)
+            elif (form := Form(key, table, sizes, respelt)).applies:
+                self.forms.append(form)
         if len(self.forms) + len(self.flat) > MAX_PATTERNS:
             raise PlanError(f"the entries are past the limit, {MAX_PATTERNS}")
 
@@ -204,7 +223,7 @@ class Forms:
         names = Names(tensors)
         parts = [part.text for form in self.forms for part in form.parts]
         tables = {"[stored]": parts, "[cast]": self._cast_patterns, "drop": self._drop_patterns}
-        for table, patterns in tables.items():
+        for table, patterns in (tables | {"[rope]": self.rope.patterns}).items():
             for pattern in patterns:
                 names.check_words(pattern, origin + table)
 
@@ -267,9 +286,11 @@ class Forms:
         readings = [(name, "")]
         if suffix := _COMPANION.search(name):
             stem, kind = name[: suffix.start()], suffix[0]
-            whole = kind.startswith(("bias", "weight_", "input_"))
-            readings += [(stem + "weight", kind)] * whole
-            readings += [(stem[:-1], kind if whole else f"weight_{kind}")] * stem.endswith("_")
+            is_whole = kind.startswith(("bias", "weight_", "input_"))
+            if is_whole:  # "fc.bias" goes with "fc.weight"
+                readings.append((stem + "weight", kind))
+            if stem.endswith("_"):  # "w13_weight_scale" goes with "w13_weight"
+                readings.append((stem[:-1], kind if is_whole else f"weight_{kind}"))
         for form in self.forms:
             for text, kind in readings if form.has_companions else readings[:1]:
                 for spelling in form.spellings:
@@ -277,6 +298,17 @@ class Forms:
                         numbers = tuple([(word, match[1][word]) for word in form.name.words])
                         return Slot(form, match[0], kind, numbers)
         return None
+
+
+def _respellings(table: Mapping[str, Any], sizes: Sizes) -> Iterator[tuple[str, str]]:
+    """Yield the text to replace in the names of arrays, each with what takes its place."""
+    for old, value in table.items():
+        written = value if isinstance(value, dict) else {"as": value}
+        fields = check_keys(written, "the entry", ["as"], ["when"])
+        if not old or not isinstance(fields["as"], str):
+            raise PlanError(f"{brief(old)} and {brief(fields['as'])} must both be text")
+        if sizes.holds(fields.get("when", 1)):
+            yield old, fields["as"]
 
 
 def _table(document: Mapping[str, Any], key: str) -> dict[str, Any]:

@@ -42,10 +42,8 @@ class Padding:
 
     def check_length(self, rows: int) -> None:
         """Refuse a tensor that would come back with another number of rows."""
-        if self.length is not None and (stated := self._sizes.find(self.length)) not in (
-            None,
-            rows,
-        ):
+        stated = None if self.length is None else self._sizes.find(self.length)
+        if stated is not None and stated != rows:
             raise PlanError(
                 f"it has {rows} rows, and by its rule or the config it has {stated}; give the "
                 "right config, or have convert cut the surplus with --trim-vocab"

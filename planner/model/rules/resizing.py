@@ -1,9 +1,9 @@
-"""The sizes after the name of some rules, as in "llama-tp:pp=2,tp=4@8-15"."""
+"""The sizes after the name of some rules, as in "vllm:pp=2,tp=4@8-15"."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from placements import ProcessMesh, parse_mesh
@@ -31,14 +31,8 @@ def given_sizes(sizes: Mapping[str, int] | str) -> tuple[dict[str, object], str]
     return given, ranks
 
 
-def resized(
-    mesh: ProcessMesh, named: Sizes, sizes: Mapping[str, int] | str, fixed_order: bool
-) -> ProcessMesh:
-    """Set the user's sizes. Ranks are numbered row-major over the axes in the order given.
-
-    With `fixed_order`, they are numbered in the mesh's own order, as a real system's are.
-    """
-    given, ranks = given_sizes(sizes)
+def resized(mesh: ProcessMesh, named: Sizes, given: Mapping[str, object]) -> ProcessMesh:
+    """Set the user's sizes in `named`, and return a mesh whose axes have theirs."""
     axes = {name.lower(): axis for axis, name in enumerate(mesh.dim_names)}
     shape = list(mesh.shape)
     for name, value in given.items():
@@ -49,7 +43,18 @@ def resized(
         else:
             known = ", ".join([*mesh.dim_names, *named.names])
             raise PlanError(f"these rules have no size {brief(name)}; theirs are {known}")
-    typed = [axes[name] for name in given if name in axes and not fixed_order]
+    return ProcessMesh.from_shape(shape, dim_names=mesh.dim_names)
+
+
+def numbered(
+    mesh: ProcessMesh, shape: Sequence[int], names: Iterable[str], ranks: str
+) -> ProcessMesh:
+    """Return a mesh at another shape, with the ids in `ranks` or else its own.
+
+    Ranks are numbered row-major. The axes among `names` trade places, to come in that order.
+    """
+    axes = {name.lower(): axis for axis, name in enumerate(mesh.dim_names)}
+    typed = [axes[name] for name in names if name in axes]
     in_turn = iter(typed)
     order = [next(in_turn) if axis in typed else axis for axis in range(mesh.ndim)]
     grid = ProcessMesh.from_shape([shape[axis] for axis in order])

@@ -95,15 +95,19 @@ class Rule:
         """Whether the rule takes a number of heads from the model's config."""
         return any(self._sizes.from_config(n) for key, n in self._counts.items() if key != "block")
 
-    def is_tied(self, alone: bool) -> bool:
-        """Tell whether the last stage has a copy. `alone` models lack a head or an embedding."""
-        # transformers 4 leaves tie_word_embeddings out of a config where it is true.
-        unsaid = alone and self._sizes.tie_is_unsaid(self._tied)
-        return bool(self._sizes.get(self._tied, 0) or unsaid)
+    def is_tied(self, *, has_one_end: bool) -> bool:
+        """Tell whether this is an embedding that the output head shares.
 
-    def stages(self, of_layer: int, alone: bool = False) -> tuple[int, ...]:
-        """Return the stages that hold the tensor. `alone` is as in `is_tied`."""
-        last = {self._last} if self.is_tied(alone) else set()
+        transformers 4 leaves tie_word_embeddings out of a config where it is true. So where the
+        config is silent, a model that stores only one of its embedding and its head is tied.
+        """
+        return bool(self._sizes.get(self._tied, 0)) or (
+            has_one_end and self._sizes.tie_is_unsaid(self._tied)
+        )
+
+    def stages(self, of_layer: int, *, has_one_end: bool = False) -> tuple[int, ...]:
+        """Return the stages that hold the tensor. The last has a copy of a tied embedding."""
+        last = {self._last} if self.is_tied(has_one_end=has_one_end) else set()
         return tuple(sorted((self.fixed_stages or {of_layer}) | last))
 
     def head_count(self) -> int | None:

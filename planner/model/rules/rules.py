@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from functools import partial
 from typing import Any
 
-from placements import Layout, ProcessMesh, parse_mesh
+from placements import Layout, ProcessMesh
 from placements.errors import brief
 from planner.errors import PlanError, within
 from planner.files import check_keys, check_version
@@ -15,31 +15,37 @@ from planner.model.families import Config, checked_config
 from planner.model.names import EMBEDDINGS, HEAD, in_tower, is_embedding
 from planner.model.rules.dealing import Dealing
 from planner.model.rules.derived import expanded
-from planner.model.rules.documents import plain_document, read_rules, shipped_path
+from planner.model.rules.documents import (
+    inherited,
+    plain_document,
+    read_rules,
+    shipped_path,
+    whole_tensors_path,
+)
 from planner.model.rules.expert_stacks import dealt_stack, is_expert_stack
-from planner.model.rules.experts import Experts
 from planner.model.rules.forms import KEYS, Forms
+from planner.model.rules.grid import Grid
 from planner.model.rules.misspellings import Names, PatternCheck
 from planner.model.rules.padding import Padding
 from planner.model.rules.patterns import Patterns
 from planner.model.rules.quantised import Quantised
-from planner.model.rules.resizing import resized
 from planner.model.rules.rule import Rule, alternatives, moved_to
 from planner.model.rules.size_checks import (
     check_exact_heads,
     check_heads,
     check_layer_count,
     check_model_type,
+    check_settings,
     kv_heads_in,
 )
-from planner.model.rules.sizes import Sizes, read_flag, read_number
-from planner.model.rules.stages import Stages, stage_mesh
+from planner.model.rules.sizes import NO_RUN, Run, Sizes, read_number
+from planner.model.rules.stages import Stages
 from planner.model.rules.tp_plan import refuse_unsized
 from planner.model.stored.fusing import cut_in_groups
 from planner.model.tensors import Spec, checked_name, checked_spec, model_specs
 
 FORMAT_VERSION = 1
-_OPTIONAL = ("version", "sizes", "stages", "experts", "fixed_order", "model_types", *KEYS)
+_OPTIONAL = ("version", "sizes", "stages", "experts", "fixed_order", "model_types", "checks")
 
 
 class Rules:
@@ -51,6 +57,7 @@ class Rules:
 
     `sizes` sets mesh axes and entries of [sizes], as a dict or as text such as "pp=2,tp=4@8-15".
     `config` is a transformers config, a dict, or the path of the model beside its config.json.
+    `run` is for `for_args` and `for_arrays` to give.
     """
 
     mesh: ProcessMesh
@@ -61,30 +68,21 @@ class Rules:
         *,
         sizes: Mapping[str, int] | str | None = None,
         config: Config = None,
+        run: Run = NO_RUN,
     ) -> None:
         written = plain_document(document)
-        document = expanded(written, config)
-        table = check_keys(document, "the top level", ["mesh", "tensors"], _OPTIONAL)
+        document = expanded(inherited(written), config)
+        table = check_keys(document, "the top level", ["mesh", "tensors"], (*_OPTIONAL, *KEYS))
         check_version(read_number(table.get("version", 1), "version", 1), "rules", FORMAT_VERSION)
         self.origin = ""
-        self._again = partial(Rules, table, sizes=sizes, config=checked_config(config))
-        self.named_sizes = named = Sizes(table.get("sizes", {}), config)
+        self._config, self._run = checked_config(config), run
+        self._again = partial(Rules, written, sizes=sizes, config=self._config)
+        self.named_sizes = named = Sizes(table.get("sizes", {}), config, run)
         check_model_type(table.get("model_types"), named)
-        with within("mesh"):
-            mesh = table["mesh"]
-            mesh = mesh if isinstance(mesh, ProcessMesh) else parse_mesh(mesh)
-        fixed_order = read_flag(table.get("fixed_order", False), "fixed_order")
-        self.mesh = mesh = mesh if sizes is None else resized(mesh, named, sizes, fixed_order)
-        self.pipeline_stages = stages = None
-        if "stages" in table:
-            with within("[stages]"):
-                self.pipeline_stages = stages = Stages(table["stages"], mesh, named)
-            mesh = stage_mesh(mesh, stages.axis, (0,))
-        self._meshes: dict[tuple[tuple[int, ...] | None, int | None], ProcessMesh] = {}
-        self.experts = None
-        if "experts" in table:
-            with within("[experts]"):
-                self.experts = Experts(table["experts"], mesh, named)
+        self.grid = grid = Grid(table, named, sizes)
+        self.mesh, self.pipeline_stages, self.experts = grid.mesh, grid.stages, grid.experts
+        mesh, stages = grid.ranks(None, None), grid.stages
+        check_settings(table.get("checks", {}), named)
         if not isinstance(table["tensors"], dict) or not table["tensors"]:
             raise PlanError('[tensors] must be a table of patterns and layouts, such as "*" = "R"')
         self.patterns: list[tuple[str, Rule]] = []
@@ -98,7 +96,7 @@ class Rules:
                     self.patterns.append((key.strip(), rule))
                     self._spelling.add(key, value)
         self.forms = Forms(table, named)
-        if any(len(form.parts) > 1 for form in self.forms.forms):
+        if self.forms.rope.interleaved or any(len(form.parts) > 1 for form in self.forms.forms):
             check_exact_heads(named)
         # Whether a rank's arrays are anything but shards under their tensors' names.
         self.has_forms = bool(table.keys() & set(KEYS)) or any(
@@ -110,7 +108,7 @@ class Rules:
     def load(cls, path: str | os.PathLike[str], *, config: Config = None) -> Rules:
         """Read a TOML or JSON file, or shipped rules by name. Sizes may follow a colon.
 
-        >>> Rules.load("gpt2:pp=2,tp=2").mesh.size
+        >>> Rules.load("vllm:pp=2,tp=2").mesh.size
         4
         """
         name, document, sizes = read_rules(path)
@@ -126,9 +124,14 @@ class Rules:
         return self._layout(name, spec, self.dealing(()))
 
     @property
+    def name(self) -> str:
+        """The rules' name or path, as errors give it."""
+        return self.origin.removesuffix(": ") or "the rules"
+
+    @property
     def is_shipped(self) -> bool:
         """Whether these rules come with the package."""
-        return bool(self.origin) and shipped_path(self.origin.removesuffix(": ")) is not None
+        return shipped_path(self.name) is not None
 
     def _check_spelling(self, names: Collection[str], *, is_model: bool) -> None:
         if not self.is_shipped:
@@ -151,12 +154,35 @@ class Rules:
 
     def for_model(self, specs: Mapping[str, Spec]) -> Rules:
         """Return these rules, with the number of KV heads if only the model's shapes show it."""
-        rules = self
-        if kv_heads := kv_heads_in(specs, self.named_sizes):
-            rules = self._again()  # these rules may meet another model
-            rules.origin = self.origin
-            rules.named_sizes.set("kv_heads", kv_heads)
+        if not (kv_heads := kv_heads_in(specs, self.named_sizes)):
+            return self
+        rules = self._copy(self._run)  # these rules may meet another model
+        rules.named_sizes.set("kv_heads", kv_heads)
         return rules
+
+    def for_arrays(self, names: Collection[str]) -> Rules:
+        """Return these rules, with the sizes that go by the names of the ranks' arrays."""
+        if not names or names is self._run.arrays or not self.named_sizes.depend_on_arrays:
+            return self
+        return self._copy(self._run._replace(arrays=names))
+
+    def for_args(self, args: Mapping[str, Any]) -> Rules:
+        """Return these rules as they follow a trainer's arguments, or refuse those."""
+        return self._copy(self._run._replace(args=args)) if args else self
+
+    def _copy(self, run: Run) -> Rules:
+        with within(self.name):
+            rules = self._again(run=run)
+        rules.origin = self.origin
+        return rules
+
+    def with_axes(self, axes: Mapping[str, int]) -> Rules:
+        """Return shipped rules that have a NAME-dist with other axes: with none, they are that."""
+        if not whole_tensors_path(self.name):
+            return self
+        kept = {k: v for k, v in self.grid.given.items() if k not in self.grid.given_axes}
+        text = ",".join(f"{name}={size}" for name, size in {**kept, **axes}.items())
+        return Rules.load(f"{self.name}:{text}" if text else self.name, config=self._config)
 
     def dealing(self, names: Collection[str]) -> Dealing:
         """Return where the layers and experts of the model with these tensors go."""
@@ -169,8 +195,10 @@ class Rules:
     def tied_embedding(self, names: Collection[str]) -> str | None:
         """Return the name of the embedding, if the output head of this model is tied to it."""
         for name in EMBEDDINGS:
-            index, has = self.find(name), (name in names) + (HEAD in names)
-            if index is not None and has and self.patterns[index][1].is_tied(alone=has == 1):
+            index, ends = self.find(name), [end for end in (name, HEAD) if end in names]
+            if index is None or not ends:
+                continue
+            if self.patterns[index][1].is_tied(has_one_end=len(ends) == 1):
                 return name
         return None
 
@@ -178,23 +206,23 @@ class Rules:
         self, specs: Mapping[str, Spec], *, allow_partial: bool
     ) -> dict[str, Layout]:
         self._check_spelling(specs, is_model=True)
-        if self.experts is not None and self.experts.groups > 1 and not self.is_shipped:
+        if self.experts is not None and self.experts.are_apart and not self.is_shipped:
             Names(specs).check_words(self.experts.pattern, f"{self.origin}[experts]")
         dealing = self.dealing(specs)
-        embeds = any(
+        has_embedding = any(
             ("embed" in name or is_embedding(name)) and not in_tower(name) for name in specs
         )
-        heads = any("lm_head." in name for name in specs)
+        has_head = any("lm_head." in name for name in specs)
         quantised = Quantised(self, specs)
         found: dict[str, Layout] = {}
         # The experts that one group of ranks has in a layer are alike, and are worked out once.
         alike: dict[tuple[int | None, object], Layout] = {}
         for name, spec in quantised.weights():
             if (key := (self.find(name), (id(spec), dealing.likeness(name)))) not in alike:
-                alone = not (embeds if name.endswith(HEAD) else heads)
-                alike[key] = self._layout(name, spec, dealing, alone)
+                has_other_end = has_embedding if name.endswith(HEAD) else has_head
+                alike[key] = self._layout(name, spec, dealing, has_one_end=not has_other_end)
             found[name] = alike[key]
-        with within(self.origin.removesuffix(": ") or "the rules"):
+        with within(self.name):
             found.update(cut_in_groups(self.forms, found))
         found = quantised.layouts(found, lambda name: self._layout(name, specs[name], dealing))
         if (stages := self.pipeline_stages) is not None and stages.count > 1:
@@ -204,7 +232,7 @@ class Rules:
                 rule.fixed_stages and min(rule.fixed_stages) for rule in rules if rule.has_stage
             }
             whole = ends >= {0, stages.last} and not allow_partial
-            with within(self.origin.removesuffix(": ") or "the rules"):
+            with within(self.name):
                 check_layer_count(
                     stages, self.in_layers(specs) if whole else (), self.named_sizes.config
                 )
@@ -220,13 +248,15 @@ class Rules:
         self, names: Iterable[str], config: Mapping[str, Any], *, allow_partial: bool
     ) -> None:
         """Refuse sizes that contradict a checkpoint's config, or the layers that it holds."""
-        with within(self.origin.removesuffix(": ") or "the rules"):
+        with within(self.name):
             check_heads(self.named_sizes, config)
             if self.pipeline_stages is not None:
                 held = () if allow_partial else self.in_layers(names)
                 check_layer_count(self.pipeline_stages, held, config)
 
-    def _layout(self, name: str, spec: Spec, dealing: Dealing, alone: bool = False) -> Layout:
+    def _layout(
+        self, name: str, spec: Spec, dealing: Dealing, *, has_one_end: bool = False
+    ) -> Layout:
         index = self.rule_index(name)
         pattern, rule = self.patterns[index]
         try:
@@ -235,9 +265,13 @@ class Rules:
                     "the heads in config.json are the language model's, and this is another "
                     "tower's; put a rule for that tower first, with its own heads or none cut"
                 )
-            stages = self.stages_of(name, rule, lambda _: dealing.owners("layer"), alone)
+            stages = self.stages_of(
+                name, rule, lambda _: dealing.owners("layer"), has_one_end=has_one_end
+            )
             found = self.layout_by_rule(index, spec, stages, dealing.group_of(name))
-            if self.experts and self.experts.groups > 1 and is_expert_stack(name, spec[0]):
+            if self.experts and self.experts.are_apart and is_expert_stack(name, spec[0]):
+                if self.experts.shards:
+                    raise PlanError("shards in [experts] needs a tensor for each expert")
                 return dealt_stack(self.experts, found, self.layout_by_rule(index, spec, stages, 0))
             return found
         except ValueError:
@@ -250,27 +284,33 @@ class Rules:
 
     def rule_index(self, name: str) -> int:
         if (index := self.find(name)) is None:
-            shipped = shipped_path(self.origin.removesuffix(": "))
-            copy = f" to a copy of {shipped}" if shipped else ""
+            shipped = shipped_path(self.name)
+            where = f" to a copy of {shipped}" if shipped else ""
             other = (
                 ". If the names are another system's, or have a prefix, convert the checkpoint "
                 "with --from, or with --only and --strip-prefix"
             )
             raise PlanError(
                 f"{self.origin}no pattern in [tensors] matches {name!r}; add one (case matters)"
-                f"{copy} that cuts it as its module is cut{other if shipped else ''}"
+                f"{where} that cuts it as its module is cut{other if shipped else ''}"
             )
         return index
 
     def stages_of(
-        self, name: str, rule: Rule, layers: Callable[[Stages], list[int]], alone: bool = False
+        self,
+        name: str,
+        rule: Rule,
+        layers: Callable[[Stages], list[int]],
+        *,
+        has_one_end: bool = False,
     ) -> tuple[int, ...] | None:
+        """Return the stages that hold a tensor, or None if there is no pipeline."""
         stages = self.pipeline_stages
         if stages is None or stages.count == 1:
             return None
         if rule.has_stage:
-            own = rule.stages(0, alone)
-            return self._with_embedding(name, own) if alone and name.endswith(HEAD) else own
+            own = rule.stages(0, has_one_end=has_one_end)
+            return self._with_embedding(name, own) if has_one_end and name.endswith(HEAD) else own
         if (layer := stages.layer_of(name)) is None:
             raise PlanError(
                 "the name has no layer number where the pattern in [stages] expects one; "
@@ -278,13 +318,13 @@ class Rules:
             )
         if layer >= len(stage_of := layers(stages)):
             raise PlanError(f"[stages] has layers 0 to {len(stage_of) - 1}, and no layer {layer}")
-        return rule.stages(stage_of[layer], alone)
+        return rule.stages(stage_of[layer], has_one_end=has_one_end)
 
     def _with_embedding(self, head: str, own: tuple[int, ...]) -> tuple[int, ...]:
         """Add the embedding's stages to those of a tied head that is stored in place of both."""
         for name in EMBEDDINGS:
             index = self.find(head.removesuffix(HEAD) + name)
-            if index is not None and (rule := self.patterns[index][1]).is_tied(alone=True):
+            if index is not None and (rule := self.patterns[index][1]).is_tied(has_one_end=True):
                 return tuple(sorted({*own, *rule.stages(0)}))
         return own
 
@@ -296,7 +336,7 @@ class Rules:
         `group` is the group of ranks that holds the tensor, if it is an expert's.
         """
         if (found := self._layouts.get((index, spec, stages, group))) is None:
-            ranks = self._ranks(stages, group)
+            ranks = self.grid.ranks(stages, group)
             if stages is None and not group:
                 found = self.patterns[index][1].layout(*spec, ranks)
                 cuts = not all(placement.is_replicated() for placement in found.placements)
@@ -314,18 +354,6 @@ class Rules:
                 found = moved_to(first, ranks)
             self._layouts[index, spec, stages, group] = found
         return found
-
-    def _ranks(self, stages: tuple[int, ...] | None, group: int | None) -> ProcessMesh:
-        """Return the mesh of some stages, or of one group of ranks in them."""
-        if (stages, group) not in self._meshes:
-            if group is not None and self.experts is not None:
-                mesh = self.experts.mesh_of(self._ranks(stages, None), group)
-            elif self.pipeline_stages is not None:
-                mesh = stage_mesh(self.mesh, self.pipeline_stages.axis, stages or (0,))
-            else:
-                mesh = self.mesh
-            self._meshes[stages, group] = mesh
-        return self._meshes[stages, group]
 
     def __repr__(self) -> str:
         return f"<Rules {self.origin}{len(self.patterns)} patterns on mesh {self.mesh}>"

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from placements.errors import brief
 from placements.ranks import numbers_text
-from planner.errors import PlanError
+from planner.errors import PlanError, within
+from planner.files import check_keys
 from planner.model.names import in_tower
-from planner.model.rules.sizes import Sizes
+from planner.model.rules.rule import alternatives
+from planner.model.rules.sizes import Sizes, setting_text
 from planner.model.rules.stages import Stages
 from planner.model.tensors import ON_PURPOSE, Spec
 
@@ -76,3 +79,52 @@ def check_model_type(listed: object, sizes: Sizes) -> None:
             "write the model with --hf for the system to load itself, or copy the rules, check "
             "them against that system, and add the model to their model_types"
         )
+
+
+def check_settings(table: object, sizes: Sizes) -> None:
+    """Refuse a config or a run that fails the [checks] table. A setting that is not there passes.
+
+    "args.swiglu" = true                        the rules describe no other value
+    "args.num_layers" = { equals = "layers" }   it must agree with a size, or another setting
+    """
+    if not isinstance(table, dict):
+        raise PlanError(f"[checks] must be a table of settings and values, not {brief(table)}")
+    for key, value in table.items():
+        for entry in alternatives(value):
+            with within(f"[checks] {brief(key)}"):
+                written = entry if isinstance(entry, dict) else {"is": entry}
+                fields = check_keys(written, "the entry", [], ["is", "equals", "when"])
+                applies = sizes.holds(fields.get("when", 1))
+            if applies and (found := sizes.setting(key.strip())) is not None:
+                _check_setting(
+                    f"{setting_text(key.strip())} is {brief(found)}", found, fields, sizes
+                )
+
+
+def _check_setting(said: str, found: object, fields: Mapping[str, Any], sizes: Sizes) -> None:
+    if "is" in fields and found not in (allowed := _as_list(fields["is"])):
+        wanted = " or ".join(map(brief, allowed)) or "not set"
+        where = f"with `{fields['when']}`, " if "when" in fields else ""
+        raise PlanError(
+            f"{said}, and {where}these rules describe only models in which it is {wanted}; the "
+            "weights would mean something else to the model that the config describes"
+        )
+    for name in map(str, _as_list(fields.get("equals", []))):
+        is_size = name in sizes.names
+        other = sizes.find(name, 0) if is_size else sizes.setting(name)
+        if other is not None and not _agree(found, other):
+            theirs = f"the size {name}" if is_size else setting_text(name)
+            raise PlanError(
+                f"{said}, and {theirs} is {brief(other)}; give the config of the model that was "
+                "trained, and no size that contradicts the run"
+            )
+
+
+def _as_list(value: object) -> list[object]:
+    return value if isinstance(value, list) else [value]
+
+
+def _agree(first: object, second: object) -> bool:
+    if isinstance(first, float) and isinstance(second, float):
+        return math.isclose(first, second, rel_tol=1e-6)  # one may have been through float32
+    return first == second

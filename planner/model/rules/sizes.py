@@ -1,10 +1,11 @@
-"""Named sizes in a rules file: given by the user, by the file, or by a model's config.json."""
+"""Named sizes in a rules file: given by the user, by the file, by a config.json, or by a run."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from functools import cached_property
-from typing import Any
+import fnmatch
+from collections.abc import Collection, Mapping
+from functools import cache, cached_property
+from typing import Any, NamedTuple
 
 from placements.errors import brief, whole
 from planner.errors import PlanError
@@ -12,6 +13,18 @@ from planner.files import check_keys
 from planner.model.families import Config, checked_config, read_config
 
 Count = int | str  # a number, or the name of a size
+ARGS = "args."  # before a setting that is the trainer's, and not the config's
+_ARRAY = "array="
+
+
+class Run(NamedTuple):
+    """What is known of the run whose arrays are at hand: their names, and its saved arguments."""
+
+    arrays: Collection[str] = ()
+    args: Mapping[str, Any] = {}
+
+
+NO_RUN = Run()
 
 
 def read_number(value: object, what: str, least: int | None) -> int:
@@ -29,12 +42,15 @@ def read_flag(value: object, what: str) -> bool:
 
 
 class Sizes:
-    """The [sizes] table. Each entry lists keys of config.json to try, then perhaps a default.
+    """The [sizes] table. Each entry lists places to look in, and then perhaps a default:
 
-    In place of a key, "model_type=mixtral" gives 1 if the config says so.
+    "num_experts"               a key of config.json
+    "args.rotary_interleaved"   one of the trainer's saved arguments
+    "hidden_act=silu"           1, if either has this value
+    "array=layers.0.*"          1, if some rank has an array of such a name
     """
 
-    def __init__(self, table: object, config: Config) -> None:
+    def __init__(self, table: object, config: Config, run: Run) -> None:
         if not isinstance(table, dict):
             raise PlanError(f"[sizes] must be a table of names and numbers, not {brief(table)}")
         names = [key.strip().lower() for key in table]
@@ -45,11 +61,18 @@ class Sizes:
         self._needed: dict[str, None] = {}
         self._declared = dict(self._choices)
         self._config_source = checked_config(config)
+        self._run = run
+        self._has_array = cache(lambda pattern: bool(fnmatch.filter(run.arrays, pattern)))
 
     @property
     def names(self) -> list[str]:
         """The names that the table declares."""
         return list(self._choices)
+
+    @property
+    def depend_on_arrays(self) -> bool:
+        """Whether some size goes by the names of the arrays that ranks have."""
+        return any(str(it).startswith(_ARRAY) for each in self._choices.values() for it in each)
 
     def set(self, name: str, value: object) -> None:
         """Take the user's word for a size."""
@@ -75,9 +98,20 @@ class Sizes:
         number = int(condition) if isinstance(condition, bool) else condition
         return bool(self.get(self.count(number, "when", 0), 0))
 
-    def _configured(self, choice: str) -> Any:
+    def setting(self, key: str) -> Any:
+        """Return a saved argument or a value of the config, or None. Dots lead into its tables."""
+        if key.startswith(ARGS):
+            return self._run.args.get(key.removeprefix(ARGS))
+        value: Any = self.config
+        for part in key.split("."):
+            value = value.get(part) if isinstance(value, Mapping) else None
+        return value
+
+    def _looked_up(self, choice: str) -> Any:
+        if choice.startswith(_ARRAY):
+            return self._has_array(choice.removeprefix(_ARRAY)) or None
         key, equals, wanted = choice.partition("=")
-        value = self.config.get(key.strip())
+        value = self.setting(key.strip())
         return (str(value).lower() == wanted.strip() or None) if equals else value
 
     def find(self, count: Count, least: int = 1) -> int | None:
@@ -85,9 +119,9 @@ class Sizes:
         if isinstance(count, int):
             return count
         for choice in self._choices[count]:
-            value = choice if isinstance(choice, int) else self._configured(choice)
+            value = choice if isinstance(choice, int) else self._looked_up(choice)
             if value is not None:
-                what = count if isinstance(choice, int) else f"{choice} in config.json"
+                what = count if isinstance(choice, int) else setting_text(choice)
                 return whole(int(value) if isinstance(value, bool) else value, what, least)
         return None
 
@@ -127,7 +161,14 @@ class Sizes:
         return read_config(self._config_source)
 
 
+def setting_text(key: str) -> str:
+    """Return a setting's name, with where a user finds it."""
+    if key.startswith(ARGS):
+        return f"{key.removeprefix(ARGS)} in the run's args"
+    return f"{key} in config.json"
+
+
 def _choice(name: str, item: object) -> int | str:
     if isinstance(item, str) and not item.strip().isdecimal():
-        return item.strip().lower()
+        return item.strip() if item.strip().startswith(_ARRAY) else item.strip().lower()
     return read_number(int(item) if isinstance(item, bool) else item, f"[sizes] {name}", 0)

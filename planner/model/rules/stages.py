@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -21,7 +22,7 @@ from planner.pipeline.chunks import (
     even_shares,
 )
 
-_KEYS = ("pattern", "layers", "vpp", "segments", "order", "leftovers")
+_KEYS = ("pattern", "layers", "vpp", "segments", "order", "leftovers", "prefix")
 
 
 def axis_named(mesh: ProcessMesh, name: object) -> int:
@@ -75,6 +76,14 @@ class Stages:
             self._stage_of_layer = self._dealt(self._numbers(layers, "layers"))
         elif layers is not None:
             self._total = sizes.count(layers, "layers")
+        self.has_prefix, self._prefix = "prefix" in fields, str(fields.get("prefix", ""))
+        if self.has_prefix and (self._prefix.count("{chunk}") != 1 or self._order != "loop"):
+            raise PlanError(
+                f'prefix needs order = "loop" and one {{chunk}}, as in "model{{chunk}}.", not '
+                f"{brief(self._prefix)}"
+            )
+        before, _, after = map(re.escape, self._prefix.partition("{chunk}"))
+        self._prefix_regex = re.compile(f"{before}(0|[1-9][0-9]{{0,8}})?{after}")
 
     def _numbers(self, values: object, what: str) -> list[int]:
         if not isinstance(values, list):
@@ -105,6 +114,30 @@ class Stages:
             return self.count - 1
         chunks = self._chunks or self._sizes.get(self._vpp)
         return self.count - 1 if chunks % 2 else 0
+
+    @property
+    def named_chunks(self) -> int:
+        """The chunks on a stage that are modules of their own, each with layers from 0 on."""
+        if not self.has_prefix or self.count == 1:
+            return 1
+        return self._chunks or self._sizes.get(self._vpp)
+
+    def prefixes(self, chunk: int) -> list[str]:
+        """Return what may stand before the names of a chunk's arrays. The first is written."""
+        if self.named_chunks > 1:
+            return [self._prefix.replace("{chunk}", str(chunk))]
+        return ["", self._prefix.replace("{chunk}", "")]
+
+    def without_prefix(self, name: str) -> tuple[int, str]:
+        """Return an array's chunk and the rest of its name: 1 and "fc" for "model1.fc"."""
+        match = self._prefix_regex.match(name) if self.has_prefix else None
+        chunk = int(match[1]) if match and match[1] else None
+        if (chunk is None) != (self.named_chunks == 1) or (chunk or 0) >= self.named_chunks:
+            raise PlanError(
+                f"with vpp={self.named_chunks} there is no array {name!r}; give the run's own pp "
+                f"and vpp, and put {self._prefix!r} before the names of each of several chunks"
+            )
+        return chunk or 0, name[match.end() :] if match else name
 
     def is_known(self) -> bool:
         """Tell whether the number of layers is known without a model's names."""

@@ -5,5 +5,6 @@ model.py        `StoredModel`, the arrays of each rank
 by_rules.py     how some rules make each array, and what they refuse
 fusing.py       where each part of a fused array lies on a rank
 flat.py         flat buffers, and tensors that they cut inside a row
-recognition.py  the whole shapes of the tensors in the arrays that ranks hold
+recognition.py  which tensors are in the arrays that ranks hold
+whole_shapes.py the shapes of those tensors
 """

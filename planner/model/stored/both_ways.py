@@ -37,7 +37,7 @@ def stored_model(
     if isinstance(rules, Rules) and rules.has_forms:
         if not rules.is_shipped:
             rules.forms.check_spelling(specs, rules.origin)
-        return FormedModel(specs, rules.for_model(specs), names, allow_partial)
+        return FormedModel(specs, rules.for_arrays(names).for_model(specs), names, allow_partial)
     return StoredModel(specs, layouts_of(specs, rules, "rules", allow_partial))
 
 
@@ -55,8 +55,9 @@ def read_stored(
     What arrays do not show (a vocabulary under its padding, the tensors in a flat buffer) comes
     from `shapes`, which is by logical name, or else from the rules and their config.
     """
-    specs = Recognition(held, rules, shapes or {}).specs
     names = {name for arrays in held.values() for name in arrays}
+    rules = rules.for_arrays(names)
+    specs = Recognition(held, rules).specs(shapes or {})
     model = stored_model(specs, rules, names=names, allow_partial=allow_partial)
     check_held(held, model, rules)
     return model

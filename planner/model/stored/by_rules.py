@@ -16,6 +16,7 @@ from planner.errors import PlanError, within
 from planner.model.names import HEAD
 from planner.model.pieces import StoredArray
 from planner.model.rules.forms import FlatForm, Slot
+from planner.model.rules.rope import ROTATED
 from planner.model.rules.rules import Rules
 from planner.model.rules.scales import block_of, configured_block, weight_of
 from planner.model.stored.flat import FlatBuffer
@@ -43,7 +44,7 @@ class FormedModel(StoredModel):
         self._weights = {name: weight for name in kept if (weight := weight_of(name, kept))}
         self._recipes: dict[ProcessMesh, list[tuple[int, Recipe]]] = {}
         self._known: dict[object, tuple[Parts, np.dtype[Any]]] = {}
-        with within(rules.origin.removesuffix(": ") or "the rules"):
+        with within(rules.name):
             self._buffers = self._flat_buffers()
             flat = {name for buffer in self._buffers for name in buffer.tensors}
             self._add_recipes({name: None for name in kept if name not in flat})
@@ -136,6 +137,8 @@ class FormedModel(StoredModel):
         for (form, _), names in members.items():
             names.sort(key=lambda it: (form.patterns.find(it), listed.get(it, len(listed))))
             with within(f"[stored] {brief(form.name)}"):
+                if rotated := next(filter(self._forms.rope.heads_of, names), None):
+                    raise PlanError(f"a flat buffer cannot hold {rotated!r}, which [rope] reorders")
                 tensors = {name: self.layouts[name] for name in names}
                 found.append(FlatBuffer(form, tensors, self._dtype(names)))
         for name, shape in self._forms.shapes.items():
@@ -167,6 +170,10 @@ class FormedModel(StoredModel):
         if slot is not None and slot.form.stacked:
             self._check_stack(slot, tensors)
         first = next(iter(tensors.values()))
+        for name in first:
+            if slot is not None and name.endswith(ROTATED):
+                stored_name = slot.stored_name(slot.form.name, dict(slot.numbers))
+                self._forms.rope.check_renaming(stored_name, name)
         on_mesh: dict[ProcessMesh, Recipe] = {}
         for place, names in tensors.items():
             parts, dtype = self._parts(slot, names)
@@ -193,9 +200,14 @@ class FormedModel(StoredModel):
             key += tuple([id(self.layouts[self._weights.get(name, weight)]) for name in names])
         if self._forms.casts:
             key += tuple([self._forms.cast_of(name, it.dtype) for name, it in zip(names, layouts)])
+        if self._forms.rope.interleaved:
+            key += tuple(map(self._forms.rope.heads_of, names))
         if key not in self._known:
             self._check(slot, names, layouts)
-            parts = tuple(Part(it, self._padded_rows(name)) for name, it in zip(names, layouts))
+            parts = tuple(
+                Part(layout, self._padded_rows(name), self._head_rows(name))
+                for name, layout in zip(names, layouts)
+            )
             self._known[key] = parts, self._dtype(names)
         return self._known[key]
 
@@ -221,6 +233,8 @@ class FormedModel(StoredModel):
         if slot is not None:
             check_parts(layouts, slot.dim, groups)
             check_ratio(slot, layouts)
+            if slot.form.stacks_parts and any(it != layouts[0] for it in layouts):
+                raise PlanError("parts that are stacked on a new dim need one shape and one layout")
         for name, layout in zip(names, layouts) if self._forms.even and not is_scale else ():
             uneven = [
                 dim
@@ -250,6 +264,19 @@ class FormedModel(StoredModel):
         block = block_of(name.rpartition(".")[2], self.specs[owner][0], shape, self._block)
         return -(-share // block[0]) if block and shape and shape[0] > 1 else None
 
+    def _head_rows(self, name: str) -> int:
+        """Return the rows in each head of a tensor that [rope] reorders, or 0."""
+        owner = self._weights.get(name, name)
+        head_rows = self._forms.rope.head_rows(owner, self.layouts[owner])
+        weight, own = self.specs[owner][0], self.specs[name][0]
+        if not head_rows or own[:1] == weight[:1]:
+            return head_rows
+        # Scales that several rows share stay as they are, if no row leaves its block.
+        block = block_of(name.rpartition(".")[2], weight, own, self._block)
+        if math.prod(own) > 1 and (block is None or block[0] % head_rows):
+            raise PlanError(f"[rope] would move rows of a head of {head_rows} between its blocks")
+        return 0
+
     def _arrays(self, rank: int, with_pieces: bool) -> Iterator[StoredArray]:
         mine = [it for mesh, recipes in self._recipes.items() if rank in mesh for it in recipes]
         for _, recipe in sorted(mine, key=lambda pair: pair[0]):
@@ -260,13 +287,17 @@ class FormedModel(StoredModel):
             if first == self._embedding:
                 slot = self._head if rank in self._copying_ranks else slot
                 recipe = recipe._replace(tensors={(): (self._source or first,)})
-            name = first if slot is None else self._name(slot, rank)
-            yield assembled(name, recipe, rank, stack, with_pieces)
+            yield assembled(self._name(slot, first, rank), recipe, rank, stack, with_pieces)
         yield from (buffer.array(rank) for buffer in self._buffers if rank in buffer.mesh)
 
-    def _name(self, slot: Slot, rank: int) -> str:
+    def _name(self, slot: Slot | None, tensor: str, rank: int) -> str:
         """Return an array's name, in the spelling that the ranks hold or else in the first."""
-        form, local = slot.form, self._dealing.local_number
-        numbers = {w: local(w, n, rank) if w in form.name.local else n for w, n in slot.numbers}
-        names = [slot.stored_name(spelling, numbers) for spelling in form.spellings]
+        names = [tensor]
+        if slot is not None:
+            form, local = slot.form, self._dealing.local_number
+            numbers = {w: local(w, n, rank) if w in form.name.local else n for w, n in slot.numbers}
+            names = [slot.stored_name(spelling, numbers) for spelling in form.spellings]
+        if (stages := self._rules.pipeline_stages) is not None and stages.has_prefix:
+            prefixes = stages.prefixes(self._dealing.chunk_of(stages.layer_of(tensor), rank))
+            names = [prefix + name for prefix in prefixes for name in names]
         return next((name for name in names if name in self._held), names[0])

@@ -28,10 +28,15 @@ from planner.model.rules.scales import Block, block_of
 
 
 class Part(NamedTuple):
-    """A tensor in a fused array. `rows` is the length of dim 0 on each rank, if it is padded."""
+    """A tensor in a fused array.
+
+    `rows` is the length of dim 0 on each rank, if it is padded. `head_rows` is the length of a
+    head on that dim, if [rope] interleaves its rows.
+    """
 
     layout: Layout
     rows: int | None = None
+    head_rows: int = 0
 
     def local_shape(self, rank: int) -> tuple[int, ...]:
         """Return the shape of the rank's shard, with its padding."""
@@ -163,8 +168,13 @@ def fused_shape(parts: Sequence[Part], dim: int, rank: int) -> tuple[int, ...]:
     return (*first[:dim], first[dim] + sum(it[dim] for it in others), *first[dim + 1 :])
 
 
-def placed_parts(parts: Sequence[Part], dim: int, groups: int | None, rank: int) -> list[Placed]:
-    """Return the boxes that make up a rank's array."""
+def placed_parts(
+    parts: Sequence[Part], dim: int | None, groups: int | None, rank: int
+) -> list[Placed]:
+    """Return the boxes that make up a rank's array. With no `dim`, each part starts at 0."""
+    if dim is None:
+        owned = [part.layout.owned(rank) for part in parts]
+        return [(index, *box) for index, region in enumerate(owned) for box in boxes_of(region)]
     if groups:
         return _placed_in_groups([part.layout for part in parts], dim, groups, rank)
     if len(parts) > 1 and not parts[0].layout.ndim:
@@ -191,6 +201,20 @@ def _placed_in_groups(layouts: Sequence[Layout], dim: int, groups: int, rank: in
                 found.append((index, (*box[:dim], run, *box[dim + 1 :]), at))
     own_start = min((start[dim] for _, _, start in found), default=0)
     return [(index, box, _moved(start, dim, -own_start)) for index, box, start in found]
+
+
+def interleaved(placed: Placed, head_rows: int) -> Iterator[Placed]:
+    """Yield the halves of each head in a box of whole heads. Each fills every other row.
+
+    >>> [it[1:] for it in interleaved((0, ((8, 12),), (20,)), head_rows=4)]
+    [(((8, 10),), (20,)), (((10, 12),), (21,))]
+    """
+    part, ((first, stop), *others), start = placed
+    half = head_rows // 2
+    for head in range(first, stop, head_rows):
+        for which in (0, 1):
+            run = head + which * half, head + (which + 1) * half
+            yield part, (run, *others), _moved(start, 0, head - first + which)
 
 
 def _starts(lengths: Sequence[int]) -> Iterator[int]:

@@ -14,7 +14,7 @@ from planner.errors import PlanError
 from planner.model.pieces import Piece, StoredArray
 from planner.model.rules.forms import Slot
 from planner.model.stored.flat import flattened_layout, flattened_pieces
-from planner.model.stored.fusing import Part, fused_shape, placed_parts
+from planner.model.stored.fusing import Part, fused_shape, interleaved, placed_parts
 from planner.model.tensors import Spec
 
 Place = tuple[int, ...]  # a layer, an expert, both or neither: those that an array stacks
@@ -127,20 +127,25 @@ def assembled(
     """Fuse, transpose and stack. `stack` has, for each stacked dim, the index of each number."""
     slot, parts, dtype, tensors = recipe
     dim, groups, transpose = (slot.dim, slot.groups, slot.form.transpose) if slot else (0, 0, False)
-    fused = fused_shape(parts, dim, rank)
+    stacks_parts = slot is not None and slot.form.stacks_parts
+    outer = (*map(len, stack), len(parts)) if stacks_parts else tuple(map(len, stack))
+    fused = fused_shape(parts[:1] if stacks_parts else parts, dim, rank)
     order = list(range(len(fused)))
     if transpose:
         order[-2:] = reversed(order[-2:])
-    shape = (*map(len, stack), *[fused[at] for at in order])
+    shape = (*outer, *[fused[at] for at in order])
     if not with_pieces:
         return StoredArray(name, shape, dtype, ())
-    dims = tuple([len(stack) + at for at in order[: parts[0].layout.ndim]])
-    placed = [
-        (part, box, tuple([start[at] for at in order]))
-        for part, box, start in placed_parts(parts, dim, groups, rank)
-    ]
+    dims = tuple([len(outer) + at for at in order[: parts[0].layout.ndim]])
+    boxes = []  # the same at every place of the stack
+    for placed in placed_parts(parts, None if stacks_parts else dim, groups, rank):
+        head_rows = parts[placed[0]].head_rows
+        steps = (2, *[1] * (len(dims) - 1)) if head_rows else ()
+        for part, box, start in interleaved(placed, head_rows) if head_rows else [placed]:
+            start = tuple([start[at] for at in order])
+            boxes.append((part, box, (part, *start) if stacks_parts else start, steps))
     pieces = []
     for place, names in tensors.items():
         index = tuple([indices[number] for indices, number in zip(stack, place)])
-        pieces += [Piece(names[part], box, index + start, dims) for part, box, start in placed]
+        pieces += [Piece(names[n], box, index + at, dims, steps) for n, box, at, steps in boxes]
     return StoredArray(name, shape, dtype, tuple(pieces))
