@@ -30,7 +30,12 @@ with warnings.catch_warnings(action="ignore"):  # of each GPU library that it la
     from megatron.core.models.gpt import GPTModel
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
     from megatron.core.tensor_parallel.random import CudaRNGStatesTracker
-    from megatron.core.transformer import MLATransformerConfig, TransformerConfig
+    from megatron.core.transformer import (
+        MLATransformerConfig,
+        TransformerConfig,
+        multi_latent_attention,
+    )
+    from megatron.core.transformer.dot_product_attention import DotProductAttention
     from megatron.core.transformer.moe import moe_utils
 
 VOCAB, HIDDEN, DIVISOR, THETA = 45, 32, 4, 100.0
@@ -90,6 +95,15 @@ def stay_on_the_cpu():
     filesystem_async._results_queue = multiprocessing.get_context("fork").Manager().Queue()
 
 
+def let_latent_attention_run():
+    """It takes Transformer Engine to be there, and gives the local attention two needless sizes."""
+    multi_latent_attention.HAVE_TE = False
+    init = DotProductAttention.__init__
+    DotProductAttention.__init__ = lambda *args, k_channels=0, v_channels=0, **keys: init(
+        *args, **keys
+    )
+
+
 def random_model(case):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(case.model_type, **SIZES | case.config)
@@ -131,6 +145,7 @@ def megatron_config(case, hf):
         qk_head_dim=hf.qk_nope_head_dim,
         qk_pos_emb_head_dim=hf.qk_rope_head_dim,
         v_head_dim=hf.v_head_dim,
+        kv_channels=hf.v_head_dim,
         rope_type="rope",
         rotary_base=THETA,
         moe_layer_freq=[0, 1, 1, 1],
@@ -235,6 +250,7 @@ def has_rank_files(case):
 def on_rank(rank, case, hf, expected, folder):
     warnings.simplefilter("ignore")
     stay_on_the_cpu()
+    let_latent_attention_run()
     parallel_state.initialize_model_parallel(**degrees(case))
     config = megatron_config(case, hf)
     chunks = model_chunks(case, hf, config)

@@ -36,6 +36,11 @@ def padded(array, multiple):
     return np.pad(array, [(0, -len(array) % multiple), (0, 0)])
 
 
+def interleaved(array, heads):
+    """The rows of each head, with its two halves taking turns."""
+    return array.reshape(heads, 2, -1, *array.shape[1:]).swapaxes(1, 2).reshape(array.shape)
+
+
 def layer_of(whole, layer):
     prefix = f"model.layers.{layer}."
     return {k.removeprefix(prefix): v for k, v in whole.items() if k.startswith(prefix)}

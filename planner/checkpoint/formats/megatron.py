@@ -41,7 +41,7 @@ def saved_args(saved: TorchFile) -> dict[str, Any]:
     args = getattr(args, "state", args)  # an argparse.Namespace, or a dict
     if type(args) is not dict:
         return {}
-    found = {
+    found: dict[str, Any] = {
         key: value if isinstance(value, int | float | str) else described(value)
         for key, value in args.items()
         if value is not None

@@ -201,7 +201,7 @@ class FormedModel(StoredModel):
         if self._forms.casts:
             key += tuple([self._forms.cast_of(name, it.dtype) for name, it in zip(names, layouts)])
         if self._forms.rope.interleaved:
-            key += tuple(map(self._forms.rope.heads_of, names))
+            key += tuple([(self._forms.rope.heads_of(it), it.rpartition(".")[2]) for it in names])
         if key not in self._known:
             self._check(slot, names, layouts)
             parts = tuple(
@@ -268,14 +268,15 @@ class FormedModel(StoredModel):
         """Return the rows in each head of a tensor that [rope] reorders, or 0."""
         owner = self._weights.get(name, name)
         head_rows = self._forms.rope.head_rows(owner, self.layouts[owner])
-        weight, own = self.specs[owner][0], self.specs[name][0]
-        if not head_rows or own[:1] == weight[:1]:
+        if not head_rows or owner == name:
             return head_rows
-        # Scales that several rows share stay as they are, if no row leaves its block.
-        block = block_of(name.rpartition(".")[2], weight, own, self._block)
-        if math.prod(own) > 1 and (block is None or block[0] % head_rows):
-            raise PlanError(f"[rope] would move rows of a head of {head_rows} between its blocks")
-        return 0
+        if math.prod(scales := self.specs[name][0]) == 1:
+            return 0
+        # A row's own scale moves with it. Those of blocks stay, if no row leaves its block.
+        block = block_of(name.rpartition(".")[2], self.specs[owner][0], scales, self._block)
+        if block is None or (block[0] > 1 and block[0] % head_rows):
+            raise PlanError(f"[rope] would part the rows of heads of {head_rows} from these scales")
+        return head_rows if block[0] == 1 else 0
 
     def _arrays(self, rank: int, with_pieces: bool) -> Iterator[StoredArray]:
         mine = [it for mesh, recipes in self._recipes.items() if rank in mesh for it in recipes]
