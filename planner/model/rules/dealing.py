@@ -84,8 +84,8 @@ class Dealing:
             chunks = [tuple(numbers)]
             if word == "layer" and self._stages and self._stages.named_chunks > 1:
                 # Other stages' layers lie between two chunks: 0 1 4 5 are (0, 1) and (4, 5).
-                runs = itertools.groupby(numbers, lambda n: n - numbers.index(n))
-                chunks = [tuple(run) for _, run in runs]
+                runs = itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
+                chunks = [tuple([layer for _, layer in run]) for _, run in runs]
                 if len(chunks) != self._stages.named_chunks:
                     raise PlanError("with a prefix in [stages], every chunk needs a layer")
             self._held[word, rank] = chunks
