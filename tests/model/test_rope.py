@@ -65,6 +65,12 @@ def test_renaming_wq_needs_the_order_said_either_way(entry):
     assert_same(merged(held, Rules(renaming | {"rope": ROPE}))[Q][ORDER], MODEL[Q])
 
 
+def test_rules_that_know_nothing_of_rope_refuse_a_run_that_interleaves():
+    rules = Rules(PLAIN | {"stored": {"query": Q}}).for_args({"rotary_interleaved": True})
+    with pytest.raises(PlanError, match="rotary_interleaved is set"):
+        merged({0: {"query": MODEL[Q]}}, rules)
+
+
 @pytest.mark.parametrize("family", ["qwen2", "qwen3"])
 def test_a_plan_undoes_the_order_of_megatrons_biases_and_norms(family):
     whole, config = tiny_model(family)
@@ -94,7 +100,7 @@ def test_parts_can_be_stacked_on_a_new_dim():
 
 def test_rules_that_are_like_others_add_to_their_tables_and_lists():
     whole, config = tiny_model("llama", layers=3)
-    own = {"like": "megatron", "drop": "mtp.*", "stages": {"layers": [1, 2]}}
+    own = {"like": "megatron", "drop": "*mtp.layers.*", "stages": {"layers": [1, 2]}}
     rules = Rules(own, sizes="pp=2", config=config)
     ranks = shard_state(whole, rules)
     layers = [{name.split(".")[2] for name in ranks[r] if ".layers." in name} for r in range(2)]

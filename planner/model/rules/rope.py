@@ -71,7 +71,12 @@ class RopeOrder:
         return rows.length // heads
 
     def check_renaming(self, stored_name: str, name: str) -> None:
-        """Refuse to take an array such as attention.wq for q_proj without a word on its order."""
+        """Refuse to take an array for q_proj or k_proj, if its order is in doubt and not stated."""
+        if self._sizes.setting("args.rotary_interleaved") and not self._is_stated:
+            raise PlanError(
+                "rotary_interleaved is set in the run's args, and these rules have no [rope] table "
+                'to undo it; add one, or start the rules with like = "megatron"'
+            )
         if not _SUSPECT_NAME.search(stored_name):
             return
         if self.interleaved and not self.heads_of(name):

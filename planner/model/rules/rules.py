@@ -177,7 +177,10 @@ class Rules:
         return rules
 
     def with_axes(self, axes: Mapping[str, int]) -> Rules:
-        """Return shipped rules that have a NAME-dist with other axes: with none, they are that."""
+        """Return these rules as if the user had given `axes`, if their name has a NAME-dist.
+
+        So with no axes, "megatron:tp=2,vocab=9" becomes "megatron:vocab=9", the whole tensors.
+        """
         if not whole_tensors_path(self.name):
             return self
         kept = {k: v for k, v in self.grid.given.items() if k not in self.grid.given_axes}

@@ -117,7 +117,7 @@ class Stages:
 
     @property
     def named_chunks(self) -> int:
-        """The chunks on a stage that are modules of their own, each with layers from 0 on."""
+        """How many chunks of a stage have a prefix of their own, and count their layers from 0."""
         if not self.has_prefix or self.count == 1:
             return 1
         return self._chunks or self._sizes.get(self._vpp)
