@@ -157,8 +157,8 @@ def convert(
             notes += translate_for(stored, model, wanted)
             writer = _rank_writer(stored, wanted, path, progress, notes)
         elif hf:
-            notes += huggingface.fit_to_transformers(stored, given, unchecked=unchecked)
-            files = _for_transformers(given, stored, folders, max_shard_size, small, notes)
+            document = huggingface.fit_to_transformers(stored, given, notes, unchecked=unchecked)
+            files = _for_transformers(document, stored, folders, max_shard_size, small, notes)
             writer = WholeWriter(stored, files, progress)
         else:
             writer = WholeWriter(stored, {MERGED: list(stored.tensors)}, progress)
@@ -267,7 +267,7 @@ def _rank_writer(
 
 
 def _for_transformers(
-    given: Input,
+    document: Mapping[str, Any],
     stored: Source,
     asset_folders: list[str],
     max_shard_size: int | str | None,
@@ -277,7 +277,6 @@ def _for_transformers(
     """Add the small files that transformers reads, and return the tensors of each large one."""
     most = huggingface.DEFAULT_SHARD_BYTES if max_shard_size is None else max_shard_size
     most = parse_bytes(most) if isinstance(most, str) else byte_count(most, "max_shard_size")
-    document = huggingface.for_both_versions(given.config.document)
     stored.metadata = stored.metadata | {"format": "pt"}
     found = assets_in(*asset_folders)
     if not has_tokenizer(found):

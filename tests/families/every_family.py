@@ -31,6 +31,7 @@ from planner import PlanError
 from planner.checkpoint import CheckpointError, convert, load_sharded, verify
 from planner.interop.torch import load
 from planner.model import Rules, plan_model
+from planner.model.families import read_config
 from planner.model.families.files import model_types
 from tests.families.tiny import MODEL_TYPES, tiny
 
@@ -80,9 +81,8 @@ class Trials:
             assert_same(published(found), published(self.saved))
         # The output is loaded whole, and as the same model.
         loaded, report = type(self.model).from_pretrained(out, output_loading_info=True)
-        own = type(self.model).from_pretrained(self.home / "saved", output_loading_info=True)
-        assert set(report["missing_keys"]) <= set(own[1]["missing_keys"]), report
-        ours, theirs = (it.config.get_text_config().to_dict() for it in (loaded, own[0]))
+        assert not report["missing_keys"], sorted(report["missing_keys"])[:4]
+        ours, theirs = (it.config.get_text_config().to_dict() for it in (loaded, self.model))
         assert ours.get("rope_parameters") == theirs.get("rope_parameters")
 
     def a_weight_gone(self):
@@ -110,7 +110,7 @@ class Trials:
     def auto(self):
         """Rank 1 gets the very values that transformers gives it, unless the cuts are shipped."""
         ours = load_sharded(self.bare, "auto:tp=2", rank=1)
-        text = self.model.config.get_text_config().model_type
+        text = read_config(self.bare)["model_type"]
         if text in model_types() and self.model.config.model_type != "kimi_k25":
             return
         model = copy.deepcopy(self.model)

@@ -1,6 +1,7 @@
 """Build a small random model of nearly any family of transformers, from its default config."""
 
 import copy
+import inspect
 
 import torch
 import transformers
@@ -146,7 +147,9 @@ def tiny(model_type, seed=0, change=lambda config: config):
 
 def logits(model):
     """Run a model on some text."""
-    inputs = {"input_ids": torch.arange(3, 19)[None], "use_cache": False}
+    inputs = {"input_ids": torch.arange(3, 19)[None]}
+    if "use_cache" in inspect.signature(model.forward).parameters:
+        inputs["use_cache"] = False
     if model.config.is_encoder_decoder:
         inputs["decoder_input_ids"] = inputs["input_ids"]
     with torch.no_grad():

@@ -21,15 +21,17 @@ from planner.model.check import Disagreement, findings, judged
 from planner.model.families import read_config
 from planner.model.families.files import model_types, tables
 from planner.model.logical import logical
-from planner.model.names import is_training_state
+from planner.model.names import HEAD, is_training_state
 
 DEFAULT_SHARD_BYTES = 5 * 10**9
 INDEX = f"{MERGED}.index.json"
 _IN_ROPE_ITSELF = {"rope_theta", "partial_rotary_factor"}
 
 
-def fit_to_transformers(source: Source, given: Input, *, unchecked: bool) -> list[str]:
-    """Give the tensors the names, shapes and ties that transformers saves. Return notes."""
+def fit_to_transformers(
+    source: Source, given: Input, notes: list[str], *, unchecked: bool
+) -> dict[str, Any]:
+    """Give the tensors the names, shapes and ties that transformers saves. Return their config."""
     if not (document := given.config.document).get("model_type"):
         raise PlanError(
             "--hf needs the model's config.json, with its model_type: give --config or --assets"
@@ -68,7 +70,14 @@ def fit_to_transformers(source: Source, given: Input, *, unchecked: bool) -> lis
     outer = source.contents.outer_prefix
     if model.family.unknown and all(name.startswith(outer) for name in source.tensors):
         rename(source, {name: name.removeprefix(outer) for name in source.tensors})
-    return left_out_notes([name for name in model.aside if not is_training_state(name)])
+    notes += left_out_notes([name for name in model.aside if not is_training_state(name)])
+    document = for_both_versions(document)
+    heads = [name for name in model.family.tensors if name.endswith(HEAD)]
+    if len(heads) == 1 and not model.family.unknown and document.get("text_config"):
+        # Version 4 ties by this key alone, where 5 goes by the outer one in most families.
+        is_tied = heads[0] not in source.tensors
+        document["text_config"] = document["text_config"] | {"tie_word_embeddings": is_tied}
+    return document
 
 
 def main_float(tensors: Mapping[str, Tensor]) -> str | None:

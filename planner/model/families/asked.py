@@ -22,6 +22,7 @@ from planner.extras import load
 from planner.model.families.family import Expected, Family, InMemory, Shape
 from planner.model.families.versions import Saving
 from planner.model.pieces import Piece, whole_piece
+from planner.model.rules.patterns import numbers_apart
 from planner.model.tensors import MAX_TENSORS
 from planner.model.tracing import Trace, Untraceable
 
@@ -81,7 +82,7 @@ class AskedFamily(Family):
                 self._describe(_built(safe, class_name))
         except Exception as error:  # a config may fail anywhere in transformers' code
             cause = " ".join(str(error).split())[:300].rstrip(".")
-            raise Unbuildable(f"transformers cannot build {class_name} from it: {cause}") from None
+            raise Unbuildable(f"transformers cannot describe {class_name} by it: {cause}") from None
 
     def _describe(self, model: Any) -> None:
         state, self._saving = model.state_dict(keep_vars=True), Saving(model)
@@ -90,6 +91,9 @@ class AskedFamily(Family):
         self.embeddings: set[str] = set()
         self.tp_plan: dict[str, str] = dict(getattr(model, "tp_plan", None) or {})
         self._in_memory = self._traced(state)
+        for name in {numbers_apart(name)[0]: name for name in self.tensors}.values():
+            if not self._saving.is_loaded(name, state):
+                raise PlanError(f"it would save {name!r}, and then not load it")
         self._spare = _any_of(self._saving.listed("_keys_to_ignore_on_load_unexpected"))
         text = model.config.get_text_config()
         extra = max([getattr(text, key, 0) or 0 for key in _SPARE_LAYERS])

@@ -76,6 +76,14 @@ class Saving:
                     return found
         return None
 
+    def is_loaded(self, name: str, state: Mapping[str, Any]) -> bool:
+        """Tell whether `from_pretrained` finds a place for a saved tensor."""
+        if self._core is None or name in state:
+            return True
+        renamings = [it for it in self._steps if isinstance(it, self._core.WeightRenaming)]
+        others = [it for it in self._steps if isinstance(it, self._core.WeightConverter)]
+        return self._core.rename_source_key(name, renamings, others, self._base, state)[0] in state
+
     def loaded_either_way(self, names: Collection[str]) -> set[str]:
         """Return the tensors that are transposed on loading just if their shapes call for it."""
         return {
