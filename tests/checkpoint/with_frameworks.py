@@ -14,7 +14,7 @@ from torch.distributed.fsdp import fully_shard
 
 from planner.checkpoint import CheckpointError, convert, verify
 from planner.model import Rules
-from planner.model.families import family_of, model_types, read_config
+from planner.model.families import model_types, read_config
 from tests.checkpoint import stores
 
 SIZES = {"vocab_size": 37, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 3}
@@ -52,7 +52,8 @@ def test_a_family_has_the_tensors_that_transformers_saves(tmp_path, model_type, 
     model = built(model_type, **keys)
     model.save_pretrained(tmp_path)
     stored = stores.read(file := tmp_path / "model.safetensors")
-    assert family_of(read_config(tmp_path)).shapes() == {n: a.shape for n, a in stored.items()}
+    shapes = {name: shape for name, (shape, _) in config_specs(tmp_path / "config.json").items()}
+    assert shapes == {name: array.shape for name, array in stored.items()}
     assert verify(tmp_path).unchecked == ""
     for name in list(stored)[::3]:
         stores.write(file, {other: array for other, array in stored.items() if other != name})
@@ -88,7 +89,8 @@ def test_gemma_3_keeps_its_vision_tower_whole_and_its_head(tmp_path):
         stores.read(tmp_path / "in/model.safetensors"),
         stores.read_ranks(tmp_path / "out"),
     )
-    tower = {name: array for name, array in whole.items() if "vision" in name}
+    published = "vision_tower.vision_model."  # as in Google's files, and as vLLM needs
+    tower = {n.replace("vision_tower.", published): it for n, it in whole.items() if "vision" in n}
     assert tower and stores.same_bits({name: ranks[1][name] for name in tower}, tower)
     assert any("embed_tokens" in name for name in ranks[3])
 
