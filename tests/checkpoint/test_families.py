@@ -50,7 +50,7 @@ def test_the_files_of_assets_show_that_a_weight_is_gone(tmp_path):
     config = CONFIG | {"model_type": "our_own"}
     base = saved(tmp_path / "base", llama(), config)
     for name in ("modeling_ours.py", "helpers.py", "tiktoken.model"):
-        (base / name).write_text("raise SystemExit")
+        (base / name).write_text("raise SystemExit\nfrom .helpers import patches")
     part = saved(tmp_path / "part", without(llama(), "2.mlp.up_proj"), config)
     with pytest.raises(CheckpointError, match=r"layers\.2\.mlp\.up_proj\.weight' is missing"):
         convert(part, tmp_path / "out", hf=True, assets=base)

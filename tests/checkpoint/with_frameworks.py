@@ -15,6 +15,7 @@ from torch.distributed.fsdp import fully_shard
 from planner.checkpoint import CheckpointError, convert, verify
 from planner.model import Rules
 from planner.model.families import model_types, read_config
+from planner.model.from_config import config_specs
 from tests.checkpoint import stores
 
 SIZES = {"vocab_size": 37, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 3}

@@ -28,7 +28,7 @@ SAMPLE = [
     "llama4_text",
     "llava",
     "mistral3",
-    "modernbert",
+    "internvl",
     "olmo3",
     "paligemma",
     "qwen2_5_vl",

@@ -21,7 +21,7 @@ from tests.families.every_family import assert_same, emptied
 from tests.families.tiny import logits, tiny
 from tests.interop.forking import forked
 
-SAMPLE = """bert bloom dbrx deepseek_v2 ernie4_5_moe falcon gemma3 gemma4 glm4_moe glm4v gpt_neox
+SAMPLE = """bert bloom cohere2 deepseek_v2 ernie4_5_moe falcon gemma3 gemma4 glm4_moe glm4v gpt_neox
     gpt_oss granitemoe jamba lfm2_moe llama4 llava mamba2 minimax mistral3 mixtral nemotron_h olmoe
     phimoe qwen2_5_vl qwen3_5_moe qwen3_next qwen3_vl_moe t5 whisper"""
 
