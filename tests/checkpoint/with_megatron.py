@@ -14,12 +14,15 @@ import warnings
 from pathlib import Path
 from typing import NamedTuple
 
+import pytest
 import torch
 import torch.distributed as dist
 import transformers
 from safetensors.torch import load_file
 
+from planner import PlanError
 from planner.checkpoint import convert
+from planner.interop.torch import WeightSync, load
 from planner.model import Rules
 from tests.checkpoint.stores import read, same_bits
 from tests.interop.forking import forked
@@ -263,6 +266,25 @@ def on_rank(rank, case, hf, expected, folder):
                 if rank == case.ranks - 1:
                     print(f"  logits of {weights} are off by {error:.1e}", flush=True)
     save(case, hf, config, chunks, folder)
+    follow_live_settings(case, hf, config, chunks, folder)
+
+
+def follow_live_settings(case, hf, config, chunks, folder):
+    """The rules are not told of rotary_interleaved: the modules' own config says it."""
+    rules = f"{case.rules()},vocab_divisor={DIVISOR}".replace(",rotary_interleaved=1", "")
+    modules, weights = chunks.get("model", chunks), load_file(folder / "hf/model.safetensors")
+    target = {name: torch.zeros_like(it) for name, it in weights.items()}
+    copies = {"mesh": f"x={case.ranks}", "tensors": {"*": "R"}}
+    WeightSync(modules, target, rules, copies, hf)()
+    assert all(torch.equal(target[name], it) for name, it in weights.items())
+    before = [it.clone() for chunk in chunks.values() for it in chunk.parameters()]
+    load(folder / "hf", modules, rules=rules)
+    assert all(
+        map(torch.equal, before, (it for chunk in chunks.values() for it in chunk.parameters()))
+    )
+    config.moe_mlp_glu_interleave_size = 4
+    with pytest.raises(PlanError, match="moe_mlp_glu_interleave_size"):
+        WeightSync(modules, target, rules, copies, hf)
 
 
 def judge(case, folder):

@@ -16,6 +16,7 @@ import safetensors.torch
 import torch
 import transformers
 
+from planner import PlanError
 from planner.checkpoint import convert
 from tests.families.tiny import MODEL_TYPES, logits, tiny
 
@@ -59,7 +60,11 @@ def write(model_type, home):
     model.config.save_pretrained(folder := home / "in" / model_type)
     state = {name: it.clone().contiguous() for name, it in model.state_dict().items()}
     safetensors.torch.save_file(state, folder / "model.safetensors")
-    convert(folder, home / model_type, hf=True)
+    try:
+        convert(folder, home / model_type, hf=True)
+    except PlanError as error:
+        assert model_type not in SAMPLE, error
+        return print(model_type, "is refused:", str(error)[:200])
     torch.save((type(model).__name__, expected), home / f"{model_type}.pt")
 
 

@@ -56,6 +56,7 @@ def load(
     config = given.config or state.own_config() or given.config
     given = Input(path, rules_from(source, config, "source"), config=config)
     side, rules = {rank: state.held}, rules_from(rules, config, "rules")
+    rules = rules and rules.for_args(state.own_args())
     stored = given.open(lazily=True)
     with closing(stored.inputs):
         if not trim_vocab:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import os
 from collections.abc import Collection, Iterator, Mapping
@@ -83,14 +84,25 @@ class State:
 
     def own_config(self) -> ModelConfig | None:
         """Return the config of the model of transformers that was given, if one was."""
-        is_dict = isinstance(self._given, Mapping)
-        for module in self._given.values() if is_dict else [self._given]:
-            for inner in (
-                itertools.islice(module.modules(), 4) if hasattr(module, "modules") else ()
-            ):
-                if getattr(config := vars(inner).get("config"), "model_type", None):
-                    return config_as_dict(config)
-        return None
+        configs = (it for it in self._configs() if getattr(it, "model_type", None))
+        return config_as_dict(next(configs, None))
+
+    def own_args(self) -> dict[str, Any]:
+        """Return the settings of the trainer's module that was given, as Megatron's has them."""
+        config = next((it for it in self._configs() if dataclasses.is_dataclass(it)), None)
+        if config is None or hasattr(config, "model_type"):
+            return {}
+        return {
+            key: value if isinstance(value, int | float | str) else type(value).__name__
+            for key, value in vars(config).items()
+            if value is not None
+        }
+
+    def _configs(self) -> Iterator[Any]:
+        """Yield the `config` of each module that was given, and of those that it may wrap."""
+        for module in self._given.values() if isinstance(self._given, Mapping) else [self._given]:
+            if isinstance(module, self._torch.nn.Module):
+                yield from (vars(it).get("config") for it in itertools.islice(module.modules(), 4))
 
     def _submodules(self) -> list[str]:
         """Return the names of the modules behind a dict, if it or a dict in it is a state dict."""

@@ -41,6 +41,7 @@ class _Report(NamedTuple):
     dst: dict[str, Held] | None
     options: dict[str, Any]  # those that it was given
     own_config: ModelConfig | None  # that of its module
+    args: list[dict[str, Any]]  # the settings of each side's module
 
 
 class WeightSync:
@@ -84,7 +85,8 @@ class WeightSync:
             own_config = next(filter(None, configs), None) if config is None else None
             old, new = (None if state is None else state.held for state in states)
             options = {key: it for key, it in options.items() if it is not None}
-            return _Report(old, new, options, own_config)
+            args = [state.own_args() if state else {} for state in states]
+            return _Report(old, new, options, own_config, args)
 
         reports = _on_every_rank(wire, report)
 
@@ -133,6 +135,9 @@ def _planned(reports: list[_Report], rank: int, max_scratch: int | str) -> Model
     configs = [it.named_sizes.config for it in given if isinstance(it, Rules)]
     config = next(filter(None, [config, *configs, *(it.own_config for it in reports)]), None)
     rules = [rules_from(it, config, key) for it, key in zip(given, ("src_rules", "dst_rules"))]
+    for side, own in enumerate(rules):
+        args = next(filter(None, (it.args[side] for it in reports)), {})
+        rules[side] = own and own.for_args(args)
     src = {rank: it.src for rank, it in enumerate(reports) if it.src is not None}
     dst = {rank: it.dst for rank, it in enumerate(reports) if it.dst is not None}
     ends = paired(src, dst, rules[0], rules[1], config)
