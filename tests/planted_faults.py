@@ -48,7 +48,18 @@ FAULTS = {
         "addends + replicas - 2",
         "addends + replicas - 1",
     ),
+    "gate and up swapped in a stack": (
+        "planner/model/families/shipped.py",
+        "in enumerate(parts)",
+        "in enumerate(parts[::-1])",
+    ),
+    "a chunk read from the wrong place": (
+        "planner/checkpoint/chunks/pieces.py",
+        "chunk.offset + first * itemsize",
+        "chunk.offset + first",
+    ),
 }
+CORE_TESTS = ["tests/algebra", "tests/planning/test_values.py", "tests/planning/test_properties.py"]
 
 
 def caught_by(file, old, new):
@@ -60,11 +71,8 @@ def caught_by(file, old, new):
         text = Path(folder, file).read_text()
         assert text.count(old) == 1, f"{file} no longer has one {old!r}"
         Path(folder, file).write_text(text.replace(old, new))
-        first = [
-            "tests/algebra",
-            "tests/planning/test_values.py",
-            "tests/planning/test_properties.py",
-        ]
+        is_core = not file.startswith(("planner/model", "planner/checkpoint"))
+        first = CORE_TESTS if is_core else ["tests/checkpoint/test_every_input.py"]
         command = [sys.executable, "-m", "pytest", "-xq", "--tb=no", *first]
         out = subprocess.run(command, cwd=folder, capture_output=True, text=True).stdout
     return next((line.split()[1] for line in out.splitlines() if line.startswith("FAILED")), None)
