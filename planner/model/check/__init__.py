@@ -15,28 +15,7 @@ from planner.model.check.presence import (
 from planner.model.check.shapes import Cuts, Shapes, unloadable
 from planner.model.logical import Model
 
-__all__ = [
-    "GIVE_RULES",
-    "HEAD",
-    "ON_PURPOSE",
-    "Disagreement",
-    "Expected",
-    "Layout",
-    "PlanError",
-    "Shape",
-    "block_counts",
-    "configured_block",
-    "findings",
-    "in_tower",
-    "is_adapter",
-    "is_embedding",
-    "is_quantised",
-    "judged",
-    "numbers_text",
-    "quantisation",
-    "shipped_names",
-    "weight_of",
-]
+__all__ = ["Disagreement", "findings", "judged"]
 
 
 def findings(
