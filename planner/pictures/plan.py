@@ -1,6 +1,9 @@
 """A page that steps through a plan, and shows what any one rank does in it."""
 
+from __future__ import annotations
+
 import itertools
+from typing import TYPE_CHECKING
 
 from placements.drawing.grid import Grid, abridged, most_cut_dims
 from placements.drawing.svg import figure
@@ -9,18 +12,20 @@ from planner.pictures import markup
 from planner.pictures.markup import tag
 from planner.pictures.plan_data import plan_data
 from planner.pictures.traffic_map import traffic_map
-from planner.plan.base import BasePlan
 from planner.plan.baseline_steps import LABELS, baselines_of
 from planner.plan.printout import comparison_rows, cost_of, figure_rows, minimised_text, tensor_text
 from planner.steps.step import Step
 from planner.units import bytes_text
+
+if TYPE_CHECKING:
+    from planner.plan.value import Plan
 
 _MOST_GROUPS = 8
 _MOST_PAIRS = 32
 _CELLS_IN_A_NOTEBOOK = 6200
 
 
-def _summary(plan: BasePlan) -> list[str]:
+def _summary(plan: Plan) -> list[str]:
     """Return the problem and its figures, which are those that the terminal prints."""
     others = {LABELS[name]: other for name, other in baselines_of(plan).items()}
     head, *rows = comparison_rows(plan, others)
@@ -62,7 +67,7 @@ def _described(step: Step, number: int) -> str:
     )
 
 
-def _controls(plan: BasePlan) -> str:
+def _controls(plan: Plan) -> str:
     """Return the choice of a rank, and for more than two dims that of the dims and the slice."""
     shape = plan.src.shape
     parts = ['<label>Rank <input id="rank" type="number" min="0" inputmode="numeric"></label>']
@@ -77,7 +82,7 @@ def _controls(plan: BasePlan) -> str:
     return f'<div class="controls">{"".join(parts)}</div>'
 
 
-def plan_page(plan: BasePlan) -> str:
+def plan_page(plan: Plan) -> str:
     """Return one self-contained HTML document. Its scripts draw the pictures and fill the table."""
     steps = list(enumerate(plan.steps, 1))
     buttons = "".join(tag("button", f"{number}. {step.kind}") for number, step in steps)
@@ -107,7 +112,7 @@ def plan_page(plan: BasePlan) -> str:
     return markup.page(f"{plan.src} to {plan.dst}", "".join(parts), scripts)
 
 
-def plan_fragment(plan: BasePlan) -> str:
+def plan_fragment(plan: Plan) -> str:
     """Return all the steps at once and with no script, for a notebook."""
     parts, cells = _summary(plan), min(1024, _CELLS_IN_A_NOTEBOOK // (2 * len(plan.steps) or 1))
     for number, step in enumerate(plan.steps, 1):

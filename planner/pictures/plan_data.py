@@ -4,7 +4,9 @@ A list of every rank's messages can have ranks squared entries. So the page gets
 points and the steps' groups, and `ranks.js` derives the rest for the one rank that is chosen.
 """
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,11 +15,13 @@ from placements.drawing.grid import most_cut_dims
 from placements.mesh import Ints
 from placements.spans import axis_spans
 from placements.split import DimSplit, changes
-from planner.plan.base import BasePlan
 from planner.steps.all_reduce import AllReduce
 from planner.steps.direct import Direct, Exchange
 from planner.steps.step import Step
 from planner.units import printable
+
+if TYPE_CHECKING:
+    from planner.plan.value import Plan
 
 
 def _packed(values: Ints) -> list[int]:
@@ -70,7 +74,7 @@ def _step(step: Step) -> dict[str, Any]:
     return found | {"rule": "listed", "messages": [_packed(column) for column in columns]}
 
 
-def plan_data(plan: BasePlan) -> dict[str, Any]:
+def plan_data(plan: Plan) -> dict[str, Any]:
     """Return what the page's scripts read. A stage is the source, or the layout after a step."""
     return {
         "shape": plan.src.shape,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,9 +12,12 @@ from placements import Layout
 from placements.holdings import op_runs
 from placements.split import DimSplit
 from planner.cost.topology import Topology
-from planner.plan.base import AnyPlan, check_pair
+from planner.plan.pair import check_pair
 from planner.steps.kinds import group_action
 from planner.steps.step import Step, regular_step
+
+if TYPE_CHECKING:
+    from planner.plan.value import Plan
 
 LABELS = {"replicate_then_slice": "replicate, then slice", "paddle": "Paddle's n-d rule"}
 
@@ -110,7 +114,7 @@ def paddle_steps(src: Layout, dst: Layout, topology: Topology | None) -> tuple[S
     return tuple(steps)
 
 
-def baselines_of(plan: AnyPlan) -> dict[str, AnyPlan | None]:
+def baselines_of(plan: Plan) -> dict[str, Plan | None]:
     """Return each baseline for a plan's own problem, by its key in LABELS, or None for no plan."""
     src, dst, topology = plan.src, plan.dst, plan.topology
     found = (rule(src, dst, topology) for rule in (replicating_steps, paddle_steps))

@@ -1,7 +1,9 @@
 """A plan as JSON. docs/reference/formats.md describes the format."""
 
+from __future__ import annotations
+
 import json
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from placements import Layout, parse_layout
 from placements.errors import brief
@@ -10,9 +12,11 @@ from planner.cost.rounds import DimRounds, Rounds
 from planner.cost.topology import Topology
 from planner.errors import PlanError, within
 from planner.files import check_version, parse_json
-from planner.plan.base import AnyPlan, BasePlan
 from planner.steps.kinds import KINDS
 from planner.steps.step import Step
+
+if TYPE_CHECKING:
+    from planner.plan.value import Plan
 
 FORMAT_VERSION = 1
 MAX_STEPS = 256
@@ -23,7 +27,7 @@ def layout_table(layout: Layout) -> dict[str, Any]:
     return {"mesh": str(layout.mesh), "layout": str(layout)}
 
 
-def plan_table(plan: BasePlan) -> dict[str, Any]:
+def plan_table(plan: Plan) -> dict[str, Any]:
     """Return the value that `write_plan` writes."""
     return {
         "version": FORMAT_VERSION,
@@ -55,12 +59,12 @@ def plan_table(plan: BasePlan) -> dict[str, Any]:
     }
 
 
-def write_plan(plan: BasePlan) -> str:
+def write_plan(plan: Plan) -> str:
     """Return a plan as JSON text."""
     return json.dumps(plan_table(plan), indent=2)
 
 
-def read_plan(text: str | bytes, plan_type: type[AnyPlan]) -> AnyPlan:
+def read_plan(text: str | bytes, plan_type: type[Plan]) -> Plan:
     """Return the plan in a JSON text, or raise PlanError if any part of it is wrong."""
     table = parse_json(text, "the plan")
     check_version(_field(table, "version", object, "the plan"), "plan", FORMAT_VERSION)
@@ -76,7 +80,7 @@ def _field(table: object, key: str, kind: Any, where: str) -> Any:
     return table[key]
 
 
-def _plan(table: dict[str, Any], plan_type: type[AnyPlan]) -> AnyPlan:
+def _plan(table: dict[str, Any], plan_type: type[Plan]) -> Plan:
     shape, dtype = _field(table, "shape", list, "it"), _field(table, "dtype", str, "it")
 
     def layout(entry: object, where: str) -> Layout:
@@ -127,7 +131,7 @@ def _check_stated(table: object, actual: object, keys: tuple[str, ...], where: s
             raise PlanError(f"{where} states {key} {brief(stated)}, and its layouts give {found}")
 
 
-def _check_ranks(plan: BasePlan) -> None:
+def _check_ranks(plan: Plan) -> None:
     ends = (plan.src.mesh, plan.dst.mesh)
     for number, step in enumerate(plan.steps, 1):
         ranks = step.layout.mesh.rank_ids

@@ -1,14 +1,19 @@
 """A plan as text that is plain enough to paste into a bug report."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from placements import Layout
 from planner.cost.estimate import TICKS_PER_SECOND, step_ticks
-from planner.plan.base import BasePlan
 from planner.units import bytes_text, seconds_text, table_text
 
+if TYPE_CHECKING:
+    from planner.plan.value import Plan
 
-def plan_text(plan: BasePlan) -> str:
+
+def plan_text(plan: Plan) -> str:
     """Return the problem, the steps and the figures."""
     return "\n\n".join([_problem(plan), steps_text(plan), table_text(figure_rows(plan))])
 
@@ -18,14 +23,14 @@ def tensor_text(layout: Layout) -> str:
     return f"{layout.dtype.name}{list(layout.shape)} ({bytes_text(layout.nbytes)})"
 
 
-def _problem(plan: BasePlan) -> str:
+def _problem(plan: Plan) -> str:
     src, dst = plan.src, plan.dst
     if src.mesh == dst.mesh:
         return f"{tensor_text(src)} on mesh {src.mesh}\nfrom  {src}\nto    {dst}"
     return f"{tensor_text(src)}\nfrom  {src} on mesh {src.mesh}\nto    {dst} on mesh {dst.mesh}"
 
 
-def steps_text(plan: BasePlan) -> str:
+def steps_text(plan: Plan) -> str:
     """Return the table of steps. `local` is the largest shard's shape."""
     if not plan.steps:
         return "no steps: the layouts are the same"
@@ -48,7 +53,7 @@ def steps_text(plan: BasePlan) -> str:
     return table_text([list(columns), *zip(*columns.values())], right=figures)
 
 
-def figure_rows(plan: BasePlan) -> list[list[str]]:
+def figure_rows(plan: Plan) -> list[list[str]]:
     """Return each of a plan's figures, with its name."""
     if plan.traffic_bytes == plan.floor_bytes:
         floor = "no plan can do with less"
@@ -70,7 +75,7 @@ def figure_rows(plan: BasePlan) -> list[list[str]]:
     return rows
 
 
-def _beside_time_floor(plan: BasePlan, time: float) -> str:
+def _beside_time_floor(plan: Plan, time: float) -> str:
     """Return how an estimate compares with its floor, which does not cover custom collectives."""
     if plan.is_custom or not (floor := plan.floor_seconds):
         return ""
@@ -84,31 +89,31 @@ def ratio_text(cost: float, best: float) -> str:
     return f"{cost / best:.{2 if cost != best and cost < 1.1 * best else 1}f}x"
 
 
-def cost_of(plan: BasePlan) -> float:
+def cost_of(plan: Plan) -> float:
     """Return what the search made least: the estimated time on a topology, and else the traffic."""
     return plan.traffic_bytes if plan.estimated_seconds is None else plan.estimated_seconds
 
 
-def summary_text(plan: BasePlan, best: BasePlan) -> str:
+def summary_text(plan: Plan, best: Plan) -> str:
     """Return a plan's cost in a few words, beside that of the best."""
     seconds = plan.estimated_seconds
     time = "" if seconds is None else f", estimated {seconds_text(seconds)}"
     return f"{bytes_text(plan.traffic_bytes)}{time} ({ratio_text(cost_of(plan), cost_of(best))})"
 
 
-def minimised_text(plan: BasePlan) -> str:
+def minimised_text(plan: Plan) -> str:
     """Say what the plan is the cheapest in, and so what the ratios of a comparison mean."""
     cost = "traffic" if plan.topology is None else "estimated time"
     return f"This plan minimises {cost}. A ratio is another plan's {cost} over this one's."
 
 
-def comparison_text(best: BasePlan, others: Mapping[str, BasePlan | None]) -> str:
+def comparison_text(best: Plan, others: Mapping[str, Plan | None]) -> str:
     """Return `comparison_rows` as a table, with what its ratios mean."""
     rows = comparison_rows(best, others)
     return f"{table_text(rows, right=range(1, len(rows[0]) - 1))}\n{minimised_text(best)}"
 
 
-def comparison_rows(best: BasePlan, others: Mapping[str, BasePlan | None]) -> list[list[str]]:
+def comparison_rows(best: Plan, others: Mapping[str, Plan | None]) -> list[list[str]]:
     """Return a heading, and a row for each of some plans for one problem, all priced alike."""
     timed = best.topology is not None
     rows = [["plan", "traffic", *["est. time"] * timed, "ratio", "largest shard", "collectives"]]

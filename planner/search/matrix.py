@@ -13,7 +13,7 @@ from placements.errors import brief
 from planner.cost.estimate import TICKS_PER_SECOND
 from planner.cost.topology import Topology
 from planner.errors import PlanError
-from planner.plan.base import check_pair
+from planner.plan.pair import check_pair
 from planner.search.reshard import Ops, checked_request
 from planner.search.router import Router
 

@@ -14,7 +14,7 @@ from planner.cost.estimate import TICKS_PER_SECOND, step_cost
 from planner.cost.scratch import rounds_within
 from planner.cost.topology import Topology
 from planner.errors import PlanError
-from planner.plan.base import check_pair
+from planner.plan.pair import check_pair
 from planner.plan.value import Plan
 from planner.search.request import Request, Route
 from planner.search.router import Router
