@@ -17,7 +17,7 @@ import torch
 import transformers
 
 from planner import PlanError
-from planner.checkpoint import convert
+from planner.checkpoint import convert, read_shapes
 from tests.families.tiny import MODEL_TYPES, logits, tiny
 
 SAMPLE = [
@@ -49,6 +49,24 @@ def with_unusual_rope(config):
     return config
 
 
+def convert_state(model, out):
+    """Convert a model's state dict as it is in memory."""
+    with tempfile.TemporaryDirectory() as folder:
+        model.config.save_pretrained(folder)
+        state = {name: it.clone().contiguous() for name, it in model.state_dict().items()}
+        safetensors.torch.save_file(state, f"{folder}/model.safetensors")
+        convert(folder, out, hf=True)
+
+
+def check_names_of_4(model):
+    """Version 4 can be asked too."""
+    with tempfile.TemporaryDirectory() as home:
+        model.save_pretrained(f"{home}/theirs")
+        convert_state(model, f"{home}/ours")
+        ours, theirs = (read_shapes(f"{home}/{it}") for it in ("ours", "theirs"))
+        assert ours == theirs, sorted(ours.keys() ^ theirs.keys())[:4]
+
+
 def write(model_type, home):
     """Convert a state dict, and keep what the model makes of some text."""
     if (model := tiny(model_type, change=with_unusual_rope)) is None:
@@ -57,11 +75,8 @@ def write(model_type, home):
         expected = logits(model)
     except Exception:
         return  # it does not run at this size, or on text alone
-    model.config.save_pretrained(folder := home / "in" / model_type)
-    state = {name: it.clone().contiguous() for name, it in model.state_dict().items()}
-    safetensors.torch.save_file(state, folder / "model.safetensors")
     try:
-        convert(folder, home / model_type, hf=True)
+        convert_state(model, home / model_type)
     except PlanError as error:
         assert model_type not in SAMPLE, error
         return print(model_type, "is refused:", str(error)[:200])
@@ -80,6 +95,8 @@ def read(home):
             model, report = kind.from_pretrained(folder, output_loading_info=True)
             assert not report["missing_keys"], sorted(report["missing_keys"])[:3]
             torch.testing.assert_close(logits(model), expected, rtol=1e-3, atol=1e-3)
+            if transformers.__version__.startswith("4."):
+                check_names_of_4(model)
             same += 1
         except Exception as error:
             wrong += 1
