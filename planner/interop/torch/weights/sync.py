@@ -48,6 +48,7 @@ class _Report(NamedTuple):
     topology: str | None
     config: str | None
     own_config: str | None  # that of its module
+    args: list[dict[str, Any]]  # the settings of each side's module
 
 
 class WeightSync:
@@ -103,6 +104,7 @@ class WeightSync:
                 None if topology is None else document_text(topology.as_table()),
                 config_text(config_as_dict(config)),
                 config_text(next(filter(None, configs), None)),
+                [state.own_args() if state else {} for state in sides],
             )
 
         reports = [_Report(*it) for it in on_every_rank(wire, report)]
@@ -165,6 +167,9 @@ def _planned(reports: list[_Report], rank: int, max_scratch: int | str) -> Model
     config = next(filter(None, [config_in(first("config")), *configs]), None)
     config = config or config_in(own_config)
     rules = [rules_from(it, config, key) for it, key in zip(given, ("src_rules", "dst_rules"))]
+    for side, own in enumerate(rules):
+        args = next(filter(None, (it.args[side] for it in reports)), {})
+        rules[side] = own and own.for_args(args)
     src = {rank: with_repeats(*it.src) for rank, it in enumerate(reports) if it.src is not None}
     dst = {rank: with_repeats(*it.dst) for rank, it in enumerate(reports) if it.dst is not None}
     try:

@@ -60,15 +60,17 @@ class TrainerWeights:
             config = rules.named_sizes.config
         if not config and self._state is not None:
             config = self._state.own_config()
-        return without_repeats(held), rules_text(rules), config_text(config)
+        args = self._state.own_args() if self._state else {}
+        return without_repeats(held), rules_text(rules), config_text(config), args
 
     def _describe(self, reports: list[Any]) -> None:
-        helds, rules, configs = zip(*reports)
+        helds, rules, configs, args = zip(*reports)
         side = {rank: with_repeats(*it) for rank, it in enumerate(helds) if it[1]}
         if not side:
             raise PlanError("no rank has a tensor in model")
         self.config = config_in(next(filter(None, configs), None)) or read_config(None)
         given = rules_from(rules_in(next(filter(None, rules), None)), self.config, "src_rules")
+        given = given and given.for_args(next(filter(None, args), {}))
         tables, model, _ = read_source(side, given, {}, None, self.config)
         self.is_known, self.ties = not model.family.unknown, model.ties
         self.family_names = model.family.tensors.keys()
