@@ -198,7 +198,7 @@ def what_fsdp_has_gathered_is_refused(rank):
         with FullyShardedDataParallel.summon_full_params(trainer):
             trainer.lm_head.weight.data.add_(1)
         if tied:
-            with mock.patch("planner.interop.torch.weights.sync.checksum", None):
+            with mock.patch("planner.interop.torch.weights.together.checksum", None):
                 sync()  # a true tie costs no comparison
             assert torch.equal(engine.lm_head.weight, numbered_weight(12, 8) + 1)
         else:

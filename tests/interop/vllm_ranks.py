@@ -35,6 +35,7 @@ SMALL = {"max_model_len": 128, "max_num_seqs": 4, "max_num_batched_tokens": 128}
 SMALL |= {"kv_cache_memory_bytes": 2**26, "block_size": 32, "enforce_eager": True}
 SYNCED = {"weight_transfer_config": {"backend": "reshard"}}
 PROMPTS = [list(range(3, 73)), [9, 4, 100]]  # the first fills two blocks of the prefix cache
+_STARTED = []  # an LLM that is freed takes torch.distributed down with it
 
 
 def import_model(folder):
@@ -46,19 +47,25 @@ def import_model(folder):
     vllm.ModelRegistry.register_model(name, vllm.ModelRegistry.models[name].load_model_cls())
 
 
+def use_gloo():
+    """Keep an engine's sums out of shared memory, where ranks spin, and engines share one name."""
+    CpuCommunicator._all_group_ranks_share_shm_group_name = lambda _: False
+
+
 def engine(folder, **options):
     """Start this rank's part of an engine that is tensor-parallel over the ranks of `forked`."""
     rank, ranks = str(dist.get_rank()), dist.get_world_size()
     os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=str(ranks))
-    # With this launcher, all engines give their shared memory one name and never free it. Use gloo.
-    CpuCommunicator._all_group_ranks_share_shm_group_name = lambda _: False
-    return vllm.LLM(
+    use_gloo()
+    llm = vllm.LLM(
         str(folder),
         tensor_parallel_size=ranks,
         distributed_executor_backend="external_launcher",
         skip_tokenizer_init=True,
         **SMALL | options,
     )
+    _STARTED.append(llm)
+    return llm
 
 
 def answers(llm):
@@ -70,6 +77,21 @@ def answers(llm):
         steps = zip(result.outputs[0].token_ids, result.outputs[0].logprobs)
         found += [[token, sorted(it.logprob for it in best.values())] for token, best in steps]
     return found
+
+
+def on_two_ranks(work, *arguments):
+    assert forked(2, work, *arguments, library="gloo")
+
+
+def cold_start(folder, look=answers, **options):
+    """Return what `look` sees on each rank of an engine that starts from a folder."""
+
+    def work(rank):
+        (folder / f"{rank}.seen").write_text(json.dumps(look(engine(folder, **options))))
+
+    import_model(folder)
+    on_two_ranks(work)
+    return [json.loads((folder / f"{rank}.seen").read_text()) for rank in range(2)]
 
 
 def held_after_loading(folder, ranks):

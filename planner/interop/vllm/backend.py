@@ -30,7 +30,7 @@ from planner.extras import load
 from planner.interop.vllm.links import TOKEN_VARIABLE, Lost, proof, token, with_news
 from planner.interop.vllm.meeting import LEADER, Failed, Follower, cause_of
 from planner.interop.vllm.needs import Needs, needs_of
-from planner.interop.vllm.reloading import check_reloadable, reloading
+from planner.interop.vllm.reloading import check_awake, check_reloadable, reloading
 from planner.interop.vllm.transfer import Transfer
 from planner.model.live.messages import decoded, document_text
 from planner.model.pieces import StoredArray
@@ -88,6 +88,7 @@ class ReshardBackend(load("vllm.distributed.weight_transfer.base").WeightTransfe
         member.report({"place": place, "plan": self._plan_id, "is_started": self._is_started})
         member.rank, must_plan = member.hear()
         self.shutdown()
+        check_awake()
         if must_plan:
             self._plan(member)
         member.report((socket.gethostname(), _free_memory()))

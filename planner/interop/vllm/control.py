@@ -145,7 +145,8 @@ class Server:
             raise PlanError("vLLM could not reset its prefix cache")
 
     def resume(self) -> None:
-        self._ask("POST", "/resume")
+        # Unlike /resume, this leaves an engine paused while its KV cache is asleep.
+        self._ask("POST", "/wake_up?tags=scheduling")
 
 
 class InProcess:

@@ -8,6 +8,7 @@ as one whose exponential it stores, goes whole, and the real loader is given it 
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -127,6 +128,7 @@ def _traced_needs(
                 pieces[array].append(piece)
         except Untraceable:
             wholes.add(name)
+    _check_ties(slots, pieces)
     # Copies may arrive in any order, so only the loader can do those whose order matters.
     for_loader, with_gaps = set(), []
     for name, slot in forms.items():
@@ -158,6 +160,18 @@ def _traced_needs(
         tuple([name for name, it in forms.items() if name not in names and _is_required(it)]),
         tuple([name for name in with_gaps if name not in for_loader]),
     )
+
+
+def _check_ties(slots: list[Slot], pieces: Mapping[str, list[Piece]]) -> None:
+    """Refuse to load two tensors into the memory that two layers share. The last would win."""
+    layers = Counter(slot.name for slot in slots)
+    for name, shape in {it.name: it.form.shape for it in slots if layers[it.name] > 1}.items():
+        tensors = sorted({piece.tensor for piece in pieces[name]})
+        if len(tensors) > 1 and _overlap(pieces[name], shape):
+            raise PlanError(
+                f"the engine has one tensor for the trainer's {tensors[0]!r} and {tensors[1]!r}; "
+                "give both the same tie_word_embeddings"
+            )
 
 
 def _is_required(slot: Slot) -> bool:

@@ -16,6 +16,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
+import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -44,6 +45,15 @@ def check_reloadable(model: Module, config: Any) -> None:
             f"{type(model).__name__} derives tensors from its weights, which this vLLM does not "
             "do again at a reload; use vLLM 0.36 or later"
         )
+
+
+def check_awake() -> None:
+    """Refuse an engine whose weights have no memory at present. Writing them would end it."""
+    module = sys.modules.get("vllm.device_allocator.cumem")
+    allocator = module.CuMemAllocator.instance if module else None
+    blocks = allocator.pointer_to_data.values() if allocator else ()
+    if any(it.tag == "weights" and it.is_asleep for it in blocks):
+        raise PlanError('the engine is asleep; call its wake_up with tags=["weights"] first')
 
 
 @contextlib.contextmanager

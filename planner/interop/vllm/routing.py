@@ -17,7 +17,9 @@ from planner.model.names import has_row_for_each_token
 from planner.model.pieces import StoredArray
 
 # A loader pads or trims a tensor of another size without a word, and skips layers that it lacks.
-_SIZES = re.compile(r"(hidden|intermediate|vocab)_size$|^(num|n)_\w*(layers|heads|experts)$")
+_SIZES = re.compile(
+    r"((hidden|intermediate|vocab)_size|head_dim|lora_rank|^(num|n)_\w*(layers|heads|experts))$"
+)
 _QUANTISE_ON_LOAD = "start vLLM on the unquantised model with --quantization fp8, or the like"
 _ROUND_BYTES = 2**22  # for each peer. A round this small is cast while it is still in the cache
 _MOST_ROUNDS = 1024

@@ -15,9 +15,8 @@ from types import TracebackType
 from typing import Any, NamedTuple, Self
 
 from placements.errors import brief
-from planner.backends.torch.wire import Wire
 from planner.errors import PlanError
-from planner.interop.torch.weights.together import on_every_rank
+from planner.interop.torch.weights.together import on_every_rank, wire_or_alone
 from planner.interop.torch.weights.trainer import TrainerWeights
 from planner.interop.vllm.control import Background, Control, InProcess, Server, checked_url
 from planner.interop.vllm.links import TOKEN_VARIABLE, Listener, proof, token
@@ -89,7 +88,7 @@ class EngineSync:
         is_number = isinstance(timeout, numbers.Real) and not isinstance(timeout, bool)
         if not (is_number and 0 < timeout < math.inf):
             raise PlanError(f"timeout must be a positive number of seconds, not {brief(timeout)}")
-        self._wire, self._timeout = Wire(group), float(timeout)
+        self._wire, self._timeout = wire_or_alone(group), float(timeout)
         self._in_flight, self._address = in_flight, address
         self._engines: list[Engine] = []
         self._version, self._is_closed = 0, False

@@ -121,8 +121,8 @@ class Steps:
     @property
     def orders(self) -> dict[str, Callable[..., Any]]:
         """The steps by name."""
-        steps = [self.check, self.count, self.invite, self.plan, self.connect, self.move]
-        return {step.__name__: step for step in [*steps, self.pause, self.commit, self.finish]}
+        names = "check", "count", "invite", "plan", "connect", "pause", "commit", "finish"
+        return {name: getattr(self, name) for name in names}
 
     @property
     def _tensors(self) -> dict[str, Tensor]:
@@ -325,8 +325,10 @@ class Leading:
             member.tell([rank], (rank, must_ask or not engine.plan_id))
         if must_ask or not engine.plan_id:
             self._ask_needs()
-        hosts = member.gather(workers)
-        sizes = [(*hosts[rank], size_of(engine.needs[rank].arrays)) for rank in workers]
+        sizes = [
+            (host, free, size_of(engine.needs[rank].arrays))
+            for rank, (host, free) in member.gather(workers).items()
+        ]
         is_staged = settings.staging.claim(sizes)
         # A merged piece is worked out beside the round's buffer, and both count as scratch.
         scratch = settings.max_scratch // 4 if has_adapters else settings.max_scratch

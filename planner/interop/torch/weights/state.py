@@ -217,8 +217,10 @@ class State:
             return
         state, adapters = self._module_state()
         for name, key in self._keys.items():
-            weight = state[key].values if isinstance(state.get(key), FlatShard) else state.get(key)
-            for lora, a, b in adapters.get(key, ()) if name in self.held else ():
+            if name not in self.held or key not in adapters:
+                continue
+            weight = state[key].values if isinstance(state[key], FlatShard) else state[key]
+            for lora, a, b in adapters[key]:
                 term = term_of(lora, gathered(a), gathered(b), weight.dtype)
                 own = term_within(term, self.held[name].region, weight.device)
                 self._terms.setdefault(name, []).append(own)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from planner.backends.torch.arrays import Tensor, torch_dtype
 from planner.backends.torch.values import checksum
 from planner.backends.torch.wire import Wire
 from planner.errors import PlanError
+from planner.extras import load
 from planner.interop.torch.weights.state import piece_of
 from planner.model.families import ModelConfig, read_config
 from planner.model.live.copies import Cell, Checksum
@@ -19,7 +21,26 @@ from planner.model.live.messages import decoded, document_text, encoded
 from planner.model.rules.rules import Rules
 
 
-def on_every_rank(wire: Wire, work: Callable[[], Any], timeout: float | None = None) -> list[Any]:
+class Alone:
+    """Stands for the Wire of a trainer that is one process, without torch.distributed."""
+
+    rank, size = 0, 1
+
+    def world_ranks(self) -> dict[int, int]:
+        """It has no DTensors, whose meshes would need these."""
+        return {}
+
+
+def wire_or_alone(group: Any) -> Wire | Alone:
+    """Return a trainer's ranks. One of several that has not joined the others is an error."""
+    is_launched = os.environ.get("WORLD_SIZE", "1") != "1"
+    is_alone = group is None and not is_launched and not load("torch.distributed").is_initialized()
+    return Alone() if is_alone else Wire(group)
+
+
+def on_every_rank(
+    wire: Wire | Alone, work: Callable[[], Any], timeout: float | None = None
+) -> list[Any]:
     """Return each rank's result. If any fails, all raise one error, and none is left waiting."""
     failure = None
     try:
@@ -28,7 +49,8 @@ def on_every_rank(wire: Wire, work: Callable[[], Any], timeout: float | None = N
         is_ours = isinstance(error, PlanError | PlacementError)
         failure = None if is_ours else error
         outcome = encoded((None, str(error) if is_ours else repr(error)))
-    results, complaints = zip(*map(decoded, swap_any(wire, outcome, timeout)))
+    outcomes = [outcome] if isinstance(wire, Alone) else swap_any(wire, outcome, timeout)
+    results, complaints = zip(*map(decoded, outcomes))
     for rank, complaint in enumerate(complaints):
         if complaint:
             is_shared = complaints.count(complaint) == len(complaints)

@@ -13,6 +13,7 @@ from planner.extras import load
 from planner.interop.torch.weights.adapters import BARE_ADAPTERS
 from planner.interop.torch.weights.state import State, config_as_dict, rules_from
 from planner.interop.torch.weights.together import (
+    Alone,
     checksums,
     config_in,
     config_text,
@@ -39,15 +40,18 @@ class TrainerWeights:
     is_known   whether a family says that these are all of the model
     """
 
-    def __init__(self, wire: Wire, model: Any, rules: Any, config: Any, timeout: float) -> None:
-        self._rank, self._state = wire.rank, None
+    def __init__(
+        self, wire: Wire | Alone, model: Any, rules: Any, config: Any, timeout: float
+    ) -> None:
+        self._rank = wire.rank
+        self._state: State | None = None
         reports = on_every_rank(wire, lambda: self._report(wire, model, rules, config), timeout)
         on_every_rank(wire, lambda: self._describe(reports), timeout)
         if self._copies.names:
             cells = list(self._copies.cells(wire.rank, self._copies.names))
             check_equal(on_every_rank(wire, lambda: checksums(cells, self.read()), timeout))
 
-    def _report(self, wire: Wire, model: Any, rules: Any, config: Any) -> Any:
+    def _report(self, wire: Wire | Alone, model: Any, rules: Any, config: Any) -> Any:
         config, held = config_as_dict(config), {}
         if model is not None:
             self._state = State(model, "model", wire.world_ranks(), written=False, as_shards=True)

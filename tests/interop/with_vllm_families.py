@@ -3,31 +3,13 @@
 .ci/checks/vllm runs this file. Each engine here is a `vllm.LLM` in the trainer's own processes.
 """
 
-import json
-
 import pytest
 import torch
 
 from planner.interop.vllm import EngineSync
-from tests.interop.forking import forked
-from tests.interop.vllm_ranks import SYNCED, answers, engine, import_model
+from tests.interop.vllm_ranks import SYNCED, answers, cold_start, engine, on_two_ranks
 
 from tests.interop.vllm_models import FAMILIES, saved, tiny, under_fsdp2  # isort: skip
-
-
-def on_two_ranks(work, *arguments):
-    assert forked(2, work, *arguments, library="gloo")
-
-
-def cold_start(folder, look=answers, **options):
-    """Return what `look` sees on each rank of an engine that starts from a folder."""
-
-    def work(rank):
-        (folder / f"{rank}.seen").write_text(json.dumps(look(engine(folder, **options))))
-
-    import_model(folder)
-    on_two_ranks(work)
-    return [json.loads((folder / f"{rank}.seen").read_text()) for rank in range(2)]
 
 
 @pytest.mark.parametrize("family", FAMILIES)

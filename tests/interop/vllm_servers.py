@@ -1,0 +1,102 @@
+"""`vllm serve` at tp=2 on a port of loopback, for the tests of EngineSync.
+
+Each of a server's four processes takes long to import vLLM, so by default they are all forked from
+this one. Import this file only in the environment that .ci/checks/vllm makes.
+"""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import sys
+import time
+import urllib.request
+from pathlib import Path
+
+import psutil
+
+from tests.interop.vllm_ranks import PROMPTS, SMALL, SYNCED, import_model, use_gloo
+
+# isort: split
+import vllm.entrypoints.cli.main
+from vllm.distributed.device_communicators import shm_broadcast
+
+os.environ.update(RESHARD_SYNC_TOKEN="a secret of these tests", VLLM_SERVER_DEV_MODE="1")
+_HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+class Server:
+    """A server that is starting. `with` waits for it, and in the end kills all its processes.
+
+    `prepare` is called in the new process. With `is_forked` false, that runs the `vllm` command.
+    """
+
+    def __init__(self, folder, *more, prepare=lambda: None, is_forked=True):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        self.url = f"http://127.0.0.1:{port}"
+        command = [str(Path(sys.executable).with_name("vllm")), "serve", str(folder), "-tp", "2"]
+        command += ["--host=127.0.0.1", f"--port={port}", "--skip-tokenizer-init"]
+        command += ["--weight-transfer-config", json.dumps(SYNCED["weight_transfer_config"])]
+        for key, value in SMALL.items():
+            command.append(f"--{key}" if value is True else f"--{key}={value}")
+        command += ["--disable-uvicorn-access-log", *more]
+        import_model(folder)
+        if (pid := os.fork()) == 0:
+            try:
+                os.setsid()
+                os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "1"
+                prepare()
+                _serve(command) if is_forked else os.execv(command[0], command)
+            except BaseException:
+                sys.excepthook(*sys.exc_info())
+            finally:
+                os._exit(1)
+        self.process = psutil.Process(pid)
+
+    def __enter__(self):
+        while self.process.status() != psutil.STATUS_ZOMBIE:
+            with contextlib.suppress(OSError):
+                self.ask("/health")
+                return self
+            time.sleep(0.3)
+        self.__exit__()
+        raise AssertionError("the server did not start")
+
+    def __exit__(self, *_):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+
+    def ask(self, route, body=None):
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(
+            self.url + route, data, {"Content-Type": "application/json"}
+        )
+        with _HTTP.open(request, timeout=300) as answer:
+            return json.loads(answer.read() or "null")
+
+    def is_paused(self):
+        return self.ask("/is_paused")["is_paused"]
+
+    def generate(self, prompt, tokens=4):
+        greedy = {"max_tokens": tokens, "temperature": 0, "logprobs": 5, "ignore_eos": True}
+        body = {"token_ids": prompt, "sampling_params": greedy | {"detokenize": False}}
+        (choice,) = self.ask("/inference/v1/generate", body)["choices"]
+        steps = zip(choice["token_ids"], choice["logprobs"]["content"])
+        return [[it, sorted(top["logprob"] for top in best["top_logprobs"])] for it, best in steps]
+
+    def answers(self):
+        """Return what `vllm_ranks.answers` does of an LLM."""
+        return [step for prompt in PROMPTS for step in self.generate(prompt)]
+
+
+def _serve(command):
+    vllm.envs.VLLM_WORKER_MULTIPROC_METHOD = "fork"  # on a CPU, vLLM would set its variable
+    use_gloo()
+    # An idle process of vLLM polls for a second after each message.
+    spinning = shm_broadcast.SpinCondition.__init__
+    spinning.__defaults__ = (*spinning.__defaults__[:-1], 0)
+    sys.argv = command
+    vllm.entrypoints.cli.main.main()
