@@ -1,11 +1,7 @@
 """Tiny random models that vLLM can run on a CPU, for the tests of EngineSync."""
 
-import sys
-
 import torch
 import transformers
-
-from tests.interop.torchrun import world
 
 # vLLM pads this vocabulary, and its CPU attention needs heads of 32, 64 or 128.
 SIZES = {"vocab_size": 150, "hidden_size": 128, "intermediate_size": 192, "num_hidden_layers": 2}
@@ -56,18 +52,3 @@ def under_fsdp2(model, mesh=None, **options):
     for layer in [it for it in model.modules() if type(it).__name__.endswith("DecoderLayer")]:
         fully_shard(layer, mesh=mesh, **options)
     return fully_shard(model, mesh=mesh, **options)
-
-
-def main(family, url):
-    """Be a trainer under torchrun, with HSDP on 4 ranks."""
-    from torch.distributed.tensor import init_device_mesh
-
-    from planner.interop.vllm import EngineSync
-
-    with world():
-        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("copies", "shards"))
-        EngineSync(under_fsdp2(tiny(family, 1, torch.float32), mesh), [url])()
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

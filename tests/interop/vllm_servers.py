@@ -23,6 +23,7 @@ import vllm.entrypoints.cli.main
 from vllm.distributed.device_communicators import shm_broadcast
 
 os.environ.update(RESHARD_SYNC_TOKEN="a secret of these tests", VLLM_SERVER_DEV_MODE="1")
+API_KEY = "the-clients-have-this"
 _HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -41,7 +42,7 @@ class Server:
         command += ["--weight-transfer-config", json.dumps(SYNCED["weight_transfer_config"])]
         for key, value in SMALL.items():
             command.append(f"--{key}" if value is True else f"--{key}={value}")
-        command += ["--disable-uvicorn-access-log", *more]
+        command += [f"--api-key={API_KEY}", "--disable-uvicorn-access-log", *more]
         import_model(folder)
         if (pid := os.fork()) == 0:
             try:
@@ -71,9 +72,8 @@ class Server:
 
     def ask(self, route, body=None):
         data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(
-            self.url + route, data, {"Content-Type": "application/json"}
-        )
+        headers = {"Content-Type": "application/json", "Authorization": f"Bearer {API_KEY}"}
+        request = urllib.request.Request(self.url + route, data, headers)
         with _HTTP.open(request, timeout=300) as answer:
             return json.loads(answer.read() or "null")
 
@@ -82,10 +82,10 @@ class Server:
 
     def generate(self, prompt, tokens=4):
         greedy = {"max_tokens": tokens, "temperature": 0, "logprobs": 5, "ignore_eos": True}
-        body = {"token_ids": prompt, "sampling_params": greedy | {"detokenize": False}}
-        (choice,) = self.ask("/inference/v1/generate", body)["choices"]
-        steps = zip(choice["token_ids"], choice["logprobs"]["content"])
-        return [[it, sorted(top["logprob"] for top in best["top_logprobs"])] for it, best in steps]
+        as_ids = {"return_token_ids": True, "return_tokens_as_token_ids": True}
+        (choice,) = self.ask("/v1/completions", {"prompt": prompt} | greedy | as_ids)["choices"]
+        steps = zip(choice["token_ids"], choice["logprobs"]["top_logprobs"])
+        return [[token, sorted(best.values())] for token, best in steps]
 
     def answers(self):
         """Return what `vllm_ranks.answers` does of an LLM."""

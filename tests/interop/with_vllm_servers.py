@@ -14,13 +14,17 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import init_device_mesh
 
 from planner.interop.vllm import EngineSync, SyncError, reloading, transfer, updating
+from tests.interop.forking import forked
 from tests.interop.together import refused
 from tests.interop.torchrun import torchrun
 from tests.interop.vllm_models import saved, tiny, under_fsdp2
 from tests.interop.vllm_ranks import PROMPTS, cold_start, on_two_ranks
 from tests.interop.vllm_servers import Server
+from tests.project.test_docs import blocks
+from tests.support.data import ROOT
 
 FAMILY = "qwen3_moe"
 # These make many rounds and batches of a tiny model, so that a rank can die between two.
@@ -76,12 +80,26 @@ def trap(owner, name, call, rank, action):
     setattr(owner, name, trapped)
 
 
-def test_the_vllm_command_and_a_torchrun_of_its_own(folders, right):
-    with Server(folders[0], "--api-key=k", is_forked=False) as server:
+def test_the_readme_with_the_vllm_command_and_a_torchrun_of_its_own(folders, right, tmp_path):
+    (code,) = [it.code for it in blocks(ROOT / "README.md") if it.marks.get("needs") == "vllm"]
+    (tmp_path / "my-model").symlink_to(folders[1])
+    with Server(folders[0], is_forked=False) as server:
+        (tmp_path / "example.py").write_text(code.replace("http://127.0.0.1:8000", server.url))
         assert server.answers() == right[0]
-        torchrun(4, "tests.interop.vllm_models", FAMILY, f"{server.url}/v1", timeout=900)
+        torchrun(2, "example", timeout=900, folder=tmp_path)
         assert server.answers() == right[1]
         assert server.ask("/weight_info") == {"weight_version": "1"}
+
+
+def test_more_trainer_ranks_than_workers(server, right):
+    def work(rank):
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("copies", "shards"))
+        model = under_fsdp2(tiny(FAMILY, 1, torch.float32), mesh)
+        update = EngineSync(model, f"{server.url}/v1")()
+        assert update.busiest_bytes <= 1.05 * update.floor_bytes
+
+    assert forked(4, work, library="gloo")
+    assert server.answers() == right[1]
 
 
 DEATHS_OF_A_TRAINER = {

@@ -107,7 +107,7 @@ def test_what_an_import_leaves_unloaded(code, absent):
 
 PUBLIC = ["placements", "planner", "planner.einsum", "planner.ops", "planner.graph"]
 PUBLIC += [f"planner.{name}" for name in ("backends", "spmd", "model", "checkpoint", "pipeline")]
-PUBLIC += [f"planner.interop.{name}" for name in ("torch", "jax", "paddle")]
+PUBLIC += [f"planner.interop.{name}" for name in ("torch", "jax", "paddle", "vllm")]
 
 
 @pytest.mark.parametrize("package", PUBLIC)

@@ -8,6 +8,11 @@ from planner.checkpoint.conversion import convert
 from planner.cli.checkpoints import checking, input_options, print_notes, summary_text, trim_option
 from planner.units import printable
 
+_NOT_FOR_VLLM = (
+    "vLLM does not load this folder; convert with --hf for that. These files have what each of its "
+    "ranks holds, for planner.checkpoint.load_sharded or a loader of your own"
+)
+
 
 @click.command("convert")
 @click.argument("path", metavar="IN")
@@ -58,3 +63,5 @@ def command(path: str, out: str, **choices: Any) -> None:
         summary = convert(path, out, progress=progress, **choices)
     print_notes(*summary.notes)
     click.echo(f"wrote {summary_text(summary)} to {printable(out)}")
+    if (choices["to"] or "").partition(":")[0] == "vllm":
+        print_notes(_NOT_FOR_VLLM)
