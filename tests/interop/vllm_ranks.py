@@ -20,13 +20,16 @@ os.environ.update(TORCHDYNAMO_DISABLE="1")  # even an eager engine would compile
 import contextlib
 import json
 import tempfile
+import zlib
 from pathlib import Path
 from unittest import mock
 
 import safetensors.torch
+import torch
 import torch.distributed as dist
 import vllm.v1.worker.cpu_worker  # or each rank would import it
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.model_executor.model_loader import base_loader
 
 from tests.interop.forking import forked
@@ -37,6 +40,7 @@ SMALL |= {"kv_cache_memory_bytes": 2**26, "block_size": 32, "enforce_eager": Tru
 SYNCED = {"weight_transfer_config": {"backend": "reshard"}}
 PROMPTS = [list(range(3, 73)), [9, 4, 100]]  # the first fills two blocks of the prefix cache
 _STARTED = []  # an LLM that is freed takes torch.distributed down with it
+get_quantization_config("fp8")  # which imports all the methods, as each engine would
 
 
 def import_model(folder):
@@ -78,6 +82,19 @@ def answers(llm):
         steps = zip(result.outputs[0].token_ids, result.outputs[0].logprobs)
         found += [[token, sorted(it.logprob for it in best.values())] for token, best in steps]
     return found
+
+
+def held(llm):
+    """Return a digest of each of a rank's weights, for an engine that cannot generate here."""
+    (model,) = llm.apply_model(lambda model: model)
+    found = dict(model.named_parameters())
+    for name, layer in model.named_modules():
+        # A kernel on the CPU keeps its weight to itself, and gives it back for an identity matrix.
+        if hasattr(layer, "cpu_linear") and hasattr(layer, "input_size"):
+            width = getattr(layer, "input_size_per_partition", layer.input_size)
+            found[name] = layer.cpu_linear(torch.eye(width).bfloat16(), layer.weight, None)
+    flat = {name: it.detach().contiguous().view(-1).view(torch.uint8) for name, it in found.items()}
+    return {name: [str(found[name].dtype), zlib.crc32(it.numpy())] for name, it in flat.items()}
 
 
 def on_two_ranks(work, *arguments):

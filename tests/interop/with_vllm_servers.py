@@ -26,9 +26,12 @@ from tests.interop.vllm_servers import Server
 from tests.project.test_docs import blocks
 from tests.support.data import ROOT
 
+# isort: split
+from vllm.v1.worker.cpu_worker import CPUWorker
+
 FAMILY = "qwen3_moe"
 # These make many rounds and batches of a tiny model, so that a rank can die between two.
-STAGED, UNSTAGED = {"max_scratch": "200kB"}, {"max_staging": "100kB"}
+STAGED, UNSTAGED = {"max_scratch": "40kB"}, {"max_staging": "100kB"}
 
 
 def trainer(seed):
@@ -100,6 +103,25 @@ def test_more_trainer_ranks_than_workers(server, right):
 
     assert forked(4, work, library="gloo")
     assert server.answers() == right[1]
+
+
+@pytest.mark.parametrize("how", ["--pipeline-parallel-size=2", "--data-parallel-size=2"])
+def test_workers_that_are_stages_or_replicas(tmp_path, how):
+    folder = saved(tmp_path, tiny("qwen3", seed=0))
+
+    def work(rank, seed):
+        EngineSync(under_fsdp2(tiny("qwen3", seed)), server.url)()
+
+    def warm_up():
+        """vLLM would skip this on a CPU, and its later stages cannot run without."""
+        CPUWorker._should_warm_up_model = lambda _: True
+
+    with Server(folder, "-tp=1", "--api-server-count=1", how, prepare=warm_up) as server:
+        cold = server.answers()
+        on_two_ranks(work, 1)
+        assert server.answers() != cold
+        on_two_ranks(work, 0)
+        assert server.answers() == cold
 
 
 DEATHS_OF_A_TRAINER = {

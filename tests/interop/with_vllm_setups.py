@@ -31,6 +31,7 @@ from tests.interop.vllm_ranks import (
     answers,
     cold_start,
     engine,
+    held,
     import_model,
     on_two_ranks,
     use_gloo,
@@ -140,24 +141,17 @@ def test_adapters_are_merged_on_the_way(old, tmp_path):
     on_two_ranks(work)
 
 
-def held(llm):
-    """Return the bytes of every parameter, for an engine whose kernels this CPU may lack."""
-    (found,) = llm.apply_model(lambda model: dict(model.named_parameters()))
-    assert any(it.dtype == torch.float8_e4m3fn for it in found.values())
-    flat = {name: it.detach().contiguous().view(-1) for name, it in found.items()}
-    return {name: it.view(torch.uint8).numpy().tobytes().hex() for name, it in flat.items()}
-
-
 @pytest.mark.parametrize(
     ("options", "look"),
     [
         pytest.param({"enable_lora": True}, answers, id="lora"),
-        pytest.param({"quantization": "fp8"}, held, id="fp8"),
+        pytest.param({"quantization": "fp8_per_block"}, held, id="fp8"),
         pytest.param({"dtype": "float32"}, answers, id="float32"),
     ],
 )
 def test_every_kind_of_engine(old, new, options, look):
     right = cold_start(new, look, **options)
+    assert look is answers or "float8" in str(right)
 
     def work(rank):
         llm = engine(old, **SYNCED, **options)

@@ -60,7 +60,7 @@ class ReshardBackend(load("vllm.distributed.weight_transfer.base").WeightTransfe
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self._plan_id, self._needs = "", Needs((), (), (), ())
+        self._plan_id, self._needs = "", Needs()
         self._transfers: list[Transfer] = []
         self._update: _Update | None = None
         self._lock = threading.Lock()  # for `_update`, which a thread drops if the trainer leaves
@@ -115,11 +115,12 @@ class ReshardBackend(load("vllm.distributed.weight_transfer.base").WeightTransfe
     def _plan(self, member: Follower) -> None:
         """Tell the trainer what this worker needs of its tensors."""
         self._plan_id = ""
+        member.report(document_text(self.model_config.hf_config.to_dict()))
         specs, ties = member.hear()
         check_reloadable(self.model, self.vllm_config)
         with load("vllm.config").set_current_vllm_config(self.vllm_config):
             self._needs = needs_of(self.model, specs, ties)
-        member.report((self._needs, document_text(self.model_config.hf_config.to_dict())))
+        member.report(self._needs)
 
     def _watch(self, update: _Update) -> None:
         """Free what was staged, if the trainer goes away or says no more before the commit."""

@@ -28,6 +28,9 @@ class Control(Protocol):
     def count_workers(self) -> int:
         """Return how many workers these calls reach."""
 
+    def has_replicas(self) -> bool:
+        """Tell whether the workers are several copies of the model, which may be at other steps."""
+
     def invite(self, invitation: dict[str, Any], secret: bytes) -> None:
         """Have the workers join the trainer. This returns when they have staged the weights."""
 
@@ -123,6 +126,10 @@ class Server:
     def count_workers(self) -> int:
         return int(self._ask("GET", "/get_world_size")["world_size"])
 
+    def has_replicas(self) -> bool:
+        in_one = self._ask("GET", "/get_world_size?include_dp=false")["world_size"]
+        return bool(in_one < self.count_workers())
+
     def invite(self, invitation: dict[str, Any], secret: bytes) -> None:
         self._ask("POST", "/init_weight_transfer_engine", {"init_info": invitation})
 
@@ -167,6 +174,9 @@ class InProcess:
 
     def count_workers(self) -> int:
         return 1 if self.is_on_each_rank else int(self._parallel.world_size)
+
+    def has_replicas(self) -> bool:
+        return False  # an LLM takes no step while it waits for us
 
     def invite(self, invitation: dict[str, Any], secret: bytes) -> None:
         self._llm.init_weight_transfer_engine({"init_info": invitation | {"secret": secret}})

@@ -40,12 +40,14 @@ class Needs(NamedTuple):
     for_loader  the names of the arrays that the loader reads or writes at an update
     unfilled    the parameters that nothing fills
     with_gaps   those that have a part that is neither filled nor set to zero
+    is_traced   False if the loader gets every tensor. Only a real run then shows what it fills
     """
 
-    arrays: tuple[StoredArray, ...]
-    for_loader: tuple[str, ...]
-    unfilled: tuple[str, ...]
-    with_gaps: tuple[str, ...]
+    arrays: tuple[StoredArray, ...] = ()
+    for_loader: tuple[str, ...] = ()
+    unfilled: tuple[str, ...] = ()
+    with_gaps: tuple[str, ...] = ()
+    is_traced: bool = True
 
 
 class _TooClever(Exception):
@@ -75,7 +77,7 @@ def _needs(model: Module, slots: list[Slot], specs: Mapping[str, Spec]) -> Needs
     except _TooClever:
         arrays = [_whole(name, spec) for name, spec in specs.items()]
         arrays += [_array(slot, ()) for slot in forms.values() if _is_required(slot)]
-        return Needs(tuple(arrays), tuple([it.name for it in arrays]), (), ())
+        return Needs(tuple(arrays), tuple([it.name for it in arrays]), is_traced=False)
     return needs
 
 

@@ -93,10 +93,18 @@ class Reload:
             self._hand_to_loader({name: self._arrived[name] for name in own})
             names = [name for name in self._needs.for_loader if name.startswith(WHOLE)]
             wholes = ((name.removeprefix(WHOLE), self._arrived.pop(name)) for name in names)
-            self._model.load_weights(wholes)
+            loaded = self._model.load_weights(wholes)
+            if not self._needs.is_traced:
+                self._check_filled(set(loaded or ()))
             self._has_loaded = True
         if self._has_loaded:
             self._write()
+
+    def _check_filled(self, loaded: set[str]) -> None:
+        """Refuse a parameter that the loader did not name, and that has only its first zeros."""
+        for slot in self._slots:
+            if slot.name not in loaded and not slot.present().count_nonzero():  # type: ignore[union-attr]
+                raise PlanError(f"nothing in the trainer fills the engine's {slot.name!r}")
 
     def _hand_to_loader(self, arrays: Mapping[str, Tensor]) -> None:
         """Put the parameters that the loader will read or write into the model."""

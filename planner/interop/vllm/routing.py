@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,7 +10,7 @@ from planner.errors import PlanError
 from planner.interop.torch.weights.trainer import TrainerWeights
 from planner.interop.vllm.needs import Needs
 from planner.model.casts import is_quantised
-from planner.model.families import read_config
+from planner.model.families import ModelConfig
 from planner.model.live.shares import Share
 from planner.model.names import has_row_for_each_token
 from planner.model.pieces import StoredArray
@@ -25,13 +24,16 @@ _ROUND_BYTES = 2**22  # for each peer. A round this small is cast while it is st
 _MOST_ROUNDS = 1024
 
 
-def check_needs(trainer: TrainerWeights, needs: Mapping[int, Needs], config_text: str) -> None:
-    """Refuse an engine that would not end up with just the trainer's model."""
-    ours, theirs = trainer.config, read_config(json.loads(config_text))
+def check_sizes(ours: ModelConfig, theirs: ModelConfig) -> None:
+    """Refuse an engine whose config has other sizes than the trainer's."""
     for key in filter(_SIZES.search, sorted(ours.keys() & theirs.keys())):
         is_comparable = type(ours[key]) is type(theirs[key]) is int and "nextn" not in key
         if is_comparable and ours[key] != theirs[key]:
             raise PlanError(f"{key} is {ours[key]} in the trainer and {theirs[key]} in the engine")
+
+
+def check_needs(trainer: TrainerWeights, needs: Mapping[int, Needs], theirs: ModelConfig) -> None:
+    """Refuse an engine that would not end up with just the trainer's model."""
     taken = set()
     for own in needs.values():
         for array in own.arrays:

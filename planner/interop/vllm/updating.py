@@ -16,6 +16,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import json
 import secrets
 import threading
 from collections import Counter
@@ -32,8 +33,9 @@ from planner.interop.vllm.control import Background, Control
 from planner.interop.vllm.links import Address, Listener, Lost, Patience, proof, with_news
 from planner.interop.vllm.meeting import LEADER, Follower, Leader, Member
 from planner.interop.vllm.needs import Needs
-from planner.interop.vllm.routing import check_needs, round_bytes, shares_of, size_of
+from planner.interop.vllm.routing import check_needs, check_sizes, round_bytes, shares_of, size_of
 from planner.interop.vllm.transfer import Transfer
+from planner.model.families import read_config
 from planner.model.live.copies import check_equal
 from planner.model.live.messages import encoded
 
@@ -154,7 +156,10 @@ class Steps:
         return self._engine.plan_id, ties, has_adapters
 
     def count(self) -> Any:
-        return self._wait("the engine to answer", self._control.count_workers)
+        control = self._control
+        return self._wait(
+            "the engine to answer", lambda: (control.count_workers(), control.has_replicas())
+        )
 
     def invite(self, invitation: dict[str, Any]) -> None:
         self._start(functools.partial(self._control.invite, invitation, self._engine.secret))
@@ -248,9 +253,15 @@ class Leading:
         self._admit_trainers()
         plan_ids, ties, has_adapters = zip(*self._ask(self._trainers, "check"))
         check_equal(ties)
-        hellos = self._invite_workers()
+        counts, has_replicas = zip(*self._ask(drivers, "count"))
+        # Data-parallel replicas of a model with experts take each step together. If one had begun
+        # a step when another stopped for the invitation, each would wait for the other.
+        if pauses_early := any(has_replicas):
+            self._ask(drivers, "pause")
+        hellos = self._invite_workers(sum(counts))
         is_staged = self._plan([*plan_ids, *(it["plan"] for it in hellos)], any(has_adapters))
-        self._ask(drivers, "pause")
+        if not pauses_early:
+            self._ask(drivers, "pause")
         self._is_committing = True
         shown = proof(self._engine.secret, "commit", self._id).hex()
         is_started = all(it["is_started"] for it in hellos)
@@ -287,11 +298,10 @@ class Leading:
                 earlier.close()
             link.peer, member.links[labels[label]] = member.name(labels[label]), link
 
-    def _invite_workers(self) -> list[dict[str, Any]]:
+    def _invite_workers(self, count: int) -> list[dict[str, Any]]:
         """Admit the workers, and number them. Return what each says first."""
         member, engine, settings = self._member, self._engine, self._settings
         assert engine.listener is not None
-        count = sum(self._ask(engine.drivers, "count"))
         self._workers = workers = range(settings.trainers, settings.trainers + count)
         table = {"address": engine.address, "update": self._id, "version": __version__}
         text = encoded(
@@ -351,10 +361,11 @@ class Leading:
         engine, trainer = self._engine, self._settings.trainer
         engine.needs, engine.planned_for = {}, None
         self._tell_any(self._trainers[1:], None)
+        config = read_config(json.loads(self._member.gather(self._workers)[self._workers[0]]))
+        check_sizes(trainer.config, config)
         self._member.tell(self._workers, (trainer.specs, trainer.ties))
-        answers = self._member.gather(self._workers)
-        needs = {rank: Needs(*own) for rank, (own, _) in answers.items()}
-        check_needs(trainer, needs, answers[self._workers[0]][1])
+        needs = {rank: Needs(*own) for rank, own in self._member.gather(self._workers).items()}
+        check_needs(trainer, needs, config)
         engine.needs = needs
 
     def _new_plans(self, is_staged: bool, scratch: int) -> list[Any]:
