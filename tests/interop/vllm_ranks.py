@@ -32,6 +32,7 @@ from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicat
 from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.model_executor.model_loader import base_loader
 
+import planner.interop.vllm.backend  # noqa: F401, or each rank would import it
 from tests.interop.forking import forked
 from tests.support.engines import read_arrays
 

@@ -27,6 +27,7 @@ def let_start_without_triton(monkeypatch):
             check(config)
 
     monkeypatch.setattr(platform, "check_and_update_config", staticmethod(lenient))
+    monkeypatch.setattr(platform, "uses_standalone_cpu_model_runner", staticmethod(lambda: True))
 
 
 @pytest.mark.parametrize(

@@ -18,17 +18,19 @@ def test_a_synced_engine_answers_as_a_cold_start(tmp_path, family):
     right = cold_start(saved(tmp_path / "new", tiny(family, seed=1)))
 
     def work(rank):
-        llm = engine(old, **SYNCED)
+        # For some families vLLM runs transformers' own classes, and alters them as it starts.
+        trainer = under_fsdp2(tiny(family, seed=1, dtype=torch.float32))
+        former, llm = under_fsdp2(tiny(family, seed=0)), engine(old, **SYNCED)
         before = answers(llm)  # which also fills the prefix cache
         assert before != right[rank]
-        with EngineSync(under_fsdp2(tiny(family, seed=1, dtype=torch.float32)), [llm]) as sync:
+        with EngineSync(trainer, [llm]) as sync:
             update = sync()
         assert answers(llm) == right[rank]
         assert (update.version, update.engines) == (1, [llm])
         assert update.busiest_bytes <= 1.05 * update.floor_bytes
 
         # And back again, a few tensors at a time, as when a worker has no memory to stage them.
-        EngineSync(under_fsdp2(tiny(family, seed=0)), [llm], max_staging="100kB")()
+        EngineSync(former, [llm], max_staging="100kB")()
         assert answers(llm) == before
 
     on_two_ranks(work)

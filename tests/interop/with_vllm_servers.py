@@ -114,7 +114,13 @@ def test_workers_that_are_stages_or_replicas(tmp_path, how):
 
     def warm_up():
         """vLLM would skip this on a CPU, and its later stages cannot run without."""
-        CPUWorker._should_warm_up_model = lambda _: True
+        load_model = CPUWorker.load_model
+
+        def load_and_run(worker, *arguments, **options):
+            load_model(worker, *arguments, **options)
+            worker.model_runner.profile_run()
+
+        CPUWorker.load_model = load_and_run
 
     with Server(folder, "-tp=1", "--api-server-count=1", how, prepare=warm_up) as server:
         cold = server.answers()

@@ -141,15 +141,21 @@ def test_adapters_are_merged_on_the_way(old, tmp_path):
     on_two_ranks(work)
 
 
+def rounded_to_fp8(weight, scale):
+    """Stands for the one kernel of vLLM's quantising that its build for CPUs lacks."""
+    return (weight.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn), scale
+
+
 @pytest.mark.parametrize(
     ("options", "look"),
     [
         pytest.param({"enable_lora": True}, answers, id="lora"),
-        pytest.param({"quantization": "fp8_per_block"}, held, id="fp8"),
+        pytest.param({"quantization": "fp8"}, held, id="fp8"),
         pytest.param({"dtype": "float32"}, answers, id="float32"),
     ],
 )
-def test_every_kind_of_engine(old, new, options, look):
+def test_every_kind_of_engine(old, new, options, look, monkeypatch):
+    monkeypatch.setattr("vllm._custom_ops.scaled_fp8_quant", rounded_to_fp8)
     right = cold_start(new, look, **options)
     assert look is answers or "float8" in str(right)
 
@@ -222,7 +228,7 @@ def test_what_would_go_wrong_is_refused_and_changes_nothing(old, new):
         refused(sync(llama(1, num_hidden_layers=1)), "num_hidden_layers is 1 in the trainer and 2")
         refused(sync(llama(1, vocab_size=140)), "vocab_size")
         refused(sync(llama(1, head_dim=64)), "head_dim")
-        refused(sync(llama(1, attention_bias=True)), "loader does not take", "bias")
+        refused(sync(llama(1, attention_bias=True)), "no place for", "bias")
         refused(sync(tiny("qwen3", 1, tie_word_embeddings=False)), "q_norm")
         refused(sync(llama(rank)), "differ")
         state = llama(1).state_dict()

@@ -55,6 +55,10 @@ def check_needs(trainer: TrainerWeights, needs: Mapping[int, Needs], theirs: Mod
                 f"the trainer fills only a part of the engine's {own.with_gaps[0]!r}. If the rest "
                 "is padding, pass a config that shows the trainer's model to be complete"
             )
+    for name in sorted(trainer.specs.keys() - taken):
+        module, _, kind = name.rpartition(".")
+        if kind == "bias" and f"{module}.weight" in taken:
+            raise PlanError(f"the engine has no place for {name!r}; give it the trainer's config")
     for name in filter(has_row_for_each_token, trainer.specs.keys() - taken):
         if not trainer.is_known or name in trainer.family_names:
             raise PlanError(
