@@ -50,7 +50,7 @@ def model_of(name):
 
 def group_in(folder, rank):
     """Return the group of trainer rank 0 and the two workers."""
-    return dist.ProcessGroupGloo(dist.FileStore(f"{folder}/store", 3), rank, 3, timedelta(hours=1))
+    return dist.ProcessGroupGloo(dist.FileStore(f"{folder}/store", 3), rank, 3, timedelta(minutes=1))
 
 
 class Receiver:

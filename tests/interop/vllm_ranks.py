@@ -91,7 +91,7 @@ def held(llm):
     found = dict(model.named_parameters())
     for name, layer in model.named_modules():
         # A kernel on the CPU keeps its weight to itself, and gives it back for an identity matrix.
-        if hasattr(layer, "cpu_linear") and hasattr(layer, "input_size"):
+        if getattr(layer, "cpu_linear", None) and hasattr(layer, "input_size"):
             width = getattr(layer, "input_size_per_partition", layer.input_size)
             found[name] = layer.cpu_linear(torch.eye(width).bfloat16(), layer.weight, None)
     flat = {name: it.detach().contiguous().view(-1).view(torch.uint8) for name, it in found.items()}

@@ -10,6 +10,7 @@ import os
 import signal
 import socket
 import sys
+import threading
 import time
 import urllib.request
 from pathlib import Path
@@ -44,9 +45,11 @@ class Server:
             command.append(f"--{key}" if value is True else f"--{key}={value}")
         command += [f"--api-key={API_KEY}", "--disable-uvicorn-access-log", *more]
         import_model(folder)
+        parent = os.getpid()
         if (pid := os.fork()) == 0:
             try:
                 os.setsid()
+                threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
                 os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "1"
                 prepare()
                 _serve(command) if is_forked else os.execv(command[0], command)
@@ -90,6 +93,13 @@ class Server:
     def answers(self):
         """Return what `vllm_ranks.answers` does of an LLM."""
         return [step for prompt in PROMPTS for step in self.generate(prompt)]
+
+
+def _end_with(parent):
+    """Leave no server behind if the test is killed."""
+    while os.getppid() == parent:
+        time.sleep(1)
+    os.killpg(0, signal.SIGKILL)
 
 
 def _serve(command):

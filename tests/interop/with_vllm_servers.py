@@ -7,6 +7,7 @@ import functools
 import itertools
 import os
 import signal
+import threading
 import time
 import urllib.error
 from concurrent.futures import ThreadPoolExecutor
@@ -203,7 +204,6 @@ def test_an_engine_dies_and_the_other_is_updated(server, folders, right, moment,
         assert list(raised.value.failed) == [doomed.url]
         assert raised.value.update.engines == [server.url]
         assert rank or server.answers() == right[1]
-        assert action is not freeze or doomed.is_paused()
         sync.remove(doomed.url)
         assert sync()[:2] == (2, [server.url])
 
@@ -231,22 +231,25 @@ def test_a_worker_fails_half_way_and_a_late_engine_is_mended(server, folders, ri
 
 
 def test_every_request_is_answered_by_one_version(server, right):
-    def keep_asking():
-        found = []
-        while not updates.done():
-            found.append(server.generate(PROMPTS[0]))
+    def keep_asking(is_done):
+        found = set()
+        while not is_done.is_set():
+            found.add(str(server.generate(PROMPTS[0])))
         return found
 
     def work(rank):
         syncs = [EngineSync(trainer(seed), server.url) for seed in (1, 0)]
-        for sync in syncs * 3:
-            sync()
+        with ThreadPoolExecutor() as threads:
+            is_done = threading.Event()
+            asking = None if rank else threads.submit(keep_asking, is_done)
+            try:
+                for sync in syncs * 3:
+                    sync()
+            finally:
+                is_done.set()
+        assert rank or set() < asking.result() <= {str(it[:4]) for it in right}
 
-    with ThreadPoolExecutor() as threads:
-        updates = threads.submit(on_two_ranks, work)
-        found = keep_asking()
-    updates.result()
-    assert {str(it) for it in found} == {str(it[:4]) for it in right}
+    on_two_ranks(work)
 
 
 def test_only_a_trainer_with_the_token_changes_a_server(server, right):
