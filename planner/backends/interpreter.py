@@ -30,6 +30,7 @@ from planner.program.instructions import (
 
 SCRATCH = "scratch"  # the name of the one block that holds all of a round's scratch buffers
 MAX_STORED_ROUNDS = 4096  # with more, each round is compiled as it runs
+MAX_LISTED_OPERATIONS = 256  # see replay.py, which keeps the arrays of each
 
 
 @dataclass(slots=True)  # quicker to make than a NamedTuple, which shows in a small plan
@@ -50,7 +51,8 @@ class Calling(NamedTuple):
 
 
 Traffic = Batch | Calling
-_Operation = Callable[[Memory, Callable[[], int]], Traffic | None]
+Offset = Callable[[], int]  # gives the offset of each view in turn
+Operation = Callable[[Memory, Offset], Traffic | None]
 
 
 class Program:
@@ -59,12 +61,15 @@ class Program:
     def __init__(self, rounds: Callable[[], Iterator[Round]], arrays: Arrays) -> None:
         self._lower, self._arrays = rounds, arrays
         self.scratch_bytes: int | None = None  # None if it needs none
+        self.buffer_bytes: dict[str, int] = {}  # the most that each buffer in the scratch takes
         self._offsets = array("q")
-        stored: list[tuple[_Operation, ...]] | None = []
+        stored: list[tuple[Operation, ...]] | None = []
         compiler, seen = _Compiler(arrays, self._offsets), {}  # type: ignore[var-annotated]
         for one in rounds():
             if one.scratch:
                 self.scratch_bytes = max(_laid_out(one)[1], self.scratch_bytes or 0)
+            for (name, _), nbytes in one.scratch.items():
+                self.buffer_bytes[name] = max(nbytes, self.buffer_bytes.get(name, 0))
             if stored is not None and len(stored) < MAX_STORED_ROUNDS:
                 operations = compiler.operations(one)
                 stored.append(seen.setdefault(operations, operations))
@@ -72,6 +77,19 @@ class Program:
                 stored = None
                 del self._offsets[:]
         self._rounds = stored
+        self._instructions: dict[Operation, Instruction] | None = None
+        if stored is not None and sum(map(len, stored)) <= MAX_LISTED_OPERATIONS:
+            self._instructions = {made: key[1] for key, made in compiler.made.items()}
+
+    def listed(self) -> tuple[list[tuple[Instruction, Operation]], Offset] | None:
+        """Return a short program's instructions with their operations, and the offsets to come.
+
+        A longer program gives None.
+        """
+        if self._rounds is None or (instructions := self._instructions) is None:
+            return None
+        pairs = [(instructions[it], it) for operations in self._rounds for it in operations]
+        return pairs, iter(self._offsets).__next__
 
     def run(self, memory: Memory) -> Iterator[Traffic]:
         """Do the local instructions, and yield the others for the caller to finish in turn."""
@@ -102,15 +120,15 @@ class _Compiler:
     def __init__(self, arrays: Arrays, offsets: array[int]) -> None:
         self._arrays, self._offsets = arrays, offsets
         self._starts: dict[str, int] = {}
-        self._made: dict[tuple[type, Instruction], _Operation] = {}
+        self.made: dict[tuple[type, Instruction], Operation] = {}
 
-    def operations(self, one: Round) -> tuple[_Operation, ...]:
+    def operations(self, one: Round) -> tuple[Operation, ...]:
         self._starts, _ = _laid_out(one)
         found = []
         for instruction in one.instructions:
             key = type(instruction), self._without_offsets(instruction)
-            if (operation := self._made.get(key)) is None:
-                operation = self._made[key] = _operation(key[1], self._arrays)
+            if (operation := self.made.get(key)) is None:
+                operation = self.made[key] = _operation(key[1], self._arrays)
             found.append(operation)
         return tuple(found)
 
@@ -140,7 +158,7 @@ class _Compiler:
         return View(buffer, 0, shape, strides)
 
 
-def _operation(instruction: Instruction, arrays: Arrays) -> _Operation:
+def _operation(instruction: Instruction, arrays: Arrays) -> Operation:
     match instruction:
         case Copy():
             copy = arrays.copier(instruction)
@@ -159,11 +177,11 @@ def _operation(instruction: Instruction, arrays: Arrays) -> _Operation:
             return lambda memory, at: Calling(call, sent(memory, at()), received(memory, at()))
 
 
-def _reducing(instruction: Reduce, arrays: Arrays) -> _Operation:
+def _reducing(instruction: Reduce, arrays: Arrays) -> Operation:
     out, operands, op, divisor, wide = instruction
     viewers = [arrays.viewer(view) for view in (out, *operands, wide) if view is not None]
 
-    def operation(memory: Memory, offset: Callable[[], int]) -> None:
+    def operation(memory: Memory, offset: Offset) -> None:
         result, *addends = [viewer(memory, offset()) for viewer in viewers]
         work = None if wide is None else addends.pop()
         arrays.reduce(result, addends, op, divisor, work)
@@ -171,13 +189,13 @@ def _reducing(instruction: Reduce, arrays: Arrays) -> _Operation:
     return operation
 
 
-def _communicating(instruction: Communicate, arrays: Arrays) -> _Operation:
+def _communicating(instruction: Communicate, arrays: Arrays) -> Operation:
     step = instruction.step
     sends, receives = (
         [(peer, arrays.bytes_viewer(view)) for peer, view in side] for side in instruction[1:]
     )
 
-    def operation(memory: Memory, offset: Callable[[], int]) -> Batch:
+    def operation(memory: Memory, offset: Offset) -> Batch:
         outgoing, incoming = [], []
         for peer, viewer in sends:
             outgoing.append((peer, viewer(memory, offset())))

@@ -158,7 +158,7 @@ class NumpyArrays:
 
     def copier(self, copy: Copy) -> Callable[[Memory, int, int], None]:
         casts = copy.out.buffer.dtype != copy.source.buffer.dtype
-        out, source = copy if casts else _by_rows(copy)
+        out, source = copy if casts else by_rows(copy)
         (out_name, out_type), _, shape, out_strides = out
         (name, dtype), _, _, strides = source
 
@@ -194,7 +194,7 @@ class NumpyArrays:
 ARRAYS = NumpyArrays()
 
 
-def _by_rows(copy: Copy) -> list[View]:
+def by_rows(copy: Copy) -> list[View]:
     """Restate a copy in the fewest dims, with a short contiguous row as one element.
 
     numpy is slow to start on each row. A 4096x8 float32 box becomes 4096 elements of 32 bytes.

@@ -11,8 +11,9 @@ from placements.errors import brief
 from planner.backends.interpreter import Program
 from planner.backends.transport import Arrays
 from planner.errors import PlanError
+from planner.program.host import Host
 from planner.program.instructions import Sizes, Style
-from planner.program.jobs import Job
+from planner.program.jobs import Job, program_of
 
 _CACHED_PROGRAMS = 8
 
@@ -34,6 +35,7 @@ class Part:
         self.job, self.rank, self.arrays = job, rank, arrays
         self.ports = job.ports(rank)
         self._programs: dict[tuple[Any, ...], Program] = {}
+        self.names = [port.buffer.name for ports in self.ports for port in ports]
         shapes = [port.shape for ports in self.ports for port in ports]
         self.contiguous: tuple[None, ...] = (None,) * len(shapes)
         sources, targets = self.ports  # a single plan has one of each, under no tensor's name
@@ -73,15 +75,21 @@ class Part:
         return Bound(memory, tuple(strides), targets, like)
 
     def program(
-        self, strides: tuple[Sizes | None, ...], style: Style, column_major: bool = False
+        self,
+        strides: tuple[Sizes | None, ...],
+        style: Style,
+        column_major: bool = False,
+        host: Host | None = None,
     ) -> Program:
         """Return the program for arrays with these strides."""
-        if (program := self._programs.get(key := (strides, style, column_major))) is None:
+        if (program := self._programs.get(key := (strides, style, column_major, host))) is None:
             if len(self._programs) >= _CACHED_PROGRAMS:
                 del self._programs[next(iter(self._programs))]
-            names = [port.buffer.name for ports in self.ports for port in ports]
-            style = style._replace(column_major=column_major)
-            rounds = functools.partial(self.job.rounds, self.rank, dict(zip(names, strides)), style)
+            style, by_name = (
+                style._replace(column_major=column_major),
+                dict(zip(self.names, strides)),
+            )
+            rounds = functools.partial(program_of, self.job, self.rank, by_name, style, host)
             program = self._programs[key] = Program(rounds, self.arrays)
         return program
 

@@ -11,10 +11,11 @@ from placements.errors import brief
 from planner.backends.custom import functions_for, run_custom
 from planner.backends.interpreter import SCRATCH, Batch, Program
 from planner.backends.part import Bound, Part, checked_order
-from planner.backends.transport import UNSHARED, Channel, Transport
+from planner.backends.transport import UNSHARED, Channel, Memory, Transport
 from planner.cost.custom import CustomCollective, declared
 from planner.errors import PlanError
 from planner.plan.value import Plan
+from planner.program.host import Host
 from planner.program.jobs import Job, checked_plan, job_of
 
 # Messages are in column-major order if all ranks' arrays are, which takes an agreement to find out.
@@ -24,7 +25,7 @@ VOTE_ONCE_BYTES, VOTE_ALWAYS_BYTES = 2**14, 2**23
 
 
 class Backend:
-    """Runs plans over a transport. MPIBackend and TorchBackend differ only in that."""
+    """Runs plans over a transport. The backends of real ranks differ only in that."""
 
     def __init__(self, transport: Transport, collectives: tuple[CustomCollective, ...]) -> None:
         self.transport, self._collectives = transport, collectives
@@ -154,22 +155,29 @@ class Prepared:
                 program = self._fitted(channel, bound.strides, self._column_major, bound.like)
                 if self._transport.on_host:  # where the scratch is kept too
                     self._last = bound.strides, self._column_major, program
-        bound.memory[SCRATCH] = self._scratch
-        if not self._transport.on_host:
-            self._scratch = None
         try:
-            for traffic in program.run(bound.memory):
-                if isinstance(traffic, Batch):
-                    channel.move(traffic.sends, traffic.receives)
-                elif (custom := traffic.call.custom) is None:
-                    channel.call(*traffic)
-                else:
-                    move = functools.partial(channel.move, exactly=True)
-                    run_custom(traffic, part.rank, self._functions[custom], move)
+            self._run(channel, program, bound)
         except BaseException:
             channel.abandon()
             raise
         return self._job.result(part.ports[1], bound.targets)
+
+    def _run(self, channel: Channel, program: Program, bound: Bound) -> None:
+        """Run a program, now that its arrays are checked and the ranks have agreed."""
+        bound.memory[SCRATCH] = self._scratch
+        if not self._transport.on_host:
+            self._scratch = None
+        self._carry_out(channel, program, bound.memory)
+
+    def _carry_out(self, channel: Channel, program: Program, memory: Memory) -> None:
+        for traffic in program.run(memory):
+            if isinstance(traffic, Batch):
+                channel.move(traffic.sends, traffic.receives)
+            elif (custom := traffic.call.custom) is None:
+                channel.call(*traffic)
+            else:
+                move = functools.partial(channel.move, exactly=True)
+                run_custom(traffic, self._part.rank, self._functions[custom], move)
 
     def _agreed(self, channel: Channel, local: Any, out: Any) -> tuple[Bound, Program]:
         """Check the arrays, and agree on the job and on the order of its messages.
@@ -196,9 +204,16 @@ class Prepared:
     def _before_agreeing(self, bound: Bound) -> None:
         """A backend may look at a call's arrays here, to agree on more than the job."""
 
-    def _fitted(self, channel: Channel, strides: Any, column_major: bool, like: Any) -> Program:
+    def _fitted(
+        self,
+        channel: Channel,
+        strides: Any,
+        column_major: bool,
+        like: Any,
+        host: Host | None = None,
+    ) -> Program:
         """Return the program for these strides, and see that the scratch is large enough for it."""
-        program = self._part.program(strides, channel.style, column_major)
+        program = self._part.program(strides, channel.style, column_major, host)
         needed = program.scratch_bytes
         if needed is not None and (self._scratch is None or len(self._scratch) < needed):
             self._scratch = None  # free the old one first

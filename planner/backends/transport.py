@@ -21,7 +21,11 @@ def in_parts(messages: Messages, most: int) -> Messages:
     """Return messages of bytes, cut so that none is longer than `most`."""
     for _, data in messages:
         if len(data) > most:
-            return [(to, d[at : at + most]) for to, d in messages for at in range(0, len(d), most)]
+            return [
+                (to, whole[at : at + most])
+                for to, whole in messages
+                for at in range(0, len(whole) or 1, most)  # a message of no bytes is a signal
+            ]
     return messages
 
 

@@ -76,16 +76,23 @@ def _are_packing(moves: Sequence[Move]) -> bool:
     return all(move.out.region == move.piece for move in moves)
 
 
+def have_short_runs(moves: Sequence[Move], itemsize: int) -> bool:
+    """Tell whether pieces share rows in runs so short and irregular that strided copies are slow."""
+    kinds = {move.piece[-1] for move in moves}
+    runs, width = sum(map(len, kinds)), sum([region_size((kind,)) for kind in kinds])
+    if runs < max(LEAST_RUNS, 2 * len(kinds)) or width * itemsize > MOST_RUN_BYTES * runs:
+        return False
+    # If all are regular, strided copies go over each piece only once.
+    return not all(is_regular(piece[-1], [a.region[-1], b.region[-1]]) for piece, a, b in moves)
+
+
 def _gather(moves: Sequence[Move], idle: View) -> Gather | None:
     """Return one Gather for these moves, if there is one and it pays."""
     dtype = idle.buffer.dtype
-    kinds = list(dict.fromkeys([move.piece[-1] for move in moves]))  # the sets of columns
-    runs, width = sum(map(len, kinds)), sum([region_size((kind,)) for kind in kinds])
-    if runs < max(LEAST_RUNS, 2 * len(kinds)) or width * dtype.itemsize > MOST_RUN_BYTES * runs:
+    if not have_short_runs(moves, dtype.itemsize):
         return None
-    if all(is_regular(piece[-1], [a.region[-1], b.region[-1]]) for piece, a, b in moves):
-        return None  # strided copies then go over each piece only once
-    ends = []
+    kinds = list(dict.fromkeys([move.piece[-1] for move in moves]))  # the sets of columns
+    runs, ends = sum(map(len, kinds)), []
     for _, *holders in moves:
         out, source = map(Matrix.of, holders)
         if not (out and source and out.buffer.dtype == source.buffer.dtype == dtype):

@@ -15,9 +15,11 @@ from placements.errors import brief
 from placements.regions import Region
 from planner.errors import PlanError
 from planner.plan.value import Plan
-from planner.program.instructions import Buffer, Round, Sizes, Style
-from planner.program.lowering import lowered, styled
+from planner.program.host import Host
+from planner.program.instructions import BYTE, Buffer, Round, Sizes, Style
+from planner.program.lowering import Ends, Peers, lowered, styled
 from planner.program.views import Holder
+from planner.program.writer import Writer
 
 CACHED_PLANS = 256
 Strides = Mapping[str, Sizes | None]  # of the caller's arrays by buffer name; None is C-contiguous
@@ -60,6 +62,8 @@ class Job(ABC):
     steps: int  # instructions that communicate are numbered below this
     customs: frozenset[tuple[str, str]] = frozenset()  # (name, kind) of its custom collectives
     order_bytes: int = 0  # the traffic that is faster if messages follow the arrays' memory order
+    shared_bytes: int = 0  # the traffic that `rounds_on_host` can spare
+    replays: bool = False  # whether a backend may keep every view of a run, to use them again
 
     def __init__(self) -> None:
         # Backends keep their index work here, so that it goes when the job or the transport does.
@@ -88,6 +92,12 @@ class Job(ABC):
     def rounds(self, rank: int, strides: Strides, style: Style) -> Iterator[Round]:
         """Yield a rank's program, for arrays with these strides."""
 
+    def rounds_on_host(
+        self, rank: int, strides: Strides, style: Style, host: Host
+    ) -> Iterator[Round]:
+        """The same, but reading what the host's other ranks share. A job need not do that."""
+        return self.rounds(rank, strides, style)
+
     def check_values(self, rank: int, sources: Mapping[str, Any], overflows: Overflows) -> None:
         """Refuse values that the job would spoil. `sources` are a rank's arrays, by name."""
         return
@@ -107,6 +117,9 @@ class PlanJob(Job):
         # A custom function is promised its pieces in row-major order.
         if sum(length > 1 for length in plan.src.shape) > 1 and not self.customs:
             self.order_bytes = plan.traffic_bytes
+        # Such a function may also run other plans, which would use the same shared scratch.
+        self.shared_bytes = 0 if self.customs else plan.traffic_bytes
+        self.replays = plan.rounds == 1  # a plan in rounds is short of memory
         self._styled: dict[Style, Plan] = {}
 
     @cached_property
@@ -143,16 +156,44 @@ class PlanJob(Job):
         return targets[0] if targets else None
 
     def rounds(self, rank: int, strides: Strides, style: Style) -> Iterator[Round]:
+        return lowered(self._plan_in(style), rank, *self._ends(rank, strides), style)
+
+    def rounds_on_host(
+        self, rank: int, strides: Strides, style: Style, host: Host
+    ) -> Iterator[Round]:
+        peers = Peers(host, lambda peer: self._ends(peer, host.strides(peer)))
+        return lowered(self._plan_in(style), rank, *self._ends(rank, strides), style, 0, peers)
+
+    def _plan_in(self, style: Style) -> Plan:
         if style not in self._styled:
             self._styled[style] = styled(self.plan, style)
+        return self._styled[style]
+
+    def _ends(self, rank: int, strides: Strides) -> Ends:
         source, target = (
             ports[0].holder(end.owned(rank), strides) if ports else None
             for ports, end in zip(self.ports(rank), (self.plan.src, self.plan.dst))
         )
-        return lowered(self._styled[style], rank, source, target, style)
+        return source, target
 
     def spare_bytes(self, used: int) -> int:
         return self.plan.scratch_bytes - used if self.plan.rounds == 1 else 0
+
+
+def program_of(
+    job: Job, rank: int, strides: Strides, style: Style, host: Host | None
+) -> Iterator[Round]:
+    """Yield a rank's whole program. With a host, it ends when no other rank reads its arrays."""
+    if host is None:
+        yield from job.rounds(rank, strides, style)
+        return
+    for instructions, scratch in job.rounds_on_host(rank, strides, style, host):
+        private = {it: nbytes for it, nbytes in scratch.items() if not host.shares(rank, it)}
+        yield Round(instructions, private)
+    writer = Writer(rank, BYTE)
+    signals = writer.signals(host.peers(rank))
+    writer.communicate(0, signals, signals)
+    yield writer.round
 
 
 def checked_plan(plan: object) -> Plan:

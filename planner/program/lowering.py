@@ -3,23 +3,37 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from placements import Layout
 from placements.reductions import REDUCTIONS, has_short_range
-from placements.regions import Region, elements_before, intersect, region_size
+from placements.regions import Region, elements_before, flat_range, intersect, region_size
 from placements.spans import group_of, group_size
 from planner.cost.rounds import tiles
 from planner.cost.scratch import homes
 from planner.plan.value import Plan
 from planner.program.chunks import in_chunks
 from planner.program.fills import partial_fill
+from planner.program.host import Host
 from planner.program.instructions import Buffer, Call, Round, Sizes, Style
-from planner.program.trading import Part, Trader
+from planner.program.trading import Part, Sharing, Trader
 from planner.program.views import Holder
 from planner.program.writer import Writer
 from planner.steps.step import Step
+
+
+Ends = tuple[Holder | None, Holder | None]  # a rank's source and target, or None outside that mesh
+
+
+class Peers(NamedTuple):
+    """The other ranks of a host, and where each has the two ends of a plan."""
+
+    host: Host
+    ends_of: Callable[[int], Ends]
+    target_stays: bool = True  # False if a target may be scratch, which later rounds use again
 
 
 def styled(plan: Plan, style: Style) -> Plan:
@@ -42,6 +56,7 @@ def lowered(
     target: Holder | None,
     style: Style,
     first_step: int = 0,
+    peers: Peers | None = None,
 ) -> Iterator[Round]:
     """Yield a rank's rounds, given its two shards. A rank outside a mesh has None for that one.
 
@@ -49,14 +64,28 @@ def lowered(
     """
     layouts, places = plan.layouts, homes(plan.steps)
     nothing: Region = ((),) * plan.src.ndim
-    owned = [layout.owned(rank) if rank in layout.mesh else nothing for layout in layouts]
-    ends = {}
-    for name, end in (("source", source), ("target", target)):
-        end = end or Holder.packed(Buffer(name, plan.src.dtype), nothing)
-        ends[name] = end.transposed() if style.column_major else end
+
+    @functools.cache
+    def shards_of(whose: int) -> tuple[list[Region], dict[str, Holder]]:
+        """Return what a rank owns at each stage, and its two ends."""
+        given, ends = peers.ends_of(whose) if peers and whose != rank else (source, target), {}
+        for name, end in zip(("source", "target"), given):
+            end = end or Holder.packed(Buffer(name, plan.src.dtype), nothing)
+            ends[name] = end.transposed() if style.column_major else end
+        return [it.owned(whose) if whose in it.mesh else nothing for it in layouts], ends
+
+    def array_of(tile: Region | None, at: int, whose: int) -> Holder:
+        """Return where a rank has its data after `at` steps."""
+        (name, stage), (owned, ends) = places[at], shards_of(whose)
+        buffer = Buffer(name, plan.src.dtype)
+        return ends.get(name) or Holder.packed(buffer, _within(owned[stage], tile))
+
+    (owned, ends), host = shards_of(rank), peers.host if peers else None
     if plan.rounds > 1:  # the indices of all the rounds together could outweigh the scratch
         style = style._replace(gathers=False)
-    steps = [_RankStep(step, first_step + at, rank, style) for at, step in enumerate(plan.steps)]
+    steps = [
+        _RankStep(step, first_step + at, rank, style, host) for at, step in enumerate(plan.steps)
+    ]
     for tile in tiles(layouts, plan.tiling) if plan.rounds > 1 else [None]:
         writer = Writer(rank, plan.src.dtype)
         arrays = [
@@ -67,7 +96,13 @@ def lowered(
             writer.copy(_within(owned[0], tile), ends["target"], ends["source"])
         for at, step in enumerate(steps):
             writer.staged = 0
-            step.write(writer, tile, arrays[at], arrays[at + 1])
+            before = after = None
+            if peers is not None:
+                is_last = at == len(steps) - 1 and peers.target_stays
+                old_of, new_of = (functools.partial(array_of, tile, at + it) for it in (0, 1))
+                before = Sharing(peers.host, old_of, is_last and places[at].buffer == "target")
+                after = Sharing(peers.host, new_of, is_last)
+            step.write(writer, tile, (arrays[at], arrays[at + 1]), (before, after))
         yield writer.round
 
 
@@ -86,13 +121,16 @@ class _Turn:
     had: Region
     has: Region
     tile: Region | None
+    old_shared: Sharing | None  # how the host's other ranks have `old`
+    new_shared: Sharing | None
 
 
 class _RankStep:
     """One rank's part in one step. What is the same in every round is worked out once."""
 
-    def __init__(self, step: Step, number: int, rank: int, style: Style) -> None:
+    def __init__(self, step: Step, number: int, rank: int, style: Style, host: Host | None) -> None:
         self._step, self._number, self._rank, self._style = step, number, rank, style
+        self._host = host
         ends = step.before, step.layout
         self._ends = [end.owned(rank) if rank in end.mesh else None for end in ends]
         self._members: Sizes = ()  # in coordinate order
@@ -106,7 +144,7 @@ class _RankStep:
     def _library_group(self) -> Sizes | None:
         """Return the ranks of the step's collective, if it is to be one of the library's.
 
-        Every rank must decide alike, so only figures of the whole step may count.
+        All its ranks must decide alike, so only figures of the whole step or group may count.
         """
         step, style = self._step, self._style
         if step.is_local or self._ends == [None, None] or not step.traffic_bytes:
@@ -119,7 +157,8 @@ class _RankStep:
             return None
         largest = max(end.largest_size for end in (step.before, step.layout))
         fits = largest * step.layout.dtype.itemsize + step.traffic_bytes <= style.most_bytes
-        wanted = size >= style.least_group or self._library_reduces()
+        is_read = self._host is not None and self._host.has_all(ranks)
+        wanted = (size >= style.least_group and not is_read) or self._library_reduces()
         return tuple(sorted(ranks)) if fits and wanted else None
 
     def _library_reduces(self) -> bool:
@@ -153,17 +192,22 @@ class _RankStep:
             [Part(m.sender, routing.piece(m), m.start, m.stop, m.operand) for m in incoming],
         )
 
-    def write(self, writer: Writer, tile: Region | None, old: Holder, new: Holder) -> None:
-        """Add the step's instructions for one tile."""
+    def write(
+        self,
+        writer: Writer,
+        tile: Region | None,
+        arrays: tuple[Holder, Holder],
+        shared: tuple[Sharing | None, Sharing | None],
+    ) -> None:
+        """Add the step's instructions for one tile. Each pair is for before the step and after."""
         trader = Trader(writer, self._style, self._number, self._group)
         had, has = self._ends
         if self._write is None:
             outgoing, incoming = (_tiled(parts, tile) for parts in self._parts)
-            trader.trade(old, new, outgoing, incoming, self._step.reduce)
+            trader.trade(*arrays, outgoing, incoming, self._step.reduce, sharing=shared[0])
         elif had is not None and has is not None:
-            self._write(
-                _Turn(writer, trader, old, new, _within(had, tile), _within(has, tile), tile)
-            )
+            regions = _within(had, tile), _within(has, tile)
+            self._write(_Turn(writer, trader, *arrays, *regions, tile, *shared))
 
     def _slice(self, turn: _Turn) -> None:
         turn.writer.copy(turn.has, turn.new, turn.old)
@@ -182,12 +226,16 @@ class _RankStep:
     def _all_gather(self, turn: _Turn) -> None:
         before = self._step.before
         pieces = {member: _within(before.owned(member), turn.tile) for member in self._members}
-        turn.trader.gather(turn.old, turn.new, pieces)
+        turn.trader.gather(turn.old, turn.new, pieces, turn.old_shared)
 
     def _all_reduce(self, turn: _Turn) -> None:
         """Reduce one share of the flattened shard, and then swap it for the others' shares."""
         writer, shard = turn.writer, turn.has
         if not (size := region_size(shard)):
+            return
+        shares = self._shares(size)
+        if self._host is not None and self._host.has_all(self._members):
+            self._all_reduce_on_host(turn, shares)
             return
         source, result, gathered = turn.old.flat(shard), turn.new.flat(shard), turn.new
         if result is None:
@@ -198,8 +246,20 @@ class _RankStep:
             writer.copy(shard, gathered, turn.old)
         else:
             old = Holder.packed(source.buffer, line, source.offset)
-        all_reduce(turn.trader, old, new, self._shares(size), self._step.reduce)
+        shared = _as_lines(shard, turn.old_shared, turn.new_shared)
+        all_reduce(turn.trader, old, new, shares, self._step.reduce, shared)
         writer.copy(shard, turn.new, gathered)
+
+    def _all_reduce_on_host(self, turn: _Turn, shares: dict[int, Region]) -> None:
+        """Do the same with each share as a few boxes, so that no shard needs to be flattened."""
+        rank, trade, mark = self._rank, turn.trader.trade, turn.writer.staged
+        boxes = {member: list(flat_range(turn.has, *run)) for member, ((run,),) in shares.items()}
+        others = [Part.whole(to, box) for to in boxes if to != rank for box in boxes[to]]
+        own = [Part.whole(of, box, at) for at, of in enumerate(boxes) for box in boxes[rank]]
+        trade(turn.old, turn.new, others, own, self._step.reduce, sharing=turn.old_shared)
+        turn.writer.staged = mark
+        reduced = [Part.whole(part.peer, part.piece) for part in own if part.peer != rank]
+        trade(turn.new, turn.new, reduced, others, sharing=turn.new_shared)
 
     def _shares(self, size: int) -> dict[int, Region]:
         """Share out this round's elements, so that all rounds add up to the plan's even shares.
@@ -236,17 +296,45 @@ class _RankStep:
             turn.writer.reduce(turn.has, turn.new, [turn.new], "avg", len(ranks))
 
 
+def _as_lines(
+    shard: Region, old: Sharing | None, new: Sharing | None
+) -> tuple[Sharing | None, Sharing | None]:
+    """Restate where other ranks have a shard as the flat arrays that `_all_reduce` makes of it.
+
+    A rank whose input has gaps first copies it into its result. If that has gaps too, the rank
+    works in staging, which no other can read.
+    """
+    if old is None or new is None:
+        return None, None
+
+    def line_in(sharing: Sharing, peer: int) -> Holder | None:
+        holder = sharing.array_of(peer)
+        flat = holder.flat(shard) if holder else None
+        return flat and Holder.packed(flat.buffer, (((0, flat.size),),), flat.offset)
+
+    return (
+        Sharing(old.host, lambda peer: line_in(old, peer) or line_in(new, peer)),
+        new._replace(array_of=lambda peer: line_in(new, peer)),
+    )
+
+
 def all_reduce(
-    trader: Trader, old: Holder, new: Holder, shares: dict[int, Region], op: str | None
+    trader: Trader,
+    old: Holder,
+    new: Holder,
+    shares: dict[int, Region],
+    op: str | None,
+    shared: tuple[Sharing | None, Sharing | None] = (None, None),
 ) -> None:
     """Write an all_reduce of flat arrays. `shares` has each member's share, in addend order."""
     writer = trader.writer
     mine, mark = shares[writer.rank], writer.staged
     outgoing = [Part.whole(*item) for item in shares.items() if item[0] != writer.rank]
     incoming = [Part.whole(member, mine, operand) for operand, member in enumerate(shares)]
-    trader.trade(old, new, [p for p in outgoing if p.stop], [p for p in incoming if p.stop], op)
+    outgoing, incoming = ([part for part in parts if part.stop] for parts in (outgoing, incoming))
+    trader.trade(old, new, outgoing, incoming, op, sharing=shared[0])
     writer.staged = mark
-    trader.gather(new, new, shares)
+    trader.gather(new, new, shares, shared[1])
 
 
 def _tiled(parts: Sequence[Part], tile: Region | None) -> Sequence[Part]:

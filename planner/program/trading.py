@@ -2,17 +2,20 @@
 
 A piece that is contiguous where it starts or ends travels straight from or into its array. Any
 other passes through staging. With a group, the messages become one collective of the library.
+A piece that another rank of the host has in shared memory is read where it lies: see host.py.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from placements.regions import Region, region_size
+from placements.regions import Region, flat_range, region_size
 from planner.program.gathers import Move
+from planner.program.host import Host, is_source
 from planner.program.instructions import Call, Collective, Copy, Sizes, Slots, Style, View
+from planner.program.interleaving import interleave
 from planner.program.views import Holder
 from planner.program.writer import Messages, Writer
 
@@ -35,6 +38,14 @@ class Part(NamedTuple):
         return Part(peer, piece, 0, region_size(piece), operand)
 
 
+class Sharing(NamedTuple):
+    """What lets the ranks of a host read the array that a step starts from."""
+
+    host: Host
+    array_of: Callable[[int], Holder | None]  # that array on a rank of the host, in its own names
+    stays: bool = False  # whether the rest of the run leaves alone what is read of it
+
+
 class Trader:
     """Writes one step. `group` lists the ranks of its collective, or is None for plain messages."""
 
@@ -49,6 +60,7 @@ class Trader:
         incoming: Sequence[Part],
         op: str | None = None,
         more_sends: Messages = (),
+        sharing: Sharing | None = None,
     ) -> None:
         """Send parts of `old`, and fill `new` from those that arrive, combining them by `op`.
 
@@ -58,7 +70,11 @@ class Trader:
         writer, rank = self.writer, self.writer.rank
         kept = [part for part in incoming if part.peer == rank]
         outgoing, incoming = sorted(outgoing), sorted(p for p in incoming if p.peer != rank)
-        from_place, to_place = True, old is not new
+        readers, theirs = self._read_in_place(old, outgoing, incoming, sharing)
+        reads = [part for part in incoming if part.peer in theirs]
+        outgoing = [part for part in outgoing if part.peer not in readers]
+        incoming = [part for part in incoming if part.peer not in theirs]
+        from_place, to_place = True, old is not new or op is None
         if self._group is not None:
             # One collective has one array on each side, so all its pieces lie there or none does.
             to_place &= op is None or (len(incoming) == 1 and incoming[0].operand < 2)
@@ -81,10 +97,16 @@ class Trader:
                 own, _ = writer.stage_piece(piece)
                 writer.copy(piece, own, old)
             addends.setdefault(piece, {})[operand] = own
+        # Whoever reads anything but a source must hear that it is ready, and say when it is done.
+        told = writer.signals(() if is_source(old.buffer) else readers)
+        heard = writer.signals([peer for peer, (_, is_ready) in theirs.items() if not is_ready])
         if self._group is None:
-            writer.communicate(self._step, [*sends, *more_sends], receives)
+            writer.communicate(self._step, [*sends, *more_sends, *told], [*receives, *heard])
         else:
+            writer.communicate(self._step, told, heard)
             self._all_to_all(self._group, sends, receives)
+        for part in reads:
+            self._read(part, theirs[part.peer][0], addends, None if op else new)
         unpacking = []
         for piece, by_operand in addends.items():
             holders = [by_operand[operand] for operand in sorted(by_operand)]
@@ -92,7 +114,52 @@ class Trader:
                 unpacking.append(Move(piece, new, holders[0]))
             else:
                 writer.reduce(piece, new, holders, op, len(holders))
+        if reads and self._style.gathers:  # a table fits where those pieces would have landed
+            unpacking = interleave(writer, unpacking, sum([p.stop - p.start for p in reads]))
         self._copy_all(unpacking, idle=outbox)
+        if sharing is not None and not sharing.stays:
+            writer.communicate(self._step, heard, told)
+
+    def _read_in_place(
+        self,
+        old: Holder,
+        outgoing: Sequence[Part],
+        incoming: Sequence[Part],
+        sharing: Sharing | None,
+    ) -> tuple[set[int], dict[int, tuple[Holder, bool]]]:
+        """Return the ranks that read `old` for themselves, and the arrays that this rank reads.
+
+        With each of those comes whether it is a source, and so is ready from the start.
+        """
+        if sharing is None:
+            return set(), {}
+        host, theirs = sharing.host, {}
+        for peer in {part.peer for part in incoming if part.peer in host}:
+            if (own := sharing.array_of(peer)) and (remote := host.remote(peer, own)):
+                theirs[peer] = remote, is_source(own.buffer)
+        is_shared = host.shares(self.writer.rank, old.buffer)
+        return {part.peer for part in outgoing if is_shared and part.peer in host}, theirs
+
+    def _read(
+        self,
+        part: Part,
+        remote: Holder,
+        addends: dict[Region, dict[int, Holder]],
+        place: Holder | None,
+    ) -> None:
+        """Note where a part lies. If it is only a share of its piece, copy it to the other shares.
+
+        If no message brings one of those, they meet in `place`, or without that in staging.
+        """
+        _, piece, start, stop, operand = part
+        landed = addends.setdefault(piece, {})
+        if stop - start == region_size(piece):
+            landed[operand] = remote
+            return
+        if operand not in landed:
+            landed[operand] = place or self.writer.stage_piece(piece)[0]
+        for box in flat_range(piece, start, stop):
+            self.writer.copy(box, landed[operand], remote)
 
     def _copy_all(self, moves: Sequence[Move], idle: View | None = None) -> None:
         self.writer.copy_all(moves, idle if self._style.gathers else None)
@@ -181,14 +248,21 @@ class Trader:
         cover = View.flat(messages[0][1].buffer, low, (high - low) // itemsize)
         return cover, Slots(tuple(starts), tuple(counts))
 
-    def gather(self, old: Holder, new: Holder, pieces: dict[int, Region]) -> None:
+    def gather(
+        self, old: Holder, new: Holder, pieces: dict[int, Region], sharing: Sharing | None = None
+    ) -> None:
         """Give every member each member's piece. `old` may be `new`, with its own piece filled."""
         writer, rank, group = self.writer, self.writer.rank, self._group
         own = pieces[rank]
-        if group is None:
-            outgoing = [Part.whole(peer, own) for peer in pieces if peer != rank]
+        if not any(map(region_size, pieces.values())):
+            return
+        if group is None or sharing is not None:
+            outgoing = [Part.whole(to, own) for to in pieces if to != rank and region_size(own)]
             incoming = [Part.whole(*item) for item in pieces.items() if region_size(item[1])]
-            sends, packing = self._packed(old, outgoing if region_size(own) else [], True)
+            if sharing is not None:
+                self.trade(old, new, outgoing, incoming, sharing=sharing)
+                return
+            sends, packing = self._packed(old, outgoing, True)
             self._copy_all(packing)
             receives, landed = self._landings(new, [p for p in incoming if p.peer != rank], True)
             writer.communicate(self._step, sends, receives)
@@ -197,8 +271,6 @@ class Trader:
                 writer.copy(piece, new, by_operand[0])
             return
         listed = [pieces[member] for member in group]
-        if not any(map(region_size, listed)):
-            return
         receive, slots, holders = self._in_slots(new, listed, equal=self._style.dense)
         me = group.index(rank)
         send = receive.part(slots.starts[me], slots.starts[me] + slots.counts[me])

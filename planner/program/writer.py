@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,10 @@ from planner.program.instructions import (
 from planner.program.views import Holder, aligned, row_major
 
 Messages = Sequence[tuple[int, View]]
+
+
+# Scratch that holds nothing from one step to the next, so that no other rank has cause to read it.
+PASSING_BUFFERS = ("staging", "wide")
 
 
 class Writer:
@@ -94,6 +98,10 @@ class Writer:
                 wide = View(Buffer("wide", work), 0, result.shape, row_major(result.shape, 4))
                 self.reserve(wide.buffer, wide.nbytes)
             self.add(Reduce(result, tuple(operands), op, count if op == "avg" else 1, wide))
+
+    def signals(self, peers: Iterable[int]) -> Messages:
+        """Return a message of no bytes for each of these ranks. See host.py."""
+        return [(peer, self.stage(0)) for peer in sorted(set(peers))]
 
     def communicate(self, step: int, sends: Messages, receives: Messages) -> None:
         """Add a batch. Each rank starts with the next one up, so they do not all queue for one."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import numbers
 import os
 import time
@@ -86,7 +87,8 @@ class Wire:
         self.hosts: list[str] = [host for host, _, _ in told]
         self.unusable: str | None = None
         self._test = mpi.Request.Testall
-        self._comms = groups.Communicators(told[0][1], self.comm, self)
+        self.name: bytes = told[0][1]  # random, and the same on all ranks
+        self._comms = groups.Communicators(self.name, self.comm, self)
         groups.free_dropped(Counter(name for _, _, names in told for name in names))
 
     def close(self) -> None:
@@ -111,11 +113,31 @@ class Wire:
         before announcing its own message, the answer to it would queue behind the peer's data, and
         the two directions of a link would take turns.
         """
-        comm, most, requests = self.comm, style.MAX_MESSAGE_BYTES, []
+        most = style.MAX_MESSAGE_BYTES
+        self._move(tag, in_parts(sends, most), in_parts(receives, most), statuses)
+
+    def mover(self, tag: int, sends: Messages, receives: Messages) -> Callable[[], None]:
+        """Return what does `move` for these messages, any number of times.
+
+        mpi4py is quicker to start a message if it need not ask numpy for the array's format.
+        """
+        sends, receives = (
+            [
+                (peer, self.mpi.buffer(data))
+                for peer, data in in_parts(side, style.MAX_MESSAGE_BYTES)
+            ]
+            for side in (sends, receives)
+        )
+        return functools.partial(self._move, tag, sends, receives, None)
+
+    def _move(
+        self, tag: int, sends: Messages, receives: Messages, statuses: list[Any] | None
+    ) -> None:
+        comm, requests = self.comm, []
         try:
-            for peer, data in (sends := in_parts(sends, most)):
+            for peer, data in sends:
                 requests.append(comm.Isend(data, peer, tag))
-            for peer, data in (receives := in_parts(receives, most)):
+            for peer, data in receives:
                 requests.append(comm.Irecv(data, peer, tag))
             if not self.wait(requests, statuses):
                 messages = zip([*sends, *receives], requests)

@@ -1,0 +1,124 @@
+"""At the start of a run, the job's ranks on one host tell each other where their arrays lie.
+
+Any rank may bring any array to any call, so this happens every time. To keep it quick, a rank
+writes a *note* of its arrays' places into shared memory, and sends only a *receipt* of 32 bytes,
+which says where the note is and has its digest. Receipts that were seen before need no more work.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import struct
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from placements.ranks import ranks_text
+from planner.backends.mpi.arena import Arena
+from planner.backends.mpi.shared import SharedMemory
+from planner.backends.mpi.wire import Wire
+from planner.backends.numpy_arrays import Array
+from planner.backends.transport import Memory
+from planner.errors import PlanError
+from planner.program.host import Host, Offer, remote_name
+from planner.program.instructions import Sizes
+from planner.program.writer import PASSING_BUFFERS
+
+KEPT_MEETINGS = 16
+
+_RECEIPT = struct.Struct("qq16s")  # the note's start, length and digest
+
+
+class Note(NamedTuple):
+    """What one rank shares in a run. Its blocks must be held until the run ends."""
+
+    receipt: bytes = bytes(_RECEIPT.size)  # all zeros if it shares nothing
+    text: Array | None = None
+    scratch: Memory = {}
+
+
+class Meeting(NamedTuple):
+    """What all the receipts of a host amount to. If no rank shares anything, `host` is None."""
+
+    host: Host | None
+    memory: Memory  # the other ranks' buffers
+
+
+class Neighbours:
+    """One rank's side of this, for one job."""
+
+    def __init__(
+        self, wire: Wire, shared: SharedMemory, arena: Arena, tag: int, ranks: Sequence[int]
+    ) -> None:
+        self._shared, self._arena, self._rank = shared, arena, wire.rank
+        self.ranks = [rank for rank in arena.present() if rank in ranks]
+        self._receipts, size = bytearray(_RECEIPT.size * len(self.ranks)), _RECEIPT.size
+        slots = {
+            rank: memoryview(self._receipts)[at * size : (at + 1) * size]
+            for at, rank in enumerate(self.ranks)
+        }
+        self._own = slots.pop(wire.rank)
+        self._swap = wire.mover(tag, [(rank, self._own) for rank in slots], list(slots.items()))
+        self._meetings: dict[bytes, Meeting] = {}
+
+    def note(
+        self, memory: Memory, strides: Mapping[str, Sizes | None], scratch: Mapping[str, int]
+    ) -> Note:
+        """Return the note for a rank's arrays, and for scratch buffers of these sizes.
+
+        A rank with no shared array keeps its scratch to itself, and so does one that finds no room.
+        What it does not share then travels in messages.
+        """
+        find = self._arena.find
+        buffers = {name: memory[name] for name in strides if find(memory[name]) is not None}
+        if not buffers:
+            return Note()
+        try:
+            names = [name for name in scratch if name not in PASSING_BUFFERS]
+            blocks = {name: self._shared.scratch(name, scratch[name]) for name in names}
+        except OSError:
+            blocks = {}
+        places = {name: (find(it), len(it)) for name, it in (buffers | blocks).items()}
+        text = json.dumps([places, [it for it in strides.items() if it[1] is not None]]).encode()
+        try:
+            posted = self._shared.posted(text)
+        except OSError:
+            return Note()
+        digest = hashlib.blake2b(text, digest_size=16).digest()
+        return Note(_RECEIPT.pack(find(posted), len(text), digest), posted, blocks)
+
+    def swap(self, note: Note) -> bytes:
+        """Say that this rank's sources are ready, and wait for the others. Return all receipts."""
+        self._own[:] = note.receipt
+        self._swap()
+        return bytes(self._receipts)
+
+    def meeting(self, receipts: bytes) -> Meeting:
+        """Return what `swap` has found out."""
+        if (found := self._meetings.get(receipts)) is None:
+            if len(self._meetings) >= KEPT_MEETINGS:
+                del self._meetings[next(iter(self._meetings))]
+            found = self._meetings[receipts] = self._read(receipts)
+        return found
+
+    def _read(self, receipts: bytes) -> Meeting:
+        if not any(receipts):
+            return Meeting(None, {})
+        read, offers, memory = self._arena.read, [], {}
+        for rank, (start, length, _) in zip(self.ranks, _RECEIPT.iter_unpack(receipts)):
+            text = read(rank, start, length).tobytes() if length else b"[{}, []]"
+            self.check()  # a rank that gave up may have freed its note
+            places, strides = json.loads(text)
+            listed = tuple([(name, tuple(steps)) for name, steps in strides])
+            offers.append((rank, Offer(frozenset(places), listed)))
+            for name, place in places.items() if rank != self._rank else ():
+                memory[remote_name(rank, name)] = read(rank, *place)
+        return Meeting(Host(tuple(offers)), memory)
+
+    def check(self) -> None:
+        """Refuse what was read from a rank that stopped waiting for this one."""
+        if (gone := self._arena.gave_up()) and (ranks := set(gone) & set(self.ranks)):
+            raise PlanError(
+                f"{ranks_text(ranks)} left the plan, after a timeout or an interrupt, while rank "
+                f"{self._rank} was reading from shared memory; the result is not to be trusted"
+            )

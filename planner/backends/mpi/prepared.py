@@ -1,0 +1,140 @@
+"""What MPI adds to "check, agree, run": shared memory, and a short cut for arrays seen before."""
+
+from __future__ import annotations
+
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from planner.backends.interpreter import SCRATCH, Program
+from planner.backends.mpi import style
+from planner.backends.mpi.channel import MPIChannel
+from planner.backends.mpi.neighbours import Neighbours, Note
+from planner.backends.part import Bound
+from planner.backends.replay import Action, actions, borrowed
+from planner.backends.running import Prepared
+from planner.backends.transport import Channel
+
+KEPT_PAIRS = 16  # of a caller's input and out
+KEPT_REPLAYS = 4  # for one pair, as other ranks may bring other arrays to go with it
+
+
+@dataclass(slots=True)
+class _Pair:
+    """An input and an out that passed the checks, and the calls that run the plan on them."""
+
+    local: weakref.ref[Any]
+    out: weakref.ref[Any]
+    state: tuple[Any, ...]
+    bound: Bound | None = None  # borrowed, and None until the pair comes a second time
+    neighbours: Neighbours | None = None
+    note: Note = field(default_factory=Note)
+    replays: dict[bytes, list[Action]] = field(default_factory=dict)  # by the host's receipts
+
+
+class MPIPrepared(Prepared):
+    """The short cut sends just what the long way does, so each rank may take it or not."""
+
+    _channel: MPIChannel | None
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._pairs: dict[tuple[int, int], _Pair] = {}
+        self._note = Note()  # the last one, which holds the shared scratch
+
+    def __call__(self, local: Any, *, out: Any = None) -> Any:
+        pair = self._pairs.get((id(local), id(out)))
+        if (
+            pair is None
+            or pair.local() is not local
+            or pair.out() is not out
+            or pair.state != self._state(local, out)
+        ):
+            result = super().__call__(local, out=out)
+            self._remember(local, out)
+            return result
+        if pair.bound is None:
+            self._borrow(pair, local, out)
+        try:
+            receipts = b"" if pair.neighbours is None else pair.neighbours.swap(pair.note)
+            for action in pair.replays.get(receipts) or self._replay(pair, receipts):
+                action()
+        except BaseException:
+            assert self._channel is not None
+            self._channel.abandon(local, out)
+            raise
+        return out
+
+    def _state(self, local: Any, out: Any) -> tuple[Any, ...]:
+        """Return all that the checks found, and that may change while the arrays stay the same."""
+        channel: Any = self._channel
+        return (
+            (local.shape, local.strides, local.dtype),
+            (out.shape, out.strides, out.dtype, out.flags.writeable),
+            channel.wire.unusable,
+            channel.shared.arena,
+        )
+
+    def _remember(self, local: Any, out: Any) -> None:
+        """Take note of two arrays, unless the plan's calls must agree or keep to a memory limit."""
+        if self._agrees or self._votes or not type(local) is type(out) is np.ndarray:
+            return
+        if self._job.replays and all(self._part.ports):
+            if len(self._pairs) >= KEPT_PAIRS:
+                del self._pairs[next(iter(self._pairs))]
+            pair = _Pair(weakref.ref(local), weakref.ref(out), self._state(local, out))
+            self._pairs[id(local), id(out)] = pair
+
+    def _borrow(self, pair: _Pair, local: Any, out: Any) -> None:
+        assert self._channel is not None
+        bound = self._part.bind(local, out)
+        pair.neighbours = self._neighbours()
+        if pair.neighbours is not None:
+            program = self._fitted(self._channel, bound.strides, self._column_major, None)
+            pair.note = self._noted(pair.neighbours, program, bound)
+        memory = {name: borrowed(own) for name, own in bound.memory.items()}
+        pair.bound = Bound(memory, bound.strides, [], None)
+
+    def _replay(self, pair: _Pair, receipts: bytes) -> list[Action]:
+        """Return the calls for a pair, given what the other ranks of the host have brought."""
+        channel, bound, neighbours = self._channel, pair.bound, pair.neighbours
+        assert channel is not None and bound is not None
+        host, theirs = (None, {}) if neighbours is None else neighbours.meeting(receipts)
+        program = self._fitted(channel, bound.strides, self._column_major, None, host)
+        memory = {**bound.memory, **pair.note.scratch, **theirs, SCRATCH: self._scratch}
+        found = actions(program, memory, channel.carrier)
+        if found is None:
+            found = [lambda: self._carry_out(channel, program, memory)]
+        if neighbours is not None and host is not None:
+            found.append(neighbours.check)
+        if len(pair.replays) >= KEPT_REPLAYS:
+            del pair.replays[next(iter(pair.replays))]
+        pair.replays[receipts] = found
+        return found
+
+    def _neighbours(self) -> Neighbours | None:
+        """Return the job's ranks on this host, if they are to look for shared arrays."""
+        assert self._channel is not None
+        is_large = self._job.shared_bytes >= style.LEAST_SHARED_BYTES
+        return self._channel.neighbours() if is_large else None
+
+    def _noted(self, neighbours: Neighbours, program: Program, bound: Bound) -> Note:
+        strides = dict(zip(self._part.names, bound.strides))
+        self._note = neighbours.note(bound.memory, strides, program.buffer_bytes)
+        return self._note
+
+    def _run(self, channel: Channel, program: Program, bound: Bound) -> None:
+        """`program` sends everything. Once it is known what the host shares, another may do."""
+        if (neighbours := self._neighbours()) is None:
+            super()._run(channel, program, bound)
+            return
+        note = self._noted(neighbours, program, bound)
+        host, theirs = neighbours.meeting(neighbours.swap(note))
+        program = self._fitted(channel, bound.strides, self._column_major, None, host)
+        bound.memory.update(note.scratch)
+        bound.memory.update(theirs)
+        super()._run(channel, program, bound)
+        if host is not None:
+            neighbours.check()
