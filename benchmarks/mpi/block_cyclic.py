@@ -3,7 +3,7 @@
     python -m benchmarks.mpi.block_cyclic      (needs Open MPI and Debian's libscalapack-openmpi2.2)
 
 Both get the same Fortran-ordered float64 arrays, in the same processes, and must give the same
-bits. A time is the median over the turns of the slowest rank's.
+bits. Ours runs again on copies of them from `MPIBackend.empty`. A time is the median over the turns of the slowest rank's.
 
 pdgemr2d allocates its buffers in every call, and faulting them in can take longer than its copies.
 So the ranks' malloc keeps freed memory and asks for huge pages, unless --default-malloc is given.
@@ -12,6 +12,7 @@ So the ranks' malloc keeps freed memory and asks for huge pages, unless --defaul
 import argparse
 import ctypes
 import ctypes.util
+import functools
 import os
 import statistics
 import sys
@@ -58,7 +59,8 @@ def on_each_rank(grid: tuple[int, int], turns: int) -> None:
 
     world, backend, theirs = MPI.COMM_WORLD, MPIBackend(), ScaLAPACK(grid)
     mesh = ProcessMesh.from_shape(grid)
-    rows = [["matrix", "blocks", "set-up, ms of CPU", "ours, ms", "pdgemr2d, ms", "ratio"]]
+    rows = [["matrix", "blocks", "set-up, ms of CPU", "plain, ms", "empty, ms", "pdgemr2d, ms"]]
+    rows[0] += ["pdgemr2d/plain", "pdgemr2d/empty"]
     for n, *blocks in CASES:
         began = time.process_time()
         src, dst = (
@@ -72,24 +74,27 @@ def on_each_rank(grid: tuple[int, int], turns: int) -> None:
         began = time.process_time()
         prepared(local, out=outs[0])  # the first call compiles for these strides
         set_up += time.process_time() - began
+        shared, shared_out = (backend.empty(end, order="F") for end in (src, dst))
+        shared[...] = local
         calls = [
-            lambda: prepared(local, out=outs[0]),  # noqa: B023
+            functools.partial(prepared, local, out=outs[0]),
+            functools.partial(prepared, shared, out=shared_out),
             theirs.redistribute(n, [local, outs[1]], blocks),
         ]
-        times: list[list[float]] = [[], []]
+        times: list[list[float]] = [[], [], []]
         for _ in range(turns):
             for call, own in zip(calls, times):
                 finish(world.Ibarrier())
                 began = time.perf_counter()
                 call()
                 own.append(world.allreduce(time.perf_counter() - began, MPI.MAX))
-        assert outs[0].tobytes() == outs[1].tobytes(), "the results differ"
-        ours, peer = (statistics.median(own) * 1e3 for own in times)
+        assert outs[0].tobytes() == outs[1].tobytes() == shared_out.tobytes(), "the results differ"
+        plain, empty, peer = (statistics.median(own) * 1e3 for own in times)
         size, change = f"{n}x{n}, {n * n / 2**17:.0f} MiB", f"{blocks[0]} to {blocks[1]}"
-        figures = f"{set_up * 1e3:.0f}", f"{ours:.2f}", f"{peer:.2f}", f"{peer / ours:.2f}"
-        rows.append([size, change, *figures])
+        figures = [f"{it:.2f}" for it in (plain, empty, peer, peer / plain, peer / empty)]
+        rows.append([size, change, f"{set_up * 1e3:.0f}", *figures])
     if world.rank == 0:
-        print(f"grid {grid[0]}x{grid[1]}\n{table_text(rows, right=range(2, 6))}\n")
+        print(f"grid {grid[0]}x{grid[1]}\n{table_text(rows, right=range(2, 8))}\n")
 
 
 def main() -> None:

@@ -30,7 +30,7 @@ from planner.program.instructions import (
 
 SCRATCH = "scratch"  # the name of the one block that holds all of a round's scratch buffers
 MAX_STORED_ROUNDS = 4096  # with more, each round is compiled as it runs
-MAX_LISTED_OPERATIONS = 256  # see replay.py, which keeps the arrays of each
+MAX_LISTED_OPERATIONS = 4096  # a longer program keeps no instructions for replay.py
 
 
 @dataclass(slots=True)  # quicker to make than a NamedTuple, which shows in a small plan
@@ -79,7 +79,7 @@ class Program:
         self._rounds = stored
         self._instructions: dict[Operation, Instruction] | None = None
         if stored is not None and sum(map(len, stored)) <= MAX_LISTED_OPERATIONS:
-            self._instructions = {made: key[1] for key, made in compiler.made.items()}
+            self._instructions = {made: _outline(key[1]) for key, made in compiler.made.items()}
 
     def listed(self) -> tuple[list[tuple[Instruction, Operation]], Offset] | None:
         """Return a short program's instructions with their operations, and the offsets to come.
@@ -103,6 +103,11 @@ class Program:
             operations = _Compiler(self._arrays, offsets).operations(one)
             offset = iter(offsets).__next__
             yield from filter(None, (operation(memory, offset) for operation in operations))
+
+
+def _outline(instruction: Instruction) -> Instruction:
+    """Leave out a Gather's lists, which are long, and which its operation has as arrays."""
+    return Gather(instruction.views, (), ()) if isinstance(instruction, Gather) else instruction
 
 
 def _laid_out(one: Round) -> tuple[dict[str, int], int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -74,6 +75,18 @@ def repeats_memory(array: Array) -> bool:
     # If two elements coincide, so do two that first differ on some dim, one of them at index 0.
     leading = (array[(0,) * dim] for dim in range(array.ndim))
     return any(overlap(part[:1], part[1:]) for part in leading)
+
+
+def address_of(array: Array) -> int:
+    """Return the address of an array's first element."""
+    return int(array.__array_interface__["data"][0])
+
+
+def bytes_at(address: int, nbytes: int) -> Array:
+    """Return a view of some memory that does not keep it alive. Its owner must outlast its use."""
+    if not nbytes:
+        return np.empty(0, BYTE)
+    return np.frombuffer((ctypes.c_char * nbytes).from_address(address), BYTE)
 
 
 class NumpyArrays:

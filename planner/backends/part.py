@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from placements.errors import brief
 from planner.backends.interpreter import Program
@@ -16,6 +16,8 @@ from planner.program.instructions import Sizes, Style
 from planner.program.jobs import Job, program_of
 
 _CACHED_PROGRAMS = 8
+
+_Value = TypeVar("_Value")
 
 
 @dataclass(slots=True)
@@ -83,14 +85,12 @@ class Part:
     ) -> Program:
         """Return the program for arrays with these strides."""
         if (program := self._programs.get(key := (strides, style, column_major, host))) is None:
-            if len(self._programs) >= _CACHED_PROGRAMS:
-                del self._programs[next(iter(self._programs))]
             style, by_name = (
                 style._replace(column_major=column_major),
                 dict(zip(self.names, strides)),
             )
             rounds = functools.partial(program_of, self.job, self.rank, by_name, style, host)
-            program = self._programs[key] = Program(rounds, self.arrays)
+            program = keep(self._programs, key, Program(rounds, self.arrays), _CACHED_PROGRAMS)
         return program
 
     def suits_column_major(self, strides: Sequence[Sizes | None]) -> bool:
@@ -99,6 +99,14 @@ class Part:
             if (steps := strides[at]) is None or abs(steps[first]) >= abs(steps[last]):
                 return False
         return True
+
+
+def keep(cache: dict[Any, _Value], key: Any, value: _Value, most: int) -> _Value:
+    """Store a value, and return it. If the cache then has more than `most`, the oldest goes."""
+    cache[key] = value
+    if len(cache) > most:
+        del cache[next(iter(cache))]
+    return value
 
 
 def checked_order(order: object) -> str:

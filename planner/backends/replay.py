@@ -1,4 +1,4 @@
-"""Turn a short program and the numpy arrays of one run into a list of calls, to be made again.
+"""Turn a program and the numpy arrays of one run into a list of calls, to be made again.
 
 Most of a small run's time goes on checking its arrays and making views of them. A loop brings the
 same arrays each time, so the views can be kept, and a Copy is then one call of numpy.
@@ -7,7 +7,6 @@ same arrays each time, so the views can be kept, and a Copy is then one call of 
 from __future__ import annotations
 
 import contextvars
-import ctypes
 from collections.abc import Callable
 from functools import partial
 
@@ -15,23 +14,28 @@ import numpy as np
 
 from placements.reductions import REDUCTIONS
 from planner.backends.interpreter import Offset, Operation, Program, Traffic
-from planner.backends.numpy_arrays import ARRAYS, Array, by_rows
+from planner.backends.numpy_arrays import ARRAYS, by_rows
 from planner.backends.transport import Memory
-from planner.program.instructions import BYTE, Copy, Fill, Gather, Instruction, Reduce
+from planner.program.instructions import Copy, Fill, Gather, Instruction, Reduce
+
+# An action takes about 600 bytes, so those of a large plan add 2% to its traffic at most.
+FEW_ACTIONS, BYTES_AN_ACTION = 256, 2**15
 
 Action = Callable[[], object]
 
 
 def actions(
-    program: Program, memory: Memory, carry: Callable[[Traffic], Action]
+    program: Program, memory: Memory, carry: Callable[[Traffic], Action], traffic: int
 ) -> list[Action] | None:
-    """Return what does a program on this memory, or None if it is too long to keep so.
+    """Return what does a program on this memory, or None if that is too long for its traffic.
 
     `carry` returns what sends a batch, or makes a collective.
     """
     if (listed := program.listed()) is None:
         return None
     pairs, offset = listed
+    if len(pairs) > max(FEW_ACTIONS, traffic // BYTES_AN_ACTION):
+        return None
     return [_action(*pair, memory, offset, carry) for pair in pairs]
 
 
@@ -65,14 +69,3 @@ def _action(
             return carry(traffic)
     offsets = [offset() for _ in range(count)]
     return lambda: operation(memory, iter(offsets).__next__)
-
-
-def borrowed(memory: Array) -> Array:
-    """Return a view of some bytes that does not keep them alive, so that kept actions do not.
-
-    It may be used only while their array is known to exist.
-    """
-    if not len(memory):
-        return np.empty(0, BYTE)
-    address = memory.__array_interface__["data"][0]
-    return np.frombuffer((ctypes.c_char * len(memory)).from_address(address), BYTE)

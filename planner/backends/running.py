@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import TracebackType
 from typing import Any, Self
 
 from placements.errors import brief
 from planner.backends.custom import functions_for, run_custom
-from planner.backends.interpreter import SCRATCH, Batch, Program
+from planner.backends.interpreter import SCRATCH, Batch, Calling, Program
 from planner.backends.part import Bound, Part, checked_order
 from planner.backends.transport import UNSHARED, Channel, Memory, Transport
 from planner.cost.custom import CustomCollective, declared
@@ -96,6 +96,22 @@ def _joined(transport: Transport, job: Job) -> tuple[Part, Channel | None, str |
     return found
 
 
+def carry_out(
+    channel: Channel,
+    program: Program,
+    memory: Memory,
+    custom: Callable[[Channel, Calling], None] | None = None,
+) -> None:
+    """Run a program, with its traffic on a channel. `custom` does its custom collectives."""
+    for traffic in program.run(memory):
+        if isinstance(traffic, Batch):
+            channel.move(traffic.sends, traffic.receives)
+        elif custom is not None and traffic.call.custom is not None:
+            custom(channel, traffic)
+        else:
+            channel.call(*traffic)
+
+
 class Prepared:
     """A job made ready on one rank. Call it with the local shard.
 
@@ -167,29 +183,22 @@ class Prepared:
         bound.memory[SCRATCH] = self._scratch
         if not self._transport.on_host:
             self._scratch = None
-        self._carry_out(channel, program, bound.memory)
+        carry_out(channel, program, bound.memory, self._run_custom)
 
-    def _carry_out(self, channel: Channel, program: Program, memory: Memory) -> None:
-        for traffic in program.run(memory):
-            if isinstance(traffic, Batch):
-                channel.move(traffic.sends, traffic.receives)
-            elif (custom := traffic.call.custom) is None:
-                channel.call(*traffic)
-            else:
-                move = functools.partial(channel.move, exactly=True)
-                run_custom(traffic, self._part.rank, self._functions[custom], move)
+    def _run_custom(self, channel: Channel, calling: Calling) -> None:
+        move = functools.partial(channel.move, exactly=True)
+        run_custom(calling, self._part.rank, self._functions[str(calling.call.custom)], move)
 
     def _agreed(self, channel: Channel, local: Any, out: Any) -> tuple[Bound, Program]:
         """Check the arrays, and agree on the job and on the order of its messages.
 
         The memory for either outcome is got first, so that nothing can fail once data moves.
         """
-        part, job = self._part, self._job
         try:
             if self._fault:
                 raise PlanError(self._fault)
-            bound = part.bind(local, out, self._order)
-            wish = job.order_bytes > 0 and part.suits_column_major(bound.strides)
+            bound = self._part.bind(local, out, self._order)
+            wish = self._wishes_columns(bound)
             by_rows = self._fitted(channel, bound.strides, False, bound.like)
             by_columns = self._fitted(channel, bound.strides, True, bound.like) if wish else by_rows
         except Exception as error:
@@ -197,9 +206,15 @@ class Prepared:
                 channel.agree(self._complaint(error), "", False)
             raise
         self._before_agreeing(bound)
-        self._column_major = channel.agree(None, "" if self._agrees else " once prepared", wish)
-        self._votes &= job.order_bytes >= VOTE_ALWAYS_BYTES
+        self._vote(channel, wish)
         return bound, by_columns if self._column_major else by_rows
+
+    def _wishes_columns(self, bound: Bound) -> bool:
+        return self._job.order_bytes > 0 and self._part.suits_column_major(bound.strides)
+
+    def _vote(self, channel: Channel, wish: bool) -> None:
+        self._column_major = channel.agree(None, "" if self._agrees else " once prepared", wish)
+        self._votes &= self._job.order_bytes >= VOTE_ALWAYS_BYTES
 
     def _before_agreeing(self, bound: Bound) -> None:
         """A backend may look at a call's arrays here, to agree on more than the job."""

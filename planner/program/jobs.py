@@ -119,8 +119,8 @@ class PlanJob(Job):
             self.order_bytes = plan.traffic_bytes
         # Such a function may also run other plans, which would use the same shared scratch.
         self.shared_bytes = 0 if self.customs else plan.traffic_bytes
-        self.replays = plan.rounds == 1  # a plan in rounds is short of memory
-        self._styled: dict[Style, Plan] = {}
+        self.replays = plan.rounds == 1 and not self.customs  # in rounds, memory is short
+        self._styled: dict[tuple[Style, bool], Plan] = {}
 
     @cached_property
     def subject(self) -> Subject:
@@ -162,12 +162,17 @@ class PlanJob(Job):
         self, rank: int, strides: Strides, style: Style, host: Host
     ) -> Iterator[Round]:
         peers = Peers(host, lambda peer: self._ends(peer, host.strides(peer)))
-        return lowered(self._plan_in(style), rank, *self._ends(rank, strides), style, 0, peers)
+        # With more steps there is shared scratch, whose size was fixed before the host was known.
+        plan, source = self.plan, Buffer("source", self.plan.src.dtype)
+        is_read = len(plan.steps) == 1 and host.has_all(plan.rank_ids)
+        is_read = is_read and all(host.shares(it, source) for it in plan.src.mesh.rank_ids)
+        ends = self._ends(rank, strides)
+        return lowered(self._plan_in(style, is_read), rank, *ends, style, peers=peers)
 
-    def _plan_in(self, style: Style) -> Plan:
-        if style not in self._styled:
-            self._styled[style] = styled(self.plan, style)
-        return self._styled[style]
+    def _plan_in(self, style: Style, is_read: bool = False) -> Plan:
+        if (style, is_read) not in self._styled:
+            self._styled[style, is_read] = styled(self.plan, style, is_read)
+        return self._styled[style, is_read]
 
     def _ends(self, rank: int, strides: Strides) -> Ends:
         source, target = (

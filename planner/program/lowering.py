@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from placements import Layout
-from placements.reductions import REDUCTIONS, has_short_range
+from placements.reductions import REDUCTIONS, has_short_range, working_dtype
 from placements.regions import Region, elements_before, flat_range, intersect, region_size
 from placements.spans import group_of, group_size
 from planner.cost.rounds import tiles
@@ -25,6 +25,8 @@ from planner.program.writer import Writer
 from planner.steps.step import Step
 
 
+BOTH_ADD_BYTES = 2**23  # a larger shard is not in cache, and twice the sums then take longer
+
 Ends = tuple[Holder | None, Holder | None]  # a rank's source and target, or None outside that mesh
 
 
@@ -36,11 +38,14 @@ class Peers(NamedTuple):
     target_stays: bool = True  # False if a target may be scratch, which later rounds use again
 
 
-def styled(plan: Plan, style: Style) -> Plan:
-    """Return the plan as it runs in a style. Neither its traffic nor its result changes."""
+def styled(plan: Plan, style: Style, is_read: bool = False) -> Plan:
+    """Return the plan as it runs in a style. Neither its traffic nor its result changes.
+
+    `is_read` says that every rank reads the others' sources for itself.
+    """
     if style.column_major:
         plan = plan.with_layouts([*map(_transposed, plan.layouts)], plan.tiling[::-1])
-    return in_chunks(plan) if style.chunked else plan
+    return in_chunks(plan, is_read) if style.chunked else plan
 
 
 def _transposed(layout: Layout) -> Layout:
@@ -253,6 +258,11 @@ class _RankStep:
     def _all_reduce_on_host(self, turn: _Turn, shares: dict[int, Region]) -> None:
         """Do the same with each share as a few boxes, so that no shard needs to be flattened."""
         rank, trade, mark = self._rank, turn.trader.trade, turn.writer.staged
+        if self._both_add_all(turn):
+            mine = [Part.whole(peer, turn.has) for peer in shares if peer != rank]
+            both = [Part.whole(member, turn.has, at) for at, member in enumerate(shares)]
+            trade(turn.old, turn.new, mine, both, self._step.reduce, sharing=turn.old_shared)
+            return
         boxes = {member: list(flat_range(turn.has, *run)) for member, ((run,),) in shares.items()}
         others = [Part.whole(to, box) for to in boxes if to != rank for box in boxes[to]]
         own = [Part.whole(of, box, at) for at, of in enumerate(boxes) for box in boxes[rank]]
@@ -260,6 +270,25 @@ class _RankStep:
         turn.writer.staged = mark
         reduced = [Part.whole(part.peer, part.piece) for part in own if part.peer != rank]
         trade(turn.new, turn.new, reduced, others, sharing=turn.new_shared)
+
+    def _both_add_all(self, turn: _Turn) -> bool:
+        """Tell whether two ranks should each add the whole shard, which saves a wait.
+
+        They read no more of each other than with shares. Their arrays must have no gaps, so that
+        numpy takes one loop on both, and picks the same of two NaNs.
+        """
+        old, new, dtype = turn.old_shared, turn.new_shared, self._step.layout.dtype
+        if old is None or new is None or len(self._members) != 2:
+            return False
+        if self._step.reduce not in ("sum", "avg") or working_dtype(dtype) != dtype:
+            return False
+        for member in self._members:
+            before, after = old.array_of(member), new.array_of(member)
+            if not (before and after and before.flat(turn.has) and after.flat(turn.has)):
+                return False
+            if not old.host.shares(member, before.buffer):
+                return False
+        return self._step.traffic_bytes <= BOTH_ADD_BYTES
 
     def _shares(self, size: int) -> dict[int, Region]:
         """Share out this round's elements, so that all rounds add up to the plan's even shares.

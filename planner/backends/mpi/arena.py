@@ -16,8 +16,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from planner.backends.numpy_arrays import Array
-from planner.program.instructions import BYTE
+from planner.backends.mpi.pages import Mapping, in_pages
+from planner.backends.numpy_arrays import HUGE_PAGE, Array, address_of
 
 FOLDER = "/dev/shm"
 REGION_BYTES = 2**44  # of addresses: only the blocks in use take memory
@@ -34,13 +34,13 @@ class Arena:
         self.rank, self._seats = rank, {other: seat for seat, other in enumerate(ranks)}
         self._file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         self._close_file = weakref.finalize(self, os.close, self._file)
-        os.ftruncate(self._file, (len(ranks) + 1) * REGION_BYTES)
+        os.ftruncate(self._file, (len(ranks) + 1) * REGION_BYTES + HUGE_PAGE)
         os.posix_fallocate(self._file, 0, len(ranks) * _ROW.itemsize)
         self._rows = np.frombuffer(mmap.mmap(self._file, len(ranks) * _ROW.itemsize), _ROW)
         self._gave_up = self._rows["gave_up"]
         self._rows["is_here"][self._seats[rank]] = True
-        self._own: list[tuple[mmap.mmap, int]] = []  # ever longer mappings, and their addresses
-        self._others: dict[int, Array] = {}
+        self._own: list[Mapping] = []  # of this rank's region, each longer than the one before
+        self._others: dict[int, Mapping] = {}
         self._taken: dict[int, int] = {}  # where each block in use starts and ends
         self._gap = (0, 0)  # where the next blocks go
 
@@ -74,68 +74,53 @@ class Arena:
     def take(self, nbytes: int) -> Array:
         """Return a block of bytes, or raise OSError. It goes back when its last view is dropped."""
         size = in_pages(max(nbytes, 1))
-        if self._gap[1] - self._gap[0] < size:
-            self._gap = self._widest_gap(size)
-        start, memory = self._gap[0], self._own[-1][0]
-        # If the pages were not reserved here, a full folder would end the process at a later write.
-        os.posix_fallocate(self._file, self._start_of(self.rank) + start, size)
+        page = HUGE_PAGE if size >= HUGE_PAGE else mmap.PAGESIZE
+        if in_pages(self._gap[0], page) + size > self._gap[1]:
+            self._gap = self._widest_gap(size + page)
+        start, mapping = in_pages(self._gap[0], page), self._own[-1]
+        mapping.reserve(start, size)
         self._gap, self._taken[start] = (start + size, self._gap[1]), start + size
-        block = np.frombuffer(memory, BYTE, nbytes, start)
-        weakref.finalize(block, _give_back, memory, self._taken, start, os.getpid()).atexit = False
+        block = mapping.view(start, nbytes)
+        weakref.finalize(block, _give_back, mapping, self._taken, start, os.getpid()).atexit = False
         return block
 
     def _widest_gap(self, size: int) -> tuple[int, int]:
         """Return the widest gap between the blocks in use. Map more if it is less than `size`."""
         blocks = sorted(self._taken.copy().items())  # the garbage collector may drop one meanwhile
         starts = [0, *[end for _, end in blocks]]
-        ends = [*[start for start, _ in blocks], len(self._own[-1][0]) if self._own else 0]
+        ends = [*[start for start, _ in blocks], self._own[-1].length if self._own else 0]
         start, end = max(zip(starts, ends), key=lambda gap: gap[1] - gap[0])
         if end - start >= size:
             return start, end
-        memory = self._mapped(self.rank, starts[-1] + size, mmap.ACCESS_WRITE)
-        self._own.append((memory, address_of(np.frombuffer(memory, BYTE))))
-        return starts[-1], len(memory)
+        self._own.append(self._mapped(self.rank, starts[-1] + size))
+        return starts[-1], self._own[-1].length
 
-    def _start_of(self, rank: int) -> int:
-        return (self._seats[rank] + 1) * REGION_BYTES
-
-    def _mapped(self, rank: int, least: int, access: int) -> mmap.mmap:
+    def _mapped(self, rank: int, least: int) -> Mapping:
         """Map the start of a rank's region, with room to grow. Each mapping holds a descriptor."""
         length = max(LEAST_MAPPED_BYTES, 1 << (least - 1).bit_length())
-        return mmap.mmap(self._file, length, access=access, offset=self._start_of(rank))
+        offset = (self._seats[rank] + 1) * REGION_BYTES
+        return Mapping(self._file, offset, length, writable=rank == self.rank)
 
     def find(self, memory: Array) -> int | None:
         """Return where some bytes start in this rank's region, or None if they lie elsewhere."""
         address = address_of(memory)
-        for mapping, start in self._own:
-            if start <= address < start + len(mapping):
-                return address - start
+        for mapping in self._own:
+            if 0 <= address - mapping.address < mapping.length:
+                return address - mapping.address
         return None
 
     def read(self, rank: int, start: int, nbytes: int) -> Array:
-        """Return a read-only view of bytes in another rank's region."""
-        region = self._others.get(rank)
-        if region is None or len(region) < start + nbytes:
-            memory = self._mapped(rank, start + nbytes, mmap.ACCESS_READ)
-            region = self._others[rank] = np.frombuffer(memory, BYTE)
-        return region[start : start + nbytes]
+        """Return some bytes of a rank's region. Those of another rank cannot be written."""
+        mapping = self._own[-1] if rank == self.rank else self._others.get(rank)
+        if mapping is None or mapping.length < start + nbytes:
+            mapping = self._others[rank] = self._mapped(rank, start + nbytes)
+        return mapping.view(start, nbytes)
 
 
-def _give_back(memory: mmap.mmap, taken: dict[int, int], start: int, owner: int) -> None:
+def _give_back(mapping: Mapping, taken: dict[int, int], start: int, owner: int) -> None:
     if os.getpid() == owner:  # a forked child must not wipe its parent's arrays
-        with contextlib.suppress(OSError):
-            memory.madvise(mmap.MADV_REMOVE, start, taken[start] - start)
+        mapping.release(start, taken[start] - start)
         del taken[start]
-
-
-def address_of(array: Array) -> int:
-    """Return the address of an array's first element."""
-    return int(array.__array_interface__["data"][0])
-
-
-def in_pages(nbytes: int) -> int:
-    """Round a size up to whole pages."""
-    return nbytes + -nbytes % mmap.PAGESIZE
 
 
 def free_bytes() -> int:

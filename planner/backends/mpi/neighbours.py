@@ -13,15 +13,18 @@ import struct
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from placements.ranks import ranks_text
 from planner.backends.mpi.arena import Arena
 from planner.backends.mpi.shared import SharedMemory
 from planner.backends.mpi.wire import Wire
 from planner.backends.numpy_arrays import Array
+from planner.backends.part import keep
 from planner.backends.transport import Memory
 from planner.errors import PlanError
 from planner.program.host import Host, Offer, remote_name
-from planner.program.instructions import Sizes
+from planner.program.instructions import BYTE, Sizes
 from planner.program.writer import PASSING_BUFFERS
 
 KEPT_MEETINGS = 16
@@ -52,13 +55,11 @@ class Neighbours:
     ) -> None:
         self._shared, self._arena, self._rank = shared, arena, wire.rank
         self.ranks = [rank for rank in arena.present() if rank in ranks]
-        self._receipts, size = bytearray(_RECEIPT.size * len(self.ranks)), _RECEIPT.size
-        slots = {
-            rank: memoryview(self._receipts)[at * size : (at + 1) * size]
-            for at, rank in enumerate(self.ranks)
-        }
-        self._own = slots.pop(wire.rank)
-        self._swap = wire.mover(tag, [(rank, self._own) for rank in slots], list(slots.items()))
+        self._receipts = np.zeros((len(self.ranks), _RECEIPT.size), BYTE)
+        slots = dict(zip(self.ranks, self._receipts))
+        own = slots.pop(wire.rank)
+        self._own = own.data
+        self._swap = wire.mover(tag, [(rank, own) for rank in slots], list(slots.items()))
         self._meetings: dict[bytes, Meeting] = {}
 
     def note(
@@ -91,14 +92,12 @@ class Neighbours:
         """Say that this rank's sources are ready, and wait for the others. Return all receipts."""
         self._own[:] = note.receipt
         self._swap()
-        return bytes(self._receipts)
+        return self._receipts.tobytes()
 
     def meeting(self, receipts: bytes) -> Meeting:
         """Return what `swap` has found out."""
         if (found := self._meetings.get(receipts)) is None:
-            if len(self._meetings) >= KEPT_MEETINGS:
-                del self._meetings[next(iter(self._meetings))]
-            found = self._meetings[receipts] = self._read(receipts)
+            found = keep(self._meetings, receipts, self._read(receipts), KEPT_MEETINGS)
         return found
 
     def _read(self, receipts: bytes) -> Meeting:

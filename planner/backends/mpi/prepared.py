@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import weakref
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from planner.backends.interpreter import SCRATCH, Program
 from planner.backends.mpi import style
+from planner.backends.mpi.arena import Arena
 from planner.backends.mpi.channel import MPIChannel
 from planner.backends.mpi.neighbours import Neighbours, Note
-from planner.backends.part import Bound
-from planner.backends.replay import Action, actions, borrowed
-from planner.backends.running import Prepared
+from planner.backends.numpy_arrays import address_of, bytes_at
+from planner.backends.part import Bound, keep
+from planner.backends.replay import Action, actions
+from planner.backends.running import Prepared, carry_out
 from planner.backends.transport import Channel
 
 KEPT_PAIRS = 16  # of a caller's input and out
@@ -27,11 +30,18 @@ class _Pair:
 
     local: weakref.ref[Any]
     out: weakref.ref[Any]
-    state: tuple[Any, ...]
-    bound: Bound | None = None  # borrowed, and None until the pair comes a second time
+    state: tuple[Any, ...]  # all that the checks found and that can change, as in `a.shape = ...`
+    arena: Arena | None
+    # The rest is filled in when the pair comes a second time. The memory is only borrowed.
+    bound: Bound | None = None
+    column_major: bool | None = None
     neighbours: Neighbours | None = None
     note: Note = field(default_factory=Note)
     replays: dict[bytes, list[Action]] = field(default_factory=dict)  # by the host's receipts
+
+
+def _state(local: Any, out: Any) -> tuple[Any, ...]:
+    return local.shape, local.strides, local.dtype, out.shape, out.strides, out.dtype, out.flags.num
 
 
 class MPIPrepared(Prepared):
@@ -45,74 +55,64 @@ class MPIPrepared(Prepared):
         self._note = Note()  # the last one, which holds the shared scratch
 
     def __call__(self, local: Any, *, out: Any = None) -> Any:
-        pair = self._pairs.get((id(local), id(out)))
+        pair, channel = self._pairs.get((id(local), id(out))), self._channel
         if (
             pair is None
+            or channel is None
+            or channel.wire.unusable
             or pair.local() is not local
             or pair.out() is not out
-            or pair.state != self._state(local, out)
+            or pair.arena is not channel.shared.arena
+            or pair.state != _state(local, out)
         ):
             result = super().__call__(local, out=out)
             self._remember(local, out)
             return result
-        if pair.bound is None:
-            self._borrow(pair, local, out)
+        if self._agrees or self._votes:
+            self._vote(channel, self._wishes_columns(pair.bound or self._part.bind(local, out)))
         try:
+            if pair.column_major is not self._column_major:
+                self._borrow(channel, pair, self._part.bind(local, out))
             receipts = b"" if pair.neighbours is None else pair.neighbours.swap(pair.note)
-            for action in pair.replays.get(receipts) or self._replay(pair, receipts):
+            for action in pair.replays.get(receipts) or self._replay(channel, pair, receipts):
                 action()
         except BaseException:
-            assert self._channel is not None
-            self._channel.abandon(local, out)
+            channel.abandon(local, out)
             raise
         return out
 
-    def _state(self, local: Any, out: Any) -> tuple[Any, ...]:
-        """Return all that the checks found, and that may change while the arrays stay the same."""
-        channel: Any = self._channel
-        return (
-            (local.shape, local.strides, local.dtype),
-            (out.shape, out.strides, out.dtype, out.flags.writeable),
-            channel.wire.unusable,
-            channel.shared.arena,
-        )
-
     def _remember(self, local: Any, out: Any) -> None:
-        """Take note of two arrays, unless the plan's calls must agree or keep to a memory limit."""
-        if self._agrees or self._votes or not type(local) is type(out) is np.ndarray:
-            return
-        if self._job.replays and all(self._part.ports):
-            if len(self._pairs) >= KEPT_PAIRS:
-                del self._pairs[next(iter(self._pairs))]
-            pair = _Pair(weakref.ref(local), weakref.ref(out), self._state(local, out))
-            self._pairs[id(local), id(out)] = pair
+        if self._job.replays and type(local) is type(out) is np.ndarray and all(self._part.ports):
+            assert self._channel is not None
+            references = weakref.ref(local), weakref.ref(out)
+            pair = _Pair(*references, _state(local, out), self._channel.shared.arena)
+            keep(self._pairs, (id(local), id(out)), pair, KEPT_PAIRS)
 
-    def _borrow(self, pair: _Pair, local: Any, out: Any) -> None:
-        assert self._channel is not None
-        bound = self._part.bind(local, out)
-        pair.neighbours = self._neighbours()
+    def _borrow(self, channel: MPIChannel, pair: _Pair, bound: Bound) -> None:
+        pair.neighbours, pair.column_major, pair.replays = (
+            self._neighbours(),
+            self._column_major,
+            {},
+        )
         if pair.neighbours is not None:
-            program = self._fitted(self._channel, bound.strides, self._column_major, None)
+            program = self._fitted(channel, bound.strides, self._column_major, None)
             pair.note = self._noted(pair.neighbours, program, bound)
-        memory = {name: borrowed(own) for name, own in bound.memory.items()}
+        memory = {name: bytes_at(address_of(own), len(own)) for name, own in bound.memory.items()}
         pair.bound = Bound(memory, bound.strides, [], None)
 
-    def _replay(self, pair: _Pair, receipts: bytes) -> list[Action]:
+    def _replay(self, channel: MPIChannel, pair: _Pair, receipts: bytes) -> list[Action]:
         """Return the calls for a pair, given what the other ranks of the host have brought."""
-        channel, bound, neighbours = self._channel, pair.bound, pair.neighbours
-        assert channel is not None and bound is not None
+        bound, neighbours = pair.bound, pair.neighbours
+        assert bound is not None
         host, theirs = (None, {}) if neighbours is None else neighbours.meeting(receipts)
         program = self._fitted(channel, bound.strides, self._column_major, None, host)
         memory = {**bound.memory, **pair.note.scratch, **theirs, SCRATCH: self._scratch}
-        found = actions(program, memory, channel.carrier)
+        found = actions(program, memory, channel.carrier, self._job.shared_bytes)
         if found is None:
-            found = [lambda: self._carry_out(channel, program, memory)]
+            found = [partial(carry_out, channel, program, memory)]
         if neighbours is not None and host is not None:
             found.append(neighbours.check)
-        if len(pair.replays) >= KEPT_REPLAYS:
-            del pair.replays[next(iter(pair.replays))]
-        pair.replays[receipts] = found
-        return found
+        return keep(pair.replays, receipts, found, KEPT_REPLAYS)
 
     def _neighbours(self) -> Neighbours | None:
         """Return the job's ranks on this host, if they are to look for shared arrays."""

@@ -17,9 +17,10 @@ from placements.errors import brief
 from planner.backends.mpi import arena
 from planner.backends.mpi.agreement import Agreement
 from planner.backends.mpi.arena import Arena
+from planner.backends.mpi.pages import in_pages
 from planner.backends.mpi.wire import Wire
 from planner.backends.numpy_arrays import Array
-from planner.backends.part import checked_order
+from planner.backends.part import checked_order, keep
 from planner.errors import PlanError
 from planner.program.instructions import Sizes
 from planner.program.jobs import Subject
@@ -59,7 +60,7 @@ class SharedMemory:
         together.do(check)
         shared = self.arena = self.arena or self._opened(together)
         sizes = {key: math.prod(shape) * dtype.itemsize for key, (shape, dtype) in wanted.items()}
-        shared.want(sum(map(arena.in_pages, sizes.values())))
+        shared.want(sum(map(in_pages, sizes.values())))
         free, made = together.do(arena.free_bytes), {}
 
         def take() -> None:
@@ -105,9 +106,7 @@ class SharedMemory:
         """Return a block that holds this text, for other ranks to read."""
         assert self.arena is not None
         if (block := self._texts.get(text)) is None:
-            if len(self._texts) >= KEPT_TEXTS:
-                del self._texts[next(iter(self._texts))]
-            block = self._texts[text] = self.arena.take(len(text))
+            block = keep(self._texts, text, self.arena.take(len(text)), KEPT_TEXTS)
             block.data[:] = text
         return block
 

@@ -14,6 +14,8 @@ from typing import Any
 from placements.errors import brief
 from placements.ranks import ranks_text
 from planner.backends.mpi import groups, style
+from planner.backends.mpi.persistent import REQUESTS
+from planner.backends.numpy_arrays import address_of, bytes_at
 from planner.backends.transport import Messages, in_parts
 from planner.errors import PlanError
 
@@ -89,6 +91,7 @@ class Wire:
         self._test = mpi.Request.Testall
         self.name: bytes = told[0][1]  # random, and the same on all ranks
         self._comms = groups.Communicators(self.name, self.comm, self)
+        REQUESTS.free_dropped()
         groups.free_dropped(Counter(name for _, _, names in told for name in names))
 
     def close(self) -> None:
@@ -96,6 +99,7 @@ class Wire:
         if self.unusable is None:
             self.unusable = "this MPIBackend is closed"
             if not self.mpi.Is_finalized():
+                REQUESTS.free(self.name)
                 self._comms.free()
 
     def abandon(self, requests: Sequence[Any]) -> None:
@@ -113,42 +117,59 @@ class Wire:
         before announcing its own message, the answer to it would queue behind the peer's data, and
         the two directions of a link would take turns.
         """
-        most = style.MAX_MESSAGE_BYTES
-        self._move(tag, in_parts(sends, most), in_parts(receives, most), statuses)
-
-    def mover(self, tag: int, sends: Messages, receives: Messages) -> Callable[[], None]:
-        """Return what does `move` for these messages, any number of times.
-
-        mpi4py is quicker to start a message if it need not ask numpy for the array's format.
-        """
-        sends, receives = (
-            [
-                (peer, self.mpi.buffer(data))
-                for peer, data in in_parts(side, style.MAX_MESSAGE_BYTES)
-            ]
-            for side in (sends, receives)
-        )
-        return functools.partial(self._move, tag, sends, receives, None)
-
-    def _move(
-        self, tag: int, sends: Messages, receives: Messages, statuses: list[Any] | None
-    ) -> None:
-        comm, requests = self.comm, []
+        comm, most, requests = self.comm, style.MAX_MESSAGE_BYTES, []
         try:
-            for peer, data in sends:
+            for peer, data in (sends := in_parts(sends, most)):
                 requests.append(comm.Isend(data, peer, tag))
-            for peer, data in receives:
+            for peer, data in (receives := in_parts(receives, most)):
                 requests.append(comm.Irecv(data, peer, tag))
             if not self.wait(requests, statuses):
-                messages = zip([*sends, *receives], requests)
-                late = [peer for (peer, _), request in messages if not request.Test()]
-                raise self.timed_out(late, "in the middle of a plan")
+                raise self._late([*sends, *receives], requests)
         except BaseException:
-            self.abandon(requests)
-            for request in filter(None, requests[len(sends) :]):
-                with contextlib.suppress(self.mpi.Exception):
-                    request.Cancel()
+            self._stop(requests, len(sends))
             raise
+
+    def mover(self, tag: int, sends: Messages, receives: Messages) -> Callable[[], None]:
+        """Return what does `move` for these messages, any number of times."""
+        sends, receives = (in_parts(side, style.MAX_MESSAGE_BYTES) for side in (sends, receives))
+        if not REQUESTS.has_room(len(sends) + len(receives)):
+            return functools.partial(self.move, tag, sends, receives)
+        # A request may be freed long after the function has gone, so it must not hold the arrays.
+        requests = [
+            make(bytes_at(address_of(data), len(data)), peer, tag)
+            for make, side in ((self.comm.Send_init, sends), (self.comm.Recv_init, receives))
+            for peer, data in side
+        ]
+        starts, test = [request.Start for request in requests], self._test
+
+        def move() -> None:
+            try:
+                for start in starts:  # Startall may take them in any order
+                    start()
+                for _ in _POLLS_BEFORE_YIELD:
+                    if test(requests):
+                        return
+                if not self.wait(requests):
+                    raise self._late([*sends, *receives], requests)
+            except BaseException:
+                self._stop(requests, len(sends))
+                _stranded.extend([sends, receives])
+                requests.clear()  # so that they are never freed
+                raise
+
+        REQUESTS.keep(self.mpi, self.name, requests, move)
+        return move
+
+    def _late(self, messages: Messages, requests: list[Any]) -> PlanError:
+        late = [peer for (peer, _), request in zip(messages, requests) if not request.Test()]
+        return self.timed_out(late, "in the middle of a plan")
+
+    def _stop(self, requests: list[Any], sends: int) -> None:
+        """Give up on a batch, and cancel its receives, which follow its `sends` sends."""
+        self.abandon(requests)
+        for request in filter(None, requests[sends:]):
+            with contextlib.suppress(self.mpi.Exception):
+                request.Cancel()
 
     def move_exactly(self, tag: int, sends: Messages, receives: Messages) -> None:
         """Move messages whose sizes a user chose. MPI itself lets a short one pass in silence."""
