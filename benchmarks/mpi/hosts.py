@@ -11,8 +11,9 @@ from pathlib import Path
 from benchmarks.mpi.launching import ROOT, launcher
 
 NETWORK = "10.77.0"  # seen only inside the namespaces
-# Open MPI calls this in place of ssh. Ranks with different host names talk over TCP.
+# The launcher calls this in place of ssh. Ranks with different host names talk over TCP.
 AGENT = """#!/bin/sh
+[ "$1" = -x ] && shift
 name={prefix}${{1##*.}}; shift
 exec ip netns exec "$name" unshare --uts sh -c "hostname $name; $*"
 """
@@ -23,7 +24,9 @@ def _run(line: str) -> None:
 
 
 @contextlib.contextmanager
-def cluster(hosts: int, ranks_per_host: int, mbit: int) -> Iterator[Callable[..., None]]:
+def cluster(
+    hosts: int, ranks_per_host: int, mbit: int, library: str = "openmpi"
+) -> Iterator[Callable[..., None]]:
     """Yield a function that runs Python with some arguments on every rank of every host."""
     prefix = f"reshard-{os.getpid()}-"
     with contextlib.ExitStack() as undo:
@@ -46,14 +49,22 @@ def cluster(hosts: int, ranks_per_host: int, mbit: int) -> Iterator[Callable[...
         agent = Path(undo.enter_context(tempfile.TemporaryDirectory())) / "agent"
         agent.write_text(AGENT.format(prefix=prefix))
         agent.chmod(0o700)
-        command, env = launcher("openmpi", hosts * ranks_per_host)
+        command, env = launcher(library, hosts * ranks_per_host)
         slots = ",".join(f"{NETWORK}.{n}:{ranks_per_host}" for n in range(1, hosts + 1))
-        command += ["--host", slots, "--mca", "plm_rsh_agent", str(agent)]
-        command += ["--mca", "plm_rsh_no_tree_spawn", "1", "--mca", "rtc", "^hwloc"]
-        command += ["--mca", "pml", "ob1", "--mca", "btl", "self,vader,tcp"]
+        if library == "mpich":
+            command += ["-hosts", slots, "-launcher", "ssh", "-launcher-exec", str(agent)]
+            command += ["-iface", "eth0"]
+        else:
+            command += ["--host", slots, "--mca", "plm_rsh_agent", str(agent)]
+            command += ["--mca", "plm_rsh_no_tree_spawn", "1", "--mca", "rtc", "^hwloc"]
+            command += ["--mca", "pml", "ob1", "--mca", "btl", "self,vader,tcp"]
 
-        def run(*arguments: str) -> None:
-            inside = ["ip", "netns", "exec", names[0], *command, sys.executable, *arguments]
+        def run(*arguments: str, timeout: int = 0) -> None:
+            limit = [
+                "timeout",
+                str(timeout),
+            ]  # on its signal the launcher ends the ranks; 0 is none
+            inside = [*limit, "ip", "netns", "exec", names[0], *command, sys.executable, *arguments]
             subprocess.run(inside, env=env, cwd=ROOT, stdin=subprocess.DEVNULL, check=True)
 
         yield run

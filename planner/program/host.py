@@ -15,7 +15,7 @@ after the last signals that the caller gets it back.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -75,3 +75,14 @@ class Host:
         if not self.shares(peer, holder.buffer):
             return None
         return holder._replace(buffer=Buffer(remote_name(peer, name), dtype))
+
+    def remote_arrays(
+        self, peer: int, holders: Mapping[str, Sequence[Holder]], names: Iterable[str]
+    ) -> dict[str, list[Holder]]:
+        """Do `remote` for some tensors of a model. One that is not all readable is left out."""
+        found = {}
+        for name in names:
+            remotes = [it for own in holders[name] if (it := self.remote(peer, own))]
+            if len(remotes) == len(holders[name]):
+                found[name] = remotes
+        return found
