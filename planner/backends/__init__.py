@@ -2,6 +2,7 @@
 
 from planner.backends.emulator.backend import Emulator
 from planner.backends.mpi.backend import MPIBackend
+from planner.backends.paddle.backend import PaddleBackend
 from planner.backends.torch.backend import TorchBackend
 
-__all__ = ["Emulator", "MPIBackend", "TorchBackend"]
+__all__ = ["Emulator", "MPIBackend", "PaddleBackend", "TorchBackend"]

@@ -32,6 +32,14 @@ def functions_for(
     return {name: function for (name, _), function in known.items()}
 
 
+def misfit(rank: int, peer: int, sent: str, expected: int) -> PlanError:
+    """Return the error for a message of a custom function that is not as long as its place."""
+    return PlanError(
+        f"in a custom collective, rank {rank} expects {expected} bytes from rank {peer}, "
+        f"which sends {sent}"
+    )
+
+
 class Group:
     """What a custom function is told: `ranks` in coordinate order, its own `index`, and `op`."""
 

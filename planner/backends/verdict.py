@@ -1,11 +1,13 @@
 """Word the one error that all ranks raise when they cannot start a job together."""
 
+import struct
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from placements.ranks import ranks_text
 
 _MOST_SHOWN = 3
+_PACKED = struct.Struct("32s768s768s")
 
 
 class Report(NamedTuple):
@@ -14,6 +16,15 @@ class Report(NamedTuple):
     ticket: str
     plan: str
     complaint: str | None
+
+    def packed(self) -> bytes:
+        """Return it in a fixed number of bytes, for a library that cannot ask a message's length."""
+        return _PACKED.pack(*[(text or "").encode(errors="replace") for text in self])
+
+    @staticmethod
+    def unpacked(data: bytes) -> "Report":
+        """Read what `packed` wrote."""
+        return Report(*[it.rstrip(b"\0").decode(errors="replace") for it in _PACKED.unpack(data)])
 
 
 def verdict(reports: Mapping[int, Report]) -> str:

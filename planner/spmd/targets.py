@@ -11,7 +11,7 @@ from placements import Layout, Placement, ProcessMesh, parse_layout
 from placements.errors import listed
 from placements.reading import check_mesh
 from planner.errors import PlanError
-from planner.interop import paddle
+from planner.interop.paddle import objects as paddle
 
 
 class DistAttr:

@@ -2,7 +2,8 @@
 
 Python blocks run in order as one script, and so do the lines of sh blocks.
 A comment on the line before a block changes that: `file: NAME` saves it, `launch: mpiexec 2` or
-`launch: torchrun 2` starts it on several ranks, and `needs: torch` skips it without that package.
+`launch: torchrun 2` or `launch: paddle 2` starts it on several ranks, and `needs: torch` skips it
+without that package.
 A text block after `<!-- output -->` is what the command before it must print.
 """
 
@@ -32,6 +33,12 @@ sys.path.append({str(ROOT)!r})
 from tests.interop.torchrun import torchrun
 print(torchrun(*sys.argv[1:], folder=os.getcwd()))
 """
+_PADDLE = f"""
+import os, sys
+sys.path.append({str(ROOT)!r})
+from benchmarks.paddle.launching import launch
+print(launch(int(sys.argv[1]), *sys.argv[2:], folder=os.getcwd()))
+"""
 
 
 class Block(NamedTuple):
@@ -58,7 +65,7 @@ def launcher(how):
     name, ranks = how.split()
     if name == "mpiexec":
         return [*mpiexec(), "-n", ranks, sys.executable, "-m"]
-    return [sys.executable, "-c", _TORCHRUN, ranks]
+    return [sys.executable, "-c", _PADDLE if name == "paddle" else _TORCHRUN, ranks]
 
 
 def script_of(page, folder):

@@ -13,6 +13,7 @@ from typing import Any
 
 from placements.errors import brief
 from placements.ranks import ranks_text
+from planner.backends.custom import misfit
 from planner.backends.mpi import groups, style
 from planner.backends.mpi.persistent import REQUESTS
 from planner.backends.numpy_arrays import address_of, bytes_at
@@ -185,12 +186,12 @@ class Wire:
         except mpi.Exception:
             for (peer, data), status in arrivals:
                 if mpi.Get_error_class(status.Get_error()) == mpi.ERR_TRUNCATE:
-                    raise self._misfit(peer, "more", data.nbytes) from None
+                    raise misfit(self.rank, peer, "more", data.nbytes) from None
             raise
         for (peer, data), status in arrivals:
             if (count := status.Get_count()) != data.nbytes:
                 self.abandon(())
-                raise self._misfit(peer, str(count), data.nbytes)
+                raise misfit(self.rank, peer, str(count), data.nbytes)
 
     def collective(self, tag: int, ranks: tuple[int, ...], start: Callable[[Any], Any]) -> None:
         """Do one of MPI's collectives. `start` begins it on a communicator of `ranks`.
@@ -227,12 +228,6 @@ class Wire:
             tag, [(ranks[(me + hop) % len(ranks)], bytes([flag]))], [(ranks[me - hop], heard)]
         )
         return flag and bool(heard[0])
-
-    def _misfit(self, peer: int, sent: str, expected: int) -> PlanError:
-        return PlanError(
-            f"in a custom collective, rank {self.rank} expects {expected} bytes from rank {peer}, "
-            f"which sends {sent}"
-        )
 
     def wait(self, requests: list[Any], statuses: list[Any] | None = None) -> bool:
         """Tell whether the requests end in time. It never sleeps: polling is what moves data."""

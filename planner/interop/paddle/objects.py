@@ -12,16 +12,28 @@ from placements.reading import check_mesh
 from planner.extras import load
 from planner.interop.dialects import PADDLE_OPS, for_paddle
 
-__all__ = ["from_mesh", "from_placements", "layout_of", "to_mesh", "to_placements"]
-
 _OUR_OPS = {theirs: ours for ours, theirs in PADDLE_OPS.items()}
 _ORDERED = re.compile(r"Shard\(dim=(-?\d+), shard_order=(\d+)\)")
 
 
-def from_mesh(mesh: Any) -> ProcessMesh:
-    """Return the ranks and names of a Paddle ProcessMesh."""
+def check_process_mesh(mesh: Any) -> None:
+    """Refuse anything but a Paddle ProcessMesh."""
     if not isinstance(mesh, load("paddle.base.core").ProcessMesh):
         raise PlacementError(f"expected a Paddle ProcessMesh, not {brief(mesh)}")
+
+
+def check_distributed(tensor: Any) -> None:
+    """Refuse anything but a distributed Paddle tensor."""
+    if not isinstance(tensor, load("paddle").Tensor) or not tensor.is_dist():
+        raise PlacementError(
+            f"expected a distributed Paddle tensor, not a plain {type(tensor).__name__}; "
+            "paddle.distributed.shard_tensor makes one"
+        )
+
+
+def from_mesh(mesh: Any) -> ProcessMesh:
+    """Return the ranks and names of a Paddle ProcessMesh."""
+    check_process_mesh(mesh)
     return ProcessMesh.from_shape(mesh.shape, dim_names=mesh.dim_names, ranks=mesh.process_ids)
 
 
@@ -46,11 +58,7 @@ def layout_of(tensor: Any) -> Layout:
     Paddle 3.3 forgets a split factor on a dim that several axes cut. For such a tensor, give
     `from_placements` the placements that made it.
     """
-    if not isinstance(tensor, load("paddle").Tensor) or not tensor.is_dist():
-        raise PlacementError(
-            f"expected a distributed Paddle tensor, not a plain {type(tensor).__name__}; "
-            "paddle.distributed.shard_tensor makes one"
-        )
+    check_distributed(tensor)
     return from_placements(
         tensor.process_mesh, tensor.placements, shape=tensor.shape, dtype=tensor.dtype
     )
@@ -77,16 +85,18 @@ def from_placement(theirs: Any) -> Placement:
 
 def to_placements(layout: Layout, mesh: Any = None) -> list[Any]:
     """Return Paddle's placements for a layout, on its own mesh or on `mesh`, of the same ranks."""
-    dist = load("paddle.distributed")
     ours = mesh if mesh is None or isinstance(mesh, ProcessMesh) else from_mesh(mesh)
-    found = []
-    for placement in for_paddle(layout, ours, setter=True).placements:
-        match placement:
-            case Shard(dim, shard_order=order, split_factor=factor):
-                found.append(dist.Shard(dim, shard_order=order) if order else dist.Shard(dim))
-                found[-1].set_split_factor(factor)
-            case Partial(op):
-                found.append(dist.Partial(getattr(dist.ReduceType, PADDLE_OPS[op])))
-            case _:
-                found.append(dist.Replicate())
-    return found
+    return [to_placement(it) for it in for_paddle(layout, ours, setter=True).placements]
+
+
+def to_placement(ours: Placement) -> Any:
+    """Return Paddle's for one of our placements, which must be one that Paddle can express."""
+    dist = load("paddle.distributed")
+    match ours:
+        case Shard(dim, shard_order=order, split_factor=factor):
+            shard = dist.Shard(dim, shard_order=order) if order else dist.Shard(dim)
+            shard.set_split_factor(factor)
+            return shard
+        case Partial(op):
+            return dist.Partial(getattr(dist.ReduceType, PADDLE_OPS[op]))
+    return dist.Replicate()

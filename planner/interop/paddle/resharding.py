@@ -1,0 +1,66 @@
+"""A stand-in for paddle.distributed.reshard that runs the cheapest plan."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from placements.errors import listed
+from planner.backends.paddle.arrays import Tensor
+from planner.extras import load
+from planner.interop.paddle.objects import check_distributed, check_process_mesh
+from planner.interop.paddle.routes import Route, route_of
+
+
+def reshard(tensor: Tensor, mesh: Any, placements: Sequence[Any]) -> Tensor:
+    """Return a distributed tensor with `placements` on `mesh`. It is differentiable.
+
+    Every rank of either mesh calls this, and later takes part in the backward pass:
+
+        rows = paddle.distributed.shard_tensor(whole, mesh, [Shard(0)])
+        columns = reshard(rows, mesh, [Shard(1)])
+    """
+    check_distributed(tensor)
+    check_process_mesh(mesh)
+    route = route_of(tensor, mesh, listed(placements, "placements"))
+    if tensor.stop_gradient or not load("paddle").is_grad_enabled():
+        return route.move(tensor)
+    return _function().apply(tensor, route)
+
+
+def _sent_back(grad: Tensor | None, route: Route) -> Tensor:
+    """The whole tensor is unchanged by a move, so its gradient too: it only has to travel back.
+
+    Each addend of a Partial gets the whole gradient, which is a Replicate.
+    """
+    home, away = route.start.reduced, route.end.reduced
+    if grad is None:
+        grad = away.wrap(away.zeros())
+    elif not grad.is_dist():  # given to backward() by the caller, and whole on every rank
+        grad = away.replicated.wrap(None if away.local_shape is None else grad)
+    if any(rank not in away.layout.mesh for rank in home.layout.mesh.rank_ids):
+        # A rank that did not compute the gradient cannot know its placements, so those that did
+        # first give it the ones that all expect.
+        if away.local_shape is None:
+            grad = away.wrap(None)
+        else:
+            grad = reshard(grad, away.mesh, away.placements)
+    return reshard(grad, home.mesh, home.placements)
+
+
+@cache
+def _function() -> Any:
+    """Return the PyLayer. It is made late, as its base class needs Paddle."""
+
+    def forward(ctx: Any, tensor: Tensor, route: Route) -> Tensor:
+        ctx.route = route
+        # Paddle would replace an empty shard's gradient by zeros that have other placements.
+        ctx.set_materialize_grads(False)
+        return route.move(tensor)
+
+    def backward(ctx: Any, grad: Tensor | None) -> Tensor:
+        return _sent_back(grad, ctx.route)
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    return type("PlannedReshard", (load("paddle.autograd").PyLayer,), methods)
