@@ -8,22 +8,27 @@ those, and making one involves no third rank.
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
+import numpy as np
+
 from placements.errors import brief
+from planner.backends.custom import misfit
 from planner.backends.numpy_arrays import Array
+from planner.backends.paddle.pairs import MOST_RANKS, pair_group
 from planner.backends.transport import Messages, in_parts
 from planner.errors import PlanError
 from planner.extras import load
+from planner.program.instructions import BYTE
 
-MAX_MESSAGE_BYTES = 2**30
-FIRST_GROUP_ID = 2**30  # Paddle counts its own groups up from 0, and an id is a C int
-MOST_RANKS = 2**15
+MOST_BYTES = 2**30  # in one message
+_FAILURES = (RuntimeError, OSError, ValueError)  # as which Paddle raises its C++ errors
 
 # Paddle cannot free a group, so all backends use the same ones. They go by the other global rank.
-_pairs: dict[int, Any] = {}
+_pairs: dict[tuple[int, bool], Any] = {}
 _broken: set[int] = set()  # those that a run left with calls unmatched
 
 
@@ -50,41 +55,88 @@ class Wire:
         self._host = self._core.CPUPlace()
 
     def move(self, sends: Messages, receives: Messages) -> None:
-        """Send and receive flat arrays of bytes.
+        """Send and receive flat arrays of bytes."""
+        self.mover(sends, receives)()
+
+    def mover(self, sends: Messages, receives: Messages) -> Callable[[], None]:
+        """Return what does `move` for these messages, any number of times.
 
         All ranks take their pairs in one order, and the lower rank of a pair sends first, so none
-        waits in a circle. In that order by `a ^ b`, each rank of 4 is busy at each of 3 turns.
+        waits in a circle. In that order, by `a ^ b`, each rank of 4 is busy at each of 3 turns.
         """
-        calls: dict[int, tuple[list[Array], list[Array]]] = defaultdict(lambda: ([], []))
-        for side, messages in enumerate((sends, receives)):
-            for peer, data in in_parts(messages, MAX_MESSAGE_BYTES):
-                calls[self._ranks[peer]][side].append(data)
-        for peer in sorted(calls, key=self._own.__xor__):
-            if peer in _broken:
-                raise PlanError(
-                    f"an earlier plan with rank {peer} was stopped half way, and Paddle cannot "
-                    "recall its messages; start the job again"
-                )
-            try:
-                self._trade(peer, *calls[peer])
-            except (RuntimeError, OSError, ValueError) as error:
-                raise PlanError(
-                    f"rank {self._own} lost rank {peer} ({str(error).strip()[:200]}); all the ranks "
-                    "of a plan must run it, and run their plans in the same order"
-                ) from None
+        calls, own = [], self._own
+        for is_send, messages in ((True, sends), (False, receives)):
+            for rank, data in in_parts(messages, MOST_BYTES):
+                calls.append((self._ranks[rank], is_send, self._tensor(data)))
+        calls.sort(key=lambda call: (call[0] ^ own, call[1] != (own < call[0])))
+        return partial(self._make, calls)
 
-    def _trade(self, peer: int, outgoing: list[Array], incoming: list[Array]) -> None:
-        low, high = sorted((self._own, peer))
-        if (group := _pairs.get(peer)) is None:
-            store, number = self._core.create_or_get_global_tcp_store(), low * self._world + high
-            group = _pairs[peer] = self._core.ProcessGroupGloo.create(
-                store, int(self._own == high), 2, FIRST_GROUP_ID + number
+    def _make(self, calls: list[tuple[int, bool, Any]]) -> None:
+        for peer, is_send, tensor in calls:
+            self._call(peer, False, is_send, tensor)
+
+    def connect(self, ranks: Sequence[int]) -> None:
+        """Make ready for `move_freely` among these ranks, which all call this."""
+        peers = [self._ranks[rank] for rank in ranks if rank != self.rank]
+        for peer in sorted(peers, key=self._own.__xor__):
+            for is_second in (False, True):
+                self._group(peer, is_second)
+
+    def move_freely(self, sends: Messages, receives: Messages) -> None:
+        """Move a custom function's messages, which one rank may batch unlike another.
+
+        No order of blocking calls suits all such, so each gets a thread, and each way a group.
+        gloo lets a short message pass in silence, so its size goes ahead of it.
+        """
+
+        def carry(rank: int, data: Array, is_send: bool) -> None:
+            peer, size = self._ranks[rank], np.array([len(data)], np.int64)
+            call = partial(self._call, peer, is_send != (self._own < peer), is_send)
+            call(self._tensor(size.view(BYTE)))
+            fits = size[0] == len(data)
+            for _, part in in_parts([(rank, data if fits else np.empty(size, BYTE))], MOST_BYTES):
+                call(self._tensor(part))
+            if not fits:
+                raise misfit(self.rank, rank, str(size[0]), len(data))
+
+        with ThreadPoolExecutor(max(1, len(sends) + len(receives))) as threads:
+            started = [
+                threads.submit(carry, rank, data.view(BYTE), is_send)
+                for is_send, messages in ((True, sends), (False, receives))
+                for rank, data in messages
+                if data.size
+            ]
+        for each in started:
+            each.result()
+
+    def _tensor(self, data: Array) -> Any:
+        return self._core.eager.Tensor(value=data, place=self._host, zero_copy=True)
+
+    def _group(self, peer: int, is_second: bool) -> Any:
+        if peer in _broken:
+            raise PlanError(
+                f"an earlier plan with rank {peer} was stopped half way, and Paddle cannot recall "
+                "its messages; start the job again"
             )
-        turns = [(group.send, outgoing), (group.recv, incoming)]
-        for call, arrays in turns if self._own == low else reversed(turns):
-            for data in arrays:
-                tensor = self._core.eager.Tensor(value=data, place=self._host, zero_copy=True)
-                call(tensor, int(peer == high), True)
+        if (peer, is_second) not in _pairs:
+            try:
+                _pairs[peer, is_second] = pair_group(self._own, peer, self._world, is_second)
+            except _FAILURES as error:
+                raise self._lost(peer, error) from None
+        return _pairs[peer, is_second]
+
+    def _call(self, peer: int, is_second: bool, is_send: bool, tensor: Any) -> None:
+        group = self._group(peer, is_second)
+        try:
+            (group.send if is_send else group.recv)(tensor, int(peer > self._own), True)
+        except _FAILURES as error:
+            raise self._lost(peer, error) from None
+
+    def _lost(self, peer: int, error: Exception) -> PlanError:
+        return PlanError(
+            f"rank {self._own} lost rank {peer} ({str(error).strip()[:200]}); all the ranks of a "
+            "plan must run it, and run their plans in the same order"
+        )
 
     def abandon(self, ranks: Sequence[int]) -> None:
         """Refuse all further messages with these ranks, which could take those of a failed run."""

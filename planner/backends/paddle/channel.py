@@ -1,0 +1,68 @@
+"""One job's line to its other ranks, over Paddle's process groups."""
+
+from __future__ import annotations
+
+import hashlib
+
+import numpy as np
+
+from planner.backends.interpreter import Batch, Traffic
+from planner.backends.numpy_arrays import Array
+from planner.backends.paddle.wire import Wire
+from planner.backends.replay import Action
+from planner.backends.transport import Messages
+from planner.backends.verdict import Report, verdict
+from planner.errors import PlanError
+from planner.program.instructions import BYTE, Call, Style
+from planner.program.jobs import Subject
+
+
+class PaddleChannel:
+    """One job's messages. Paddle's gloo has no all-to-all, so a program has no collectives."""
+
+    style = Style(gathers=True)
+
+    def __init__(self, wire: Wire, subject: Subject) -> None:
+        self.wire, self._subject = wire, subject
+
+    def agree(self, complaint: str | None, option: str, wish: bool) -> bool:
+        """Pass on what is known 1, 2, 4, ... places, after which each rank has heard of all."""
+        (digest, text, ranks), rank = self._subject, self.wire.rank
+        ticket = hashlib.blake2b(digest + option.encode(), digest_size=16).digest()
+        me, is_well = ranks.index(rank), complaint is None
+        try:
+            for hop in [2**power for power in range((len(ranks) - 1).bit_length())]:
+                told = np.array([is_well, wish, *ticket], BYTE)
+                heard = np.empty_like(told)
+                self.move([(ranks[(me + hop) % len(ranks)], told)], [(ranks[me - hop], heard)])
+                is_well = is_well and bool(heard[0]) and heard[2:].tobytes() == ticket
+                wish = wish and bool(heard[1])
+            if is_well:
+                return wish
+            reports = self._reports(Report(ticket.hex(), text + option, complaint))
+        except BaseException:
+            self.abandon()
+            raise
+        raise PlanError(verdict(reports))
+
+    def _reports(self, own: Report) -> dict[int, Report]:
+        """Swap a report with every other rank."""
+        told = np.frombuffer(bytearray(own.packed()), BYTE)
+        heard = {it: np.empty_like(told) for it in self._subject.ranks if it != self.wire.rank}
+        self.move([(peer, told) for peer in heard], list(heard.items()))
+        reports = {peer: Report.unpacked(data.tobytes()) for peer, data in heard.items()}
+        return reports | {self.wire.rank: Report.unpacked(own.packed())}
+
+    def move(self, sends: Messages, receives: Messages, *, exactly: bool = False) -> None:
+        (self.wire.move_freely if exactly else self.wire.move)(sends, receives)
+
+    def carrier(self, traffic: Traffic) -> Action:
+        """Return what does `move` for a batch, any number of times."""
+        assert isinstance(traffic, Batch)
+        return self.wire.mover(traffic.sends, traffic.receives)
+
+    def call(self, call: Call, send: Array, receive: Array) -> None:
+        raise AssertionError("this style asks for no collectives")
+
+    def abandon(self) -> None:
+        self.wire.abandon(self._subject.ranks)
