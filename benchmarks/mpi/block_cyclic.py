@@ -3,7 +3,8 @@
     python -m benchmarks.mpi.block_cyclic      (needs Open MPI and Debian's libscalapack-openmpi2.2)
 
 Both get the same Fortran-ordered float64 arrays, in the same processes, and must give the same
-bits. Ours runs again on copies of them from `MPIBackend.empty`. A time is the median over the turns of the slowest rank's.
+bits. Ours runs again on copies of them from `MPIBackend.empty`. A time is the median over the
+turns of the slowest rank's.
 
 pdgemr2d allocates its buffers in every call, and faulting them in can take longer than its copies.
 So the ranks' malloc keeps freed memory and asks for huge pages, unless --default-malloc is given.

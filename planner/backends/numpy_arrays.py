@@ -86,7 +86,7 @@ def bytes_at(address: int, nbytes: int) -> Array:
     """Return a view of some memory that does not keep it alive. Its owner must outlast its use."""
     if not nbytes:
         return np.empty(0, BYTE)
-    return np.frombuffer((ctypes.c_char * nbytes).from_address(address), BYTE)
+    return np.frombuffer(memoryview((ctypes.c_char * nbytes).from_address(address)), BYTE)
 
 
 class NumpyArrays:

@@ -18,7 +18,7 @@ class Report(NamedTuple):
     complaint: str | None
 
     def packed(self) -> bytes:
-        """Return it in a fixed number of bytes, for a library that cannot ask a message's length."""
+        """Return it in a fixed number of bytes, for a library that must know each length."""
         return _PACKED.pack(*[(text or "").encode(errors="replace") for text in self])
 
     @staticmethod

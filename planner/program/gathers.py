@@ -77,7 +77,7 @@ def _are_packing(moves: Sequence[Move]) -> bool:
 
 
 def have_short_runs(moves: Sequence[Move], itemsize: int) -> bool:
-    """Tell whether pieces share rows in runs so short and irregular that strided copies are slow."""
+    """Tell whether pieces share rows in runs too short and irregular for strided copies."""
     kinds = {move.piece[-1] for move in moves}
     runs, width = sum(map(len, kinds)), sum([region_size((kind,)) for kind in kinds])
     if runs < max(LEAST_RUNS, 2 * len(kinds)) or width * itemsize > MOST_RUN_BYTES * runs:

@@ -24,7 +24,6 @@ from planner.program.views import Holder
 from planner.program.writer import Writer
 from planner.steps.step import Step
 
-
 BOTH_ADD_BYTES = 2**23  # a larger shard is not in cache, and twice the sums then take longer
 
 Ends = tuple[Holder | None, Holder | None]  # a rank's source and target, or None outside that mesh

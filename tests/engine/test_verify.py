@@ -46,7 +46,7 @@ FAULTS = {
         SMALL,
         wrapped(interpreter, "_laid_out", overlapping_scratch),
     ),
-    "a compiled copy is short": (SMALL, wrapped(numpy_arrays, "_by_rows", one_row_short)),
+    "a compiled copy is short": (SMALL, wrapped(numpy_arrays, "by_rows", one_row_short)),
     "a collective has its slots mixed up": (
         "--mesh x=32 --shape 32,32 --src S0 --dst S1 --ops regular",
         wrapped(trading.Trader, "_covering", reversed_slots),

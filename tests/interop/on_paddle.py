@@ -142,6 +142,11 @@ def mistakes_raise_on_all():
         (None, "not None"),
     ):
         all_raise(f"rank 1's shard .* {words}", backend.run, plan, wrong if RANK == 1 else local)
+    prepared = backend.prepare(plan_of("R", "S0"))
+    prepared(paddle.zeros([8, 6]))
+    for wrong in (dist.shard_tensor(paddle.zeros([8, 6]), LINE, [Replicate()]), local):
+        with pytest.raises(PlanError, match="must be a plain Paddle tensor"):
+            prepared(wrong)
     out.stop_gradient = RANK != 0
     all_raise("rank 0's out needs a gradient", backend.run, plan, local, out=out)
     all_raise("overlaps its input", backend.run, plan_of(dst="S0"), local, out=local)
@@ -230,7 +235,7 @@ def across_meshes():
     tensor = distributed(whole := np.arange(8, dtype="float32"), meshes[1], [Shard(0)])
     tensor.stop_gradient = False
     back = reshard(reshard(tensor, meshes[2], [Shard(0)]), meshes[1], [Replicate()])
-    ((back * back).sum() if RANK < half else back).backward()
+    ((back * back).sum() if half > RANK else back).backward()
     check_is(tensor.grad, 2 * whole, meshes[1], [Shard(0)])
 
 

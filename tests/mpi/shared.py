@@ -148,6 +148,18 @@ def what_was_read_after_its_owner_timed_out_is_refused(_):
         WORLD.Barrier()
 
 
+def a_rank_that_leaves_a_loop_is_named_after_the_timeout(_):
+    for plan in (plan_of(), plan_of(shape=LARGE)):  # by messages, and through shared memory
+        with MPIBackend(timeout=60) as mpi:
+            local, out, call = mpi.empty(plan.src), mpi.empty(plan.dst), mpi.prepare(plan)
+            check_calls(call, plan, local, out)
+            WORLD.Barrier()
+            mpi.transport.wire.timeout = 0.3
+            if RANK != 2:
+                assert "waited 0.3 s for rank" in error_of(call, local, out=out)
+            WORLD.Barrier()
+
+
 def mistakes_raise_on_all(mpi):
     plan = plan_of(shape=LARGE)
     all_raise("different plans", mpi.empty, plan.dst if RANK == 2 else plan.src)
@@ -233,6 +245,7 @@ def memory_comes_back_and_a_full_folder_is_an_error(_):
         all_raise("need 5 MiB", mpi.empty, large)
         with mock.patch.object(arena, "free_bytes", lambda: 2**40):  # another job was quicker
             all_raise("No space left", mpi.empty, large)
+            all_raise("No space left", mpi.empty, plan_of(shape=(4096, 2048)).src)  # huge pages
         local, out = mpi.empty(plan.src), mpi.empty(plan.dst)
         if RANK == 0:
             with open(f"{folder}/filler", "wb") as filler:
@@ -253,6 +266,7 @@ CASES = [
     a_model_gets_a_dict_of_arrays,
     arrays_outlive_their_backend_and_a_fork,
     what_was_read_after_its_owner_timed_out_is_refused,
+    a_rank_that_leaves_a_loop_is_named_after_the_timeout,
     memory_comes_back_and_a_full_folder_is_an_error,
 ]
 

@@ -62,7 +62,7 @@ class Arena:
         return sum(self._rows["wants"].tolist())
 
     def give_up(self) -> None:
-        """Tell the host that this rank has left a run, so that its arrays may change at any time."""
+        """Tell the host that this rank has left a run, so that its arrays may change."""
         self._gave_up[self._seats[self.rank]] = True
 
     def gave_up(self) -> list[int]:

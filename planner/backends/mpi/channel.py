@@ -93,7 +93,7 @@ class MPIChannel:
         starts = [(start - first) * size if count else 0 for start, count in zip(*slots)]
         return [array[first:].view(BYTE) if any(counts) else bytearray(1), counts, starts, byte]
 
-    def abandon(self, *borrowed: Array) -> None:
+    def abandon(self, *borrowed: object) -> None:
         """`borrowed` are arrays that unfinished messages use and do not hold."""
         self.wire.abandon(borrowed)
         if self.shared.arena is not None:

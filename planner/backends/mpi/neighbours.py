@@ -35,9 +35,12 @@ _RECEIPT = struct.Struct("qq16s")  # the note's start, length and digest
 class Note(NamedTuple):
     """What one rank shares in a run. Its blocks must be held until the run ends."""
 
-    receipt: bytes = bytes(_RECEIPT.size)  # all zeros if it shares nothing
-    text: Array | None = None
-    scratch: Memory = {}
+    receipt: bytes
+    text: Array | None
+    scratch: Memory
+
+
+NOTHING_SHARED = Note(bytes(_RECEIPT.size), None, {})
 
 
 class Meeting(NamedTuple):
@@ -73,7 +76,7 @@ class Neighbours:
         find = self._arena.find
         buffers = {name: memory[name] for name in strides if find(memory[name]) is not None}
         if not buffers:
-            return Note()
+            return NOTHING_SHARED
         try:
             names = [name for name in scratch if name not in PASSING_BUFFERS]
             blocks = {name: self._shared.scratch(name, scratch[name]) for name in names}
@@ -84,7 +87,7 @@ class Neighbours:
         try:
             posted = self._shared.posted(text)
         except OSError:
-            return Note()
+            return NOTHING_SHARED
         digest = hashlib.blake2b(text, digest_size=16).digest()
         return Note(_RECEIPT.pack(find(posted), len(text), digest), posted, blocks)
 

@@ -13,7 +13,7 @@ from planner.backends.interpreter import SCRATCH, Program
 from planner.backends.mpi import style
 from planner.backends.mpi.arena import Arena
 from planner.backends.mpi.channel import MPIChannel
-from planner.backends.mpi.neighbours import Neighbours, Note
+from planner.backends.mpi.neighbours import NOTHING_SHARED, Neighbours, Note
 from planner.backends.numpy_arrays import address_of, bytes_at
 from planner.backends.part import Bound, keep
 from planner.backends.replay import Action, actions
@@ -36,7 +36,7 @@ class _Pair:
     bound: Bound | None = None
     column_major: bool | None = None
     neighbours: Neighbours | None = None
-    note: Note = field(default_factory=Note)
+    note: Note = NOTHING_SHARED
     replays: dict[bytes, list[Action]] = field(default_factory=dict)  # by the host's receipts
 
 
@@ -52,7 +52,7 @@ class MPIPrepared(Prepared):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._pairs: dict[tuple[int, int], _Pair] = {}
-        self._note = Note()  # the last one, which holds the shared scratch
+        self._note = NOTHING_SHARED  # the last one, which holds the shared scratch
 
     def __call__(self, local: Any, *, out: Any = None) -> Any:
         pair, channel = self._pairs.get((id(local), id(out))), self._channel
@@ -89,11 +89,9 @@ class MPIPrepared(Prepared):
             keep(self._pairs, (id(local), id(out)), pair, KEPT_PAIRS)
 
     def _borrow(self, channel: MPIChannel, pair: _Pair, bound: Bound) -> None:
-        pair.neighbours, pair.column_major, pair.replays = (
-            self._neighbours(),
-            self._column_major,
-            {},
-        )
+        """Make ready all that does not depend on the other ranks' arrays."""
+        pair.column_major, pair.replays = self._column_major, {}
+        pair.neighbours = self._neighbours()
         if pair.neighbours is not None:
             program = self._fitted(channel, bound.strides, self._column_major, None)
             pair.note = self._noted(pair.neighbours, program, bound)

@@ -8,7 +8,7 @@ import math
 import os
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -29,6 +29,7 @@ from planner.units import bytes_text
 KEPT_SCRATCH_BYTES = 2**25  # a block up to this size is kept, as new pages are slow to share
 KEPT_TEXTS = 64
 
+_Result = TypeVar("_Result")
 _Wanted = dict[Any, tuple[Sizes, np.dtype[Any]]]  # this rank's arrays; a lone one is under None
 
 
@@ -126,18 +127,18 @@ class _Together:
         self._agreement = Agreement(wire, Subject(digest, text, range(wire.size)))
         self._host = wire.hosts[wire.rank]
 
-    def do(self, stage: Callable[[], Any]) -> Any:
+    def do(self, stage: Callable[[], _Result]) -> _Result:
         """Do a stage, wait until all ranks have, and return its result."""
-        result = complaint = None
+        results, complaint = [], None
         try:
-            result = stage()
+            results.append(stage())
         except (PlanError, PlacementError) as error:
             complaint = str(error)
         except Exception as error:
             cause = error.strerror if isinstance(error, OSError) else brief(error)
             complaint = f"no shared memory could be had in {arena.FOLDER} on {self._host}: {cause}"
         self._agreement.reach(complaint, "", False)
-        return result
+        return results[0]
 
 
 def _arrays_wanted(what: Any, rank: int, size: int) -> _Wanted:

@@ -39,7 +39,7 @@ def pair_group(own: int, peer: int, world: int, is_second: bool) -> Any:
 
 
 def _new_store(core: Any) -> tuple[Any, int]:
-    """Return a store that listens on a free port, and that port. Paddle cannot choose one itself."""
+    """Return a store that listens on a free port, and that port. Paddle cannot choose one."""
     for tries_left in reversed(range(_PORT_TRIES)):
         with socket.socket() as probe:
             probe.bind(("", 0))

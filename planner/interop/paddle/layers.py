@@ -39,7 +39,7 @@ def shard_layer(layer: Any, rules: Any) -> Any:
 
 
 def _end(name: str, tensor: Tensor, layout: Layout, mesh: ProcessMesh) -> End:
-    """Return where a tensor goes: on the rules' own mesh, unless it is on only some of the ranks."""
+    """Return where a tensor goes: on the rules' own mesh, unless only some ranks have it."""
     try:
         if layout.shape != tuple(tensor.shape):
             raise PlacementError(

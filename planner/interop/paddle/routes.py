@@ -109,7 +109,7 @@ def route_of(tensor: Tensor, mesh: Any, placements: Sequence[Any]) -> Route:
     ends = (tensor.process_mesh, tensor.placements), (mesh, placements)
     key = tuple(tensor.shape), tensor.dtype, _described(*ends[0]), _described(*ends[1])
     if (route := _routes.get(key)) is None:
-        src, dst = (_layout(*end, tensor) for end in ends)
+        src, dst = (_layout(on, given, tensor) for on, given in ends)
         route = keep(_routes, key, Route(src, dst), CACHE_SIZE)
     return route
 
