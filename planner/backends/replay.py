@@ -18,8 +18,8 @@ from planner.backends.numpy_arrays import ARRAYS, by_rows
 from planner.backends.transport import Memory
 from planner.program.instructions import Copy, Fill, Gather, Instruction, Reduce
 
-# An action takes about 600 bytes, so those of a large plan add 2% to its traffic at most.
-FEW_ACTIONS, BYTES_AN_ACTION = 256, 2**15
+# An action takes about 600 bytes, so those of a large plan add 4% to its traffic at most.
+FEW_ACTIONS, BYTES_AN_ACTION = 256, 2**14
 
 Action = Callable[[], object]
 

@@ -17,12 +17,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from placements.regions import Region, Runs, flat_range, intersect, region_size
-from planner.program.gathers import BAND_BYTES, MOST_RUN_UNITS, Move, have_short_runs
+from planner.program.gathers import MOST_RUN_UNITS, Move, have_short_runs
 from planner.program.instructions import View
 from planner.program.matrices import Columns, Matrix, Picks, places
 from planner.program.views import Holder
 from planner.program.writer import Writer
 
+TABLE_BYTES = 2**20  # a smaller one suits the cache better, and takes more calls to fill
 MOST_READ = 8  # columns of the table, for each one that is wanted
 LEAST_BAND_BYTES = 2**13  # with less room than this, a band is not worth its calls
 
@@ -68,7 +69,7 @@ def _through_a_table(writer: Writer, moves: Sequence[Move], rows: Region, room: 
     columns = Columns.of(order, table_width)
     is_in_place = out.flat((*rows, out.region[-1])) is not None
     row_size = table_width if is_in_place else table_width + width
-    height = min(BAND_BYTES // itemsize, room) // row_size
+    height = min(TABLE_BYTES // itemsize, room) // row_size
     if height * row_size * itemsize < LEAST_BAND_BYTES:
         return False
     if len(columns.listed) > MOST_RUN_UNITS * sum(map(len, held)):
