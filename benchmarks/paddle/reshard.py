@@ -3,8 +3,8 @@
     python -m benchmarks.paddle.reshard [--meshes 2 2x2] [--sides 16 2048]
 
 It takes every pair of different placements of a square float32 tensor for which Paddle has the
-move on a CPU, and gets it right. Both allocate their results. A time is the median over the turns
-of the slowest rank's.
+move on a CPU, but for those in which two axes cut one dim. Both allocate their results, which are
+checked first. A time is the median over the turns of the slowest rank's.
 """
 
 import argparse
@@ -20,7 +20,7 @@ from benchmarks.paddle.launching import launch
 from planner.interop.paddle import reshard
 from planner.units import bytes_text, seconds_text, table_text
 
-SAMPLE_S = 0.002  # short calls are repeated to fill this
+SAMPLE_S = 0.01  # short calls are repeated to fill this
 KINDS = ["S(0)", "S(1)", "R", "P"]
 
 
@@ -43,6 +43,8 @@ def measure(shape: list[int], side: int, turns: int) -> None:
 
     def sample(call, count: int) -> float:
         slowest([0])
+        if count > 1:  # so that a short call does not pay for what the other left in cache
+            call()
         began = time.perf_counter()
         for _ in range(count):
             call()
@@ -60,7 +62,8 @@ def measure(shape: list[int], side: int, turns: int) -> None:
         calls = [functools.partial(function, *given) for function in (reshard, dist.reshard)]
         for call in calls:
             assert (reshard(call(), mesh, [kinds["R"]] * len(shape))._local_value() == whole).all()
-        counts = [math.ceil(SAMPLE_S / it) for it in slowest([sample(it, 1) for it in calls])]
+        once = slowest([min(sample(call, 1), sample(call, 2)) for call in calls])
+        counts = [math.ceil(SAMPLE_S / seconds) for seconds in once]
         samples = [slowest([*map(sample, calls, counts)]) for _ in range(turns)]
         ours, theirs = np.median(samples, 0)
         ratios[name := f"{','.join(src)} to {','.join(dst)}"] = theirs / ours

@@ -66,7 +66,8 @@ class MPIPrepared(Prepared):
             or pair.state != _state(local, out)
         ):
             result = super().__call__(local, out=out)
-            self._remember(local, out)
+            if type(local) is type(out) is np.ndarray:
+                self._remember(local, out)
             return result
         if self._agrees or self._votes:
             self._vote(channel, self._wishes_columns(pair.bound or self._part.bind(local, out)))
@@ -82,7 +83,7 @@ class MPIPrepared(Prepared):
         return out
 
     def _remember(self, local: Any, out: Any) -> None:
-        if self._job.replays and type(local) is type(out) is np.ndarray and all(self._part.ports):
+        if self._job.replays and all(self._part.ports):
             assert self._channel is not None
             references = weakref.ref(local), weakref.ref(out)
             pair = _Pair(*references, _state(local, out), self._channel.shared.arena)
