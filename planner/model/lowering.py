@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache, cached_property
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -30,9 +30,10 @@ from planner.model.pieces import place_of
 from planner.model.stored import StoredModel
 from planner.model.sync.phases import Message
 from planner.model.sync.reductions import Stack
+from planner.program.host import Host
 from planner.program.instructions import BYTE, Buffer, Round, Style, View
 from planner.program.jobs import Job, Overflows, Port, Strides, Subject
-from planner.program.lowering import lowered, styled
+from planner.program.lowering import Ends, Peers, lowered, styled
 from planner.program.views import Holder
 from planner.program.writer import Writer
 
@@ -40,6 +41,7 @@ from planner.program.writer import Writer
 ALONE_BYTES = 2**17
 
 _SIDES = ("source", "target")
+_HoldersOf = Callable[[int], tuple[Holders, Holders]]  # where a rank has its sources and targets
 
 
 class Narrowing(NamedTuple):
@@ -59,6 +61,7 @@ class ModelJob(Job):
         super().__init__()
         self.plan, self._models = plan, (plan.ends.src, plan.ends.dst)
         self.steps = plan.rounds + sum(len(s.plan.steps) * len(s.batches) for s in plan.stacks)
+        self.shared_bytes = plan.busiest_bytes
         self._narrowings: dict[int, list[Narrowing]] = {}
 
     @cached_property
@@ -109,13 +112,24 @@ class ModelJob(Job):
         return found
 
     def rounds(self, rank: int, strides: Strides, style: Style) -> Iterator[Round]:
+        return self.rounds_on_host(rank, strides, style, Host(()))
+
+    def rounds_on_host(
+        self, rank: int, strides: Strides, style: Style, host: Host
+    ) -> Iterator[Round]:
         """An array may have another dtype than its tensors travel in. The copies then cast."""
-        plan, (src, dst), ports = self.plan, self._models, self.ports(rank)
-        writer = Writer(rank, BYTE)
-        held, targets = (_holders(*end, rank, strides) for end in zip((src, dst), ports))
-        sources = {name: held[of] for name, of in plan.ends.origins.items() if of in held}
+        plan, dst, writer = self.plan, self._models[1], Writer(rank, BYTE)
+
+        @cache
+        def holders_of(whose: int) -> tuple[Holders, Holders]:
+            own = strides if whose == rank else host.strides(whose)
+            ends = zip(self._models, self.ports(whose))
+            held, targets = (_holders(*end, whose, own) for end in ends)
+            return {name: held[of] for name, of in plan.ends.origins.items() if of in held}, targets
+
+        sources, targets = holders_of(rank)
         if not dst.is_plain:
-            for port, array in zip(ports[1], dst.arrays(rank).values()):
+            for port, array in zip(self.ports(rank)[1], dst.arrays(rank).values()):
                 for region in padding(array):
                     writer.fill(region, whole_array(port, strides), 0)
         for names, _, _, piece in plan.kept_pieces(rank):
@@ -123,25 +137,36 @@ class ModelJob(Job):
                 copy_between(writer, piece, targets[name], sources[name])
         yield writer.round
         for number, messages in enumerate(plan.rounds_of(rank)):
-            yield self._round(rank, number, messages, sources, targets)
+            yield self._round(rank, number, messages, holders_of, host)
         step = plan.rounds
         for stack in plan.stacks:
             stack = stack._replace(plan=styled(stack.plan, style))
             for names in stack.batches:
-                yield from _stack_rounds(stack, names, rank, (sources, targets), style, step)
+                yield from _stack_rounds(stack, names, rank, holders_of, style, step, host)
                 step += len(stack.plan.steps)
 
     def _round(
-        self, rank: int, number: int, messages: list[Message], sources: Holders, targets: Holders
+        self, rank: int, number: int, messages: list[Message], holders_of: _HoldersOf, host: Host
     ) -> Round:
         """Pack the small pieces of each message together, and send each large one by itself."""
-        writer, unpacking = Writer(rank, BYTE), []
+        writer, (sources, targets) = Writer(rank, BYTE), holders_of(rank)
+        unpacking: list[tuple[Region, Sequence[Holder], Sequence[Holder]]] = []
         sends: list[tuple[int, View]] = []
         receives: list[tuple[int, View]] = []
         for message in messages:
             sending = message.sender == rank
             peer, parcels = (message.receiver, sends) if sending else (message.sender, receives)
             holders = sources if sending and not message.relayed else targets
+            if peer in host:  # a piece in shared memory is read where it lies, and not sent
+                theirs = holders_of(message.sender)[message.relayed]
+                read = host.remote_arrays(message.sender, theirs, [it[0] for it in message.pieces])
+                if read and message.relayed:  # a source is ready from the start, and a target not
+                    parcels += writer.signals([peer])
+                for name, region in () if sending else message.pieces:
+                    if name in read:
+                        unpacking.append((region, targets[name], read[name]))
+                left = tuple([piece for piece in message.pieces if piece[0] not in read])
+                message = message._replace(pieces=left)
             for pieces in self._parcels(message):
                 name, region, dtype = pieces[0]
                 flat = in_one_piece(region, holders[name]) if len(pieces) == 1 else None
@@ -155,11 +180,11 @@ class ModelJob(Job):
                     if sending:
                         copy_between(writer, region, [packed], holders[name])
                     else:
-                        unpacking.append((region, holders[name], packed))
+                        unpacking.append((region, holders[name], [packed]))
                 parcels.append((peer, View.flat(writer.staging, start, writer.staged - start)))
         writer.communicate(number, sends, receives)
-        for region, outs, packed in unpacking:
-            copy_between(writer, region, outs, [packed])
+        for region, outs, arrived in unpacking:
+            copy_between(writer, region, outs, arrived)
         return writer.round
 
     def _parcels(self, message: Message) -> list[list[tuple[str, Region, Any]]]:
@@ -221,23 +246,33 @@ def _stack_rounds(
     stack: Stack,
     names: tuple[str, ...],
     rank: int,
-    holders: tuple[Holders, Holders],
+    holders_of: _HoldersOf,
     style: Style,
     step: int,
+    host: Host,
 ) -> Iterator[Round]:
     """Yield the rounds of tensors that share one ordinary plan, stacked along a new first dim."""
     plan = stack.plan
     packing, unpacking = Writer(rank, plan.src.dtype), Writer(rank, plan.src.dtype)
-    ends: list[Holder | None] = []
-    for side, layout, held in zip(_SIDES, (plan.src, plan.dst), holders):
-        if rank not in layout.mesh:
-            ends.append(None)
-            continue
-        region, own = layout.owned(rank)[len(names) > 1 :], held.get(names[0], ())
+
+    def end_of(whose: int, at: int) -> Holder | None:
+        """Return a rank's source or target: its own array if that will do, and else scratch."""
+        layout, own = (plan.src, plan.dst)[at], holders_of(whose)[at].get(names[0], ())
+        if whose not in layout.mesh:
+            return None
         if len(names) == len(own) == 1 and own[0].buffer.dtype == layout.dtype:
-            ends.append(own[0])
+            return own[0]
+        return Holder.packed(Buffer(f"stacked {_SIDES[at]}s", layout.dtype), layout.owned(whose))
+
+    def ends_of(whose: int) -> Ends:
+        return end_of(whose, 0), end_of(whose, 1)
+
+    ends, peers = ends_of(rank), Peers(host, ends_of, target_stays=False) if rank in host else None
+    for side, layout, held, end in zip(_SIDES, (plan.src, plan.dst), holders_of(rank), ends):
+        if end is None or end.buffer.name != f"stacked {side}s":
             continue
-        ends.append(stacked := packing.scratch(f"stacked {side}s", layout.owned(rank)))
+        region = layout.owned(rank)[len(names) > 1 :]
+        stacked = packing.scratch(end.buffer.name, layout.owned(rank))
         each = region_size(region) * layout.dtype.itemsize
         for index, name in enumerate(names):
             slot = [Holder.packed(stacked.buffer, region, index * each)]
@@ -246,7 +281,7 @@ def _stack_rounds(
             else:
                 copy_between(unpacking, region, held.get(name, ()), slot)
     yield packing.round
-    for one in chain(lowered(plan, rank, ends[0], ends[1], style, step), [unpacking.round]):
+    for one in chain(lowered(plan, rank, *ends, style, step, peers), [unpacking.round]):
         yield Round(one.instructions, packing.round.scratch | one.scratch)
 
 
@@ -256,8 +291,9 @@ def run_model(job: ModelJob, backend: object, shards: Any, out: Any) -> dict[Any
         return backend.run_job(job, shards, out)  # type: ignore[no-any-return]
     if not isinstance(backend, Emulator):
         raise PlanError(
-            "a model plan runs on an Emulator(), an MPIBackend() or a TorchBackend(), not on "
-            f"{brief(backend)}; for another transport, see messages and write_lists"
+            "a model plan runs on an Emulator(), an MPIBackend(), a PaddleBackend() or a "
+            f"TorchBackend(), not on {brief(backend)}; for another transport, see messages and "
+            "write_lists"
         )
     for what, arrays in (("shards", shards), ("out", {} if out is None else out)):
         form = f"on the emulator, {what} is {{rank: {{name: array}}}}"

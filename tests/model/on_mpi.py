@@ -22,7 +22,13 @@ def random_models(mpi):
         topology = problems.topology(rng) if seed % 2 else None
         plan = plan_model(src, src, dst, topology=topology, max_scratch=4096)
         wholes, shards = models.filled(src)
-        results = MPI.COMM_WORLD.gather(plan.run(mpi, shards.get(mpi.rank)))
+        own, out = shards.get(mpi.rank), None
+        if seed % 4 < 2:  # in shared memory
+            own, out = mpi.empty(src), mpi.empty(dst)
+            for name, array in own.items():
+                array[...] = shards[mpi.rank][name]
+        with mock.patch.object(style, "LEAST_SHARED_BYTES", 1):
+            results = MPI.COMM_WORLD.gather(plan.run(mpi, own, out=out))
         relayed += plan.relayed_bytes
         if mpi.rank == 0:
             models.check_results(src, dst, wholes, dict(enumerate(results)))

@@ -70,9 +70,8 @@ class End:
 
     def zeros(self) -> Tensor:
         """Return a shard of zeros. A rank outside the mesh has one of no elements."""
-        return load("paddle").zeros(
-            [0] if self.local_shape is None else self.local_shape, self._dtype
-        )
+        paddle, shape = load("paddle"), [0] if self.local_shape is None else self.local_shape
+        return (paddle.empty if 0 in shape else paddle.zeros)(shape, self._dtype)
 
     def wrap(self, shard: Tensor | None) -> Tensor:
         """Return the distributed tensor of which this rank has `shard`. Nothing is copied."""
