@@ -8,16 +8,15 @@ from typing import Any
 
 import click
 
-from planner.checkpoint.coverage import faults
+from planner.checkpoint.chunks.contents import Contents
+from planner.checkpoint.chunks.coverage import faults
+from planner.checkpoint.chunks.laid_out import LaidOut, type_text
+from planner.checkpoint.chunks.source import Source
+from planner.checkpoint.chunks.table import Chunks
 from planner.checkpoint.errors import CheckpointError
-from planner.checkpoint.formats.chunks import Chunks
-from planner.checkpoint.formats.contents import Contents
-from planner.checkpoint.formats.laid_out import LaidOut, type_text
-from planner.checkpoint.opening import Input
-from planner.checkpoint.selection import names_text
-from planner.checkpoint.source import Source
-from planner.checkpoint.tensorfile import byte_count
-from planner.checkpoint.wholeness import check_source
+from planner.checkpoint.formats.tensorfile import byte_count
+from planner.checkpoint.inputs.given import Input
+from planner.checkpoint.inputs.selection import names_text
 from planner.cli import FAILED_CHECK
 from planner.cli.checkpoints import checking, input_options, print_notes
 from planner.units import bytes_text, printable
@@ -42,14 +41,14 @@ def command(path: str, everything: bool, **choices: Any) -> None:
     with checking(choices["max_memory"]):
         given = Input(path, choices["source"], choices["source_files"], choices["config"])
         contents = given.contents(choices["max_memory"])
-        found, unchecked = _faults(given, contents, choices["allow_partial"])
+        found, doubt = _faults(given, contents, choices["allow_partial"])
     shown = found if everything else found[:_MOST_FAULTS]
     lines = [*_summary(contents, everything), "", *_table(contents, everything), ""]
     lines += [f"missing: {fault}" for fault in shown] or ["nothing is missing"]
     if len(shown) < len(found):
         lines.append(f"and {len(found) - len(shown)} more, which --all lists")
     click.echo("\n".join(map(printable, lines)))
-    print_notes(given.worth_saying(unchecked, contents.tensors), *contents.notes)
+    print_notes(doubt, *contents.notes)
     if found:
         raise click.exceptions.Exit(FAILED_CHECK)
 
@@ -65,13 +64,7 @@ def _faults(given: Input, contents: Contents, allow_partial: bool) -> tuple[list
     if found:
         return found, ""
     try:
-        return [], check_source(
-            given.path,
-            Source(contents),
-            described_by=given.described_by,
-            allow_partial=allow_partial,
-            config=given.config,
-        )
+        return [], given.check(Source(contents), None, allow_partial=allow_partial).doubt
     except CheckpointError as error:
         return [str(error)], ""
 
