@@ -7,7 +7,7 @@ import pytest
 
 from planner.backends import Emulator
 from planner.model import Rules, plan_model, shard_state
-from planner.model.lowering import ModelJob
+from planner.model.plans.lowering import ModelJob
 from tests.engine.test_hosts import STYLE, sharing
 from tests.model import models
 from tests.support import problems
