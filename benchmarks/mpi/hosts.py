@@ -60,10 +60,8 @@ def cluster(
             command += ["--mca", "pml", "ob1", "--mca", "btl", "self,vader,tcp"]
 
         def run(*arguments: str, timeout: int = 0) -> None:
-            limit = [
-                "timeout",
-                str(timeout),
-            ]  # on its signal the launcher ends the ranks; 0 is none
+            # A timeout of 0 is none. On its signal, the launcher ends the ranks.
+            limit = ["timeout", str(timeout)]
             inside = [*limit, "ip", "netns", "exec", names[0], *command, sys.executable, *arguments]
             subprocess.run(inside, env=env, cwd=ROOT, stdin=subprocess.DEVNULL, check=True)
 

@@ -54,7 +54,7 @@ def _action(
             total, a, b = (ARRAYS.viewer(view)(memory, offset()) for view in (out, first, second))
             quiet = contextvars.Context()  # far quicker to enter than np.errstate
             quiet.run(np.seterr, all="ignore")
-            return partial(quiet.run, REDUCTIONS[op].ufunc, a, b, total)
+            return partial(quiet.run, REDUCTIONS[op].ufunc, a, b, out=total)
         case Copy():
             count = 2
         case Fill():

@@ -217,11 +217,15 @@ def every_pair_of_placements():
     for src, dst in itertools.product(KINDS, repeat=2):
         for shape in ((7, 11), (SIZE - 1, 3)):  # uneven, and with empty shards
             check_move(shape, (LINE, [src]), (LINE, [dst]))
-        check_move((7, 11), (LINE, [src]), (LINE, [dst]), [rng.choice(KINDS)])
+            check_move(shape, (LINE, [src]), (LINE, [dst]), [rng.choice(KINDS)])
     every = [list(it) for it in itertools.product(KINDS, repeat=2)]
     every.append([Shard(0, shard_order=1), Shard(0, shard_order=0)])
     for src, dst in itertools.product(every, repeat=2) if SIZE == 4 else ():
         check_move((7, 11), (GRID, src), (GRID, dst), rng.choice([None, None, dst]))
+    # Paddle leaves these factors out of a tensor's placements.
+    hidden = [[Shard(0, split_factor=2), Shard(0)], [Shard(0), Shard(0, split_factor=3)]]
+    for src, dst in itertools.product(hidden, [*hidden, [Shard(1), Replicate()], [Shard(0)] * 2]):
+        check_move((24, 4), (GRID, src), (GRID, dst), dst)
 
 
 def across_meshes():

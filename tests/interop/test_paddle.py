@@ -83,6 +83,22 @@ def test_the_layout_of_a_live_tensor(text):
     assert layout_of(theirs.shard_tensor(whole, to_mesh(mesh), to_placements(layout))) == layout
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "S(0,factor=2),S(0),R",
+        "S(0),S(0,factor=3),P",
+        "S(0),S(0),S(1,factor=2)",
+        "S(1),S(0),S(1,factor=2)",
+        "S(0),S(0),S(0)",
+    ],
+)
+def test_a_split_factor_that_a_tensor_does_not_report(text):
+    layout = parse_layout(text, mesh="x=2,y=2,z=2", shape=(24, 8))
+    tensor = theirs.shard_tensor(paddle.zeros([24, 8]), to_mesh(layout.mesh), to_placements(layout))
+    assert layout_of(tensor) == layout
+
+
 def test_bad_input():
     mesh = ProcessMesh([0, 1])
     with pytest.raises(PlacementError, match="is not one of Paddle's"):

@@ -8,6 +8,7 @@ import os
 import random
 import sys
 import time
+import warnings
 import weakref
 from unittest import mock
 
@@ -193,6 +194,18 @@ def an_array_that_changed_since_the_last_call_is_checked_again(mpi):
     assert [ref() for ref in watched] == [None, None]
 
 
+def a_loop_gives_no_warning(mpi):
+    """One that is made an error would leave the other ranks waiting."""
+    for op in ("sum", "prod", "max", "min"):
+        plan = plan_of(f"P({op})", "R", mesh="x=2")
+        call, out = mpi.prepare(plan), np.empty((8, 8), "f4")
+        local = np.full((8, 8), 3e38 if RANK else 2e38, "f4")
+        with warnings.catch_warnings(action="error"):
+            for _ in range(3 if RANK < 2 else 0):
+                wanted = {"max": 3e38, "min": 2e38}.get(op, np.inf)
+                assert (call(local, out=out) == np.float32(wanted)).all()
+
+
 def a_loop_has_room_for_its_requests(mpi):
     plan = plan_of("P", "R", shape=LARGE)
     with mock.patch.object(persistent, "MOST_REQUESTS", 0):
@@ -262,6 +275,7 @@ CASES = [
     a_slow_reader_holds_up_its_owner,
     mistakes_raise_on_all,
     an_array_that_changed_since_the_last_call_is_checked_again,
+    a_loop_gives_no_warning,
     a_loop_has_room_for_its_requests,
     a_model_gets_a_dict_of_arrays,
     arrays_outlive_their_backend_and_a_fork,

@@ -53,15 +53,57 @@ def from_placements(
 
 
 def layout_of(tensor: Any) -> Layout:
-    """Return the layout that a distributed tensor reports.
-
-    Paddle 3.3 forgets a split factor on a dim that several axes cut. For such a tensor, give
-    `from_placements` the placements that made it.
-    """
+    """Return the layout of a distributed tensor."""
     check_distributed(tensor)
     return from_placements(
-        tensor.process_mesh, tensor.placements, shape=tensor.shape, dtype=tensor.dtype
+        tensor.process_mesh, placements_of(tensor), shape=tensor.shape, dtype=tensor.dtype
     )
+
+
+def placements_of(tensor: Any) -> Sequence[Any]:
+    """Return a distributed tensor's placements, with any split factor that it leaves out of them.
+
+    Paddle 3.3 keeps a factor on a dim that several axes cut, and does not report it:
+
+        made with    [Shard(0, split_factor=2), Shard(0)]
+        reported     [Shard(0, shard_order=0), Shard(0, shard_order=1)]
+
+    It can be asked whether a tensor has given placements, so each factor is tried in turn.
+    """
+    reported: Sequence[Any] = tensor.placements
+    bare = load("paddle.distributed").Placement
+    if not (axes := [axis for axis, it in enumerate(reported) if type(it) is bare]):
+        return reported
+    ours = [from_placement(it) for it in reported]
+    # Only an op makes a Partial that is no sum, and the result of an op has no factor.
+    if any(isinstance(it, Partial) and it != Partial() for it in ours):
+        return reported
+    for factor in range(1, max(1, *tensor.shape) + 1):
+        for axis in axes:
+            tried = [to_placement(it) for it in ours]
+            tried[axis].set_split_factor(factor)
+            if _has_placements(tensor, tried):
+                return tried
+    raise PlacementError(
+        f"Paddle reports the placements {brief(reported)} for this tensor, and holds it in some "
+        "other way; give it those with paddle.distributed.reshard first"
+    )
+
+
+def _has_placements(tensor: Any, placements: Sequence[Any]) -> bool:
+    """Tell whether Paddle's own reshard would find nothing to do. This sends nothing."""
+    core = load("paddle.base.core")
+    attributes = core.TensorDistAttr()
+    cuts: list[list[int]] = [[] for _ in tensor.shape]  # for each dim, its axes, outermost first
+    cutting = [axis for axis, it in enumerate(placements) if it.is_shard()]
+    for axis in sorted(cutting, key=lambda axis: placements[axis].get_co_shard_order()):
+        cuts[placements[axis].get_dim()].append(axis)
+        if (factor := placements[axis].get_split_factor()) > 1:
+            attributes._set_split_factor(axis, factor)  # noqa: SLF001
+    attributes.multi_dims_mapping, attributes.process_mesh = cuts, tensor.process_mesh
+    partial = [axis for axis, it in enumerate(placements) if it.is_partial()]
+    attributes._set_partial_dims(partial)  # noqa: SLF001
+    return not core.SameNdMeshReshardFunction().is_suitable(tensor, attributes)
 
 
 def from_placement(theirs: Any) -> Placement:

@@ -19,6 +19,7 @@ from planner.interop.paddle.objects import (
     from_mesh,
     from_placement,
     from_placements,
+    placements_of,
     to_mesh,
     to_placement,
 )
@@ -105,7 +106,7 @@ class Route:
 
 def route_of(tensor: Tensor, mesh: Any, placements: Sequence[Any]) -> Route:
     """Return the route from where a distributed tensor is to these placements."""
-    ends = (tensor.process_mesh, tensor.placements), (mesh, placements)
+    ends = (tensor.process_mesh, placements_of(tensor)), (mesh, placements)
     key = tuple(tensor.shape), tensor.dtype, _described(*ends[0]), _described(*ends[1])
     if (route := _routes.get(key)) is None:
         src, dst = (_layout(on, given, tensor) for on, given in ends)
