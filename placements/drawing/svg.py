@@ -6,6 +6,8 @@ import math
 
 from placements.drawing.grid import Grid
 from placements.split import Segments
+from placements.text.layout_writing import layout_text
+from placements.text.writing import cut_short
 
 _SIDE = 360
 _MOST_CELLS = 1024
@@ -48,28 +50,25 @@ def _cells(grid: Grid, height: int, most_cells: int) -> tuple[str, list[str]]:
 def figure(grid: Grid, title: str = "", most_cells: int = _MOST_CELLS) -> str:
     """Return the tensor coloured by its first owner, hatched if Partial, with a caption."""
     layout, notes, picture = grid.layout, grid.notes(), ""
+    texts = layout_text(layout, short=True), str(layout.mesh)
+    name, mesh = (html.escape(cut_short(text, 160)) for text in texts)
     if math.prod(layout.shape):
         height = _SIDE if len(grid.dims) == 2 else 60
-        cells, cut_short = _cells(grid, height, most_cells)
-        notes += cut_short
+        cells, left_out = _cells(grid, height, most_cells)
+        notes += left_out
         hatch = (
             f'<div style="position:absolute;inset:0;pointer-events:none;background:{_HATCH}"></div>'
         )
         picture = (
             f'<div style="position:relative"><svg viewBox="0 0 {_SIDE} {height}" role="img" '
-            f'aria-label="The ranks that hold each block of {html.escape(_short(str(layout)))}" '
+            f'aria-label="The ranks that hold each block of {name}" '
             'style="display:block;width:100%" font-family="monospace" font-size="11" '
             f'text-anchor="middle" fill="#111">{cells}</svg>'
             f"{hatch * bool(layout.partial_axes)}</div>"
         )
     remarks = html.escape("; ".join(notes))
-    name, mesh = (html.escape(_short(str(thing))) for thing in (layout, layout.mesh))
     return (
-        f'<figure style="margin:0;width:{_SIDE}px;max-width:100%;overflow-wrap:anywhere">'
+        f'<figure style="margin:0;width:{_SIDE}px;max-width:100%;overflow-wrap:break-word">'
         f"<figcaption>{html.escape(title)} <b><code>{name}</code></b> on <code>{mesh}</code>"
         f'</figcaption>{picture}<small style="display:block">{remarks}</small></figure>'
     )
-
-
-def _short(text: str) -> str:
-    return text if len(text) <= 160 else text[:160] + "..."

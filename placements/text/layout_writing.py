@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import re
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from placements.text.writing import name_text
@@ -21,8 +23,24 @@ def _entry_text(name: str) -> str:
     return json.dumps(name) if reserved else name_text(name)
 
 
-def layout_text(layout: Layout) -> str:
-    """Return placements, or a dims_mapping where that shows the order of the axes better."""
+def _sizes_text(sizes: Sequence[int], short: bool) -> str:
+    """Return the sizes of a dim's blocks. The short form writes a long run of one size once.
+
+    >>> _sizes_text([3, 3, 3, 3, 3, 1, 0, 0], short=True)
+    '3*5/1/0/0'
+    """
+    parts = []
+    for size, run in itertools.groupby(sizes):
+        count = len(list(run))
+        parts += [f"{size}*{count}"] if short and count > 4 else [str(size)] * count
+    return "/".join(parts)
+
+
+def layout_text(layout: Layout, *, short: bool = False) -> str:
+    """Return placements, or a dims_mapping where that shows the order of the axes better.
+
+    The short form is for people. Files list every size, as their formats say.
+    """
     names = layout.mesh.dim_names
     mapping = layout.multi_dims_mapping
     if layout.deals_in_turn or all(list(axes) == sorted(axes) for axes in mapping):
@@ -37,6 +55,6 @@ def layout_text(layout: Layout) -> str:
             parts.append(f"partial={','.join(ops)}")
     if layout.split != "chunk":
         parts.append(f"split={layout.split}")
-    if sizes := [f"{dim}:{'/'.join(map(str, given))}" for dim, given in layout.sizes.items()]:
+    if sizes := [f"{dim}:{_sizes_text(given, short)}" for dim, given in layout.sizes.items()]:
         parts.append(f"sizes={','.join(sizes)}")
     return "; ".join(parts)

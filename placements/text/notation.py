@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from placements.errors import PlacementError, brief
-from placements.limits import MAX_AXES
+from placements.limits import MAX_AXES, MAX_BLOCKS
 from placements.mesh import ProcessMesh
 from placements.placement import Partial, Placement, Replicate, Shard, StridedShard
 from placements.reading import read_mapping
@@ -98,9 +98,15 @@ def _read_sizes(tokens: Tokens, sizes: dict[int, list[int]]) -> None:
         raise PlacementError(f"sizes are given twice for dim {dim}")
     if not tokens.accept(":"):
         raise tokens.error("':', as in sizes=0:2/3/4/5,")
-    sizes[dim] = [tokens.number()]
-    while tokens.accept("/"):
-        sizes[dim].append(tokens.number())
+    found = sizes[dim] = []
+    while not found or tokens.accept("/"):
+        size = tokens.number()
+        count = tokens.number() if tokens.accept("*") else 1  # 3*4 stands for 3/3/3/3
+        if count < 1 or sum(map(len, sizes.values())) + count > MAX_BLOCKS:
+            raise PlacementError(
+                f"{size}*{count} does not fit: sizes= lists 1 to {MAX_BLOCKS:,} blocks in all"
+            )
+        found += [size] * count
 
 
 def read_placements(

@@ -12,6 +12,19 @@ from placements.text.tokens import plain_text
 _WORD = re.compile(r"[^\W\d]\w*")
 
 
+def cut_short(text: str, room: int) -> str:
+    """Return at most `room` characters, with a cut between two words or numbers where one fits.
+
+    >>> cut_short("sizes=0:400/400/400", 17)
+    'sizes=0:400/...'
+    """
+    if len(text) <= room:
+        return text
+    start = text[: room - 2]  # one more than is kept, to see whether the cut is inside a word
+    kept = re.sub(r"\w+$|\W$", "", start) or start[:-1]
+    return f"{kept}..."
+
+
 def name_text(name: str) -> str:
     """Return an axis name as it was typed, in quotes unless it is a plain word in some script.
 

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from planner.model.plans.report import costliest_rows, figure_rows, headline, rank_rows
+from placements.ranks import rank_runs, ranks_text
+from planner.model.plans.costliest import HEAD, costliest_rows
+from planner.model.plans.report import busiest_ranks, figure_rows, headline, rank_rows
 from planner.model.plans.value import ModelPlan
 from planner.pictures import markup
 from planner.pictures.markup import tag
@@ -12,6 +14,7 @@ from planner.units import bytes_text
 
 _HALF = 100  # the height of the busiest rank's bar, in the picture's own units
 _MOST_BARS = 256
+_MOST_NAMES = 1000  # in one row, beside the count of all its tensors
 
 
 def _loads(plan: ModelPlan) -> str:
@@ -19,7 +22,7 @@ def _loads(plan: ModelPlan) -> str:
 
     The picture stretches to any width, so its words stand outside it.
     """
-    ranks, busiest = plan.ranks, plan.busiest_rank
+    ranks, busiest = plan.ranks, busiest_ranks(plan)
     together = -(-len(ranks) // _MOST_BARS)
     starts = range(0, len(ranks), together)
     scale, wide = _HALF / plan.busiest_bytes, 0.8 if len(starts) <= 64 else 1.05  # or seams show
@@ -38,17 +41,18 @@ def _loads(plan: ModelPlan) -> str:
                 f'fill="{colour}" height="{value * scale:.1f}">'
                 f"<title>{who} {word} {bytes_text(value)}</title></rect>"
             )
-    floor, count, at = plan.floor_bytes * scale, len(starts), ranks.index(busiest) // together
+    floor, count = plan.floor_bytes * scale, len(starts)
     line = 'fill="none" vector-effect="non-scaling-stroke"'
     if floor:
         path = f"M0 {-floor:.1f}H{count}M0 {floor:.1f}H{count}"
         parts.append(f'<path d="{path}" {line} stroke="currentColor" stroke-dasharray="5 4"/>')
-    frame = f"M{at} {-_HALF - 3}h1V{_HALF + 3}h-1z"
+    marked = rank_runs((np.searchsorted(ranks, busiest) // together).tolist())
+    frame = "".join(f"M{a} {-_HALF - 3}H{b + 1}V{_HALF + 3}H{a}z" for a, b in marked)
     parts.append(f'<path id="busiest" d="{frame}" {line} stroke="var(--mark)" stroke-width="2"/>')
     each = "rank" if together == 1 else f"{together} ranks, showing the busiest"
     note = (
         f"Bytes sent point up and bytes received down, with one bar for each {each}. The frame "
-        f"marks the busiest, rank {busiest}, at {bytes_text(plan.busiest_bytes)}."
+        f"marks the busiest, {ranks_text(busiest)}, at {bytes_text(plan.busiest_bytes)}."
     )
     note += f" The dashed line is the floor, {bytes_text(plan.floor_bytes)}." * bool(floor)
     return (
@@ -79,6 +83,8 @@ def model_page(
         tag("small", left_out),
     ]
     if top and plan.total_bytes:
-        (head, *rows), moved = costliest_rows(plan, top)
-        parts += [tag("h2", "Costliest tensors"), markup.table(head, rows, markup.bars(moved))]
+        costliest = costliest_rows(plan, top)
+        cells = [[row.names[:_MOST_NAMES], *row.cells] for row in costliest]
+        bars = markup.bars([row.moved_bytes for row in costliest])
+        parts += [tag("h2", "Costliest tensors"), markup.table(HEAD, cells, bars)]
     return markup.page(": ".join([given[0][1], headline(plan)]), "".join(parts))

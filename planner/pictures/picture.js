@@ -1,6 +1,6 @@
 // Draw two dims of a stage as cells, each labelled with the ranks that hold it.
 
-const SIDE = 320, LETTER = 6.2, LEAST_CELL = 10, MOST_NAMED = 24;
+const SIDE = 320, LETTER = 6.2, LEAST_CELL = 10, MOST_NAMED = 24, FEW_RUNS = 4, MOST_RUNS = 10000;
 
 function element(name, attributes = {}, ...children) {
   const isSvg = ["svg", "g", "rect", "text", "title", "path"].includes(name);
@@ -10,11 +10,11 @@ function element(name, attributes = {}, ...children) {
   return made;
 }
 
-// A region reads [0:10, 4:7]. A dim with gaps has its runs in round brackets.
-function regionText(region) {
+// A region reads [0:10, 4:7]. A dim with gaps has its runs in round brackets, at most `most` of them.
+function regionText(region, most = FEW_RUNS) {
   const dimText = runs => {
-    const texts = runs.slice(0, 4).map(([start, stop]) => `${start}:${stop}`);
-    if (runs.length > 4) texts.splice(3, 1, `... ${runs.length - 4} more`, runs.at(-1).join(":"));
+    const texts = runs.slice(0, most).map(([start, stop]) => `${start}:${stop}`);
+    if (runs.length > most) texts.splice(most - 1, 1, "...", runs.at(-1).join(":"));
     return runs.length > 1 ? `(${texts.join(", ")})` : (texts[0] ?? "0:0");
   };
   return `[${region.map(dimText).join(", ")}]`;
@@ -92,7 +92,7 @@ function cell(stage, position, box, region, rank) {
 // `dims` are the rows and the columns, or one dim that runs across. `at` has an index for every
 // dim: the slice of those that are not drawn, and for the others the place to keep in view.
 function picture(stage, title, dims, at, rank) {
-  const caption = element("figcaption", {}, `${title} `, element("b", {}, stage.name));
+  const caption = element("figcaption", {}, `${title} `, element("b", {}, ...stage.name.flatMap(piece => [piece, element("wbr")])));
   if (!product(data.shape)) return element("figure", {}, caption, element("small", {}, "The tensor has no elements."));
   const whole = [{ block: 0, run: [0, 1], start: 0, size: dims.length === 1 ? 90 : SIDE }];
   const [down, across] = dims.length === 2 ? dims : [undefined, dims[0]];
@@ -122,7 +122,7 @@ function picture(stage, title, dims, at, rank) {
   const right = across === undefined ? 4 : (`${span(columns)[1]}`.length * LETTER) / 2 + 3;
   const drawing = element(
     "svg",
-    { role: "img", "aria-label": `${title} ${stage.name}, in ${rows.length} by ${columns.length} blocks: ${notes}`,
+    { role: "img", "aria-label": `${title} ${stage.name.join("")}, in ${rows.length} by ${columns.length} blocks: ${notes}`,
       viewBox: `${-left} -18 ${SIDE + left + right} ${rows.at(-1).start + rows.at(-1).size + 24}`,
       "font-family": "monospace", "font-size": 10 },
     ...cells.map(([body]) => body),

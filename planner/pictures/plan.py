@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from placements.drawing.grid import Grid, abridged, most_cut_dims
 from placements.drawing.svg import figure
 from placements.ranks import rank_list_text
+from placements.text.layout_writing import layout_text
+from planner.cost.estimate import TICKS_PER_SECOND, step_ticks
 from planner.pictures import markup
 from planner.pictures.markup import tag
 from planner.pictures.plan_data import plan_data
@@ -15,13 +18,14 @@ from planner.pictures.traffic_map import traffic_map
 from planner.plan.baseline_steps import LABELS, baselines_of
 from planner.plan.printout import comparison_rows, cost_of, figure_rows, minimised_text, tensor_text
 from planner.steps.step import Step
-from planner.units import bytes_text
+from planner.units import bytes_text, seconds_text
 
 if TYPE_CHECKING:
     from planner.plan.value import Plan
 
-_MOST_GROUPS = 8
-_MOST_PAIRS = 32
+_FEW_GROUPS = 8
+_FEW_PAIRS = 32
+_MOST_LISTED = 1024
 _CELLS_IN_A_NOTEBOOK = 6200
 
 
@@ -31,7 +35,8 @@ def _summary(plan: Plan) -> list[str]:
     head, *rows = comparison_rows(plan, others)
     costs = [0 if other is None else cost_of(other) for other in (plan, *others.values())]
     ends = [
-        (word, f"{end} on mesh {end.mesh}") for word, end in (("from", plan.src), ("to", plan.dst))
+        (word, f"{layout_text(end, short=True)} on mesh {end.mesh}")
+        for word, end in (("from", plan.src), ("to", plan.dst))
     ]
     return [
         tag("h1", tensor_text(plan.src)),
@@ -46,25 +51,42 @@ def _heading(step: Step) -> str:
     return step.label + (f" over {', '.join(step.axes)}" if step.axes else "")
 
 
-def _groups(step: Step) -> str:
+def _group_text(group: Sequence[int]) -> str:
+    """Return a group's ranks in brackets: [0-3], or [0, 8, ..., 56] if they are evenly spaced."""
+    gaps = {b - a for a, b in itertools.pairwise(group)}
+    if len(group) > 4 and len(gaps) == 1 and gaps != {1}:
+        return f"[{group[0]}, {group[1]}, ..., {group[-1]}]"
+    return f"[{abridged(rank_list_text(group), 20)}]"
+
+
+def _who_talks(step: Step) -> str:
+    """Return the step's groups or pairs as HTML. The reader can open those past the first few."""
     if step.is_local:
         return "Each rank works alone, and sends nothing."
     if step.traits.is_free and step.routing.peers() == 1:
-        messages = step.routing.messages()
-        pairs = [f"{m.sender} to {m.receiver}" for m in itertools.islice(messages, _MOST_PAIRS)]
-        more = ", and so on" * (next(messages, None) is not None)
-        return f"Pairs of ranks: {', '.join(pairs)}{more}."
-    groups = step.groups()
-    shown = "  ".join(f"[{abridged(rank_list_text(group), 20)}]" for group in groups[:_MOST_GROUPS])
-    more = f" and {len(groups) - _MOST_GROUPS} more" * (len(groups) > _MOST_GROUPS)
-    return f"{len(groups)} group{'s' * (len(groups) > 1)} of {len(groups[0])}: {shown}{more}"
+        messages = itertools.islice(step.routing.messages(), _MOST_LISTED + 1)
+        texts = [f"{m.sender} to {m.receiver}" for m in messages]
+        start, between, few = "Pairs of ranks", ", ", _FEW_PAIRS
+    else:
+        groups = step.groups()
+        texts = [_group_text(group) for group in groups[: _MOST_LISTED + 1]]
+        start = f"{len(groups)} group{'s' * (len(groups) > 1)} of {len(groups[0])}"
+        between, few = " ", _FEW_GROUPS
+    shown, rest = f"{start}: {between.join(texts[:few])}", between.join(texts[few:_MOST_LISTED])
+    summary = f"and {len(texts) - few} more"
+    if len(texts) > _MOST_LISTED:
+        summary = f"the next {_MOST_LISTED - few}"
+        rest += ". Choose a rank below to see the peers of any other."
+    return markup.flowing(shown, 800) + (markup.folded(summary, rest) if rest else "")
 
 
-def _described(step: Step, number: int) -> str:
+def _described(plan: Plan, step: Step, number: int) -> str:
     summary = f"{number}. {_heading(step)}: {bytes_text(step.traffic_bytes)} a rank"
-    return (
-        f'<p data-step="{number - 1}">{tag("b", summary)}<br>{markup.text(_groups(step), 800)}</p>'
-    )
+    if plan.topology is not None:
+        ticks = step_ticks(step, plan.topology, plan.rounds)
+        summary += f", estimated {seconds_text(ticks / TICKS_PER_SECOND)}"
+    body = f"{tag('b', summary)}<br>{_who_talks(step)}"
+    return f'<div class="step" data-step="{number - 1}">{body}</div>'
 
 
 def _controls(plan: Plan) -> str:
@@ -94,7 +116,7 @@ def plan_page(plan: Plan) -> str:
     parts = [
         *_summary(plan),
         f'<nav aria-label="Steps">{buttons}</nav>',
-        *[_described(step, number) for number, step in steps],
+        *[_described(plan, step, number) for number, step in steps],
         _controls(plan),
         f'<div class="row" id="pictures">{"".join(maps)}</div>',
         tag(
@@ -120,5 +142,5 @@ def plan_fragment(plan: Plan) -> str:
         dims = most_cut_dims(list(ends.values()))
         pictures = [figure(Grid(layout, dims), title, cells) for title, layout in ends.items()]
         pictures += [] if step.is_local else [f"<div>{traffic_map(step, number)}</div>"]
-        parts += [_described(step, number), f'<div class="row">{"".join(pictures)}</div>']
+        parts += [_described(plan, step, number), f'<div class="row">{"".join(pictures)}</div>']
     return markup.fragment("".join(parts))

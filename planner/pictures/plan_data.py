@@ -15,10 +15,11 @@ from placements.drawing.grid import most_cut_dims
 from placements.mesh import Ints
 from placements.spans import axis_spans
 from placements.split import DimSplit, changes
+from placements.text.layout_writing import layout_text
+from planner.pictures import markup
 from planner.steps.all_reduce import AllReduce
 from planner.steps.direct import Direct, Exchange
 from planner.steps.step import Step
-from planner.units import printable
 
 if TYPE_CHECKING:
     from planner.plan.value import Plan
@@ -49,7 +50,7 @@ def _dim(dim: DimSplit) -> dict[str, Any]:
 
 def _stage(layout: Layout) -> dict[str, Any]:
     return {
-        "name": printable(f"{layout} on {layout.mesh}"[:300]),
+        "name": markup.pieces(f"{layout_text(layout, short=True)} on {layout.mesh}"),
         "mesh": layout.mesh.shape,
         "ranks": _packed(layout.mesh.mesh.ravel()),
         "dims": [_dim(dim) for dim in layout.dim_splits],

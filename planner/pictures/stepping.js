@@ -60,11 +60,17 @@ function holdingRow(stage, index) {
   const ops = [...new Set(stage.partials.map(([, op]) => op))].join(", ");
   const addend = ops && shape && product(shape) ? `, as one addend of the ${ops}` : "";
   const region = !shape ? "not in this mesh" : product(shape) ? regionText(stage.region(position)) : "an empty shard";
+  const runs = shape ? Math.max(...stage.region(position).map(dim => dim.length)) : 0;
+  const rest = [];
+  if (runs > FEW_RUNS && product(shape)) {
+    const summary = runs > MOST_RUNS ? `the first ${MOST_RUNS} of ${runs} runs` : `all ${runs} runs`;
+    rest.push(element("details", {}, element("summary", {}, summary), regionText(stage.region(position), MOST_RUNS + 1)));
+  }
   return element(
     "tr",
     [state.step, state.step + 1].includes(index) ? { "aria-current": "step" } : {},
     element("td", {}, stageTitle(index)),
-    element("td", { class: "long", "data-name": "region" }, region + addend),
+    element("td", { class: "long", "data-name": "region" }, region + addend, ...rest),
     element("td", { "data-name": "local shape" }, shape ? shape.join("x") || "scalar" : "-"),
   );
 }
@@ -105,7 +111,14 @@ function show() {
 }
 
 buttons.forEach((button, step) => (button.onclick = () => change({ step })));
-byId("rank").oninput = ({ target }) => /^\d+$/.test(target.value) && change({ rank: +target.value });
+
+// A box never keeps a number that the page does not show, such as -1 or 1.5.
+const isIndex = input => /^\d+$/.test(input.value) && input.validity.valid;
+byId("rank").oninput = ({ target }) => {
+  if (isIndex(target)) change({ rank: +target.value });
+  else if (target.value) target.value = state.rank;
+};
+byId("rank").onblur = ({ target }) => (target.value = state.rank);
 byId("pictures").onclick = ({ target }) => {
   const rank = target.closest("[data-rank]")?.dataset.rank;
   if (rank) change({ rank: +rank });
@@ -118,17 +131,24 @@ all("select").forEach((select, index) => {
     change({ dims });
   };
 });
-for (const input of all("[data-dim]"))
+for (const input of all("[data-dim]")) {
+  const dim = +input.dataset.dim;
   input.oninput = () => {
-    if (input.value && input.validity.valid) state.at.set(+input.dataset.dim, +input.value);
-    else state.at.delete(+input.dataset.dim);
+    if (isIndex(input)) state.at.set(dim, +input.value);
+    else if (input.value) input.value = state.at.get(dim) ?? "";
+    else state.at.delete(dim);
     change({});
   };
+  input.onblur = () => (input.value = state.at.get(dim) ?? "");
+}
+
+// Left and right change the step, also in a box, where up and down change its number.
 onkeydown = event => {
   const move = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
-  if (!move || event.altKey || event.ctrlKey || event.metaKey || event.target.matches("input, select")) return;
+  if (!move || event.altKey || event.ctrlKey || event.metaKey || event.shiftKey) return;
+  event.preventDefault();
   change({ step: state.step + move });
-  buttons[state.step]?.focus({ preventScroll: true });
+  if (!event.target.matches("input, select")) buttons[state.step]?.focus({ preventScroll: true });
 };
 onhashchange = readAddress;
 readAddress();

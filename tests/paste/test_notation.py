@@ -48,6 +48,12 @@ def test_layouts_as_people_type_them(placements, text):
 
 
 def test_suffixes():
+    assert parse_layout("S0; sizes=0:3*5/0*2/1", mesh="x=8", shape=(16,)).sizes == {
+        0: (3, 3, 3, 3, 3, 0, 0, 1)
+    }
+    for count in (0, 10**12):
+        with pytest.raises(PlacementError, match="blocks in all"):
+            parse_layout(f"S0; sizes=0:1*{count}", mesh="x=8", shape=(16,))
     layout = parse_layout("S(0),S(1); split=Balanced; sizes=0:1/7;", mesh=MESH, shape=(8, 7))
     assert layout.owned(3) == (((1, 8),), ((4, 7),))
 

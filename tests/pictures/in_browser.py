@@ -44,6 +44,20 @@ FAULTS = """() => {
     const lines = new Set([...range.getClientRects()].map(box => Math.round(box.top)));
     if (lines.size > 1) faults.push(`broken across lines: ${cell.textContent}`);
   }
+  const texts = document.createTreeWalker(document.body, NodeFilter.SHOW_TEXT);
+  while (texts.nextNode()) {
+    const node = texts.currentNode, range = document.createRange();
+    if (node.parentElement.closest("svg, script, style")) continue;
+    // A <wbr> inside a word would make two texts of it.
+    const before = node.previousSibling?.nodeName === "WBR" && node.previousSibling.previousSibling;
+    if (before && /\\w$/.test(before.textContent) && /^\\w/.test(node.data)) faults.push(node.data);
+    for (const word of node.data.matchAll(/\\d+([.,]\\d+)?(?= )|\\w+/g)) {
+      range.setStart(node, word.index);
+      range.setEnd(node, word.index + word[0].length);
+      const lines = new Set([...range.getClientRects()].map(box => Math.round(box.top)));
+      if (lines.size > 1) faults.push(`${word[0]} spans two lines at ${innerWidth} px`);
+    }
+  }
   for (const svg of document.querySelectorAll("svg"))
     if (!svg.getAttribute("aria-label")) faults.push("a picture has no text");
   const light = colour => colour.match(/\\d+/g).slice(0, 3).reduce((a, b) => +a + +b) > 384;
@@ -72,7 +86,8 @@ def opened(browser, tmp_path, request):
         return page
 
     yield open_page
-    for width, scheme in itertools.product((390, 600, 1240), ("light", "dark")):
+    page.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
+    for width, scheme in itertools.product((390, 600, 1024, 1280), ("light", "dark")):
         page.set_viewport_size({"width": width, "height": 900})
         page.emulate_media(color_scheme=scheme)
         if SHOTS and width != 600:
@@ -94,7 +109,7 @@ def captions(page):
 def test_stepping_through_a_plan(opened):
     page = opened(*plan("x=2,y=4", "S0,P", "[None, (y, x)]"))
     assert captions(page) == ["source S(0),P(sum)", "after step 1 S(0),S(1)"]
-    assert "[0-3] [4-7]" in page.locator("p[data-step]:visible").inner_text()
+    assert "[0-3] [4-7]" in page.locator(".step:visible").inner_text()
     assert page.locator("tr").nth(2).inner_text().split()[3:6] == ["80", "MiB", "2.9x"]
     page.get_by_role("button", name="2. all_to_all").click()
     assert captions(page) == ["after step 1 S(0),S(1)", "after step 2 [None, (y, x)]"]
@@ -104,6 +119,38 @@ def test_stepping_through_a_plan(opened):
     page.keyboard.press("ArrowLeft")
     assert captions(page)[0].startswith("source") and page.url.endswith("#step=1&rank=0")
     assert page.locator(":focus").inner_text() == "1. reduce_scatter"
+
+
+def test_the_rank_box(opened):
+    page = opened(*plan("x=2,y=4", "S0,P", "[None, (y, x)]"))
+    box = page.get_by_label("Rank", exact=True)
+    box.fill("5")
+    page.keyboard.press("ArrowRight")
+    page.keyboard.press("ArrowUp")
+    assert page.url.endswith("#step=2&rank=6")
+    for wrong in ("-1", "1.5", "1e0"):
+        box.fill(wrong)
+        assert box.input_value() == "6" and page.inner_text("#who") == "What rank 6 does"
+    box.fill("")
+    box.blur()
+    assert box.input_value() == "6"
+
+
+def test_what_is_left_out_can_be_opened(opened):
+    page = opened(*plan("x=12,y=2", "R,S(0,block=256)", "R,R"))
+    assert "[22,23]" not in page.inner_text(".step")
+    page.get_by_text("and 4 more").click()
+    assert "[16,17] [18,19] [20,21] [22,23]" in page.inner_text(".step")
+    page.get_by_text("all 8 runs").click()
+    runs = ", ".join(f"{start}:{start + 256}" for start in range(0, 4096, 512))
+    assert f"[({runs}), 0:4096]" in page.inner_text("#holdings")
+
+
+def test_a_run_of_sizes_is_written_once(opened):
+    sizes = "/".join(["400"] * 125 + ["257", "0", "0"])
+    problem = "plan --mesh x=128 --shape 50257,4096 --dst S1 --topology h100"
+    page = opened(*problem.split(), "--src", f"S0; split=balanced; sizes=0:{sizes}")
+    assert captions(page)[0].endswith("sizes=0:400*125/257/0/0")
 
 
 def test_a_rank_that_the_first_slice_leaves_out(opened):
@@ -173,11 +220,13 @@ def test_the_page_compares_time_as_the_terminal_does(opened, capsys):
     rows = page.locator("table").first.locator("tr").all_inner_texts()
     assert len(rows) == 4 and all(" ".join(row.split()) in printed for row in rows)
     assert "minimises estimated time" in page.inner_text("body")
+    first = next(line for line in printed if line.startswith("1 "))
+    assert page.inner_text(".step b").endswith(f"estimated {' '.join(first.split()[-2:])}")
 
 
 def test_a_permute_lists_its_pairs_and_an_unproven_floor_is_no_zero(opened):
     page = opened(*plan("x=2,y=2", "S0,S1", "S1,S0"))
-    assert "1 to 2, 2 to 1" in page.locator("p[data-step]").inner_text()
+    assert "1 to 2, 2 to 1" in page.locator(".step").inner_text()
     page = opened(*plan("x=2,y=2", "S0,S1", "P,S0"))
     assert "no floor is proven" in page.inner_text("dl") and "0 B" not in page.inner_text("dl")
 
@@ -261,11 +310,30 @@ def test_a_model(opened, tmp_path, ranks):
     assert page.locator("svg rect").count() == 2 * min(ranks, 256)
     assert page.locator("#busiest").count() == 1 and page.locator("img").count() == 0
     assert f"{src} on mesh x={ranks // 4}" in page.inner_text("dl") and model.name in page.title()
-    rows = [
-        row.split("\t") for row in page.locator("table").last.locator("tbody tr").all_inner_texts()
-    ]
-    assert [row[:2] for row in rows] == [
+    assert [row[:2] for row in last_table(page)] == [
         [HOSTILE, "1"],
-        ["layers.11.weight", "10"],
-        ["layers.10.weight", "10"],
+        ["layers.{3, 7, 11, 15, 19, 23, 27, 31, ...}.weight", "10"],
+        ["layers.{2, 6, 10, 14, 18, 22, 26, 30, ...}.weight", "10"],
+    ]
+
+
+def last_table(page):
+    rows = page.locator("table").last.locator("tbody tr").all_inner_texts()
+    return [row.split("\t") for row in rows]
+
+
+def test_a_70b_llama_names_every_tensor_stage_and_busiest_rank(opened, tmp_path):
+    config = {"model_type": "llama", "torch_dtype": "bfloat16", "vocab_size": 128256}
+    config |= {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}
+    config |= {"num_attention_heads": 64, "num_key_value_heads": 8}
+    (path := tmp_path / "config.json").write_text(json.dumps(config))
+    page = opened("model", path, "--src", "auto:pp=4,tp=8", "--dst", "auto:tp=8@32-39")
+    assert "(ranks 32-39)" in page.inner_text("dl")
+    rows = {row[0]: row[1:5] for row in last_table(page)}
+    both = "model.layers.{0-79}.mlp.gate_proj.weight\nmodel.layers.{0-79}.mlp.up_proj.weight"
+    assert rows[both] == [
+        "160",
+        "bfloat16[28672, 8192]",
+        "R,S(0) over dp,tp at pp=0-3",
+        "R,S(0) over dp,tp",
     ]

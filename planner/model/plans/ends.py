@@ -34,6 +34,7 @@ class Ends:
         dst: StoredModel,
         placings: tuple[Placing | None, Placing | None] = (None, None),
     ) -> None:
+        self.placings = placings
         self._dtypes = stored_dtypes(src, placings[0]), stored_dtypes(dst, placings[1])
         self.src, self.dst = in_common(src, dst)
         # A flat buffer may cut a tied tensor, which the other end has under another name.

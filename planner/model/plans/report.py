@@ -6,6 +6,8 @@ import itertools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from placements.ranks import ranks_text
+from planner.model.plans.costliest import costliest_text
 from planner.plan.printout import ratio_text
 from planner.units import bytes_text, seconds_text, table_text
 
@@ -23,7 +25,7 @@ def model_text(plan: ModelPlan, *, top: int = 10, all_ranks: bool = False) -> st
     ranks = f"{table_text(rows, right=range(1, 6))}\n{left_out}".rstrip("\n")
     parts = [headline(plan), table_text(list(figure_rows(plan))), ranks]
     if top and plan.total_bytes:
-        parts.append(table_text(costliest_rows(plan, top)[0], right=(1, 5)))
+        parts.append(costliest_text(plan, top))
     return "\n\n".join(parts)
 
 
@@ -37,6 +39,12 @@ def headline(plan: ModelPlan) -> str:
 
 def _counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def busiest_ranks(plan: ModelPlan) -> list[int]:
+    """Return every rank that sends or receives as much as the busiest does."""
+    loads = plan.sent_bytes, plan.received_bytes
+    return [rank for rank in plan.ranks if plan.busiest_bytes in (load[rank] for load in loads)]
 
 
 def figure_rows(plan: ModelPlan) -> Iterator[list[str]]:
@@ -55,7 +63,7 @@ def figure_rows(plan: ModelPlan) -> Iterator[list[str]]:
         if runs := sum(len(stack.batches) for stack in plan.stacks):
             yield ["reductions", f"{_counted(runs, 'plan')} for the tensors with a Partial"]
         busiest, floor = plan.busiest_bytes, plan.floor_bytes
-        yield ["busiest rank", f"{bytes_text(busiest)} (rank {plan.busiest_rank})"]
+        yield ["busiest rank", f"{bytes_text(busiest)} ({ranks_text(busiest_ranks(plan))})"]
         ratio = f" (the busiest rank is at {ratio_text(busiest, floor)})" if floor else ""
         yield ["floor", f"{bytes_text(floor)}{ratio}"]
         yield ["busiest link", f"{bytes_text(link.nbytes)} (rank {link.sender} to {link.receiver})"]
@@ -101,20 +109,6 @@ def rank_rows(plan: ModelPlan, all_ranks: bool) -> tuple[list[list[str]], str]:
     hidden = len(plan.ranks) - sum(rows[at][1] for at in shown)
     left_out = f"and {_counted(hidden, 'rank')} that are no busier" * (hidden > 0)
     return [head, *(rows[at][2] for at in shown)], left_out
-
-
-def costliest_rows(plan: ModelPlan, top: int) -> tuple[list[list[str]], list[int]]:
-    """Return a table, and each row's bytes. Equal tensors share a row, lest they fill it."""
-    rows = [["costliest tensors", "count", "shape", "from", "to", "moved, each"]]
-    moving = [problem for problem in plan.problems if plan.moved_each[problem.names[0]]]
-    alike: dict[tuple[Any, ...], list[str]] = {}
-    for src, dst, names in sorted(moving, key=lambda problem: -plan.moved_each[problem.names[0]]):
-        key = (f"{src.dtype.name}{list(src.shape)}", str(src), str(dst), plan.moved_each[names[0]])
-        alike.setdefault(key, []).extend(names)
-    for (*cells, moved), tensors in list(alike.items())[:top]:
-        texts = [cell if len(cell) <= 40 else f"{cell[:37]}..." for cell in cells]
-        rows.append([tensors[0], f"{len(tensors):,}", *texts, bytes_text(moved)])
-    return rows, [key[-1] for key in alike][:top]
 
 
 def model_table(plan: ModelPlan, *, top: int = 10) -> dict[str, Any]:
