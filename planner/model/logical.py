@@ -22,7 +22,7 @@ from planner.model.families import Config, families_of, read_config
 from planner.model.families.family import Family, InMemory, Shape
 from planner.model.names import is_training_state, unwrapped
 from planner.model.pieces import Piece, carried, whole_piece
-from planner.model.rules.patterns import numbers_apart
+from planner.model.rules.patterns import numbers_apart, with_numbers
 from planner.model.rules.scales import block_of
 from planner.model.tensors import Spec
 
@@ -167,7 +167,9 @@ def read_as(
     forms = _in_memory({name: specs[held][0] for held, name in names.items()}, family, are_shards)
     for held, name in names.items():
         form = forms.get(name)
-        if form is None or form.only_tensor:
+        if form is None and name not in family.tensors and inside[held].startswith(tuple(rivals)):
+            model.aside.append(held)  # another model's, as ref_model.* beside bare names
+        elif form is None or form.only_tensor:
             model.keep(held, specs[held], form.only_tensor if form else name)
         elif inside[held] in as_they_are and name not in family.tensors:
             model.keep(held, specs[held], name)
@@ -211,11 +213,23 @@ def _usual_name(name: str, shape: Shape, family: Family) -> str:
         return usual
     # A quantised module's other tensors go wherever its weight would.
     module, _, leaf = name.rpartition(".")
-    weight = f"{module}.weight"
-    weight = weight if weight in family.tensors else family.other_name(weight) or weight
-    form = None if weight in family.tensors else family.in_memory(weight, shape)
-    weight = form.only_tensor if form and form.only_tensor else weight
-    return weight.removesuffix("weight") + leaf if weight.endswith(".weight") else name
+    if (weight := _saved_name(f"{module}.weight", shape, family)) and weight.endswith(".weight"):
+        return weight.removesuffix("weight") + leaf
+    # A layer that the config has no place for is named like the first, so that the check sees it.
+    in_first, numbers = numbers_apart(name)
+    saved = _saved_name(in_first, shape, family) if numbers else None
+    if saved and len(numbers_apart(saved)[1]) == len(numbers):
+        return with_numbers(saved, numbers)
+    return name
+
+
+def _saved_name(name: str, shape: Shape, family: Family) -> str | None:
+    """Return the family's tensor that an array would be, under that name or another."""
+    if name not in family.tensors:
+        name = family.other_name(name) or name
+    if name not in family.tensors and (form := family.in_memory(name, shape)):
+        name = form.only_tensor
+    return name if name in family.tensors else None
 
 
 def _in_memory(

@@ -30,7 +30,13 @@ _STEP = re.compile(
     re.IGNORECASE,
 )
 _OF_ONE_RANK = re.compile("data|sampler|loader|rng|random", re.IGNORECASE)
-_SCHEDULE = re.compile(r"(^|\.)(lr_schedulers?|scheduler|(grad_|loss_)?scaler)\.")
+_REMADE = re.compile(
+    r"_extra_state|rotary_emb|inv_freq|(attn|attention)\.((masked_)?bias|_?([qkv]|prob)_scale)$"
+)
+_SCHEDULE = re.compile(
+    r"(^|\.)(lr_schedulers?|scheduler|(grad_|loss_)?scaler|(train_)?data_?loader)\."
+    r"|(^|\.)([a-z]+_)?rng(_states?)?(\.|$)"
+)
 
 
 def is_optimizer_state(name: str) -> bool:
@@ -50,6 +56,11 @@ def is_step(name: str) -> bool:
 def is_training_state(name: str) -> bool:
     """Tell whether a tensor is needed to go on training, and is no part of the model."""
     return any(pattern.search(name) for pattern in (_OPTIMIZER, _STEP, _SCHEDULE))
+
+
+def is_remade(name: str) -> bool:
+    """Tell whether a model makes a tensor anew: a causal mask, RoPE's table, or notes for FP8."""
+    return bool(_REMADE.search(name))
 
 
 def unwrapped(name: str) -> str:

@@ -58,6 +58,39 @@ def test_the_files_of_assets_show_that_a_weight_is_gone(tmp_path):
     assert {"helpers.py", "tiktoken.model"} < {it.name for it in (tmp_path / "out").iterdir()}
 
 
+@pytest.mark.parametrize("extra", ["self_attn.q_proj.bias", "self_attn.q_norm.weight"])
+def test_a_weight_that_transformers_would_pass_over_is_refused(tmp_path, extra):
+    more = {f"model.layers.{n}.{extra}": np.ones(16, "float32") for n in range(4)}
+    folder = saved(tmp_path / "in", llama() | more)
+    with pytest.raises(CheckpointError, match=f"no place for 'model.layers.0.{extra}'.*--drop"):
+        convert(folder, tmp_path / "out", hf=True)
+    convert(folder, tmp_path / "out", hf=True, drop=f"*.{extra}")
+    assert same_bits(read(tmp_path / "out/model.safetensors"), llama())
+
+
+def test_what_stands_beside_a_model_with_no_prefix(tmp_path):
+    head = {"v_head.weight": np.ones(3, "float32")}
+    others = {f"ref_model.{name}": it + 1 for name, it in llama().items()}
+    others |= {"rng_state": np.zeros(9, "uint8"), "dataloader.idx": np.arange(4)}
+    summary = convert(saved(tmp_path / "in", llama() | head | others), tmp_path / "out", hf=True)
+    assert same_bits(read(tmp_path / "out/model.safetensors"), llama() | head)
+    assert "ref_model." in str(summary.notes)
+
+
+@pytest.mark.parametrize("start", ["", "model.", "app.model._orig_mod."])
+def test_torchtitans_names_under_a_trainers_prefix(tmp_path, start):
+    convert(saved(tmp_path / "hf", llama()), tmp_path / "titan", to="torchtitan")
+    held = {start + name: it for name, it in read_ranks(tmp_path / "titan")[0].items()}
+    folder = saved(
+        tmp_path / "in",
+        held | {"app.optim.state.0.exp_avg" if start else "optimizer.a": np.ones(2)},
+    )
+    with pytest.raises(CheckpointError, match=r"none of its layers.*--from.*torchtitan"):
+        convert(folder, tmp_path / "out", hf=True)
+    convert(folder, tmp_path / "out", hf=True, source="torchtitan")
+    assert same_bits(read(tmp_path / "out/model.safetensors"), llama())
+
+
 def test_a_reward_head_needs_its_number_of_labels(tmp_path):
     model = without(llama(), "lm_head") | {"score.weight": np.ones((1, 16), "float32")}
     config = CONFIG | {"architectures": ["LlamaForSequenceClassification"]}

@@ -168,6 +168,34 @@ def test_args_that_contradict_the_config_or_the_rules_are_refused_by_name(tmp_pa
         verify(torch_dist(tmp_path / "iter", **args), source="megatron", config=config)
 
 
+@pytest.mark.parametrize(
+    ("config", "name", "right", "wrong"),
+    [
+        ({"model_type": "mixtral"}, "moe_router_pre_softmax", False, True),
+        ({"model_type": "qwen3_moe"}, "moe_router_pre_softmax", True, False),
+        (
+            {"model_type": "qwen3_moe", "norm_topk_prob": True},
+            "moe_router_pre_softmax",
+            False,
+            True,
+        ),
+        ({"model_type": "qwen3_moe"}, "moe_router_topk_scaling_factor", 1.0, 2.5),
+        (
+            {"model_type": "deepseek_v3", "routed_scaling_factor": 2.5},
+            "moe_router_topk_scaling_factor",
+            2.5,
+            1.0,
+        ),
+        ({"model_type": "deepseek_v3", "n_group": 8}, "moe_router_num_groups", 8, 4),
+    ],
+)
+def test_the_router_must_weigh_its_experts_as_the_config_does(config, name, right, wrong):
+    rules = Rules.load("megatron", config=config)
+    rules.for_args({name: right})
+    with pytest.raises(PlanError, match=f"{name} in the run's args is {wrong}"):
+        rules.for_args({name: wrong})
+
+
 def test_a_default_number_of_groups_means_nothing_without_its_flag(tmp_path):
     whole, config = tiny_model("llama", kv_heads=8)
     args = {"num_attention_heads": 8, "num_query_groups": 1, "group_query_attention": False}

@@ -44,6 +44,19 @@ def test_a_model_without_a_layer_or_its_tower_is_refused(model_type, gone, tmp_p
         convert(tmp_path / "in", tmp_path / "out", hf=True)
 
 
+@pytest.mark.parametrize("model_type", ["qwen2_5_vl", "llava", "gemma3"])
+def test_a_layer_too_many_is_refused_under_its_name_in_memory(model_type, tmp_path):
+    model = tiny(model_type)
+    state = {name: it.clone() for name, it in model.state_dict().items()}
+    last = model.config.get_text_config().num_hidden_layers - 1
+    for name in [it for it in state if f"language_model.layers.{last}." in it]:
+        state[name.replace(f".{last}.", f".{last + 1}.")] = state[name].clone()
+    model.config.save_pretrained(tmp_path / "in")
+    safetensors.torch.save_file(state, tmp_path / "in/model.safetensors")
+    with pytest.raises(CheckpointError, match=f"says {last + 1} layers, and the files have"):
+        convert(tmp_path / "in", tmp_path / "out", merge=True)
+
+
 def test_a_class_that_would_not_load_its_own_files_is_never_written_wrong(tmp_path):
     model = tiny("shieldgemma2")
     state = {name: it.clone() for name, it in model.state_dict().items()}

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping
 from contextlib import closing
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from placements import Layout
 from planner.checkpoint.budget import Budget
@@ -23,12 +23,15 @@ from planner.checkpoint.formats.megatron import for_rank_folders
 from planner.checkpoint.formats.tensorfile import Shape, code_of, dtype_of, written_shape
 from planner.checkpoint.storage.files import is_folder
 from planner.errors import PlanError
+from planner.model.names import is_training_state, unwrapped
+from planner.model.rules.patterns import numbers_apart
 
 if TYPE_CHECKING:
     from planner.model.pieces import StoredArray
     from planner.model.rules.rules import Rules
 
 Arrays = Mapping[int, Mapping[str, tuple[str, list[Chunk]]]]
+_Value = TypeVar("_Value")
 
 
 def contents_by_rules(path: str, rules: Rules, files: str | None, budget: Budget) -> Contents:
@@ -42,7 +45,7 @@ def contents_by_rules(path: str, rules: Rules, files: str | None, budget: Budget
         arrays = RankArrays(found.path, rules, files or usual_files, budget)
         if not rules.has_forms:
             return laid_out(arrays, rules)
-        held = arrays.by_rank()
+        held = {rank: _unwrapped(own, rules) for rank, own in arrays.by_rank().items()}
         shapes = {r: {n: it[1][0].shape for n, it in own.items()} for r, own in held.items()}
         return _logical(arrays.contents, held, shapes, rules)
     contents = read_contents(found, budget)
@@ -53,19 +56,42 @@ def contents_by_rules(path: str, rules: Rules, files: str | None, budget: Budget
             f"{path} ({contents.format}) records its own layout; leave --from out, or to "
             "undo its stored forms give rules for one rank, as in --from megatron"
         )
-    for name in list(filter(rules.forms.drops, contents.tensors)):
+    own_names = _unwrapped({name: name for name in contents.tensors}, rules)
+    own_names = {own: name for own, name in own_names.items() if not rules.forms.drops(own)}
+    kept = set(own_names.values())
+    for name in [name for name in contents.tensors if name not in kept]:
         contents.ignored[name] = None  # an optimizer's chunks, which are many, are never opened
         del contents.tensors[name]
     contents.aliases = {k: v for k, v in contents.aliases.items() if v not in contents.ignored}
     check_complete(contents)
     with closing(contents.inputs):
-        whole = {
-            name: (it.code, [located(contents, name, chunk) for chunk in it])
-            for name, it in contents.tensors.items()
-        }
+        whole = {}
+        for own, name in own_names.items():
+            tensor = contents.tensors[name]
+            whole[own] = tensor.code, [located(contents, name, chunk) for chunk in tensor]
     rank = rules.mesh.rank_ids[0]
-    shapes = {rank: {name: it.shape for name, it in contents.tensors.items()}}
+    shapes = {rank: {own: contents.tensors[name].shape for own, name in own_names.items()}}
     return _logical(contents, {rank: whole}, shapes, rules)
+
+
+def _unwrapped(arrays: Mapping[str, _Value], rules: Rules) -> Mapping[str, _Value]:
+    """Take torch's wrappers and a trainer's prefix off names that rules would not know with them.
+
+    For torchtitan's rules, "app.model._orig_mod.norm.weight" becomes "norm.weight". Training state
+    outside that prefix is left out.
+    """
+    forms, stages = rules.forms, rules.pipeline_stages
+    if not forms.is_closed or (stages and stages.has_prefix):
+        return arrays
+    votes: Counter[str] = Counter()
+    for name in {numbers_apart(unwrapped(it))[0] for it in arrays if not is_training_state(it)}:
+        starts = [0, *(at + 1 for at, mark in enumerate(name) if mark == ".")]
+        votes.update([name[:at] for at in starts if forms.slot_of_stored(name[at:])][:1])
+    prefix = min(votes, key=lambda it: (-votes[it], it), default="")
+    plain = {unwrapped(name): value for name, value in arrays.items()}
+    kept = [it for it in plain if it.startswith(prefix) or not is_training_state(it)]
+    found = {name.removeprefix(prefix): plain[name] for name in kept}
+    return found if len(plain) == len(arrays) and len(found) == len(kept) else arrays
 
 
 def _records_layout(found: Found, rules: Rules) -> bool:

@@ -79,6 +79,10 @@ class Input:
             return None  # it need not have any
         family = Family(self.config)
         family.tensors = {name: Expected(shape) for name, (shape, _) in shapes.items()}
+        family.if_renamed = (
+            ". Or the tensors have the names that transformers gives them in memory, which the "
+            "files of --assets do not show and pip install '.[hf]' does"
+        )
         if HEAD not in str(list(shapes)):
             family.tie_by_usual_names(self.config, shapes)
         return family

@@ -106,9 +106,11 @@ def store_tied_once(source: Source, ties: Mapping[str, str], *, may_differ: bool
         elif have_same_values(source, name, kept[origin]):
             del names[name]
         elif not may_differ:
+            held = source.origins.get(name, name)
             raise CheckpointError(
                 f"the config ties {tensor_named(name)} to {tensor_named(origin)}, and they differ; "
-                'give a --config with "tie_word_embeddings": false, or --drop one of them'
+                'give a --config with "tie_word_embeddings": false, or keep the second '
+                f"alone with --drop {held!r}"
             )
     rename(source, names)
 

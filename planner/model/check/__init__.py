@@ -9,8 +9,10 @@ from planner.model.check.finding import Disagreement, Finding, Kind, judged
 from planner.model.check.presence import (
     beyond_the_last,
     by_usual_names,
+    has_other_names,
     missing_tensors,
     none_of_it,
+    unused_weights,
 )
 from planner.model.check.shapes import Cuts, Shapes, unloadable
 from planner.model.logical import Model
@@ -26,7 +28,7 @@ def findings(
     yield from (Finding(Kind.WRONG, text) for text in model.misshapen if config)
     if family.unknown:
         yield from by_usual_names(model, config)
-    if not family.unknown and family.tensors.keys().isdisjoint(model.tensors):
+    if not family.unknown and has_other_names(model):
         yield none_of_it(model)
     elif config:
         yield from beyond_the_last(model)
@@ -38,6 +40,8 @@ def findings(
         elif not all(".lora_" in name for name in model.tensors):
             yield from missing_tensors(model, config)
         yield from unloadable(model, config)
+        if not family.unknown:
+            yield from unused_weights(model, config)
     if family.unknown:
         note = f"{family.unknown}, so nothing shows whether this is a whole model"
         yield Finding(Kind.UNCHECKED, note=note)

@@ -14,7 +14,7 @@ from planner.model.check.finding import (
     quantisation,
 )
 from planner.model.logical import Model
-from planner.model.names import HEAD, in_tower, is_adapter, is_embedding
+from planner.model.names import HEAD, in_tower, is_adapter, is_embedding, is_remade
 from planner.model.rules.documents import shipped_names
 from planner.model.rules.scales import configured_block, weight_of
 
@@ -23,19 +23,35 @@ _NUMBER = re.compile(r"(?<=\.)[0-9]{1,9}(?=\.)")
 _EXPERT_KEYS = ("num_local_experts", "n_routed_experts", "num_experts")
 
 
-def _lacking(what: str) -> Finding:
-    return Finding(Kind.MISSING, f"{what}; a file or a pipeline stage is probably missing")
+def _lacking(what: str, or_else: str = "") -> Finding:
+    return Finding(Kind.MISSING, f"{what}; a file or a pipeline stage is probably missing{or_else}")
+
+
+def has_other_names(model: Model) -> bool:
+    """Tell whether no tensor has a name of the family, or none in a layer, though there are layers.
+
+    A name such as norm.weight is too common to show anything.
+    """
+    known = model.family.tensors.keys()
+    in_layers = list(filter(_NUMBER.search, model.tensors))
+    if in_layers and any(map(_NUMBER.search, known)) and not is_adapter(in_layers):
+        kinds = {_NUMBER.sub("N", name) for name in known}
+        return kinds.isdisjoint(_NUMBER.sub("N", name) for name in in_layers)
+    return known.isdisjoint(model.tensors)
 
 
 def none_of_it(model: Model) -> Finding:
-    """Say that no tensor has a name of the config's model."""
-    name, example = model.family.name, next(iter(model.renamed), None)
+    """Say that the tensors do not have the names of the config's model."""
+    name, known = model.family.name, model.family.tensors
+    example = next((held for held, it in model.renamed.items() if it not in known), None)
+    what = "tensors" if known.keys().isdisjoint(model.tensors) else "layers"
     note = f"the tensors' names are not those of a {name} model, so none was checked"
     text = (
-        f"config.json describes a {name} model, and the files have none of its tensors, but "
+        f"config.json describes a {name} model, and the files have none of its {what}, but "
         + (f"names such as {example!r}" if example else "only an optimizer's state")
         + ". If those are another system's names, give its rules with --from (we ship "
         f"{', '.join(shipped_names())}); otherwise a file is probably missing"
+        + model.family.if_renamed
     )
     return Finding(Kind.UNLOADABLE if is_adapter(model.renamed) else Kind.MISSING, text, note)
 
@@ -118,7 +134,33 @@ def missing_tensors(model: Model, config: Mapping[str, Any]) -> Iterator[Finding
             and not {f"{name}_scale_inv", f"{name}_scale"} & specs.keys()
         ]
     if missing:
-        yield _lacking(_missing_text(model, missing))
+        yield _lacking(_missing_text(model, missing), family.if_renamed if others else "")
+
+
+def unused_weights(model: Model, config: Mapping[str, Any]) -> Iterator[Finding]:
+    """Find weights inside the model that its config has no place for, such as a bias.
+
+    transformers would pass over them, and compute something else than the model that was trained.
+    What stands beside the model, such as a value head, changes nothing in it.
+    """
+    family = model.family
+    extra = [
+        name
+        for name in model.tensors
+        if name not in family.tensors and not (family.is_spare(name) or is_remade(name))
+    ]
+    layers = tuple(_built_numbers(model)) if extra else ()
+    for name in extra:
+        is_of_module = f"{name.rpartition('.')[0]}.weight" in family.tensors
+        # A quantiser adds tensors of its own to a module, and may pack its weight into them.
+        may_be_packed = quantisation(config) and (is_of_module or not name.endswith(".weight"))
+        if (is_of_module or name.startswith(layers)) and not may_be_packed:
+            yield Finding(
+                Kind.UNLOADABLE,
+                f"the {family.class_name or family.name} that config.json describes has no place "
+                f"for {name!r}, and transformers would run without it; give the config of the "
+                "model that was trained, or if the tensor is of no use, leave it out with --drop",
+            )
 
 
 def _missing_text(model: Model, missing: list[str]) -> str:

@@ -49,12 +49,14 @@ class Family:
     tensors     what its files hold, and each tensor that is tied to one of those
     ties        for each such tensor, the one that is saved in its place
     unknown     why `tensors` is not all of the model, or "" if it is
+    if_renamed  what an error adds where tensors are missing, and others have unknown names
     float32     patterns for what stays float32: "always" in a 16-bit model, or only in "float16"
     """
 
     def __init__(self, config: Mapping[str, Any], unknown: str = "") -> None:
         types = [str(config.get(key)) for key in ("wrapper_type", "model_type") if config.get(key)]
         self.name, self.class_name, self.unknown = next(iter(types), ""), "", unknown
+        self.if_renamed = ""
         self.tensors: dict[str, Expected] = {}
         self.ties: dict[str, str] = {}
         self.is_transposed = False  # whether the weights of its layers are [in, out]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -10,6 +9,7 @@ from placements import Layout
 from placements.ranks import numbers_text
 from placements.text.layout_writing import layout_text
 from placements.text.writing import cut_short, name_text
+from planner.model.rules.patterns import numbers_apart, with_numbers
 from planner.model.rules.rules import Placing, Rules
 from planner.model.sync.flows import Problem
 from planner.units import bytes_text, table_text
@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from planner.model.plans.value import ModelPlan
 
 HEAD = ("costliest tensors", "count", "shape", "from", "to", "moved, each")
-_INDEX = re.compile(r"(?<![^.])(0|[1-9][0-9]{0,8})(?![^.])")  # as of a layer, between dots
 _FEW_NAMES = 4
 
 
@@ -66,15 +65,15 @@ def _folded_names(names: Iterable[str]) -> list[str]:
     >>> _folded_names(["layers.0.up", "layers.1.up", "layers.1.gate"])
     ['layers.1.gate', 'layers.{0-1}.up']
     """
-    indices: dict[tuple[str, ...], list[list[int]]] = {}
+    indices: dict[str, list[list[int]]] = {}
     for name in names:
-        parts = _INDEX.split(name)
-        indices.setdefault(tuple(parts[::2]), []).append([int(part) for part in parts[1::2]])
+        kind, numbers = numbers_apart(name)
+        indices.setdefault(kind, []).append([int(number) for number in numbers])
     folded = []
-    for words, found in sorted(indices.items()):
+    for kind, found in sorted(indices.items()):
         texts = [numbers_text(column) for column in zip(*found)]
-        numbers = [text if text.isdigit() else f"{{{text}}}" for text in texts]
-        folded.append("".join(word + number for word, number in zip(words, [*numbers, ""])))
+        texts = [text if text.isdigit() else f"{{{text}}}" for text in texts]
+        folded.append(with_numbers(kind, texts))
     return folded
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from functools import lru_cache
 
 from placements.errors import brief
@@ -33,6 +33,16 @@ def numbers_apart(name: str) -> tuple[str, list[str]]:
     """
     parts = _BETWEEN_DOTS.split(name)
     return ".0".join(parts[::2]), parts[1::2]
+
+
+def with_numbers(name: str, numbers: Sequence[str]) -> str:
+    """Return a name with these in place of its numbers between dots.
+
+    >>> with_numbers("layers.0.experts.0.w1.weight", ["12", "7"])
+    'layers.12.experts.7.w1.weight'
+    """
+    first, *words = _BETWEEN_DOTS.split(name)[::2]
+    return first + "".join(f".{number}{word}" for number, word in zip(numbers, words, strict=True))
 
 
 def tells_numbers_apart(pattern: str) -> bool:

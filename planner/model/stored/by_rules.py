@@ -222,7 +222,10 @@ class FormedModel(StoredModel):
             places = itertools.product(*[range(min(n, len(tensors) + 1)) for n in totals])
             gap = next(place for place in places if place not in tensors)
             name = slot.logical_names(dict([*slot.numbers, *zip(words, gap)]))[0]
-            raise PlanError(f"the stack also needs {name!r}, which the model lacks")
+            way_out = ""
+            if "layer" in words and "numbered_layers" in self._rules.named_sizes.names:
+                way_out = "; layers that differ are not stacked, so add numbered_layers=1"
+            raise PlanError(f"the stack also needs {name!r}, which the model lacks{way_out}")
 
     def _check(self, slot: Slot | None, names: Sequence[str], layouts: Sequence[Layout]) -> None:
         groups, is_scale = slot.groups if slot else None, names[0] in self._weights
