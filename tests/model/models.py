@@ -61,7 +61,7 @@ def lacking(src, dst):
 
 
 def run_lists(files, shards):
-    """Be another transport: follow the parsed list files, as docs/guides/models.md says to."""
+    """Be another transport: follow the parsed list files, as docs/reference/formats.md says to."""
 
     def index(runs_by_dim):
         return np.ix_(*[[i for a, b in runs for i in range(a, b)] for runs in runs_by_dim])

@@ -98,7 +98,7 @@ def elements(places, arrays):
 
 
 def follow(files, sources):
-    """Be another transport: follow lists of version 2, as docs/guides/models.md says to."""
+    """Be another transport: follow lists of version 2, as docs/reference/formats.md says to."""
     held = {}
     for rank, file in files.items():
         source = {n: np.ascontiguousarray(it) for n, it in sources.get(rank, {}).items()}
