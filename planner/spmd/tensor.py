@@ -247,7 +247,7 @@ def _apply_into(
         if not np.can_cast(dtype, out.dtype, "same_kind"):
             raise NoRuleError(
                 f"{name} gives {dtype}, which numpy does not cast to {out.dtype} in place; "
-                "write `a = a + b` in place of `a += b`, for a new tensor"
+                "for a new tensor, leave the = out of the operator, as in `a = a + b`"
             )
         views.check_writable(out)
         if out.local is not None:
