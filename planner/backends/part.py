@@ -5,16 +5,19 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from placements.errors import brief
 from planner.backends.interpreter import Program
 from planner.backends.transport import Arrays
 from planner.errors import PlanError
+from planner.program.host import Host
 from planner.program.instructions import Sizes, Style
-from planner.program.jobs import Job
+from planner.program.jobs import Job, program_of
 
 _CACHED_PROGRAMS = 8
+
+_Value = TypeVar("_Value")
 
 
 @dataclass(slots=True)
@@ -34,6 +37,7 @@ class Part:
         self.job, self.rank, self.arrays = job, rank, arrays
         self.ports = job.ports(rank)
         self._programs: dict[tuple[Any, ...], Program] = {}
+        self.names = [port.buffer.name for ports in self.ports for port in ports]
         shapes = [port.shape for ports in self.ports for port in ports]
         self.contiguous: tuple[None, ...] = (None,) * len(shapes)
         sources, targets = self.ports  # a single plan has one of each, under no tensor's name
@@ -73,16 +77,20 @@ class Part:
         return Bound(memory, tuple(strides), targets, like)
 
     def program(
-        self, strides: tuple[Sizes | None, ...], style: Style, column_major: bool = False
+        self,
+        strides: tuple[Sizes | None, ...],
+        style: Style,
+        column_major: bool = False,
+        host: Host | None = None,
     ) -> Program:
         """Return the program for arrays with these strides."""
-        if (program := self._programs.get(key := (strides, style, column_major))) is None:
-            if len(self._programs) >= _CACHED_PROGRAMS:
-                del self._programs[next(iter(self._programs))]
-            names = [port.buffer.name for ports in self.ports for port in ports]
-            style = style._replace(column_major=column_major)
-            rounds = functools.partial(self.job.rounds, self.rank, dict(zip(names, strides)), style)
-            program = self._programs[key] = Program(rounds, self.arrays)
+        if (program := self._programs.get(key := (strides, style, column_major, host))) is None:
+            style, by_name = (
+                style._replace(column_major=column_major),
+                dict(zip(self.names, strides)),
+            )
+            rounds = functools.partial(program_of, self.job, self.rank, by_name, style, host)
+            program = keep(self._programs, key, Program(rounds, self.arrays), _CACHED_PROGRAMS)
         return program
 
     def suits_column_major(self, strides: Sequence[Sizes | None]) -> bool:
@@ -91,6 +99,14 @@ class Part:
             if (steps := strides[at]) is None or abs(steps[first]) >= abs(steps[last]):
                 return False
         return True
+
+
+def keep(cache: dict[Any, _Value], key: Any, value: _Value, most: int) -> _Value:
+    """Store a value, and return it. If the cache then has more than `most`, the oldest goes."""
+    cache[key] = value
+    if len(cache) > most:
+        del cache[next(iter(cache))]
+    return value
 
 
 def checked_order(order: object) -> str:

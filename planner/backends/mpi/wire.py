@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import numbers
 import os
 import time
@@ -12,7 +13,10 @@ from typing import Any
 
 from placements.errors import brief
 from placements.ranks import ranks_text
+from planner.backends.custom import misfit
 from planner.backends.mpi import groups, style
+from planner.backends.mpi.persistent import REQUESTS
+from planner.backends.numpy_arrays import address_of, bytes_at
 from planner.backends.transport import Messages, in_parts
 from planner.errors import PlanError
 
@@ -86,7 +90,9 @@ class Wire:
         self.hosts: list[str] = [host for host, _, _ in told]
         self.unusable: str | None = None
         self._test = mpi.Request.Testall
-        self._comms = groups.Communicators(told[0][1], self.comm, self)
+        self.name: bytes = told[0][1]  # random, and the same on all ranks
+        self._comms = groups.Communicators(self.name, self.comm, self)
+        REQUESTS.free_dropped()
         groups.free_dropped(Counter(name for _, _, names in told for name in names))
 
     def close(self) -> None:
@@ -94,6 +100,7 @@ class Wire:
         if self.unusable is None:
             self.unusable = "this MPIBackend is closed"
             if not self.mpi.Is_finalized():
+                REQUESTS.free(self.name)
                 self._comms.free()
 
     def abandon(self, requests: Sequence[Any]) -> None:
@@ -118,15 +125,52 @@ class Wire:
             for peer, data in (receives := in_parts(receives, most)):
                 requests.append(comm.Irecv(data, peer, tag))
             if not self.wait(requests, statuses):
-                messages = zip([*sends, *receives], requests)
-                late = [peer for (peer, _), request in messages if not request.Test()]
-                raise self.timed_out(late, "in the middle of a plan")
+                raise self._late([*sends, *receives], requests)
         except BaseException:
-            self.abandon(requests)
-            for request in filter(None, requests[len(sends) :]):
-                with contextlib.suppress(self.mpi.Exception):
-                    request.Cancel()
+            self._stop(requests, len(sends))
             raise
+
+    def mover(self, tag: int, sends: Messages, receives: Messages) -> Callable[[], None]:
+        """Return what does `move` for these messages, any number of times."""
+        sends, receives = (in_parts(side, style.MAX_MESSAGE_BYTES) for side in (sends, receives))
+        if not REQUESTS.has_room(len(sends) + len(receives)):
+            return functools.partial(self.move, tag, sends, receives)
+        # A request may be freed long after the function has gone, so it must not hold the arrays.
+        requests = [
+            make(bytes_at(address_of(data), len(data)), peer, tag)
+            for make, side in ((self.comm.Send_init, sends), (self.comm.Recv_init, receives))
+            for peer, data in side
+        ]
+        starts, test = [request.Start for request in requests], self._test
+
+        def move() -> None:
+            try:
+                for start in starts:  # Startall may take them in any order
+                    start()
+                for _ in _POLLS_BEFORE_YIELD:
+                    if test(requests):
+                        return
+                if not self.wait(requests):
+                    raise self._late([*sends, *receives], requests)
+            except BaseException:
+                self._stop(requests, len(sends))
+                _stranded.extend([sends, receives])
+                requests.clear()  # so that they are never freed
+                raise
+
+        REQUESTS.keep(self.mpi, self.name, requests, move)
+        return move
+
+    def _late(self, messages: Messages, requests: list[Any]) -> PlanError:
+        late = [peer for (peer, _), request in zip(messages, requests) if not request.Test()]
+        return self.timed_out(late, "in the middle of a plan")
+
+    def _stop(self, requests: list[Any], sends: int) -> None:
+        """Give up on a batch, and cancel its receives, which follow its `sends` sends."""
+        self.abandon(requests)
+        for request in filter(None, requests[sends:]):
+            with contextlib.suppress(self.mpi.Exception):
+                request.Cancel()
 
     def move_exactly(self, tag: int, sends: Messages, receives: Messages) -> None:
         """Move messages whose sizes a user chose. MPI itself lets a short one pass in silence."""
@@ -142,12 +186,12 @@ class Wire:
         except mpi.Exception:
             for (peer, data), status in arrivals:
                 if mpi.Get_error_class(status.Get_error()) == mpi.ERR_TRUNCATE:
-                    raise self._misfit(peer, "more", data.nbytes) from None
+                    raise misfit(self.rank, peer, "more", data.nbytes) from None
             raise
         for (peer, data), status in arrivals:
             if (count := status.Get_count()) != data.nbytes:
                 self.abandon(())
-                raise self._misfit(peer, str(count), data.nbytes)
+                raise misfit(self.rank, peer, str(count), data.nbytes)
 
     def collective(self, tag: int, ranks: tuple[int, ...], start: Callable[[Any], Any]) -> None:
         """Do one of MPI's collectives. `start` begins it on a communicator of `ranks`.
@@ -184,12 +228,6 @@ class Wire:
             tag, [(ranks[(me + hop) % len(ranks)], bytes([flag]))], [(ranks[me - hop], heard)]
         )
         return flag and bool(heard[0])
-
-    def _misfit(self, peer: int, sent: str, expected: int) -> PlanError:
-        return PlanError(
-            f"in a custom collective, rank {self.rank} expects {expected} bytes from rank {peer}, "
-            f"which sends {sent}"
-        )
 
     def wait(self, requests: list[Any], statuses: list[Any] | None = None) -> bool:
         """Tell whether the requests end in time. It never sleeps: polling is what moves data."""

@@ -1,0 +1,139 @@
+"""What MPI adds to "check, agree, run": shared memory, and a short cut for arrays seen before."""
+
+from __future__ import annotations
+
+import weakref
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from planner.backends.interpreter import SCRATCH, Program
+from planner.backends.mpi import style
+from planner.backends.mpi.arena import Arena
+from planner.backends.mpi.channel import MPIChannel
+from planner.backends.mpi.neighbours import NOTHING_SHARED, Neighbours, Note
+from planner.backends.numpy_arrays import address_of, bytes_at
+from planner.backends.part import Bound, keep
+from planner.backends.replay import Action, actions
+from planner.backends.running import Prepared, carry_out
+from planner.backends.transport import Channel
+
+KEPT_PAIRS = 16  # of a caller's input and out
+KEPT_REPLAYS = 4  # for one pair, as other ranks may bring other arrays to go with it
+
+
+@dataclass(slots=True)
+class _Pair:
+    """An input and an out that passed the checks, and the calls that run the plan on them."""
+
+    local: weakref.ref[Any]
+    out: weakref.ref[Any]
+    state: tuple[Any, ...]  # all that the checks found and that can change, as in `a.shape = ...`
+    arena: Arena | None
+    # The rest is filled in when the pair comes a second time. The memory is only borrowed.
+    bound: Bound | None = None
+    column_major: bool | None = None
+    neighbours: Neighbours | None = None
+    note: Note = NOTHING_SHARED
+    replays: dict[bytes, list[Action]] = field(default_factory=dict)  # by the host's receipts
+
+
+def _state(local: Any, out: Any) -> tuple[Any, ...]:
+    return local.shape, local.strides, local.dtype, out.shape, out.strides, out.dtype, out.flags.num
+
+
+class MPIPrepared(Prepared):
+    """The short cut sends just what the long way does, so each rank may take it or not."""
+
+    _channel: MPIChannel | None
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._pairs: dict[tuple[int, int], _Pair] = {}
+        self._note = NOTHING_SHARED  # the last one, which holds the shared scratch
+
+    def __call__(self, local: Any, *, out: Any = None) -> Any:
+        pair, channel = self._pairs.get((id(local), id(out))), self._channel
+        if (
+            pair is None
+            or channel is None
+            or channel.wire.unusable
+            or pair.local() is not local
+            or pair.out() is not out
+            or pair.arena is not channel.shared.arena
+            or pair.state != _state(local, out)
+        ):
+            result = super().__call__(local, out=out)
+            if type(local) is type(out) is np.ndarray:
+                self._remember(local, out)
+            return result
+        if self._agrees or self._votes:
+            self._vote(channel, self._wishes_columns(pair.bound or self._part.bind(local, out)))
+        try:
+            if pair.column_major is not self._column_major:
+                self._borrow(channel, pair, self._part.bind(local, out))
+            receipts = b"" if pair.neighbours is None else pair.neighbours.swap(pair.note)
+            for action in pair.replays.get(receipts) or self._replay(channel, pair, receipts):
+                action()
+        except BaseException:
+            channel.abandon(local, out)
+            raise
+        return out
+
+    def _remember(self, local: Any, out: Any) -> None:
+        if self._job.replays and all(self._part.ports):
+            assert self._channel is not None
+            references = weakref.ref(local), weakref.ref(out)
+            pair = _Pair(*references, _state(local, out), self._channel.shared.arena)
+            keep(self._pairs, (id(local), id(out)), pair, KEPT_PAIRS)
+
+    def _borrow(self, channel: MPIChannel, pair: _Pair, bound: Bound) -> None:
+        """Make ready all that does not depend on the other ranks' arrays."""
+        pair.column_major, pair.replays = self._column_major, {}
+        pair.neighbours = self._neighbours()
+        if pair.neighbours is not None:
+            program = self._fitted(channel, bound.strides, self._column_major, None)
+            pair.note = self._noted(pair.neighbours, program, bound)
+        memory = {name: bytes_at(address_of(own), len(own)) for name, own in bound.memory.items()}
+        pair.bound = Bound(memory, bound.strides, [], None)
+
+    def _replay(self, channel: MPIChannel, pair: _Pair, receipts: bytes) -> list[Action]:
+        """Return the calls for a pair, given what the other ranks of the host have brought."""
+        bound, neighbours = pair.bound, pair.neighbours
+        assert bound is not None
+        host, theirs = (None, {}) if neighbours is None else neighbours.meeting(receipts)
+        program = self._fitted(channel, bound.strides, self._column_major, None, host)
+        memory = {**bound.memory, **pair.note.scratch, **theirs, SCRATCH: self._scratch}
+        found = actions(program, memory, channel.carrier, self._job.shared_bytes)
+        if found is None:
+            found = [partial(carry_out, channel, program, memory)]
+        if neighbours is not None and host is not None:
+            found.append(neighbours.check)
+        return keep(pair.replays, receipts, found, KEPT_REPLAYS)
+
+    def _neighbours(self) -> Neighbours | None:
+        """Return the job's ranks on this host, if they are to look for shared arrays."""
+        assert self._channel is not None
+        is_large = self._job.shared_bytes >= style.LEAST_SHARED_BYTES
+        return self._channel.neighbours() if is_large else None
+
+    def _noted(self, neighbours: Neighbours, program: Program, bound: Bound) -> Note:
+        strides = dict(zip(self._part.names, bound.strides))
+        self._note = neighbours.note(bound.memory, strides, program.buffer_bytes)
+        return self._note
+
+    def _run(self, channel: Channel, program: Program, bound: Bound) -> None:
+        """`program` sends everything. Once it is known what the host shares, another may do."""
+        if (neighbours := self._neighbours()) is None:
+            super()._run(channel, program, bound)
+            return
+        note = self._noted(neighbours, program, bound)
+        host, theirs = neighbours.meeting(neighbours.swap(note))
+        program = self._fitted(channel, bound.strides, self._column_major, None, host)
+        bound.memory.update(note.scratch)
+        bound.memory.update(theirs)
+        super()._run(channel, program, bound)
+        if host is not None:
+            neighbours.check()
