@@ -15,12 +15,14 @@ polling while idle is off for all, since it would count waiting as work. Extra m
 that a trainer rank's resident set grows in a call.
 """
 
+import ctypes
 import statistics
 import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from unittest import mock
 
 import psutil
 import torch
@@ -34,9 +36,11 @@ from tests.interop.vllm_ranks import on_two_ranks
 from tests.interop.vllm_servers import Server
 
 # isort: split
+from vllm.model_executor.layers import utils
 from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 
-CALLS, SMALL_SCRATCH = 5, "8MiB"
+CALLS, SMALL_SCRATCH = 5, "2MiB"
+M_ARENA_MAX = -8
 KEYS = "hidden_size", "intermediate_size", "num_hidden_layers", "vocab_size", "num_attention_heads"
 MODELS = {"small": (512, 1536, 8, 8192, 8), "large": (1024, 3072, 10, 32000, 16)}
 
@@ -50,7 +54,9 @@ def model_of(name):
 
 def group_in(folder, rank):
     """Return the group of trainer rank 0 and the two workers."""
-    return dist.ProcessGroupGloo(dist.FileStore(f"{folder}/store", 3), rank, 3, timedelta(minutes=1))
+    return dist.ProcessGroupGloo(
+        dist.FileStore(f"{folder}/store", 3), rank, 3, timedelta(minutes=1)
+    )
 
 
 class Receiver:
@@ -61,6 +67,22 @@ class Receiver:
         self.shapes = {key: it.shape for key, it in model_of(name).state_dict().items()}
         layers = map(get_layerwise_info, self.get_model().modules())
         return sum(it.nbytes for layer in layers for it in layer.restore_metadata[0].values())
+
+    def repacking_seconds(self):
+        """Return what it takes vLLM to pack this worker's matrices, as it does for every way."""
+        seconds, pack = [], utils.dispatch_cpu_unquantized_gemm
+
+        def timed(*arguments, **options):
+            start = time.process_time()
+            pack(*arguments, **options)
+            seconds.append(time.process_time() - start)
+
+        with mock.patch.object(utils, pack.__name__, timed):
+            zeros = (
+                (key, torch.zeros(it, dtype=torch.bfloat16)) for key, it in self.shapes.items()
+            )
+            self.reload_weights(weights_iterator=zeros)
+        return sum(seconds)
 
     def receive(self):
         def weights():
@@ -125,6 +147,7 @@ def negate(trainer):
 
 
 def work(rank, name, folder, server):
+    ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)  # or what a thread frees stays resident, unseen
     trainer, group, floor = under_fsdp2(model_of(name)).to_empty(device="cpu"), None, 1
     for weight in trainer.parameters():
         weight.detach().to_local().uniform_(-0.1, 0.1)
@@ -158,7 +181,9 @@ def work(rank, name, folder, server):
         print(f"{title:27} CPU s   less  worst  first  bytes/floor  extra MiB")
         for label, (median, worst, first, sent, extra) in rows.items():
             times = f"{median:6.3f}{usual / median:6.1f}x{worst:7.3f}{first:7.3f}"
-            print(f"{label:27}{times}{sent:13.3f}{extra:11.1f}", flush=True)
+            print(f"{label:27}{times}{sent:13.3f}{extra:11.1f}")
+        each = server.ask("/collective_rpc", {"method": "repacking_seconds"})["results"]
+        print(f"of each, vLLM's repacking  {sum(map(float, each)):6.3f}", flush=True)
 
 
 def main(names):

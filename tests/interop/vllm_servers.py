@@ -5,6 +5,7 @@ this one. Import this file only in the environment that .ci/checks/vllm makes.
 """
 
 import contextlib
+import functools
 import json
 import os
 import signal
@@ -45,6 +46,7 @@ class Server:
             command.append(f"--{key}" if value is True else f"--{key}={value}")
         command += [f"--api-key={API_KEY}", "--disable-uvicorn-access-log", *more]
         import_model(folder)
+        _register_kernels()
         parent = os.getpid()
         if (pid := os.fork()) == 0:
             try:
@@ -95,6 +97,14 @@ class Server:
         return [step for prompt in PROMPTS for step in self.generate(prompt)]
 
 
+@functools.cache
+def _register_kernels():
+    """Do this once, and not in each worker. It takes seconds, as it looks through every module."""
+    platform = type(vllm.platforms.current_platform)
+    platform.register_triton_kernel_overrides()
+    platform.register_triton_kernel_overrides = staticmethod(lambda: None)
+
+
 def _end_with(parent):
     """Leave no server behind if the test is killed."""
     while os.getppid() == parent:
@@ -105,7 +115,9 @@ def _end_with(parent):
 def _serve(command):
     vllm.envs.VLLM_WORKER_MULTIPROC_METHOD = "fork"  # on a CPU, vLLM would set its variable
     use_gloo()
-    # An idle process of vLLM polls for a second after each message.
+    # An idle process of vLLM spins for a second after each message. Without that it may miss the
+    # call to wake up, so it must look again sooner.
+    shm_broadcast.SHM_READER_RECHECK_INTERVAL_MS = 50
     spinning = shm_broadcast.SpinCondition.__init__
     spinning.__defaults__ = (*spinning.__defaults__[:-1], 0)
     sys.argv = command

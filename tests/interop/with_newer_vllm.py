@@ -9,11 +9,13 @@ from unittest import mock
 import pytest
 
 from planner.interop.vllm import EngineSync
+from planner.interop.vllm.reloading import _can_reload_directly
 from tests.interop.vllm_models import saved, tiny, under_fsdp2
 from tests.interop.vllm_ranks import SYNCED, cold_start, engine, held, on_two_ranks
 
 # isort: split
 import vllm
+from vllm.model_executor.layers import utils
 from vllm.platforms import CpuArchEnum
 
 
@@ -31,12 +33,13 @@ def let_start_without_triton(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("family", "mode"),
-    [("qwen3_moe", "direct"), ("llama4_text", "direct"), ("deepseek_v3", "layerwise")],
+    ("family", "is_direct"), [("llama4_text", True), ("deepseek_v3", True), ("qwen3_moe", False)]
 )
-def test_a_synced_engine_holds_what_a_cold_start_does(tmp_path, monkeypatch, family, mode):
+def test_a_synced_engine_holds_what_a_cold_start_does(tmp_path, monkeypatch, family, is_direct):
     assert vllm.__version__.startswith("0.36.")
-    monkeypatch.setenv("VLLM_RELOAD_MODE", mode)
+    if is_direct:  # for which a layer must keep its weight, as it does on a GPU
+        pack = utils.dispatch_cpu_unquantized_gemm
+        monkeypatch.setattr(utils, pack.__name__, lambda layer, *_, **__: pack(layer, False))
     let_start_without_triton(monkeypatch)
     old = saved(tmp_path / "old", tiny(family, seed=0))
     right = cold_start(saved(tmp_path / "new", tiny(family, seed=1)), held)
@@ -44,6 +47,7 @@ def test_a_synced_engine_holds_what_a_cold_start_does(tmp_path, monkeypatch, fam
     def work(rank):
         llm = engine(old, **SYNCED)
         before = held(llm)
+        assert llm.apply_model(_can_reload_directly) == [is_direct]
         EngineSync(under_fsdp2(tiny(family, seed=1)), llm)()
         assert held(llm) == right[rank] != before
         EngineSync(under_fsdp2(tiny(family, seed=0)), llm, max_staging="100kB")()

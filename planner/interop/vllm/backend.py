@@ -20,8 +20,11 @@ import logging
 import re
 import socket
 import threading
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
+
+import numpy as np
 
 from placements import __version__
 from planner.backends.torch.arrays import Tensor, torch_dtype
@@ -31,11 +34,13 @@ from planner.interop.vllm.links import TOKEN_VARIABLE, Lost, proof, token, with_
 from planner.interop.vllm.meeting import LEADER, Failed, Follower, cause_of
 from planner.interop.vllm.needs import Needs, needs_of
 from planner.interop.vllm.reloading import check_awake, check_reloadable, reloading
+from planner.interop.vllm.routing import size_of
 from planner.interop.vllm.transfer import Transfer
 from planner.model.live.messages import decoded, document_text
 from planner.model.pieces import StoredArray
 
 _log = logging.getLogger("vllm.reshard")
+_ALIGNMENT = 64  # as torch aligns its own memory
 _STEPS_TO_COMMIT = 4  # for so many timeouts, a worker keeps what it has staged
 _CONTAINER_FILES = (
     ("/sys/fs/cgroup", "memory.max", "memory.current"),
@@ -169,7 +174,7 @@ class ReshardBackend(load("vllm.distributed.weight_transfer.base").WeightTransfe
             torch.accelerator.set_device_index(self.device)
         with reloading(self.model, self.vllm_config, self.device, self._needs) as reload:
             # No bytes travel for an array that only the loader fills.
-            reload.take({it.name: _new(it) for it in self._needs.arrays if not it.pieces})
+            reload.take(_new([it for it in self._needs.arrays if not it.pieces]))
             if update.staged is not None:
                 reload.take(update.staged)
             else:
@@ -240,15 +245,25 @@ def _opened(init_info: dict[str, Any]) -> tuple[bytes, dict[str, Any]]:
 
 
 def _received(transfer: Transfer, member: Follower) -> dict[str, Tensor]:
-    arrays = {array.name: _new(array) for array in transfer.targets}
+    arrays = _new(transfer.targets)
     transfer.run(member, arrays)
     return arrays
 
 
-def _new(array: StoredArray) -> Tensor:
-    """Return host memory for an array. What no piece fills is zero."""
-    make = load("torch").zeros if array.is_padded else load("torch").empty
-    return make(array.shape, dtype=torch_dtype(array.dtype), device="cpu")
+def _new(arrays: Sequence[StoredArray]) -> dict[str, Tensor]:
+    """Return host memory for some arrays, all zero.
+
+    It is one block of numpy's, which asks for huge pages. Small ones cost more than the transfer.
+    """
+    torch, sizes = load("torch"), [size_of([it]) for it in arrays]
+    block = np.zeros(sum(sizes) + _ALIGNMENT * len(arrays), np.uint8)
+    found, start = {}, 0
+    for array, size in zip(arrays, sizes):
+        start += -(block.ctypes.data + start) % _ALIGNMENT
+        data = torch.from_numpy(block[start : start + size]) if size else torch.empty(0)
+        found[array.name] = data.view(torch_dtype(array.dtype)).view(array.shape)
+        start += size
+    return found
 
 
 def _free_memory() -> int:

@@ -59,19 +59,30 @@ def check_awake() -> None:
 @contextlib.contextmanager
 def reloading(model: Module, config: Any, device: Any, needs: Needs) -> Iterator[Reload]:
     """Yield a reload, to be given all the arrays. The model is a mixture until that has ended."""
-    has_direct = importlib.util.find_spec(f"{RELOAD}.direct") is not None
-    is_direct = has_direct and load(f"{RELOAD}.direct").reloads_directly(model)
     with (
         load("torch").no_grad(),
         load("vllm.utils.torch_utils").set_default_torch_dtype(config.model_config.dtype),
     ):
-        reload = (_Direct if is_direct else _LayerByLayer)(model, device, needs)
+        reload = (_Direct if _can_reload_directly(model) else _LayerByLayer)(model, device, needs)
         try:
             yield reload
         except BaseException:
             reload.abandon(config.model_config)
             raise
         reload.finish(config.model_config)
+
+
+def _can_reload_directly(model: Module) -> bool:
+    if importlib.util.find_spec(f"{RELOAD}.direct") is None:
+        return False
+    direct = load(f"{RELOAD}.direct")
+    if not direct.reloads_directly(model):
+        return False
+    try:
+        direct._check_params_kept(model)
+    except RuntimeError:  # a kernel has taken its weight out of the layer, as those for CPUs do
+        return False
+    return True
 
 
 class Reload:
