@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 from planner import PlanError
-from planner.checkpoint import CheckpointError, convert, verify
+from planner.checkpoint import CheckpointError, convert, load_sharded, verify
 from planner.model import Rules, plan_model
 from planner.model.families import files
 from planner.model.from_config import config_specs
-from tests.checkpoint.stores import read, read_ranks, same_bits
+from tests.checkpoint.stores import read, read_ranks, reshard, same_bits
 from tests.checkpoint.test_wholeness import CONFIG, FP8, llama, saved, without
 from tests.checkpoint.trainers import unpack
 from tests.support.data import ROOT
@@ -168,3 +168,10 @@ def test_no_python_file_names_a_family():
     folders = ("model", "checkpoint", "interop/torch")
     sources = [path for it in folders for path in (ROOT / "planner" / it).rglob("*.py")]
     assert not [path for path in sources if words.search(path.read_text())]
+
+
+def test_the_command_says_what_loads_the_files_of_vllms_ranks(tmp_path, capsys):
+    folder = saved(tmp_path / "in", llama(), CONFIG)
+    assert reshard("convert", folder, tmp_path / "out", "--to", "vllm:tp=2") == 0
+    assert "vLLM does not load this folder; convert with --hf" in capsys.readouterr().out
+    assert same_bits(load_sharded(tmp_path / "out", rank=1), read_ranks(tmp_path / "out")[1])

@@ -117,6 +117,12 @@ class Reload:
             if slot.name not in loaded and not slot.present().count_nonzero():  # type: ignore[union-attr]
                 raise PlanError(f"nothing in the trainer fills the engine's {slot.name!r}")
 
+    def _drop_kernel(self, layer: Module) -> None:
+        """On a CPU, experts are packed only as their kernel is made, so it must be made again."""
+        method: Any = getattr(layer, "quant_method", None)
+        if self._device.type == "cpu" and getattr(method, "moe_kernel", None) is not None:
+            method.moe_kernel = None
+
     def _hand_to_loader(self, arrays: Mapping[str, Tensor]) -> None:
         """Put the parameters that the loader will read or write into the model."""
         raise NotImplementedError
@@ -173,10 +179,7 @@ class _LayerByLayer(Reload):
         # vLLM would take the buffers that were not loaded from memory that was never written.
         buffers = info.kernel_tensors[1]
         layer._buffers.update({key: it for key, it in buffers.items() if key not in filled})
-        # On a CPU, the experts are packed only as their kernel is made, so it must be made again.
-        method = getattr(layer, "quant_method", None)
-        if self._device.type == "cpu" and getattr(method, "moe_kernel", None) is not None:
-            method.moe_kernel = None  # type: ignore[union-attr]
+        self._drop_kernel(layer)
         self._vllm._layerwise_process(layer, info)
 
     def finish(self, model_config: Any) -> None:
@@ -219,4 +222,6 @@ class _Direct(Reload):
             load(f"{RELOAD}.direct").mark_loaded(self._model, name)
 
     def finish(self, model_config: Any) -> None:
+        for layer in self._model.modules():
+            self._drop_kernel(layer)
         load(RELOAD).finish_reload(self._model, model_config, self._device)
