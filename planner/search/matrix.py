@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterable
 
 import numpy as np
@@ -40,7 +39,6 @@ def cost_matrix(
     for layout in (every := rows + columns):
         check_pair(every[0], layout)
     unit = 1 if topology is None else TICKS_PER_SECOND
-    router.expect(itertools.product(rows, columns))
     costs = np.full((len(rows), len(columns)), np.inf)
     for row, src in enumerate(rows):
         for column, dst in enumerate(columns):

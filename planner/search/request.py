@@ -42,14 +42,19 @@ class Route(NamedTuple):
     stopped_early: bool = False
 
     @staticmethod
-    def joined(legs: Sequence[Route]) -> Route:
+    def joined(parts: Sequence[Route]) -> Route:
         """Return the route that takes some others in turn."""
-        steps = tuple([step for leg in legs for step in leg.steps])
-        early = any(leg.stopped_early for leg in legs)
-        return Route(sum([leg.cost for leg in legs]), steps, early)
+        steps = tuple([step for part in parts for step in part.steps])
+        early = any(part.stopped_early for part in parts)
+        return Route(sum([part.cost for part in parts]), steps, early)
 
     @property
     def merit(self) -> Merit:
         """What routes compare by, least first: cost, any exchange, collectives, then all steps."""
         kinds = [step.kind for step in self.steps if step.kind not in LOCAL_KINDS]
         return self.cost, not EXCHANGES.isdisjoint(kinds), len(kinds), len(self.steps)
+
+
+def best_of(*routes: Route | None) -> Route | None:
+    """Return the route of the best merit, and of equals the first."""
+    return min(filter(None, routes), key=lambda route: route.merit, default=None)

@@ -74,12 +74,10 @@ def _rows(
 ) -> Iterator[dict[str, Any]]:
     """Yield each pair's figures. They are None where ops="regular" has no plan.
 
-    The pairs share a router, as those of `cost_matrix` do. A long table is not planned ahead, so
-    that its rows come at once, and its router is renewed, so that memory does not grow with it.
+    The pairs share a router, as those of `cost_matrix` do. It is renewed in a long table, so that
+    memory does not grow with the table.
     """
     router = Router(checked_request(**choices))
-    if len(layouts) ** 2 <= _PAIRS_TOGETHER:
-        router.expect(itertools.product(layouts, layouts))
     names = {layout: str(layout) for layout in layouts}
     for number, (src, dst) in enumerate(itertools.product(layouts, layouts), 1):
         if number % _PAIRS_TOGETHER == 0:

@@ -15,10 +15,11 @@ from planner.search.even.move_table import MoveTable
 from planner.search.even.states import State
 from planner.steps.kinds import KINDS
 
-# These limits count the moves that one pass has tried.
-BUDGET = 12_000  # past this, a pass heads straight for the goal, and the plan says so
+# These limits count the work of one pass, in which trying a move in bytes is 1.
+BUDGET = 5_000  # past this, a pass hurries toward the goal, and the plan says so
+HURRY = 600  # each time that it has done this much more, it hurries more
 GLANCE = 4_000  # the patience of a later pass that has little to gain
-GIVE_UP = 24_000  # past this, a pass finds nothing, and the caller goes by way of simpler layouts
+GIVE_UP = 20_000  # past this, a pass finds nothing, and the caller goes by way of simpler layouts
 
 Standing = tuple[int, bool, int]  # what paths compare by: cost, any exchange, then collectives
 # A path in the queue: its standing, its length, its last move, whether that move's price is exact
@@ -48,18 +49,19 @@ class Pass:
     table: MoveTable
     start: State
     rival: Standing | None = None  # what a path must beat
-    stopped_early: bool = False  # once a budget is spent, nearness to the goal outranks cost
-    patience: float = math.inf  # past this many moves, a later pass stops trying to beat its rival
+    stopped_early: bool = False  # whether it ran out of budget, so that a cheaper path may exist
+    patience: float = math.inf  # past this much work, a later pass stops trying to beat its rival
     # Whether custom collectives count. They may cost less than any bound, so the cost that remains
     # is then taken as 0, as in Dijkstra's search.
     custom: bool = False
     visits: int = 1  # how many paths may go on from one state
+    growth: int = 1  # how many times the larger end's shard a shard on the way may be
     cramped: bool = False  # whether it wanted to cut the tensor finer than its shape allows
 
     def __post_init__(self) -> None:
         goal, space = self.table.goal, self.table.goal.space
         ends = space.shard(self.start), space.shard(goal.target)
-        self._largest = space.elements if goal.is_partial else max(ends)
+        self._largest = space.elements if goal.is_partial else max(ends) * self.growth
         # The cost of the best way known, so that dearer paths are dropped.
         self._enough = self.rival[0] if self.rival else math.inf
         self._queue: list[tuple[tuple[int, ...], int, _Node]] = []
@@ -68,6 +70,9 @@ class Pass:
         self._kind_of = self.table.kinds.__getitem__ if self.table.kinds is not None else tuple
         self._is_plain = self.visits == 1 and self.table.market.request.topology is None
         self._order, self._work = itertools.count(), 0
+        # The bound on what remains counts for `1 + haste / 4` times its size. With no haste the
+        # first path to arrive is the cheapest, and with much the pass heads straight for the goal.
+        self._haste = 0
 
     def solutions(self) -> Iterator[Path]:
         """Yield the paths that reach the goal, best first.
@@ -88,14 +93,14 @@ class Pass:
             else:
                 bisect.insort(self._seen.setdefault(self._kind_of(move.state), []), standing)
                 self._extend(node)
-            if self._work >= self.patience:
+            if self._work >= min(self.patience, GIVE_UP):
                 self.stopped_early = True
                 return
-            if self._work >= GIVE_UP:
-                return
-            if self._work >= BUDGET and not self.stopped_early:
-                self.stopped_early = True
-                queue[:] = sorted((self._key(node), turn, node) for _, turn, node in queue)
+            if self._work >= BUDGET + HURRY * self._haste.bit_length():
+                self.stopped_early, self._haste = True, self._haste * 2 or 1
+                waiting, queue[:] = sorted(queue), []
+                for _, _, node in waiting:
+                    self._push(node)
 
     def _is_outdone(self, state: State, standing: Standing) -> bool:
         """Tell whether enough paths that are no worse have already gone on from a state."""
@@ -103,18 +108,13 @@ class Pass:
         return len(earlier) >= self.visits and earlier[self.visits - 1] <= standing
 
     def _push(self, node: _Node) -> None:
-        key = self._key(node)
-        if key[0] <= self._enough and (self.rival is None or key[:3] < self.rival):
-            heapq.heappush(self._queue, (key, next(self._order), node))
-
-    def _key(self, node: _Node) -> tuple[int, ...]:
-        """Order paths by the best merit that they could reach, then by how far they have come."""
+        """Queue a path by the best standing that it could reach, then by how far it has come."""
         (spent, exchanged, collectives), depth, move, _, _ = node
         cost, steps = (0, 0) if self.custom else self.table.remaining[move.state]
-        if self.stopped_early:
-            return cost, spent, collectives
-        steps = 1 if exchanged and steps else steps
-        return spent + cost, exchanged, collectives + steps, -spent, depth
+        hope = spent + cost, exchanged, collectives + (1 if exchanged and steps else steps)
+        if hope[0] <= self._enough and (self.rival is None or hope < self.rival):
+            key = hope[0] + cost * self._haste // 4, exchanged, hope[2], -spent, depth
+            heapq.heappush(self._queue, (key, next(self._order), node))
 
     def _may_exchange(self, exchanged: bool, depth: int) -> bool:
         """Tell whether an exchange is worth trying next."""
@@ -142,7 +142,7 @@ class Pass:
                 return
         offers, cramped, finish = table.offers(last.state, self._may_exchange(exchanged, depth))
         self.cramped |= cramped
-        self._work += len(offers)
+        self._work += (5 + len(offers)) * table.market.pricing.effort
         passed = {move.state for move in _moves(node)} if self.visits > 1 else ()
         customs = {own.kind for own in table.market.request.collectives} if self.custom else ()
         if self.visits == 1 and not self.custom:
@@ -162,7 +162,7 @@ class Pass:
         assert parent is not None
         (spent, _, _), _, last, _, _ = parent
         market = self.table.market
-        self._work += 5 + market.space.mesh.size // 256  # this takes arrays over all the ranks
+        self._work += 50 + market.space.mesh.size // 16  # this takes arrays over all the ranks
         standing = spent + market.exact_cost(last.state, move, self.custom), exchanged, collectives
         return standing, depth, move, True, parent
 

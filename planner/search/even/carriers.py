@@ -48,13 +48,40 @@ class Carriers:
             chosen |= self._choose.own(left, busy | mask_of(chosen.values()))
         return chosen
 
-    def slice(self, state: State, busy: int, ready: Choice) -> Choice:
-        """Return the slice `ready`, with idle inner factors loaded in place of their own digits."""
+    def _due(self, state: State) -> list[int]:
+        """Return the outer factors whose addends are still to be reduced, if all have one op."""
+        if len({held for held in state if held < 0}) != 1:
+            return []
+        return [f for f in self._outside if self._target[f] != state[f] < 0]
+
+    def slices(self, state: State, busy: int, ready: Choice) -> Iterator[Choice]:
+        """Yield the slice `ready`, with idle inner factors loaded in place of their own digits."""
         outer = {factor: held for factor, held in ready.items() if factor not in self._inside}
         idle = [factor for factor in self._inside if state[factor] == REPLICATED]
         idle.sort(key=ready.__contains__)
-        chosen = self._loaded(idle, busy | mask_of(outer.values()), idle)
-        return outer | chosen if ready.keys() & chosen.keys() else {}
+        busy |= mask_of(outer.values())
+        if ready.keys() & (chosen := self._loaded(idle, busy, idle)).keys():
+            yield outer | chosen
+        if self._due(state):  # the rest stay idle, to change places with the addends
+            yield outer | self._loaded(idle, busy, [])
+
+    def with_addends_inside(self, state: State) -> State:
+        """Return the result of a permute that brings addends inside, to be reduced there.
+
+        Toward [R (0,1,2)]: [sum R] -> [R sum]
+        """
+        radices, carried = self._space.radices, Choice()
+        if not (due := self._due(state)):
+            return state
+        free = [factor for factor in self._inside if state[factor] >= 0]
+        # Factors that could get their own digit from this permute are the last to be asked.
+        free.sort(key=lambda f: self._target[f] > 0 and self._target[f] in state)
+        for giver in due:
+            fitting = (f for f in free if f not in carried and radices[f] == radices[giver])
+            if (taker := next(fitting, None)) is not None:
+                carried[taker] = state[giver]
+        staying = {factor: state[factor] for factor in self._inside if state[factor] < 0}
+        return self._choose.permuted(state, staying | carried) if carried else state
 
     def loadings(self, state: State, busy: int) -> Iterator[Option]:
         """Yield the steps inside a unit that get it ready for a step across."""

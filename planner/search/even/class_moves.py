@@ -100,10 +100,17 @@ class ClassMoves:
         """Yield moves of every kind but exchange."""
         busy, seen = mask_of(state), {state}
         idle = [factor for factor, held in enumerate(state) if held == REPLICATED]
+        ready = self.choose.own(idle, busy)
+        for carriers in self._carriers if self._across.isdisjoint(ready) else ():
+            if (after := carriers.with_addends_inside(state)) not in seen:
+                seen.add(after)
+                yield Move("permute", after, ())
         # Slicing to a target digit is free and makes later steps smaller, so try nothing else,
-        # unless those factors might carry another's digits.
-        if ready := self.choose.own(idle, busy):
-            slices = [ready, *[each.slice(state, busy, ready) for each in self._carriers]]
+        # unless those factors might carry another's digits or addends.
+        if ready:
+            slices = [ready]
+            for carriers in self._carriers:
+                slices += carriers.slices(state, busy, ready)
             yield from _new_moves(state, [("slice", choice) for choice in slices], (), seen)
             return
         astray = [f for f, held in enumerate(state) if 0 < held != self.target[f]]

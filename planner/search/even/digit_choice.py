@@ -145,17 +145,19 @@ class DigitChooser:
                 found.append(factor)
         return found
 
-    def permuted(self, state: State) -> State:
+    def permuted(self, state: State, carried: Choice | None = None) -> State:
         """Return the state with the same blocks in which most factors have their targets.
 
         A permute can hand the digits to other factors, and can cut a run into primes in another
         order. On x=2,y=3, toward [R (0,1,3)]: [(0,1,2) (0,2,6)] -> [(0,3,6) (0,1,3)]
+
+        `carried` names factors that are to take some of the state's ops in place of their targets.
         """
         space, target = self.space, self.goal.target
         runs = covered(space.digits_in(mask_of(state)))
-        result: list[int | None] = [None] * len(state)
+        result: list[int | None] = list(map((carried or {}).get, range(len(state))))
         for factor, want in enumerate(target):
-            if want > 0 and _carve(runs, space.digits[want]):
+            if want > 0 and result[factor] is None and _carve(runs, space.digits[want]):
                 result[factor] = want
         slots = self._leftover_digits(runs)
         mixed = len({held for held in state if held < 0}) > 1
@@ -166,6 +168,8 @@ class DigitChooser:
                 result[factor] = held
             elif held <= 0:
                 slots[space.radices[factor]].append(held)
+        for factor, op in (carried or {}).items():
+            slots[space.radices[factor]].remove(op)
         self._hand_out(slots, state, result)
         return tuple([REPLICATED if held is None else held for held in result])
 

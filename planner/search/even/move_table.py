@@ -1,7 +1,7 @@
 """What searches keep and share: a tensor's states and prices, and the moves toward each target.
 
-Nothing here depends on who asked first. So the searches of one `cost_matrix`, or the legs of one
-detour, get the answers that they would alone, and only get them sooner.
+Nothing here depends on who asked first. So the searches of one `cost_matrix` get the answers that
+they would alone, and only get them sooner.
 """
 
 from __future__ import annotations

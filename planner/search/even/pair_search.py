@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple, cast
 
 from placements import Layout, ProcessMesh
 from placements.kept import kept
 from placements.spans import Span
 from planner.cost.estimate import step_cost
+from planner.cost.floor import floor_bytes
+from planner.cost.time_floor import floor_ticks
 from planner.search.even.astar import BUDGET, GLANCE, Pass, Path
 from planner.search.even.move_table import FEW_FACTORS, Market, Tables
-from planner.search.even.pricing import ByTime
 from planner.search.even.renaming import Renaming
 from planner.search.even.states import Space, State, atoms_of, shared_factors
 from planner.search.memory import OnDemand
@@ -21,10 +22,9 @@ from planner.steps.step import Step
 
 
 class Answer(NamedTuple):
-    """What the passes found. With no path, they show that none costs less than `least`."""
+    """What the passes found."""
 
     path: Path | None
-    least: int
     stopped_early: bool = False
     cramped: bool = False  # whether they wanted to cut the tensor finer than its shape allows
 
@@ -37,30 +37,16 @@ class EvenTensor:
         self.states: dict[Layout, State] = {}
         self._renaming = renaming = Renaming.of(space, request)
         self._fits = OnDemand(renaming.fits) if renaming else {}
-        self._summaries: dict[tuple[ByTime, State], Callable[[State], Hashable]] = {}
 
     @kept
     def tables(self) -> Tables:
         """The tables of the real states, for the pairs that are not renamed."""
         return Tables(Market(self.space, self.request))
 
-    def _renaming_for(self, start: State, target: State) -> Renaming | None:
-        fits = self._renaming and self._fits[start] and self._fits[target]
-        return self._renaming if fits else None
-
-    def search(self, start: State, target: State) -> EvenSearch:
-        """Return the search for a pair of states."""
-        return EvenSearch(self, start, target, self._renaming_for(start, target))
-
-    def least_cost(self, start: State, target: State) -> int:
-        """Return `search(start, target).least_cost`, which may be known without a search."""
-        tables = (self._renaming_for(start, target) or self).tables
-        if not isinstance(pricing := tables.market.pricing, ByTime):
-            return tables.of(start, target).remaining[start][0]
-        if (summary := self._summaries.get((pricing, target))) is None:
-            summary = self._summaries[pricing, target] = pricing.summary_toward(target)
-        found = pricing.known.bounds[not self.request.exchange].get(summary(start))
-        return found[0] if found else self.search(start, target).least_cost
+    def search(self, src: Layout, dst: Layout) -> EvenSearch:
+        """Return the search for two layouts whose states are known."""
+        fits = self._renaming and self._fits[self.states[src]] and self._fits[self.states[dst]]
+        return EvenSearch(self, src, dst, self._renaming if fits else None)
 
 
 class EvenSearches:
@@ -75,32 +61,24 @@ class EvenSearches:
         """Return the search, if the two layouts are even and on one mesh."""
         ends = src, dst
         atoms = self._atoms[src], self._atoms[dst]
-        if (spans := shared_factors(ends, atoms)) is None:
+        if (spans := shared_factors(ends, atoms, self.request.tiers)) is None:
             return None
         if (tensor := self._tensors.get(key := (src.mesh, src.shape, spans))) is None:
             tensor = self._tensors[key] = EvenTensor(Space(src, src.mesh, spans), self.request)
         for end, found in zip(ends, atoms):
             if end not in tensor.states:
                 tensor.states[end] = tensor.space.state(end, found or [])
-        search = tensor.search(tensor.states[src], tensor.states[dst])
-        search.ends = ends
-        return search
+        return tensor.search(src, dst)
 
 
 class EvenSearch:
-    """The search for one pair.
-
-    Nothing in it loops over ranks, unless the mesh does not line up with a topology's nodes.
-    """
-
-    ends: tuple[Layout, Layout] | None = None  # the layouts that its routes start and end with
-    cramped = False  # whether it wanted to cut the tensor finer than its shape allows
-    stopped_early = False  # whether its last answer did
+    """The search for one pair."""
 
     def __init__(
-        self, tensor: EvenTensor, start: State, target: State, renaming: Renaming | None = None
+        self, tensor: EvenTensor, src: Layout, dst: Layout, renaming: Renaming | None
     ) -> None:
-        self.tensor, self.start, self.target, self._renaming = tensor, start, target, renaming
+        self.tensor, self._ends, self._renaming = tensor, (src, dst), renaming
+        self.start, self.target = start, target = tensor.states[src], tensor.states[dst]
         self._tables = (renaming or tensor).tables
         self.market = self._tables.market
         self._start, goal, self._order = (
@@ -122,84 +100,75 @@ class EvenSearch:
     @property
     def least_cost(self) -> int:
         """A lower bound on the cost of any route, in bytes, or in ticks on a topology."""
+        if (topology := self.market.request.topology) and not self.has_exact_prices:
+            return floor_ticks(*self._ends, topology, floor_bytes(*self._ends))
         return self.table.remaining[self._start][0]
 
-    def is_final(self, route: Route) -> bool:
-        """Tell whether A* has already tried all that a detour could do to beat its route.
+    @property
+    def has_exact_prices(self) -> bool:
+        """Whether A* knows the real cost of each move. In time, that needs digits that all nest."""
+        market = self.market
+        return not market.request.topology or (market.pricing.is_exact and market.space.is_model)
 
-        It has, where all links are alike. But on a topology a Partial can be made in many ways, of
-        which each has its own latency.
+    def settles(self, route: Route) -> bool:
+        """Tell whether A*'s route is the plan, with no need to look at real cut points.
+
+        It is not if prices were estimates. With exchanges, it is also not if the search stopped
+        early, or if the tensor is so small that an uneven cut might share the work better.
         """
-        if not isinstance(pricing := self.market.pricing, ByTime):
-            return True
-        if self.table.goal.is_partial:
-            return False
-        if not self.market.crosses_nodes:
-            return True
-        return route.cost <= pricing.bounds.least_across(self.table.goal, self._start)
+        if not (route.cost and self.has_exact_prices):
+            return not route.cost
+        may_lose = not self.tensor.space.has_spares and route.cost > self.least_cost
+        in_doubt = route.stopped_early or may_lose or self.answer().cramped
+        return not (self.market.request.exchange and in_doubt)
 
-    def best(self, *, below: int | None = None) -> Route | None:
-        """Return the cheapest route, if it costs less than `below`."""
-        answer = self.answer(below=below)
+    def best(self) -> Route | None:
+        """Return the cheapest route."""
+        answer = self.answer()
         return answer.path and self._route(answer.path, answer.stopped_early)
 
-    def answer(self, *, second_look: bool = True, below: int | None = None) -> Answer:
-        """Return what `best` needs, without making steps. The table keeps it for the next time."""
-        key, answers = (self._start, second_look), self.table.answers
-        known: Answer | None = answers.get(key)
-        if known is None or (known.stopped_early and below is not None):
-            found = None
-        elif below is not None and known.least >= below:
-            found = known._replace(path=None)
-        else:
-            found = known if known.path else None
-        if found is None:
-            found = self._searched(second_look, below)
-            # Where a search with a limit stops early depends on the limit.
-            if below is None or not (found.stopped_early or (known and known.stopped_early)):
-                answers[key] = found
-        self.cramped, self.stopped_early = self.cramped or found.cramped, found.stopped_early
-        return found
+    def answer(self, *, second_look: bool = True, growth: int = 1) -> Answer:
+        """Return what `best` needs, without making steps. The table keeps it for the next time.
 
-    def _searched(self, second_look: bool, below: int | None) -> Answer:
+        A shard on the way may be `growth` times that of the larger end.
+        """
+        key, answers = (self._start, second_look, growth), self.table.answers
+        if (found := answers.get(key)) is None:
+            found = answers[key] = self._searched(second_look, growth)
+        return cast(Answer, found)
+
+    def _searched(self, second_look: bool, growth: int) -> Answer:
         """Run up to three passes. A later one replaces the path only if it finds a better one.
 
         The first tries class moves. The second, the "second look", tries subset moves where class
         moves may miss the best plan. The third gives custom collectives their chance.
         """
         start, table, request = self._start, self.table, self.market.request
-        limit = None if below is None else (below, False, 0)
-        run = Pass(table, start, limit)
+        bound = table.remaining[start][0]
+        run = Pass(table, start, growth=growth)
         path, cramped = next(run.solutions(), None), run.cramped
-        stuck = path is None and below is None
-        if stuck or (second_look and not run.stopped_early and self._is_irregular(cramped)):
+        if path is None or (second_look and not run.stopped_early and self._is_irregular(cramped)):
             subsets = self._tables.of(start, table.goal.target, subsets=True)
-            rival = path.standing if path else limit
             # At the bound only ties are left. With no exchange, the passes are dearer as it is.
-            at_bound = path is not None and path.standing[0] == self.least_cost
+            at_bound = path is not None and path.standing[0] == bound
             is_brief = at_bound or not (request.exchange or self.market.crosses_nodes)
-            patience = math.inf if stuck else GLANCE if is_brief else BUDGET
-            run = Pass(subsets, start, rival, run.stopped_early, patience)
+            patience = math.inf if path is None else GLANCE if is_brief else BUDGET
+            run = Pass(subsets, start, path and path.standing, run.stopped_early, patience)
             path = next(run.solutions(), path)
         if path is not None and request.collectives:
             run = Pass(table, start, path.standing, run.stopped_early, BUDGET, custom=True)
             path = next(run.solutions(), path)
-        least = path.standing[0] if path else below or 0
         # At the bound, a pass that stopped early was only looking for a better tie.
-        early = run.stopped_early and (bool(request.collectives) or least > self.least_cost)
-        return Answer(path, least, early, cramped or run.cramped)
+        is_proven = path is not None and path.standing[0] <= bound and not request.collectives
+        return Answer(path, run.stopped_early and not is_proven, cramped or run.cramped)
 
     def _is_irregular(self, cramped: bool) -> bool:
         """Tell whether class moves may miss the best plan of this pair."""
         if len({held for held in self.start + self.target if held < 0}) > 1:
             return True
-        if self.market.crosses_nodes:  # with more factors, detours take its place
+        if self.market.crosses_nodes:
             return len(self.start) <= FEW_FACTORS
         return cramped or len(set(self.market.space.radices)) > 1
-
-    def largest_shard(self, path: Path) -> int:
-        """Return the most elements that a rank holds after any move of a path."""
-        return max([self.market.space.shard(move.state) for move in path.moves], default=0)
 
     def routes(self, visits: int) -> Iterator[Route]:
         """Yield routes, cheapest first, passing through any one state at most `visits` times."""
@@ -208,7 +177,7 @@ class EvenSearch:
 
     def layouts(self, path: Path) -> list[Layout]:
         """Return the layout before each step of a path, and after the last."""
-        start, end = self.ends or map(self.tensor.space.layout, (self.start, self.target))
+        start, end = self._ends
         states = [move.state for move in path.steps[:-1]]
         if states and self._renaming:
             states = self._renaming.named_back(self.start, self.target, self._order, states)
@@ -220,7 +189,8 @@ class EvenSearch:
         steps = tuple(map(self.market.step, before, moves, zip(layouts, layouts[1:])))
         if not steps and layouts[0] != layouts[1]:
             steps = (Step("slice", layouts[0], layouts[1], request.tiers),)
-        if request.collectives:  # only the last pass counts them, and any pass may use them
+        # Only the last pass counts custom collectives, and the path of any pass may use them.
+        if request.collectives or not self.has_exact_prices:
             cost = sum([step_cost(step, request.topology) for step in steps])
             return Route(cost, steps, stopped_early)
         return Route(path.standing[0], steps, stopped_early)

@@ -6,10 +6,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
-
-from planner.cost.algorithms import Loads, Spread
-from planner.cost.estimate import busiest_links, rates, spread_along, step_ticks, ticks
+from planner.cost.estimate import rates, step_ticks, ticks
 from planner.cost.topology import Topology
 from planner.search.even.bounds import Goal, exchange_traffic
 from planner.search.even.class_moves import Move
@@ -48,6 +45,8 @@ class ByTraffic:
     """Prices in bytes, worked out from the states alone, with no loop over the ranks."""
 
     is_symmetric = True  # whether prices stay the same when factors of one level change places
+    is_exact = True  # whether prices are those of the real steps, and not estimates
+    effort = 1  # the work that trying one move counts as
     hints = LinkHints()
 
     def __init__(self, space: Space) -> None:
@@ -81,30 +80,38 @@ class ByTraffic:
 
 
 class ByTime(ByTraffic):
-    """Prices in ticks on a topology. They are in closed form if the mesh lines up with the nodes.
+    """Prices in ticks on a topology, worked out from the digits.
 
-    On x=2,y=2 with two ranks in a node it does, as a node is one value of x. On x=4,y=6 with eight
-    in a node it does not, and a permute or an exchange has only a bound until its step is built.
+    They are exact if the mesh lines up with the nodes. On x=2,y=2 with two ranks in a node it does,
+    as a node is one value of x. On x=6,y=4 with eight in a node it does not, as some groups along
+    each factor of x leave a node. Prices are then estimates, for nodes of four that hold y alone.
     """
+
+    effort = 6
 
     def __init__(self, space: Space, topology: Topology) -> None:
         super().__init__(space)
         self._topology = topology
-        self._seating = seating = seating_of(space.mesh.rank_ids, topology.units)
+        seating = seating_of(space.mesh.rank_ids, topology.units)
         self.levels = levels = seating.levels(space.spans)
-        aligned = all(
-            seating.unit_count(unit)
-            == space.group_size(f for f, own in enumerate(levels) if own > tier)
-            for tier, unit in enumerate(seating.crossed)
+        units = [
+            space.group_size(f for f, own in enumerate(levels) if own <= tier)
+            for tier in range(len(seating.crossed))
+        ]
+        counts = [seating.unit_count(unit) for unit in seating.crossed]
+        self.is_exact = all(count * ranks == seating.size for count, ranks in zip(counts, units))
+        # Only ranks that come in order make runs of neighbours that are longer than those units.
+        real = (
+            seating.crossed if isinstance(seating.rank_ids, range) and not self.is_exact else units
         )
-        self._digits = DigitLoads(space, levels, len(seating.crossed)) if aligned else None
-        self.bounds = TimeBounds(space, topology, seating, levels, aligned)
+        self._digits = DigitLoads(space, levels, real)
+        self.bounds = TimeBounds(space, topology, levels, units, real[0] if real else 0)
         self.known = _known(seating.rank_ids, space.spans, space.elements, self.itemsize, topology)
-        # For a bound, factors are alike if they have one level and one size, and line up.
+        # For a bound, factors are alike if they have one level and one size.
         sorts = list(zip(levels, space.radices))
-        self._alike = [sorts.index(sort) for sort in sorts] if aligned else range(len(sorts))
+        self._alike = [sorts.index(sort) for sort in sorts]
         self.hints = link_hints(topology)
-        self.is_symmetric = aligned and all(_pairing_is_free(topology, seating))
+        self.is_symmetric = self.is_exact and all(_pairing_is_free(topology, seating))
         self._collectives: dict[tuple[str, int, tuple[int, ...]], Price] = {}
 
     def price(self, before: State, move: Move) -> Price:
@@ -126,36 +133,23 @@ class ByTime(ByTraffic):
         return found
 
     def _collective(self, name: str, shard: int, factors: tuple[int, ...]) -> Price:
-        if self._digits:
-            pairs, spread = self._digits.collective(factors)
-        else:
-            spans = tuple([self.space.spans[factor] for factor in sorted(factors)])
-            pairs, spread = self._seating.remembered(_counted_collective, spans)
+        pairs, spread = self._digits.collective(factors)
         kind, peers = KINDS[name], spread.members - 1
         piece = shard // spread.members if kind.scatters or kind.returns else shard
         piece *= self.itemsize * kind.passes
         final = not kind.returns or shard % spread.members == 0  # else its shares differ in size
         time = ticks(self._topology, name, pairs.times(piece), peers, 1, spread, piece * peers)
-        return time, final
+        return time, final or not self.is_exact
 
     def _free_move(self, before: State, move: Move) -> Price:
         """Price a permute or an exchange."""
         topology, (kind, after, _) = self._topology, move
-        whole_shards = KINDS[kind].even_traffic is not None
-        if self._digits and whole_shards:
-            if between := self._digits.permute(before, after):
-                least, most = (ticks(topology, kind, at.times(self.itemsize), 1) for at in between)
-                return least, least == most
-        elif self._digits and self.space.lined_up(before, mask_of(after)):
-            loads, peers, final = self._digits.exchange(before, after)
-            return ticks(topology, kind, loads.times(self.itemsize), peers), final
-        need = self.bounds.need(Goal.of(self.space, after), before, counting=False)
-        if need is None:
-            return 0, False
-        peers = 1 if whole_shards else need.inside * need.across
-        usable = rates(topology, kind)[need.level : len(self._seating.crossed) + 1]
-        wait = min([rate.latency + rate.per_peer * (peers - 1) for rate in usable])
-        return wait + max(need.by_rank, need.by_unit), False
+        if KINDS[kind].even_traffic:
+            between = self._digits.permute(before, after)
+            least, most = (ticks(topology, kind, at.times(self.itemsize), 1) for at in between)
+            return (least, least == most) if self.is_exact else (most, True)
+        loads, peers, final = self._digits.exchange(before, after)
+        return ticks(topology, kind, loads.times(self.itemsize), peers), final or not self.is_exact
 
     def bounds_toward(self, goal: Goal) -> Callable[[State], tuple[int, int]]:
         if AVG in goal.target:  # the bound then depends on the start too; see `Goal.as_replicas`
@@ -188,12 +182,3 @@ def _pairing_is_free(topology: Topology, seating: Seating) -> Iterator[bool]:
     ):
         slowest = max(inner.per_byte, inner.per_rank_byte, outer.per_byte * unit)
         yield outer.per_rank_byte >= slowest and outer.latency >= inner.latency
-
-
-def _counted_collective(
-    seating: Seating, spans: tuple[tuple[int, int], ...]
-) -> tuple[Loads, Spread]:
-    """Return `DigitLoads.collective` for any seating, by counting rank by rank."""
-    near = [seating.cells(spans, unit) for unit in (1, *seating.tiers, None)]
-    peers = np.diff([cells.counts[cells.group] for cells in near], axis=0)
-    return busiest_links(list(peers), seating.ranks, seating.tiers), spread_along(seating, spans)

@@ -32,7 +32,7 @@ from planner.search.even.states import OP_CODES, REPLICATED, Space, State
 from planner.search.memory import Shelf
 from planner.search.request import Request
 
-MOST_MOVES_KEPT = 100_000  # in the tables of all models, which is about 60 MiB
+MOST_MOVES_KEPT = 30_000  # in the tables of all models, which is about 20 MiB
 _AXES = tuple([f"factor{index}" for index in range(MAX_AXES)])
 _UNCHANGED = {held: held for held in (REPLICATED, *OP_CODES.values())}
 

@@ -57,6 +57,33 @@ def nest(a: Digit, b: Digit) -> bool:
     return a.dim != b.dim or b.lo % a.hi == 0 or a.lo % b.hi == 0
 
 
+def most_met(old: Sequence[Digit], new: Sequence[Digit]) -> int:
+    """Return about how many of the blocks that `old` cuts are met by one that `new` cuts.
+
+    >>> most_met([Digit(0, 1, 2), Digit(0, 2, 4)], [Digit(0, 1, 2)])  # quarters in a half
+    2
+    >>> most_met([Digit(0, 1, 5)], [Digit(0, 1, 3)])  # the middle third meets three fifths
+    3
+    """
+    met = 1
+    overlapping: dict[int, tuple[set[Digit], set[Digit]]] = {}
+    for digit in old:
+        if digit in new:
+            continue
+        if others := [other for other in new if not nest(digit, other)]:
+            ours, theirs = overlapping.setdefault(digit.dim, (set(), set()))
+            ours.add(digit)
+            theirs.update(others)
+        else:
+            met *= digit.hi // digit.lo
+    for sides in overlapping.values():
+        parts, wanted = (math.prod([hi // lo for _, lo, hi in side]) for side in sides)
+        if min(sides[0]).lo == min(sides[1]).lo:  # they cut the same block, each in its own way
+            parts = 1 - (math.gcd(parts, wanted) - parts) // wanted
+        met *= parts
+    return met
+
+
 @lru_cache(maxsize=1024)
 def dim_atoms(index: int, cuts: tuple[Cut, ...], edges: tuple[int, ...]) -> tuple[Atom, ...] | None:
     """Return the digits that a dim's cuts take, or None if its split factors do not nest.
@@ -113,26 +140,37 @@ def digit_cuts(held: Iterable[tuple[Digit, int]]) -> tuple[Cut, ...]:
     return tuple(cuts)
 
 
-@lru_cache(maxsize=256)
-def _factors(edges: frozenset[int]) -> tuple[Span, ...] | None:
-    """Return the prime spans that respect all of `edges`, or None if there are none."""
-    spans = common_spans(edges)
-    return None if spans is None else tuple(prime_spans(spans))
+@lru_cache(maxsize=1024)
+def factors_at(edges: frozenset[int], tiers: tuple[int, ...] = ()) -> tuple[Span, ...] | None:
+    """Return the prime spans that respect all of a mesh's `edges`, or None if there are none.
+
+    Smaller primes come first, except that the last factors fill as much of a node as they can. So
+    with 8 ranks in a node, the 6 of x=6,y=4 is 3 and then 2, and that 2 stays inside a node with y.
+
+    >>> factors_at(frozenset([1, 6, 24]), tiers=(8,))
+    ((1, 3), (3, 6), (6, 12), (12, 24))
+    """
+    if (spans := common_spans(edges)) is None:
+        return None
+    size = max(edges)
+    for unit in tiers:
+        for lo, hi in spans:
+            if unit % (size // hi) == 0 and unit % (size // lo):
+                edges |= {size // math.gcd(size // lo, unit)}
+        spans = common_spans(edges) or spans
+    return tuple(prime_spans(spans))
 
 
 def shared_factors(
-    layouts: Sequence[Layout], atoms: Sequence[list[Atom] | None], also: Iterable[int] = ()
+    layouts: Sequence[Layout], atoms: Sequence[list[Atom] | None], tiers: tuple[int, ...] = ()
 ) -> tuple[Span, ...] | None:
-    """Return the factors of a space for layouts with these digits, if they are even on one mesh.
-
-    The factors meet at the edges `also`, too.
-    """
-    edges = set(also)
+    """Return the factors of a space for layouts with these digits, if they are even on one mesh."""
+    edges: set[int] = set()
     for layout, found in zip(layouts, atoms):
         if layout.mesh.rank_ids != layouts[0].mesh.rank_ids or found is None:
             return None
         edges.update(edges_of(layout.mesh), [span[1] for span, _ in found])
-    return _factors(frozenset(edges))
+    return factors_at(frozenset(edges), tiers)
 
 
 class Space:

@@ -9,19 +9,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from placements.spans import divisors
 from planner.cost.algorithms import CARRIES
 from planner.cost.estimate import protocols
 from planner.cost.link import LINK_KINDS
-from planner.cost.time_floor import best_case, must_enter
+from planner.cost.time_floor import BestCase, best_case
 from planner.cost.topology import Topology
-from planner.search.even.bounds import Goal
-from planner.search.even.states import REPLICATED, Space, State
+from planner.search.even.bounds import Gap, Goal
+from planner.search.even.states import REPLICATED, Space, State, most_met
 from planner.steps.kinds import KINDS
-from planner.steps.seating import Seating
 
 # The kinds that are of use where nothing is Partial.
 _MOVING = tuple([k for k in LINK_KINDS if KINDS[k].is_free or not KINDS[k].reduces])
@@ -71,41 +70,37 @@ def _inner_waits(topology: Topology, kinds: tuple[str, ...]) -> tuple[tuple[int,
     return tuple({rate[:2] for kind in useful for rate in protocols(topology, kind)[0]})
 
 
-class Need(NamedTuple):
-    """What any way from a state to a goal has to do."""
-
-    by_rank: int  # ticks in which the busiest rank can receive its bytes
-    by_unit: int  # ticks in which bytes can enter the busiest node or rack, or 0 if none must
-    level: int  # the outermost level that must be used
-    inside: int  # the fan-in, as in `least_wait`
-    across: int
+def _least_traffic(goal: Goal, gap: Gap) -> int:
+    """Return `goal.least_traffic`, taking a digit that overlaps the target's to be of no use."""
+    return goal.least_traffic(gap if gap.exact else gap._replace(blocked=True))
 
 
 class TimeBounds:
-    """Bounds in ticks for the states of one space. `aligned` is whether it lines up with nodes."""
+    """Bounds in ticks for the states of one space.
+
+    `units` has the ranks in a node, a rack and so on, as the factors' levels make them. If the mesh
+    does not line up, a real node has more, `real_node`. There, and where digits overlap, a bound is
+    only an estimate, as the prices are.
+    """
 
     def __init__(
         self,
         space: Space,
         topology: Topology,
-        seating: Seating,
         levels: Sequence[int],
-        aligned: bool,
+        units: Sequence[int],
+        real_node: int,
     ) -> None:
-        self._space, self._seating, self._levels, self._aligned = space, seating, levels, aligned
-        self._topology, self._itemsize = topology, space.dtype.itemsize
+        self._space, self._levels, self._unit_ranks = space, levels, units
+        self._itemsize = space.dtype.itemsize
         self._best = best_case(topology, _MOVING), best_case(topology)
         self._outer = [
-            tuple([f for f, own in enumerate(levels) if own > tier])
-            for tier in range(len(seating.crossed))
+            tuple([f for f, own in enumerate(levels) if own > tier]) for tier in range(len(units))
         ]
-        self._unit_ranks = [
-            seating.size // space.group_size(outer) if aligned else unit
-            for outer, unit in zip(self._outer, seating.crossed)
-        ]
-        self._node = self._unit_ranks[0] if self._outer else seating.size
+        self._node = units[0] if units else space.mesh.size
+        self._real_node = max(real_node, self._node)
         self._unit_goals: dict[State, list[Goal]] = {}
-        self._smallest = space.elements // seating.size * self._itemsize  # of any shard
+        self._smallest = space.elements // space.mesh.size * self._itemsize  # of any shard
         outer = min(1, len(self._outer))
         self._waits = [
             Waits(_inner_waits(topology, kinds), b.latency[outer], b.per_peer[outer], self._node)
@@ -116,15 +111,13 @@ class TimeBounds:
             waits._replace(shard=self._smallest * best.per_byte[0])
             for waits, best in zip(self._waits, self._best)
         ]
-        # A tree's wait grows only with the logarithm of the fan-in, so it is bounded apart.
-        shards = self._smallest * (self._node if aligned else 1)
-        trees = [
-            rate.latency + rate.per_byte * shards
+        self._trees = [
+            rate
             for level in protocols(topology, "all_reduce")[1 : len(self._outer) + 1]
             for rate in level
             if rate.algorithm == "tree"
         ]
-        self._tree = min(trees, default=None)
+        self._with_a_tree = cache(self._least_with_a_tree)
         self._rings = {
             rate
             for kind in CARRIES["ring"]
@@ -133,82 +126,83 @@ class TimeBounds:
             if rate.algorithm != "direct"
         }
 
-    def need(self, goal: Goal, state: State, *, counting: bool = True) -> Need | None:
-        """Return what there is to do, or None if it may take no message.
-
-        Where nodes do not line up with the mesh, what must enter one has to be counted, which is
-        slow. Unless `counting`, that part is left out.
-        """
-        if not (least := goal.least_traffic(gap := goal.gap(state))):
-            return None
-        best = self._best[goal.is_partial or gap.addends > 1]
-        by_unit = level = 0
-        for tier, elements in enumerate(self._entering(goal, state, counting)):
-            if elements:
-                level, ranks = tier + 1, self._unit_ranks[tier]
-                by_unit = max(by_unit, best.for_one_unit(level, elements * self._itemsize, ranks))
-        by_rank = best.for_one_rank(least * self._itemsize, crossing=bool(self._outer))
-        return Need(by_rank, by_unit, level, *self._fan_in(goal, state, gap.sharing))
-
-    def _entering(self, goal: Goal, state: State, counting: bool) -> list[int]:
-        """Return, for each tier that the mesh crosses, the elements that must enter some unit."""
-        if self._aligned:
-            if (goals := self._unit_goals.get(goal.target)) is None:
-                goals = self._unit_goals[goal.target] = [goal.seen_by(fs) for fs in self._outer]
-            return [units.least_traffic(units.gap(state)) for units in goals]
-        if goal.is_partial or not counting:
-            return []
-        ends, tiers = (
-            (self._space.layout(state), self._space.layout(goal.target)),
-            self._topology.units,
-        )
-        return [must_enter(*ends, tiers, tier) for tier in range(len(self._outer))]
+    def _entering(self, goal: Goal, state: State, best: BestCase) -> tuple[int, int]:
+        """Return the ticks in which bytes can enter a node or rack, and the outermost such level."""
+        if (goals := self._unit_goals.get(goal.target)) is None:
+            goals = self._unit_goals[goal.target] = [goal.seen_by(fs) for fs in self._outer]
+        time = outermost = 0
+        for level, (unit, ranks) in enumerate(zip(goals, self._unit_ranks), 1):
+            if elements := _least_traffic(unit, unit.gap(state)):
+                time = max(time, best.for_one_unit(level, elements * self._itemsize, ranks))
+                outermost = level
+        last = self._outer[0][-1] if outermost else None
+        if last is not None and (goal.target[last] == REPLICATED or state[last] < 0):
+            time = time * self._node // self._real_node  # a ring may use all of a real node's cards
+        return time, outermost
 
     def _fan_in(self, goal: Goal, state: State, sharing: int) -> tuple[int, int]:
         """Return the fan-in inside and across nodes: the addends, and digits of no use."""
         radices, clashes, levels = self._space.radices, self._space.clashes, self._levels
         target, mask = goal.target, goal.mask
-        inside = across = 1
+        inside, across, overlapping = 1, 1, []
         for factor, held in enumerate(state):
             if held and target[factor] >= 0 and (held < 0 or not clashes[held] & mask):
                 if levels[factor]:
                     across *= radices[factor]
                 else:
                     inside *= radices[factor]
-        if across > 1 and (goal.is_partial or (not self._aligned and REPLICATED in state)):
-            # A replica may be near, and a factor that ends as Partial may take a digit's place.
+            elif held > 0 and target[factor] >= 0 and not mask >> held & 1:
+                overlapping.append(factor)
+        if overlapping:
+            digits = self._space.digits
+            met = most_met([digits[state[f]] for f in overlapping], self._space.digits_in(mask))
+            if any(levels[factor] for factor in overlapping):
+                across *= met
+            else:
+                inside *= met
+        if across > 1 and goal.is_partial:
+            # A factor that ends as Partial may take a digit's place.
             left = inside * across // math.gcd(inside * across, sharing)
             inside = max([part for part in divisors(left) if part <= self._node])
             return inside, left // inside
         return inside // math.gcd(inside, sharing), across
 
-    def remaining(self, goal: Goal, state: State, *, counting: bool = True) -> int:
+    def remaining(self, goal: Goal, state: State) -> int:
         """Return a lower bound on the time of any steps from a state to a goal."""
-        if (need := self.need(goal, state, counting=counting)) is None:
+        if not (least := _least_traffic(goal, gap := goal.gap(state))):
             return 0
-        by_rank, by_unit, level, inside, across = need
+        best = self._best[goal.is_partial or gap.addends > 1]
+        by_rank = best.for_one_rank(least * self._itemsize, crossing=bool(self._outer))
+        by_unit, level = self._entering(goal, state, best)
+        inside, across = self._fan_in(goal, state, gap.sharing)
         reduces = goal.is_partial or min(state) < 0
         first = self._best[reduces].latency[level] + max(by_rank, by_unit)
         time = by_rank + least_wait(self._waits[reduces], inside, across, level > 0)
         if level:
             waits = self._waits_with_bytes[reduces]
             time = max(time, by_unit + least_wait(waits, inside, across, True))
-            if self._aligned and len(self._outer) == 1 and not goal.is_partial:
+            if len(self._outer) == 1 and not goal.is_partial:
                 wait = least_wait(self._waits[reduces], inside, across, True)
                 time = max(time, self._with_sharing(goal, state, by_unit, wait))
-        if reduces and self._tree is not None:
-            time = min(time, self._tree)
+        if reduces and self._trees:
+            addends = inside * across if goal.is_partial else gap.addends
+            time = min(time, self._with_a_tree(addends, inside * across))
         return max(first, time)
 
-    def least_across(self, goal: Goal, state: State) -> int:
-        """Return a lower bound on the time of the ways that have a step across nodes.
+    def _least_with_a_tree(self, addends: int, fan_in: int) -> int:
+        """Return a bound on the ways that sum some addends by a tree across nodes.
 
-        If the factors across nodes already hold their digits, what one step changes there another
-        must change back.
+        A tree's wait grows only with the logarithm of the nodes, so `least_wait` leaves it out.
         """
-        need, best = self.need(goal, state, counting=False), self._best[True]
-        settled = self._aligned and all(0 < state[f] == goal.target[f] for f in self._outer[0])
-        return best.latency[1] * (1 + settled) + (need.by_rank if need else 0)
+        times = []
+        for members in divisors(addends):
+            nodes, left = max(2, -(-members // self._real_node)), fan_in // members
+            near = max([part for part in divisors(left) if part <= self._node])
+            rest = least_wait(self._waits[True], near, left // near, False)
+            for latency, per_hop, per_byte, *_ in self._trees:
+                wait = latency + min(latency, per_hop) * ((nodes - 1).bit_length() - 1)
+                times.append(wait + per_byte * self._smallest * self._node * (nodes - 1) + rest)
+        return min(times)
 
     def _with_sharing(self, goal: Goal, state: State, by_unit: int, wait: int) -> int:
         """Return a bound that counts the steps inside nodes without which bytes cross many times.
@@ -227,7 +221,7 @@ class TimeBounds:
                 cut *= radix
             if want == REPLICATED:
                 replicas[level > 0] *= radix
-        reduces = cut < self._seating.size
+        reduces = cut < space.mesh.size
         if addends[0] > 1 and min(addends[1], replicas[1]) == 1:
             copies, shard = addends[0], space.elements // cut
         elif replicas[0] > 1 and min(addends[1], replicas[1]) == 1:

@@ -7,13 +7,12 @@ each layout on its route is mapped back to the real tensor. On x=2,y=2, 8 rows s
     real cut points        0  2  4  6  7
 
 If the cut points of the two real ends do not nest, no one map fits both. Each end then gets its
-own, and a bridge has to join the two halves of the route.
+own, and an exchange has to join the two halves of the route.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -26,7 +25,7 @@ from placements.spans import edges_of, prime_factors
 from placements.split import FEW_CELLS, Cut, DimSplit, containing, merged
 from planner.search.even.pair_search import Answer, EvenSearch, EvenSearches
 from planner.search.even.states import Space, dim_atoms
-from planner.search.rounded import rounded_length, with_lengths
+from planner.search.request import Route
 
 
 class _PointMap(NamedTuple):
@@ -67,7 +66,8 @@ def _stand_in_length(old: DimSplit, new: DimSplit, ranks: int, *, timed: bool) -
     In time it matters more that the length is near, as it decides how latency weighs against bytes.
     """
     if timed and old.length >= 16 * math.lcm(old.cells, new.cells, ranks):
-        return rounded_length(old, new, ranks)
+        unit = math.lcm(old.cells, new.cells, ranks)
+        return (old.length + unit // 2) // unit * unit
     if old.is_even and new.is_even:
         return old.length
     unit = math.lcm(old.cells, new.cells)
@@ -75,6 +75,12 @@ def _stand_in_length(old: DimSplit, new: DimSplit, ranks: int, *, timed: bool) -
         if unit * prime <= old.length:
             unit *= prime
     return -(-old.length // unit) * unit
+
+
+def _with_lengths(layout: Layout, lengths: tuple[int, ...], rule: str = "chunk") -> Layout:
+    """Return the same cuts on a tensor of other lengths."""
+    dims = tuple([DimSplit(n, dim.cuts, rule) for n, dim in zip(lengths, layout.dim_splits)])
+    return Layout.from_splits(layout.mesh, layout.dtype, dims, layout.partial_axes)
 
 
 def awkward_dims(src: Layout, dst: Layout) -> list[int]:
@@ -170,18 +176,24 @@ class StandInRoute:
     ) -> None:
         """`home` is the stand-in for `dst`, if the search had to move that to another mesh."""
         assert answer.path is not None
-        self._src, self._dst, self._search, self._path, self._home = (
-            src,
-            dst,
-            search,
-            answer.path,
-            home,
-        )
+        self._src, self._dst, self._home = src, dst, home
+        self._search, self._path = search, answer.path
         self.kinds = [move.kind for move in answer.path.steps] or ["slice"]
         self.stopped_early = answer.stopped_early
-        cost, self.has_exchange, _ = answer.path.standing
-        elements = search.tensor.space.elements
-        self.cost = cost * min(math.prod(src.shape), elements) // elements  # about the real least
+        self._cost, self.has_exchange, _ = answer.path.standing
+
+    def vouches_for(self, route: Route) -> bool:
+        """Tell whether a real route is so near the stand-in's time that none is much quicker.
+
+        That needs exact prices, and dims so long that rounding them changes little.
+        """
+        src, search = self._src, self._search
+        dims = zip(src.dim_splits, self._dst.dim_splits)
+        is_long = all(a.length >= 8 * src.mesh.size or (a.is_even and b.is_even) for a, b in dims)
+        is_timed = search.market.request.topology is not None
+        is_sound = is_long and is_timed and search.has_exact_prices and not self.stopped_early
+        shrunk = min(1, math.prod(src.shape) / search.tensor.space.elements)
+        return is_sound and route.cost <= 1.008 * shrunk * self._cost
 
     @kept
     def _layouts(self) -> list[Layout]:
@@ -196,35 +208,39 @@ class StandInRoute:
         splits = tuple([to_real(dim, side) for dim, to_real in zip(layout.dim_splits, self._maps)])
         return Layout.from_splits(layout.mesh, layout.dtype, splits, layout.partial_axes)
 
-    def from_src(self) -> Iterator[Layout]:
-        """Yield the route's layouts, with the cut points that the source leads to."""
-        yield self._src
-        yield from (self._real(layout, 0) for layout in self._layouts[1:])
+    @kept
+    def from_src(self) -> list[Layout]:
+        """The route's layouts, with the cut points that the source leads to."""
+        return [self._src, *[self._real(layout, 0) for layout in self._layouts[1:]]]
 
-    def back_from_dst(self) -> Iterator[Layout]:
-        """Yield them backward, with the cut points that lead to the target."""
-        yield self._dst
-        for layout in reversed(self._layouts[:-1]):
-            yield self._real((self._home and _moved(layout, self._home)) or layout, 1)
+    @kept
+    def to_dst(self) -> list[Layout]:
+        """The same, with the cut points that lead to the target."""
+        moved = [(self._home and _moved(layout, self._home)) or layout for layout in self._layouts]
+        return [*[self._real(layout, 1) for layout in moved[:-1]], self._dst]
+
+    @kept
+    def by_rule(self) -> list[Layout]:
+        """The same, with the cut points that the source's split rule gives."""
+        src = self._src
+        between = [_with_lengths(layout, src.shape, src.split) for layout in self._layouts[1:-1]]
+        return [src, *between, self._dst]
 
 
-def stand_in_route(
-    src: Layout, dst: Layout, searches: EvenSearches, within: int | None = None
-) -> StandInRoute | None:
-    """Return the cheapest route of the pair's stand-in, if it has a stand-in.
-
-    With `within`, there is no route unless the real tensor might follow it for no more than that.
-    """
+def stand_in_route(src: Layout, dst: Layout, searches: EvenSearches) -> StandInRoute | None:
+    """Return the cheapest route of the pair's stand-in, if it has a stand-in."""
     ranks, dims = src.mesh.size, list(zip(src.dim_splits, dst.dim_splits))
     if ranks != dst.mesh.size or not all(map(_has_cut_points, src.dim_splits + dst.dim_splits)):
         return None
     timed = searches.request.topology is not None
     lengths = tuple([_stand_in_length(old, new, ranks, timed=timed) for old, new in dims])
-    start, end = with_lengths(src, lengths), with_lengths(dst, lengths)
+    start, end = _with_lengths(src, lengths), _with_lengths(dst, lengths)
     target = _moved(end, start)
     search = searches.between(start, target) if target else None
-    below = None if within is None else within * max(start.nbytes, src.nbytes) // src.nbytes + 1
     if search is None or target is None:
         return None
-    answer = search.answer(second_look=False, below=below)
+    # A short dim that one end cuts has grown many times over. Left whole, it makes a shard that
+    # much too large, so the limit on shards grows with it.
+    growth = max(1, start.nbytes // src.nbytes) if timed else 1
+    answer = search.answer(second_look=False, growth=growth)
     return answer.path and StandInRoute(src, dst, search, answer, None if target is end else end)

@@ -1,22 +1,32 @@
-"""Heads and tails: layouts that lead away from a source, or up to a target, by regular steps.
+"""Waypoints: layouts that a route may pass through, besides those of the stand-in's route.
 
-These are only proposals. The bridge search checks each step, and keeps what is valid.
+They are only proposals, so one that is of no use does no harm. To make the search find a new sort
+of route for uneven pairs, propose its layouts here.
 """
 
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 
 from placements import Layout
+from placements.holdings import addend_total
 from placements.reductions import has_short_range
-from placements.spans import Span, common_spans, edges_of, prime_spans, shared_spans
+from placements.spans import Span, edges_of, shared_spans
+from placements.split import Cut, DimSplit
+from planner.search.even.states import factors_at
 from planner.search.uneven.recutting import replicated, scattered
 from planner.steps.inference import roles
 from planner.steps.seating import seating_of
 
-_FEW_SPANS = 3  # up to this many Partial spans, a head may also reduce them one at a time
+MOST_PLAIN = 64  # plain layouts for one pair
+_FEW_SPANS = 3  # up to this many Partial spans may also be scattered one at a time
 _LINEAR = ("avg", "sum")  # the ops that commute with each other
+Role = (
+    int | str | None
+)  # of a whole axis: the dim that it cuts, its op, or None if it is replicated
+Roles = tuple[Role, ...]
 
 
 class _Factors:
@@ -24,7 +34,8 @@ class _Factors:
 
     def __init__(self, layout: Layout, other: Layout, tiers: tuple[int, ...]) -> None:
         shared = shared_spans(layout.mesh, other.mesh)
-        spans = prime_spans(shared or common_spans(edges_of(layout.mesh)) or [])
+        edges = edges_of(layout.mesh) + (edges_of(other.mesh) if shared else ())
+        spans = list(factors_at(frozenset(edges), tiers) or ())
         own = roles(layout, spans)
         theirs = roles(other, spans) if shared else [None] * len(spans)
         self.replicas = [span for span, role in zip(spans, own) if role.letter == "R"]
@@ -65,12 +76,6 @@ class _Factors:
         return (True, False) if self.in_both else (False,)
 
 
-def shared_partials(layout: Layout, other: Layout) -> frozenset[Span]:
-    """Return the prime factors that have the same Partial op in both layouts."""
-    both = layout.partial_axes and other.partial_axes
-    return frozenset(_Factors(layout, other, ()).in_both if both else ())
-
-
 def _dims_to_try(layout: Layout) -> list[int | None]:
     """Return the two longest dims of a shard, after None, which lets `scattered` choose."""
     lengths = layout.largest_shape
@@ -89,11 +94,27 @@ def _scatter_in_turn(
     return layouts
 
 
-def heads(src: Layout, dst: Layout, tiers: tuple[int, ...]) -> Iterator[list[Layout]]:
+def _prime_by_prime(src: Layout, replicas: list[Span], addends: list[Span]) -> list[Layout]:
+    """Return a way to reduce one factor at a time, which cuts the shards while they shrink.
+
+    That suits a tiny tensor. To sum one element over 12 ranks takes 11 messages from one rank in
+    one step, and 1 + 1 + 2 in three.
+    """
+    layouts = _scatter_in_turn([src], [replicas], [None])
+    for span in addends:
+        cut = scattered(last := layouts[-1], [span], None)
+        shrinks = (
+            cut is not None and cut.largest_size * (span[1] // span[0]) < 2 * last.largest_size
+        )
+        layouts.append(cut if cut and shrinks else replicated(last, [span]))
+    return layouts
+
+
+def from_source(src: Layout, dst: Layout, tiers: tuple[int, ...]) -> Iterator[list[Layout]]:
     """Yield ways to reduce the source on its own mesh, each starting with the source.
 
     S(0),P(sum) leads to S(0),R by an all_reduce, and to S(0),S(0) or S(0),S(1) by a
-    reduce_scatter. On a topology, a head may reduce inside the nodes first.
+    reduce_scatter. On a topology, a way may reduce inside the nodes first.
     """
     factors = _Factors(src, dst, tiers)
     choices, short_range = _dims_to_try(src), has_short_range(src.dtype)
@@ -105,6 +126,8 @@ def heads(src: Layout, dst: Layout, tiers: tuple[int, ...]) -> Iterator[list[Lay
         if short_range:
             runs = factors.averages_first(runs)
         yield list(itertools.accumulate(runs, replicated, initial=src))
+        if not short_range:
+            yield _prime_by_prime(src, factors.replicas, list(itertools.chain(*runs)))
         orders = [[group for spans in runs for group in factors.by_level(spans)]]
         if tiers and short_range:  # a sum is then one step, whatever links it crosses
             orders.append(runs)
@@ -116,22 +139,72 @@ def heads(src: Layout, dst: Layout, tiers: tuple[int, ...]) -> Iterator[list[Lay
                 yield _scatter_in_turn([src], [factors.replicas, *groups], dims)
 
 
-def tails(src: Layout, dst: Layout, tiers: tuple[int, ...]) -> Iterator[list[Layout]]:
-    """Yield ways to finish by gathers and new Partials, each listed backwards from the target.
+def to_target(src: Layout, dst: Layout, tiers: tuple[int, ...]) -> Iterator[list[Layout]]:
+    """Yield ways to finish by gathers and new Partials, each ending with the target.
 
-    S(1),R is reached by an all_gather from S(1),S(0) or S(1),S(1), so the bridge need bring each
+    S(1),R is reached by an all_gather from S(1),S(0) or S(1),S(1), so an exchange need bring each
     replica only a share. On a topology the last gathers stay inside the nodes, so that a node takes
     in each byte once.
     """
     factors = _Factors(dst, src, tiers)
     for keep in factors.keeps:
         runs = list(factors.op_runs(keep))
-        yield list(itertools.accumulate([spans for _, spans in runs], replicated, initial=dst))
+        yield list(itertools.accumulate([spans for _, spans in runs], replicated, initial=dst))[
+            ::-1
+        ]
         averaged = [spans for op, spans in runs if op == "avg"]
         filled = [spans for op, spans in runs if op != "avg"]
         last = list(itertools.accumulate(averaged, replicated, initial=dst))
         copies = sorted(itertools.chain(factors.replicas, *averaged))
         for dim in _dims_to_try(dst):
-            yield _scatter_in_turn(last, [*filled, *factors.by_level(copies)], [dim])
+            yield _scatter_in_turn(last, [*filled, *factors.by_level(copies)], [dim])[::-1]
             if tiers:
-                yield _scatter_in_turn(last, [*filled, copies], [dim])
+                yield _scatter_in_turn(last, [*filled, copies], [dim])[::-1]
+
+
+def plain_layouts(src: Layout, dst: Layout) -> Iterator[Layout]:
+    """Yield layouts in which each whole axis is replicated, Partial, or cuts a dim in mesh order.
+
+    A step to one may lead away from the target and still pay, if it leaves the next step fewer
+    peers or keeps it inside the nodes. Those that are most like an end come first. One that is
+    larger than both ends must be like one of them on all axes but one.
+    """
+    if (mesh := src.mesh) != dst.mesh:
+        return
+    axes = [axis for axis, size in enumerate(mesh.shape) if size > 1]
+    ends: list[Roles] = []
+    for end in (src, dst):
+        cuts = {cut.axis: index for index, dim in enumerate(end.dim_splits) for cut in dim.cuts}
+        ends.append(tuple([cuts.get(axis, end.partial_status.get(axis)) for axis in axes]))
+    # Dims that neither end cuts are all alike, so the longest stands for them.
+    used = {role for roles in ends for role in roles if isinstance(role, int)}
+    unused = sorted(set(range(src.ndim)) - used, key=lambda dim: -src.shape[dim])
+    dims = sorted(used.union(unused[: max(1, 2 - len(used))]))
+    choices = [None, *dims, *[op for _, op in src.partial_axes + dst.partial_axes][:1]]
+    largest = max(src.largest_size, dst.largest_size)
+    addends = math.lcm(addend_total(src), addend_total(dst))
+    for changes, chosen in itertools.islice(_nearest_first(ends, choices), 8 * MOST_PLAIN):
+        partials = tuple([(a, role) for a, role in zip(axes, chosen) if isinstance(role, str)])
+        if addends % math.prod([mesh.shape[axis] for axis, _ in partials]):
+            continue
+        cutting: list[list[Cut]] = [[] for _ in src.shape]
+        for axis, role in zip(axes, chosen):
+            if isinstance(role, int):
+                cutting[role].append(Cut(axis, mesh.shape[axis]))
+        splits = tuple([DimSplit(n, tuple(own), src.split) for n, own in zip(src.shape, cutting)])
+        layout = Layout.from_splits(mesh, src.dtype, splits, partials)
+        if changes <= 1 or layout.largest_size <= largest:
+            yield layout
+
+
+def _nearest_first(ends: list[Roles], choices: list[Role]) -> Iterator[tuple[int, Roles]]:
+    """Yield the roles of the ends, then all that differ from one on one axis, on two, and so on."""
+    seen, ring = set(ends), ends
+    yield from ((0, end) for end in ends)
+    for changes in range(1, len(ends[0]) + 1):
+        last, ring = ring, []
+        for near, at, role in itertools.product(last, range(len(ends[0])), choices):
+            if (other := (*near[:at], role, *near[at + 1 :])) not in seen:
+                seen.add(other)
+                ring.append(other)
+                yield changes, other

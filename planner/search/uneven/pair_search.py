@@ -1,0 +1,100 @@
+"""The search on real cut points, for the pairs that A* cannot settle by itself."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator
+
+from placements import Layout
+from placements.kept import kept
+from planner.search.even.pair_search import EvenSearches
+from planner.search.request import Request, Route, best_of
+from planner.search.uneven.shortest_path import ShortestPath
+from planner.search.uneven.single_steps import SingleSteps
+from planner.search.uneven.stand_in import StandInRoute, stand_in_route
+from planner.search.uneven.waypoints import MOST_PLAIN, from_source, plain_layouts, to_target
+
+
+def _is_plain(src: Layout, dst: Layout) -> bool:
+    """Tell whether a pair is on one mesh, and cut by rule into runs of several elements."""
+    dims = src.dim_splits + dst.dim_splits
+    by_rule = all(d.is_contiguous and d.sizes is None and d.length >= 2 * d.blocks for d in dims)
+    return by_rule and src.mesh == dst.mesh
+
+
+class UnevenSearch:
+    """The search for one pair. `even` is the route that A* found, if the pair is even."""
+
+    def __init__(
+        self,
+        src: Layout,
+        dst: Layout,
+        request: Request,
+        steps: SingleSteps,
+        stand_ins: EvenSearches,
+        even: Route | None = None,
+    ) -> None:
+        self._src, self._dst, self._request = src, dst, request
+        self._steps, self._stand_ins, self._even = steps, stand_ins, even
+
+    @kept
+    def _guide(self) -> StandInRoute | None:
+        return None if self._even else stand_in_route(self._src, self._dst, self._stand_ins)
+
+    def best(self, floor: int, regular: Callable[[], Route | None]) -> Route | None:
+        """Return the best route. None costs less than `floor`, so one at the floor ends the search.
+
+        `regular` gives the plan of `ops="regular"`, to which a plan with exchanges must not lose.
+        """
+        src, dst, request = self._src, self._dst, self._request
+        first = self._even or (
+            None if request.topology else self._steps.between(src, dst, "", False)
+        )
+        if first and first.cost <= floor:
+            return first
+        guide = self._guide
+        followed = guide and self._followed(guide, floor)
+        # Ties go to plans with no exchange, and only a plain pair's stand-in shows that it has none.
+        if followed and followed.cost <= floor and (_is_plain(src, dst) or not followed.merit[1]):
+            return followed
+        known = [route for route in (self._even, followed, regular()) if route]
+        found = None
+        if request.collectives or not (guide and followed and guide.vouches_for(followed)):
+            found = next(self.routes(known), None)
+        if (best := best_of(*known, found)) is None:
+            return None
+        early = any(search and search.stopped_early for search in (self._even, guide, found))
+        return best._replace(stopped_early=early and best.cost > floor)
+
+    def _followed(self, guide: StandInRoute, floor: int) -> Route | None:
+        """Return the stand-in's route on the real tensor, or one exchange if that is at the floor."""
+        if floor and guide.has_exchange:
+            direct = self._steps.between(self._src, self._dst, "", True)
+            if direct and direct.cost <= floor:
+                return direct
+        return self._steps.along([*guide.from_src[:-1], self._dst], guide.kinds)
+
+    def routes(self, known: list[Route]) -> Iterator[Route]:
+        """Yield routes through all the pair's waypoints, the cheapest first."""
+        src, dst, request = self._src, self._dst, self._request
+        chains = [*from_source(src, dst, request.tiers), *to_target(src, dst, request.tiers)]
+        proposed = {step: "" for chain in chains for step in itertools.pairwise(chain)}
+        if guide := self._guide:
+            sides = guide.from_src, guide.to_dst, guide.by_rule
+            for one, other in itertools.product(sides, repeat=2):
+                proposed.update(zip(zip(one, other[1:]), guide.kinds))
+            chains[:0] = sides
+        plain = itertools.islice(plain_layouts(src, dst), MOST_PLAIN)
+        waypoints = filter(self._is_allowed, itertools.chain(*chains, plain))
+        passed = [step.layout for route in known for step in route.steps]
+        layouts = list(dict.fromkeys([src, dst, *passed, *waypoints]))
+        return ShortestPath(self._steps, request, layouts, proposed, known).routes()
+
+    def _is_allowed(self, layout: Layout) -> bool:
+        """Tell whether a layout keeps what is promised of an even pair's plan."""
+        if not self._even:
+            return True
+        if not (self._request.exchange or all(dim.is_even for dim in layout.dim_splits)):
+            return False
+        largest = max(self._src.largest_size, self._dst.largest_size)
+        return bool(self._dst.partial_axes) or layout.largest_size <= largest

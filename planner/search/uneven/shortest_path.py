@@ -1,0 +1,103 @@
+"""The cheapest route through some waypoints, found by pricing as few steps as will do.
+
+Any two waypoints may be one step apart. Each step starts with a guess for its cost. We take the
+path that looks cheapest, price its steps exactly, and look again, until that path has no guesses
+left. For a 7x5 tensor on x=2,y=2, it ends as
+
+    S(0),P(sum)  --reduce_scatter-->  S(0),S(0)  --exchange-->  S(1),R
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from placements import Layout
+from planner.cost.estimate import step_cost
+from planner.search.request import Request, Route
+from planner.search.uneven.guesses import SOURCE, TARGET, Floats, Guesses
+from planner.search.uneven.single_steps import SingleSteps
+
+# These limits count the steps that were priced. On a large mesh, each counts for more than one.
+BUDGET = 24  # past this, a step is priced only if it promises a clear gain, and the plan says so
+GIVE_UP = 36  # past this, only if there is no route without it
+
+Edge = tuple[int, int]  # two waypoints, by their places in the list
+
+
+def _cheapest_edges(costs: Floats) -> list[Edge]:
+    """Return the cheapest path from the source to the target, or [], by Bellman and Ford's way."""
+    rest = np.full(len(costs), np.inf)  # the cost from each waypoint to the target
+    onward, rest[TARGET] = np.zeros(len(costs), int), 0
+    while (better := (least := (through := costs + rest).min(axis=1)) < rest).any():
+        rest[better], onward[better] = least[better], through[better].argmin(axis=1)
+    path = [SOURCE]
+    while path[-1] != TARGET and rest[SOURCE] < np.inf:
+        path.append(int(onward[path[-1]]))
+    return list(itertools.pairwise(path))
+
+
+class ShortestPath:
+    """The routes through `waypoints`, of which the first is the source and the second the target.
+
+    `proposed` has the steps that must not be ruled out by a guess, each with its kind or "".
+    The steps of the `known` routes are priced already.
+    """
+
+    def __init__(
+        self,
+        steps: SingleSteps,
+        request: Request,
+        waypoints: Sequence[Layout],
+        proposed: Mapping[tuple[Layout, Layout], str],
+        known: Sequence[Route],
+    ) -> None:
+        self._steps, self._request, self._proposed = steps, request, proposed
+        self._waypoints, self._work = waypoints, 0
+        self._priced: dict[Edge, Route | None] = {}
+        place = {layout: index for index, layout in enumerate(waypoints)}
+        guesses = Guesses(waypoints, request).costs()
+        for before, after in proposed:
+            if before in place and after in place:
+                edge = place[before], place[after]
+                guesses[edge] = 0 if guesses[edge] == np.inf else guesses[edge]
+        # Ties go to fewer exchanges, collectives and steps. So each adds a trifle to the cost.
+        self._trifle = 1e-10 * guesses[guesses > 0].min(initial=1e30)
+        self._guesses = guesses + self._trifle * np.where(guesses > 0, 21, 1)
+        self._costs = np.full_like(guesses, np.nan)  # the exact ones
+        self._price((SOURCE, TARGET))
+        for step in [step for route in known for step in route.steps]:
+            edge = place[step.before], place[step.layout]
+            self._keep(edge, Route(step_cost(step, request.topology), (step,)))
+
+    def _keep(self, edge: Edge, step: Route | None) -> None:
+        self._priced[edge], self._costs[edge] = step, np.inf
+        if step:
+            cost, is_exchange, is_collective, _ = step.merit
+            self._costs[edge] = cost + self._trifle * (1 + 20 * is_collective + 400 * is_exchange)
+
+    def _price(self, edge: Edge) -> None:
+        before, after = ends = self._waypoints[edge[0]], self._waypoints[edge[1]]
+        step = self._steps.between(*ends, self._proposed.get(ends, ""), self._request.exchange)
+        self._work += 1 + before.mesh.size / 4096 if step and step.cost else 0.25
+        self._keep(edge, step)
+
+    def routes(self) -> Iterator[Route]:
+        """Yield the cheapest route, then the cheapest without its dearest step, and so on."""
+        while True:
+            doubt = 1 if self._work < BUDGET else 1.15 if self._work < GIVE_UP else 1e40
+            costs = np.where(np.isnan(self._costs), self._guesses * doubt, self._costs)
+            if not (edges := _cheapest_edges(costs)):
+                return
+            guessed = [edge for edge in edges if edge not in self._priced]
+            for edge in guessed:
+                self._price(edge)
+                if self._costs[edge] > self._guesses[edge] * 1.05:
+                    break  # another path may look better now
+            if not guessed:
+                parts = [step for edge in edges if (step := self._priced[edge])]
+                yield Route.joined(parts)._replace(stopped_early=doubt > 1)
+                self._keep(max(edges, key=self._costs.__getitem__), None)
+                self._work = 0
