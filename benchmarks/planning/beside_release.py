@@ -21,6 +21,13 @@ HUGE = [("S0,S1,S2", "S1,S2,S0"), ("S0,S1,P", "S1,R,S0"), ("S0,R,S0", "R,S1,S2")
 Ask = Callable[[dict], tuple[float, list[float]]]
 
 
+def checked_out(commit: str, folder: str) -> Path:
+    """Put a commit's packages in a folder."""
+    files = subprocess.check_output(["git", "archive", commit, "placements", "planner"], cwd=ROOT)
+    subprocess.run(["tar", "-x", "-C", folder], input=files, check=True)
+    return Path(folder)
+
+
 @contextlib.contextmanager
 def worker(tree: Path) -> Iterator[Ask]:
     """Start a process that plans with the packages in `tree`."""
@@ -80,6 +87,7 @@ def row(jobs: list[dict], released: Path, rounds: int) -> list[str]:
     return [
         *(f"{time * 1e3:,.2f}" for time in times),
         f"{times[0] / times[1]:.1f}x",
+        f"{max(time for time, _ in after) * 1e3:,.0f}",
         f"{slower} of {len(jobs)}",
         "-" if jobs[0]["h100"] else str(dearer),  # the two versions' presets differ
     ]
@@ -91,17 +99,15 @@ def main() -> None:
     parser.add_argument("--table", action="store_true", help="add a table, which takes minutes")
     parser.add_argument("--rounds", type=int, default=3, help="how often to time each problem")
     options = parser.parse_args()
-    rows = [["CPU ms, geometric mean", RELEASE, "this tree", "faster", "1.2x slower", "dearer"]]
+    rows = [["CPU ms, geometric mean", RELEASE, "this tree", "faster", "slowest"]]
+    rows[0] += ["1.2x slower", "dearer"]
     with tempfile.TemporaryDirectory() as folder:
-        files = subprocess.check_output(
-            ["git", "archive", RELEASE, "placements", "planner"], cwd=ROOT
-        )
-        subprocess.run(["tar", "-x", "-C", folder], input=files, check=True)
+        released = checked_out(RELEASE, folder)
         for name, jobs in suites(options.every, options.table).items():
             rounds = options.rounds if len(jobs) > 1 else 1
-            rows.append([name, *row(jobs, Path(folder), rounds)])
+            rows.append([name, *row(jobs, released, rounds)])
             print(*rows[-1], file=sys.stderr)
-    print(table_text(rows, right=range(1, 6)))
+    print(table_text(rows, right=range(1, 7)))
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ from planner.cost.estimate import busiest_links, step_ticks, ticks
 from planner.cost.floor import floor_bytes
 from planner.plan.baselines import replicate_then_slice
 from planner.search.even.pair_search import EvenSearch
+from planner.search.even.states import mask_of
 from planner.search.request import Request
 from planner.steps.inference import exchange_action
 from planner.steps.step import Step
@@ -61,9 +62,13 @@ def test_dim_by_dim_prices_as_rank_by_rank_does(seed):
 
 @pytest.mark.parametrize("seed", range(2))
 def test_digits_price_each_move_as_rank_by_rank_does(seed):
-    """Walk toward random targets. A final price must be exact, and any other no more than that."""
+    """Walk toward random targets. A final price must be exact, and any other no more than that.
+
+    Where the mesh does not line up with the nodes, or digits overlap, prices are only estimates.
+    The route's cost must then still be that of its steps.
+    """
     rng, exact = random.Random(seed), Counter()
-    for _ in range(12):
+    for _ in range(20):
         sizes = rng.choice([(2, 2, 2, 2), (4, 2, 2), (3, 2, 4), (2, 8), (2, 3, 2)])
         ids = np.arange(math.prod(sizes)).reshape(sizes)
         mesh, topology = ProcessMesh(ids.T if rng.random() < 0.2 else ids), network(rng)
@@ -71,11 +76,15 @@ def test_digits_price_each_move_as_rank_by_rank_does(seed):
         search = EvenSearch.between(*ends, Request(True, topology))
         tensor, state = search.tensor, search.start
         table, layout = tensor.tables.of(state, search.target), tensor.space.layout
-        for _ in range(3):
+        route = search.best()
+        real = [step for step in route.steps if not step.is_local]
+        assert route.cost == sum(counted_ticks(step, topology) for step in real)
+        for _ in range(3 if table.market.pricing.is_exact else 0):
             offers = table.offers(state, True).each
             for move, cost, final, _, is_collective, _ in offers:
                 step = table.market.step(state, move, (layout(state), layout(move.state)))
-                if is_collective and (not move.factors or rng.random() < 0.2):
+                nests = tensor.space.lined_up(state, mask_of(move.state))
+                if is_collective and nests and (not move.factors or rng.random() < 0.2):
                     counted = counted_ticks(step, topology)
                     assert cost == counted if final else cost <= counted
                     assert step.traffic_bytes == step.routing.busiest() * step.layout.dtype.itemsize

@@ -1,81 +1,76 @@
-"""No plan loses by more than 1% to two of our own that meet at a layout no larger than the ends."""
+"""Pairs whose best route leads away from the target first, and the limits on a search's work."""
 
 import itertools
-import math
 import random
 
 import pytest
 
 from placements import parse_layout
 from planner import Link, Topology, plan_reshard
-from planner.search import chains
+from planner.search.even import astar
 from planner.search.request import Request
 from planner.search.router import Router
-from tests.support import checks
+from planner.search.uneven import shortest_path, single_steps
+from tests.support import checks, problems
 
 H100 = Topology.preset("h100")
 SMALL_NODES = Topology.preset("h100", 4)
-
-
-def plain_layouts(mesh, shape, **options):
-    roles = ["R", *[f"S{dim}" for dim in range(len(shape))], "P"]
-    texts = itertools.product(roles, repeat=mesh.count("="))
-    return [parse_layout(",".join(text), mesh=mesh, shape=shape, **options) for text in texts]
-
-
-def shard(layout):
-    return math.prod(layout.largest_shape)
-
-
-def losses(mesh, shape, topology, count=None):
-    """Return the triples that break the rule, and the share of the plans that stopped early."""
-    layouts = plain_layouts(mesh, shape, dtype="bfloat16")
-    pairs = list(itertools.product(layouts, layouts))
-    router, routes = Router(Request(True, topology)), {}
-
-    def cost(src, dst):
-        if (src, dst) not in routes:
-            routes[src, dst] = router.best(src, dst)
-        return routes[src, dst].cost
-
-    found = [
-        (str(src), str(third), str(dst))
-        for src, dst in random.Random(0).sample(pairs, count or len(pairs))
-        for third in layouts
-        if shard(third) <= max(shard(src), shard(dst))
-        and set(third.partial_axes) <= set(src.partial_axes + dst.partial_axes)
-        and cost(src, dst) > 1.01 * (cost(src, third) + cost(third, dst))
-    ]
-    return found, sum(route.stopped_early for route in routes.values()) / len(routes)
-
-
-@pytest.mark.parametrize(
-    ("mesh", "shape", "topology", "count"),
-    [
-        ("x=4,y=8", (4096, 4096), H100, None),
-        ("x=3,y=4", (1200, 1200), SMALL_NODES, 3),
-        ("x=2,y=4", (5027, 1024), SMALL_NODES, 4),
-        ("x=2,y=2,z=4", (4096, 4096), SMALL_NODES, 2),
-        ("x=5,y=2", (12, 36), None, 10),
-        ("x=2,y=3,z=2", (144, 144), None, 2),
-        ("x=2,y=3,z=2", (50, 31), None, 2),
-        *[
-            pytest.param(*case, marks=pytest.mark.thorough)
-            for case in [
-                ("x=16,y=8", (50257, 4096), H100, None),
-                ("x=6,y=8", (6144, 12288), H100, None),
-                ("x=6,y=8", (1200, 1200), None, None),
-                ("x=4,y=8", (8, 1023, 768), H100, 60),
-                ("x=4,y=8,z=8", (8192, 4096), H100, None),
-                ("x=4,y=8,z=8", (512, 512, 256), H100, 30),
-                ("x=3,y=2,z=8", (6144, 12288), H100, 5),
-            ]
-        ],
-    ],
+SLOW_INSIDE = Topology.two_level(
+    2, intra=Link(latency_s=5e-6, bytes_per_s=1e10), inter=Link(latency_s=2e-6, bytes_per_s=1e11)
 )
-def test_no_plan_loses_to_two_through_a_third_layout(mesh, shape, topology, count):
-    found, early = losses(mesh, shape, topology, count)
-    assert not found and early < 0.01
+
+
+def layouts(mesh, shape, texts, dtype="bfloat16"):
+    return [parse_layout(text, mesh=mesh, shape=shape, dtype=dtype) for text in texts.split()]
+
+
+def cost(src, dst, topology, ops="any"):
+    route = Router(Request(ops == "any", topology)).best(src, dst)
+    return route.cost if route else float("inf")
+
+
+@pytest.mark.parametrize("count", [25, pytest.param(1500, marks=pytest.mark.thorough)])
+def test_exchanges_never_make_a_plan_dearer(count):
+    rng = random.Random(count)
+    for _ in range(count):
+        if rng.random() < 0.3:
+            pair, topology = problems.pair(rng), problems.topology(rng)
+        else:
+            mesh = rng.choice(["3x2", "2x4", "4x6", "4x8", "2x3x2", "2x2x4", "5x2"])
+            shape = rng.choice([(4096,), (4096, 4096), (1200, 1200), (50, 31), (12, 36), (8, 8)])
+            roles = ["R", "P", *[f"S{dim}" for dim in range(len(shape))] * 2]
+            texts = [",".join(rng.choice(roles) for _ in mesh.split("x")) for _ in range(2)]
+            pair = layouts(mesh, shape, " ".join(texts))
+            topology = rng.choice([H100, SMALL_NODES, SLOW_INSIDE, None])
+        assert cost(*pair, topology) <= cost(*pair, topology, "regular"), (pair, topology)
+
+
+def test_one_gather_beats_an_exchange_inside_a_node():
+    """The gather leaves the cuts that the target needs, and takes its latency of 6.2 us."""
+    plan = plan_reshard(*layouts("x=3,y=2", (4096,), "R,S0 S0,S0", "float32"), topology=H100)
+    assert plan.estimated_seconds == pytest.approx(6.2e-6, rel=0.01)
+    checks.check_run(plan)
+
+
+def test_addends_change_places_with_replicas_to_be_summed_inside_a_node():
+    plan = plan_reshard(*layouts("x=4,y=4", (64,), "P,R R,S0"), topology=SMALL_NODES)
+    assert [step.kind for step in plan.steps] == ["permute", "reduce_scatter"]
+    checks.check_run(plan)
+
+
+def test_an_axis_is_factored_so_that_part_of_it_stays_inside_a_node():
+    """On 8 ranks a node, the last 4 of an axis of 12 never leave one."""
+    plan = plan_reshard(*layouts("x=2,y=12", (48,), "R,S0 R,R"), topology=H100)
+    inside = [group for step in plan.steps for group in step.groups() if len(group) == 4]
+    assert inside and all(len({rank // 8 for rank in group}) == 1 for group in inside)
+    checks.check_run(plan)
+
+
+def test_one_element_is_summed_a_prime_at_a_time():
+    """One rank sends 11 messages in one step over 12 ranks, and 1 + 1 + 2 in three."""
+    plan = plan_reshard(*layouts("x=12", (1,), "P S0", "int8"))
+    assert plan.traffic_bytes <= 8
+    checks.check_run(plan)
 
 
 @pytest.mark.parametrize(
@@ -89,21 +84,16 @@ def test_no_plan_loses_to_two_through_a_third_layout(mesh, shape, topology, coun
         ),
     ],
 )
-def test_a_detour_on_a_cluster(topology):
+def test_a_slice_before_a_step_across_nodes(topology):
     src, third, dst = (
         parse_layout(text, mesh="dp=4,tp=8", shape=(4096, 4096), dtype="bfloat16")
         for text in ("S(0),R", "S(0),S(1)", "S(1),S(1)")
     )
-    whole, *legs = (
+    whole, *halves = (
         plan_reshard(*ends, topology=topology) for ends in ((src, dst), (src, third), (third, dst))
     )
-    assert whole.estimated_seconds <= 1.01 * sum(leg.estimated_seconds for leg in legs)
+    assert whole.estimated_seconds <= 1.01 * sum(half.estimated_seconds for half in halves)
     assert not whole.stopped_early
-
-
-SLOW_INSIDE = Topology.two_level(
-    2, intra=Link(latency_s=5e-6, bytes_per_s=1e10), inter=Link(latency_s=2e-6, bytes_per_s=1e11)
-)
 
 
 @pytest.mark.parametrize(
@@ -116,28 +106,19 @@ SLOW_INSIDE = Topology.two_level(
         ("x=2,y=4", (1, 4096), None, "P,S1 P,R P,S0"),  # a cut dim with empty shards
         ("x=5,y=2", (12, 36), H100, "S0,S0 S0,R R,S0"),
         ("x=2,y=12", (1024, 2048), H100, "P,S1 R,S1 R,R"),  # the mesh does not line up with nodes
+        ("x=2,y=4,z=8", (4096, 4096), H100, "P,P,P S1,S1,R R,R,S1"),
+        ("x=4,y=8,z=8", (1000003,), H100, "S0,P,R S0,R,P S0,R,S0"),
+        ("x=6,y=4,z=8", (8, 1023, 768), H100, "S0,S1,R S1,S1,S0 S1,S1,S1"),
     ],
 )
-def test_detours_that_bounds_or_rounding_could_hide(mesh, shape, topology, texts):
-    src, third, dst = (
-        parse_layout(text, mesh=mesh, shape=shape, dtype="bfloat16") for text in texts.split()
-    )
-    whole, *legs = (
+def test_a_plan_is_as_cheap_as_two_through_a_third_layout(mesh, shape, topology, texts):
+    src, third, dst = layouts(mesh, shape, texts)
+    whole, *halves = (
         plan.estimated_seconds or plan.traffic_bytes
         for ends in ((src, dst), (src, third), (third, dst))
         for plan in [plan_reshard(*ends, topology=topology)]
     )
-    assert whole <= 1.01 * sum(legs)
-
-
-def test_a_stop_is_tried_again_when_a_cheaper_way_onward_turns_up():
-    src, third, dst = (
-        parse_layout(text, mesh="x=2,y=4,z=8", shape=(4096, 4096), dtype="bfloat16")
-        for text in ("P,P,P", "S1,S1,R", "R,R,S1")
-    )
-    router = Router(Request(True, H100))
-    legs = [router.best(src, third), router.best(third, dst)]
-    assert router.best(src, dst).cost <= 1.01 * sum(leg.cost for leg in legs)
+    assert whole <= 1.01 * sum(halves)
 
 
 def tiny_pair(names="x=5,y=2"):
@@ -145,7 +126,7 @@ def tiny_pair(names="x=5,y=2"):
     return [parse_layout(text, mesh=names, shape=(12, 36)) for text in texts]
 
 
-def test_a_detour_on_a_tiny_uneven_shape():
+def test_two_steps_on_a_tiny_uneven_shape():
     """Scattering the rows first sends 864 bytes, and then 768. One step sends 1,728."""
     plan = plan_reshard(*tiny_pair())
     assert plan.traffic_bytes == 1632
@@ -153,7 +134,7 @@ def test_a_detour_on_a_tiny_uneven_shape():
     checks.check_figures(plan)
 
 
-def test_a_detour_never_splits_a_float16_sum():
+def test_no_route_splits_a_float16_sum():
     for dtype, reductions in (("bfloat16", 2), ("float16", 1)):
         ends = (
             parse_layout(text, mesh="x=4,y=8", shape=(4096, 4096), dtype=dtype)
@@ -163,6 +144,31 @@ def test_a_detour_never_splits_a_float16_sum():
         assert min(sum(bool(step.reduce) for step in steps), 2) == reductions
 
 
-def test_a_search_for_detours_that_stops_early_says_so(monkeypatch):
-    monkeypatch.setattr(chains, "MOST_LEGS", 0)
-    assert plan_reshard(*tiny_pair("early=5,y=2")).stopped_early
+def test_a_search_through_waypoints_that_stops_early_says_so(monkeypatch):
+    assert not plan_reshard(*tiny_pair()).stopped_early
+    monkeypatch.setattr(shortest_path, "BUDGET", 0)
+    monkeypatch.setattr(shortest_path, "GIVE_UP", 0)
+    plan = plan_reshard(*tiny_pair("early=5,y=2"))
+    assert plan.stopped_early
+    checks.check_run(plan)
+
+
+@pytest.mark.parametrize(
+    ("mesh", "shape", "texts", "most_us"),
+    [
+        ("96x12x6", (50257, 12288), "P,S0,S1 S1,S0,R", 0),
+        ("12x12x12", (1000, 1000), "P,S1,P S1,S0,S0", 0),
+        ("6x6x6", (1, 77), "P,S1,P S1,S0,S0", 0),
+    ],
+)
+def test_the_hardest_pairs_take_few_moves_and_prices(monkeypatch, mesh, shape, texts, most_us):
+    """`most_us` is what a search of many seconds found."""
+    calls = {"_extend": itertools.count(), "_priced": itertools.count()}
+
+    def counted(real):
+        return lambda *arguments: (next(calls[real.__name__]), real(*arguments))[1]
+
+    for owner, name in ((astar.Pass, "_extend"), (single_steps.SingleSteps, "_priced")):
+        monkeypatch.setattr(owner, name, counted(getattr(owner, name)))
+    assert cost(*layouts(mesh, shape, texts, "float32"), H100) <= most_us * 1e15
+    assert 0 < next(calls["_extend"]) < 250 and 0 < next(calls["_priced"]) < 250

@@ -23,6 +23,7 @@ from typing import NamedTuple
 
 from placements import Layout, ProcessMesh
 from placements.limits import MAX_BLOCKS
+from placements.mesh import Ranks
 from placements.reductions import OPS, has_headroom, has_short_range
 from placements.spans import Span, common_spans, edges_of, prime_spans, refined
 from placements.split import Cut, DimSplit
@@ -141,21 +142,23 @@ def digit_cuts(held: Iterable[tuple[Digit, int]]) -> tuple[Cut, ...]:
 
 
 @lru_cache(maxsize=1024)
-def factors_at(edges: frozenset[int], tiers: tuple[int, ...] = ()) -> tuple[Span, ...] | None:
+def factors_at(
+    edges: frozenset[int], ranks: Ranks, tiers: tuple[int, ...]
+) -> tuple[Span, ...] | None:
     """Return the prime spans that respect all of a mesh's `edges`, or None if there are none.
 
     Smaller primes come first, except that the last factors fill as much of a node as they can. So
     with 8 ranks in a node, the 6 of x=6,y=4 is 3 and then 2, and that 2 stays inside a node with y.
 
-    >>> factors_at(frozenset([1, 6, 24]), tiers=(8,))
+    >>> factors_at(frozenset([1, 6, 24]), range(24), tiers=(8,))
     ((1, 3), (3, 6), (6, 12), (12, 24))
     """
     if (spans := common_spans(edges)) is None:
         return None
-    size = max(edges)
-    for unit in tiers:
+    size = len(ranks)
+    for unit in tiers if isinstance(ranks, range) else ():
         for lo, hi in spans:
-            if unit % (size // hi) == 0 and unit % (size // lo):
+            if unit % (size // hi) == 0 and unit % (size // lo):  # a unit ends inside this span
                 edges |= {size // math.gcd(size // lo, unit)}
         spans = common_spans(edges) or spans
     return tuple(prime_spans(spans))
@@ -170,7 +173,7 @@ def shared_factors(
         if layout.mesh.rank_ids != layouts[0].mesh.rank_ids or found is None:
             return None
         edges.update(edges_of(layout.mesh), [span[1] for span, _ in found])
-    return factors_at(frozenset(edges), tiers)
+    return factors_at(frozenset(edges), layouts[0].mesh.rank_ids, tiers)
 
 
 class Space:

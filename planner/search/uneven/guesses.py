@@ -87,7 +87,7 @@ def _roles(layout: Layout, tiers: tuple[int, ...], digits: dict[Span, int]) -> d
         for axis, size, factor, _ in dim.cuts:
             starts[axis], above = (index, above * factor), above * size
     axis = 0
-    for lo, hi in factors_at(frozenset(edges), tiers) or ():
+    for lo, hi in factors_at(frozenset(edges), layout.mesh.rank_ids, tiers) or ():
         while edges[axis + 1] < hi:
             axis += 1
         if axis in starts:
@@ -105,6 +105,7 @@ class Guesses:
         self._request, self._itemsize = request, layouts[0].dtype.itemsize
         digits: dict[Span, int] = {}
         each = [(end.mesh.rank_ids, _roles(end, request.tiers, digits)) for end in layouts]
+        self._ranks = [ranks for ranks, _ in each]
         self._factors = list(dict.fromkeys([(ranks, span) for ranks, own in each for span in own]))
         table = [[own.get(s, 0) * (at == ranks) for at, own in each] for ranks, s in self._factors]
         self._roles = roles = np.array(table, np.int16).reshape(-1, len(layouts))
@@ -149,6 +150,8 @@ class Guesses:
         """Return, for each regular kind of step that sends, the pairs that it fits."""
         old, new, size, addends = self._old, self._new, self._size, self._addends
         within, around = self._met == 1, self._met.T == 1  # a new block, and an old one
+        mesh = np.array([self._ranks.index(ranks) for ranks in self._ranks])
+        is_like = (within & around) | (mesh[:, None] != mesh)
 
         def only(change: Bools) -> Bools:
             found: Bools = (change | (old == new)).all(axis=0) & self._sends.any(axis=0)
@@ -159,7 +162,7 @@ class Guesses:
             "reduce_scatter": only((old < 0) & (new > 0)) & within,
             "all_gather": only((old > 0) & (new == REPLICATED)) & around,
             "all_to_all": only((old > 0) & (new > 0) & ~self._hands_over),
-            "permute": (size[:, None] == size) & (addends[:, None] == addends) & within & around,
+            "permute": (size[:, None] == size) & (addends[:, None] == addends) & is_like,
         }
 
     def _members(self, factors: Bools) -> Floats:
@@ -191,6 +194,13 @@ class Guesses:
                 levels[row] *= (self._old[above] != REPLICATED).any(axis=0)
         return levels
 
+    def _seats(self, units: tuple[int, ...], level: int) -> Floats:
+        """Return about how many of a step's ranks share one link of a level."""
+        unit = (1, *units)[level]
+        mean = {own: len(own) / seating_of(own, units).unit_count(unit) for own in set(self._ranks)}
+        each = [mean[ranks] for ranks in self._ranks]
+        return np.minimum.outer(each, each)
+
     def _lower_to_times(self, costs: Floats, kinds: dict[str, Bools], topology: Topology) -> None:
         """Lower each cost to the time of the quickest kind that fits, on its outermost link."""
         node = topology.units[0] if topology.units else 1
@@ -201,6 +211,7 @@ class Guesses:
         cards = np.minimum(self._members(sends & near[:, None, None]), node)
         peers = {"permute": np.ones_like(members), "exchange": self._peers}
         for level in range(reach.max() + 1):
+            seats = self._seats(topology.units, level)
             usual = self._bytes("exchange", leaving := sends & (levels >= level))
             for kind, fits in kinds.items():
                 at = fits & (reach == level)
@@ -211,6 +222,6 @@ class Guesses:
                     sharing = 1.0 if rate.algorithm == "direct" else cards[at]
                     if rate.algorithm == "tree":  # the bit length of the nodes less one
                         hops = np.frexp(np.ceil(members[at] / sharing) - 1)[1]
-                    moving = nbytes[at] * np.maximum(per_byte, per_rank_byte / sharing)
+                    moving = nbytes[at] * np.maximum(per_byte * seats[at], per_rank_byte) / sharing
                     time = latency + per_peer * np.maximum(hops - 1, 0) + moving
                     costs[at] = np.minimum(costs[at], time)

@@ -86,9 +86,9 @@ class UnevenSearch:
             chains[:0] = sides
         plain = itertools.islice(plain_layouts(src, dst), MOST_PLAIN)
         waypoints = filter(self._is_allowed, itertools.chain(*chains, plain))
-        passed = [step.layout for route in known for step in route.steps]
-        layouts = list(dict.fromkeys([src, dst, *passed, *waypoints]))
-        return ShortestPath(self._steps, request, layouts, proposed, known).routes()
+        taken = {(step.before, step.layout): step.kind for route in known for step in route.steps}
+        layouts = list(dict.fromkeys([src, dst, *itertools.chain(*taken), *waypoints]))
+        return ShortestPath(self._steps, request, layouts, proposed | taken, taken).routes()
 
     def _is_allowed(self, layout: Layout) -> bool:
         """Tell whether a layout keeps what is promised of an even pair's plan."""

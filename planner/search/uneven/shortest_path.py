@@ -10,19 +10,18 @@ left. For a 7x5 tensor on x=2,y=2, it ends as
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from placements import Layout
-from planner.cost.estimate import step_cost
 from planner.search.request import Request, Route
 from planner.search.uneven.guesses import SOURCE, TARGET, Floats, Guesses
 from planner.search.uneven.single_steps import SingleSteps
 
 # These limits count the steps that were priced. On a large mesh, each counts for more than one.
-BUDGET = 24  # past this, a step is priced only if it promises a clear gain, and the plan says so
-GIVE_UP = 36  # past this, only if there is no route without it
+BUDGET = 20  # past this, a step is priced only if it promises a clear gain, and the plan says so
+GIVE_UP = 32  # past this, only if there is no route without it
 
 Edge = tuple[int, int]  # two waypoints, by their places in the list
 
@@ -43,7 +42,7 @@ class ShortestPath:
     """The routes through `waypoints`, of which the first is the source and the second the target.
 
     `proposed` has the steps that must not be ruled out by a guess, each with its kind or "".
-    The steps of the `known` routes are priced already.
+    `known` has those of routes that were found before, which are priced first.
     """
 
     def __init__(
@@ -52,10 +51,10 @@ class ShortestPath:
         request: Request,
         waypoints: Sequence[Layout],
         proposed: Mapping[tuple[Layout, Layout], str],
-        known: Sequence[Route],
+        known: Iterable[tuple[Layout, Layout]],
     ) -> None:
         self._steps, self._request, self._proposed = steps, request, proposed
-        self._waypoints, self._work = waypoints, 0
+        self._waypoints, self._work = waypoints, 0.0
         self._priced: dict[Edge, Route | None] = {}
         place = {layout: index for index, layout in enumerate(waypoints)}
         guesses = Guesses(waypoints, request).costs()
@@ -67,10 +66,9 @@ class ShortestPath:
         self._trifle = 1e-10 * guesses[guesses > 0].min(initial=1e30)
         self._guesses = guesses + self._trifle * np.where(guesses > 0, 21, 1)
         self._costs = np.full_like(guesses, np.nan)  # the exact ones
-        self._price((SOURCE, TARGET))
-        for step in [step for route in known for step in route.steps]:
-            edge = place[step.before], place[step.layout]
-            self._keep(edge, Route(step_cost(step, request.topology), (step,)))
+        for before, after in [waypoints[:2], *known]:
+            self._price((place[before], place[after]))
+        self._work = 0
 
     def _keep(self, edge: Edge, step: Route | None) -> None:
         self._priced[edge], self._costs[edge] = step, np.inf

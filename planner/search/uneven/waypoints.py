@@ -35,7 +35,7 @@ class _Factors:
     def __init__(self, layout: Layout, other: Layout, tiers: tuple[int, ...]) -> None:
         shared = shared_spans(layout.mesh, other.mesh)
         edges = edges_of(layout.mesh) + (edges_of(other.mesh) if shared else ())
-        spans = list(factors_at(frozenset(edges), tiers) or ())
+        spans = list(factors_at(frozenset(edges), layout.mesh.rank_ids, tiers) or ())
         own = roles(layout, spans)
         theirs = roles(other, spans) if shared else [None] * len(spans)
         self.replicas = [span for span, role in zip(spans, own) if role.letter == "R"]
