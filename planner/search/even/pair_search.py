@@ -114,13 +114,15 @@ class EvenSearch:
         """Tell whether A*'s route is the plan, with no need to look at real cut points.
 
         It is not if prices were estimates. With exchanges, it is also not if the search stopped
-        early, or if the tensor is so small that an uneven cut might share the work better.
+        early, or if the tensor is so small that an uneven cut might share the work better. Nor is
+        it for a Partial target on a topology, which can be made in more ways than A* tries.
         """
         if not (route.cost and self.has_exact_prices):
             return not route.cost
-        may_lose = not self.tensor.space.has_spares and route.cost > self.least_cost
-        in_doubt = route.stopped_early or may_lose or self.answer().cramped
-        return not (self.market.request.exchange and in_doubt)
+        request = self.market.request
+        is_odd = not self.tensor.space.has_spares or (request.topology and self.table.goal.is_partial)
+        in_doubt = route.stopped_early or self.answer().cramped
+        return not (request.exchange and (in_doubt or (is_odd and route.cost > self.least_cost)))
 
     def best(self) -> Route | None:
         """Return the cheapest route."""

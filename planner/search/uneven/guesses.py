@@ -125,7 +125,8 @@ class Guesses:
             met *= _blocks_met(dims)
         # A rank receives each addend of its new shard, and sends its old one to each that wants it.
         copies = replicas / replicas[:, None]
-        self._peers = np.maximum(met * reduced, np.ceil(met.T * copies))
+        receivers = met.T * copies
+        self._peers = np.maximum(met * reduced, np.ceil(np.maximum(receivers, 1 / receivers)))
         self._whole = np.maximum(size * reduced, size[:, None] * copies)
 
     def costs(self) -> Floats:
@@ -198,7 +199,8 @@ class Guesses:
         """Return about how many of a step's ranks share one link of a level."""
         unit = (1, *units)[level]
         mean = {own: len(own) / seating_of(own, units).unit_count(unit) for own in set(self._ranks)}
-        each = [mean[ranks] for ranks in self._ranks]
+        # Of ranks that are out of order, some are neighbours by chance, and need no link.
+        each = [mean[own] if isinstance(own, range) else mean[own] / 2 + 0.5 for own in self._ranks]
         return np.minimum.outer(each, each)
 
     def _lower_to_times(self, costs: Floats, kinds: dict[str, Bools], topology: Topology) -> None:

@@ -9,6 +9,7 @@ from placements import Layout
 from placements.kept import kept
 from planner.search.even.pair_search import EvenSearches
 from planner.search.request import Request, Route, best_of
+from planner.search.uneven.recutting import without_idle_cuts
 from planner.search.uneven.shortest_path import ShortestPath
 from planner.search.uneven.single_steps import SingleSteps
 from planner.search.uneven.stand_in import StandInRoute, stand_in_route
@@ -79,7 +80,10 @@ class UnevenSearch:
         src, dst, request = self._src, self._dst, self._request
         chains = [*from_source(src, dst, request.tiers), *to_target(src, dst, request.tiers)]
         proposed = {step: "" for chain in chains for step in itertools.pairwise(chain)}
-        if guide := self._guide:
+        guides = [self._guide]
+        if request.exchange and (simpler := without_idle_cuts(dst)) != dst:
+            guides.append(stand_in_route(src, simpler, self._stand_ins))
+        for guide in filter(None, guides):
             sides = guide.from_src, guide.to_dst, guide.by_rule
             for one, other in itertools.product(sides, repeat=2):
                 proposed.update(zip(zip(one, other[1:]), guide.kinds))

@@ -102,6 +102,21 @@ def gathered(layout: Layout, dims: Collection[int]) -> Layout:
     return Layout.from_splits(layout.mesh, layout.dtype, kept, layout.partial_axes)
 
 
+def without_idle_cuts(layout: Layout) -> Layout:
+    """Return the layout without the last cuts of each dim that leave its largest block as it was.
+
+    With one row, S(0),S(1) becomes R,S(1). A slice then leads back, and no shard is larger.
+    """
+    dims = []
+    for dim in layout.dim_splits:
+        while dim.cuts and dim.cuts_in_turn and dim.is_contiguous:
+            if (fewer := dim._replace(cuts=dim.cuts[:-1])).largest > dim.largest:
+                break
+            dim = fewer
+        dims.append(dim)
+    return Layout.from_splits(layout.mesh, layout.dtype, tuple(dims), layout.partial_axes)
+
+
 def parked(layout: Layout, dims: Collection[int]) -> Layout:
     """Return the layout with `dims` whole, and the axes that cut them on the longest other dim.
 

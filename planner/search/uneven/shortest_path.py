@@ -20,8 +20,8 @@ from planner.search.uneven.guesses import SOURCE, TARGET, Floats, Guesses
 from planner.search.uneven.single_steps import SingleSteps
 
 # These limits count the steps that were priced. On a large mesh, each counts for more than one.
-BUDGET = 20  # past this, a step is priced only if it promises a clear gain, and the plan says so
-GIVE_UP = 32  # past this, only if there is no route without it
+BUDGET = 56  # past this, a step is priced only if it promises a clear gain, and the plan says so
+GIVE_UP = 88  # past this, only if there is no route without it
 
 Edge = tuple[int, int]  # two waypoints, by their places in the list
 
@@ -79,7 +79,7 @@ class ShortestPath:
     def _price(self, edge: Edge) -> None:
         before, after = ends = self._waypoints[edge[0]], self._waypoints[edge[1]]
         step = self._steps.between(*ends, self._proposed.get(ends, ""), self._request.exchange)
-        self._work += 1 + before.mesh.size / 4096 if step and step.cost else 0.25
+        self._work += 1 + before.mesh.size / 1024 if step and step.cost else 0.5
         self._keep(edge, step)
 
     def routes(self) -> Iterator[Route]:

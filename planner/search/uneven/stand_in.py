@@ -185,15 +185,16 @@ class StandInRoute:
     def vouches_for(self, route: Route) -> bool:
         """Tell whether a real route is so near the stand-in's time that none is much quicker.
 
-        That needs exact prices, and dims so long that rounding them changes little.
+        That needs what `EvenSearch.settles` does, and dims so long that rounding changes little.
         """
         src, search = self._src, self._search
         dims = zip(src.dim_splits, self._dst.dim_splits)
         is_long = all(a.length >= 8 * src.mesh.size or (a.is_even and b.is_even) for a, b in dims)
-        is_timed = search.market.request.topology is not None
-        is_sound = is_long and is_timed and search.has_exact_prices and not self.stopped_early
+        is_sound = is_long and search.market.request.topology and not self._dst.partial_axes
+        if not (is_sound and search.has_exact_prices) or self.stopped_early:
+            return False
         shrunk = min(1, math.prod(src.shape) / search.tensor.space.elements)
-        return is_sound and route.cost <= 1.008 * shrunk * self._cost
+        return route.cost <= 1.008 * shrunk * self._cost
 
     @kept
     def _layouts(self) -> list[Layout]:

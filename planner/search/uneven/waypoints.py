@@ -121,6 +121,8 @@ def from_source(src: Layout, dst: Layout, tiers: tuple[int, ...]) -> Iterator[li
     ways = [[dim] for dim in choices]
     if src.mesh.size != dst.mesh.size:  # no stand-in will line the cuts up with the target's
         ways += map(list, itertools.permutations(choices[1:], 2))
+    if tiers:  # an exchange waits for each replica that sends a share, so fewer may be quicker
+        yield _scatter_in_turn([src], [[span] for span in factors.replicas[::-1]], [None])
     for keep in factors.keeps if src.partial_axes else ():
         runs = [spans for _, spans in factors.op_runs(keep)]
         if short_range:
