@@ -19,7 +19,7 @@ from planner.steps.kinds import KINDS
 BUDGET = 5_000  # past this, a pass hurries toward the goal, and the plan says so
 HURRY = 600  # each time that it has done this much more, it hurries more
 GLANCE = 4_000  # the patience of a later pass that has little to gain
-GIVE_UP = 20_000  # past this, a pass finds nothing, and the caller goes by way of simpler layouts
+GIVE_UP = 16_000  # past this, a pass finds nothing, and the caller goes by way of simpler layouts
 
 Standing = tuple[int, bool, int]  # what paths compare by: cost, any exchange, then collectives
 # A path in the queue: its standing, its length, its last move, whether that move's price is exact
@@ -96,7 +96,7 @@ class Pass:
             if self._work >= min(self.patience, GIVE_UP):
                 self.stopped_early = True
                 return
-            if self._work >= BUDGET + HURRY * self._haste.bit_length():
+            if self._work >= BUDGET + HURRY * self._haste.bit_length() and self._haste < 128:
                 self.stopped_early, self._haste = True, self._haste * 2 or 1
                 waiting, queue[:] = sorted(queue), []
                 for _, _, node in waiting:

@@ -113,16 +113,17 @@ class Goal(NamedTuple):
         needed = space.elements // blocks
         return Gap(needed, ranks, addends, spread, movers, blocked, exact, sharing, kept)
 
-    def least_traffic(self, gap: Gap) -> int:
+    def least_traffic(self, gap: Gap, *, overlap_blocks: bool = False) -> int:
         """Return elements that some rank must receive, in any sequence of steps between states.
 
         Without addends, that is what it needs and lacks: from [(0,1,2) R] to [(1,1,2) R], 16 of
         its 32 elements. With addends, a rank also does an equal share of the reduction, and that
         share is all of the result that it can have without receiving it. From [(0,1,2) sum] to the
-        same target, the bound is 40.
+        same target, the bound is 40. With `overlap_blocks`, a gap that is not exact counts as
+        blocked, which gives a closer estimate and no bound.
         """
         needed, ranks, addends, spread, movers, blocked, exact, sharing, kept = gap
-        blocked = blocked or (self.regular_only and not exact)
+        blocked = blocked or ((self.regular_only or overlap_blocks) and not exact)
         if addends == 1:
             least = needed if blocked else needed - needed // spread
         else:

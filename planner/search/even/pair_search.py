@@ -149,7 +149,8 @@ class EvenSearch:
         bound = table.remaining[start][0]
         run = Pass(table, start, growth=growth)
         path, cramped = next(run.solutions(), None), run.cramped
-        if path is None or (second_look and not run.stopped_early and self._is_irregular(cramped)):
+        may_gain = second_look and not run.stopped_early and self._is_irregular(cramped)
+        if may_gain or (path is None and (second_look or not run.stopped_early)):
             subsets = self._tables.of(start, table.goal.target, subsets=True)
             # At the bound only ties are left. With no exchange, the passes are dearer as it is.
             at_bound = path is not None and path.standing[0] == bound

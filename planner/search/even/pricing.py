@@ -24,7 +24,7 @@ from planner.steps.step import Step
 # A move's cost, and whether that is final. If not, it is a lower bound, and the step must be built.
 Price = tuple[int, bool]
 _FREE = 0, True
-MOST_KNOWN = 100_000  # bounds and prices that are kept between calls, which is about 30 MiB
+MOST_KNOWN = 30_000  # bounds and prices that are kept between calls, which is about 10 MiB
 
 
 class _Known(NamedTuple):
@@ -87,11 +87,9 @@ class ByTime(ByTraffic):
     each factor of x leave a node. Prices are then estimates, for nodes of four that hold y alone.
     """
 
-    effort = 6
-
     def __init__(self, space: Space, topology: Topology) -> None:
         super().__init__(space)
-        self._topology = topology
+        self._topology, self.effort = topology, 2 + len(space.spans) * 2 // 3
         seating = seating_of(space.mesh.rank_ids, topology.units)
         self.levels = levels = seating.levels(space.spans)
         units = [
@@ -127,9 +125,9 @@ class ByTime(ByTraffic):
 
     def counted(self, before: State, move: Move, step: Callable[[], Step]) -> int:
         """Return the time of a move's `step`, which is built only if none like it has been."""
-        key = move.kind, summary_toward(self.space, move.state, range(len(before)))(before)
-        if (found := self.known.counted.get(key)) is None:
-            found = self.known.counted[key] = step_ticks(step(), self._topology)
+        summary = summary_toward(self.space, move.state, range(len(before)))(before)
+        if summary is None or (found := self.known.counted.get((move.kind, summary))) is None:
+            found = self.known.counted[move.kind, summary] = step_ticks(step(), self._topology)
         return found
 
     def _collective(self, name: str, shard: int, factors: tuple[int, ...]) -> Price:
@@ -157,7 +155,9 @@ class ByTime(ByTraffic):
         summary, known = self.summary_toward(goal.target), self.known.bounds[goal.regular_only]
 
         def remaining(state: State) -> tuple[int, int]:
-            if (found := known.get(key := summary(state))) is None:
+            if (key := summary(state)) is None:
+                return self._remaining(goal, state)
+            if (found := known.get(key)) is None:
                 found = known[key] = self._remaining(goal, state)
             return found
 

@@ -2,8 +2,7 @@
 
 A factor's situation is what sort of role it wants, and what it holds: its own digit, the digit that
 some other factor wants, a digit that none wants, a replica or an op. Which dim a digit is on does
-not matter, unless it overlaps one of the target's without being equal to it. So these two pairs
-have one summary, and the same costs:
+not matter. So these two pairs have one summary, and the same costs:
 
     [(0,1,2) (1,1,2)] -> [(1,1,2) R]          [(2,2,4) (0,1,2)] -> [(0,1,2) R]
 """
@@ -35,21 +34,11 @@ def situations_toward(target: State, groups: Sequence[int]) -> Callable[[State],
 def summary_toward(
     space: Space, target: State, groups: Sequence[int]
 ) -> Callable[[State], Hashable]:
-    """Return what gives the summary of a state. Factors of one group may change places in it."""
-    situations = situations_toward(target, groups)
+    """Return what gives the summary of a state. Factors of one group may change places in it.
+
+    A state has none if one of its digits overlaps one of the target's, and is not equal to it.
+    """
+    situations, mask = situations_toward(target, groups), mask_of(target)
     if space.is_model:
         return lambda state: tuple(sorted(situations(state)))
-    digits, clashes, mask = space.digits, space.clashes, mask_of(target)
-
-    def on_dim(dim: int, state: State) -> tuple[tuple[int, int] | tuple[()], ...]:
-        return tuple([digits[h][1:] if h > 0 and digits[h].dim == dim else () for h in state])
-
-    def summary(state: State) -> Hashable:
-        overlapping = {digits[h].dim for h in state if h > 0 and clashes[h] & mask & ~(1 << h)}
-        if not overlapping:
-            return tuple(sorted(situations(state)))
-        return *situations(state), *[
-            (on_dim(d, state), on_dim(d, target)) for d in sorted(overlapping)
-        ]
-
-    return summary
+    return lambda state: tuple(sorted(situations(state))) if space.lined_up(state, mask) else None

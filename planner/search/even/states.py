@@ -254,7 +254,11 @@ class Space:
 
     def digits_in(self, mask: int) -> list[Digit]:
         """Return the digits of a mask."""
-        return [digit for number, digit in enumerate(self.digits) if mask >> number & 1]
+        found = []
+        while mask:
+            found.append(self.digits[(mask & -mask).bit_length() - 1])
+            mask &= mask - 1
+        return found
 
     def lined_up(self, state: State, mask: int) -> bool:
         """Tell whether each digit of a state is either in a mask, or nests with all that are."""

@@ -18,8 +18,8 @@ from planner.cost.estimate import protocols
 from planner.cost.link import LINK_KINDS
 from planner.cost.time_floor import BestCase, best_case
 from planner.cost.topology import Topology
-from planner.search.even.bounds import Gap, Goal
-from planner.search.even.states import REPLICATED, Space, State, most_met
+from planner.search.even.bounds import Goal
+from planner.search.even.states import REPLICATED, Space, State, mask_of, most_met
 from planner.steps.kinds import KINDS
 
 # The kinds that are of use where nothing is Partial.
@@ -70,11 +70,6 @@ def _inner_waits(topology: Topology, kinds: tuple[str, ...]) -> tuple[tuple[int,
     return tuple({rate[:2] for kind in useful for rate in protocols(topology, kind)[0]})
 
 
-def _least_traffic(goal: Goal, gap: Gap) -> int:
-    """Return `goal.least_traffic`, taking a digit that overlaps the target's to be of no use."""
-    return goal.least_traffic(gap if gap.exact else gap._replace(blocked=True))
-
-
 class TimeBounds:
     """Bounds in ticks for the states of one space.
 
@@ -117,6 +112,7 @@ class TimeBounds:
             for rate in level
             if rate.algorithm == "tree"
         ]
+        self._met = cache(lambda *masks: most_met(*map(space.digits_in, masks)))
         self._with_a_tree = cache(self._least_with_a_tree)
         self._rings = {
             rate
@@ -132,7 +128,7 @@ class TimeBounds:
             goals = self._unit_goals[goal.target] = [goal.seen_by(fs) for fs in self._outer]
         time = outermost = 0
         for level, (unit, ranks) in enumerate(zip(goals, self._unit_ranks), 1):
-            if elements := _least_traffic(unit, unit.gap(state)):
+            if elements := unit.least_traffic(unit.gap(state), overlap_blocks=True):
                 time = max(time, best.for_one_unit(level, elements * self._itemsize, ranks))
                 outermost = level
         last = self._outer[0][-1] if outermost else None
@@ -154,8 +150,7 @@ class TimeBounds:
             elif held > 0 and target[factor] >= 0 and not mask >> held & 1:
                 overlapping.append(factor)
         if overlapping:
-            digits = self._space.digits
-            met = most_met([digits[state[f]] for f in overlapping], self._space.digits_in(mask))
+            met = self._met(mask_of([state[factor] for factor in overlapping]), mask)
             if any(levels[factor] for factor in overlapping):
                 across *= met
             else:
@@ -169,7 +164,7 @@ class TimeBounds:
 
     def remaining(self, goal: Goal, state: State) -> int:
         """Return a lower bound on the time of any steps from a state to a goal."""
-        if not (least := _least_traffic(goal, gap := goal.gap(state))):
+        if not (least := goal.least_traffic(gap := goal.gap(state), overlap_blocks=True)):
             return 0
         best = self._best[goal.is_partial or gap.addends > 1]
         by_rank = best.for_one_rank(least * self._itemsize, crossing=bool(self._outer))
