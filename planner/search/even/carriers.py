@@ -50,7 +50,7 @@ class Carriers:
 
     def _due(self, state: State) -> list[int]:
         """Return the outer factors whose addends are still to be reduced, if all have one op."""
-        if len({held for held in state if held < 0}) != 1:
+        if min(state) >= 0 or len({held for held in state if held < 0}) > 1:
             return []
         return [f for f in self._outside if self._target[f] != state[f] < 0]
 

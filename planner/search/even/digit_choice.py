@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from placements.kept import kept
 from placements.spans import prime_factors
@@ -192,25 +192,26 @@ class DigitChooser:
         the next one is.
         """
         target, radices = self.goal.target, self.space.radices
-        preferences = [
-            lambda f, role: role == target[f] < 0,  # it is already the target's Partial
-            lambda f, role: role == REPLICATED and target[f] > 0,  # a free slice finishes it
-            lambda f, role: role < 0 < target[f],  # a reduce_scatter finishes it
-            lambda f, role: role > 0 and target[f] > 0 and not self.goal.is_blocked_by(role),
-            lambda f, role: role == REPLICATED == target[f],
-            lambda f, role: role == state[f],
-            lambda f, role: True,
+        is_blocked_by = self.goal.is_blocked_by
+        preferences: list[Callable[[int, int, int], bool]] = [
+            lambda role, held, want: role == want < 0,  # it is already the target's Partial
+            lambda role, held, want: role == REPLICATED and want > 0,  # a free slice finishes it
+            lambda role, held, want: role < 0 < want,  # a reduce_scatter finishes it
+            lambda role, held, want: role > 0 and want > 0 and not is_blocked_by(role),
+            lambda role, held, want: role == REPLICATED == want,
+            lambda role, held, want: role == held,
+            lambda role, held, want: True,
         ]
         waiting = [factor for factor, held in enumerate(result) if held is None]
         for prefers in preferences:
-            for factor in waiting:
-                if result[factor] is None:
-                    roles = slots[radices[factor]]
-                    for role in roles:
-                        if prefers(factor, role):  # type: ignore[no-untyped-call]
-                            result[factor] = role
-                            roles.remove(role)
-                            break
+            for factor in waiting.copy():
+                roles, held, want = slots[radices[factor]], state[factor], target[factor]
+                for role in dict.fromkeys(roles):
+                    if prefers(role, held, want):
+                        result[factor] = role
+                        roles.remove(role)
+                        waiting.remove(factor)
+                        break
 
 
 def covered(digits: Iterable[Digit]) -> list[Digit]:

@@ -82,11 +82,13 @@ class MoveTable:
         self._offers: dict[tuple[State, bool], Offers] = {}
         # Lower bounds on the cost to the goal, and on the collectives at that cost.
         self.remaining = OnDemand(market.pricing.bounds_toward(goal))
-        # Many states of a large model differ only in which spare, or which of some like factors,
+        # On a large mesh, many states differ only in which spare, or which of some like factors,
         # plays a part. A pass goes on from one state of each such kind.
         pricing, self.kinds = market.pricing, None
-        if market.space.is_model and isinstance(pricing, ByTime) and len(goal.target) > FEW_FACTORS:
-            self.kinds = OnDemand(pricing.summary_toward(goal.target))
+        is_large = len(goal.target) > FEW_FACTORS
+        if isinstance(pricing, ByTime) and is_large and not (subsets or market.request.collectives):
+            summary = pricing.summary_toward(goal.target)
+            self.kinds = OnDemand(lambda state: summary(state) or state)
         self.answers: dict[Any, Any] = {}  # what searches have found, for `EvenSearch` to keep
 
     @kept

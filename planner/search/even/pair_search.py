@@ -120,7 +120,9 @@ class EvenSearch:
         if not (route.cost and self.has_exact_prices):
             return not route.cost
         request = self.market.request
-        is_odd = not self.tensor.space.has_spares or (request.topology and self.table.goal.is_partial)
+        is_odd = not self.tensor.space.has_spares or (
+            request.topology and self.table.goal.is_partial
+        )
         in_doubt = route.stopped_early or self.answer().cramped
         return not (request.exchange and (in_doubt or (is_odd and route.cost > self.least_cost)))
 

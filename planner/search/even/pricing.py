@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from planner.cost.algorithms import Loads
 from planner.cost.estimate import rates, step_ticks, ticks
 from planner.cost.topology import Topology
 from planner.search.even.bounds import Goal, exchange_traffic
@@ -110,6 +111,7 @@ class ByTime(ByTraffic):
         self._alike = [sorts.index(sort) for sort in sorts]
         self.hints = link_hints(topology)
         self.is_symmetric = self.is_exact and all(_pairing_is_free(topology, seating))
+        self._times: dict[Hashable, int] = {}
         self._collectives: dict[tuple[str, int, tuple[int, ...]], Price] = {}
 
     def price(self, before: State, move: Move) -> Price:
@@ -141,13 +143,19 @@ class ByTime(ByTraffic):
 
     def _free_move(self, before: State, move: Move) -> Price:
         """Price a permute or an exchange."""
-        topology, (kind, after, _) = self._topology, move
+        kind, after, _ = move
         if KINDS[kind].even_traffic:
-            between = self._digits.permute(before, after)
-            least, most = (ticks(topology, kind, at.times(self.itemsize), 1) for at in between)
+            least, most = (self._time(kind, at, 1) for at in self._digits.permute(before, after))
             return (least, least == most) if self.is_exact else (most, True)
         loads, peers, final = self._digits.exchange(before, after)
-        return ticks(topology, kind, loads.times(self.itemsize), peers), final or not self.is_exact
+        return self._time(kind, loads, peers), final or not self.is_exact
+
+    def _time(self, kind: str, loads: Loads, peers: int) -> int:
+        if (found := self._times.get(key := (kind, peers, *loads.links, *loads.ranks))) is None:
+            found = self._times[key] = ticks(
+                self._topology, kind, loads.times(self.itemsize), peers
+            )
+        return found
 
     def bounds_toward(self, goal: Goal) -> Callable[[State], tuple[int, int]]:
         if AVG in goal.target:  # the bound then depends on the start too; see `Goal.as_replicas`

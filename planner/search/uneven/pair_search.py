@@ -88,7 +88,10 @@ class UnevenSearch:
             for one, other in itertools.product(sides, repeat=2):
                 proposed.update(zip(zip(one, other[1:]), guide.kinds))
             chains[:0] = sides
-        plain = itertools.islice(plain_layouts(src, dst), MOST_PLAIN)
+        # Without exchanges, few steps join plain layouts that are far from the ends.
+        plain = itertools.islice(
+            plain_layouts(src, dst), MOST_PLAIN // (1 if request.exchange else 4)
+        )
         waypoints = filter(self._is_allowed, itertools.chain(*chains, plain))
         taken = {(step.before, step.layout): step.kind for route in known for step in route.steps}
         layouts = list(dict.fromkeys([src, dst, *itertools.chain(*taken), *waypoints]))
