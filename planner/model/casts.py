@@ -2,22 +2,16 @@
 
 from __future__ import annotations
 
-import re
-import tomllib
-from collections.abc import Callable, Mapping
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from placements.dtypes import float_limits
+from placements.dtypes import float_limits, is_float
 from planner.errors import PlanError
 
 DType = np.dtype[Any]
-# These steer a router by small differences between large numbers, in any family that has them.
-_ROUTER_BIASES = ("e_score_correction_bias", "expert_bias", r"ffn\.gate\.bias")
 
 
 @cache
@@ -65,22 +59,22 @@ def _is_all_finite(array: NDArray[Any]) -> bool:
     return True
 
 
-@cache
-def _kept_by_transformers() -> dict[str, dict[str, list[str]]]:
-    return tomllib.loads(Path(__file__).with_name("float32.toml").read_text(encoding="utf-8"))
+def is_quantised(dtype: np.dtype[Any]) -> bool:
+    """Tell whether weights of this type mean something only beside their scales."""
+    return dtype.kind != "c" and (dtype.itemsize == 1 or not is_float(dtype))
 
 
-def kept_wide(config: Mapping[str, Any], dtype: DType) -> Callable[[str], object]:
-    """Return a test for the names of the tensors that a model in `dtype` keeps in float32.
-
-    >>> is_kept = kept_wide({"model_type": "deepseek_v3"}, np.dtype("float16"))
-    >>> bool(is_kept("layers.3.mlp.gate.weight")), bool(is_kept("layers.3.mlp.gate_proj.weight"))
-    (True, False)
-    """
-    if dtype.itemsize > 2:
-        return lambda name: False
-    parts = list(_ROUTER_BIASES)
-    for table in ("always", "float16") if dtype == np.float16 else ("always",):
-        for key in ("model_type", "wrapper_type"):
-            parts += _kept_by_transformers()[table].get(str(config.get(key)), [])
-    return re.compile("|".join(parts)).search
+def check_cast(name: str, old: np.dtype[Any], new: np.dtype[Any]) -> None:
+    """Refuse a change of type other than from one ordinary float to another."""
+    if old == new:
+        return
+    if is_quantised(new):
+        raise PlanError(
+            f"{name!r} cannot be cast from {old} to {new}: that is quantising, which needs new "
+            "scales; quantise the model first, and its scales will follow their weights"
+        )
+    if is_quantised(old) or not (is_float(old) and is_float(new)):
+        raise PlanError(
+            f"{name!r} cannot be cast from {old} to {new}: only floats of 16 bits or more are "
+            "cast, as a quantised weight would have to be multiplied by its scales"
+        )

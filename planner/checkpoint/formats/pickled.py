@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import os
-import stat
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
-from planner.checkpoint.errors import file_errors
-from planner.checkpoint.formats.contents import Contents
-from planner.checkpoint.tensorfile import written_shape
-from planner.checkpoint.unpickling.torch_file import TorchFile, View, is_tensor
-from planner.checkpoint.unpickling.trees import OPAQUE
-from planner.checkpoint.unpickling.values import Region
+from planner.checkpoint.chunks.contents import Contents
+from planner.checkpoint.formats.tensorfile import written_shape
+from planner.checkpoint.formats.unpickling.torch_file import TorchFile, View, is_tensor
+from planner.checkpoint.formats.unpickling.trees import OPAQUE
+from planner.checkpoint.formats.unpickling.values import Region
+from planner.checkpoint.storage.files import is_file
 from planner.errors import PlanError
 
 _MOST_NAMED = 8
-_VOCABULARY_KEYS = ("vocab_size", "true_vocab_size")  # not padded_vocab_size
 
 
 def stretch_of(contents: Contents, file: int, start: int, stop: int) -> Region:
@@ -33,11 +30,9 @@ def stretch_of(contents: Contents, file: int, start: int, stop: int) -> Region:
 def open_file(path: str, contents: Contents) -> tuple[int, Region]:
     """Return a file's number, and all of it as a region."""
     file = contents.add_file(path)
-    with file_errors(f"read {path}"):
-        status = os.stat(path)
-    if not stat.S_ISREG(status.st_mode):
+    if not is_file(path):
         raise PlanError(f"{path} is not a regular file")
-    return file, stretch_of(contents, file, 0, status.st_size)
+    return file, stretch_of(contents, file, 0, contents.inputs.size(file))
 
 
 def open_torch_file(path: str, contents: Contents) -> tuple[int, TorchFile]:
@@ -55,17 +50,6 @@ def add_view(contents: Contents, name: str, file: int, view: View) -> None:
 def add_other(contents: Contents, name: str, leaf: Any, path: str = "") -> None:
     """Keep a leaf that is plain data, and name any other. `path` is as in `add_value`."""
     contents.add_value(name, OPAQUE if is_tensor(leaf) else leaf, path)
-
-
-def note_vocabulary(contents: Contents, saved: TorchFile) -> None:
-    """Note the size of the vocabulary before padding, if a file has Megatron's `args`."""
-    args = saved.value.get("args") if type(saved.value) is dict else None
-    args = getattr(args, "state", args)  # an argparse.Namespace, or a dict
-    if type(args) is not dict:
-        return
-    for key in _VOCABULARY_KEYS:
-        if type(size := args.get(key)) is int and 0 < size < 2**62:
-            contents.saved_vocabulary = max(size, contents.saved_vocabulary or 0)
 
 
 def note_missing_ranks(contents: Contents, found: Iterable[int], ranks: int, pattern: str) -> None:
