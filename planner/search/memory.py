@@ -20,7 +20,7 @@ class OnDemand(dict[K, V]):
         return value
 
 
-class Shelf(Generic[V]):
+class WeighedCache(Generic[V]):
     """Keeps a function's results between calls, where those are tables that go on growing.
 
     `lru_cache` counts its results, whatever their size. This weighs them, and starts afresh once

@@ -49,6 +49,10 @@ class Route(NamedTuple):
         return Route(sum([part.cost for part in parts]), steps, early)
 
     @property
+    def has_exchange(self) -> bool:
+        return any(step.kind in EXCHANGES for step in self.steps)
+
+    @property
     def merit(self) -> Merit:
         """What routes compare by, least first: cost, any exchange, collectives, then all steps."""
         kinds = [step.kind for step in self.steps if step.kind not in LOCAL_KINDS]

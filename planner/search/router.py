@@ -33,7 +33,10 @@ class Router:
 
     def best(self, src: Layout, dst: Layout) -> Route | None:
         """Return the route of the cheapest plan. With `ops="any"` there always is one."""
-        route = self._searched(src, dst) or self._by_way_of_whole_dims(src, dst)
+        route, stopped_early = self._searched(src, dst)
+        route = route or self._by_way_of_whole_dims(src, dst)
+        if route and stopped_early:
+            route = route._replace(stopped_early=True)
         return self._with_collectives(src, dst, route) if self.request.collectives else route
 
     def _with_collectives(self, src: Layout, dst: Layout, route: Route | None) -> Route | None:
@@ -46,13 +49,13 @@ class Router:
             return route or plain
         steps = tuple(map(self.request.best_form, plain.steps))
         cost = sum([step_cost(step, self.request.topology) for step in steps])
-        return best_of(route, Route(cost, steps, route.stopped_early))
+        return best_of(route, Route(cost, steps, route.stopped_early or plain.stopped_early))
 
     def alternatives(self, src: Layout, dst: Layout, count: int) -> Iterable[Route]:
-        """Return the pair's direct routes, cheapest first, and enough of them for `count` plans."""
+        """Return the pair's routes, cheapest first, and enough of them for `count` plans."""
         if search := self._even.between(src, dst):
             return itertools.islice(search.routes(visits=count), 20 * count)
-        return itertools.islice(self._uneven(src, dst, None).routes([]), 20 * count)
+        return itertools.islice(self._uneven(src, dst, None).routes(), 20 * count)
 
     @kept
     def _plain(self) -> Router:
@@ -69,25 +72,31 @@ class Router:
         stand_ins = self._plain._even if self.request.collectives else self._even
         return UnevenSearch(src, dst, self.request, self._steps, stand_ins, even)
 
-    def _searched(self, src: Layout, dst: Layout) -> Route | None:
-        """An even pair on one mesh goes to A*. What that does not settle goes on to waypoints."""
+    def _searched(self, src: Layout, dst: Layout) -> tuple[Route | None, bool]:
+        """Return a route, if one is found, and whether a search ran out of budget.
+
+        An even pair on one mesh goes to A*. What that does not settle goes on to waypoints.
+        """
         if src == dst:
-            return Route(0, ())
+            return Route(0, ()), False
         search = self._even.between(src, dst) if src.nbytes else None
         route, floor = (search.best(), search.floor_bytes) if search else (None, None)
         if floor is not None:
             self.floors[src, dst] = floor
         if search and route and search.settles(route):
-            return route
+            return route, route.stopped_early
         if floor is None:
             floor = self.floors[src, dst] = floor_bytes(src, dst)
         if not src.nbytes or (not floor and src.equivalent(dst)):
-            return Route(0, (Step("slice", src, dst, self.request.tiers),))
+            return Route(0, (Step("slice", src, dst, self.request.tiers),)), False
 
         def regular() -> Route | None:
             return self._regular.best(src, dst) if self.request.exchange else None
 
-        return self._uneven(src, dst, route).best(0 if self.request.topology else floor, regular)
+        uneven, least = self._uneven(src, dst, route), 0 if self.request.topology else floor
+        if (route := uneven.best(least, regular)) and route.cost <= least:
+            return route._replace(stopped_early=False), False  # none can be cheaper
+        return route, uneven.stopped_early or bool(search and search.answer().stopped_early)
 
     def _by_way_of_whole_dims(self, src: Layout, dst: Layout) -> Route | None:
         """Return a route that makes some dims whole and cuts them again, as a last resort.
@@ -105,9 +114,10 @@ class Router:
         for layouts in ways:
             parts = []
             for before, after in itertools.pairwise([src, *layouts, dst]):
-                if (part := self._searched(before, after)) is None:
+                part, stopped_early = self._searched(before, after)
+                if part is None:
                     break
-                parts.append(part)
+                parts.append(part._replace(stopped_early=stopped_early))
             else:
                 return Route.joined(parts)
         return None

@@ -14,7 +14,7 @@ from planner import Link, PlanError, Topology, plan_alternatives, plan_reshard, 
 from planner.plan.baseline_steps import paddle_layouts
 from planner.plan.baselines import paddle_rule
 from planner.search.even import astar
-from planner.search.even.move_table import Market, Tables
+from planner.search.even.move_table import PricedSpace, Tables
 from planner.search.even.pair_search import EvenSearch
 from planner.search.even.states import OP_CODES, REPLICATED, Space
 from planner.search.request import Request
@@ -152,10 +152,10 @@ def test_the_search_page_shows_a_true_move_of_each_kind():
         for state, text in zip(states, written):
             roles = [names.get(held) or "({},{},{})".format(*space.digits[held]) for held in state]
             assert f"[{' '.join(roles)}]" == text
-        market = Market(space, Request(exchange=True))
-        moves = [move for move, *_ in Tables(market).of(*states).offers(states[0], True).each]
+        priced = PricedSpace(space, Request(exchange=True))
+        moves = [move for move, *_ in Tables(priced).of(*states).offers(states[0], True).each]
         [move] = [move for move in moves if move[:2] == (kind, states[1])]
-        assert market.step(states[0], move, ends).traffic_bytes == int(traffic)
+        assert priced.step(states[0], move, ends).traffic_bytes == int(traffic)
 
 
 def test_a_search_gives_the_same_answers_after_a_second_look():

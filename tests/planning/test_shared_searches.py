@@ -11,7 +11,7 @@ from placements import ProcessMesh, parse_layout
 from planner import Link, Topology, plan_reshard
 from planner.search.even import pricing, renaming
 from planner.search.even.pair_search import EvenSearch
-from planner.search.memory import Shelf
+from planner.search.memory import WeighedCache
 from planner.search.request import Request
 from planner.search.reshard import cached_plan
 from tests.planning.test_closed_forms import counted_ticks
@@ -41,7 +41,7 @@ def test_a_renamed_search_costs_what_its_real_steps_do(topology, shape):
     for src, dst in random_pairs(15, shape):
         search = EvenSearch.between(src, dst, Request(True, topology))
         route = search.best()
-        assert search.market.space.is_model
+        assert search.priced.space.is_model
         real = [step for step in route.steps if not step.is_local]
         assert route.cost == sum(counted_ticks(step, topology) for step in real)
         assert all(s.traffic_bytes == s.routing.busiest() * src.dtype.itemsize for s in real)
@@ -71,7 +71,7 @@ def test_pairs_that_differ_only_in_their_dims_share_an_answer():
 def test_a_split_factor_of_another_prime_is_not_renamed():
     ends = (parse_layout(t, mesh="x=2,y=4", shape=(96, 64)) for t in ("S(0,factor=3),R", "S0,S1"))
     search = EvenSearch.between(*ends, Request(True, H100))
-    assert not search.market.space.is_model and search.best().cost
+    assert not search.priced.space.is_model and search.best().cost
 
 
 def test_plans_are_the_same_alone_in_any_order_and_from_threads():
@@ -96,9 +96,9 @@ def test_plans_are_the_same_alone_in_any_order_and_from_threads():
 
 
 def test_a_shelf_starts_afresh_once_its_tables_have_grown():
-    shelf = Shelf(lambda name: [], len, most=10)
+    cache = WeighedCache(lambda name: [], len, most=10)
     for name, count in itertools.product("ab", range(5)):
-        shelf(name).append(count)
-    assert len(shelf("a")) == len(shelf("b")) == 5
-    shelf("a").append(5)
-    assert shelf("b") == []
+        cache(name).append(count)
+    assert len(cache("a")) == len(cache("b")) == 5
+    cache("a").append(5)
+    assert cache("b") == []

@@ -18,7 +18,7 @@ from planner.steps.kinds import KINDS
 # These limits count the work of one pass, in which trying a move in bytes is 1.
 BUDGET = 5_000  # past this, a pass hurries toward the goal, and the plan says so
 HURRY = 600  # each time that it has done this much more, it hurries more
-GLANCE = 4_000  # the patience of a later pass that has little to gain
+BRIEF_BUDGET = 4_000  # the patience of a later pass that has little to gain
 GIVE_UP = 16_000  # past this, a pass finds nothing, and the caller goes by way of simpler layouts
 
 Standing = tuple[int, bool, int]  # what paths compare by: cost, any exchange, then collectives
@@ -56,7 +56,7 @@ class Pass:
     custom: bool = False
     visits: int = 1  # how many paths may go on from one state
     growth: int = 1  # how many times the larger end's shard a shard on the way may be
-    cramped: bool = False  # whether it wanted to cut the tensor finer than its shape allows
+    lacks_spares: bool = False  # whether it wanted to cut the tensor finer than its shape allows
 
     def __post_init__(self) -> None:
         goal, space = self.table.goal, self.table.goal.space
@@ -68,7 +68,7 @@ class Pass:
         # The standings of the paths that went on from each kind of state, best first.
         self._seen: dict[Hashable, list[Standing]] = {}
         self._kind_of = self.table.kinds.__getitem__ if self.table.kinds is not None else tuple
-        self._is_plain = self.visits == 1 and self.table.market.request.topology is None
+        self._is_plain = self.visits == 1 and self.table.priced.request.topology is None
         self._order, self._work = itertools.count(), 0
         # The bound on what remains counts for `1 + haste / 4` times its size. With no haste the
         # first path to arrive is the cheapest, and with much the pass heads straight for the goal.
@@ -121,7 +121,7 @@ class Pass:
         goal = self.table.goal
         if goal.regular_only:
             return False
-        if self.table.market.request.topology:  # two exchanges may each have far fewer peers
+        if self.table.priced.request.topology:  # two exchanges may each have far fewer peers
             return True
         # With nothing to reduce, one exchange straight from the source has the least possible
         # traffic. A later one matters only as a runner-up.
@@ -134,17 +134,19 @@ class Pass:
         table = self.table
         # In bytes, the one collective that finishes the job often meets the bound.
         if self._is_plain and (finishing_move := finishing(table.goal, last.state)):
-            cost, final = table.market.pricing.price(last.state, finishing_move)
+            cost, final = table.priced.pricing.price(last.state, finishing_move)
             if final and cost == table.remaining[last.state][0]:
                 standing = spent + cost, exchanged, collectives + 1
                 self._enough = min(self._enough, spent + cost)
                 self._push((standing, depth + 1, finishing_move, True, node))
                 return
-        offers, cramped, finish = table.offers(last.state, self._may_exchange(exchanged, depth))
-        self.cramped |= cramped
-        self._work += (5 + len(offers)) * table.market.pricing.effort
+        offers, lacks_spares, finish = table.offers(
+            last.state, self._may_exchange(exchanged, depth)
+        )
+        self.lacks_spares |= lacks_spares
+        self._work += (5 + len(offers)) * table.priced.pricing.effort
         passed = {move.state for move in _moves(node)} if self.visits > 1 else ()
-        customs = {own.kind for own in table.market.request.collectives} if self.custom else ()
+        customs = {own.kind for own in table.priced.request.collectives} if self.custom else ()
         if self.visits == 1 and not self.custom:
             self._enough = min(self._enough, spent + finish)
         room, largest = self._enough - spent, self._largest
@@ -161,9 +163,9 @@ class Pass:
         (_, exchanged, collectives), depth, move, _, parent = node
         assert parent is not None
         (spent, _, _), _, last, _, _ = parent
-        market = self.table.market
-        self._work += 50 + market.space.mesh.size // 16  # this takes arrays over all the ranks
-        standing = spent + market.exact_cost(last.state, move, self.custom), exchanged, collectives
+        priced = self.table.priced
+        self._work += 50 + priced.space.mesh.size // 16  # this takes arrays over all the ranks
+        standing = spent + priced.exact_cost(last.state, move, self.custom), exchanged, collectives
         return standing, depth, move, True, parent
 
 

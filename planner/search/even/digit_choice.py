@@ -24,7 +24,7 @@ class DigitChooser:
 
     def __init__(self, goal: Goal) -> None:
         self.goal, self.space = goal, goal.space
-        self.cramped = False  # whether a spare digit was ever wanted and not found
+        self.lacks_spares = False  # whether a spare digit was ever wanted and not found
         self._spares: dict[tuple[int, int], int] = {}
 
     @kept
@@ -53,7 +53,7 @@ class DigitChooser:
         """Add to `chosen` a spare for each of `factors` that it lacks.
 
         A spare should also nest with the target's digits, so that it blocks no later move. If the
-        tensor is too small for that, any free digit will do, and `cramped` is set.
+        tensor is too small for that, any free digit will do, and `lacks_spares` is set.
         """
         chosen = dict(chosen or {})
         busy |= mask_of(chosen.values())
@@ -62,7 +62,7 @@ class DigitChooser:
                 radix = self.space.radices[factor]
                 digit = self.free_digit(radix, busy | self.goal.mask)
                 if not digit:
-                    self.cramped = True
+                    self.lacks_spares = True
                     digit = self.free_digit(radix, busy)
                 if digit:
                     chosen[factor] = digit

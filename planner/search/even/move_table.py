@@ -39,18 +39,18 @@ class Offers(NamedTuple):
     """The moves from one state."""
 
     each: list[Offer]
-    cramped: bool  # whether the tensor was too small for a spare
+    lacks_spares: bool  # whether the tensor was too small for a spare
     finish: float  # the least exact cost of a move to the target, or infinity
 
 
-class Market:
+class PricedSpace:
     """One space, and the prices of its moves under one request."""
 
     def __init__(self, space: Space, request: Request) -> None:
         self.space, self.request = space, request
         self.pricing = ByTime(space, request.topology) if request.topology else ByTraffic(space)
         self.crosses_nodes = any(self.pricing.levels)
-        self.lock = threading.Lock()  # for the one flag that threads could confuse: `cramped`
+        self.lock = threading.Lock()  # for the one flag that threads could confuse: `lacks_spares`
         self.weight = 0  # about how many moves its tables hold
 
     def step(self, before: State, move: Move, ends: tuple[Layout, Layout]) -> Step:
@@ -77,44 +77,44 @@ class Market:
 class MoveTable:
     """One set of moves toward one goal, priced, and the bound on what remains from each state."""
 
-    def __init__(self, market: Market, goal: Goal, *, subsets: bool = False) -> None:
-        self.goal, self.market, self._subsets = goal, market, subsets
+    def __init__(self, priced: PricedSpace, goal: Goal, *, subsets: bool = False) -> None:
+        self.goal, self.priced, self._subsets = goal, priced, subsets
         self._offers: dict[tuple[State, bool], Offers] = {}
         # Lower bounds on the cost to the goal, and on the collectives at that cost.
-        self.remaining = OnDemand(market.pricing.bounds_toward(goal))
+        self.remaining = OnDemand(priced.pricing.bounds_toward(goal))
         # On a large mesh, many states differ only in which spare, or which of some like factors,
         # plays a part. A pass goes on from one state of each such kind.
-        pricing, self.kinds = market.pricing, None
+        pricing, self.kinds = priced.pricing, None
         is_large = len(goal.target) > FEW_FACTORS
-        if isinstance(pricing, ByTime) and is_large and not (subsets or market.request.collectives):
+        if isinstance(pricing, ByTime) and is_large and not (subsets or priced.request.collectives):
             summary = pricing.summary_toward(goal.target)
             self.kinds = OnDemand(lambda state: summary(state) or state)
         self.answers: dict[Any, Any] = {}  # what searches have found, for `EvenSearch` to keep
 
     @kept
     def _moves(self) -> tuple[ClassMoves, ClassMoves | SubsetMoves]:
-        classes = ClassMoves(self.goal, self.market.pricing.levels, self.market.pricing.hints)
+        classes = ClassMoves(self.goal, self.priced.pricing.levels, self.priced.pricing.hints)
         if self._subsets:
-            return classes, SubsetMoves(self.goal, links_differ=self.market.crosses_nodes)
+            return classes, SubsetMoves(self.goal, links_differ=self.priced.crosses_nodes)
         return classes, classes
 
     def offers(self, state: State, exchange: bool) -> Offers:
         """Return the moves from a state, with the exchanges if `exchange`."""
         if (found := self._offers.get((state, exchange))) is None:
-            with self.market.lock:
+            with self.priced.lock:
                 classes, regular = self._moves
-                classes.choose.cramped = False
+                classes.choose.lacks_spares = False
                 moves = list(itertools.islice(regular.regular(state), MOST_MOVES))
                 if exchange:
                     moves += classes.exchanges(state, moves)
-                cramped = classes.choose.cramped
+                lacks_spares = classes.choose.lacks_spares
             each, finish = self._priced(state, moves)
-            found = self._offers[state, exchange] = Offers(each, cramped, finish)
-            self.market.weight += len(each)
+            found = self._offers[state, exchange] = Offers(each, lacks_spares, finish)
+            self.priced.weight += len(each)
         return found
 
     def _priced(self, state: State, moves: Iterable[Move]) -> tuple[list[Offer], float]:
-        space, target, price = self.goal.space, self.goal.target, self.market.pricing.price
+        space, target, price = self.goal.space, self.goal.target, self.priced.pricing.price
         offers: list[Offer] = []
         finish = math.inf
         for move in moves:
@@ -134,10 +134,10 @@ class MoveTable:
 
 
 class Tables:
-    """A market's tables of moves, each made when it is first needed."""
+    """A priced space's tables of moves, each made when it is first needed."""
 
-    def __init__(self, market: Market) -> None:
-        self.market = market
+    def __init__(self, priced: PricedSpace) -> None:
+        self.priced = priced
         self._tables: dict[tuple[State, bool, bool], MoveTable] = {}
 
     def of(self, start: State, target: State, *, subsets: bool = False) -> MoveTable:
@@ -145,10 +145,10 @@ class Tables:
         key = target, AVG in start, subsets
         if (found := self._tables.get(key)) is None:
             goal = Goal.of(
-                self.market.space,
+                self.priced.space,
                 target,
-                regular_only=subsets or not self.market.request.exchange,
+                regular_only=subsets or not self.priced.request.exchange,
                 as_replicas=REPLICATED if AVG in start else AVG,
             )
-            found = self._tables[key] = MoveTable(self.market, goal, subsets=subsets)
+            found = self._tables[key] = MoveTable(self.priced, goal, subsets=subsets)
         return found

@@ -12,8 +12,8 @@ from placements.spans import Span
 from planner.cost.estimate import step_cost
 from planner.cost.floor import floor_bytes
 from planner.cost.time_floor import floor_ticks
-from planner.search.even.astar import BUDGET, GLANCE, Pass, Path
-from planner.search.even.move_table import FEW_FACTORS, Market, Tables
+from planner.search.even.astar import BRIEF_BUDGET, BUDGET, Pass, Path
+from planner.search.even.move_table import FEW_FACTORS, PricedSpace, Tables
 from planner.search.even.renaming import Renaming
 from planner.search.even.states import Space, State, atoms_of, shared_factors
 from planner.search.memory import OnDemand
@@ -26,7 +26,7 @@ class Answer(NamedTuple):
 
     path: Path | None
     stopped_early: bool = False
-    cramped: bool = False  # whether they wanted to cut the tensor finer than its shape allows
+    lacks_spares: bool = False  # whether they wanted to cut the tensor finer than its shape allows
 
 
 class EvenTensor:
@@ -41,7 +41,7 @@ class EvenTensor:
     @kept
     def tables(self) -> Tables:
         """The tables of the real states, for the pairs that are not renamed."""
-        return Tables(Market(self.space, self.request))
+        return Tables(PricedSpace(self.space, self.request))
 
     def search(self, src: Layout, dst: Layout) -> EvenSearch:
         """Return the search for two layouts whose states are known."""
@@ -80,7 +80,7 @@ class EvenSearch:
         self.tensor, self._ends, self._renaming = tensor, (src, dst), renaming
         self.start, self.target = start, target = tensor.states[src], tensor.states[dst]
         self._tables = (renaming or tensor).tables
-        self.market = self._tables.market
+        self.priced = self._tables.priced
         self._start, goal, self._order = (
             renaming.renamed(start, target) if renaming else (start, target, ())
         )
@@ -95,20 +95,20 @@ class EvenSearch:
     def floor_bytes(self) -> int | None:
         """The plan's `floor_bytes`, if it has a closed form for this pair."""
         floor = self.table.goal.floor(self._start)
-        return None if floor is None else floor * self.market.space.dtype.itemsize
+        return None if floor is None else floor * self.priced.space.dtype.itemsize
 
     @property
     def least_cost(self) -> int:
         """A lower bound on the cost of any route, in bytes, or in ticks on a topology."""
-        if (topology := self.market.request.topology) and not self.has_exact_prices:
+        if (topology := self.priced.request.topology) and not self.has_exact_prices:
             return floor_ticks(*self._ends, topology, floor_bytes(*self._ends))
         return self.table.remaining[self._start][0]
 
     @property
     def has_exact_prices(self) -> bool:
         """Whether A* knows the real cost of each move. In time, that needs digits that all nest."""
-        market = self.market
-        return not market.request.topology or (market.pricing.is_exact and market.space.is_model)
+        priced = self.priced
+        return not priced.request.topology or (priced.pricing.is_exact and priced.space.is_model)
 
     def settles(self, route: Route) -> bool:
         """Tell whether A*'s route is the plan, with no need to look at real cut points.
@@ -119,11 +119,11 @@ class EvenSearch:
         """
         if not (route.cost and self.has_exact_prices):
             return not route.cost
-        request = self.market.request
+        request = self.priced.request
         is_odd = not self.tensor.space.has_spares or (
             request.topology and self.table.goal.is_partial
         )
-        in_doubt = route.stopped_early or self.answer().cramped
+        in_doubt = route.stopped_early or self.answer().lacks_spares
         return not (request.exchange and (in_doubt or (is_odd and route.cost > self.least_cost)))
 
     def best(self) -> Route | None:
@@ -147,17 +147,17 @@ class EvenSearch:
         The first tries class moves. The second, the "second look", tries subset moves where class
         moves may miss the best plan. The third gives custom collectives their chance.
         """
-        start, table, request = self._start, self.table, self.market.request
+        start, table, request = self._start, self.table, self.priced.request
         bound = table.remaining[start][0]
         run = Pass(table, start, growth=growth)
-        path, cramped = next(run.solutions(), None), run.cramped
-        may_gain = second_look and not run.stopped_early and self._is_irregular(cramped)
+        path, lacks_spares = next(run.solutions(), None), run.lacks_spares
+        may_gain = second_look and not run.stopped_early and self._is_irregular(lacks_spares)
         if may_gain or (path is None and (second_look or not run.stopped_early)):
             subsets = self._tables.of(start, table.goal.target, subsets=True)
             # At the bound only ties are left. With no exchange, the passes are dearer as it is.
             at_bound = path is not None and path.standing[0] == bound
-            is_brief = at_bound or not (request.exchange or self.market.crosses_nodes)
-            patience = math.inf if path is None else GLANCE if is_brief else BUDGET
+            is_brief = at_bound or not (request.exchange or self.priced.crosses_nodes)
+            patience = math.inf if path is None else BRIEF_BUDGET if is_brief else BUDGET
             run = Pass(subsets, start, path and path.standing, run.stopped_early, patience)
             path = next(run.solutions(), path)
         if path is not None and request.collectives:
@@ -165,15 +165,15 @@ class EvenSearch:
             path = next(run.solutions(), path)
         # At the bound, a pass that stopped early was only looking for a better tie.
         is_proven = path is not None and path.standing[0] <= bound and not request.collectives
-        return Answer(path, run.stopped_early and not is_proven, cramped or run.cramped)
+        return Answer(path, run.stopped_early and not is_proven, lacks_spares or run.lacks_spares)
 
-    def _is_irregular(self, cramped: bool) -> bool:
+    def _is_irregular(self, lacks_spares: bool) -> bool:
         """Tell whether class moves may miss the best plan of this pair."""
         if len({held for held in self.start + self.target if held < 0}) > 1:
             return True
-        if self.market.crosses_nodes:
+        if self.priced.crosses_nodes:
             return len(self.start) <= FEW_FACTORS
-        return cramped or len(set(self.market.space.radices)) > 1
+        return lacks_spares or len(set(self.priced.space.radices)) > 1
 
     def routes(self, visits: int) -> Iterator[Route]:
         """Yield routes, cheapest first, passing through any one state at most `visits` times."""
@@ -189,9 +189,9 @@ class EvenSearch:
         return [start, *map(self.tensor.space.layout, states), end]
 
     def _route(self, path: Path, stopped_early: bool) -> Route:
-        moves, layouts, request = path.steps, self.layouts(path), self.market.request
+        moves, layouts, request = path.steps, self.layouts(path), self.priced.request
         before = [self._start, *[move.state for move in moves]]
-        steps = tuple(map(self.market.step, before, moves, zip(layouts, layouts[1:])))
+        steps = tuple(map(self.priced.step, before, moves, zip(layouts, layouts[1:])))
         if not steps and layouts[0] != layouts[1]:
             steps = (Step("slice", layouts[0], layouts[1], request.tiers),)
         # Only the last pass counts custom collectives, and the path of any pass may use them.

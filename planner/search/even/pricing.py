@@ -15,9 +15,9 @@ from planner.search.even.digit_loads import DigitLoads
 from planner.search.even.link_hints import LinkHints, link_hints
 from planner.search.even.partial_moves import AVG
 from planner.search.even.situations import summary_toward
-from planner.search.even.states import Space, State, mask_of
+from planner.search.even.states import Space, State
 from planner.search.even.time_bounds import TimeBounds
-from planner.search.memory import Shelf
+from planner.search.memory import WeighedCache
 from planner.steps.kinds import KINDS, LOCAL_KINDS
 from planner.steps.seating import Seating, seating_of
 from planner.steps.step import Step
@@ -35,7 +35,7 @@ class _Known(NamedTuple):
     counted: dict[Hashable, int]  # the times of moves that have no closed form
 
 
-_known = Shelf(
+_known = WeighedCache(
     lambda *what: _Known(({}, {}), {}),
     lambda known: sum(map(len, known.bounds)) + len(known.counted),
     MOST_KNOWN,

@@ -26,10 +26,10 @@ from placements import Layout
 from placements.limits import MAX_AXES, MAX_BLOCKS
 from placements.mesh import ProcessMesh
 from placements.split import DimSplit
-from planner.search.even.move_table import Market, Tables
+from planner.search.even.move_table import PricedSpace, Tables
 from planner.search.even.situations import situations_toward
 from planner.search.even.states import OP_CODES, REPLICATED, Space, State
-from planner.search.memory import Shelf
+from planner.search.memory import WeighedCache
 from planner.search.request import Request
 
 MOST_MOVES_KEPT = 30_000  # in the tables of all models, which is about 20 MiB
@@ -52,10 +52,10 @@ def _new_model(
     for dim in range(digits):
         space.number(dim, 1, prime)
     space.is_model = True
-    return Tables(Market(space, request))
+    return Tables(PricedSpace(space, request))
 
 
-model_tables = Shelf(_new_model, attrgetter("market.weight"), MOST_MOVES_KEPT)
+model_tables = WeighedCache(_new_model, attrgetter("priced.weight"), MOST_MOVES_KEPT)
 
 
 class Renaming:
@@ -63,7 +63,7 @@ class Renaming:
 
     def __init__(self, space: Space, tables: Tables, finest: list[int]) -> None:
         self.tables, self._space, self._finest = tables, space, finest
-        pricing = tables.market.pricing
+        pricing = tables.priced.pricing
         levels = list(pricing.levels)
         # Factors of one level may change places too, if the levels run from the outside in.
         in_order = pricing.is_symmetric and levels == sorted(levels, reverse=True)

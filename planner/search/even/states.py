@@ -249,8 +249,8 @@ class Space:
 
     def has_room(self, dim: int, hi: int) -> bool:
         """Tell whether a dim can be cut evenly into `hi` blocks."""
-        is_ballast = self.is_model and dim == len(self.shape) - 1  # it only makes up the size
-        return self.shape[dim] % hi == 0 and hi <= MAX_BLOCKS and not is_ballast
+        is_remainder = self.is_model and dim == len(self.shape) - 1  # it only makes up the size
+        return self.shape[dim] % hi == 0 and hi <= MAX_BLOCKS and not is_remainder
 
     def digits_in(self, mask: int) -> list[Digit]:
         """Return the digits of a mask."""

@@ -10,7 +10,6 @@ hold floats, but add none up, so every machine makes the same guesses.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from functools import lru_cache
 

@@ -37,10 +37,17 @@ class UnevenSearch:
     ) -> None:
         self._src, self._dst, self._request = src, dst, request
         self._steps, self._stand_ins, self._even = steps, stand_ins, even
+        self.stopped_early = False  # whether any part ran out of budget, with or without a route
+
+    def _stand_in_toward(self, dst: Layout) -> StandInRoute | None:
+        route, stopped_early = stand_in_route(self._src, dst, self._stand_ins)
+        self.stopped_early |= stopped_early
+        return route
 
     @kept
     def _guide(self) -> StandInRoute | None:
-        return None if self._even else stand_in_route(self._src, self._dst, self._stand_ins)
+        """The route of the stand-in. An even pair that has a route of its own needs none."""
+        return None if self._even else self._stand_in_toward(self._dst)
 
     def best(self, floor: int, regular: Callable[[], Route | None]) -> Route | None:
         """Return the best route. None costs less than `floor`, so one at the floor ends the search.
@@ -48,54 +55,58 @@ class UnevenSearch:
         `regular` gives the plan of `ops="regular"`, to which a plan with exchanges must not lose.
         """
         src, dst, request = self._src, self._dst, self._request
-        first = self._even or (
-            None if request.topology else self._steps.between(src, dst, "", False)
-        )
+        first = self._even
+        if not (first or request.topology):
+            first = self._steps.between(src, dst, "", exchange=False)
         if first and first.cost <= floor:
             return first
         guide = self._guide
         followed = guide and self._followed(guide, floor)
-        # Ties go to plans with no exchange, and only a plain pair's stand-in shows that it has none.
-        if followed and followed.cost <= floor and (_is_plain(src, dst) or not followed.merit[1]):
-            return followed
+        # Ties go to plans with no exchange. Only a plain pair's stand-in shows that none ties.
+        if followed and followed.cost <= floor:
+            if _is_plain(src, dst) or not followed.has_exchange:
+                return followed
         known = [route for route in (self._even, followed, regular()) if route]
-        found = None
-        if request.collectives or not (guide and followed and guide.vouches_for(followed)):
-            found = next(self.routes(known), None)
-        if (best := best_of(*known, found)) is None:
-            return None
-        early = any(search and search.stopped_early for search in (self._even, guide, found))
-        return best._replace(stopped_early=early and best.cost > floor)
+        may_gain = self.stopped_early or request.collectives
+        if guide and followed and not may_gain and guide.vouches_for(followed):
+            return best_of(*known)
+        waypoints = self._through_waypoints(known)
+        found = next(waypoints.routes(), None)
+        self.stopped_early |= waypoints.stopped_early
+        return best_of(*known, found)
+
+    def routes(self) -> Iterator[Route]:
+        """Yield routes through the pair's waypoints, the cheapest first."""
+        return self._through_waypoints([]).routes()
 
     def _followed(self, guide: StandInRoute, floor: int) -> Route | None:
         """Return the stand-in's route on the real tensor, or one exchange if that is at the floor."""
         if floor and guide.has_exchange:
-            direct = self._steps.between(self._src, self._dst, "", True)
+            direct = self._steps.between(self._src, self._dst, "", exchange=True)
             if direct and direct.cost <= floor:
                 return direct
         return self._steps.along([*guide.from_src[:-1], self._dst], guide.kinds)
 
-    def routes(self, known: list[Route]) -> Iterator[Route]:
-        """Yield routes through all the pair's waypoints, the cheapest first."""
+    def _through_waypoints(self, known: list[Route]) -> ShortestPath:
+        """Collect the waypoints, those of the `known` routes among them, and the steps proposed."""
         src, dst, request = self._src, self._dst, self._request
         chains = [*from_source(src, dst, request.tiers), *to_target(src, dst, request.tiers)]
         proposed = {step: "" for chain in chains for step in itertools.pairwise(chain)}
         guides = [self._guide]
         if request.exchange and (simpler := without_idle_cuts(dst)) != dst:
-            guides.append(stand_in_route(src, simpler, self._stand_ins))
+            guides.append(self._stand_in_toward(simpler))
         for guide in filter(None, guides):
             sides = guide.from_src, guide.to_dst, guide.by_rule
             for one, other in itertools.product(sides, repeat=2):
                 proposed.update(zip(zip(one, other[1:]), guide.kinds))
             chains[:0] = sides
         # Without exchanges, few steps join plain layouts that are far from the ends.
-        plain = itertools.islice(
-            plain_layouts(src, dst), MOST_PLAIN // (1 if request.exchange else 4)
-        )
+        count = MOST_PLAIN if request.exchange else MOST_PLAIN // 4
+        plain = itertools.islice(plain_layouts(src, dst), count)
         waypoints = filter(self._is_allowed, itertools.chain(*chains, plain))
         taken = {(step.before, step.layout): step.kind for route in known for step in route.steps}
         layouts = list(dict.fromkeys([src, dst, *itertools.chain(*taken), *waypoints]))
-        return ShortestPath(self._steps, request, layouts, proposed | taken, taken).routes()
+        return ShortestPath(self._steps, request, layouts, proposed | taken, taken)
 
     def _is_allowed(self, layout: Layout) -> bool:
         """Tell whether a layout keeps what is promised of an even pair's plan."""

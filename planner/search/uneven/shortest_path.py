@@ -22,6 +22,8 @@ from planner.search.uneven.single_steps import SingleSteps
 # These limits count the steps that were priced. On a large mesh, each counts for more than one.
 BUDGET = 56  # past this, a step is priced only if it promises a clear gain, and the plan says so
 GIVE_UP = 88  # past this, only if there is no route without it
+_CLEAR_GAIN = 1.15  # past the budget, a guess counts for this many times its size
+_LAST_RESORT = 1e40  # and for this many past GIVE_UP, which is more than any priced route costs
 
 Edge = tuple[int, int]  # two waypoints, by their places in the list
 
@@ -70,6 +72,11 @@ class ShortestPath:
             self._price((place[before], place[after]))
         self._work = 0
 
+    @property
+    def stopped_early(self) -> bool:
+        """Whether the budget has run out, so that a cheaper route may have been passed over."""
+        return self._work >= BUDGET
+
     def _keep(self, edge: Edge, step: Route | None) -> None:
         self._priced[edge], self._costs[edge] = step, np.inf
         if step:
@@ -85,7 +92,9 @@ class ShortestPath:
     def routes(self) -> Iterator[Route]:
         """Yield the cheapest route, then the cheapest without its dearest step, and so on."""
         while True:
-            doubt = 1 if self._work < BUDGET else 1.15 if self._work < GIVE_UP else 1e40
+            doubt = 1.0
+            if self.stopped_early:
+                doubt = _CLEAR_GAIN if self._work < GIVE_UP else _LAST_RESORT
             costs = np.where(np.isnan(self._costs), self._guesses * doubt, self._costs)
             if not (edges := _cheapest_edges(costs)):
                 return
@@ -96,6 +105,6 @@ class ShortestPath:
                     break  # another path may look better now
             if not guessed:
                 parts = [step for edge in edges if (step := self._priced[edge])]
-                yield Route.joined(parts)._replace(stopped_early=doubt > 1)
+                yield Route.joined(parts)._replace(stopped_early=self.stopped_early)
                 self._keep(max(edges, key=self._costs.__getitem__), None)
                 self._work = 0

@@ -23,7 +23,8 @@ from placements.kept import kept
 from placements.mesh import Ints
 from placements.spans import edges_of, prime_factors
 from placements.split import FEW_CELLS, Cut, DimSplit, containing, merged
-from planner.search.even.pair_search import Answer, EvenSearch, EvenSearches
+from planner.search.even.astar import Path
+from planner.search.even.pair_search import EvenSearch, EvenSearches
 from planner.search.even.states import Space, dim_atoms
 from planner.search.request import Route
 
@@ -172,15 +173,13 @@ class StandInRoute:
     """The stand-in's route. Its layouts are mapped to the real tensor only when they are needed."""
 
     def __init__(
-        self, src: Layout, dst: Layout, search: EvenSearch, answer: Answer, home: Layout | None
+        self, src: Layout, dst: Layout, search: EvenSearch, path: Path, home: Layout | None
     ) -> None:
         """`home` is the stand-in for `dst`, if the search had to move that to another mesh."""
-        assert answer.path is not None
         self._src, self._dst, self._home = src, dst, home
-        self._search, self._path = search, answer.path
-        self.kinds = [move.kind for move in answer.path.steps] or ["slice"]
-        self.stopped_early = answer.stopped_early
-        self._cost, self.has_exchange, _ = answer.path.standing
+        self._search, self._path = search, path
+        self.kinds = [move.kind for move in path.steps] or ["slice"]
+        self._cost, self.has_exchange, _ = path.standing
 
     def vouches_for(self, route: Route) -> bool:
         """Tell whether a real route is so near the stand-in's time that none is much quicker.
@@ -190,8 +189,8 @@ class StandInRoute:
         src, search = self._src, self._search
         dims = zip(src.dim_splits, self._dst.dim_splits)
         is_long = all(a.length >= 8 * src.mesh.size or (a.is_even and b.is_even) for a, b in dims)
-        is_sound = is_long and search.market.request.topology and not self._dst.partial_axes
-        if not (is_sound and search.has_exact_prices) or self.stopped_early:
+        is_sound = is_long and search.priced.request.topology and not self._dst.partial_axes
+        if not (is_sound and search.has_exact_prices):
             return False
         shrunk = min(1, math.prod(src.shape) / search.tensor.space.elements)
         return route.cost <= 1.008 * shrunk * self._cost
@@ -228,20 +227,23 @@ class StandInRoute:
         return [src, *between, self._dst]
 
 
-def stand_in_route(src: Layout, dst: Layout, searches: EvenSearches) -> StandInRoute | None:
-    """Return the cheapest route of the pair's stand-in, if it has a stand-in."""
+def stand_in_route(
+    src: Layout, dst: Layout, searches: EvenSearches
+) -> tuple[StandInRoute | None, bool]:
+    """Return the route of the pair's stand-in, if any, and whether its search stopped early."""
     ranks, dims = src.mesh.size, list(zip(src.dim_splits, dst.dim_splits))
     if ranks != dst.mesh.size or not all(map(_has_cut_points, src.dim_splits + dst.dim_splits)):
-        return None
+        return None, False
     timed = searches.request.topology is not None
     lengths = tuple([_stand_in_length(old, new, ranks, timed=timed) for old, new in dims])
     start, end = _with_lengths(src, lengths), _with_lengths(dst, lengths)
     target = _moved(end, start)
     search = searches.between(start, target) if target else None
     if search is None or target is None:
-        return None
+        return None, False
     # A short dim that one end cuts has grown many times over. Left whole, it makes a shard that
     # much too large, so the limit on shards grows with it.
     growth = max(1, start.nbytes // src.nbytes) if timed else 1
-    answer = search.answer(second_look=False, growth=growth)
-    return answer.path and StandInRoute(src, dst, search, answer, None if target is end else end)
+    path, stopped_early, _ = search.answer(second_look=False, growth=growth)
+    home = None if target is end else end
+    return path and StandInRoute(src, dst, search, path, home), stopped_early

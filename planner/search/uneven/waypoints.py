@@ -23,9 +23,8 @@ from planner.steps.seating import seating_of
 MOST_PLAIN = 64  # plain layouts for one pair
 _FEW_SPANS = 3  # up to this many Partial spans may also be scattered one at a time
 _LINEAR = ("avg", "sum")  # the ops that commute with each other
-Role = (
-    int | str | None
-)  # of a whole axis: the dim that it cuts, its op, or None if it is replicated
+# The role of a whole axis: the dim that it cuts, its op, or None if it is replicated.
+Role = int | str | None
 Roles = tuple[Role, ...]
 
 
@@ -151,9 +150,8 @@ def to_target(src: Layout, dst: Layout, tiers: tuple[int, ...]) -> Iterator[list
     factors = _Factors(dst, src, tiers)
     for keep in factors.keeps:
         runs = list(factors.op_runs(keep))
-        yield list(itertools.accumulate([spans for _, spans in runs], replicated, initial=dst))[
-            ::-1
-        ]
+        unmade = itertools.accumulate([spans for _, spans in runs], replicated, initial=dst)
+        yield list(unmade)[::-1]
         averaged = [spans for op, spans in runs if op == "avg"]
         filled = [spans for op, spans in runs if op != "avg"]
         last = list(itertools.accumulate(averaged, replicated, initial=dst))
