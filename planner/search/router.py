@@ -62,6 +62,13 @@ class Router:
         return Router(self.request._replace(collectives=()))
 
     @kept
+    def _stand_ins(self) -> EvenSearches:
+        """A stand-in has other sizes than the real tensor, so custom collectives stay out of it."""
+        if self.request.collectives:
+            return EvenSearches(self.request._replace(collectives=()))
+        return self._even
+
+    @kept
     def _regular(self) -> Router:
         return Router(self.request._replace(exchange=False), self._steps)
 
@@ -69,8 +76,7 @@ class Router:
         # Imported here, so that a process that plans only even pairs starts faster.
         from planner.search.uneven.pair_search import UnevenSearch
 
-        stand_ins = self._plain._even if self.request.collectives else self._even
-        return UnevenSearch(src, dst, self.request, self._steps, stand_ins, even)
+        return UnevenSearch(src, dst, self.request, self._steps, self._stand_ins, even)
 
     def _searched(self, src: Layout, dst: Layout) -> tuple[Route | None, bool]:
         """Return a route, if one is found, and whether a search ran out of budget.

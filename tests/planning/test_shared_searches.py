@@ -95,7 +95,7 @@ def test_plans_are_the_same_alone_in_any_order_and_from_threads():
         sys.setswitchinterval(interval)
 
 
-def test_a_shelf_starts_afresh_once_its_tables_have_grown():
+def test_a_weighed_cache_starts_afresh_once_its_tables_have_grown():
     cache = WeighedCache(lambda name: [], len, most=10)
     for name, count in itertools.product("ab", range(5)):
         cache(name).append(count)

@@ -140,9 +140,8 @@ class Pass:
                 self._enough = min(self._enough, spent + cost)
                 self._push((standing, depth + 1, finishing_move, True, node))
                 return
-        offers, lacks_spares, finish = table.offers(
-            last.state, self._may_exchange(exchanged, depth)
-        )
+        exchange = self._may_exchange(exchanged, depth)
+        offers, lacks_spares, finish = table.offers(last.state, exchange)
         self.lacks_spares |= lacks_spares
         self._work += (5 + len(offers)) * table.priced.pricing.effort
         passed = {move.state for move in _moves(node)} if self.visits > 1 else ()

@@ -123,7 +123,7 @@ class TimeBounds:
         }
 
     def _entering(self, goal: Goal, state: State, best: BestCase) -> tuple[int, int]:
-        """Return the ticks in which bytes can enter a node or rack, and the outermost such level."""
+        """Return the ticks in which bytes can enter a node or rack, and the outermost level."""
         if (goals := self._unit_goals.get(goal.target)) is None:
             goals = self._unit_goals[goal.target] = [goal.seen_by(fs) for fs in self._outer]
         time = outermost = 0

@@ -63,9 +63,9 @@ class UnevenSearch:
         guide = self._guide
         followed = guide and self._followed(guide, floor)
         # Ties go to plans with no exchange. Only a plain pair's stand-in shows that none ties.
-        if followed and followed.cost <= floor:
-            if _is_plain(src, dst) or not followed.has_exchange:
-                return followed
+        at_floor = followed and followed.cost <= floor
+        if followed and at_floor and (_is_plain(src, dst) or not followed.has_exchange):
+            return followed
         known = [route for route in (self._even, followed, regular()) if route]
         may_gain = self.stopped_early or request.collectives
         if guide and followed and not may_gain and guide.vouches_for(followed):
@@ -80,7 +80,7 @@ class UnevenSearch:
         return self._through_waypoints([]).routes()
 
     def _followed(self, guide: StandInRoute, floor: int) -> Route | None:
-        """Return the stand-in's route on the real tensor, or one exchange if that is at the floor."""
+        """Return the stand-in's route on the real tensor, or one exchange that is at the floor."""
         if floor and guide.has_exchange:
             direct = self._steps.between(self._src, self._dst, "", exchange=True)
             if direct and direct.cost <= floor:

@@ -84,9 +84,9 @@ class ShortestPath:
             self._costs[edge] = cost + self._trifle * (1 + 20 * is_collective + 400 * is_exchange)
 
     def _price(self, edge: Edge) -> None:
-        before, after = ends = self._waypoints[edge[0]], self._waypoints[edge[1]]
+        ends = self._waypoints[edge[0]], self._waypoints[edge[1]]
         step = self._steps.between(*ends, self._proposed.get(ends, ""), self._request.exchange)
-        self._work += 1 + before.mesh.size / 1024 if step and step.cost else 0.5
+        self._work += 1 + ends[0].mesh.size / 1024 if step and step.cost else 0.5
         self._keep(edge, step)
 
     def routes(self) -> Iterator[Route]:
