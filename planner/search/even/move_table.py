@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 import threading
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
 from placements import Layout
@@ -84,8 +84,8 @@ class MoveTable:
         self.remaining = OnDemand(priced.pricing.bounds_toward(goal))
         # On a large mesh, many states differ only in which spare, or which of some like factors,
         # plays a part. A pass goes on from one state of each such kind.
-        pricing, self.kinds = priced.pricing, None
-        is_large = len(goal.target) > FEW_FACTORS
+        self.kinds: OnDemand[State, Hashable] | None = None
+        pricing, is_large = priced.pricing, len(goal.target) > FEW_FACTORS
         if isinstance(pricing, ByTime) and is_large and not (subsets or priced.request.collectives):
             summary = pricing.summary_toward(goal.target)
             self.kinds = OnDemand(lambda state: summary(state) or state)

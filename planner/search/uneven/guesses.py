@@ -173,14 +173,16 @@ class Guesses:
 
     def _bytes(self, kind: str, factors: Bools) -> Floats:
         """Return what the busiest rank trades with those that differ from it on some factors."""
-        if kind == "permute":
-            return self._whole * self._itemsize
-        # If only cut points move, then little data does.
-        part = np.maximum(1 - 1 / self._members(factors), 1 / 32)
-        if kind == "all_reduce":
-            return 2 * np.ceil(self._size / self._reduced) * self._reduced * part * self._itemsize
-        keeps_none = (factors & self._hands_over).any(axis=0)
-        return np.where(keeps_none, 1, part) * self._whole * self._itemsize
+        elements: Floats = self._whole
+        if kind != "permute":
+            # If only cut points move, then little data does.
+            part = np.maximum(1 - 1 / self._members(factors), 1 / 32)
+            if kind == "all_reduce":
+                elements = 2 * np.ceil(self._size / self._reduced) * self._reduced * part
+            else:
+                keeps_none = (factors & self._hands_over).any(axis=0)
+                elements = np.where(keeps_none, 1, part) * self._whole
+        return elements * self._itemsize
 
     def _levels(self, units: tuple[int, ...], node: int) -> NDArray[np.int8]:
         """Return the outermost level of links that each factor sends over, for each old layout."""
