@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from placements.errors import brief
 from placements.reading import check_mesh
 from planner.errors import PlanError
 from planner.graph.cuts import Cut, cut_of
+from planner.graph.strategies import Send, Strategy
 from planner.ops import families
 from planner.ops.factors import OpFactors
 
@@ -34,6 +35,9 @@ class Value:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
+Sends = Callable[[Strategy], Iterable[Send]]  # those of equal ops must compare and hash as equal
+
+
 class Op(NamedTuple):
     """One op. An input is an op with no operand, and an output is one with no result."""
 
@@ -44,6 +48,8 @@ class Op(NamedTuple):
     pin: Cut | None = None
     site: Hashable = None
     like: int | None = None  # an earlier op that must be cut in the same way
+    only: Strategy | None = None  # the one way in which it can run
+    sends: Sends | None = None
 
 
 _dtype = lru_cache(maxsize=64)(as_dtype)
@@ -93,12 +99,15 @@ class Graph:
         repeats: int | None = None,
         site: Hashable = None,
         like: Value | None = None,
+        only: Strategy | None = None,
+        sends: Sends | None = None,
     ) -> tuple[Value, ...]:
         """Add an op, and return its results. By default they have the first operand's dtype.
 
         `repeats` is how often the results are made, by default as often as the operands. `site`
         is any label of the code that the op came from, and helps to find repeated layers. With
         `like`, the op is cut as the one that made that value, as the two ends of a loop must be.
+        `only` pins its operands and results, and `sends` gives the collectives inside it.
         """
         for value in (*operands, *([like] if like else [])):
             self._check_own(value, name)
@@ -122,7 +131,7 @@ class Graph:
             if other.factors != factors or theirs != [value.dtype for value in operands] + kinds:
                 raise PlanError(f"{name} cannot be cut like {other.name}: the ops differ")
         results = tuple([self._value(*pair, repeats) for pair in zip(factors.result_shapes, kinds)])
-        self.ops.append(Op(name, factors, tuple(operands), results, None, site, twin))
+        self.ops.append(Op(name, factors, tuple(operands), results, None, site, twin, only, sends))
         return results
 
     def _value(self, shape: tuple[int, ...], dtype: np.dtype[Any], repeats: int) -> Value:

@@ -85,12 +85,16 @@ class Memory:
             sizes[holding.node] = sizes[holding.node] + holding.nbytes
         return {node: np.flatnonzero(own == own.min()) for node, own in sizes.items()}
 
+    def least(self, problem: Problem) -> Floats:
+        """Return the fewest bytes that a rank can hold while each op runs."""
+        return self.held({node: int(own[0]) for node, own in self.smallest(problem).items()})
+
 
 def cheapest_within(space: Space, memory: Memory, limit: int) -> tuple[Choice, float]:
     """Return the best choice found whose peak is at most `limit`, and a lower bound."""
     problem = space.problem
     smallest = memory.smallest(problem)
-    least = memory.held({node: int(states[0]) for node, states in smallest.items()})
+    least = memory.least(problem)
     if (peak := int(least.max())) > limit:
         op = space.graph.ops[int(least.argmax())]
         raise PlanError(

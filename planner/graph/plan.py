@@ -11,7 +11,7 @@ from planner.graph.cuts import Cut, Move
 from planner.graph.description import Value
 from planner.graph.prices import move_bytes
 from planner.graph.problem import Choice
-from planner.graph.space import Space, finishing_moves, is_matmul, runs_of
+from planner.graph.space import Space, is_matmul, own_moves, runs_of
 from planner.plan.value import Plan
 from planner.steps.kinds import KINDS
 from planner.steps.step import Step
@@ -55,7 +55,7 @@ class GraphPlan:
         self._collectives = [
             (value, move) for value, moves in self._routes() for move in moves if _sends(move)
         ]
-        self._collectives += [pair for op, way in ways for pair in finishing_moves(op, way)]
+        self._collectives += [pair for op, way in ways for pair in own_moves(op, way)]
         self.traffic_bytes = round(
             sum([v.repeats * move_bytes(move, v.nbytes, sizes) for v, move in self._collectives])
         )
@@ -151,6 +151,11 @@ class GraphPlan:
         return Plan(steps[0].before, steps[-1].layout, steps, topology=self.topology)
 
     def __str__(self) -> str:
+        figures = [("traffic", f"{bytes_text(self.traffic_bytes)} a rank")]
+        figures.append(("peak memory", f"about {bytes_text(self.peak_bytes)} a rank"))
+        return "\n".join([*self._steps_text(), self._search_text(figures), *self.notes])
+
+    def _steps_text(self) -> list[str]:
         graph = self.graph
         counts: Counter[tuple[str, ...]] = Counter()
         sent: dict[tuple[str, ...], float] = {}
@@ -171,13 +176,15 @@ class GraphPlan:
             header = ("step", "over", "tensor", "made by", "times", "traffic")
             lines.append(table_text([header, *rows[:ROWS_SHOWN]], right=(4, 5)))
             lines += [f"and {len(rows) - ROWS_SHOWN} smaller"] * (len(rows) > ROWS_SHOWN) + [""]
+        return lines
+
+    def _search_text(self, first: Sequence[tuple[str, str]] = ()) -> str:
         space = "its space" + ", with repeated layers cut alike" * self.is_tied
-        figures = [("traffic", f"{bytes_text(self.traffic_bytes)} a rank")]
+        figures = list(first)
         if self.estimated_seconds is not None:
             figures.append(("estimated time", seconds_text(self.estimated_seconds)))
-        figures.append(("peak memory", f"about {bytes_text(self.peak_bytes)} a rank"))
         figures.append(("gap", f"{self.gap:.2%} from the best choice in {space}"))
-        return "\n".join([*lines, table_text(figures), *self.notes])
+        return table_text(figures)
 
     def __repr__(self) -> str:
         return f"<GraphPlan of {len(self.graph.ops)} ops; {self.traffic_bytes} bytes>"

@@ -41,6 +41,10 @@ def move_seconds(move: Move, nbytes: int, mesh: ProcessMesh, topology: Topology)
     """Return the estimated time of one move of a tensor."""
     if KINDS[move.kind].is_local or not nbytes:
         return 0.0
+    if move.kind == "permute" and move.before == move.after:
+        # A halo goes between neighbours. So does a ring's all-gather, here of as many bytes.
+        others = ranks_along(move.axes, mesh.shape) - 1
+        return move_seconds(move._replace(kind="all_gather"), -(-nbytes // others), mesh, topology)
     # The time depends only on who sends how much to whom, so a small stand-in is priced.
     whole, first, second = Cut(((), ())), Cut((move.axes, ())), Cut(((), move.axes))
     addends = Cut(((), ()), move.axes)

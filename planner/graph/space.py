@@ -66,11 +66,19 @@ class Space:
     """A graph's Problem, and which node stands for each op and value.
 
     With `keep_all`, a value with one reader gets a node as well, as a limit on memory needs.
+    Each byte that an op reads or writes costs `holding_share` of sending one.
     """
 
-    def __init__(self, graph: Graph, topology: Topology | None, keep_all: bool = False) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        topology: Topology | None,
+        keep_all: bool = False,
+        holding_share: float = HOLDING_SHARE,
+    ) -> None:
         self.graph, self.topology = graph, topology
         self.tariff = Tariff(graph.mesh, topology)
+        self._holding = holding_share * self.tariff.per_byte
         self.sizes = graph.mesh.shape
         self._live = tuple(axis for axis, size in enumerate(self.sizes) if size > 1)
         self._known: dict[Hashable, Any] = {}
@@ -99,13 +107,13 @@ class Space:
     def _menu(self, op: Op, reached: tuple[Axes, ...]) -> Menu:
         operands = [self.tensors[value.index] for value in op.operands]
         results = [self.tensors[value.index] for value in op.results]
-        key = (op.factors, op.pin, reached, *operands, *results)
+        key = (op.factors, op.pin, op.only, op.sends, reached, *operands, *results)
         if key not in self._known:
             menu = Menu(self._strategies(op, reached, operands + results), operands, results)
-            menu.costs = menu.working_bytes * (HOLDING_SHARE * self.tariff.per_byte)
+            menu.costs = menu.working_bytes * self._holding
             for at, way in enumerate(menu.strategies):
                 menu.costs[at] += self.arithmetic_seconds(op, way)
-                for value, move in finishing_moves(op, way):
+                for value, move in own_moves(op, way):
                     menu.costs[at] += self.tariff.of_move(move, value.nbytes)
             self._known[key] = menu
         found: Menu = self._known[key]
@@ -114,6 +122,8 @@ class Space:
     def _strategies(self, op: Op, reached: tuple[Axes, ...], sides: list[Tensor]) -> list[Strategy]:
         if op.pin is not None:
             return [Strategy((op.pin,) * len(op.operands), (op.pin,) * len(op.results))]
+        if op.only is not None:
+            return [op.only]
         found = [
             way
             for way in strategies_of(op.factors, self.sizes, self._allowed(reached))
@@ -179,9 +189,8 @@ class Space:
                 for at, place in self.distinct_readers(value):
                     end = (self.op_nodes[at], self.menus[at], place)
                     pairs[tensor, start, end, pinned] += value.repeats
-        holding = HOLDING_SHARE * self.tariff.per_byte
         for (node, owner), count in own.items():
-            costs = owner.costs if isinstance(owner, Menu) else owner.shard_bytes * holding
+            costs = owner.costs if isinstance(owner, Menu) else owner.shard_bytes * self._holding
             problem.add_node(node, costs * count)
         for (tensor, (a, maker, slot), (b, reader, place), pinned), count in pairs.items():
             table = tensor.prices.table
@@ -204,8 +213,11 @@ def is_matmul(op: Op) -> bool:
     return op.factors.flops > elements
 
 
-def finishing_moves(op: Op, way: Strategy) -> Iterator[tuple[Value, Move]]:
-    """Yield the all-reduces with which an op ends."""
+def own_moves(op: Op, way: Strategy) -> Iterator[tuple[Value, Move]]:
+    """Yield an op's own collectives: those inside it, and the all-reduces with which it ends."""
+    for kind, axes, shape, dtype, times in op.sends(way) if op.sends else ():
+        sent = Value(op.results[0].index, shape, dtype, runs_of(op) * times)
+        yield sent, Move(kind, axes, Cut(((),) * len(shape)), Cut(((),) * len(shape)))
     for value, cut in zip(op.results, way.results if way.finish else ()):
         yield value, Move("all_reduce", way.finish, cut, cut)
 

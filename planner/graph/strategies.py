@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from planner.graph.cuts import Axes, Cut, ranks_along
 from planner.ops.factors import Dims, OpFactors
@@ -20,6 +22,16 @@ class Strategy(NamedTuple):
     results: tuple[Cut, ...]
     split: int = 1
     finish: Axes = ()
+
+
+class Send(NamedTuple):
+    """A collective that is part of an op, such as a halo's. `shape` is what a rank gives to it."""
+
+    kind: str
+    axes: Axes
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    times: int = 1
 
 
 @lru_cache(maxsize=1024)

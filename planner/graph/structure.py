@@ -8,18 +8,23 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 
 from planner.graph.cuts import Axes
-from planner.graph.description import Graph
+from planner.graph.description import Graph, Value
 
 # Two ops are repeats if they look alike for this many ops in every direction.
 NEIGHBOURHOOD = 3
 
+Link = tuple[Value, int, Value, int]  # a dim of one value, and a dim of another
 
-def reach(graph: Graph) -> tuple[list[tuple[Axes, ...]], list[tuple[Axes, ...]]]:
+
+def reach(
+    graph: Graph, links: Iterable[Link] = ()
+) -> tuple[list[tuple[Axes, ...]], list[tuple[Axes, ...]]]:
     """Return the axes that reach each factor of each op, and each dim of each value.
 
     Dims that share a factor of some op are one family, and an axis reaches a family if a pinned
     layout cuts any of it by that axis. In `x @ w` with the rows of x pinned to dp, dp reaches the
-    rows of the product. A compiler that propagates layouts cuts nothing beyond this.
+    rows of the product. A compiler that propagates layouts cuts nothing beyond this. `links`
+    name further dims that are of one family.
     """
     counts = [len(value.shape) for value in graph.values]
     counts += [len(op.factors.factors) for op in graph.ops]
@@ -42,10 +47,14 @@ def reach(graph: Graph) -> tuple[list[tuple[Axes, ...]], list[tuple[Axes, ...]]]
         if op.like is not None:
             for at in range(len(factors.factors)):
                 parent[root(start + at)] = root(op_starts[op.like] + at)
+    for first, first_dim, second, second_dim in links:
+        parent[root(starts[first.index] + first_dim)] = root(starts[second.index] + second_dim)
     reached: dict[int, Axes] = {}
-    for op, start in zip(graph.ops, op_starts):
-        for at, axes in enumerate(op.pin.dims if op.pin else (), start):
-            reached[root(at)] = tuple(sorted({*reached.get(root(at), ()), *axes}))
+    for op in graph.ops:
+        pins = op.only.operands + op.only.results if op.only else [op.pin] if op.pin else []
+        for value, pin in zip(op.operands + op.results, pins):
+            for at, axes in enumerate(pin.dims, starts[value.index]):
+                reached[root(at)] = tuple(sorted({*reached.get(root(at), ()), *axes}))
     flat = [reached.get(root(at), ()) for at in range(len(parent))]
     parts = [tuple(flat[start:stop]) for start, stop in itertools.pairwise(starts)]
     return parts[len(graph.values) :], parts[: len(graph.values)]

@@ -1,9 +1,14 @@
 """JAX with 12 CPU devices. Importing this skips a test module where there is no JAX."""
 
 import math
+import random
 
 import numpy as np
 import pytest
+
+from planner.graph import choose, plan_graph
+from planner.interop.jax.program import Program
+from planner.interop.jax.running import as_function
 
 jax = pytest.importorskip("jax")
 P = jax.sharding.PartitionSpec
@@ -29,3 +34,28 @@ def small_step(name):
     sizes = Sizes(6, 12, 24, 48, heads=6, kv_heads=3, head=4, vocabulary=120, experts=6)
     style = STYLES[name.split(".")[1]]._replace(mesh={"fsdp": 2, "tp": 3})
     return TrainingStep(name, sizes=sizes, style=style)
+
+
+def run_plan(fn, args, mesh, in_specs, out_specs):
+    """Return the results of a plan and the plan, even where `autoshard` would use jit's program."""
+    program = Program(fn, args, mesh, in_specs, out_specs)
+    described = program.described()
+    assert not described.obstacles
+    plan = plan_graph(described.graph)
+    compiled = program.lower(as_function(program, described, plan)).compile()
+    return program.out_tree.unflatten(compiled(*jax.tree.leaves(args))), plan
+
+
+def choose_at_random(seed, monkeypatch):
+    """The best plans use few of the strategies and moves. Random ones reach the rest."""
+    rng = random.Random(seed)
+
+    def any_choice(problem):
+        return {node: rng.randrange(len(costs)) for node, costs in problem.own.items()}, 0
+
+    monkeypatch.setattr(choose, "cheapest", any_choice)
+
+
+def pinned_jit(fn, mesh, in_specs, out_specs, **options):
+    ins, outs = jax.tree.map(lambda spec: jax.NamedSharding(mesh, spec), (in_specs, out_specs))
+    return jax.jit(fn, in_shardings=ins, out_shardings=outs, **options)

@@ -16,7 +16,7 @@ from planner.graph.cuts import Axes
 from planner.graph.description import Value
 from planner.graph.structure import reach
 from planner.interop.jax.hlo_traffic import Traffic
-from planner.interop.jax.jaxprs import Place
+from planner.interop.jax.places import Place
 from planner.interop.jax.sites import Site
 
 Dims = tuple[Axes, ...]
@@ -52,8 +52,8 @@ def proposals(
 
     found = {}
     for place, site in sites.items():
-        own = [values[var] for var in site.results]
-        if own[0].shape:
+        own = [values[var] for var in site.results if var in values]
+        if own and own[0].shape:
             votes = Counter(dims for value in own for dims in settled(value))
             planned = [dims for dims, _ in votes.most_common(2)]
             usual = [] if site.is_weight else [propagated(own[0])]
@@ -67,6 +67,7 @@ class Search:
     def __init__(
         self,
         compile_with: Callable[[Advice], Traffic],
+        unadvised: Traffic,
         sites: Mapping[Place, Site],
         proposed: Mapping[Place, list[Dims]],
         needed: int,
@@ -76,7 +77,7 @@ class Search:
         # Repeated layers share their lines. An embedding with its loss is a layer of another kind.
         self._most_lines = LINES_FOR_A_LAYER * (1 + any(site.is_lookup for site in sites.values()))
         self.advice: Advice = {}
-        self.unadvised = self.best = compile_with({})
+        self.unadvised = self.best = unadvised
         self._known: dict[frozenset[Line], Traffic] = {frozenset(): self.best}
         self._failures: Counter[Line] = Counter()
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import numbers
 import os
 from collections import Counter
@@ -16,11 +17,11 @@ from placements.errors import brief
 from planner.cost.topology import Topology
 from planner.errors import PlanError
 from planner.extras import load
-from planner.graph import GraphPlan
-from planner.interop.jax import advice
+from planner.graph import GraphPlan, plan_graph
+from planner.interop.jax import advice, specs
 from planner.interop.jax.hlo_traffic import Collective, Traffic
-from planner.interop.jax.jaxprs import Place
-from planner.interop.jax.program import Program, check_mesh
+from planner.interop.jax.places import Place
+from planner.interop.jax.program import Program
 from planner.interop.jax.sites import Sites
 from planner.sections import Section, sections_text
 from planner.units import bytes_text
@@ -55,6 +56,7 @@ class Report:
     plan: GraphPlan
     collectives: list[Collective]
     constraints: list[Constraint]
+    takes_constraints: bool = True  # Explicit axes do not
 
     def __str__(self) -> str:
         return sections_text(self._sections())
@@ -76,7 +78,7 @@ class Report:
         sizes = {"XLA moves": self.compiled_bytes}
         if self.constraints:
             sizes["with the constraints below"] = self.advised_bytes
-        sizes["needed, as autoshard runs it"] = needed
+        sizes["needed, by the best plan"] = needed
         rows = [("", "traffic", "over what is needed")] + [
             (name, bytes_text(nbytes), f"{nbytes / needed:.2f}x" if needed else "-")
             for name, nbytes in sizes.items()
@@ -89,11 +91,14 @@ class Report:
             code = [(str(constraint.place), constraint.code) for constraint in self.constraints]
             found.append(Section("Constraints to paste, compiled and found to help", code=code))
         elif self.compiled_bytes * (1 - advice.WORTHWHILE) > needed:
-            found.append(Section(notes=["None of the constraints that were tried helped."]))
+            note = "None of the constraints that were tried helped."
+            if not self.takes_constraints:
+                note = "On Explicit axes the types decide the layouts, and no constraint is tried."
+            found.append(Section(notes=[note]))
         elif self.compiled_bytes < needed * (1 - advice.WORTHWHILE):
             note = (
-                "XLA beats the plan here, so do not use autoshard. The plan gathers a dim that an "
-                "op slices, shifts or slides a window along; print report.plan to see where."
+                "XLA beats the plan here, so autoshard would use jax.jit's own program. Print "
+                "report.plan to see what the plan moves."
             )
             found.append(Section(notes=[note]))
         else:
@@ -118,7 +123,7 @@ class Report:
 def audit(
     fn: Callable[..., Any],
     *args: Any,
-    mesh: Any,
+    mesh: Any = None,
     in_specs: Any,
     out_specs: Any,
     topology: Topology | None = None,
@@ -131,9 +136,39 @@ def audit(
     """
     if not isinstance(max_compiles, numbers.Integral) or max_compiles < 0:
         raise PlanError(f"max_compiles must be a whole number, not {brief(max_compiles)}")
-    program = Program(fn, args, _on_cpus(mesh), in_specs, out_specs)
-    plan, _, axis_names, values = program.planned(topology, None)
-    sites, jax = Sites(program.jaxpr), load("jax")
+    jax, given = load("jax"), specs.mesh_of(mesh, in_specs, out_specs, may_be_abstract=True)
+    ins, outs = (specs.without_mesh(own, given) for own in (in_specs, out_specs))
+    mesh = _on_cpus(given)
+    with _in_place_of_context(mesh):
+        program = Program(fn, args, mesh, ins, outs)
+        if program.is_typed:
+            return _audited(program, topology, max_compiles)
+    mesh = jax.sharding.Mesh(mesh.devices, mesh.axis_names)
+    with _in_place_of_context(mesh):
+        report = _audited(Program(fn, args, mesh, ins, outs), topology, max_compiles)
+    report.plan.notes.append(
+        "jax.jit cannot trace this function on Explicit axes, so the figures and constraints are "
+        "for Auto ones, as in jax.sharding.Mesh(mesh.devices, mesh.axis_names)."
+    )
+    return report
+
+
+def _in_place_of_context(mesh: Any) -> Any:
+    """Where the user has set a mesh, set its stand-in."""
+    is_set = not load("jax.sharding").get_abstract_mesh().empty
+    return load("jax").set_mesh(mesh) if is_set else contextlib.nullcontext()
+
+
+def _audited(program: Program, topology: Topology | None, max_compiles: int) -> Report:
+    jax, (graph, _, axis_names, values, notes, obstacles) = load("jax"), program.described()
+    plan = plan_graph(graph, topology=topology)
+    plan.notes += notes
+    if obstacles:
+        plan.notes.append(f"autoshard would fall back to jax.jit's own program: {obstacles[0]}.")
+    unadvised = compiled_traffic(program.lower(program.as_written))
+    if program.mesh.explicit_axes:  # there a constraint only checks a type, and changes nothing
+        return Report(unadvised.nbytes, unadvised.nbytes, plan, unadvised.collectives, [], False)
+    sites = Sites(program.jaxpr)
 
     def spec_of(dims: advice.Dims) -> Any:
         """A spec cannot name a part of an axis, so an axis is left out unless it is whole."""
@@ -143,15 +178,16 @@ def audit(
 
     def compile_with(lines: advice.Advice) -> Traffic:
         shardings = {at: jax.NamedSharding(program.mesh, spec_of(d)) for at, d in lines.items()}
-        with _quiet() if lines else contextlib.nullcontext():
-            return _compiled(program, sites.constrained(shardings))
+        jaxpr = sites.constrained(shardings)
+        run = functools.partial(jax.core.eval_jaxpr, jaxpr, (), *program.constants)
+        with _quiet():
+            return compiled_traffic(program.lower(run))
 
     proposed = advice.proposals(plan, values, sites.usable)
-    search = advice.Search(compile_with, sites.usable, proposed, plan.traffic_bytes)
+    search = advice.Search(compile_with, unadvised, sites.usable, proposed, plan.traffic_bytes)
     search.run(max_compiles)
     constraints = [Constraint(at, spec_of(dims)) for at, dims in sorted(search.advice.items())]
-    found = search.unadvised
-    return Report(found.nbytes, search.best.nbytes, plan, found.collectives, constraints)
+    return Report(unadvised.nbytes, search.best.nbytes, plan, unadvised.collectives, constraints)
 
 
 @contextlib.contextmanager
@@ -168,31 +204,17 @@ def _quiet() -> Iterator[None]:
 
 
 def _on_cpus(mesh: Any) -> Any:
-    """Return the mesh on CPU devices, with Auto axes, so that XLA chooses the layouts."""
+    """Return a mesh of the same axes on CPU devices."""
     jax = load("jax")
-    if not isinstance(mesh, jax.sharding.AbstractMesh):
-        check_mesh(mesh)
-        if mesh.devices.flat[0].platform == "cpu":
-            return jax.sharding.Mesh(mesh.devices, mesh.axis_names)
+    if isinstance(mesh, jax.sharding.Mesh) and mesh.devices.flat[0].platform == "cpu":
+        return mesh
     if len(devices := jax.devices("cpu")) < mesh.size:
         raise PlanError(
             f"audit compiles for {mesh.size} CPU devices, and JAX has {len(devices)}; "
             f"start Python with JAX_NUM_CPU_DEVICES={mesh.size}"
         )
     grid = np.array(devices[: mesh.size]).reshape(mesh.axis_sizes)
-    return jax.sharding.Mesh(grid, mesh.axis_names)
-
-
-def _compiled(program: Program, jaxpr: Any) -> Traffic:
-    jax = load("jax")
-
-    def run(*args: Any) -> Any:
-        made = jax.core.eval_jaxpr(jaxpr, (), *program.constants, *jax.tree.leaves(args))
-        return program.out_tree.unflatten(made)
-
-    with jax.set_mesh(program.mesh):
-        lowered = program.jit(run).lower(*program.arguments)
-    return compiled_traffic(lowered)
+    return jax.sharding.Mesh(grid, mesh.axis_names, axis_types=mesh.axis_types)
 
 
 def compiled_traffic(lowered: Any) -> Traffic:

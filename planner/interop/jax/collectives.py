@@ -36,12 +36,15 @@ class Rank:
     def _over(self, axes: Axes) -> dict[str, Any]:
         """Return the keywords that make a collective run along some axes."""
         names = self._named(axes)
-        if (whole := self._parts(names)) == axes:
+        if self._parts(names) == axes:
             return {"axis_name": names}
+        return {"axis_name": names, "axis_index_groups": self._groups(axes, names)}
+
+    def _groups(self, axes: Axes, names: Sequence[Any]) -> list[list[int]]:
+        """Return the groups along some axes, with ranks numbered along JAX's axes `names`."""
+        whole, count = self._parts(names), ranks_along(axes, self.sizes)
         numbers = self._numbers([*[axis for axis in whole if axis not in axes], *axes], whole)
-        count = ranks_along(axes, self.sizes)
-        groups = [numbers[at : at + count] for at in range(0, len(numbers), count)]
-        return {"axis_name": names, "axis_index_groups": groups}
+        return [numbers[at : at + count] for at in range(0, len(numbers), count)]
 
     def index(self, axes: Axes) -> Any:
         """Return this rank's number in its group along some axes."""
@@ -62,6 +65,12 @@ class Rank:
             words = self.run(move._replace(before=before, after=after), random.key_data(shard))
             return random.wrap_key_data(words, impl=random.key_impl(shard))
         return getattr(self, f"_{move.kind}")(move, shard)
+
+    def send(self, shard: Any, axes: Axes, pairs: Sequence[tuple[int, int]]) -> Any:
+        """Send from the first of each pair of a group's members to the second. Others get zeros."""
+        names = self._named(tuple(sorted(axes)))
+        groups = self._groups(axes, names)
+        return self._lax.ppermute(shard, names, [(g[a], g[b]) for g in groups for a, b in pairs])
 
     def combine(self, shard: Any, op: str, axes: Axes) -> Any:
         """Return the maximum or the like over a group."""

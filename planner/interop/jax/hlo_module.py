@@ -87,9 +87,14 @@ class Module:
             flat = [array for arrays in given for array in arrays]
             called = re.search(r"(?:calls|to_apply)=%([\w.-]+)", attributes)
             arrays = _ARRAY.findall(types)
+            if opcode.endswith("-start"):
+                # For an accelerator a collective is begun and ended apart, and the type of the
+                # start also lists its operands. The operands alone decide its price.
+                opcode = opcode.removesuffix("-start")
+                arrays = [(own.dtype, own.bits, ",".join(map(str, own.shape))) for own in flat]
             if opcode == "parameter" and arguments is not None:
                 made = arguments[int(listed)]
-            elif opcode in ("fusion", "call") and called:
+            elif opcode in ("fusion", "call", "async") and called:
                 made = self._read(called[1], given, repeats)
             elif opcode == "tuple":
                 made = flat

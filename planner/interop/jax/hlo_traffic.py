@@ -17,8 +17,8 @@ from typing import NamedTuple
 
 from planner.errors import PlanError
 from planner.graph.prices import shards_sent
-from planner.interop.jax import jaxprs
 from planner.interop.jax.hlo_module import Instruction, Module
+from planner.interop.jax.places import Place, innermost
 
 _KINDS = {
     "all-gather": "all_gather",
@@ -28,6 +28,9 @@ _KINDS = {
     "collective-permute": "permute",
 }
 _REARRANGING = ("bitcast", "copy", "reshape", "transpose")
+_ARITHMETIC = """abs add and clamp compare convert divide maximum minimum multiply negate not or
+    remainder select shift-left shift-right-arithmetic shift-right-logical subtract xor"""
+_ONE_FLOP_EACH = frozenset(_ARITHMETIC.split())
 
 
 class Collective(NamedTuple):
@@ -37,7 +40,7 @@ class Collective(NamedTuple):
     members: int
     tensor: str
     nbytes: float
-    place: jaxprs.Place | None
+    place: Place | None
 
 
 class Traffic:
@@ -52,10 +55,12 @@ class Traffic:
             if instruction.opcode in _KINDS
         ]
         self.nbytes = round(sum(collective.nbytes for collective in self.collectives))
-        self.matmul_flops = sum(
-            2 * dot.repeats * dot.elements * _summed_length(dot)
-            for dot in module.instructions
-            if dot.opcode == "dot"
+        self.matmul_flops = sum(op.repeats * _matmul_flops(op) for op in module.instructions)
+        # What loops do after their first trip, which XLA's own count of flops leaves out.
+        self.repeated_flops = sum(
+            (op.repeats - 1) * (_matmul_flops(op) or _other_flops(op))
+            for op in module.instructions
+            if op.repeats > 1
         )
 
     def _priced(self, op: Instruction) -> Collective:
@@ -69,8 +74,8 @@ class Traffic:
             elif _is_only_sliced(op):
                 kind, nbytes = "reduce_scatter", nbytes / 2
             self._sums.add(key)
-        frames = [jaxprs.Place(*frame) for frame in self._module.frames(op)]
-        place = next((frame for frame in frames if jaxprs.is_users(frame.file)), None)
+        frames = [Place(*frame) for frame in self._module.frames(op)]
+        place = None if (at := innermost(frame.file for frame in frames)) is None else frames[at]
         return Collective(kind, members, f"{op.dtype}{list(op.shape)}", nbytes, place)
 
     def _members(self, op: Instruction) -> int:
@@ -130,5 +135,17 @@ def _bits_as_written(op: Instruction) -> int:
     return op.bits
 
 
-def _summed_length(dot: Instruction) -> int:
-    return math.prod(dot.operands[0].shape[at] for at in dot.numbers("lhs_contracting_dims"))
+def _matmul_flops(op: Instruction) -> int:
+    if op.opcode == "dot":
+        summed = [op.operands[0].shape[at] for at in op.numbers("lhs_contracting_dims")]
+    elif op.opcode == "convolution" and (labels := re.search(r"_(\w+)->", op.attributes)):
+        summed = [length for length, own in zip(op.operands[1].shape, labels[1]) if own != "o"]
+    else:
+        return 0
+    return 2 * op.elements * math.prod(summed)
+
+
+def _other_flops(op: Instruction) -> int:
+    if op.opcode in ("reduce", "reduce-window"):
+        return op.operands[0].elements
+    return op.elements if op.opcode in _ONE_FLOP_EACH else 0

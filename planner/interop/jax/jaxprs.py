@@ -1,15 +1,16 @@
-"""What differs between JAX's versions in reading a jaxpr, and where its equations came from."""
+"""Reading a jaxpr, in the ways that differ between JAX's versions."""
 
 from __future__ import annotations
 
-import ast
+import contextlib
 import functools
-import linecache
-import os
-import sysconfig
-from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
 
+import numpy as np
+
+from placements import PlacementError
+from placements.dtypes import as_dtype
 from planner.extras import load
 
 # The primitives that only call a jaxpr on their operands, and the parameter that holds it. The
@@ -54,93 +55,33 @@ def call_stack(eqn: Any) -> Hashable:
     return (*map(id, codes), *offsets)
 
 
-class Place(NamedTuple):
-    """An expression in the user's source. Lines count from 1, and columns from 0."""
+@contextlib.contextmanager
+def context_of(eqn: Any) -> Iterator[None]:
+    """Take on an equation's source line, and the settings that it was traced under.
 
-    file: str
-    line: int
-    column: int
-    end_line: int
-    end_column: int
-
-    def source(self) -> str:
-        """Return the expression's text, or "" if its file cannot be read."""
-        numbers = range(self.line, self.end_line + 1)
-        lines = [linecache.getline(self.file, number).encode() for number in numbers] or [b""]
-        lines[-1] = lines[-1][: self.end_column]
-        return b"".join(lines)[self.column :].decode(errors="replace")
-
-    def is_expression(self) -> bool:
-        """Tell whether the text can be wrapped in a call. `x += y` cannot."""
-        try:
-            ast.parse(f"({self.source()})", mode="eval")
-        except SyntaxError:
-            return False
-        return True
-
-    def right_of_matmul(self) -> Place | None:
-        """Return the place of `w`, if this is `x @ w` on one line."""
-        if self.line != self.end_line or not self.is_expression():
-            return None
-        match ast.parse(f"({self.source()})", mode="eval").body:
-            case ast.BinOp(op=ast.MatMult(), right=right):
-                start, end = right.col_offset, right.end_col_offset or 0
-                return self._replace(
-                    column=self.column + start - 1, end_column=self.column + end - 1
-                )
-        return None
-
-    def __str__(self) -> str:
-        relative = os.path.relpath(self.file)
-        return f"{self.file if relative.startswith('..') else relative}:{self.line}"
-
-
-@functools.cache
-def is_users(file: str) -> bool:
-    """Tell whether a file is outside JAX, this package, the standard library and installed ones."""
-    folders = [sysconfig.get_path(name) for name in ("stdlib", "purelib")]
-    folders += [os.path.dirname(load(name).__file__) for name in ("jax", "planner")]
-    return not file.startswith((*[folder + os.sep for folder in folders], "<frozen"))
-
-
-def place_of(eqn: Any) -> Place | None:
-    """Return the innermost expression of the user's own that made an equation."""
-    if (traceback := eqn.source_info.traceback) is not None:
-        for code, offset in zip(*traceback.raw_frames()):
-            if is_users(code.co_filename):
-                return Place(code.co_filename, *traceback.code_addr2location(code, offset))
-    return None
-
-
-def place_text(eqn: Any) -> str:
-    """Return the file and line of an equation."""
-    return str(place_of(eqn) or "at an unknown line")
-
-
-def with_one_test(params: dict[str, Any]) -> Any:
-    """Return a `while` under `vmap` as a jaxpr with a plain loop, or None if it is plain already.
-
-    Such a loop has a test for each example. It runs while any is true, and the others stand still.
+    The numbers depend on some, such as `threefry_partitionable`. Only the mesh stays ours.
     """
-    jax, lax = load("jax"), load("jax.lax")
-    (test, test_own), (body, body_own) = (opened(params[it]) for it in ("cond_jaxpr", "body_jaxpr"))
-    if not test.outvars[0].aval.shape:
-        return None
-    tested, fixed = params["cond_nconsts"], params["body_nconsts"]
+    known, sources = load("jax.sharding"), load("jax.extend.source_info_util")
+    ours, source = known.get_abstract_mesh(), eqn.source_info
+    with (
+        sources.user_context(source.traceback, name_stack=source.name_stack),
+        eqn.ctx.manager,
+        known.use_abstract_mesh(ours),
+    ):
+        yield
 
-    def loop(*arrays: Any) -> Any:
-        def goes_on(carries: list[Any]) -> Any:
-            return jax.core.eval_jaxpr(test, test_own, *arrays[:tested], *carries)[0]
 
-        def once(carries: list[Any]) -> list[Any]:
-            made = jax.core.eval_jaxpr(body, body_own, *arrays[tested : tested + fixed], *carries)
-            mask = goes_on(carries)
-            return [
-                lax.select(lax.broadcast_in_dim(mask, new.shape, range(mask.ndim)), new, old)
-                for new, old in zip(made, carries)
-            ]
+def bare(aval: Any) -> Any:
+    """Return a type as a shape and a dtype alone. A token, which has neither, is a scalar."""
+    shape, dtype = getattr(aval, "shape", ()), getattr(aval, "dtype", bool)
+    return load("jax").ShapeDtypeStruct(shape, dtype, weak_type=getattr(aval, "weak_type", False))
 
-        return lax.while_loop(lambda it: goes_on(it).any(), once, [*arrays[tested + fixed :]])
 
-    avals = [var.aval for var in (*test.invars[:tested], *body.invars)]
-    return jax.make_jaxpr(loop)(*[jax.ShapeDtypeStruct(it.shape, it.dtype) for it in avals])
+@functools.lru_cache(maxsize=64)
+def stand_in_dtype(dtype: Any) -> np.dtype[Any]:
+    """Return a dtype, or for one that layouts lack, such as a random key's, one of its size."""
+    try:
+        return as_dtype(dtype)
+    except PlacementError:
+        sizes = {8: "uint64", 16: "complex128"}
+        return np.dtype(sizes.get(dtype.itemsize, "bool"))

@@ -1,141 +1,150 @@
-"""A function traced for some shapes, with a PartitionSpec for each argument and result."""
+"""A function traced for some shapes, with a sharding for each argument and result."""
 
 from __future__ import annotations
 
-import functools
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from placements import Layout, PlacementError, ProcessMesh
-from placements.errors import brief
-from planner.cost.topology import Topology
-from planner.errors import PlanError, within
+from placements import Layout, ProcessMesh
+from planner.errors import within
 from planner.extras import load
-from planner.graph import Graph, GraphPlan, plan_graph
+from planner.graph import Graph
 from planner.graph.description import Value
 from planner.graph.structure import wanted_split
-from planner.interop.jax import jaxprs, tracing
+from planner.interop.jax import jaxprs, specs
 from planner.interop.jax.objects import from_mesh, from_sharding
+from planner.interop.jax.tracing.frames import Survey
+from planner.interop.jax.tracing.instructions import Body
+from planner.interop.jax.tracing.obstacles import is_in_host_memory
+from planner.interop.jax.tracing.tracer import Tracer
+
+FlatFunction = Callable[..., Sequence[Any]]  # from the leaves of the arguments to those of results
 
 
-def check_mesh(mesh: Any) -> None:
-    """Refuse anything but a Mesh of devices."""
-    if not isinstance(mesh, load("jax.sharding").Mesh):
-        raise PlacementError(f"mesh must be a jax.sharding.Mesh, not {brief(mesh)}")
+class Described(NamedTuple):
+    """A program as a graph and its instructions."""
 
-
-def shapes_of(args: Any) -> tuple[tuple[Any, ...], Any]:
-    """Return the bare shape and dtype of each leaf of the arguments, and their tree."""
-    jax = load("jax")
-    leaves, tree = jax.tree.flatten(args)
-    try:
-        avals = [jax.typeof(leaf) for leaf in leaves]
-    except TypeError as error:
-        raise PlanError(
-            f"arguments must be arrays or their shapes ({str(error).splitlines()[0]}); "
-            "bind any others with functools.partial"
-        ) from None
-    return tuple(jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type) for a in avals), tree
-
-
-def _spec_of_each(specs: Any, tree: Any, what: str) -> dict[str, Any]:
-    """Return each leaf's spec by the leaf's name. One spec may stand for a whole subtree."""
-    jax, spec_type = load("jax"), load("jax.sharding").PartitionSpec
-    if type(specs) in (list, tuple) and type(tree) in (list, tuple):
-        specs = type(tree)(specs)
-    found = {}
-
-    def spread(path: Any, spec: Any, subtree: Any) -> None:
-        for rest, _ in jax.tree.leaves_with_path(subtree):
-            found[what + jax.tree_util.keystr(path + rest)] = spec_type() if spec is None else spec
-
-    try:
-        jax.tree.map_with_path(spread, specs, tree, is_leaf=lambda spec: spec is None)
-    except (ValueError, TypeError) as error:
-        side = "arguments" if what == "in_specs" else "results"
-        raise PlanError(f"{what} does not match the function's {side}: {error}") from None
-    for name, spec in found.items():
-        if not isinstance(spec, spec_type):
-            raise PlanError(f"{name} must be a PartitionSpec, not {brief(spec)}")
-    return found
-
-
-class Planned(NamedTuple):
-    """A plan, its instructions, JAX's name for each axis of its mesh, and each variable's value."""
-
-    plan: GraphPlan
-    body: tracing.Body
-    axis_names: list[Any]
-    values: dict[Any, Value]
+    graph: Graph
+    body: Body
+    axis_names: list[Any]  # JAX's name for each axis of the graph's mesh
+    values: dict[Any, Value]  # by the variables of the jaxpr
+    notes: list[str]
+    obstacles: list[str]  # why no plan of the graph may be run
 
 
 class Program:
-    """`jaxpr` takes `constants`, which every rank holds, and then the leaves of the arguments."""
+    """`jaxpr` takes `constants`, which every rank holds, and then the leaves of the arguments.
+
+    `as_written` is the function on those leaves, as `jax.jit` runs it. `is_typed` is False if it
+    could not be traced with the Explicit axes of its arguments, so that jit itself would refuse it.
+    """
 
     def __init__(
         self, fn: Callable[..., Any], args: Sequence[Any], mesh: Any, in_specs: Any, out_specs: Any
     ) -> None:
-        jax = load("jax")
-        self.mesh = mesh
-        self.shapes, self.in_tree = shapes_of(tuple(args))
-        self.arguments = self.in_tree.unflatten(self.shapes)
-        ins = _spec_of_each(in_specs, self.arguments, "in_specs")
-        closed, results = jax.make_jaxpr(fn, return_shape=True)(*self.arguments)
-        outs = _spec_of_each(out_specs, results, "out_specs")
-        result_shapes, self.out_tree = jax.tree.flatten(results)
-        self.in_specs, self.out_specs = list(ins.values()), list(outs.values())
-        self._inputs = dict(zip(ins, map(self._layout, ins.items(), self.shapes), strict=True))
-        self._outputs = dict(zip(outs, map(self._layout, outs.items(), result_shapes), strict=True))
+        self.mesh, self._fn, self._out_specs = mesh, fn, out_specs
+        self.shapes, self.in_tree = specs.shapes_of(tuple(args))
+        ins = specs.sharding_of_each(
+            in_specs, self.in_tree.unflatten(self.shapes), mesh, "in_specs"
+        )
+        self.in_shardings = list(ins.values())
+        self._inputs = _layouts(ins, self.shapes)
+        self.as_written, closed = self._trace()
+        outs = self._out_shardings()
+        self.out_shardings = list(outs.values())
+        self._outputs = _layouts(outs, closed.out_avals)
+        self.out_avals = closed.out_avals
         jaxpr, self.constants = jaxprs.opened(closed)
         partial_eval = load("jax.interpreters.partial_eval")
         if self.constants:
-            as_arguments = jax.make_jaxpr(functools.partial(jax.core.eval_jaxpr, jaxpr))
-            jaxpr, _ = jaxprs.opened(as_arguments(list(self.constants), *self.shapes))
+            jaxpr = jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
         self.jaxpr, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(outs), instantiate=True)
 
-    def _layout(self, named: tuple[str, Any], array: Any) -> Layout:
-        name, spec = named
-        with within(name):
-            try:
-                sharding = load("jax.sharding").NamedSharding(self.mesh, spec)
-            except Exception as error:  # JAX has a private class for an axis that is used twice
-                raise PlanError(str(error)) from None
-            if spec.unreduced or spec.reduced:
-                raise PlanError(f"{spec} is unreduced or reduced; give a plain PartitionSpec")
-            dtype = tracing.stand_in_dtype(array.dtype)
-            return from_sharding(sharding, shape=array.shape, dtype=dtype)
+    def _flat(self, *leaves: Any) -> list[Any]:
+        results, self.out_tree = load("jax").tree.flatten(self._fn(*self.in_tree.unflatten(leaves)))
+        return list(results)
 
-    def jit(self, fn: Callable[..., Any]) -> Any:
-        """Return `jax.jit` of a function of the same arguments and results, pinned as they are."""
-        jax = load("jax")
-        ins, outs = (
-            tree.unflatten([jax.NamedSharding(self.mesh, spec) for spec in specs])
-            for tree, specs in [(self.in_tree, self.in_specs), (self.out_tree, self.out_specs)]
+    def _out_shardings(self) -> dict[str, Any]:
+        results = self.out_tree.unflatten([0] * self.out_tree.num_leaves)
+        return specs.sharding_of_each(self._out_specs, results, self.mesh, "out_specs")
+
+    def _trace(self) -> tuple[FlatFunction, Any]:
+        """Return the function as jit runs it, and its jaxpr."""
+        jax, function, traces = load("jax"), self._flat, []
+
+        def flat(*leaves: Any) -> Any:
+            traces.append(jax.make_jaxpr(function)(*leaves))
+            return jax.jit(function)(*leaves)  # JAX keeps the trace, so the user's code runs once
+
+        def with_types(*leaves: Any) -> Any:
+            return flat(*map(specs.typed, leaves, self.in_shardings))
+
+        def with_auto_axes(*leaves: Any) -> Any:
+            auto = jax.sharding.AbstractMesh(self.mesh.axis_sizes, self.mesh.axis_names)
+            with jax.sharding.use_abstract_mesh(auto):
+                jax.eval_shape(function, *self.shapes)  # for the tree of its results
+            ends = [specs.as_type(sharding) for sharding in self._out_shardings().values()]
+            with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
+                leaves = tuple(map(specs.typed, leaves, self.in_shardings))
+                return jax.sharding.auto_axes(flat, out_sharding=ends)(*leaves)
+
+        def with_whole_types(*leaves: Any) -> Any:
+            whole = specs.sharding_of(None, self.mesh)
+            return flat(*[specs.typed(leaf, whole) for leaf in leaves])
+
+        def traced(way: FlatFunction) -> tuple[FlatFunction, Any]:
+            self.is_typed = way is with_types
+            jax.eval_shape(way, *self.shapes)
+            return way, traces[-1]
+
+        if not self.mesh.explicit_axes:
+            return traced(with_types)
+        # `jax.make_mesh` gives Explicit axes, also to those whose model was written for Auto ones.
+        for way in (with_types, with_auto_axes):
+            with contextlib.suppress(Exception):  # JAX has many, and a true fault is raised below
+                return traced(way)
+        return traced(with_whole_types)
+
+    def lower(self, fn: FlatFunction, donated: Sequence[int] = ()) -> Any:
+        """Lower a function of the same leaves, pinned as they are, with some of them donated."""
+        pinned = load("jax").jit(
+            lambda *leaves: list(fn(*leaves)),
+            in_shardings=self.in_shardings,
+            out_shardings=self.out_shardings,
+            donate_argnums=donated,
         )
-        return jax.jit(fn, in_shardings=ins, out_shardings=outs)
+        return pinned.lower(*self.shapes)
 
-    def planned(self, topology: Topology | None, max_memory: int | None) -> Planned:
-        """Return the plan, and what is needed to run it."""
+    def described(self) -> Described:
+        """Return the program as a graph."""
         mesh, names = from_mesh(self.mesh), list(self.mesh.axis_names)
-        tracer, body = self._traced(mesh, names)
+        tracer, body = self._traced(mesh, names, None)
+        survey = tracer.surveyed()
+        if halos := survey if survey.has_halos else None:
+            tracer, body = self._traced(mesh, names, halos)
         if split := wanted_split(tracer.graph):
             axis, major = split
             name, size = mesh.dim_names[axis], mesh.shape[axis]
             mesh = mesh.split_axis(axis, {f"{name}_major": major, f"{name}_minor": size // major})
             names.insert(axis, names[axis])
-            tracer, body = self._traced(mesh, names)
-        plan = plan_graph(tracer.graph, topology=topology, max_memory=max_memory)
-        if tracer.no_rule:
-            listed = [name + f" ({n} times)" * (n > 1) for name, n in tracer.no_rule.items()]
-            plan.notes.append(f"These have no rule, and run replicated: {', '.join(listed)}")
-        return Planned(plan, body, names, tracer.values)
+            tracer, body = self._traced(mesh, names, halos)
+        listed = [name + f" ({n} times)" * (n > 1) for name, n in tracer.no_rule.items()]
+        notes = [f"These have no rule, and run replicated: {', '.join(listed)}"] if listed else []
+        obstacles = tracer.obstacles
+        if any(map(is_in_host_memory, self.in_shardings + self.out_shardings)):
+            obstacles.append("an argument or a result lies in the host's memory")
+        values = {var: own for var, own in tracer.values.items() if isinstance(own, Value)}
+        return Described(tracer.graph, body, names, values, notes, obstacles)
 
-    def _traced(self, mesh: ProcessMesh, names: list[Any]) -> tuple[tracing.Tracer, tracing.Body]:
+    def _traced(
+        self, mesh: ProcessMesh, names: list[Any], survey: Survey | None
+    ) -> tuple[Tracer, Body]:
         parts = [[at for at, own in enumerate(names) if own == n] for n in self.mesh.axis_names]
 
         def placed(like: Any, dims: Sequence[Sequence[int]]) -> Layout:
             mapping = [[part for axis in axes for part in parts[axis]] for axes in dims]
-            dtype = tracing.stand_in_dtype(like.dtype)
+            dtype = jaxprs.stand_in_dtype(like.dtype)
             return Layout.from_dims_mapping(mesh, mapping, shape=like.shape, dtype=dtype)
 
         graph = Graph(mesh)
@@ -145,9 +154,18 @@ class Program:
         ]
         for name, layout in self._inputs.items():
             inputs.append(graph.input(placed(layout, layout.multi_dims_mapping), name))
-        tracer = tracing.Tracer(graph)
-        results = tracer.inline(self.jaxpr, inputs)
+        tracer = Tracer(graph, self.mesh, names, survey)
+        results = [tracer.builder.fit(own, own.shape) for own in tracer.inline(self.jaxpr, inputs)]
         exits = list(range(len(graph.ops), len(graph.ops) + len(results)))
         for value, (name, layout) in zip(results, self._outputs.items()):
             graph.output(value, placed(layout, layout.multi_dims_mapping), name)
-        return tracer, tracing.Body(list(range(len(inputs))), tracer.instructions, exits)
+        return tracer, Body(list(range(len(inputs))), tracer.builder.instructions, exits)
+
+
+def _layouts(shardings: dict[str, Any], arrays: Sequence[Any]) -> dict[str, Layout]:
+    found = {}
+    for (name, sharding), array in zip(shardings.items(), arrays, strict=True):
+        with within(name):
+            dtype = jaxprs.stand_in_dtype(array.dtype)
+            found[name] = from_sharding(sharding, shape=array.shape, dtype=dtype)
+    return found

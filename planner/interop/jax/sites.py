@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from planner.extras import load
 from planner.interop.jax import jaxprs
-from planner.interop.jax.jaxprs import Place
+from planner.interop.jax.places import Place, is_users, place_of
 
 _MATMULS = ("dot_general", "conv_general_dilated")
 _ANCHORS = {*_MATMULS, "gather", "scatter-add"}  # where layouts change, if they must
@@ -45,7 +45,7 @@ def _is_transparent(eqn: Any) -> bool:
     """Tell whether the user wrote what is inside an equation. `jax.nn.silu` is a single value."""
     if eqn.primitive.name == "jit":
         file = jaxprs.opened(eqn.params["jaxpr"])[0].debug_info.func_filename
-        return bool(file) and jaxprs.is_users(file)
+        return bool(file) and is_users(file)
     return eqn.primitive.name in ("scan", "while", "cond", "remat2", "checkpoint")
 
 
@@ -58,7 +58,7 @@ def _runs(jaxpr: Any, inside_backward: bool) -> list[Run]:
     def key(eqn: Any) -> tuple[Place | None, bool]:
         names = str(eqn.source_info.name_stack)
         is_backward = inside_backward or "transpose(" in names
-        place = None if _is_transparent(eqn) else jaxprs.place_of(eqn)
+        place = None if _is_transparent(eqn) else place_of(eqn)
         return place, is_backward and "rematted_computation" not in names
 
     return [Run(*both, list(eqns)) for both, eqns in itertools.groupby(jaxpr.eqns, key)]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from planner.extras import load
-from planner.interop.jax.calls import Call, Rule, Shards
+from planner.interop.jax.rules.calls import Call, Rule, Shards
 from planner.ops import families
 from planner.ops.factors import OpFactors, Shape
 
@@ -22,6 +22,18 @@ class Lookup(NamedTuple):
     table_batch: tuple[int, ...]
     indices_batch: tuple[int, ...]
 
+    @classmethod
+    def of(cls, params: dict[str, Any]) -> Lookup:
+        """Read them from an equation's parameters."""
+        return cls(*map(tuple, params["dimension_numbers"]))
+
+    def indexed(self, table: Shape, rows: Shape) -> list[int]:
+        """Return the table's dims of which an index picks one element."""
+        wide = [
+            own for at, own in self.along_table(table).items() if rows[at] != 1 or table[own] == 1
+        ]
+        return [at for at in self.index_map if at not in wide]
+
     def along_table(self, table: Shape) -> dict[int, int]:
         """Return the table's dim for each of `window_dims`."""
         rest = [at for at in range(len(table)) if at not in self.collapsed + self.table_batch]
@@ -33,26 +45,26 @@ class Lookup(NamedTuple):
         copied = {at: own for at, own in self.along_table(table).items() if rows[at] == table[own]}
         copied |= {batch[at]: own for at, own in zip(self.indices_batch, self.table_batch)}
         return {
-            "indexed": [at for at in self.index_map if at in self.collapsed],
+            "indexed": self.indexed(table, rows),
             "from_table": copied,
             "from_indices": {at: own for own, at in enumerate(batch)},
         }
-
-
-def _lookup(call: Call) -> Lookup:
-    return Lookup(*map(tuple, call.params["dimension_numbers"]))
 
 
 def _gather(call: Call) -> OpFactors | None:
     table, rows = call.shapes[0], call.result_shapes[0]
     if call.params["mode"].name == "ONE_HOT":
         return None
-    return families.gather(table, call.shapes[1], rows, **_lookup(call).arguments(table, rows))
+    return families.gather(
+        table, call.shapes[1], rows, **Lookup.of(call.params).arguments(table, rows)
+    )
 
 
 def _scatter_add(call: Call) -> OpFactors:
     table, indices, rows = call.shapes
-    return families.scatter_add(table, indices, rows, **_lookup(call).arguments(table, rows))
+    return families.scatter_add(
+        table, indices, rows, **Lookup.of(call.params).arguments(table, rows)
+    )
 
 
 def _scatter(call: Call) -> OpFactors:
@@ -66,16 +78,16 @@ def _local_indices(shards: Shards, rows: Shape, clips: bool) -> tuple[Any, Any, 
     """Return the indices counted from this rank's part of the table, whether each is in that part,
     and whether it is in the table at all. Where 8 rows are cut in two, rank 1 has row 5 as row 1.
     """
-    jnp, lookup, whole = load("jax.numpy"), _lookup(shards.call), shards.call.shapes[0]
+    jnp, lookup, whole = load("jax.numpy"), Lookup.of(shards.call.params), shards.call.shapes[0]
     table, indices = shards.arrays[:2]
     indices = jnp.asarray(indices, "int32" if indices.dtype.itemsize < 4 else indices.dtype)
     windows = {own: rows[at] for at, own in lookup.along_table(whole).items()}
     last = np.array([whole[at] - windows.get(at, 1) for at in lookup.index_map], indices.dtype)
     if clips:
         indices = jnp.clip(indices, 0, last)
-    cuts = shards.strategy.operands[0].dims
+    cuts, indexed = shards.strategy.operands[0].dims, lookup.indexed(whole, rows)
     starts = [
-        shards.rank.index(cuts[at] if at in lookup.collapsed else ()) * table.shape[at]
+        shards.rank.index(cuts[at] if at in indexed else ()) * table.shape[at]
         for at in lookup.index_map
     ]
     first = jnp.array(starts, indices.dtype)
@@ -86,7 +98,9 @@ def _local_indices(shards: Shards, rows: Shape, clips: bool) -> tuple[Any, Any, 
 
 def _run_gather(shards: Shards) -> Any:
     call, table = shards.call, shards.arrays[0]
-    sizes = tuple(map(min, call.params["slice_sizes"], table.shape))
+    along_table = Lookup.of(call.params).along_table(table.shape)
+    lengths = {own: shards.result_shape[at] for at, own in along_table.items()}
+    sizes = tuple(lengths.get(dim, n) for dim, n in enumerate(call.params["slice_sizes"]))
     if not (partial := shards.strategy.results[0].partial):
         return shards.bind(slice_sizes=sizes)
     jnp, lax = load("jax.numpy"), load("jax.lax")
@@ -94,7 +108,7 @@ def _run_gather(shards: Shards) -> Any:
     indices, is_own, is_inside = _local_indices(shards, call.result_shapes[0], clips=not fills)
     options = {"mode": lax.GatherScatterMode.CLIP, "unique_indices": False}
     rows = shards.bind(table, indices, slice_sizes=sizes, indices_are_sorted=False, **options)
-    batch = [at for at in range(rows.ndim) if at not in _lookup(call).window_dims]
+    batch = [at for at in range(rows.ndim) if at not in Lookup.of(call.params).window_dims]
     other = jnp.zeros(is_own.shape, rows.dtype)
     if fills:  # an index outside the table gives the fill value, which one addend supplies
         fill = jnp.array(call.params["fill_value"], rows.dtype)
@@ -105,8 +119,8 @@ def _run_gather(shards: Shards) -> Any:
 
 def _run_scatter(shards: Shards) -> Any:
     call, (table, _, updates) = shards.call, shards.arrays
-    lookup = _lookup(call)
-    if not any(shards.strategy.operands[0].dims[at] for at in lookup.collapsed):
+    indexed = Lookup.of(call.params).indexed(call.shapes[0], call.shapes[2])
+    if not any(shards.strategy.operands[0].dims[at] for at in indexed):
         return shards.bind()
     indices, _, _ = _local_indices(shards, call.shapes[2], call.params["mode"].name == "CLIP")
     drop = load("jax.lax").GatherScatterMode.FILL_OR_DROP  # other ranks' rows are out of bounds

@@ -7,8 +7,8 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from planner.extras import load
-from planner.interop.jax import lookups, windows
-from planner.interop.jax.calls import Call, Rule, Shards
+from planner.interop.jax.rules import draws, inner_maps, lookups, ragged, slices, windows
+from planner.interop.jax.rules.calls import Call, Rule, Shards, is_a, linear_in_product
 from planner.ops import families
 from planner.ops.factors import Linear, OpFactors
 
@@ -19,44 +19,32 @@ _ELEMENTWISE = """abs acos acosh acospi and asin asinh asinpi atan atan2 atan2pi
     one_minus_square or polygamma population_count pow random_clone random_seed
     reduce_precision regularized_incomplete_beta rem round rsqrt shift_left shift_right_arithmetic
     shift_right_logical sign sin sinh sinpi sqrt square tan tanh tanpi threefry2x32 xor zeta"""
-_FIRST, _SECOND, _BOTH = Linear((0,)), Linear((1,)), Linear((0, 1))
+# Linear algebra on the last two dims of the first operand. All dims before those are a batch.
+_ON_MATRICES = """cholesky eig eigh geqp3 geqrf hessenberg householder_product lu ormqr qr schur svd
+    triangular_solve tridiagonal"""
+_FIRST, _BOTH = Linear((0,)), Linear((0, 1))
 
 
 def _each(*linear: Linear) -> Rule:
     return Rule(lambda call: families.elementwise(call.shapes, linear, len(call.result_shapes)))
 
 
-def _is_inexact(dtype: Any) -> bool:
-    jnp = load("jax.numpy")
-    return bool(jnp.issubdtype(dtype, jnp.inexact))
-
-
 def _divide(call: Call) -> OpFactors:
-    return families.elementwise(call.shapes, [_FIRST] * _is_inexact(call.dtypes[0]))
+    """Addends may be divided one by one only by a constant that enlarges none: 0 / 0 is NaN."""
+    divisors = call.constants[1]
+    is_safe = is_a(call.dtypes[0], "inexact") and divisors and all(abs(n) >= 1 for n in divisors)
+    return families.elementwise(call.shapes, [_FIRST] if is_safe else [])
 
 
 def _convert(call: Call) -> OpFactors:
     """Addends may be widened one by one. To round each of them would not be to round their sum."""
     old, new = call.dtypes[0], call.params["new_dtype"]
-    widens = _is_inexact(old) and _is_inexact(new) and new.itemsize > old.itemsize
+    widens = is_a(old, "inexact") and is_a(new, "inexact") and new.itemsize > old.itemsize
     return families.elementwise(call.shapes, [_FIRST] * (widens or old == new))
 
 
 def _select(call: Call) -> OpFactors:
     return families.elementwise(call.shapes, [Linear(tuple(range(1, len(call.shapes))))])
-
-
-def _leading(call: Call) -> OpFactors:
-    """Describe an op that adds or drops dims at the end, like the words of a random key."""
-    made, (shape,), (result,) = families.FactorList(), call.shapes, call.result_shapes
-    shared = [made.new(length) for length in min(shape, result, key=len)]
-    dims = [shared + [made.whole(n) for n in own[len(shared) :]] for own in (shape, result)]
-    return made.op(dims[:1], dims[1:])
-
-
-def _key_by_key(describe: Callable[[Call], OpFactors]) -> Rule:
-    """Only threefry draws from each key of an array by itself. The others use the first for all."""
-    return Rule(lambda call: describe(call) if call.dtypes[0].name == "key<fry>" else None)
 
 
 def _dot(call: Call) -> OpFactors:
@@ -65,7 +53,8 @@ def _dot(call: Call) -> OpFactors:
     paired = dict(zip((*right_summed, *right_batch), (*left_summed, *left_batch)))
     right = [paired.get(at, len(left) + at) for at in range(len(call.shapes[1]))]
     own = [label for label in left + right if label not in paired.values()]
-    return families.contraction([left, right], [*left_batch, *own], call.shapes)
+    op = families.contraction([left, right], [*left_batch, *own], call.shapes)
+    return dataclasses.replace(op, linear=tuple(linear_in_product(call)))
 
 
 def _reduce(op: str | None) -> Rule:
@@ -111,15 +100,6 @@ def _padded(call: Call) -> list[int]:
     return [at for at, amounts in enumerate(call.params["padding_config"]) if any(amounts)]
 
 
-def _run_slice(shards: Shards) -> Any:
-    limits = map(min, shards.call.params["limit_indices"], shards.arrays[0].shape)
-    return shards.bind(limit_indices=tuple(limits))
-
-
-def _run_dynamic_slice(shards: Shards) -> Any:
-    return shards.bind(slice_sizes=shards.result_shape)
-
-
 def _stacking(call: Call) -> OpFactors:
     """Describe stack or unstack: the larger side has one more dim, which stays whole."""
     made, axis = families.FactorList(), call.params["axis"]
@@ -146,7 +126,7 @@ def _broadcast(call: Call) -> OpFactors:
 
 def _iota(call: Call) -> OpFactors:
     """Whole numbers can be counted from a shard's start. Short floats would round differently."""
-    made, is_exact = families.FactorList(), not _is_inexact(call.params["dtype"])
+    made, is_exact = families.FactorList(), not is_a(call.params["dtype"], "inexact")
     lengths = enumerate(call.result_shapes[0])
     along = call.params["dimension"]
     return made.op([], [[made.new(n, whole=at == along and not is_exact) for at, n in lengths]])
@@ -154,22 +134,45 @@ def _iota(call: Call) -> OpFactors:
 
 def _run_iota(shards: Shards) -> Any:
     found, dim = shards.bind(shape=shards.result_shape), shards.call.params["dimension"]
-    if axes := shards.strategy.results[0].dims[dim]:
-        return found + (shards.rank.index(axes) * found.shape[dim]).astype(found.dtype)
-    return found
+    if found.shape[dim] == (length := shards.call.params["shape"][dim]):
+        return found
+    return found + shards.first_index(dim, length).astype(found.dtype)
+
+
+def _batched(core: int) -> Rule:
+    """Make the rule of an op that needs the last `core` dims of its first operand whole."""
+
+    def describe(call: Call) -> OpFactors:
+        made = families.FactorList()
+        batch = [made.new(length) for length in call.shapes[0][:-core]]
+        operands, results = (
+            [batch + [made.whole(length) for length in shape[len(batch) :]] for shape in shapes]
+            for shapes in (call.shapes, call.result_shapes)
+        )
+        return made.op(operands, results)
+
+    return Rule(describe)
+
+
+def _printing(call: Call) -> OpFactors:
+    return families.replicated(call.shapes, ())
+
+
+def _run_once(shards: Shards) -> Any:
+    """Under `jax.jit` a print sees whole arrays, and runs on the first device alone."""
+    is_first = shards.rank.index(tuple(range(len(shards.rank.sizes)))) == 0
+    return load("jax.lax").cond(is_first, shards.bind, list)
 
 
 _TABLE = {
     _ELEMENTWISE: _each(),
     "add add_any sub": _each(_BOTH),
     "conj imag neg real": _each(_FIRST),
-    "mul": _each(_FIRST, _SECOND),
+    "mul": Rule(lambda call: families.elementwise(call.shapes, linear_in_product(call))),
     "div": Rule(_divide),
     "convert_element_type": Rule(_convert),
     "select_n": Rule(_select),
-    "bitcast_convert_type random_unwrap random_wrap": Rule(_leading),
-    "random_bits random_split": _key_by_key(_leading),
-    "random_fold_in": _key_by_key(lambda call: families.elementwise(call.shapes)),
+    "bitcast_convert_type random_unwrap random_wrap": Rule(draws.leading),
     "dot_general": Rule(_dot),
     "reduce_sum": _reduce("sum"),
     "reduce_max": _reduce("max"),
@@ -185,18 +188,20 @@ _TABLE = {
     "split": _along(_named("axis"), linear=1),
     "tile": _along(_resized, linear=1),
     "pad": _along(_padded, linear=2),
-    "slice": _along(_resized, linear=1, run=_run_slice),
-    "dynamic_slice": _along(_resized, linear=1, run=_run_dynamic_slice),
-    "dynamic_update_slice": _along(_resized, linear=2),
+    "slice": _along(_resized, linear=1, run=windows.run_slice),
     "stack unstack": Rule(_stacking),
     "transpose": Rule(lambda call: families.transpose(call.shapes[0], call.params["permutation"])),
     "reshape": Rule(_reshape, lambda shards: shards.bind(new_sizes=shards.result_shape)),
     "squeeze": Rule(_reshape),
     "broadcast_in_dim": Rule(_broadcast, lambda shards: shards.bind(shape=shards.result_shape)),
     "iota": Rule(_iota, _run_iota),
+    _ON_MATRICES: _batched(2),
+    "lu_pivots_to_permutation tridiagonal_solve": _batched(1),
+    "debug_callback debug_print": Rule(_printing, _run_once),
 }
 RULES = {name: rule for names, rule in _TABLE.items() for name in names.split()}
-RULES |= lookups.RULES | windows.RULES
+RULES |= draws.RULES | inner_maps.RULES | lookups.RULES | ragged.RULES | slices.RULES
+RULES |= windows.RULES
 
 # These only label or place a value, and the plan decides where values are.
 _LABELS = "copy device_put layout_constraint mesh_cast name reshard sharding_constraint"
@@ -213,7 +218,7 @@ def factors_of(call: Call, result_dtype: Any) -> OpFactors | None:
     groups = [
         group
         for group in op.linear
-        if all(at not in widened or _is_inexact(call.dtypes[at]) for at in group.operands)
+        if all(at not in widened or is_a(call.dtypes[at], "inexact") for at in group.operands)
     ]
     return dataclasses.replace(op, linear=tuple(groups))
 
@@ -227,12 +232,3 @@ def run_whole(shards: Shards) -> Any:
     row_major = layouts.Layout(tuple(range(array.ndim)))
     made = shards.bind(layouts.with_layout_constraint(array, row_major))
     return layouts.with_layout_constraint(made, row_major)
-
-
-def first_extreme(array: Any, axis: int, dtype: Any, largest: bool) -> Any:
-    """Compute argmax or argmin from two plain reductions, so that the dim may stay cut."""
-    jnp, lax = load("jax.numpy"), load("jax.lax")
-    extreme = (jnp.max if largest else jnp.min)(array, axis, keepdims=True)
-    places = lax.broadcasted_iota("int32", array.shape, axis)
-    is_hit = (array == extreme) | (array != array)  # a NaN wins, as in numpy
-    return jnp.where(is_hit, places, array.shape[axis]).min(axis).astype(dtype)

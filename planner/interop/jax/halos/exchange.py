@@ -1,0 +1,150 @@
+"""Who sends what along one dim, so that each rank gets a window of an array that is cut.
+
+Four ranks hold 3 rows each, and each wants its own rows and one more on either side:
+
+    rank 1 holds    3 4 5
+    and wants     2 3 4 5 6      so rank 0 sends it row 2, and rank 2 sends it row 6
+
+That is two rounds, each one `ppermute` of one row, and a third in which a rank keeps its own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from planner.extras import load
+from planner.graph.cuts import Axes
+from planner.interop.jax.collectives import Rank
+from planner.interop.jax.halos.patchwork import overlap, shifted
+
+
+class Windows(NamedTuple):
+    """Rank r's window has `size` indices from `first + r * advance`, and only `needed[r]` matter.
+
+    An index past either end of the array goes round to the other end.
+    """
+
+    first: int
+    advance: int
+    size: int
+    needed: tuple[range, ...]
+
+
+class Transfer(NamedTuple):
+    """The rows from `start` in the sender's shard go to `place` in the receiver's window."""
+
+    sender: int
+    receiver: int
+    start: int
+    place: int
+    length: int
+
+
+class Round(NamedTuple):
+    """Transfers of one length, in which no rank sends or receives twice."""
+
+    length: int
+    transfers: tuple[Transfer, ...]
+
+    @property
+    def is_local(self) -> bool:
+        """Whether each rank only takes from its own shard."""
+        return self.transfers[0].sender == self.transfers[0].receiver
+
+
+def _transfers(windows: Windows, block: int) -> Iterator[Transfer]:
+    ranks = len(windows.needed)
+    for rank, needed in enumerate(windows.needed):
+        origin = windows.first + rank * windows.advance
+        for holder in range(needed.start // block, -(-needed.stop // block)) if needed else ():
+            rows = overlap(needed, range(holder * block, (holder + 1) * block))
+            yield Transfer(holder % ranks, rank, rows.start % block, rows.start - origin, len(rows))
+
+
+def _keep_step(windows: Windows, block: int) -> bool:
+    """Tell whether all windows lie alike against their ranks' shards."""
+    return windows.advance == block or len(windows.needed) == 1
+
+
+@lru_cache(maxsize=4096)
+def rounds_of(windows: Windows, block: int) -> tuple[Round, ...]:
+    """Return the rounds that fill the windows, where each rank holds `block` rows."""
+    groups: list[list[Transfer]] = []
+    if _keep_step(windows, block):
+        # One round for each neighbour, in which all ranks send the same part of their shards.
+        by_neighbour: dict[int, list[Transfer]] = {}
+        for transfer in _transfers(windows, block):
+            by_neighbour.setdefault(transfer.place - transfer.start, []).append(transfer)
+        for shift, group in sorted(by_neighbour.items()):
+            start = min(own.start for own in group)
+            length = max(own.start + own.length for own in group) - start
+            groups.append([Transfer(*own[:2], start, start + shift, length) for own in group])
+        return tuple(Round(group[0].length, tuple(group)) for group in groups)
+    busy: list[tuple[bool, set[int], set[int]]] = []
+    for transfer in sorted(_transfers(windows, block), key=lambda own: -own.length):
+        sender, receiver = transfer[:2]
+        for group, (is_local, senders, receivers) in zip(groups, busy):
+            is_free = sender not in senders and receiver not in receivers
+            if is_free and is_local == (sender == receiver):
+                # It is lengthened to match the round, by rows that are as true as the others.
+                start = min(transfer.start, block - group[0].length)
+                place = transfer.place - (transfer.start - start)
+                group.append(Transfer(sender, receiver, start, place, group[0].length))
+                senders.add(sender)
+                receivers.add(receiver)
+                break
+        else:
+            groups.append([transfer])
+            busy.append((sender == receiver, {sender}, {receiver}))
+    return tuple(Round(group[0].length, tuple(group)) for group in groups)
+
+
+def window_of_shards(shard: Any, dim: int, windows: Windows, rank: Rank, axes: Axes) -> Any:
+    """Return this rank's window of an array that `axes` cut along a dim."""
+    lax, block = load("jax.lax"), shard.shape[dim]
+
+    def zeros(length: int) -> Any:
+        return lax.full((*shard.shape[:dim], length, *shard.shape[dim + 1 :]), 0, shard.dtype)
+
+    def swapped(rows: Any, one: Round) -> Any:
+        return rows if one.is_local else rank.send(rows, axes, [own[:2] for own in one.transfers])
+
+    def own_number(numbers: dict[int, int]) -> Any:
+        table = np.array([numbers.get(at, 0) for at in range(len(windows.needed))], "int32")
+        return lax.dynamic_index_in_dim(table, rank.index(axes), keepdims=False)
+
+    rounds = rounds_of(windows, block)
+    if _keep_step(windows, block):
+        parts, end = [], 0
+        for one in rounds:
+            _, _, start, place, length = one.transfers[0]
+            rows = lax.slice_in_dim(shard, start, start + length, axis=dim)
+            parts += [zeros(place - end), swapped(rows, one)]
+            end = place + length
+        parts.append(zeros(windows.size - end))
+        return lax.concatenate([part for part in parts if part.shape[dim]], dim)
+    # Rows may overhang the window, and a rank that receives nothing must put its zeros somewhere.
+    spare = max([one.length for one in rounds], default=0)
+    window = zeros(windows.size + 2 * spare)
+    for one in rounds:
+        start = own_number({own.sender: own.start for own in one.transfers})
+        place = own_number({own.receiver: own.place + spare for own in one.transfers})
+        rows = swapped(lax.dynamic_slice_in_dim(shard, start, one.length, dim), one)
+        window = lax.dynamic_update_slice_in_dim(window, rows, place, dim)
+    return lax.slice_in_dim(window, spare, spare + windows.size, axis=dim)
+
+
+def window_of_whole(array: Any, dim: int, windows: Windows, rank: Rank, axes: Axes) -> Any:
+    """Return this rank's window of an array that it has in full along a dim. Nothing is sent."""
+    needed = [own for own in windows.needed if own] or [range(0)]
+    span = shifted(range(windows.size + windows.advance * (len(windows.needed) - 1)), windows.first)
+    every = Windows(span.start, 0, len(span), (range(needed[0].start, needed[-1].stop),))
+    all_windows = window_of_shards(array, dim, every, rank, ())
+    if not axes:
+        return all_windows
+    start = rank.index(axes) * windows.advance
+    return load("jax.lax").dynamic_slice_in_dim(all_windows, start, windows.size, dim)

@@ -1,0 +1,1 @@
+"""How each JAX primitive may be cut, and how a rank runs it. `table` lists them all."""

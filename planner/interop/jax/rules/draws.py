@@ -1,0 +1,92 @@
+"""Rules for random numbers. Each rank draws only its part of an array, and gets jit's numbers.
+
+With JAX's default generator, the bits at a place are a hash of the key and of that place's number
+in the flattened array. So a rank needs only to number its own places as the whole array does.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from planner.extras import load
+from planner.interop.jax.rules.calls import Call, Rule, Shards
+from planner.ops import families
+from planner.ops.factors import OpFactors, Shape
+
+
+def leading(call: Call) -> OpFactors:
+    """Describe an op that adds or drops dims at the end, like the words of a random key."""
+    made, (shape,), (result,) = families.FactorList(), call.shapes, call.result_shapes
+    shared = [made.new(length) for length in min(shape, result, key=len)]
+    dims = [shared + [made.whole(n) for n in own[len(shared) :]] for own in (shape, result)]
+    return made.op(dims[:1], dims[1:])
+
+
+def part_of_draw(keys: Any, bits: int, whole: Shape, firsts: Sequence[Any], part: Shape) -> Any:
+    """Return, for each key, the part from indices `firsts` of its random array of shape `whole`."""
+    jax, lax = load("jax"), load("jax.lax")
+    shape, is_huge = (*keys.shape, *part), math.prod(whole) > 2**32
+    with jax.enable_x64(is_huge or bits == 64):
+        dtype = "uint64" if is_huge else "uint32"
+        terms = []
+        for dim, first in enumerate(firsts):
+            indices = lax.iota(dtype, part[dim]) + lax.convert_element_type(first, dtype)
+            term = indices * lax.full((), math.prod(whole[dim + 1 :]) % 2**64, dtype)
+            terms.append(lax.broadcast_in_dim(term, shape, [keys.ndim + dim]))
+        places = functools.reduce(lax.add, terms)
+        high = (places >> 32).astype("uint32") if is_huge else lax.full(shape, 0, "uint32")
+        words = jax.random.key_data(keys)
+        halves = [lax.broadcast_in_dim(words[..., at], shape, range(keys.ndim)) for at in (0, 1)]
+        threefry = load("jax.extend.random").threefry2x32_p
+        first, second = threefry.bind(*halves, high, places.astype("uint32"))
+        if bits == 64:
+            return (first.astype("uint64") << 32) | second.astype("uint64")
+        return (first ^ second).astype(f"uint{bits}")
+
+
+@functools.cache
+def _draws_as_jax_does() -> bool:
+    """Ask this version of JAX, since the way it numbers places is not a promise."""
+    jax = load("jax")
+    with jax.core.eval_context(), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+
+        def agrees() -> Any:
+            key = jax.random.key(7, impl="threefry2x32")
+            ours = part_of_draw(key, 32, (3, 5), (1, 2), (2, 3))
+            return (ours == jax.random.bits(key, (3, 5), "uint32")[1:, 2:]).all()
+
+        with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+            return bool(jax.jit(agrees)())
+
+
+def _bits(call: Call) -> OpFactors:
+    if not (load("jax").config.jax_threefry_partitionable and _draws_as_jax_does()):
+        return leading(call)  # the older generator pairs each place with one half an array away
+    made = families.FactorList()
+    dims = [made.new(length) for length in call.result_shapes[0]]
+    return made.op([dims[: len(call.shapes[0])]], [dims], flops=math.prod(call.result_shapes[0]))
+
+
+def _run_bits(shards: Shards) -> Any:
+    (keys,), whole = shards.arrays, tuple(shards.call.params["shape"])
+    if (part := shards.result_shape[keys.ndim :]) == whole:
+        return shards.bind()
+    firsts = [shards.first_index(keys.ndim + dim, length) for dim, length in enumerate(whole)]
+    return part_of_draw(keys, shards.call.params["bit_width"], whole, firsts, part)
+
+
+def _key_by_key(
+    describe: Callable[[Call], OpFactors], run: Callable[[Shards], Any] = Shards.bind
+) -> Rule:
+    """Only threefry draws from each key of an array by itself. The others use the first for all."""
+    return Rule(lambda call: describe(call) if call.dtypes[0].name == "key<fry>" else None, run)
+
+
+RULES = {
+    "random_bits": _key_by_key(_bits, _run_bits),
+    "random_split": _key_by_key(leading),
+    "random_fold_in": _key_by_key(lambda call: families.elementwise(call.shapes)),
+}

@@ -1,0 +1,111 @@
+"""The rule for `ragged_dot` and its gradients, the matmuls of a mixture of experts.
+
+The rows of the left operand lie in groups, one for each expert, whose sizes are the third operand.
+Both the rows and the experts may be cut. A rank then multiplies the rows that it holds by the
+experts that it holds, and the other rows count as zeros.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+from planner.extras import load
+from planner.interop.jax.rules.calls import Call, Rule, Shards, linear_in_product
+from planner.ops import families
+from planner.ops.factors import OpFactors
+
+
+class Ragged(NamedTuple):
+    """Where the rows and the groups are. In a gradient of the weights, the rows are summed."""
+
+    rows: int  # a dim of the left operand
+    right_rows: int | None  # the same dim of the right operand, if the rows are summed
+    groups: int | None  # otherwise, the right operand's dim of experts
+    leading: list[int]  # the left operand's dims for which there are sizes each
+
+
+def _ragged(call: Call) -> Ragged | None:
+    numbers = call.params["ragged_dot_dimension_numbers"]
+    (summed, right_summed), (batch, _) = numbers.dot_dimension_numbers
+    (rows,) = numbers.lhs_ragged_dimensions
+    if rows in batch or call.params["group_offset"] is not None:
+        return None
+    own = [dim for dim in range(len(call.shapes[0])) if dim not in (*summed, *batch)]
+    alike = list(summed if rows in summed else own)
+    leading = [*batch, *alike[: alike.index(rows)]] if len(call.shapes[2]) > 1 else []
+    if rows in summed:
+        return Ragged(rows, right_summed[alike.index(rows)], None, leading)
+    return Ragged(rows, None, numbers.rhs_group_dimensions[0], leading)
+
+
+def _describe(call: Call) -> OpFactors | None:
+    if (ragged := _ragged(call)) is None or not all(map(math.prod, call.shapes)):
+        return None
+    made, (left_shape, right_shape, sizes) = families.FactorList(), call.shapes
+    numbers = call.params["ragged_dot_dimension_numbers"].dot_dimension_numbers
+    (summed, right_summed), (batch, right_batch) = numbers
+    left = [
+        made.new(length, "sum" if dim in summed else None, positional=dim == ragged.rows)
+        for dim, length in enumerate(left_shape)
+    ]
+    groups = made.new(sizes[-1], None if ragged.groups is None else "sum", positional=True)
+    known = {own: left[dim] for own, dim in zip((*right_summed, *right_batch), (*summed, *batch))}
+    if ragged.groups is not None:
+        known[ragged.groups] = groups
+    right = [known.get(dim) or made.new(length) for dim, length in enumerate(right_shape)]
+    result = [groups] if ragged.groups is None else []
+    result += [left[dim] for dim in batch]
+    result += [own for dim, own in enumerate(left) if dim not in (*summed, *batch)]
+    result += [own for dim, own in enumerate(right) if dim not in known]
+    of_sizes = [*[left[dim] for dim in ragged.leading], made.whole(sizes[-1])]
+    flops = 2 * math.prod(left_shape)
+    flops *= math.prod(length for dim, length in enumerate(right_shape) if dim not in known)
+    return made.op([left, right, of_sizes], [result], linear_in_product(call), flops)
+
+
+def _run(shards: Shards) -> Any:
+    jnp, lax, ragged = load("jax.numpy"), load("jax.lax"), _ragged(shards.call)
+    assert ragged is not None
+    (left, right, sizes), way, rank = shards.arrays, shards.strategy, shards.rank
+    row_axes = way.operands[0].dims[ragged.rows]
+    if ragged.groups is None:
+        group_axes, groups = way.results[0].dims[0], shards.result_shape[0]
+    else:
+        group_axes, groups = way.operands[1].dims[ragged.groups], right.shape[ragged.groups]
+    if not row_axes and not group_axes:
+        return shards.bind()
+    # Where each of this rank's groups begins and ends, counted within this rank's rows.
+    rows = left.shape[ragged.rows]
+    bounds = jnp.cumulative_sum(sizes.astype("int32"), axis=-1, include_initial=True)
+    bounds = lax.dynamic_slice_in_dim(bounds, rank.index(group_axes) * groups, groups + 1, -1)
+    bounds = jnp.clip(bounds - rank.index(row_axes) * rows, 0, rows)
+    if group_axes:
+        # The groups must start at row 0, so the rows of other ranks' groups are set to zero, and
+        # given to the first group and the last.
+        def own_rows(array: Any, dim: int, leading: list[int]) -> Any:
+            first, last = (
+                jnp.transpose(bounds[..., at], sorted(range(len(leading)), key=leading.__getitem__))
+                for at in (0, -1)
+            )
+            first, last = (
+                lax.broadcast_in_dim(own, array.shape, sorted(leading)) for own in (first, last)
+            )
+            indices = lax.broadcasted_iota(bounds.dtype, array.shape, dim)
+            return jnp.where((first <= indices) & (indices < last), array, jnp.zeros_like(array))
+
+        left = own_rows(left, ragged.rows, ragged.leading)
+        if ragged.right_rows is not None:
+            right = own_rows(right, ragged.right_rows, _on_the_right(shards.call, ragged.leading))
+        bounds = bounds.at[..., 0].set(0).at[..., -1].set(rows)
+    return shards.bind(left, right, jnp.diff(bounds).astype(sizes.dtype))
+
+
+def _on_the_right(call: Call, dims: list[int]) -> list[int]:
+    """Return the right operand's dim for each of some summed or batch dims of the left."""
+    summed, batch = call.params["ragged_dot_dimension_numbers"].dot_dimension_numbers
+    paired = dict(zip((*summed[0], *batch[0]), (*summed[1], *batch[1])))
+    return [paired[dim] for dim in dims]
+
+
+RULES = {"ragged_dot_general": Rule(_describe, _run)}
