@@ -1,10 +1,12 @@
 """`autoshard` and `audit` beside XLA's own layouts and hand-written constraints.
 
-python -m benchmarks.autoshard [bytes | advice | time] [NAME ...]
+python -m benchmarks.autoshard [bytes | advice | time | flax | calls] [NAME ...]
 
 Bytes are those that a rank sends in the module compiled for 8 or 16 CPU devices, with XLA priced
 as `audit` prices it. They are not step times. Nothing is run, so no weights are allocated.
 `advice` takes minutes for all 17 steps; name some, or set MAX_COMPILES below audit's default.
+`flax` runs smaller steps beside `jax.jit`, and needs `pip install flax optax`. `calls` times a
+call that has 900 arrays.
 """
 
 import os
@@ -12,16 +14,20 @@ import resource
 import subprocess
 import sys
 import time
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "16")
 
 import jax
+import numpy as np
 
 from benchmarks.training_steps import NAMES, TrainingStep
+from planner.graph import plan_graph
 from planner.interop.jax import audit, autoshard
 from planner.interop.jax.auditing import compiled_traffic
+from planner.interop.jax.footprints import Footprint
+from planner.interop.jax.program import Program
 from planner.units import bytes_text
 
 BUDGET = {"max_compiles": int(os.environ["MAX_COMPILES"])} if "MAX_COMPILES" in os.environ else {}
@@ -29,7 +35,7 @@ TIMED = ["llama.fsdp_tp_sp.grad", "lm*32.fsdp_tp_sp.grad", "lm*32.dp_fsdp_tp.gra
 
 
 def compare_bytes(names):
-    print(f"{'step':22} {'ours':>9} XLA/ours hand/ours flops/XLA's predicted/compiled")
+    print(f"{'step':22} {'ours':>9} XLA/ours hand/ours flops/XLA's")
     rows = []
     for name in names or NAMES:
         model, by_hand = TrainingStep(name), TrainingStep(name, by_hand=True)
@@ -39,14 +45,14 @@ def compare_bytes(names):
         )
         row = [xla.nbytes / ours.nbytes, hand.nbytes / ours.nbytes]
         row += [ours.matmul_flops / xla.matmul_flops]
-        row += [step.plan(*model.args).traffic_bytes / ours.nbytes]
         rows.append(row)
-        print(f"{name:22} {bytes_text(ours.nbytes):>9}", *map("{:9.3f}".format, row), flush=True)
-    xla, hand, flops, predicted = zip(*rows)
+        note = "falls back" if step.plan(*model.args).falls_back else ""
+        cells = map("{:9.3f}".format, row)
+        print(f"{name:22} {bytes_text(ours.nbytes):>9}", *cells, note, flush=True)
+    xla, hand, flops = zip(*rows)
     print(f"XLA / ours: geometric mean {geometric_mean(xla):.3f}, worst {min(xla):.9f}")
     print(f"by hand / ours: geometric mean {geometric_mean(hand):.3f}")
     print(f"our matmul flops / XLA's: at most {max(flops):.4f}")
-    print(f"predicted against compiled bytes: within {max(abs(p - 1) for p in predicted):.4%}")
 
 
 def compare_advice(names):
@@ -73,11 +79,10 @@ def time_planning(names):
             subprocess.run([sys.executable, "-m", __spec__.name, "time", name], check=True)
         return
     model = TrainingStep(names[0])
-    step = autoshard(model.run, **model.pins)
     start = time.process_time()
-    jax.make_jaxpr(model.run)(*model.args)  # JAX keeps the trace, and any jit needs it too
+    program = Program(model.run, model.args, **model.pins)  # any jit needs this trace too
     traced = time.process_time()
-    plan = step.plan(*model.args)
+    plan = plan_graph(program.described().graph)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     print(
         f"{names[0]}: {len(plan.graph.ops)} ops; CPU seconds: {traced - start:.2f} for JAX to "
@@ -86,6 +91,60 @@ def time_planning(names):
     )
 
 
+def beside_jit(run, args, pins):
+    """Return our step, jit's, and the arguments laid out for them."""
+    ins, outs = jax.tree.map(
+        lambda spec: jax.NamedSharding(pins["mesh"], spec), (pins["in_specs"], pins["out_specs"])
+    )
+    jitted = jax.jit(run, in_shardings=ins, out_shardings=outs)
+    return autoshard(run, **pins), jitted, jax.device_put(args, ins)
+
+
+def median_seconds(functions, args, budget=4.0):
+    """Time some functions in turns, so that a busy machine slows all of them alike."""
+    for function in functions:
+        jax.block_until_ready(function(*args))
+    times, end = [[] for _ in functions], time.perf_counter() + budget
+    while len(times[0]) < 5 or time.perf_counter() < end:
+        for function, own in zip(functions, times):
+            start = time.perf_counter()
+            jax.block_until_ready(function(*args))
+            own.append(time.perf_counter() - start)
+    return [median(own) for own in times]
+
+
+def compare_flax(names):
+    from benchmarks.flax_steps import STEPS
+
+    print(f"{'ours / jit':18} {'bytes':>9}     flops      peak      time  jit's ms")
+    rows = []
+    for name in names or STEPS:
+        step, jitted, args = beside_jit(*STEPS[name]())
+        for found, expected in zip(*[jax.tree.leaves(one(*args)) for one in (step, jitted)]):
+            # Adam moves a weight by its whole rate of 1e-3, either way, if its gradient is noise.
+            np.testing.assert_allclose(found, expected, rtol=1e-3, atol=2.1e-3)
+        ours, theirs = (Footprint.of(one.lower(*args).compile()) for one in (step, jitted))
+        fields = ("traffic_bytes", "looped_flops", "peak_bytes")
+        row = [getattr(ours, field) / getattr(theirs, field) for field in fields]
+        seconds = median_seconds([step, jitted], args)
+        rows.append([*row, seconds[0] / seconds[1]])
+        note = "falls back" if step.plan(*args).falls_back else ""
+        cells = map("{:9.3f}".format, rows[-1])
+        print(f"{name:18}", *cells, f"{seconds[1] * 1e3:9.1f}", note, flush=True)
+    for title, summary in (("geometric mean", geometric_mean), ("worst", max)):
+        print(f"{title:18}", *[f"{summary(column):9.3f}" for column in zip(*rows)])
+
+
+def compare_calls(_):
+    mesh, spec = jax.sharding.Mesh(jax.devices()[:8], ("x",)), jax.sharding.PartitionSpec("x")
+    pins = {"mesh": mesh, "in_specs": spec, "out_specs": spec}
+    arrays = {str(at): np.ones(8, "float32") for at in range(900)}
+    step, jitted, args = beside_jit(lambda tree: sum(tree.values()), (arrays,), pins)
+    ours, theirs = median_seconds([step, jitted], args)
+    print(f"a call with 900 arrays: {ours * 1e3:.2f} ms, which is {ours / theirs:.3f} of jit's")
+
+
 if __name__ == "__main__":
     parts = {"bytes": compare_bytes, "advice": compare_advice, "time": time_planning}
+    parts |= {"flax": compare_flax, "calls": compare_calls}
     parts[sys.argv[1] if sys.argv[1:] else "bytes"](sys.argv[2:])

@@ -204,10 +204,8 @@ class Assembly:
             )
         made = None if fill is None else lax.broadcast(fill, lengths)
         for layer, array in zip(self.layers, arrays_of_layers):
-            masks = [] if made is None else self._masks(layer, way, rank, lengths, fill is not None)
-            if masks:
-                array = lax.select(functools.reduce(lax.bitwise_and, masks), array, made)
-            made = array
+            edges = [] if made is None else self._edges(layer, way, rank, fill is not None)
+            made = _painted(made, array, edges)
         return made
 
     def _is_plain_join(self, way: Strategy) -> bool:
@@ -218,18 +216,41 @@ class Assembly:
         starts, stops = [box.start for box in boxes], [box.stop for box in boxes]
         return [*starts, self.walks[0].frame] == [0, *stops]
 
-    def _masks(
-        self, layer: Layer, way: Strategy, rank: Rank, lengths: list[int], with_frame: bool
-    ) -> list[Any]:
-        """Return, for each dim in which a layer does not cover the part, where it does."""
+    def _edges(self, layer: Layer, way: Strategy, rank: Rank, with_frame: bool) -> list[Edge]:
         found = []
         for walk in self.walks:
             dim, axes = walk.slide.dim, self.axes(walk, way)
             if not covers(layer.box[dim], walk.all_read(with_frame)):
                 windows = walk.windows(ranks_along(axes, self.sizes), layer.box[dim], 0)
                 first = windows.first + rank.index(axes) * windows.advance
-                found.append(mask_along(lengths, dim, first, layer.box[dim]))
+                found.append(Edge(dim, first, layer.box[dim]))
         return found
+
+
+class Edge(NamedTuple):
+    """A dim in which a layer covers only `inside`. A rank's part begins at index `first`."""
+
+    dim: int
+    first: Any
+    inside: range
+
+
+def _painted(below: Any, layer: Any, edges: Sequence[Edge]) -> Any:
+    """Return a rank's part with a layer on top. For a thin layer, only a strip is written."""
+    if not edges:
+        return layer
+    lax, jnp = load("jax.lax"), load("jax.numpy")
+    starts, strip = [jnp.int32(0)] * layer.ndim, list(layer.shape)
+    for dim, first, inside in edges:
+        if 2 * len(inside) <= strip[dim]:
+            starts[dim] = jnp.clip(inside.start - first, 0, strip[dim] - len(inside))
+            strip[dim] = len(inside)
+    masks = [mask_along(strip, dim, first + starts[dim], inside) for dim, first, inside in edges]
+    mask = functools.reduce(lax.bitwise_and, masks)
+    if tuple(strip) == layer.shape:
+        return lax.select(mask, layer, below)
+    new, old = (lax.dynamic_slice(array, starts, strip) for array in (layer, below))
+    return lax.dynamic_update_slice(below, lax.select(mask, new, old), starts)
 
 
 def mask_along(shape: Sequence[int], dim: int, first: Any, inside: range) -> Any:

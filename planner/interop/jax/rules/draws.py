@@ -38,8 +38,11 @@ def part_of_draw(keys: Any, bits: int, whole: Shape, firsts: Sequence[Any], part
             terms.append(lax.broadcast_in_dim(term, shape, [keys.ndim + dim]))
         places = functools.reduce(lax.add, terms)
         high = (places >> 32).astype("uint32") if is_huge else lax.full(shape, 0, "uint32")
-        words = jax.random.key_data(keys)
-        halves = [lax.broadcast_in_dim(words[..., at], shape, range(keys.ndim)) for at in (0, 1)]
+        # The key is not stretched to the full shape, or the hash's loop would carry it so.
+        words = jax.random.key_data(keys).reshape(
+            *keys.shape, *[1] * len(part) * bool(keys.ndim), 2
+        )
+        halves = words[..., 0], words[..., 1]
         threefry = load("jax.extend.random").threefry2x32_p
         first, second = threefry.bind(*halves, high, places.astype("uint32"))
         if bits == 64:

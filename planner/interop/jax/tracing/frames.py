@@ -38,9 +38,13 @@ class Survey:
 
     def frame(self, length: int, ranks: int) -> int:
         """Return the length in which to keep a dim that some ranks may cut."""
-        frame = -(-length // ranks) * ranks
-        is_worthwhile = (length, ranks) in self._slid and frame - length <= MOST_SPARE * frame
-        return frame if is_worthwhile else length
+        return frame_of(length, ranks) if (length, ranks) in self._slid else length
+
+
+def frame_of(length: int, unit: int) -> int:
+    """Round a length up to a multiple, unless that adds too much."""
+    frame = -(-length // unit) * unit
+    return frame if frame - length <= MOST_SPARE * frame else length
 
 
 def in_frames(call: Call, op: OpFactors, ranks: Sequence[Shape], survey: Survey) -> OpFactors:

@@ -16,7 +16,7 @@ from planner.interop.jax.halos.patchwork import Patch, Patchwork, Traced
 from planner.interop.jax.rules import table, windows
 from planner.interop.jax.rules.calls import Call, Shards, is_a
 from planner.interop.jax.tracing.builder import Builder, holding, is_plain
-from planner.interop.jax.tracing.frames import Survey
+from planner.interop.jax.tracing.frames import Survey, frame_of
 from planner.ops.factors import Shape
 
 # For one result: the operands that lie in it, lowest first, and the index at which each begins.
@@ -86,7 +86,7 @@ def add(
 ) -> list[Traced]:
     """Return the results of a call that has `slid_dims`. `ranks` is for each tensor's dims."""
     if not (placings := _placings(call)):
-        return [_add_window(builder, survey, eqn, call, operands, ranks)]
+        return [_add_window(builder, eqn, call, operands, ranks)]
     results: list[Traced] = []
     for placing, shape, own in zip(placings, call.result_shapes, ranks[len(operands) :]):
         patches = []
@@ -102,7 +102,6 @@ def add(
 
 def _add_window(
     builder: Builder,
-    survey: Survey,
     eqn: Any,
     call: Call,
     operands: Sequence[Traced],
@@ -119,12 +118,14 @@ def _add_window(
     walks, result = [], list(call.result_shapes[0])
     for dim, slide in slides.items():
         count = ranks[0][dim]
+        # With a dilation, each rank's first window must begin at the same place between elements.
+        unit = count * slide.dilation // math.gcd(slide.stride, slide.dilation)
         if slide.by_kernel:  # no frame: zeros in its spare rows could meet an inf, and give NaN
             length = frame = call.shapes[-1][slide.driver]
         else:
             length = result[slide.driver]
-            frame = survey.frame(length, count)
-        if frame % count or frame // count * slide.stride % slide.dilation:
+            frame = frame_of(length, unit)
+        if frame % unit or count == 1:
             frame, count = length, 1
         if count > 1 or not is_plain(patches, dim, first.shape[dim], first.shape[dim]):
             walks.append(Walk(slide, length, frame, count))
