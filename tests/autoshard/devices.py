@@ -1,6 +1,7 @@
 """JAX with 12 CPU devices. Importing this skips a test module where there is no JAX."""
 
 import math
+import os
 import random
 
 import numpy as np
@@ -13,11 +14,17 @@ from planner.interop.jax.running import as_function
 jax = pytest.importorskip("jax")
 P = jax.sharding.PartitionSpec
 jax.config.update("jax_num_cpu_devices", 12)
+# To try more choices of layouts than a check has time for, set this to their number.
+SEEDS = range(int(os.environ.get("RESHARD_RANDOM_PLANS", 1)))
 
 
 def mesh_of(**sizes):
     devices = np.array(jax.devices()[: math.prod(sizes.values())])
     return jax.sharding.Mesh(devices.reshape(*sizes.values()), tuple(sizes))
+
+
+def mesh_for(seed):
+    return [mesh_of(y=2, x=2), mesh_of(x=2, z=2, y=3), mesh_of(y=3, z=1, x=4)][seed % 3]
 
 
 def check_equal(found, expected):
@@ -36,14 +43,19 @@ def small_step(name):
     return TrainingStep(name, sizes=sizes, style=style)
 
 
-def run_plan(fn, args, mesh, in_specs, out_specs):
-    """Return the results of a plan and the plan, even where `autoshard` would use jit's program."""
+def compiled_plan(fn, args, mesh, in_specs, out_specs):
+    """Return a plan as a function and the plan, even where `autoshard` would use jit's program."""
     program = Program(fn, args, mesh, in_specs, out_specs)
     described = program.described()
     assert not described.obstacles
     plan = plan_graph(described.graph)
     compiled = program.lower(as_function(program, described, plan)).compile()
-    return program.out_tree.unflatten(compiled(*jax.tree.leaves(args))), plan
+    return lambda *args: program.out_tree.unflatten(compiled(*jax.tree.leaves(args))), plan
+
+
+def run_plan(fn, args, *pins):
+    run, plan = compiled_plan(fn, args, *pins)
+    return run(*args), plan
 
 
 def choose_at_random(seed, monkeypatch):

@@ -180,6 +180,28 @@ def primitives_with_no_rule():
 
 
 @model
+def ragged_experts():
+    def loss(x, weights, sizes):
+        each = jax.vmap(lax.ragged_dot)(x.reshape(2, 12, 12), weights.reshape(2, 6, 12, 12), sizes)
+        return jnp.sin(lax.ragged_dot(x, weights, sizes.ravel())).sum() + jnp.sin(each).sum()
+
+    sizes = np.int32([[3, 0, 5, 1, 0, 2], [0, 0, 7, 1, 2, 0]])  # some rows are in no group
+    args = (normal(24, 12), normal(12, 12, 12), sizes)
+    return jax.grad(loss, (0, 1)), args, (P("x"), P("y"), P()), (P("x"), P("y"))
+
+
+@model
+def batched_linear_algebra():
+    def run(x):
+        square = x @ x.mT + jnp.eye(4)
+        solved = jax.grad(lambda a: jnp.linalg.solve(jnp.linalg.cholesky(a), x).sum())(square)
+        spectra = jnp.linalg.eigvalsh(square), jnp.linalg.svd(x, compute_uv=False)
+        return solved, spectra, abs(jnp.linalg.qr(x)[0]), jnp.linalg.slogdet(square)[1]
+
+    return run, (normal(12, 4, 3),), P("x"), P("y")
+
+
+@model
 def a_key_for_each_row():
     def run(keys, x):
         noise = jax.vmap(lambda key: jax.random.normal(jax.random.fold_in(key, 1), (12,)))(keys)

@@ -1,6 +1,10 @@
 """`audit`: its prices against figures worked out by hand, and its advice against pasting it."""
 
+import contextlib
+import linecache
+import pathlib
 import runpy
+import sysconfig
 
 import pytest
 
@@ -77,8 +81,58 @@ def test_too_few_devices_are_refused():
         audit(abs, shape(64), mesh=mesh, in_specs=P(), out_specs=P())
 
 
+@pytest.mark.parametrize("is_set", [False, True])
+def test_on_explicit_axes_it_reports_what_jit_moves(is_set):
+    mesh = jax.make_mesh((4,), ("x",))
+    rows = jax.NamedSharding(mesh, P("x"))
+
+    def fn(x):  # on Auto axes XLA would spare itself this round trip
+        return jax.reshard(jax.reshard(x, jax.NamedSharding(mesh, P(None, "x"))) * 2, rows)
+
+    def local(x):
+        return jax.numpy.sin(x) + jax.numpy.zeros(x.shape, out_sharding=jax.typeof(x).sharding)
+
+    with jax.set_mesh(mesh) if is_set else contextlib.nullcontext():
+        moved, still = (audit(f, shape(64, 64), in_specs=rows, out_specs=rows) for f in (fn, local))
+    assert moved.compiled_bytes == 2 * 16 * 48 * 4
+    assert moved.plan.traffic_bytes == still.compiled_bytes == 0
+    assert "On Explicit axes" in str(moved)
+
+
+def test_a_function_that_needs_auto_axes_is_audited_on_them():
+    mesh, args = jax.make_mesh((4,), ("x",)), (shape(8, 512), shape(512, 16))
+    with jax.set_mesh(mesh):
+        report = audit(jax.numpy.dot, *args, in_specs=(P(None, "x"), P("x")), out_specs=P("x"))
+    assert report.compiled_bytes == 8 * 16 * 4 * 3 // 4
+    assert "cannot trace this function on Explicit axes" in str(report)
+
+
+def test_it_points_to_the_lines_of_an_installed_model():
+    source = SOURCE.format(layers=LAYERS[1])
+    installed = pathlib.Path(sysconfig.get_path("purelib"), "their_model", "layers.py")
+    linecache.cache[str(installed)] = (0, None, source.splitlines(True), str(installed))
+    exec(compile(source, installed, "exec"), names := {})
+    params = {"table": shape(4096, 64), "head": shape(64, 4096)}
+    params["layers"] = (shape(2, 64, 128), shape(2, 128, 64))
+    specs = {"table": P(None, "x"), "head": P("x"), "layers": P(None, "x")}
+    pins = {"mesh": mesh_of(x=4), "in_specs": (specs, P("x")), "out_specs": (P(), specs)}
+    args = params, shape(8, 128, dtype="int32")
+    report = audit(lambda *args: names["step"](*args), *args, **pins, max_compiles=4)
+    assert {own.place.file for own in report.collectives if own.place} == {str(installed)}
+    assert {own.place.file for own in report.constraints} == {str(installed)}
+
+
+def test_it_counts_the_collectives_of_an_inner_shard_map():
+    mesh = mesh_of(x=4)
+    summed = jax.shard_map(
+        lambda x: jax.lax.psum(x, "x"), mesh=mesh, in_specs=P("x"), out_specs=P()
+    )
+    report = audit(summed, shape(64, 8), mesh=mesh, in_specs=P("x"), out_specs=P())
+    assert report.compiled_bytes == report.plan.traffic_bytes == 2 * 16 * 8 * 4 * 3 // 4
+
+
 def test_it_says_when_xla_beats_the_plan():
     pins = {"mesh": mesh_of(x=4), "in_specs": (P("x"),), "out_specs": P("x")}
-    report = audit(lambda x: jax.numpy.roll(x, 1, 0), jax.numpy.ones((400, 64)), **pins)
+    report = audit(lambda x: x[::-1], jax.numpy.ones((400, 64)), **pins)
     assert report.compiled_bytes < report.plan.traffic_bytes
     assert "XLA beats the plan" in str(report)

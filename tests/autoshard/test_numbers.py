@@ -1,19 +1,23 @@
 """`autoshard` against the same function on one device."""
 
 import functools
-import os
-import random
 
 import numpy as np
 import pytest
 
-from planner.graph import choose
 from planner.interop.jax import autoshard
-from tests.autoshard.devices import P, check_equal, jax, mesh_of
+from planner.interop.jax.rules.draws import part_of_draw
+from tests.autoshard.devices import (
+    SEEDS,
+    P,
+    check_equal,
+    choose_at_random,
+    jax,
+    mesh_for,
+    mesh_of,
+    run_plan,
+)
 from tests.autoshard.models import MODELS, normal
-
-# To try more choices than a check has time for, set this to their number.
-SEEDS = range(int(os.environ.get("RESHARD_RANDOM_PLANS", 1)))
 
 
 @functools.cache
@@ -25,19 +29,14 @@ def on_one_device(name):
 @pytest.mark.parametrize("name", MODELS)
 def test_it_gives_one_devices_numbers(name):
     fn, args, in_specs, out_specs = MODELS[name]()
+    found, _ = run_plan(fn, args, mesh_of(x=2, y=3), in_specs, out_specs)
+    check_equal(found, on_one_device(name))
+
+
+def test_the_plan_names_what_has_no_rule():
+    fn, args, in_specs, out_specs = MODELS["primitives_with_no_rule"]()
     step = autoshard(fn, mesh=mesh_of(x=2, y=3), in_specs=in_specs, out_specs=out_specs)
-    check_equal(step(*args), on_one_device(name))
-    assert ("no rule, and run replicated" in str(step.plan(*args))) == ("no_rule" in name)
-
-
-def choose_at_random(seed, monkeypatch):
-    """The best plans use few of the strategies and moves. Random ones reach the rest."""
-    rng = random.Random(seed)
-
-    def any_choice(problem):
-        return {node: rng.randrange(len(costs)) for node, costs in problem.own.items()}, 0
-
-    monkeypatch.setattr(choose, "cheapest", any_choice)
+    assert "no rule, and run replicated: random_bits, fft\n" in f"{step.plan(*args)}\n"
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -45,9 +44,8 @@ def choose_at_random(seed, monkeypatch):
 def test_so_does_any_other_choice_of_layouts(name, seed, monkeypatch):
     choose_at_random(seed, monkeypatch)
     fn, args, in_specs, out_specs = MODELS[name]()
-    mesh = [mesh_of(y=2, x=2), mesh_of(x=2, z=2, y=3), mesh_of(y=3, z=1, x=4)][seed % 3]
-    step = autoshard(fn, mesh=mesh, in_specs=in_specs, out_specs=out_specs)
-    check_equal(step(*args), on_one_device(name))
+    found, _ = run_plan(fn, args, mesh_for(seed), in_specs, out_specs)
+    check_equal(found, on_one_device(name))
 
 
 @pytest.mark.parametrize("seed", [None, 0, 1, 2])
@@ -59,27 +57,84 @@ def test_an_axis_is_split_for_fewer_heads_than_ranks(seed, monkeypatch):
     if seed is not None:
         choose_at_random(seed, monkeypatch)
     x, spec = normal(12, 24), P(None, "y")
-    step = autoshard(fn, mesh=mesh_of(x=2, y=6), in_specs=spec, out_specs=spec)
-    check_equal(step(x), fn(x))
-    assert (step.plan(x).traffic_bytes == 0) == (seed is None)
+    found, plan = run_plan(fn, (x,), mesh_of(x=2, y=6), spec, spec)
+    check_equal(found, fn(x))
+    assert (plan.traffic_bytes == 0) == (seed is None)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_a_maximum_over_ranks_keeps_a_nan(dtype):
     x = jax.numpy.array(normal(6, 12), dtype).at[0, 5].set(float("nan")).at[1, 7].set(-float("inf"))
     x = x.at[2].set(-abs(x[2]))
-    step = autoshard(
-        lambda x: (x.max(1), x.min(1)), mesh=mesh_of(x=4), in_specs=(P(None, "x"),), out_specs=P()
-    )
+    found, _ = run_plan(lambda x: (x.max(1), x.min(1)), (x,), mesh_of(x=4), P(None, "x"), P())
     rows = np.asarray(x, "float32")
-    np.testing.assert_array_equal(np.array(step(x), "float32"), [rows.max(1), rows.min(1)])
+    np.testing.assert_array_equal(np.array(found, "float32"), [rows.max(1), rows.min(1)])
 
 
 def test_a_loop_under_vmap_stops_for_each_example():
     def doubled(x, limit):
         return jax.lax.while_loop(lambda it: it.sum() < limit, lambda it: it * 2, x)
 
-    step = autoshard(jax.vmap(doubled), mesh=mesh_of(x=4), in_specs=P("x"), out_specs=P("x"))
-    found = step(np.ones((4, 2), "float32"), np.array([0, 3, 9, 100], "float32"))
+    args = np.ones((4, 2), "float32"), np.array([0, 3, 9, 100], "float32")
+    found, _ = run_plan(jax.vmap(doubled), args, mesh_of(x=4), P("x"), P("x"))
     assert found.tolist() == [[1, 1], [2, 2], [8, 8], [64, 64]]
-    assert "no rule" not in str(step.plan(np.ones((4, 2), "float32"), np.ones(4, "float32")))
+
+
+def test_a_lookup_that_is_divided_by_zero_is_clipped_and_not_nan():
+    def fn(table, rows, counts):
+        return jax.numpy.minimum((table[rows] / counts).sum(-1), 99)
+
+    args = np.ones((64, 512), "float32"), np.arange(8) * 8, np.arange(512, dtype="float32")
+    found, _ = run_plan(fn, args, mesh_of(x=4), (P("x"), P(), P()), P())
+    assert found.tolist() == [99] * 8
+
+
+@pytest.mark.parametrize("seed", [None, *SEEDS])
+def test_a_sum_over_ranks_is_finished_before_it_meets_an_infinity(seed, monkeypatch):
+    def fn(a, b, scales):
+        sums, images = a @ b, (a @ b)[None, None]
+        products = [sums * scales, sums / (1 / scales), sums * np.inf, sums / 0, sums * 3e37]
+        convolved = jax.lax.conv(images, scales[None, None, None], (1, 1), "VALID")
+        return [own.sum(1) for own in products], sums @ scales, convolved
+
+    if seed is not None:
+        choose_at_random(seed, monkeypatch)
+    # Each total is 1, and no rank's addend is.
+    a = np.tile(np.repeat(np.float32([40, -40, 1, 0]), 256) / 256, (12, 1))
+    args = a, np.ones((1024, 8), "float32"), np.float32([np.inf, *range(1, 8)])
+    found, _ = run_plan(fn, args, mesh_of(x=4), (P(None, "x"), P("x"), P()), P())
+    check_equal(found, jax.jit(fn)(*args))
+    assert not any(np.isnan(own).any() for own in jax.tree.leaves(found))
+
+
+def test_each_draw_keeps_the_generator_that_it_was_traced_under():
+    def fn(key, x):
+        with jax.threefry_partitionable(False):
+            old = jax.random.normal(key, x.shape), jax.random.key_data(jax.random.split(key, 12))
+        return old, x + jax.random.normal(key, x.shape)
+
+    args = jax.random.key(3), normal(12, 8)
+    check_equal(run_plan(fn, args, mesh_of(x=4), (P(), P("x")), P("x"))[0], jax.jit(fn)(*args))
+
+
+@pytest.mark.parametrize("bits", [8, 16, 32, 64])
+def test_ranks_draw_their_own_parts_of_jits_bits(bits):
+    def fn(keys):
+        return jax.vmap(lambda key: jax.random.bits(key, (8, 5, 6), f"uint{bits}"))(keys)
+
+    with jax.enable_x64(bits == 64):
+        keys, mesh = jax.random.split(jax.random.key(0), 3), mesh_of(x=4, y=3)
+        found, plan = run_plan(fn, (keys,), mesh, P(), P(None, "x", None, "y"))
+        np.testing.assert_array_equal(found, jax.jit(fn)(keys))
+    (drawn,) = [op.results[0] for op in plan.graph.ops if op.name == "random_bits"]
+    assert plan.cut_of(drawn).tiles(plan.graph.mesh.shape) == 12
+
+
+def test_a_part_of_a_draw_of_more_than_2_to_the_32_places():
+    """The whole cannot be drawn here, so the oracle is JAX's hash of the place's two halves."""
+    key, whole, firsts = jax.random.key(5), (70_000, 3, 70_001), (69_999, 2, 70_000)
+    found = jax.jit(lambda key: part_of_draw(key, 32, whole, firsts, (1, 1, 1)))(key)
+    halves = np.uint32(divmod(70_000 * 3 * 70_001 - 1, 2**32))
+    threefry = pytest.importorskip("jax.extend.random").threefry_2x32
+    first, second = threefry(jax.random.key_data(key), halves)
+    assert found.item() == first ^ second

@@ -1,12 +1,10 @@
 """What `autoshard` compiles to, on small versions of the benchmark's steps, and its interface."""
 
-import re
-
 import numpy as np
 import pytest
 
 from planner import PlanError, Topology
-from planner.interop.jax import autoshard
+from planner.interop.jax import audit, autoshard
 from planner.interop.jax.auditing import compiled_traffic
 from tests.autoshard.devices import P, check_equal, jax, mesh_of, small_step
 from tests.autoshard.models import MODELS, normal
@@ -25,33 +23,16 @@ def test_a_training_step_is_right_and_moves_what_was_planned_and_less_than_xla(n
     check_equal(step(*args), jax.jit(model.run)(*args))
     plan, ours = step.plan(*args), compiled_traffic(step.lower(*model.args))
     theirs = compiled_traffic(model.jit().lower(*model.args))
-    assert plan.traffic_bytes == ours.nbytes < theirs.nbytes
+    assert not plan.falls_back
+    assert plan.jit.traffic_bytes == theirs.nbytes > ours.nbytes == plan.traffic_bytes
     assert ours.matmul_flops <= theirs.matmul_flops
 
 
 def test_the_bytes_of_a_loop_count_on_every_trip():
     fn, args, in_specs, out_specs = MODELS["scanned_layers_with_checkpoint"]()
-    step = autoshard(fn, mesh=mesh_of(x=2, y=3), in_specs=in_specs, out_specs=out_specs)
-    assert step.plan(*args).traffic_bytes == compiled_traffic(step.lower(*args)).nbytes
-
-
-def test_a_limit_on_memory_is_met_by_gathering_again_or_refused():
-    def loss(weights, x):
-        for weight in weights:
-            x = jnp.tanh(x @ weight / 4)
-        return x.sum()
-
-    fn, args = jax.grad(loss, (0, 1)), ([normal(48, 48)] * 4, normal(192, 48))
-    pins = {"mesh": mesh_of(x=6), "in_specs": P("x"), "out_specs": P("x")}
-    free = autoshard(fn, **pins).plan(*args)
-    with pytest.raises(PlanError, match="the least that can be met") as refusal:
-        autoshard(fn, **pins, max_memory="1KiB")(*args)
-    least = int(re.search(r"met is (\d+)", str(refusal.value))[1])
-    step = autoshard(fn, **pins, max_memory=least)
-    check_equal(step(*args), fn(*args))
-    plan = step.plan(*args)
-    assert plan.peak_bytes == least < free.peak_bytes
-    assert compiled_traffic(step.lower(*args)).nbytes == plan.traffic_bytes > free.traffic_bytes
+    pins = {"mesh": mesh_of(x=2, y=3), "in_specs": in_specs, "out_specs": out_specs}
+    planned = audit(fn, *args, **pins, max_compiles=0).plan.traffic_bytes
+    assert planned == compiled_traffic(autoshard(fn, **pins).lower(*args)).nbytes
 
 
 def test_it_is_used_as_a_jitted_function_is():

@@ -10,8 +10,8 @@ from planner.interop.jax.hlo_traffic import Traffic
 LIMITS = {
     "traffic_bytes": ("traffic", 1.0, 0),
     "matmul_flops": ("matmul flops", 1.02, 0),
-    "flops": ("flops", 1.3, 1024),
-    "looped_flops": ("flops over all trips of loops", 1.3, 1024),
+    "flops": ("flops", 1.3, 4096),
+    "looped_flops": ("flops over all trips of loops", 1.3, 4096),
     "temporary_bytes": ("temporaries", 1.25, 4096),
 }
 

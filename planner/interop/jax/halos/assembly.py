@@ -171,7 +171,7 @@ class Assembly:
             (shape, dtype), cut = self.sources[layer.slot], way.operands[layer.slot]
             held = list(cut.local_shape(shape, self.sizes))
             for dim, axes, windows in self._fetches(layer, way) if cut.axes else ():
-                for one in exchange.rounds_of(windows, held[dim]) if cut.dims[dim] else ():
+                for one in exchange.exchange_of(windows, held[dim]).rounds if cut.dims[dim] else ():
                     if not one.is_local:
                         halo = (*held[:dim], one.length, *held[dim + 1 :])
                         yield Send("permute", axes, halo, dtype)

@@ -65,25 +65,22 @@ def _transfers(windows: Windows, block: int) -> Iterator[Transfer]:
             yield Transfer(holder % ranks, rank, rows.start % block, rows.start - origin, len(rows))
 
 
-def _keep_step(windows: Windows, block: int) -> bool:
-    """Tell whether all windows lie alike against their ranks' shards."""
-    return windows.advance == block or len(windows.needed) == 1
+def _by_neighbour(windows: Windows, block: int) -> list[list[Transfer]]:
+    """Make a round for each neighbour, in which all ranks send the same rows of their shards."""
+    groups: dict[int, list[Transfer]] = {}
+    for transfer in _transfers(windows, block):
+        groups.setdefault(transfer.place - transfer.start, []).append(transfer)
+    found = []
+    for shift, group in sorted(groups.items()):
+        start = min(own.start for own in group)
+        length = max(own.start + own.length for own in group) - start
+        found.append([Transfer(*own[:2], start, start + shift, length) for own in group])
+    return found
 
 
-@lru_cache(maxsize=4096)
-def rounds_of(windows: Windows, block: int) -> tuple[Round, ...]:
-    """Return the rounds that fill the windows, where each rank holds `block` rows."""
+def _packed(windows: Windows, block: int) -> list[list[Transfer]]:
+    """Put each transfer, longest first, in the first round in which both its ranks are free."""
     groups: list[list[Transfer]] = []
-    if _keep_step(windows, block):
-        # One round for each neighbour, in which all ranks send the same part of their shards.
-        by_neighbour: dict[int, list[Transfer]] = {}
-        for transfer in _transfers(windows, block):
-            by_neighbour.setdefault(transfer.place - transfer.start, []).append(transfer)
-        for shift, group in sorted(by_neighbour.items()):
-            start = min(own.start for own in group)
-            length = max(own.start + own.length for own in group) - start
-            groups.append([Transfer(*own[:2], start, start + shift, length) for own in group])
-        return tuple(Round(group[0].length, tuple(group)) for group in groups)
     busy: list[tuple[bool, set[int], set[int]]] = []
     for transfer in sorted(_transfers(windows, block), key=lambda own: -own.length):
         sender, receiver = transfer[:2]
@@ -100,7 +97,39 @@ def rounds_of(windows: Windows, block: int) -> tuple[Round, ...]:
         else:
             groups.append([transfer])
             busy.append((sender == receiver, {sender}, {receiver}))
-    return tuple(Round(group[0].length, tuple(group)) for group in groups)
+    return groups
+
+
+class Exchange(NamedTuple):
+    """The rounds that fill some windows.
+
+    With `widened`, they fill those windows instead, which lie alike against every rank's shard and
+    contain the real ones. Every rank then joins the same slices, which XLA fuses with their reader.
+    """
+
+    rounds: tuple[Round, ...]
+    widened: Windows | None
+
+
+@lru_cache(maxsize=4096)
+def exchange_of(windows: Windows, block: int) -> Exchange:
+    """Return how to fill the windows, where each rank holds `block` rows."""
+
+    def as_rounds(groups: list[list[Transfer]]) -> tuple[Round, ...]:
+        return tuple(Round(group[0].length, tuple(group)) for group in groups)
+
+    def sent(exchange: Exchange) -> int:
+        return sum(one.length for one in exchange.rounds if not one.is_local)
+
+    drift = (windows.advance - block) * (len(windows.needed) - 1)
+    widened = Windows(
+        windows.first + min(drift, 0), block, windows.size + abs(drift), windows.needed
+    )
+    alike = Exchange(as_rounds(_by_neighbour(widened, block)), widened)
+    if not drift:
+        return alike
+    # Windows that drift far from the shards, as those of `x[:n // 3]` do, have many neighbours.
+    return min(alike, Exchange(as_rounds(_packed(windows, block)), None), key=sent)
 
 
 def window_of_shards(shard: Any, dim: int, windows: Windows, rank: Rank, axes: Axes) -> Any:
@@ -117,16 +146,20 @@ def window_of_shards(shard: Any, dim: int, windows: Windows, rank: Rank, axes: A
         table = np.array([numbers.get(at, 0) for at in range(len(windows.needed))], "int32")
         return lax.dynamic_index_in_dim(table, rank.index(axes), keepdims=False)
 
-    rounds = rounds_of(windows, block)
-    if _keep_step(windows, block):
+    rounds, widened = exchange_of(windows, block)
+    if widened:
         parts, end = [], 0
         for one in rounds:
             _, _, start, place, length = one.transfers[0]
             rows = lax.slice_in_dim(shard, start, start + length, axis=dim)
             parts += [zeros(place - end), swapped(rows, one)]
             end = place + length
-        parts.append(zeros(windows.size - end))
-        return lax.concatenate([part for part in parts if part.shape[dim]], dim)
+        parts.append(zeros(widened.size - end))
+        window = lax.concatenate([part for part in parts if part.shape[dim]], dim)
+        if widened.size == windows.size:
+            return window
+        start = windows.first - widened.first + rank.index(axes) * (windows.advance - block)
+        return lax.dynamic_slice_in_dim(window, start, windows.size, dim)
     # Rows may overhang the window, and a rank that receives nothing must put its zeros somewhere.
     spare = max([one.length for one in rounds], default=0)
     window = zeros(windows.size + 2 * spare)
