@@ -18,6 +18,7 @@ from statistics import geometric_mean, median
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "16")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # each device is a thread already
 
 import jax
 import numpy as np

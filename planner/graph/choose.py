@@ -11,12 +11,16 @@ from planner.extras import load
 from planner.graph.description import Graph
 from planner.graph.memory import Memory, cheapest_within
 from planner.graph.plan import GraphPlan
+from planner.graph.problem import Choice
 from planner.graph.solving import cheapest
 from planner.graph.space import Space
 from planner.search.reshard import checked_request
 from planner.units import byte_count
 
+# What touching a byte costs, as a share of sending it. A device reads its own memory some tens of
+# times faster than it sends.
 HOLDING_SHARES = (0.004, 0.03)
+# Limits on memory, as shares of the way from the least peak to that of the cheapest plan.
 MEMORY_SHARES = (0.5, 0.2, 0.0)
 
 
@@ -41,25 +45,34 @@ def plan_graph(
     return GraphPlan(space, choice, bound, int(memory.held(choice).max()), limit is not None)
 
 
-def leaner_plans(cheapest_plan: GraphPlan, for_memory: bool) -> Iterator[GraphPlan]:
-    """Yield other plans of the same graph, which give up more and more traffic for smaller shards.
+def plans_with_less_work(cheapest_plan: GraphPlan) -> Iterator[GraphPlan]:
+    """Yield other plans of a graph, which give up more and more traffic for smaller shards.
 
-    The first put a price on each byte that an op reads or writes, so that less work is repeated
-    on several ranks. The rest have a falling limit on memory.
+    Each byte that an op reads or writes gets a price, so less work is repeated on several ranks.
     """
-    graph, topology = cheapest_plan.graph, cheapest_plan.topology
     seen = [cheapest_plan.strategies]
     for share in HOLDING_SHARES:
-        space = Space(graph, topology, holding_share=share)
-        choice, bound = cheapest(space.problem)
-        plan = GraphPlan(space, choice, bound, int(Memory(space).held(choice).max()), False)
+        space = Space(cheapest_plan.graph, cheapest_plan.topology, holding_share=share)
+        choice, _ = cheapest(space.problem)
+        plan = _beside(cheapest_plan, space, Memory(space), choice, False)
         if plan.strategies not in seen:
             seen.append(plan.strategies)
             yield plan
-    space = Space(graph, topology, keep_all=True)
+
+
+def plans_with_less_memory(cheapest_plan: GraphPlan) -> Iterator[GraphPlan]:
+    """Yield the cheapest plans of a graph under a falling limit, down to the least there is."""
+    space = Space(cheapest_plan.graph, cheapest_plan.topology, keep_all=True)
     memory = Memory(space)
     least = int(memory.least(space.problem).max())
-    for share in MEMORY_SHARES:
-        limit = least + int(share * max(cheapest_plan.peak_bytes - least, 0))
-        choice, bound = cheapest_within(space, memory, limit)
-        yield GraphPlan(space, choice, bound, int(memory.held(choice).max()), True)
+    for share in MEMORY_SHARES if cheapest_plan.peak_bytes > least else ():
+        limit = least + int(share * (cheapest_plan.peak_bytes - least))
+        yield _beside(cheapest_plan, space, memory, cheapest_within(space, memory, limit)[0], True)
+
+
+def _beside(
+    cheapest_plan: GraphPlan, space: Space, memory: Memory, choice: Choice, is_limited: bool
+) -> GraphPlan:
+    """Return a plan whose `gap` says how far it is from the cheapest of all."""
+    bound = cheapest_plan.cost * (1 - cheapest_plan.gap)
+    return GraphPlan(space, choice, bound, int(memory.held(choice).max()), is_limited)

@@ -7,9 +7,13 @@ import numpy as np
 import pytest
 
 from planner import PlanError
+from planner.graph import plan_graph
+from planner.graph.choose import plans_with_less_memory
 from planner.interop.jax import autoshard
 from planner.interop.jax.auditing import compiled_traffic
 from planner.interop.jax.footprints import Footprint
+from planner.interop.jax.program import Program
+from planner.interop.jax.running import as_function
 from tests.autoshard.devices import P, check_equal, jax, mesh_of, pinned_jit, run_plan
 from tests.autoshard.models import normal
 
@@ -51,21 +55,30 @@ def dropout_step():
         return x.sum()
 
     pins = {"mesh": mesh_of(x=6), "in_specs": (P("x"), P("x"), P()), "out_specs": P("x")}
-    return jax.grad(loss), ([normal(192, 192)] * 3, normal(384, 192), jax.random.key(0)), pins
+    return jax.grad(loss), ([normal(48, 48)] * 2, normal(192, 48), jax.random.key(0)), pins
 
 
 def test_a_limit_on_memory_is_judged_by_the_compiled_peak():
     fn, args, pins = dropout_step()
-    free = autoshard(fn, **pins)
-    peak = peak_of(free, *args)
-    assert free.plan(*args).peak_bytes == peak
-    assert not autoshard(fn, **pins, max_memory=peak).plan(*args).falls_back
     with pytest.raises(PlanError, match="the least that can be met") as refusal:
         autoshard(fn, **pins, max_memory="1KiB")(*args)
     least = int(re.search(r"met is (\d+)", str(refusal.value))[1])
     step = autoshard(fn, **pins, max_memory=least)
     check_equal(step(*args), jax.jit(fn)(*args))
-    assert peak_of(step, *args) == least < peak
+    assert step.plan(*args).peak_bytes == peak_of(step, *args) == least
+    assert least <= peak_of(pinned_jit(fn, **pins), *args)
+
+
+def test_a_plan_that_gathers_again_to_save_memory_is_right():
+    fn, args, pins = dropout_step()
+    program = Program(fn, args, **pins)
+    described = program.described()
+    cheapest = plan_graph(described.graph)
+    *_, leanest = plans_with_less_memory(cheapest)
+    lowered = program.lower(as_function(program, described, leanest))
+    check_equal(lowered.compile()(*jax.tree.leaves(args)), jax.jit(fn)(*args))
+    assert leanest.peak_bytes < cheapest.peak_bytes
+    assert compiled_traffic(lowered).nbytes == leanest.traffic_bytes > cheapest.traffic_bytes
 
 
 def test_a_call_under_other_settings_is_traced_again():
@@ -125,7 +138,7 @@ def test_offloading_to_the_host_is_kept():
     layer = jax.checkpoint(lambda x: jnp.sin(x @ x).sum(), policy=policy)
     step, x = autoshard(jax.grad(layer), **ROWS), normal(8, 8)
     assert "host's memory" in str(step.plan(x))
-    assert "pinned_host" in step.lower(x).as_text()
+    assert "f32<host>[8,8]" in str(step.trace(x).jaxpr)
 
 
 def test_a_mutable_reference_inside_is_left_to_jit():

@@ -137,4 +137,4 @@ def test_a_part_of_a_draw_of_more_than_2_to_the_32_places():
     halves = np.uint32(divmod(70_000 * 3 * 70_001 - 1, 2**32))
     threefry = pytest.importorskip("jax.extend.random").threefry_2x32
     first, second = threefry(jax.random.key_data(key), halves)
-    assert found.item() == first ^ second
+    assert found.item() == (first ^ second).item()

@@ -89,7 +89,12 @@ class Report:
             found.append(self._costliest())
         if self.constraints:
             code = [(str(constraint.place), constraint.code) for constraint in self.constraints]
-            found.append(Section("Constraints to paste, compiled and found to help", code=code))
+            how = (
+                "Each replaces the expression that it wraps. They need your `mesh`, `import jax` "
+                "and `from jax.sharding import NamedSharding, PartitionSpec as P`."
+            )
+            title = "Constraints to paste, compiled and found to help"
+            found.append(Section(title, code=code, notes=[how]))
         elif self.compiled_bytes * (1 - advice.WORTHWHILE) > needed:
             note = "None of the constraints that were tried helped."
             if not self.takes_constraints:

@@ -9,7 +9,7 @@ from planner.cost.topology import Topology
 from planner.errors import PlanError
 from planner.extras import load
 from planner.graph import GraphPlan, plan_graph
-from planner.graph.choose import leaner_plans
+from planner.graph.choose import plans_with_less_memory, plans_with_less_work
 from planner.interop.jax.footprints import LIMITS, Footprint
 from planner.interop.jax.program import FlatFunction, Program
 from planner.interop.jax.running import as_function
@@ -59,7 +59,9 @@ def choose(
 
     def plans() -> Iterator[GraphPlan]:
         yield cheapest
-        yield from leaner_plans(cheapest, limit is not None)
+        yield from plans_with_less_work(cheapest)
+        if not rival or any(set(own.excesses(rival)) <= {"temporary_bytes"} for own in trials):
+            yield from plans_with_less_memory(cheapest)
 
     trials: list[Footprint] = []
     why_not = described.obstacles[0] if described.obstacles else ""

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -203,7 +205,12 @@ class Assembly:
                 [lax.slice_in_dim(a, b.start, b.stop, 1, dim) for a, b in parts], dim
             )
         made = None if fill is None else lax.broadcast(fill, lengths)
-        for layer, array in zip(self.layers, arrays_of_layers):
+        layers = list(zip(self.layers, arrays_of_layers))
+        pairs = itertools.combinations(self.layers, 2)
+        if not any(all(map(overlap, first.box, second.box)) for first, second in pairs):
+            # The order is free, and the lowest layer needs no mask.
+            layers.sort(key=lambda pair: -math.prod(map(len, pair[0].box)))
+        for layer, array in layers:
             edges = [] if made is None else self._edges(layer, way, rank, fill is not None)
             made = _painted(made, array, edges)
         return made
