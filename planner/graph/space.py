@@ -110,6 +110,9 @@ class Space:
         key = (op.factors, op.pin, op.only, op.sends, reached, *operands, *results)
         if key not in self._known:
             menu = Menu(self._strategies(op, reached, operands + results), operands, results)
+            if op.factors.scratch:
+                elements = np.array([way.scratch for way in menu.strategies])
+                menu.working_bytes += elements * op.operands[0].dtype.itemsize
             menu.costs = menu.working_bytes * self._holding
             for at, way in enumerate(menu.strategies):
                 menu.costs[at] += self.arithmetic_seconds(op, way)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ class Strategy(NamedTuple):
     results: tuple[Cut, ...]
     split: int = 1
     finish: Axes = ()
+    scratch: int = 0  # the elements of the op's scratch on one rank
 
 
 class Send(NamedTuple):
@@ -90,6 +92,10 @@ def strategies_of(
         at for at in range(count) if op.factors[at].reduced != "sum" and at not in in_results
     ]
 
+    def scratch(roles: tuple[Axes, ...]) -> int:
+        lengths = [op.factors[at].length // ranks_along(roles[at], sizes) for at in op.scratch]
+        return math.prod(lengths) if lengths else 0
+
     def cut(dims: Dims, partial: list[int], roles: tuple[Axes, ...]) -> Cut:
         axes = [roles[d[0]] if len(d) == 1 else sum([roles[at] for at in d], ()) for d in dims]
         return Cut(tuple(axes), tuple(sorted([axis for at in partial for axis in roles[at]])))
@@ -100,6 +106,7 @@ def strategies_of(
             tuple([cut(*pair, roles) for pair in zip(op.results, partial_out)]),
             ranks_along(sum(roles[:count], ()), sizes),
             tuple(sorted([axis for at in finished for axis in roles[at]])),
+            scratch(roles),
         )
         for roles in found
         if not shared or gives_ranges(roles)

@@ -79,7 +79,8 @@ class OpFactors:
 
     `flops` is the arithmetic of the whole op on one rank, where a multiply-add counts as two.
     Cutting any factor k ways divides it by k. `added` lists the operands that go into a reduction
-    once, like the array that a scatter adds to; see the table above.
+    once, like the array that a scatter adds to; see the table above. `scratch` has the factors of
+    a tensor that the op makes on its way, if that is large.
 
     >>> i, j, k = (0,), (1,), (2,)
     >>> factors = (Factor(8), Factor(4, reduced="sum"), Factor(6))
@@ -93,6 +94,7 @@ class OpFactors:
     linear: tuple[Linear, ...] = ()
     flops: int = 0
     added: tuple[int, ...] = ()
+    scratch: Dim = ()
 
     def __post_init__(self) -> None:
         used = {at for dims in (*self.operands, *self.results) for dim in dims for at in dim}

@@ -51,9 +51,11 @@ def test_it_gives_one_devices_numbers(name, seed, monkeypatch):
         (lambda x: x.at[1:-1, 1:-1].set(laplacian(x)), 2),
         (lambda x: lax.reduce_window(x, -np.inf, lax.max, (5, 1), (1, 1), "SAME"), 4),
         (lambda x: lax.conv(x[None, None], jnp.ones((1, 1, 3, 3)), (1, 1), "SAME")[0, 0], 2),
-        (lambda x: lax.dynamic_update_slice(x, jnp.ones((3, 64)), (jnp.int32(7) * 9, 0)), 0),
+        (lambda x: x.at[1:].set(x[:-1]), 1),
+        (lambda x: x.at[80:120].set(1), 0),
+        (lambda x: lax.dynamic_update_slice(x, jnp.ones((90, 64)), (jnp.int32(7) * 9, 0)), 0),
     ],
-    ids=["roll", "shift", "stencil", "pooling", "convolution", "update"],
+    ids=["roll", "shift", "stencil", "pooling", "convolution", "shift in place", "block", "update"],
 )
 def test_only_the_halo_is_sent(fn, rows):
     step = autoshard(fn, mesh=mesh_of(x=4), in_specs=P("x"), out_specs=P("x"))

@@ -6,7 +6,6 @@ With no op at all, that makes the patchwork itself. With a convolution, the rank
 from __future__ import annotations
 
 import dataclasses
-import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -20,6 +19,7 @@ from planner.graph.cuts import Axes, ranks_along
 from planner.graph.strategies import Send, Strategy
 from planner.interop.jax.collectives import Rank
 from planner.interop.jax.halos import exchange
+from planner.interop.jax.halos.blocks import Edge, painted
 from planner.interop.jax.halos.exchange import Windows
 from planner.interop.jax.halos.patchwork import Box, covers, margin, overlap, shifted
 from planner.ops.factors import Dim, Factor, Linear, OpFactors, Shape
@@ -123,7 +123,8 @@ class Assembly:
             driver = rest[-1] if slide.by_kernel else results[0]
             driver[slide.driver] = shared + new(Factor(frame // ranks, whole=True))
             for dims, (shape, _) in zip(sources, self.sources):
-                if shape and shape[slide.dim] % ranks:
+                # A source that fits in one rank's part stays whole, and is often so already.
+                if shape and (shape[slide.dim] % ranks or shape[slide.dim] * ranks <= frame):
                     dims[slide.dim] = new(Factor(shape[slide.dim], whole=True))
                 elif shape:
                     dims[slide.dim] = shared + new(Factor(shape[slide.dim] // ranks, whole=True))
@@ -210,9 +211,11 @@ class Assembly:
         if not any(all(map(overlap, first.box, second.box)) for first, second in pairs):
             # The order is free, and the lowest layer needs no mask.
             layers.sort(key=lambda pair: -math.prod(map(len, pair[0].box)))
+        is_even = True
         for layer, array in layers:
             edges = [] if made is None else self._edges(layer, way, rank, fill is not None)
-            made = _painted(made, array, edges)
+            made = painted(made, array, edges, is_even)
+            is_even &= not arrays[layer.slot].ndim
         return made
 
     def _is_plain_join(self, way: Strategy) -> bool:
@@ -227,41 +230,8 @@ class Assembly:
         found = []
         for walk in self.walks:
             dim, axes = walk.slide.dim, self.axes(walk, way)
-            if not covers(layer.box[dim], walk.all_read(with_frame)):
+            if not covers(layer.box[dim], every := walk.all_read(with_frame)):
                 windows = walk.windows(ranks_along(axes, self.sizes), layer.box[dim], 0)
                 first = windows.first + rank.index(axes) * windows.advance
-                found.append(Edge(dim, first, layer.box[dim]))
+                found.append(Edge(dim, first, layer.box[dim], every))
         return found
-
-
-class Edge(NamedTuple):
-    """A dim in which a layer covers only `inside`. A rank's part begins at index `first`."""
-
-    dim: int
-    first: Any
-    inside: range
-
-
-def _painted(below: Any, layer: Any, edges: Sequence[Edge]) -> Any:
-    """Return a rank's part with a layer on top. For a thin layer, only a strip is written."""
-    if not edges:
-        return layer
-    lax, jnp = load("jax.lax"), load("jax.numpy")
-    starts, strip = [jnp.int32(0)] * layer.ndim, list(layer.shape)
-    for dim, first, inside in edges:
-        if 2 * len(inside) <= strip[dim]:
-            starts[dim] = jnp.clip(inside.start - first, 0, strip[dim] - len(inside))
-            strip[dim] = len(inside)
-    masks = [mask_along(strip, dim, first + starts[dim], inside) for dim, first, inside in edges]
-    mask = functools.reduce(lax.bitwise_and, masks)
-    if tuple(strip) == layer.shape:
-        return lax.select(mask, layer, below)
-    new, old = (lax.dynamic_slice(array, starts, strip) for array in (layer, below))
-    return lax.dynamic_update_slice(below, lax.select(mask, new, old), starts)
-
-
-def mask_along(shape: Sequence[int], dim: int, first: Any, inside: range) -> Any:
-    """Return an array that is true where the indices of a dim, from `first`, are in a range."""
-    lax = load("jax.lax")
-    indices = lax.iota("int32", shape[dim]) + first
-    return lax.broadcast_in_dim((indices >= inside.start) & (indices < inside.stop), shape, [dim])

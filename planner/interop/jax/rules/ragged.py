@@ -7,6 +7,7 @@ experts that it holds, and the other rows count as zeros.
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from typing import Any, NamedTuple
 
@@ -61,7 +62,10 @@ def _describe(call: Call) -> OpFactors | None:
     of_sizes = [*[left[dim] for dim in ragged.leading], made.whole(sizes[-1])]
     flops = 2 * math.prod(left_shape)
     flops *= math.prod(length for dim, length in enumerate(right_shape) if dim not in known)
-    return made.op([left, right, of_sizes], [result], linear_in_product(call), flops)
+    op = made.op([left, right, of_sizes], [result], linear_in_product(call), flops)
+    # For a CPU, JAX makes a copy of the rows for each group, with the other groups' set to zero.
+    is_dense = load("jax").default_backend() == "cpu"
+    return dataclasses.replace(op, scratch=sum(left, groups)) if is_dense else op
 
 
 def _run(shards: Shards) -> Any:

@@ -154,7 +154,7 @@ class Builder:
     ) -> tuple[Assembly, list[Value]]:
         """Return the Assembly of some patches, and the values that it reads."""
         sources = list(dict.fromkeys(patch.source for patch in patches))
-        layers = tuple(Layer(sources.index(source), *rest) for source, *rest in patches)
+        layers = tuple(Layer(sources.index(own.source), own.box, own.offsets) for own in patches)
         described = tuple((source.shape, source.dtype) for source in sources)
         return Assembly(described, layers, tuple(walks), self.graph.mesh.shape), sources
 

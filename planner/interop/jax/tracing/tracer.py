@@ -61,7 +61,7 @@ class Tracer:
     def inline(self, closed: Any, operands: Sequence[Traced]) -> list[Traced]:
         """Add the equations of a jaxpr, and return its results."""
         jaxpr, consts = jaxprs.opened(closed)
-        values = dict(zip(jaxpr.invars, operands, strict=True))
+        values: dict[Any, Traced] = dict(zip(jaxpr.invars, operands, strict=True))
         values |= {var: self._constant(own, var.aval) for var, own in zip(jaxpr.constvars, consts)}
 
         def read(var: Any) -> Traced:
