@@ -13,6 +13,7 @@ from planner.interop.jax import autoshard
 from planner.interop.jax.auditing import compiled_traffic
 from planner.interop.jax.footprints import Footprint
 from planner.interop.jax.program import Program
+from planner.interop.jax.rules.table import RULES
 from planner.interop.jax.running import as_function
 from tests.autoshard.devices import P, check_equal, jax, mesh_of, pinned_jit, run_plan
 from tests.autoshard.models import normal
@@ -246,3 +247,23 @@ def test_it_runs_under_jit_and_vmap_and_closes_over_traced_values():
 def test_bad_options_are_refused_by_name(options, args, message):
     with pytest.raises(PlanError, match=message):
         autoshard(lambda x, y: x, **ROWS | options)(normal(8, 8), *args)
+
+
+def test_a_grouped_convolution_is_right_where_jit_is_not():
+    def loss(kernel, x):
+        numbers = ("NHWC", "HWIO", "NHWC")
+        made = lax.conv_general_dilated(x[::-1], kernel, (1, 1), "SAME", None, None, numbers, 4)
+        return (made**2).mean()
+
+    args = normal(2, 2, 1, 4), normal(12, 4, 8, 4)  # the reversal makes jit's program the cheaper
+    step = autoshard(jax.grad(loss), mesh=mesh_of(x=2, y=2), in_specs=(P(), P("x")), out_specs=P())
+    check_equal(step(*args), jax.grad(loss)(*args))
+
+
+@pytest.mark.parametrize("failing", ["describe", "run"])
+def test_a_rule_that_fails_leaves_the_step_to_jit(failing, monkeypatch):
+    monkeypatch.setitem(RULES, "sin", RULES["sin"]._replace(**{failing: lambda _: 1 / 0}))
+    step, x = autoshard(jnp.sin, **ROWS), normal(8, 8)
+    check_equal(step(x), np.sin(x))
+    assert step.plan(x).falls_back
+    assert "ZeroDivisionError" in str(step.plan(x))

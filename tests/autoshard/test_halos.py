@@ -26,7 +26,7 @@ def cut_where_even(array):
     return P(*[None] * (array.ndim - 2), "x", "y") if is_even else P()
 
 
-@pytest.mark.parametrize("seed", [None, *SEEDS[1:]])
+@pytest.mark.parametrize("seed", [None, *SEEDS])
 @pytest.mark.parametrize("name", HALOS)
 def test_it_gives_one_devices_numbers(name, seed, monkeypatch):
     if seed is not None:

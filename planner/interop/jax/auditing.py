@@ -20,7 +20,7 @@ from planner.extras import load
 from planner.graph import GraphPlan, plan_graph
 from planner.interop.jax import advice, specs
 from planner.interop.jax.hlo_traffic import Collective, Traffic
-from planner.interop.jax.places import Place
+from planner.interop.jax.places import Place, keep_installed_lines
 from planner.interop.jax.program import Program
 from planner.interop.jax.sites import Sites
 from planner.sections import Section, sections_text
@@ -165,11 +165,12 @@ def _in_place_of_context(mesh: Any) -> Any:
 
 
 def _audited(program: Program, topology: Topology | None, max_compiles: int) -> Report:
-    jax, (graph, _, axis_names, values, notes, obstacles) = load("jax"), program.described()
-    plan = plan_graph(graph, topology=topology)
-    plan.notes += notes
-    if obstacles:
-        plan.notes.append(f"autoshard would fall back to jax.jit's own program: {obstacles[0]}.")
+    jax, described = load("jax"), program.described()
+    plan, axis_names = plan_graph(described.graph, topology=topology), described.axis_names
+    plan.notes += described.notes
+    for obstacle in described.obstacles[:1]:
+        plan.notes.append(f"autoshard would fall back to jax.jit's own program: {obstacle}.")
+    keep_installed_lines(program.jaxpr)
     unadvised = compiled_traffic(program.lower(program.as_written))
     if program.mesh.explicit_axes:  # there a constraint only checks a type, and changes nothing
         return Report(unadvised.nbytes, unadvised.nbytes, plan, unadvised.collectives, [], False)
@@ -188,7 +189,7 @@ def _audited(program: Program, topology: Topology | None, max_compiles: int) -> 
         with _quiet():
             return compiled_traffic(program.lower(run))
 
-    proposed = advice.proposals(plan, values, sites.usable)
+    proposed = advice.proposals(plan, described.values, sites.usable)
     search = advice.Search(compile_with, unadvised, sites.usable, proposed, plan.traffic_bytes)
     search.run(max_compiles)
     constraints = [Constraint(at, spec_of(dims)) for at, dims in sorted(search.advice.items())]

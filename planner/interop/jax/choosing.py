@@ -8,9 +8,10 @@ from typing import NamedTuple
 from planner.cost.topology import Topology
 from planner.errors import PlanError
 from planner.extras import load
-from planner.graph import GraphPlan, plan_graph
+from planner.graph import Graph, GraphPlan, plan_graph
 from planner.graph.choose import plans_with_less_memory, plans_with_less_work
 from planner.interop.jax.footprints import LIMITS, Footprint
+from planner.interop.jax.objects import from_mesh
 from planner.interop.jax.program import FlatFunction, Program
 from planner.interop.jax.running import as_function
 from planner.interop.jax.step_plan import StepPlan
@@ -32,64 +33,101 @@ def choose(
 
     A limit on memory comes first: if jit's program is over it, any plan within it will do.
     """
-    described = program.described()
-    cheapest = plan_graph(described.graph, topology=topology)
-    is_on_cpus = program.mesh.devices.flat[0].platform == "cpu"
-    # These are never run, and the quality of the machine code changes none of their figures.
-    options = {"xla_backend_optimization_level": 0} if is_on_cpus else None
-
-    def measured(function: FlatFunction) -> Footprint:
-        return Footprint.of(program.lower(function, donated).compile(options))
-
-    def fits(footprint: Footprint) -> bool:
-        return limit is None or footprint.peak_bytes <= limit
-
-    def outcome(plan: GraphPlan, run: FlatFunction, own: Footprint | None, why: str) -> Chosen:
-        step_plan = StepPlan(plan, own, jit, why)
-        step_plan.notes[:0] = described.notes
-        return Chosen(program, step_plan, run)
-
+    load("highspy")  # to lack it is the user's fault, unlike the failures below
+    contest = Contest(program, donated, limit)
     try:
-        jit = measured(program.as_written)
-    except load("jax.errors").JaxRuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error) or described.obstacles:
-            raise
-        jit = None  # an accelerator's compiler refuses a program that does not fit
-    rival = jit if jit is not None and fits(jit) else None
-
-    def plans() -> Iterator[GraphPlan]:
-        yield cheapest
-        yield from plans_with_less_work(cheapest)
-        if not rival or any(set(own.excesses(rival)) <= {"temporary_bytes"} for own in trials):
-            yield from plans_with_less_memory(cheapest)
-
-    trials: list[Footprint] = []
-    why_not = described.obstacles[0] if described.obstacles else ""
-    for plan in () if why_not else plans():
+        described = program.described()
+        cheapest = plan_graph(described.graph, topology=topology)
+    except Exception as error:  # a use of a primitive that our rules did not foresee
+        nothing = plan_graph(Graph(from_mesh(program.mesh)))
+        return contest.jits_own(nothing, f"it could not be planned ({_first_line(error)})")
+    cheapest.notes += described.notes
+    if described.obstacles:
+        return contest.jits_own(cheapest, described.obstacles[0])
+    if described.is_wrong_under_jit:
+        contest.bar_jit()
+        cheapest.notes.append(
+            "jax.jit's program is never used for this step: this version of XLA can get the "
+            "gradient of a grouped convolution wrong."
+        )
+    for plan in contest.entrants(cheapest):
         run = as_function(program, described, plan)
         try:
-            footprint = measured(run)
-        except Exception as error:  # jit can run the function, so nothing here is the user's fault
-            if jit is None:
+            footprint = contest.measured(run)
+        except Exception as error:  # where jit can run the function, the fault is not the user's
+            if contest.rival is None:
                 raise
-            why_not = f"the plan did not compile ({str(error).strip().splitlines()[0]})"
-            break
-        if fits(footprint) and not (rival and footprint.excesses(rival)):
-            return outcome(plan, run, footprint, "")
-        trials.append(footprint)
-        if rival and footprint.traffic_bytes >= rival.traffic_bytes:
-            break  # a leaner plan sends no less, so nothing is left to gain
-    if rival is None:
-        least = min(own.peak_bytes for own in [jit, *trials] if own)
-        raise PlanError(
-            f"no program that was compiled fits in max_memory={limit} ({bytes_text(limit or 0)}); "
-            f"the least that can be met is {least} ({bytes_text(least)})"
-        )
-    if not trials:
-        return outcome(cheapest, program.as_written, None, why_not)
-    footprint = trials[0]
-    labels = [LIMITS[field][0] for field in footprint.excesses(rival)]
-    why_not = (
-        f"the plan is worse in {' and '.join(labels)}" if labels else "the plan is over max_memory"
-    )
-    return outcome(cheapest, program.as_written, footprint, why_not)
+            return contest.jits_own(cheapest, f"the plan did not compile ({_first_line(error)})")
+        if contest.accepts(footprint):
+            plan.notes = cheapest.notes
+            return Chosen(program, StepPlan(plan, footprint, contest.jit), run)
+        contest.losers.append(footprint)
+    excesses = contest.losers[0].excesses(contest.rival) if contest.rival else []
+    worse = " and ".join(LIMITS[field][0] for field in excesses)
+    return contest.jits_own(cheapest, f"the plan is worse in {worse or 'peak memory'}")
+
+
+class Contest:
+    """jit's program, and the plans that have lost to it. `rival` is None if it may not be used."""
+
+    def __init__(self, program: Program, donated: Sequence[int], limit: int | None) -> None:
+        self._program, self._donated, self._limit = program, donated, limit
+        self.losers: list[Footprint] = []
+        self.jit: Footprint | None = None
+        try:
+            self.jit = self.measured(program.as_written)
+        except load("jax.errors").JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):  # too large for an accelerator
+                raise
+        self.rival = self.jit if self.jit and self._fits(self.jit) else None
+        self._oversized = [self.jit] if self.jit and not self.rival else []
+
+    def bar_jit(self) -> None:
+        """Let any plan within the limit win."""
+        self.rival, self._oversized = None, []
+
+    def measured(self, function: FlatFunction) -> Footprint:
+        """Compile a function of the program's leaves, and return its figures."""
+        # This is never run, and the quality of a CPU's machine code changes none of the figures.
+        is_on_cpus = self._program.mesh.devices.flat[0].platform == "cpu"
+        options = {"xla_backend_optimization_level": 0} if is_on_cpus else None
+        return Footprint.of(self._program.lower(function, self._donated).compile(options))
+
+    def _fits(self, footprint: Footprint) -> bool:
+        return self._limit is None or footprint.peak_bytes <= self._limit
+
+    def accepts(self, footprint: Footprint) -> bool:
+        """Tell whether a plan's program may be used."""
+        return self._fits(footprint) and not (self.rival and footprint.excesses(self.rival))
+
+    def entrants(self, cheapest: GraphPlan) -> Iterator[GraphPlan]:
+        """Yield plans that send more and more, for as long as one of them could win.
+
+        They do not depend on the limit, so the least peak that an error reports can be met.
+        """
+        yield cheapest
+        for plans in (plans_with_less_work(cheapest), plans_with_less_memory(cheapest)):
+            while not self._sends_too_much() and (plan := next(plans, None)):
+                yield plan
+            if (rival := self.rival) and all(
+                set(loser.excesses(rival)) - {"temporary_bytes"} for loser in self.losers
+            ):
+                return  # less memory would not be enough
+
+    def _sends_too_much(self) -> bool:
+        return self.rival is not None and self.losers[-1].traffic_bytes >= self.rival.traffic_bytes
+
+    def jits_own(self, unused: GraphPlan, why: str) -> Chosen:
+        """Fall back to jit's program, if that is allowed."""
+        if self.rival is None and self._limit is not None and self.losers + self._oversized:
+            least = min(own.peak_bytes for own in self.losers + self._oversized)
+            raise PlanError(
+                f"no program fits in max_memory={self._limit} ({bytes_text(self._limit)}); "
+                f"the least that can be met is {least} ({bytes_text(least)})"
+            )
+        plan = StepPlan(unused, next(iter(self.losers), None), self.jit, why)
+        return Chosen(self._program, plan, self._program.as_written)
+
+
+def _first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0]

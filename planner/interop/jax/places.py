@@ -99,3 +99,16 @@ def place_of(eqn: Any) -> Place | None:
     if (at := innermost(code.co_filename for code in codes)) is None:
         return None
     return Place(codes[at].co_filename, *traceback.code_addr2location(codes[at], offsets[at]))
+
+
+def keep_installed_lines(jaxpr: Any) -> None:
+    """Have JAX pass on to XLA the lines of a model that is installed beside the standard library.
+
+    Outside a virtual environment, site-packages lies in that folder, all of which JAX leaves out.
+    """
+    sources = load("jax._src.source_info_util")  # JAX exports only the way to leave files out
+    for eqn in jaxpr.eqns:
+        if (place := place_of(eqn)) and not sources.is_user_filename(place.file):
+            sources.register_inclusion(place.file)
+    for body in load("jax.extend.core").subjaxprs(jaxpr):
+        keep_installed_lines(body)

@@ -10,6 +10,7 @@ from placements import Layout, ProcessMesh
 from planner.errors import within
 from planner.extras import load
 from planner.graph import Graph
+from planner.graph.cuts import cut_of
 from planner.graph.description import Value
 from planner.graph.structure import wanted_split
 from planner.interop.jax import jaxprs, specs
@@ -31,6 +32,7 @@ class Described(NamedTuple):
     values: dict[Any, Value]  # by the variables of the jaxpr
     notes: list[str]
     obstacles: list[str]  # why no plan of the graph may be run
+    is_wrong_under_jit: bool
 
 
 class Program:
@@ -135,7 +137,9 @@ class Program:
         if any(map(is_in_host_memory, self.in_shardings + self.out_shardings)):
             obstacles.append("an argument or a result lies in the host's memory")
         values = {var: own for var, own in tracer.values.items() if isinstance(own, Value)}
-        return Described(tracer.graph, body, names, values, notes, obstacles)
+        return Described(
+            tracer.graph, body, names, values, notes, obstacles, tracer.is_wrong_under_jit
+        )
 
     def _traced(
         self, mesh: ProcessMesh, names: list[Any], survey: Survey | None
@@ -168,4 +172,5 @@ def _layouts(shardings: dict[str, Any], arrays: Sequence[Any]) -> dict[str, Layo
         with within(name):
             dtype = jaxprs.stand_in_dtype(array.dtype)
             found[name] = from_sharding(sharding, shape=array.shape, dtype=dtype)
+        cut_of(found[name], found[name].mesh, name)  # it refuses an uneven one
     return found

@@ -19,10 +19,10 @@ from planner.ops.factors import OpFactors, Shape
 
 def leading(call: Call) -> OpFactors:
     """Describe an op that adds or drops dims at the end, like the words of a random key."""
-    made, (shape,), (result,) = families.FactorList(), call.shapes, call.result_shapes
+    made, (shape,), result = families.FactorList(), call.shapes, call.result_shapes[0]
     shared = [made.new(length) for length in min(shape, result, key=len)]
     dims = [shared + [made.whole(n) for n in own[len(shared) :]] for own in (shape, result)]
-    return made.op(dims[:1], dims[1:])
+    return made.op(dims[:1], dims[1:] * len(call.result_shapes))
 
 
 def part_of_draw(keys: Any, bits: int, whole: Shape, firsts: Sequence[Any], part: Shape) -> Any:
@@ -39,9 +39,9 @@ def part_of_draw(keys: Any, bits: int, whole: Shape, firsts: Sequence[Any], part
         places = functools.reduce(lax.add, terms)
         high = (places >> 32).astype("uint32") if is_huge else lax.full(shape, 0, "uint32")
         # The key is not stretched to the full shape, or the hash's loop would carry it so.
-        words = jax.random.key_data(keys).reshape(
-            *keys.shape, *[1] * len(part) * bool(keys.ndim), 2
-        )
+        words = jax.random.key_data(keys)
+        if keys.ndim:
+            words = words.reshape(*keys.shape, *[1] * len(part), 2)
         halves = words[..., 0], words[..., 1]
         threefry = load("jax.extend.random").threefry2x32_p
         first, second = threefry.bind(*halves, high, places.astype("uint32"))
@@ -51,23 +51,32 @@ def part_of_draw(keys: Any, bits: int, whole: Shape, firsts: Sequence[Any], part
 
 
 @functools.cache
-def _draws_as_jax_does() -> bool:
+def _draws_as_jax_does(bits: int) -> bool:
     """Ask this version of JAX, since the way it numbers places is not a promise."""
     jax = load("jax")
-    with jax.core.eval_context(), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
 
-        def agrees() -> Any:
-            key = jax.random.key(7, impl="threefry2x32")
-            ours = part_of_draw(key, 32, (3, 5), (1, 2), (2, 3))
-            return (ours == jax.random.bits(key, (3, 5), "uint32")[1:, 2:]).all()
+    def agrees() -> Any:
+        key = jax.random.key(7, impl="threefry2x32")
+        ours = part_of_draw(key, bits, (3, 5), (1, 2), (2, 3))
+        return (ours == jax.random.bits(key, (3, 5), f"uint{bits}")[1:, 2:]).all()
 
-        with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-            return bool(jax.jit(agrees)())
+    with (
+        jax.core.eval_context(),  # this is asked in the middle of a trace
+        jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())),
+        jax.enable_x64(bits == 64),
+        jax.numpy_dtype_promotion("standard"),
+        jax.transfer_guard("allow"),
+    ):
+        return bool(jax.jit(agrees)())
 
 
 def _bits(call: Call) -> OpFactors:
-    if not (load("jax").config.jax_threefry_partitionable and _draws_as_jax_does()):
-        return leading(call)  # the older generator pairs each place with one half an array away
+    # The older generator pairs each place with one half an array away, and newer versions of JAX
+    # can number the places in another order, or draw several arrays at once.
+    is_plain = len(call.result_shapes) == 1 and call.params.get("order") is None
+    is_plain &= load("jax").config.jax_threefry_partitionable
+    if not (is_plain and _draws_as_jax_does(call.params["bit_width"])):
+        return leading(call)
     made = families.FactorList()
     dims = [made.new(length) for length in call.result_shapes[0]]
     return made.op([dims[: len(call.shapes[0])]], [dims], flops=math.prod(call.result_shapes[0]))
@@ -78,7 +87,8 @@ def _run_bits(shards: Shards) -> Any:
     if (part := shards.result_shape[keys.ndim :]) == whole:
         return shards.bind()
     firsts = [shards.first_index(keys.ndim + dim, length) for dim, length in enumerate(whole)]
-    return part_of_draw(keys, shards.call.params["bit_width"], whole, firsts, part)
+    drawn = part_of_draw(keys, shards.call.params["bit_width"], whole, firsts, part)
+    return [drawn] if shards.call.primitive.multiple_results else drawn
 
 
 def _key_by_key(

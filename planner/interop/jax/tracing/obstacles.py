@@ -30,6 +30,19 @@ def obstacle(eqn: Any, mesh: Any) -> str | None:
     return None
 
 
+def is_wrong_under_jit(eqn: Any, mesh: Any) -> bool:
+    """Tell whether XLA is known to split an equation wrongly, so that a plan is always better.
+
+    In JAX 0.10.2, on a mesh of 2 x 2, the gradient of a grouped convolution's kernel comes out
+    twice too large. In 0.12.2 it is right.
+    """
+    return (
+        eqn.params.get("batch_group_count", 1) > 1
+        and sum(size > 1 for size in mesh.axis_sizes) > 1
+        and load("jax").__version_info__ < (0, 12, 2)
+    )
+
+
 def _uses_host_memory(eqn: Any) -> bool:
     """Tell whether an equation reads or writes outside the devices' memory, as offloading does."""
     device = load("jax").memory.Space.Device

@@ -20,7 +20,7 @@ from planner.interop.jax.tracing import frames, rewrites, sliding
 from planner.interop.jax.tracing.builder import Builder, all_whole, holding, on_shards
 from planner.interop.jax.tracing.control_flow import ControlFlow
 from planner.interop.jax.tracing.frames import Survey
-from planner.interop.jax.tracing.obstacles import obstacle
+from planner.interop.jax.tracing.obstacles import is_wrong_under_jit, obstacle
 from planner.ops.factors import OpFactors, Shape
 
 _REPLICATED = Rule(lambda call: None, table.run_whole)
@@ -39,6 +39,7 @@ class Tracer:
         self.graph, self.builder = graph, Builder(graph)
         self.no_rule: Counter[str] = Counter()  # the primitives that must run replicated
         self.obstacles: list[str] = []  # why a plan of this graph must not be run
+        self.is_wrong_under_jit = False
         self.values: dict[Any, Traced] = {}  # of each variable, when its jaxpr was last inlined
         self._mesh, self._axis_names, self._survey = mesh, axis_names, survey
         self._flow = ControlFlow(self.builder, self.inline)
@@ -105,6 +106,7 @@ class Tracer:
         if reason := obstacle(eqn, self._mesh):
             place = place_of(eqn)
             self.obstacles.append(f"{reason} ({place})" if place else reason)
+        self.is_wrong_under_jit |= is_wrong_under_jit(eqn, self._mesh)
         if name in table.UNCHANGING:
             return operands
         if name == "optimization_barrier":
