@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from planner import Topology
 from planner.interop.jax import autoshard
 from tests.autoshard.cut_dims import HALOS, laplacian
 from tests.autoshard.devices import (
@@ -62,3 +63,11 @@ def test_only_the_halo_is_sent(fn, rows):
     plan = step.plan(jax.ShapeDtypeStruct((400, 64), "float32"))
     assert not plan.falls_back
     assert plan.traffic_bytes == rows * 64 * 4
+
+
+def test_a_halo_has_a_time_on_a_topology():
+    pins = {"mesh": mesh_of(x=4), "in_specs": P("x"), "out_specs": P("x")}
+    step = autoshard(lambda x: jnp.roll(x, 1, 0), **pins, topology=Topology.preset("h100", 1))
+    thin, wide = (step.plan(jax.ShapeDtypeStruct((400, n), "float32")) for n in (64, 2**20))
+    assert 0 < thin.estimated_seconds < wide.estimated_seconds
+    assert (wide.falls_back, wide.traffic_bytes) == (False, 4 * 2**20)

@@ -154,7 +154,7 @@ class Assembly:
     def _fetches(self, layer: Layer, way: Strategy) -> Iterator[tuple[int, Axes, Windows]]:
         """Yield each walked dim of a layer, in the order in which its windows are taken."""
         shape, _ = self.sources[layer.slot]
-        found = []
+        found = []  # turn 0 is cropping, 1 is exchanging halos, and 2 is all else
         for walk in self.walks:
             dim, axes = walk.slide.dim, self.axes(walk, way)
             windows = walk.windows(
@@ -173,11 +173,12 @@ class Assembly:
         for layer in self.layers:
             (shape, dtype), cut = self.sources[layer.slot], way.operands[layer.slot]
             held = list(cut.local_shape(shape, self.sizes))
-            for dim, axes, windows in self._fetches(layer, way) if cut.axes else ():
-                for one in exchange.exchange_of(windows, held[dim]).rounds if cut.dims[dim] else ():
-                    if not one.is_local:
-                        halo = (*held[:dim], one.length, *held[dim + 1 :])
-                        yield Send("permute", axes, halo, dtype)
+            if not cut.axes:
+                continue
+            for dim, axes, windows in self._fetches(layer, way):
+                rounds = exchange.exchange_of(windows, held[dim]).rounds if cut.dims[dim] else ()
+                for rows in [one.length for one in rounds if not one.is_local]:
+                    yield Send("permute", axes, (*held[:dim], rows, *held[dim + 1 :]), dtype)
                 held[dim] = windows.size
 
     def part(
@@ -200,11 +201,11 @@ class Assembly:
             arrays_of_layers.append(array if array.ndim else lax.broadcast(array, lengths))
         if fill is None and self._is_plain_join(way):
             dim = self.walks[0].slide.dim
-            boxes = [layer.box[dim] for layer in self.layers]
-            parts = zip(arrays_of_layers, boxes)
-            return lax.concatenate(
-                [lax.slice_in_dim(a, b.start, b.stop, 1, dim) for a, b in parts], dim
-            )
+            parts = [
+                lax.slice_in_dim(array, layer.box[dim].start, layer.box[dim].stop, axis=dim)
+                for layer, array in zip(self.layers, arrays_of_layers)
+            ]
+            return lax.concatenate(parts, dim)
         made = None if fill is None else lax.broadcast(fill, lengths)
         layers = list(zip(self.layers, arrays_of_layers))
         pairs = itertools.combinations(self.layers, 2)

@@ -88,10 +88,9 @@ class Tracer:
     def _equation(self, eqn: Any, operands: list[Traced]) -> Sequence[Traced]:
         name, params = eqn.primitive.name, eqn.params
         if (called := jaxprs.called(eqn)) is not None:
-            is_recomputed = params.get("differentiated") and params.get("prevent_cse")
-            return self.inline(
-                called, self._flow.barrier(eqn, operands) if is_recomputed else operands
-            )
+            if params.get("differentiated") and params.get("prevent_cse"):  # it is recomputed
+                operands = self._flow.barrier(eqn, operands)
+            return self.inline(called, operands)
         if chosen := rewrites.chosen(eqn, self._platform):
             return self.inline(chosen[0], [operands[at] for at in chosen[1]])
         constants = tuple([self._known.get(traced) for traced in operands])
@@ -115,9 +114,8 @@ class Tracer:
         if reason:
             ins, outs = [*map(jaxprs.bare, ins)], [*map(jaxprs.bare, outs)]
         shapes, results = (tuple([aval.shape for aval in own]) for own in (ins, outs))
-        call = Call(
-            eqn.primitive, params, shapes, tuple([a.dtype for a in ins]), results, constants
-        )
+        dtypes = tuple([aval.dtype for aval in ins])
+        call = Call(eqn.primitive, params, shapes, dtypes, results, constants)
         rule = _REPLICATED if reason else table.RULES.get(name, _REPLICATED)
         made = self._primitive(eqn, call, rule, operands)
         self._uses.append([*operands, *made])
@@ -128,6 +126,7 @@ class Tracer:
     def _primitive(
         self, eqn: Any, call: Call, rule: Rule, operands: list[Traced]
     ) -> Sequence[Traced]:
+        """Add a call, unless an equal one has been added."""
         if rule is _REPLICATED or not eqn.outvars or eqn.effects:
             return self._add(eqn, call, rule, operands, None)
         kind = (call.primitive, tuple(call.params.items()), *call[2:], eqn.ctx)
@@ -145,6 +144,7 @@ class Tracer:
     def _add(
         self, eqn: Any, call: Call, rule: Rule, operands: list[Traced], kind: Hashable
     ) -> Sequence[Traced]:
+        """Add a call. Those of one `kind` have the same factors, unless that is None."""
         builder, survey, name = self.builder, self._survey, call.primitive.name
         slid = list(sliding.slid_dims(call)) if rule is not _REPLICATED else []
         ranks: Sequence[Shape] = survey.ranks[len(self._uses)] if survey else ()
@@ -191,7 +191,7 @@ def _folded(call: Call) -> Elements | None:
         # Rounding leaves a float on its side of 1, and a small index is the same at any width.
         if all(is_a(dtype, "floating") for dtype in (new, call.dtypes[0])):
             return known[0]
-        return known[0] if all(n in range(128) for n in known[0]) else None
+        return known[0] if all(type(n) is int and 0 <= n < 128 for n in known[0]) else None
     if name == "concatenate" and [(len(own),) for own in known] == list(call.shapes):
         return sum(known, ())
     return None
