@@ -20,6 +20,7 @@ Indices = NDArray[np.intp]
 
 # Each move also costs this share of sending the tensor, so that of equal routes the shortest wins.
 STEP_SHARE = 1e-12
+MOST_FOR_LOCAL_MOVES = 100 * STEP_SHARE  # a route that sends anything costs more, for each byte
 
 
 def shards_sent(kind: str, members: int) -> float:

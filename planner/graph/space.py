@@ -18,12 +18,15 @@ from planner.cost.topology import Topology
 from planner.graph import structure
 from planner.graph.cuts import Axes, Cut, Move, Room, ranks_along
 from planner.graph.description import Graph, Op, Value
-from planner.graph.prices import Floats, Prices, Tariff
+from planner.graph.prices import MOST_FOR_LOCAL_MOVES, Floats, Prices, Tariff
 from planner.graph.problem import Problem
 from planner.graph.strategies import Strategy, strategies_of
 
 # Holding a byte costs this share of sending it. It only breaks ties, in favour of small shards.
 HOLDING_SHARE = 1e-10
+# Also only for ties: starting a collective costs as much as holding this many bytes. So a small sum
+# is one all-reduce, and not a reduce-scatter and an all-gather with a little less work between them.
+START_BYTES = 100_000
 # In a graph of more ops than this, repeated layers are all cut alike.
 MAX_UNTIED_OPS = 700
 # On a mesh of more axes than this, an axis cuts only the dims that it reaches from a pin.
@@ -201,7 +204,10 @@ class Space:
                 table = np.minimum(table, table[tensor.number[pinned]])
             table = table if maker is None else table[maker.writes[slot]]
             table = table if reader is None else table[:, reader.reads[place]]
-            problem.add_pair(a, b, table * (tensor.scale * count))
+            costs = table * (tensor.scale * count)
+            if self.topology is None:  # a topology has latencies of its own
+                costs += (table > MOST_FOR_LOCAL_MOVES) * (START_BYTES * self._holding * count)
+            problem.add_pair(a, b, costs)
         return problem
 
 
