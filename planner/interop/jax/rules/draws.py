@@ -30,11 +30,11 @@ def part_of_draw(keys: Any, bits: int, whole: Shape, firsts: Sequence[Any], part
     jax, lax = load("jax"), load("jax.lax")
     shape, is_huge = (*keys.shape, *part), math.prod(whole) > 2**32
     with jax.enable_x64(is_huge or bits == 64):
-        dtype = "uint64" if is_huge else "uint32"
+        dtype, modulus = ("uint64", 2**64) if is_huge else ("uint32", 2**32)
         terms = []
         for dim, first in enumerate(firsts):
             indices = lax.iota(dtype, part[dim]) + lax.convert_element_type(first, dtype)
-            term = indices * lax.full((), math.prod(whole[dim + 1 :]) % 2**64, dtype)
+            term = indices * lax.full((), math.prod(whole[dim + 1 :]) % modulus, dtype)
             terms.append(lax.broadcast_in_dim(term, shape, [keys.ndim + dim]))
         places = functools.reduce(lax.add, terms)
         high = (places >> 32).astype("uint32") if is_huge else lax.full(shape, 0, "uint32")
