@@ -14,7 +14,7 @@ import resource
 import subprocess
 import sys
 import time
-from statistics import geometric_mean, median
+from statistics import geometric_mean
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "16")
@@ -23,7 +23,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # each device is a thread al
 import jax
 import numpy as np
 
-from benchmarks.training_steps import NAMES, TrainingStep
+from benchmarks.training_steps import NAMES, TrainingStep, pinned_jit
 from planner.graph import plan_graph
 from planner.interop.jax import audit, autoshard
 from planner.interop.jax.auditing import compiled_traffic
@@ -94,30 +94,34 @@ def time_planning(names):
 
 def beside_jit(run, args, pins):
     """Return our step, jit's, and the arguments laid out for them."""
-    ins, outs = jax.tree.map(
-        lambda spec: jax.NamedSharding(pins["mesh"], spec), (pins["in_specs"], pins["out_specs"])
-    )
-    jitted = jax.jit(run, in_shardings=ins, out_shardings=outs)
-    return autoshard(run, **pins), jitted, jax.device_put(args, ins)
+    shardings = jax.tree.map(lambda spec: jax.NamedSharding(pins["mesh"], spec), pins["in_specs"])
+    return autoshard(run, **pins), pinned_jit(run, **pins), jax.device_put(args, shardings)
 
 
-def median_seconds(functions, args, budget=4.0):
-    """Time some functions in turns, so that a busy machine slows all of them alike."""
-    for function in functions:
+def time_in_turns(ours, theirs, args, budget=4.0):
+    """Return the median of our time over theirs, by the clock and in CPU time, and their CPU time.
+
+    They run in turns, each first in every other one, so that a busy machine slows both alike.
+    """
+
+    def seconds(function):
+        start = np.array([time.perf_counter(), time.process_time()])
         jax.block_until_ready(function(*args))
-    times, end = [[] for _ in functions], time.perf_counter() + budget
-    while len(times[0]) < 5 or time.perf_counter() < end:
-        for function, own in zip(functions, times):
-            start = time.perf_counter()
-            jax.block_until_ready(function(*args))
-            own.append(time.perf_counter() - start)
-    return [median(own) for own in times]
+        return [time.perf_counter(), time.process_time()] - start
+
+    seconds(ours), seconds(theirs)
+    turns, end = [], time.perf_counter() + budget
+    while len(turns) < 10 or time.perf_counter() < end:
+        order = -1 if len(turns) % 2 else 1
+        turns.append([seconds(function) for function in (ours, theirs)[::order]][::order])
+    our_times, their_times = np.swapaxes(turns, 0, 1)
+    return *np.median(our_times / their_times, 0), np.median(their_times[:, 1])
 
 
 def compare_flax(names):
     from benchmarks.flax_steps import STEPS
 
-    print(f"{'ours / jit':18} {'bytes':>9}     flops      peak      time  jit's ms")
+    print(f"{'ours / jit':18} {'bytes':>9}     flops      peak      time  CPU time  jit's CPU ms")
     rows = []
     for name in names or STEPS:
         step, jitted, args = beside_jit(*STEPS[name]())
@@ -127,11 +131,11 @@ def compare_flax(names):
         ours, theirs = (Footprint.of(one.lower(*args).compile()) for one in (step, jitted))
         fields = ("traffic_bytes", "looped_flops", "peak_bytes")
         row = [getattr(ours, field) / getattr(theirs, field) for field in fields]
-        seconds = median_seconds([step, jitted], args)
-        rows.append([*row, seconds[0] / seconds[1]])
+        *ratios, seconds = time_in_turns(step, jitted, args)
+        rows.append(row + ratios)
         note = "falls back" if step.plan(*args).falls_back else ""
         cells = map("{:9.3f}".format, rows[-1])
-        print(f"{name:18}", *cells, f"{seconds[1] * 1e3:9.1f}", note, flush=True)
+        print(f"{name:18}", *cells, f"{seconds * 1e3:13.1f}", note, flush=True)
     for title, summary in (("geometric mean", geometric_mean), ("worst", max)):
         print(f"{title:18}", *[f"{summary(column):9.3f}" for column in zip(*rows)])
 
@@ -141,8 +145,8 @@ def compare_calls(_):
     pins = {"mesh": mesh, "in_specs": spec, "out_specs": spec}
     arrays = {str(at): np.ones(8, "float32") for at in range(900)}
     step, jitted, args = beside_jit(lambda tree: sum(tree.values()), (arrays,), pins)
-    ours, theirs = median_seconds([step, jitted], args)
-    print(f"a call with 900 arrays: {ours * 1e3:.2f} ms, which is {ours / theirs:.3f} of jit's")
+    by_clock, in_cpu, _ = time_in_turns(step, jitted, args)
+    print(f"a call with 900 arrays, ours / jit's: time {by_clock:.3f}, CPU time {in_cpu:.3f}")
 
 
 if __name__ == "__main__":

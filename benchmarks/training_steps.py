@@ -56,6 +56,12 @@ STYLES = {
 STYLES |= {"ep": STYLES["fsdp"], "ep_tp": STYLES["fsdp_tp"]}  # experts lie on the batch's axis
 
 
+def pinned_jit(fn, mesh, in_specs, out_specs):
+    """Return `jax.jit` of a function, with the same pins that `autoshard` takes."""
+    ins, outs = jax.tree.map(lambda spec: NamedSharding(mesh, spec), (in_specs, out_specs))
+    return jax.jit(fn, in_shardings=ins, out_shardings=outs)
+
+
 class TrainingStep:
     """`run(*args)` is the step, and `pins` has its mesh and specs as keywords."""
 
@@ -93,11 +99,7 @@ class TrainingStep:
 
     def jit(self):
         """Return the step with its layouts left to XLA."""
-        ins, outs = jax.tree.map(
-            lambda spec: NamedSharding(self.mesh, spec),
-            (self.pins["in_specs"], self.pins["out_specs"]),
-        )
-        return jax.jit(self.run, in_shardings=ins, out_shardings=outs)
+        return pinned_jit(self.run, **self.pins)
 
     def _layer_weights(self):
         n, w, t = self.sizes, self.style.weights, self.style.tensor

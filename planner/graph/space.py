@@ -24,8 +24,8 @@ from planner.graph.strategies import Strategy, strategies_of
 
 # Holding a byte costs this share of sending it. It only breaks ties, in favour of small shards.
 HOLDING_SHARE = 1e-10
-# Also only for ties: starting a collective costs as much as holding this many bytes. So a small sum
-# is one all-reduce, and not a reduce-scatter and an all-gather with a little less work between them.
+# Also only for ties: starting a collective costs as much as holding this many bytes. So a small
+# sum is one all-reduce, not a reduce-scatter and an all-gather with a little less work in between.
 START_BYTES = 100_000
 # In a graph of more ops than this, repeated layers are all cut alike.
 MAX_UNTIED_OPS = 700
@@ -225,7 +225,7 @@ def is_matmul(op: Op) -> bool:
 def own_moves(op: Op, way: Strategy) -> Iterator[tuple[Value, Move]]:
     """Yield an op's own collectives: those inside it, and the all-reduces with which it ends."""
     for kind, axes, shape, dtype, times in op.sends(way) if op.sends else ():
-        sent = Value(op.results[0].index, shape, dtype, runs_of(op) * times)
+        sent = Value((op.results + op.operands)[0].index, shape, dtype, runs_of(op) * times)
         yield sent, Move(kind, axes, Cut(((),) * len(shape)), Cut(((),) * len(shape)))
     for value, cut in zip(op.results, way.results if way.finish else ()):
         yield value, Move("all_reduce", way.finish, cut, cut)

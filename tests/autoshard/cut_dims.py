@@ -55,6 +55,7 @@ HALOS = {
     "heat": lambda x: with_gradient(heat, x),
     "padded stencil": lambda x: [laplacian(jnp.pad(x, 1, m)) for m in ("constant", "wrap", "edge")],
     "borders": lambda x: x.at[0].set(x[-1]).at[3:5, 1:].set(2).at[-2, 1:-1].add(x[1, 2:]),
+    "apply": lambda x: x.at[1:-1].apply(jnp.cos).at[3, 2:5].apply(jnp.exp),
     "split and join": lambda x: jnp.concatenate([*jnp.split(x, 2, 1)[::-1], x[:, :3]], 1)[:, 3:],
     "strides": lambda x: with_gradient(lambda x: x[::2, 1::2] * x[1::2, :-1:2], x),
     "noise on a slice": lambda x: x[1:] * jax.random.normal(jax.random.key(0), (23, 24)),
@@ -69,7 +70,12 @@ HALOS = {
     "max pooling": lambda x: with_gradient(
         lambda x: pooled(x, lax.max, -jnp.inf, 2, 2, "VALID"), x
     ),
-    "min pooling": lambda x: pooled(x + 3, lax.min, jnp.inf, 3, 1, "SAME"),
+    "overlapping max pooling": lambda x: with_gradient(
+        lambda x: pooled(x - 3, lax.max, -jnp.inf, 3, 2, "SAME"), x
+    ),
+    "min pooling with ties": lambda x: with_gradient(
+        lambda x: pooled(x, lax.min, jnp.inf, 6, 1, "SAME"), x.round() + 3
+    ),
     "loops": through_loops,
     "read a block": lambda x: [
         lax.dynamic_slice(x, (place(x, at), place(x, 5)), size)

@@ -66,8 +66,3 @@ def choose_at_random(seed, monkeypatch):
         return {node: rng.randrange(len(costs)) for node, costs in problem.own.items()}, 0
 
     monkeypatch.setattr(choose, "cheapest", any_choice)
-
-
-def pinned_jit(fn, mesh, in_specs, out_specs, **options):
-    ins, outs = jax.tree.map(lambda spec: jax.NamedSharding(mesh, spec), (in_specs, out_specs))
-    return jax.jit(fn, in_shardings=ins, out_shardings=outs, **options)

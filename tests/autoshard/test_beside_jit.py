@@ -15,10 +15,11 @@ from planner.interop.jax.footprints import Footprint
 from planner.interop.jax.program import Program
 from planner.interop.jax.rules.table import RULES
 from planner.interop.jax.running import as_function
-from tests.autoshard.devices import P, check_equal, jax, mesh_of, pinned_jit, run_plan
+from tests.autoshard.devices import P, check_equal, jax, mesh_of, run_plan
 from tests.autoshard.models import normal
 
 jnp, lax = jax.numpy, jax.lax
+pinned_jit = pytest.importorskip("benchmarks.training_steps").pinned_jit
 ROWS = {"mesh": mesh_of(x=4), "in_specs": P("x"), "out_specs": P("x")}
 
 
@@ -180,6 +181,26 @@ def test_an_inner_shard_map_is_planned_around(check_vma):
     assert not step.plan(*args).falls_back
 
 
+def test_a_kernel_in_a_shard_map_and_a_map_with_no_result():
+    pallas, seen, x = pytest.importorskip("jax.experimental.pallas"), [], np.ones((8, 8), "f4")
+
+    def double(block, doubled):
+        doubled[...] = block[...] * 2
+
+    def report(x):
+        jax.debug.callback(lambda total: seen.append(total.item()), lax.psum(x.sum(), "x"))
+
+    def fn(x):
+        kernel = pallas.pallas_call(double, jax.ShapeDtypeStruct((2, 8), "f4"), interpret=True)
+        x = jax.shard_map(kernel, **ROWS, check_vma=False)(x)
+        jax.shard_map(report, **ROWS | {"out_specs": None})(x)
+        return x
+
+    check_equal(run_plan(fn, (x,), *ROWS.values())[0], x * 2)
+    jax.effects_barrier()
+    assert seen == [128] * 4
+
+
 def test_a_shard_map_over_some_axes_or_on_another_mesh():
     mesh, other, x = mesh_of(x=2, y=2), mesh_of(z=4), normal(8, 8)
     reverse = functools.partial(jax.shard_map, lambda x: x[::-1])
@@ -249,15 +270,37 @@ def test_bad_options_are_refused_by_name(options, args, message):
         autoshard(lambda x, y: x, **ROWS | options)(normal(8, 8), *args)
 
 
-def test_a_grouped_convolution_is_right_where_jit_is_not():
-    def loss(kernel, x):
-        numbers = ("NHWC", "HWIO", "NHWC")
-        made = lax.conv_general_dilated(x[::-1], kernel, (1, 1), "SAME", None, None, numbers, 4)
-        return (made**2).mean()
+def grouped_convolution(kernel, x):
+    numbers = ("NHWC", "HWIO", "NHWC")
+    made = lax.conv_general_dilated(x[::-1], kernel, (1, 1), "SAME", None, None, numbers, 4)
+    return (made**2).mean()  # the reversal makes jit's program the cheaper
 
-    args = normal(2, 2, 1, 4), normal(12, 4, 8, 4)  # the reversal makes jit's program the cheaper
-    step = autoshard(jax.grad(loss), mesh=mesh_of(x=2, y=2), in_specs=(P(), P("x")), out_specs=P())
-    check_equal(step(*args), jax.grad(loss)(*args))
+
+GROUPED = {"mesh": mesh_of(x=2, y=2), "in_specs": (P(), P("x")), "out_specs": P()}
+
+
+def test_a_grouped_convolution_is_right_where_jit_is_not():
+    fn, args = jax.grad(grouped_convolution), (normal(2, 2, 1, 4), normal(12, 4, 8, 4))
+    check_equal(autoshard(fn, **GROUPED)(*args), fn(*args))
+
+
+def test_a_step_that_neither_a_plan_nor_jit_gets_right_is_refused():
+    def fn(kernel, x):
+        gradient = jax.jit(jax.grad(grouped_convolution))(kernel, x)
+        return gradient + jax.pure_callback(lambda: np.float32(1), jax.ShapeDtypeStruct((), "f4"))
+
+    args = normal(2, 2, 1, 4), normal(12, 4, 8, 4)
+    is_right = np.allclose(pinned_jit(fn, **GROUPED)(*args), fn(*args), atol=1e-4)
+    if not is_right:
+        with pytest.raises(PlanError, match=r"pure_callback .* a mesh of one axis"):
+            autoshard(fn, **GROUPED)(*args)
+    pins = GROUPED if is_right else GROUPED | {"mesh": mesh_of(x=4)}
+    check_equal(autoshard(fn, **pins)(*args), fn(*args))
+
+
+def test_a_draw_with_no_key_is_the_same_on_all_ranks():
+    step = autoshard(lambda x: x + lax.rng_uniform(0.0, 1.0, ()), **ROWS)
+    assert len(set(step(np.zeros(4, "float32")).tolist())) == 1
 
 
 @pytest.mark.parametrize("failing", ["describe", "run"])

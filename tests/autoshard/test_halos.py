@@ -5,7 +5,7 @@ import pytest
 
 from planner import Topology
 from planner.interop.jax import autoshard
-from tests.autoshard.cut_dims import HALOS, laplacian
+from tests.autoshard.cut_dims import HALOS, laplacian, pooled
 from tests.autoshard.devices import (
     SEEDS,
     P,
@@ -44,21 +44,25 @@ def test_it_gives_one_devices_numbers(name, seed, monkeypatch):
     check_equal([*map(run, both)], expected)
 
 
-@pytest.mark.parametrize(
-    ("fn", "rows"),
-    [
-        (lambda x: jnp.roll(x, 3, 0), 3),
-        (lambda x: jnp.concatenate([jnp.zeros_like(x[:2]), x[:-2]]), 2),
-        (lambda x: x.at[1:-1, 1:-1].set(laplacian(x)), 2),
-        (lambda x: lax.reduce_window(x, -np.inf, lax.max, (5, 1), (1, 1), "SAME"), 4),
-        (lambda x: lax.conv(x[None, None], jnp.ones((1, 1, 3, 3)), (1, 1), "SAME")[0, 0], 2),
-        (lambda x: x.at[1:].set(x[:-1]), 1),
-        (lambda x: x.at[80:120].set(1), 0),
-        (lambda x: lax.dynamic_update_slice(x, jnp.ones((90, 64)), (jnp.int32(7) * 9, 0)), 0),
-    ],
-    ids=["roll", "shift", "stencil", "pooling", "convolution", "shift in place", "block", "update"],
-)
-def test_only_the_halo_is_sent(fn, rows):
+ROWS_SENT = {
+    "roll": (lambda x: jnp.roll(x, 3, 0), 3),
+    "shift": (lambda x: jnp.concatenate([jnp.zeros_like(x[:2]), x[:-2]]), 2),
+    "stencil": (lambda x: x.at[1:-1, 1:-1].set(laplacian(x)), 2),
+    "pooling": (lambda x: pooled(x, lax.max, -np.inf, 5, 1, "SAME"), 4),
+    "its gradient": (jax.grad(lambda x: pooled(x, lax.max, -np.inf, 3, 2, "SAME").sum()), 2),
+    "convolution": (
+        lambda x: lax.conv(x[None, None], jnp.ones((1, 1, 3, 3)), (1, 1), "SAME")[0, 0],
+        2,
+    ),
+    "shift in place": (lambda x: x.at[1:].set(x[:-1]), 1),
+    "block": (lambda x: x.at[80:120].set(1), 0),
+    "update": (lambda x: lax.dynamic_update_slice(x, jnp.ones((90, 64)), (jnp.int32(7) * 9, 0)), 0),
+}
+
+
+@pytest.mark.parametrize("name", ROWS_SENT)
+def test_only_the_halo_is_sent(name):
+    fn, rows = ROWS_SENT[name]
     step = autoshard(fn, mesh=mesh_of(x=4), in_specs=P("x"), out_specs=P("x"))
     plan = step.plan(jax.ShapeDtypeStruct((400, 64), "float32"))
     assert not plan.falls_back

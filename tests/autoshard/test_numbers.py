@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from planner.interop.jax import autoshard
+from planner.interop.jax.rules import ragged
 from planner.interop.jax.rules.draws import part_of_draw
 from tests.autoshard.devices import (
     SEEDS,
@@ -105,6 +106,15 @@ def test_a_sum_over_ranks_is_finished_before_it_meets_an_infinity(seed, monkeypa
     found, _ = run_plan(fn, args, mesh_of(x=4), (P(None, "x"), P("x"), P()), P())
     check_equal(found, jax.jit(fn)(*args))
     assert not any(np.isnan(own).any() for own in jax.tree.leaves(found))
+
+
+def test_off_a_cpu_an_experts_infinity_stays_in_its_own_rows(monkeypatch):
+    monkeypatch.setattr(ragged, "_is_dense", lambda: False)
+    rows, experts = np.ones((6, 64), "float32"), np.ones((4, 64, 64), "float32")
+    experts[1] = np.inf
+    args = rows, experts, np.int32([1, 2, 0, 3])
+    found, _ = run_plan(jax.lax.ragged_dot, args, mesh_of(x=4), (P(), P("x"), P()), P())
+    assert found[:, 0].tolist() == [64, np.inf, np.inf, 64, 64, 64]
 
 
 def test_each_draw_keeps_the_generator_that_it_was_traced_under():

@@ -15,7 +15,10 @@ from planner.interop.jax.objects import from_mesh
 from planner.interop.jax.program import FlatFunction, Program
 from planner.interop.jax.running import as_function
 from planner.interop.jax.step_plan import StepPlan
+from planner.interop.jax.tracing.obstacles import is_wrong_under_jit
 from planner.units import bytes_text
+
+_XLAS_FAULT = "before JAX 0.12.2, XLA can get the gradient of a grouped convolution wrong"
 
 
 class Chosen(NamedTuple):
@@ -44,12 +47,8 @@ def choose(
     cheapest.notes += described.notes
     if described.obstacles:
         return contest.jits_own(cheapest, described.obstacles[0])
-    if described.is_wrong_under_jit:
-        contest.bar_jit()
-        cheapest.notes.append(
-            "jax.jit's program is never used for this step: this version of XLA can get the "
-            "gradient of a grouped convolution wrong."
-        )
+    if contest.is_jit_wrong:
+        cheapest.notes.append(f"jax.jit's program is never used for this step: {_XLAS_FAULT}.")
     for plan in contest.entrants(cheapest):
         run = as_function(program, described, plan)
         try:
@@ -79,12 +78,10 @@ class Contest:
         except load("jax.errors").JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):  # too large for an accelerator
                 raise
-        self.rival = self.jit if self.jit and self._fits(self.jit) else None
-        self._oversized = [self.jit] if self.jit and not self.rival else []
-
-    def bar_jit(self) -> None:
-        """Let any plan within the limit win."""
-        self.rival, self._oversized = None, []
+        self.is_jit_wrong = is_wrong_under_jit(program.jaxpr, program.mesh)
+        usable = None if self.is_jit_wrong else self.jit
+        self.rival = usable if usable and self._fits(usable) else None
+        self._oversized = [usable] if usable and not self.rival else []
 
     def measured(self, function: FlatFunction) -> Footprint:
         """Compile a function of the program's leaves, and return its figures."""
@@ -124,6 +121,11 @@ class Contest:
             raise PlanError(
                 f"no program fits in max_memory={self._limit} ({bytes_text(self._limit)}); "
                 f"the least that can be met is {least} ({bytes_text(least)})"
+            )
+        if self.is_jit_wrong:
+            raise PlanError(
+                f"no plan can run this step, since {why}. Nor can jax.jit's own program: "
+                f"{_XLAS_FAULT}. Use a newer JAX, or a mesh of one axis"
             )
         plan = StepPlan(unused, next(iter(self.losers), None), self.jit, why)
         return Chosen(self._program, plan, self._program.as_written)

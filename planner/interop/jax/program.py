@@ -32,7 +32,6 @@ class Described(NamedTuple):
     values: dict[Any, Value]  # by the variables of the jaxpr
     notes: list[str]
     obstacles: list[str]  # why no plan of the graph may be run
-    is_wrong_under_jit: bool
 
 
 class Program:
@@ -137,9 +136,7 @@ class Program:
         if any(map(is_in_host_memory, self.in_shardings + self.out_shardings)):
             obstacles.append("an argument or a result lies in the host's memory")
         values = {var: own for var, own in tracer.values.items() if isinstance(own, Value)}
-        return Described(
-            tracer.graph, body, names, values, notes, obstacles, tracer.is_wrong_under_jit
-        )
+        return Described(tracer.graph, body, names, values, notes, obstacles)
 
     def _traced(
         self, mesh: ProcessMesh, names: list[Any], survey: Survey | None

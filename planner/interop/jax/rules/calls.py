@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from planner.extras import load
+from planner.graph.description import Sends
 from planner.graph.strategies import Strategy
 from planner.interop.jax.collectives import Rank
 from planner.interop.jax.halos.patchwork import margin
@@ -54,10 +57,16 @@ class Shards(NamedTuple):
 
 
 class Rule(NamedTuple):
-    """How a primitive may be cut (None if this use of it cannot be), and how a rank runs it."""
+    """How a primitive may be cut (None if this use of it cannot be), and how a rank runs it.
+
+    `sends` gives the collectives that `run` makes itself, and `pins` the only way in which it can
+    run. Both also take JAX's name for each axis of the plan's mesh, and the sizes of those axes.
+    """
 
     describe: Callable[[Call], OpFactors | None]
     run: Callable[[Shards], Any] = Shards.bind
+    sends: Callable[[Call, Sequence[Any], Sequence[int]], Sends] | None = None
+    pins: Callable[[Call, Sequence[Any], Sequence[int]], Strategy] | None = None
 
 
 def is_a(dtype: Any, kind: str) -> bool:
@@ -85,5 +94,6 @@ def identity(op: str, dtype: Any) -> Any:
         return jnp.array(op in ("min", "all"), dtype)
     if is_a(dtype, "integer"):
         return jnp.array(jnp.iinfo(dtype).min if op == "max" else jnp.iinfo(dtype).max, dtype)
-    largest = jnp.inf if dtype.itemsize > 1 else jnp.finfo(dtype).max  # most float8s have no inf
+    has_inf = np.isinf(np.array(np.inf).astype(dtype))  # most float8s have none
+    largest = jnp.inf if has_inf else jnp.finfo(dtype).max
     return jnp.array(-largest if op == "max" else largest, dtype)

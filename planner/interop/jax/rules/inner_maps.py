@@ -35,7 +35,7 @@ def _axes(names: Any, axis_names: Sequence[Any], sizes: Sequence[int]) -> Axes:
     )
 
 
-def pins(call: Call, axis_names: Sequence[Any], sizes: Sequence[int]) -> Strategy:
+def _pins(call: Call, axis_names: Sequence[Any], sizes: Sequence[int]) -> Strategy:
     """Return the Cuts that the specs ask for. Axes that the map leaves to XLA cut nothing."""
 
     def cuts(specs: Sequence[Any], shapes: Sequence[tuple[int, ...]]) -> tuple[Cut, ...]:
@@ -128,4 +128,4 @@ def _run(shards: Shards) -> Any:
     return _evaluate(shards.call.params["jaxpr"], *shards.arrays)
 
 
-RULES = {"shard_map": Rule(_describe, _run)}
+RULES = {"shard_map": Rule(_describe, _run, OwnCollectives.of, _pins)}

@@ -63,9 +63,12 @@ def _describe(call: Call) -> OpFactors | None:
     flops = 2 * math.prod(left_shape)
     flops *= math.prod(length for dim, length in enumerate(right_shape) if dim not in known)
     op = made.op([left, right, of_sizes], [result], linear_in_product(call), flops)
-    # For a CPU, JAX makes a copy of the rows for each group, with the other groups' set to zero.
-    is_dense = load("jax").default_backend() == "cpu"
-    return dataclasses.replace(op, scratch=sum(left, groups)) if is_dense else op
+    return dataclasses.replace(op, scratch=sum(left, groups)) if _is_dense() else op
+
+
+def _is_dense() -> bool:
+    """For a CPU, JAX makes a copy of the rows for each group, with the other groups' set to 0."""
+    return bool(load("jax").default_backend() == "cpu")
 
 
 def _run(shards: Shards) -> Any:
@@ -84,25 +87,40 @@ def _run(shards: Shards) -> Any:
     bounds = jnp.cumulative_sum(sizes.astype("int32"), axis=-1, include_initial=True)
     bounds = lax.dynamic_slice_in_dim(bounds, rank.index(group_axes) * groups, groups + 1, -1)
     bounds = jnp.clip(bounds - rank.index(row_axes) * rows, 0, rows)
-    if group_axes:
-        # The groups must start at row 0, so the rows of other ranks' groups are set to zero, and
-        # given to the first group and the last.
-        def own_rows(array: Any, dim: int, leading: list[int]) -> Any:
-            first, last = (
-                jnp.transpose(bounds[..., at], sorted(range(len(leading)), key=leading.__getitem__))
-                for at in (0, -1)
-            )
-            first, last = (
-                lax.broadcast_in_dim(own, array.shape, sorted(leading)) for own in (first, last)
-            )
-            indices = lax.broadcasted_iota(bounds.dtype, array.shape, dim)
-            return jnp.where((first <= indices) & (indices < last), array, jnp.zeros_like(array))
+    if not group_axes:
+        return shards.bind(left, right, jnp.diff(bounds).astype(sizes.dtype))
+    # The groups must start at row 0, so the rows of other ranks' groups are set to zero, and given
+    # to the first group and the last.
+    left = _only_rows(left, bounds, ragged.rows, ragged.leading)
+    if ragged.right_rows is not None:
+        leading = _on_the_right(shards.call, ragged.leading)
+        right = _only_rows(right, bounds, ragged.right_rows, leading)
+    widened = bounds.at[..., 0].set(0).at[..., -1].set(rows)
+    made = shards.bind(left, right, jnp.diff(widened).astype(sizes.dtype))
+    if ragged.groups is None or _is_dense():
+        return made
+    # Those zeros times an expert's inf are NaN, which only JAX's dense form spreads to other rows.
+    dim, *leading = _in_the_result(shards.call, [ragged.rows, *ragged.leading])
+    return _only_rows(made, bounds, dim, leading)
 
-        left = own_rows(left, ragged.rows, ragged.leading)
-        if ragged.right_rows is not None:
-            right = own_rows(right, ragged.right_rows, _on_the_right(shards.call, ragged.leading))
-        bounds = bounds.at[..., 0].set(0).at[..., -1].set(rows)
-    return shards.bind(left, right, jnp.diff(bounds).astype(sizes.dtype))
+
+def _only_rows(array: Any, bounds: Any, dim: int, leading: list[int]) -> Any:
+    """Set to zero what lies before the first of some bounds along a dim, or after the last."""
+    jnp, lax = load("jax.numpy"), load("jax.lax")
+    order = sorted(range(len(leading)), key=leading.__getitem__)
+    first, last = (
+        lax.broadcast_in_dim(bounds[..., at].transpose(order), array.shape, sorted(leading))
+        for at in (0, -1)
+    )
+    indices = lax.broadcasted_iota(bounds.dtype, array.shape, dim)
+    return jnp.where((first <= indices) & (indices < last), array, jnp.zeros_like(array))
+
+
+def _in_the_result(call: Call, dims: list[int]) -> list[int]:
+    """Return the result's dim for each of some dims of the left operand that are not summed."""
+    (summed, _), (batch, _) = call.params["ragged_dot_dimension_numbers"].dot_dimension_numbers
+    kept = [*batch, *[dim for dim in range(len(call.shapes[0])) if dim not in (*summed, *batch)]]
+    return [kept.index(dim) for dim in dims]
 
 
 def _on_the_right(call: Call, dims: list[int]) -> list[int]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from planner.extras import load
-from planner.interop.jax.rules import draws, inner_maps, lookups, ragged, slices, windows
+from planner.interop.jax.rules import draws, inner_maps, lookups, ragged, slices, unpooling, windows
 from planner.interop.jax.rules.calls import Call, Rule, Shards, is_a, linear_in_product
 from planner.ops import families
 from planner.ops.factors import Linear, OpFactors
@@ -201,7 +201,7 @@ _TABLE = {
 }
 RULES = {name: rule for names, rule in _TABLE.items() for name in names.split()}
 RULES |= draws.RULES | inner_maps.RULES | lookups.RULES | ragged.RULES | slices.RULES
-RULES |= windows.RULES
+RULES |= unpooling.RULES | windows.RULES
 
 # These only label or place a value, and the plan decides where values are.
 _LABELS = "copy device_put layout_constraint mesh_cast name reshard sharding_constraint"

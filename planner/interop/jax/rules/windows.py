@@ -80,7 +80,8 @@ def _convolution_slides(call: Call) -> list[Slide]:
     return found
 
 
-def _pooling_slides(call: Call) -> list[Slide]:
+def pooling_slides(call: Call) -> list[Slide]:
+    """Return how a pooling's window moves, in the dims where it is more than each element."""
     params, ones = call.params, [1] * len(call.params["padding"])
     spacings, dilations = (params.get(name, ones) for name in ("window_dilation", "base_dilation"))
     found = []
@@ -93,7 +94,7 @@ def _pooling_slides(call: Call) -> list[Slide]:
 
 
 def _pooling(call: Call) -> OpFactors:
-    whole = [slide.dim for slide in _pooling_slides(call)]
+    whole = [slide.dim for slide in pooling_slides(call)]
     linear = [Linear((0,))] if call.primitive.name == "reduce_window_sum" else []
     return families.along(call.shapes, call.result_shapes, whole, linear)
 
@@ -101,19 +102,6 @@ def _pooling(call: Call) -> OpFactors:
 def _run_pooling(shards: Shards, paddings: Paddings) -> Any:
     along = enumerate(shards.call.params["padding"])
     return shards.bind(padding=tuple(paddings.get(dim, own) for dim, own in along))
-
-
-def _pooling_gradient(call: Call) -> OpFactors:
-    """Where windows lie side by side, as in a 2 x 2 pooling, a rank needs only its own."""
-    made, slides = families.FactorList(), {own.dim: own for own in _pooling_slides(call)}
-    pooled, image = [], []
-    for dim, (count, length) in enumerate(zip(*call.shapes)):
-        _, _, stride, width, before, *_ = slides.get(dim, Slide(dim, dim))
-        tiles = width <= stride and not before and count * stride == length
-        pooled.append(made.new(count, whole=not tiles))
-        rest = made.whole(stride) if stride > 1 else ()
-        image.append(pooled[-1] + rest if tiles else made.whole(length))
-    return made.op([pooled, image], [image], [Linear((0,))])
 
 
 def _slice_slides(call: Call) -> list[Slide]:
@@ -153,14 +141,13 @@ _POOLS = "reduce_window reduce_window_sum reduce_window_max reduce_window_min se
 RULES = {
     "conv_general_dilated": Rule(_convolution, _run_convolution),
     **dict.fromkeys(_POOLS.split(), Rule(_pooling)),
-    "select_and_scatter_add": Rule(_pooling_gradient),
 }
 WINDOWS = {
     "conv_general_dilated": Window(_convolution_slides, _filled_for("sum"), _run_convolution),
     "slice": Window(_slice_slides, lambda shards: None, run_slice),
     "pad": Window(_pad_slides, lambda shards: shards.arrays[0], _run_pad),
     **{
-        f"reduce_window_{op}": Window(_pooling_slides, _filled_for(op), _run_pooling)
+        f"reduce_window_{op}": Window(pooling_slides, _filled_for(op), _run_pooling)
         for op in ("sum", "max", "min")
     },
 }

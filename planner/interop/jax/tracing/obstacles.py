@@ -25,21 +25,26 @@ def obstacle(eqn: Any, mesh: Any) -> str | None:
     is_ordered = params.get("ordered") or "Ordered" in str(params.get("effect"))
     if name in _PRINTS and not is_ordered and not params["partitioned"]:
         return None
-    if eqn.effects or name.endswith("callback"):
+    # `rng_uniform` has no key, so each rank would draw other numbers.
+    if eqn.effects or name.endswith("callback") or name == "rng_uniform":
         return f"{name} would run on every rank, and must run once"
     return None
 
 
-def is_wrong_under_jit(eqn: Any, mesh: Any) -> bool:
-    """Tell whether XLA is known to split an equation wrongly, so that a plan is always better.
+def is_wrong_under_jit(jaxpr: Any, mesh: Any) -> bool:
+    """Tell whether XLA is known to split a part of a jaxpr wrongly, so that only a plan will do.
 
     In JAX 0.10.2, on a mesh of 2 x 2, the gradient of a grouped convolution's kernel comes out
     twice too large. In 0.12.2 it is right.
     """
-    return (
+    if load("jax").__version_info__ >= (0, 12, 2) or sum(n > 1 for n in mesh.axis_sizes) < 2:
+        return False
+    bodies = load("jax.extend.core").jaxprs_in_params
+    return any(
         eqn.params.get("batch_group_count", 1) > 1
-        and sum(size > 1 for size in mesh.axis_sizes) > 1
-        and load("jax").__version_info__ < (0, 12, 2)
+        or any(is_wrong_under_jit(body, mesh) for body in bodies(eqn.params))
+        for eqn in jaxpr.eqns
+        if eqn.primitive.name != "shard_map"  # there the user has done the splitting
     )
 
 

@@ -57,7 +57,8 @@ def _on_one_block(eqn: Any, index: Sequence[int]) -> Function | None:
     lax, name, lookup = load("jax.lax"), eqn.primitive.name, Lookup.of(eqn.params)
     table, indices = (var.aval.shape for var in eqn.invars[:2])
     rows = (eqn.outvars if name == "gather" else eqn.invars)[-1].aval.shape
-    if len(indices) != 1:
+    # `u.at[1:-1].apply(f)` is a plain scatter too, with f in its parameters and no true update.
+    if len(indices) != 1 or (name == "scatter" and eqn.params["update_jaxpr"] is not None):
         return None
     lengths = {own: rows[at] for at, own in lookup.along_table(table).items()}
     block = [lengths.get(dim, 1) for dim in range(len(table))]

@@ -14,13 +14,13 @@ from planner.graph.structure import Link
 from planner.interop.jax import jaxprs
 from planner.interop.jax.halos.patchwork import Traced
 from planner.interop.jax.places import place_of
-from planner.interop.jax.rules import inner_maps, table
+from planner.interop.jax.rules import table
 from planner.interop.jax.rules.calls import Call, Rule, is_a
 from planner.interop.jax.tracing import frames, rewrites, sliding
 from planner.interop.jax.tracing.builder import Builder, all_whole, holding, on_shards
 from planner.interop.jax.tracing.control_flow import ControlFlow
 from planner.interop.jax.tracing.frames import Survey
-from planner.interop.jax.tracing.obstacles import is_wrong_under_jit, obstacle
+from planner.interop.jax.tracing.obstacles import obstacle
 from planner.ops.factors import OpFactors, Shape
 
 _REPLICATED = Rule(lambda call: None, table.run_whole)
@@ -39,7 +39,6 @@ class Tracer:
         self.graph, self.builder = graph, Builder(graph)
         self.no_rule: Counter[str] = Counter()  # the primitives that must run replicated
         self.obstacles: list[str] = []  # why a plan of this graph must not be run
-        self.is_wrong_under_jit = False
         self.values: dict[Any, Traced] = {}  # of each variable, when its jaxpr was last inlined
         self._mesh, self._axis_names, self._survey = mesh, axis_names, survey
         self._flow = ControlFlow(self.builder, self.inline)
@@ -105,7 +104,6 @@ class Tracer:
         if reason := obstacle(eqn, self._mesh):
             place = place_of(eqn)
             self.obstacles.append(f"{reason} ({place})" if place else reason)
-        self.is_wrong_under_jit |= is_wrong_under_jit(eqn, self._mesh)
         if name in table.UNCHANGING:
             return operands
         if name == "optimization_barrier":
@@ -153,9 +151,10 @@ class Tracer:
         if (op := self._described(eqn, call, rule, kind)) is None:
             rule, op = _REPLICATED, all_whole(call.shapes, call.result_shapes)
             self.no_rule[name] += 1
-        if name == "shard_map" and rule is not _REPLICATED:
-            mesh = (self._axis_names, self.graph.mesh.shape)
-            only, sends = inner_maps.pins(call, *mesh), inner_maps.OwnCollectives.of(call, *mesh)
+        mesh = (self._axis_names, self.graph.mesh.shape)
+        if rule.pins or rule.sends:  # such an op knows nothing of frames
+            only = rule.pins(call, *mesh) if rule.pins else None
+            sends = rule.sends(call, *mesh) if rule.sends else None
             values = [builder.fit(traced, traced.shape) for traced in operands]
             return builder.apply(eqn, op, values, on_shards(call, rule.run), None, only, sends)
         if survey is None:
