@@ -119,15 +119,13 @@ def time_in_turns(ours, theirs, args, budget=4.0):
 
 
 def compare_flax(names):
-    from benchmarks.flax_steps import STEPS
+    from benchmarks.flax_steps import STEPS, check_alike
 
     print(f"{'ours / jit':18} {'bytes':>9}     flops      peak      time  CPU time  jit's CPU ms")
     rows = []
     for name in names or STEPS:
         step, jitted, args = beside_jit(*STEPS[name]())
-        for found, expected in zip(*[jax.tree.leaves(one(*args)) for one in (step, jitted)]):
-            # Adam moves a weight by its whole rate of 1e-3, either way, if its gradient is noise.
-            np.testing.assert_allclose(found, expected, rtol=1e-3, atol=2.1e-3)
+        check_alike(step(*args), jitted(*args))
         ours, theirs = (Footprint.of(one.lower(*args).compile()) for one in (step, jitted))
         fields = ("traffic_bytes", "looped_flops", "peak_bytes")
         row = [getattr(ours, field) / getattr(theirs, field) for field in fields]

@@ -81,6 +81,17 @@ def training(model, inputs, targets, sizes, batch_spec=None):
     return Step(run, (state, (inputs, targets), jax.random.key(1)), pins)
 
 
+def check_alike(found, expected):
+    """Compare two results of a step. Adam's first moments show whether the gradients agree."""
+    pairs = zip(jax.tree.leaves(found), jax.tree.leaves_with_path(expected), strict=True)
+    for ours, (path, theirs) in pairs:
+        name, theirs = jax.tree_util.keystr(path), np.asarray(theirs)
+        # Adam moves a weight by its whole rate of 1e-3, either way, if its gradient is noise.
+        noise = 2.1e-3 if name.startswith("[0][0]['params']") else 1e-8
+        share = 2e-3 if theirs.dtype.kind == "f" else 0
+        np.testing.assert_allclose(ours, theirs, 0, noise + share * abs(theirs).max(), err_msg=name)
+
+
 class Block(nn.Module):
     heads: int = 8
     dropout: float = 0.0
