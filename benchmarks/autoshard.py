@@ -5,8 +5,8 @@ python -m benchmarks.autoshard [bytes | advice | time | flax | calls] [NAME ...]
 Bytes are those that a rank sends in the module compiled for 8 or 16 CPU devices, with XLA priced
 as `audit` prices it. They are not step times. Nothing is run, so no weights are allocated.
 `advice` takes minutes for all 17 steps; name some, or set MAX_COMPILES below audit's default.
-`flax` runs smaller steps beside `jax.jit`, and needs `pip install flax optax`. `calls` times a
-call that has 900 arrays.
+`flax` runs smaller steps beside `jax.jit`, and needs `pip install '.[jax]' flax optax`.
+`calls` times a call that has 900 arrays.
 """
 
 import os
