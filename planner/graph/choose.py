@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from placements.errors import brief
 from planner.cost.topology import Topology
 from planner.errors import PlanError
@@ -9,10 +11,17 @@ from planner.extras import load
 from planner.graph.description import Graph
 from planner.graph.memory import Memory, cheapest_within
 from planner.graph.plan import GraphPlan
+from planner.graph.problem import Choice
 from planner.graph.solving import cheapest
 from planner.graph.space import Space
 from planner.search.reshard import checked_request
 from planner.units import byte_count
+
+# What touching a byte costs, as a share of sending it. A device reads its own memory some tens of
+# times faster than it sends.
+HOLDING_SHARES = (0.004, 0.03)
+# Limits on memory, as shares of the way from the least peak to that of the cheapest plan.
+MEMORY_SHARES = (0.5, 0.2, 0.0)
 
 
 def plan_graph(
@@ -34,3 +43,36 @@ def plan_graph(
     else:
         choice, bound = cheapest_within(space, memory, limit)
     return GraphPlan(space, choice, bound, int(memory.held(choice).max()), limit is not None)
+
+
+def plans_with_less_work(cheapest_plan: GraphPlan) -> Iterator[GraphPlan]:
+    """Yield other plans of a graph, which give up more and more traffic for smaller shards.
+
+    Each byte that an op reads or writes gets a price, so less work is repeated on several ranks.
+    """
+    seen = [cheapest_plan.strategies]
+    for share in HOLDING_SHARES:
+        space = Space(cheapest_plan.graph, cheapest_plan.topology, holding_share=share)
+        choice, _ = cheapest(space.problem)
+        plan = _beside(cheapest_plan, space, Memory(space), choice, False)
+        if plan.strategies not in seen:
+            seen.append(plan.strategies)
+            yield plan
+
+
+def plans_with_less_memory(cheapest_plan: GraphPlan) -> Iterator[GraphPlan]:
+    """Yield the cheapest plans of a graph under a falling limit, down to the least there is."""
+    space = Space(cheapest_plan.graph, cheapest_plan.topology, keep_all=True)
+    memory = Memory(space)
+    least = int(memory.least(space.problem).max())
+    for share in MEMORY_SHARES if cheapest_plan.peak_bytes > least else ():
+        limit = least + int(share * (cheapest_plan.peak_bytes - least))
+        yield _beside(cheapest_plan, space, memory, cheapest_within(space, memory, limit)[0], True)
+
+
+def _beside(
+    cheapest_plan: GraphPlan, space: Space, memory: Memory, choice: Choice, is_limited: bool
+) -> GraphPlan:
+    """Return a plan whose `gap` says how far it is from the cheapest of all."""
+    bound = cheapest_plan.cost * (1 - cheapest_plan.gap)
+    return GraphPlan(space, choice, bound, int(memory.held(choice).max()), is_limited)
