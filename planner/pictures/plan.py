@@ -10,15 +10,21 @@ from placements.drawing.grid import Grid, abridged, most_cut_dims
 from placements.drawing.svg import figure
 from placements.ranks import rank_list_text
 from placements.text.layout_writing import layout_text
-from planner.cost.estimate import TICKS_PER_SECOND, step_ticks
 from planner.pictures import markup
 from planner.pictures.markup import tag
 from planner.pictures.plan_data import plan_data
 from planner.pictures.traffic_map import traffic_map
 from planner.plan.baseline_steps import LABELS, baselines_of
-from planner.plan.printout import comparison_rows, cost_of, figure_rows, minimised_text, tensor_text
+from planner.plan.printout import (
+    comparison_rows,
+    cost_of,
+    figure_rows,
+    minimised_text,
+    step_times,
+    tensor_text,
+)
 from planner.steps.step import Step
-from planner.units import bytes_text, seconds_text
+from planner.units import bytes_text
 
 if TYPE_CHECKING:
     from planner.plan.value import Plan
@@ -82,9 +88,8 @@ def _who_talks(step: Step) -> str:
 
 def _described(plan: Plan, step: Step, number: int) -> str:
     summary = f"{number}. {_heading(step)}: {bytes_text(step.traffic_bytes)} a rank"
-    if plan.topology is not None:
-        ticks = step_ticks(step, plan.topology, plan.rounds)
-        summary += f", estimated {seconds_text(ticks / TICKS_PER_SECOND)}"
+    if times := step_times(plan):
+        summary += f", estimated {times[number - 1]}"
     body = f"{tag('b', summary)}<br>{_who_talks(step)}"
     return f'<div class="step" data-step="{number - 1}">{body}</div>'
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from placements import Layout
+from placements.text.layout_writing import layout_text
 from planner.cost.estimate import TICKS_PER_SECOND, step_ticks
 from planner.units import bytes_text, seconds_text, table_text
 
@@ -25,32 +26,40 @@ def tensor_text(layout: Layout) -> str:
 
 def _problem(plan: Plan) -> str:
     src, dst = plan.src, plan.dst
+    old, new = layout_text(src, short=True), layout_text(dst, short=True)
     if src.mesh == dst.mesh:
-        return f"{tensor_text(src)} on mesh {src.mesh}\nfrom  {src}\nto    {dst}"
-    return f"{tensor_text(src)}\nfrom  {src} on mesh {src.mesh}\nto    {dst} on mesh {dst.mesh}"
+        return f"{tensor_text(src)} on mesh {src.mesh}\nfrom  {old}\nto    {new}"
+    return f"{tensor_text(src)}\nfrom  {old} on mesh {src.mesh}\nto    {new} on mesh {dst.mesh}"
 
 
 def steps_text(plan: Plan) -> str:
     """Return the table of steps. `local` is the largest shard's shape."""
     if not plan.steps:
         return "no steps: the layouts are the same"
-    steps, topology = plan.steps, plan.topology
+    steps = plan.steps
     columns = {
         "#": [str(number) for number in range(1, len(steps) + 1)],
         "step": [step.label for step in steps],
         "over": [",".join(step.axes) or "-" for step in steps],
-        "layout after": [str(step.layout) for step in steps],
+        "layout after": [layout_text(step.layout, short=True) for step in steps],
         "on mesh": [str(step.layout.mesh) for step in steps],
         "local": ["x".join(map(str, step.layout.largest_shape)) or "scalar" for step in steps],
         "traffic": [bytes_text(step.traffic_bytes) for step in steps],
     }
     if all(step.layout.mesh == plan.src.mesh for step in steps):
         del columns["on mesh"]
-    if topology is not None:
-        times = [step_ticks(step, topology, plan.rounds) / TICKS_PER_SECOND for step in steps]
-        columns["est. time"] = [seconds_text(time) for time in times]
+    if plan.topology is not None:
+        columns["est. time"] = step_times(plan)
     figures = range(list(columns).index("traffic"), len(columns))
     return table_text([list(columns), *zip(*columns.values())], right=figures)
+
+
+def step_times(plan: Plan) -> list[str]:
+    """Return the estimated time of each step, or nothing without a topology."""
+    if plan.topology is None:
+        return []
+    ticks = [step_ticks(step, plan.topology, plan.rounds) for step in plan.steps]
+    return [seconds_text(each / TICKS_PER_SECOND) for each in ticks]
 
 
 def figure_rows(plan: Plan) -> list[list[str]]:

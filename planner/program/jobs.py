@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from placements import Layout
 from placements.errors import brief
 from placements.regions import Region
+from placements.text.writing import cut_short
 from planner.errors import PlanError
 from planner.plan.value import Plan
 from planner.program.host import Host
@@ -214,7 +215,7 @@ job_of = lru_cache(maxsize=CACHED_PLANS)(PlanJob)
 def _plan_text(plan: Plan) -> str:
     src, dst = plan.src, plan.dst
     ends = [f"{layout} on {layout.mesh}" for layout in (src, dst)]
-    ends = [text if len(text) <= 100 else f"{text[:97]}..." for text in ends]
+    ends = [cut_short(text, 100) for text in ends]
     kinds = ", ".join(step.kind for step in plan.steps) or "no steps"
     rounds = f" in {plan.rounds} rounds" if plan.rounds > 1 else ""
     return f"{src.dtype.name}{list(src.shape)} from {ends[0]} to {ends[1]} by {kinds}{rounds}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 from collections.abc import Collection, Mapping
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from placements.errors import brief, whole
@@ -62,7 +62,7 @@ class Sizes:
         self._declared = dict(self._choices)
         self._config_source = checked_config(config)
         self._run = run
-        self._has_array = cache(lambda pattern: bool(fnmatch.filter(run.arrays, pattern)))
+        self._has_array: dict[str, bool] = {}  # by pattern, as a model may have many arrays
 
     @property
     def names(self) -> list[str]:
@@ -109,7 +109,9 @@ class Sizes:
 
     def _looked_up(self, choice: str) -> Any:
         if choice.startswith(_ARRAY):
-            return self._has_array(choice.removeprefix(_ARRAY)) or None
+            if (pattern := choice.removeprefix(_ARRAY)) not in self._has_array:
+                self._has_array[pattern] = bool(fnmatch.filter(self._run.arrays, pattern))
+            return self._has_array[pattern] or None
         key, equals, wanted = choice.partition("=")
         value = self.setting(key.strip())
         return (str(value).lower() == wanted.strip() or None) if equals else value
