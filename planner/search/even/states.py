@@ -23,6 +23,7 @@ from typing import NamedTuple
 
 from placements import Layout, ProcessMesh
 from placements.limits import MAX_BLOCKS
+from placements.mesh import Ranks
 from placements.reductions import OPS, has_headroom, has_short_range
 from placements.spans import Span, common_spans, edges_of, prime_spans, refined
 from placements.split import Cut, DimSplit
@@ -55,6 +56,33 @@ def nest(a: Digit, b: Digit) -> bool:
     False
     """
     return a.dim != b.dim or b.lo % a.hi == 0 or a.lo % b.hi == 0
+
+
+def most_met(old: Sequence[Digit], new: Sequence[Digit]) -> int:
+    """Return about how many of the blocks that `old` cuts are met by one that `new` cuts.
+
+    >>> most_met([Digit(0, 1, 2), Digit(0, 2, 4)], [Digit(0, 1, 2)])  # quarters in a half
+    2
+    >>> most_met([Digit(0, 1, 5)], [Digit(0, 1, 3)])  # the middle third meets three fifths
+    3
+    """
+    met = 1
+    overlapping: dict[int, tuple[set[Digit], set[Digit]]] = {}
+    for digit in old:
+        if digit in new:
+            continue
+        if others := [other for other in new if not nest(digit, other)]:
+            ours, theirs = overlapping.setdefault(digit.dim, (set(), set()))
+            ours.add(digit)
+            theirs.update(others)
+        else:
+            met *= digit.hi // digit.lo
+    for sides in overlapping.values():
+        parts, wanted = (math.prod([hi // lo for _, lo, hi in side]) for side in sides)
+        if min(sides[0]).lo == min(sides[1]).lo:  # they cut the same block, each in its own way
+            parts = 1 - (math.gcd(parts, wanted) - parts) // wanted
+        met *= parts
+    return met
 
 
 @lru_cache(maxsize=1024)
@@ -113,26 +141,39 @@ def digit_cuts(held: Iterable[tuple[Digit, int]]) -> tuple[Cut, ...]:
     return tuple(cuts)
 
 
-@lru_cache(maxsize=256)
-def _factors(edges: frozenset[int]) -> tuple[Span, ...] | None:
-    """Return the prime spans that respect all of `edges`, or None if there are none."""
-    spans = common_spans(edges)
-    return None if spans is None else tuple(prime_spans(spans))
+@lru_cache(maxsize=1024)
+def factors_at(
+    edges: frozenset[int], ranks: Ranks, tiers: tuple[int, ...]
+) -> tuple[Span, ...] | None:
+    """Return the prime spans that respect all of a mesh's `edges`, or None if there are none.
+
+    Smaller primes come first, except that the last factors fill as much of a node as they can. So
+    with 8 ranks in a node, the 6 of x=6,y=4 is 3 and then 2, and that 2 stays inside a node with y.
+
+    >>> factors_at(frozenset([1, 6, 24]), range(24), tiers=(8,))
+    ((1, 3), (3, 6), (6, 12), (12, 24))
+    """
+    if (spans := common_spans(edges)) is None:
+        return None
+    size = len(ranks)
+    for unit in tiers if isinstance(ranks, range) else ():
+        for lo, hi in spans:
+            if unit % (size // hi) == 0 and unit % (size // lo):  # a unit ends inside this span
+                edges |= {size // math.gcd(size // lo, unit)}
+        spans = common_spans(edges) or spans
+    return tuple(prime_spans(spans))
 
 
 def shared_factors(
-    layouts: Sequence[Layout], atoms: Sequence[list[Atom] | None], also: Iterable[int] = ()
+    layouts: Sequence[Layout], atoms: Sequence[list[Atom] | None], tiers: tuple[int, ...] = ()
 ) -> tuple[Span, ...] | None:
-    """Return the factors of a space for layouts with these digits, if they are even on one mesh.
-
-    The factors meet at the edges `also`, too.
-    """
-    edges = set(also)
+    """Return the factors of a space for layouts with these digits, if they are even on one mesh."""
+    edges: set[int] = set()
     for layout, found in zip(layouts, atoms):
         if layout.mesh.rank_ids != layouts[0].mesh.rank_ids or found is None:
             return None
         edges.update(edges_of(layout.mesh), [span[1] for span, _ in found])
-    return _factors(frozenset(edges))
+    return factors_at(frozenset(edges), layouts[0].mesh.rank_ids, tiers)
 
 
 class Space:
@@ -208,12 +249,16 @@ class Space:
 
     def has_room(self, dim: int, hi: int) -> bool:
         """Tell whether a dim can be cut evenly into `hi` blocks."""
-        is_ballast = self.is_model and dim == len(self.shape) - 1  # it only makes up the size
-        return self.shape[dim] % hi == 0 and hi <= MAX_BLOCKS and not is_ballast
+        is_remainder = self.is_model and dim == len(self.shape) - 1  # it only makes up the size
+        return self.shape[dim] % hi == 0 and hi <= MAX_BLOCKS and not is_remainder
 
     def digits_in(self, mask: int) -> list[Digit]:
         """Return the digits of a mask."""
-        return [digit for number, digit in enumerate(self.digits) if mask >> number & 1]
+        found = []
+        while mask:
+            found.append(self.digits[(mask & -mask).bit_length() - 1])
+            mask &= mask - 1
+        return found
 
     def lined_up(self, state: State, mask: int) -> bool:
         """Tell whether each digit of a state is either in a mask, or nests with all that are."""
