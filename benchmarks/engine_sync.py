@@ -70,6 +70,7 @@ class Receiver:
 
     def repacking_seconds(self):
         """Return what it takes vLLM to pack this worker's matrices, as it does for every way."""
+        weights = [(key, torch.ones(it, dtype=torch.bfloat16)) for key, it in self.shapes.items()]
         seconds, pack = [], utils.dispatch_cpu_unquantized_gemm
 
         def timed(*arguments, **options):
@@ -78,10 +79,7 @@ class Receiver:
             seconds.append(time.process_time() - start)
 
         with mock.patch.object(utils, pack.__name__, timed):
-            zeros = (
-                (key, torch.zeros(it, dtype=torch.bfloat16)) for key, it in self.shapes.items()
-            )
-            self.reload_weights(weights_iterator=zeros)
+            self.reload_weights(weights_iterator=iter(weights))
         return sum(seconds)
 
     def receive(self):
@@ -182,8 +180,9 @@ def work(rank, name, folder, server):
         for label, (median, worst, first, sent, extra) in rows.items():
             times = f"{median:6.3f}{usual / median:6.1f}x{worst:7.3f}{first:7.3f}"
             print(f"{label:27}{times}{sent:13.3f}{extra:11.1f}")
-        each = server.ask("/collective_rpc", {"method": "repacking_seconds"})["results"]
-        print(f"of each, vLLM's repacking  {sum(map(float, each)):6.3f}", flush=True)
+        turns = [server.ask("/collective_rpc", {"method": "repacking_seconds"}) for _ in range(3)]
+        least = min(sum(map(float, it["results"])) for it in turns)
+        print(f"vLLM's repacking alone     {least:6.3f}", flush=True)
 
 
 def main(names):

@@ -174,4 +174,5 @@ def test_the_command_says_what_loads_the_files_of_vllms_ranks(tmp_path, capsys):
     folder = saved(tmp_path / "in", llama(), CONFIG)
     assert reshard("convert", folder, tmp_path / "out", "--to", "vllm:tp=2") == 0
     assert "vLLM does not load this folder; convert with --hf" in capsys.readouterr().out
-    assert same_bits(load_sharded(tmp_path / "out", rank=1), read_ranks(tmp_path / "out")[1])
+    loaded = load_sharded(tmp_path / "out", "vllm:tp=2", rank=1)
+    assert same_bits(loaded, read_ranks(tmp_path / "out")[1])
