@@ -40,7 +40,7 @@ from vllm.model_executor.layers import utils
 from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 
 CALLS, SMALL_SCRATCH = 5, "2MiB"
-M_ARENA_MAX = -8
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 KEYS = "hidden_size", "intermediate_size", "num_hidden_layers", "vocab_size", "num_attention_heads"
 MODELS = {"small": (512, 1536, 8, 8192, 8), "large": (1024, 3072, 10, 32000, 16)}
 
@@ -139,13 +139,19 @@ def spent(call, server):
     return total.tolist()
 
 
+def let_malloc_keep(nbytes):
+    """Have glibc give larger blocks than this back to the system, when they are freed."""
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, nbytes)
+    ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 2 * nbytes)
+
+
 def negate(trainer):
     for weight in trainer.parameters():
         weight.detach().to_local().neg_()
 
 
 def work(rank, name, folder, server):
-    ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)  # or what a thread frees stays resident, unseen
+    let_malloc_keep(2**16)  # or a call would reuse freed memory, unseen
     trainer, group, floor = under_fsdp2(model_of(name)).to_empty(device="cpu"), None, 1
     for weight in trainer.parameters():
         weight.detach().to_local().uniform_(-0.1, 0.1)
@@ -164,22 +170,26 @@ def work(rank, name, folder, server):
         "max_staging=16MiB": {"max_staging": "16MiB"},
     }
     calls |= {label: EngineSync(trainer, server.url, **it) for label, it in more.items()}
-    rows, right = {}, None
+    rows, extras, right = {}, {}, None
+    for label, call in calls.items():
+        negate(trainer)  # so that each way is seen to change the engine's weights
+        call()
+        other = rank or server.answers()
+        negate(trainer)
+        extras[label] = extra_mebibytes(call)
+        assert rank or other != server.answers() == (right := right or server.answers())
+    let_malloc_keep(2**25)  # as it comes to do by itself
     for label, call in calls.items():  # each in a run of its own, since a worker keeps one plan
         first, *samples = [spent(call, server) for _ in range(1 + CALLS)]
         seconds, sent = zip(*samples)
-        assert rank or server.answers() == (right := right or server.answers())
-        negate(trainer)  # so that the next way finds other weights in the engine
-        extra = extra_mebibytes(call)
-        negate(trainer)
-        rows[label] = statistics.median(seconds), max(seconds), first[0], max(sent) / floor, extra
+        rows[label] = statistics.median(seconds), max(seconds), first[0], max(sent) / floor
     if rank == 0:
         usual = min(row[0] for label, row in rows.items() if label.startswith("usual"))
         title = f"{name}, {sum(it.numel() for it in trainer.parameters()) / 1e6:.0f}M"
         print(f"{title:27} CPU s   less  worst  first  bytes/floor  extra MiB")
-        for label, (median, worst, first, sent, extra) in rows.items():
+        for label, (median, worst, first, sent) in rows.items():
             times = f"{median:6.3f}{usual / median:6.1f}x{worst:7.3f}{first:7.3f}"
-            print(f"{label:27}{times}{sent:13.3f}{extra:11.1f}")
+            print(f"{label:27}{times}{sent:13.3f}{extras[label]:11.1f}")
         turns = [server.ask("/collective_rpc", {"method": "repacking_seconds"}) for _ in range(3)]
         least = min(sum(map(float, it["results"])) for it in turns)
         print(f"vLLM's repacking alone     {least:6.3f}", flush=True)
