@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import sys
 import types
+from unittest import mock
 
 import peft
 import pytest
@@ -20,7 +21,7 @@ from torch.distributed.tensor import init_device_mesh
 
 from planner.checkpoint import convert
 from planner.interop.torch import WeightSync, load
-from planner.interop.vllm import EngineSync
+from planner.interop.vllm import EngineSync, reloading
 from tests.interop.live_models import sharded
 from tests.interop.on_adapters import adapted, merged
 from tests.interop.together import refused
@@ -176,6 +177,20 @@ def test_an_engine_that_started_on_no_weights(old, right):
         EngineSync(under_fsdp2(llama(1)), llm)()
         assert answers(llm) == right[rank]
 
+    on_two_ranks(work)
+
+
+def test_a_half_written_model_gives_no_token_even_if_it_is_resumed(old):
+    def work(rank):
+        llm = engine(old, **SYNCED)
+        with mock.patch.object(reloading._LayerByLayer, "finish", side_effect=MemoryError):
+            refused(EngineSync(llama(1), llm), "stays paused")
+        assert llm.llm_engine.is_sleeping()
+        llm.wake_up(["scheduling"])
+        with pytest.raises(RuntimeError, match="a weight sync failed half way"):
+            answers(llm)
+
+    import_model(old)
     on_two_ranks(work)
 
 
