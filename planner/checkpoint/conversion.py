@@ -43,10 +43,10 @@ from planner.checkpoint.inputs.selection import (
 from planner.checkpoint.inputs.translation import store_tied_once, translate_for
 from planner.checkpoint.inputs.vocabulary import check_padding, trim_vocabulary, trim_zero_rows
 from planner.checkpoint.output import huggingface
+from planner.checkpoint.output.interface import FolderSink, Writer
 from planner.checkpoint.output.streaming import Progress, Stream
 from planner.checkpoint.output.targets import Layouts, RulesLike, as_rules
-from planner.checkpoint.output.writers import FormsWriter, ShardWriter, WholeWriter, Writer
-from planner.checkpoint.storage.descriptors import Outputs
+from planner.checkpoint.output.writers import FormsWriter, ShardWriter, WholeWriter
 from planner.checkpoint.storage.files import (
     PathLike,
     create,
@@ -177,7 +177,9 @@ def convert(
                 _write(stored, writer, small, other_names, staging)
     nbytes = sum(tensor.layout.nbytes for tensor in stored.tensors.values())
     said = tuple(filter(None, [*notes, doubt]))
-    return Summary(len(stored.tensors), writer.files, nbytes, to is not None, not_compared, said)
+    return Summary(
+        len(stored.tensors), len(writer.files), nbytes, to is not None, not_compared, said
+    )
 
 
 def verify(
@@ -294,15 +296,18 @@ def _write(
     stored: Source, writer: Writer, small: SmallFiles, other_names: list[str], staging: Staging
 ) -> None:
     """Write and commit all the files. `other_names` are for the merged file."""
-    with closing(Outputs()) as outputs:
-        writer.write_tensors(staging.path, outputs)
+    with closing(FolderSink(staging.path)) as sink:
+        receipts = writer.write(list(writer.files), sink)
         stored.inputs.finish()
-        outputs.finish()
+        for name, (offset, data) in writer.amendments(receipts).items():
+            sink.amend(name, offset, data)
+        sink.finish()
     for name in other_names:
         link_or_copy(posixpath.join(staging.path, MERGED), posixpath.join(staging.path, name))
     for name, content in small.items():
         _write_small(posixpath.join(staging.path, name), content)
-    writer.write_manifest(staging.path)
+    for name, parts in writer.describe(receipts).items():
+        create(posixpath.join(staging.path, name), parts)
     staging.commit()
 
 

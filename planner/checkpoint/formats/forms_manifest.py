@@ -6,7 +6,7 @@ It lists each distinct array with its pieces, so it is read without the rules th
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from placements.errors import brief
@@ -17,7 +17,7 @@ from planner.checkpoint.chunks.table import Chunk
 from planner.checkpoint.errors import CheckpointError, tensor_named
 from planner.checkpoint.folders.file_notes import shared_metadata
 from planner.checkpoint.folders.names import read_json_at
-from planner.checkpoint.formats.manifest import FORMS_VERSION, Tensor, are_checksums, write_sections
+from planner.checkpoint.formats.manifest import FORMS_VERSION, Tensor, are_checksums, section_lines
 from planner.checkpoint.formats.save_id import check_id, save_digest
 from planner.checkpoint.formats.tensorfile import (
     Header,
@@ -43,14 +43,13 @@ class Listed(NamedTuple):
     checksum: str
 
 
-def write_forms_manifest(
-    path: str,
+def forms_manifest_lines(
     tensors: Mapping[str, Tensor],
     arrays: Sequence[Listed],
     ranks: Iterable[int],
     metadata: Mapping[str, str],
-) -> None:
-    """Write the manifest, given the logical tensors. One that is cast has its arrays' type."""
+) -> Iterator[bytes]:
+    """Yield the manifest, given the logical tensors. One that is cast has its arrays' type."""
     codes = {name: tensor.code for name, tensor in tensors.items()}
     shapes = {name: tensor.layout.shape for name, tensor in tensors.items()}
     codes |= {piece.tensor: array.code for array in arrays for piece in array.pieces}
@@ -69,7 +68,7 @@ def write_forms_manifest(
         json.dumps({name: {"dtype": code, "shape": written_shape(code, shapes[name])}})[1:-1]
         for name, code in codes.items()
     )
-    write_sections(path, FORMS_VERSION, metadata, ranks, ("arrays", listed), entries)
+    return section_lines(FORMS_VERSION, metadata, ranks, ("arrays", listed), entries)
 
 
 def read_forms_manifest(path: str, document: dict[str, Any], contents: Contents) -> None:

@@ -52,7 +52,14 @@ class Manifest(NamedTuple):
 def write_manifest(
     path: str, tensors: Mapping[str, Tensor], ranks: Iterable[int], metadata: Mapping[str, str]
 ) -> None:
-    """Write a manifest a line at a time, and wait until it is on the disk."""
+    """Write a manifest, and wait until it is on the disk."""
+    create(path, manifest_lines(tensors, ranks, metadata))
+
+
+def manifest_lines(
+    tensors: Mapping[str, Tensor], ranks: Iterable[int], metadata: Mapping[str, str]
+) -> Iterator[bytes]:
+    """Yield a manifest a line at a time."""
     numbers: dict[tuple[Layout, str], int] = {}
     for layout, code, _ in tensors.values():
         numbers.setdefault((layout, code), len(numbers))
@@ -69,18 +76,17 @@ def write_manifest(
         f'{json.dumps(name)}: {{"layout": {numbers[layout, code]}, "checksums": "{checksums}"}}'
         for name, (layout, code, checksums) in tensors.items()
     )
-    write_sections(path, FORMAT_VERSION, metadata, ranks, ("layouts", layouts), entries)
+    return section_lines(FORMAT_VERSION, metadata, ranks, ("layouts", layouts), entries)
 
 
-def write_sections(
-    path: str,
+def section_lines(
     version: int,
     metadata: Mapping[str, str],
     ranks: Iterable[int],
     listed: tuple[str, Iterable[object]],
     entries: Iterable[str],
-) -> None:
-    """Write what both versions have: the files, one list, and the lines of the table of tensors."""
+) -> Iterator[bytes]:
+    """Yield what both versions have: the files, one list, and the lines of the table of tensors."""
     head = {"format": FORMAT, "version": version, "checksum": CHECKSUM, "metadata": metadata}
 
     def text() -> Iterator[str]:
@@ -95,8 +101,11 @@ def write_sections(
             yield f"\n{brackets[1]}"
         yield "}\n"
 
-    if create(path, map(str.encode, text())) > MAX_JSON_BYTES:
-        raise PlanError(f"the manifest would be past the limit of {MAX_JSON_BYTES} bytes")
+    size = 0
+    for line in map(str.encode, text()):
+        if (size := size + len(line)) > MAX_JSON_BYTES:
+            raise PlanError(f"the manifest would be past the limit of {MAX_JSON_BYTES} bytes")
+        yield line
 
 
 def manifest_document(path: str, budget: Budget) -> dict[str, Any]:

@@ -36,10 +36,15 @@ def with_room_for_id(metadata: Mapping[str, str]) -> dict[str, str]:
     return {SAVE_ID: _PLACEHOLDER} | shared_metadata(metadata)
 
 
+def id_of_rank(digest: str, rank: int) -> tuple[int, bytes]:
+    """Return where a rank's id goes in its file, and the id."""
+    return _OFFSET, _file_id(digest, rank).encode()
+
+
 def write_ids(outputs: Outputs, paths: Mapping[int, str], digest: str) -> None:
     """Put each rank's id into its file."""
     for rank, path in paths.items():
-        outputs.overwrite(path, _OFFSET, _file_id(digest, rank).encode())
+        outputs.overwrite(path, *id_of_rank(digest, rank))
 
 
 def check_id(path: str, metadata: Mapping[str, str], digest: str, rank: int) -> bool:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from placements import Layout
-from placements.regions import box_shape
+from placements.regions import Region, box_shape
 from planner.checkpoint.budget import PER_RUN
 from planner.checkpoint.chunks.addends import filler
 from planner.checkpoint.chunks.laid_out import LaidOut
@@ -25,8 +26,8 @@ from planner.checkpoint.chunks.slabs import (
 )
 from planner.checkpoint.chunks.source import PieceReader, Source
 from planner.checkpoint.errors import tensor_named
+from planner.checkpoint.output.interface import Sink
 from planner.checkpoint.storage.checksums import Checksum
-from planner.checkpoint.storage.descriptors import Outputs
 from planner.model.fill import filled_parts
 from planner.model.pieces import Piece, StoredArray
 
@@ -92,55 +93,80 @@ class Stream:
             yield slab, bits(values)
             self._advance(values.nbytes)
 
-    def _slabs_of_whole(self, name: str) -> Iterator[tuple[Slab, Array]]:
-        """Do the same for a tensor, whose every slab is one piece of it."""
-        layout, read = self._source.tensors[name].layout, PieceReader(self._source, None)
-        widest = max(layout.dtype.itemsize, self._source.stored_dtype(name).itemsize)
-        for slab in slabs(layout.shape, self._slab.size // widest):
-            values = np.ndarray(box_shape(slab), layout.dtype, self._slab)
+    def _slabs_of_box(
+        self, name: str, box: Slab, read: PieceReader
+    ) -> Iterator[tuple[Slab, Array]]:
+        """Do the same for a box of a tensor, whose every slab is one piece of it."""
+        dtype = self._source.tensors[name].layout.dtype
+        widest = max(dtype.itemsize, self._source.stored_dtype(name).itemsize)
+        for inside in slabs(box_shape(box), self._slab.size // widest):
+            slab = tuple([(at + low, at + high) for (at, _), (low, high) in zip(box, inside)])
+            values = np.ndarray(box_shape(slab), dtype, self._slab)
             read(Piece(name, slab, (), ()), values)
             yield slab, bits(values)
             self._advance(values.nbytes)
+
+    def copy(
+        self, name: str, layout: Layout, sink: Sink, files: Mapping[int, str]
+    ) -> dict[int, bytes]:
+        """Append their shards of a tensor to some ranks' files, and return each rank's checksum."""
+        self.reserve(name, layout)
+        every = holdings(layout)
+        shards = [
+            (shard, filler(layout, shard.addend), Checksum(), ranks)
+            for shard in every
+            if (ranks := [rank for rank in shard.ranks if rank in files])
+        ]
+        passes = [(tuple([(0, length) for length in layout.shape]), shards)]
+        if len(shards) < len(every):  # read each by itself, and so nothing of the others
+            passes = [(_hull(it[0].region), [it]) for it in shards if 0 not in it[0].shape]
+        read = PieceReader(self._source, None)
+        for box, together in passes:
+            for slab, values in self._slabs_of_box(name, box, read):
+                for shard, fill, checksum, ranks in together:
+                    if (data := self._part(slab, values, shard.region, fill)) is not None:
+                        checksum.update(data.data)
+                        for rank in ranks:
+                            sink.append(files[rank], data)
+        read.finish()
+        return {rank: checksum.digest() for _, _, checksum, ranks in shards for rank in ranks}
+
+    def _part(self, slab: Slab, values: Array, region: Region, fill: Any) -> Array | None:
+        """Return what a region has of a slab, packed, or else as much of `fill`."""
+        if not (piece := part_of(slab, region)):
+            return None
+        if fill is not None or (data := piece.view(values)) is None:
+            data = shaped(self._source.buffers.packed, piece.shape, values.itemsize)
+            if fill is None:
+                copy_spans(data, values, piece.spans)
+            else:
+                data[...] = fill
+        return data
+
+    def copy_whole(self, name: str, sink: Sink, file: str) -> None:
+        """Append a whole tensor to a file."""
+        read = PieceReader(self._source, None)
+        whole = tuple([(0, length) for length in self._source.tensors[name].layout.shape])
+        for _, values in self._slabs_of_box(name, whole, read):
+            sink.append(file, values)
         read.finish()
 
-    def copy(self, name: str, layout: Layout, outputs: Outputs, paths: Mapping[int, str]) -> str:
-        """Append each rank's shard of a tensor to that rank's file, and return the checksums."""
-        self.reserve(name, layout)
-        shards = [(shard, filler(layout, shard.addend), Checksum()) for shard in holdings(layout)]
-        for slab, values in self._slabs_of_whole(name):
-            for shard, fill, checksum in shards:
-                if not (piece := part_of(slab, shard.region)):
-                    continue
-                if fill is not None or (data := piece.view(values)) is None:
-                    data = shaped(self._source.buffers.packed, piece.shape, values.itemsize)
-                    if fill is None:
-                        copy_spans(data, values, piece.spans)
-                    else:
-                        data[...] = fill
-                checksum.update(data.data)
-                for rank in shard.ranks:
-                    outputs.append(paths[rank], data)
-        return " ".join([checksum.hexdigest() for _, _, checksum in shards])
-
-    def copy_whole(self, name: str, outputs: Outputs, path: str) -> None:
-        """Append a whole tensor to a file."""
-        for _, values in self._slabs_of_whole(name):
-            outputs.append(path, values)
-
-    def build(
-        self, arrays: Iterable[tuple[StoredArray, Sequence[str]]], outputs: Outputs
-    ) -> list[str]:
+    def build(self, arrays: Iterable[tuple[StoredArray, Sequence[str]]], sink: Sink) -> list[bytes]:
         """Append each array to its files, and return the checksums.
 
         Give all ranks' arrays of one name together, as they are made from the same few tensors.
         """
         read, checksums = PieceReader(self._source, None), []
-        for array, paths in arrays:
+        for array, files in arrays:
             checksum = Checksum()
             for _, values in self._slabs(array, read):
                 checksum.update(values.data)
-                for path in paths:
-                    outputs.append(path, values)
-            checksums.append(checksum.hexdigest())
+                for file in files:
+                    sink.append(file, values)
+            checksums.append(checksum.digest())
         read.finish()
         return checksums
+
+
+def _hull(region: Region) -> Slab:
+    return tuple([(runs[0][0], runs[-1][1]) for runs in region])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, TypeAlias
 
 from placements import Layout
@@ -98,13 +98,14 @@ def start_file(
     metadata: Mapping[str, str],
 ) -> None:
     """Write the header of a rank's file."""
+    outputs.create(path, *header_bytes(held_by(rank, tensors), with_room_for_id(metadata)))
+
+
+def held_by(rank: int, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, str, Shape]]:
+    """Yield the name, type and shape of each of a rank's shards."""
     shapes: dict[int, Shape | None] = {}  # by identity: rules give equal tensors one Layout
-
-    def held() -> Iterable[tuple[str, str, Shape]]:
-        for name, (layout, code, _) in tensors:
-            if id(layout) not in shapes:
-                shapes[id(layout)] = layout.local_shape(rank) if rank in layout.mesh else None
-            if (shape := shapes[id(layout)]) is not None:
-                yield name, code, shape
-
-    outputs.create(path, *header_bytes(held(), with_room_for_id(metadata)))
+    for name, (layout, code, _) in tensors:
+        if id(layout) not in shapes:
+            shapes[id(layout)] = layout.local_shape(rank) if rank in layout.mesh else None
+        if (shape := shapes[id(layout)]) is not None:
+            yield name, code, shape

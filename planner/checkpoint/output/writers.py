@@ -5,23 +5,25 @@ Making a writer checks all that can be checked before anything is written.
 
 from __future__ import annotations
 
-import posixpath
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Protocol
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING
 
 from placements import Layout, ProcessMesh
 from planner.checkpoint.budget import PER_ENTRY, PER_RUN, PER_SHARD, PER_TENSOR
+from planner.checkpoint.chunks.slabs import holdings
 from planner.checkpoint.chunks.source import Source
 from planner.checkpoint.chunks.table import chunk_bytes
 from planner.checkpoint.errors import tensor_named
+from planner.checkpoint.folders.file_notes import shared_metadata
 from planner.checkpoint.folders.names import MANIFEST, rank_file
-from planner.checkpoint.formats.manifest import Tensor, write_manifest
-from planner.checkpoint.formats.save_id import save_digest, with_room_for_id, write_ids
-from planner.checkpoint.formats.tensorfile import byte_count, code_of, header_bytes
+from planner.checkpoint.formats.manifest import Tensor, manifest_lines
+from planner.checkpoint.formats.save_id import id_of_rank, save_digest, with_room_for_id
+from planner.checkpoint.formats.tensorfile import Shape, byte_count, code_of, header_bytes
+from planner.checkpoint.output.huggingface import INDEX
+from planner.checkpoint.output.interface import Receipts, Sink, Writer
 from planner.checkpoint.output.streaming import Progress, Stream
-from planner.checkpoint.output.targets import in_file_order, layouts_for, start_file
+from planner.checkpoint.output.targets import held_by, in_file_order, layouts_for
 from planner.checkpoint.storage.checksums import PER_STRETCH
-from planner.checkpoint.storage.descriptors import Outputs
 from planner.errors import PlanError
 
 if TYPE_CHECKING:
@@ -31,51 +33,88 @@ if TYPE_CHECKING:
 
 MAX_FILES = 2**17
 _PER_LISTED_SHARD = 60  # its checksum while the manifest is parsed, which is over PER_SHARD
+_ENTRY_BYTES = 70  # about what a header has for a tensor, beside its name
+
+Held = Iterable[tuple[str, str, Shape]]  # a file's tensors: the name, type and shape of each
 
 
-class Writer(Protocol):
-    """Writes `files` safetensors files to a folder."""
-
-    files: int
-
-    def write_tensors(self, folder: str, outputs: Outputs) -> None:
-        """Write the data."""
-
-    def write_manifest(self, folder: str) -> None:
-        """Describe the finished files, if they need it."""
-
-
-class WholeWriter:
-    """Writes whole tensors to the files that `names` deals them to."""
+class WholeWriter(Writer):
+    """Writes whole tensors to the files that `names` deals them to. Several need an index."""
 
     def __init__(
         self, source: Source, names: Mapping[str, list[str]], progress: Progress | None
     ) -> None:
-        self._source, self._names, self.files = source, names, len(names)
+        self._source, self._names = source, names
         fullest = max(names.values(), key=len)
         _check_readable(source, fullest, 0)
         self._stream = Stream(source, 1, progress)
+        self.files = {file: _size(self._held(file)) for file in names}
+        self.last = INDEX if len(names) > 1 else next(iter(names))
 
-    def write_tensors(self, folder: str, outputs: Outputs) -> None:
-        tensors = self._source.tensors
+    def _held(self, file: str) -> Held:
+        tensors = {name: self._source.tensors[name] for name in self._names[file]}
+        return ((it, tensors[it].code, tensors[it].layout.shape) for it in in_file_order(tensors))
+
+    def write(self, names: Collection[str], sink: Sink) -> Receipts:
         # transformers 4 opens only a file that says whose format it has.
         metadata = {"format": "pt"} | self._source.metadata
-        order = {}
-        for file, names in self._names.items():
-            order[path := posixpath.join(folder, file)] = in_file_order(
-                {n: tensors[n] for n in names}
-            )
-            held = ((n, tensors[n].code, tensors[n].layout.shape) for n in order[path])
-            outputs.create(path, *header_bytes(held, metadata))
-        for path, names in order.items():
-            for name in names:
-                self._stream.copy_whole(name, outputs, path)
-
-    def write_manifest(self, folder: str) -> None:
-        """Whole tensors need none."""
+        for file in names:
+            _start(sink, file, self._held(file), metadata)
+            for name, _, _ in self._held(file):
+                self._stream.copy_whole(name, sink, file)
+            sink.end(file)
+        return {}
 
 
-class ShardWriter:
+class _RankWriter(Writer):
+    """Writes a file for each rank, whose receipt is the checksums of its arrays, end to end."""
+
+    last = MANIFEST
+    _source: Source
+    _ranks: list[int]
+
+    def _held(self, rank: int) -> Held:
+        raise NotImplementedError
+
+    def _checksums(self, receipts: Receipts) -> Iterable[str]:
+        """Yield the checksums as the manifest lists them."""
+        raise NotImplementedError
+
+    def _append(self, files: Mapping[int, str], sink: Sink) -> Iterable[tuple[int, bytes]]:
+        """Write some ranks' arrays, and yield the rank and the checksum of each."""
+        raise NotImplementedError
+
+    def _declare_files(self) -> None:
+        self.files = {rank_file(rank): _size(self._held(rank)) for rank in self._ranks}
+
+    def write(self, names: Collection[str], sink: Sink) -> Receipts:
+        wanted = set(names)
+        files = {rank: file for rank in self._ranks if (file := rank_file(rank)) in wanted}
+        # A file with no id is checked by its data alone.
+        metadata = (with_room_for_id if sink.can_amend else shared_metadata)(self._source.metadata)
+        for rank, file in files.items():
+            _start(sink, file, self._held(rank), metadata)
+        checksums = {rank: bytearray() for rank in files}
+        for rank, checksum in self._append(files, sink):
+            checksums[rank] += checksum
+        for file in files.values():
+            sink.end(file)
+        return {file: checksums[rank] for rank, file in files.items()}
+
+    def amendments(self, receipts: Receipts) -> Mapping[str, tuple[int, bytes]]:
+        digest = save_digest(self._checksums(receipts))
+        return {rank_file(rank): id_of_rank(digest, rank) for rank in self._ranks}
+
+    def _of_replicas(self, receipts: Receipts, holders: Iterable[list[int]]) -> Iterator[str]:
+        """Yield each array's checksum, given the ranks of each in the order of the files."""
+        sums, at = {r: receipts[rank_file(r)] for r in self._ranks}, dict.fromkeys(self._ranks, 0)
+        for ranks in holders:
+            yield sums[ranks[0]][at[ranks[0]] : at[ranks[0]] + 8].hex()
+            for rank in ranks:
+                at[rank] += 8
+
+
+class ShardWriter(_RankWriter):
     """Writes each rank's shard of each tensor, under the tensor's name."""
 
     def __init__(
@@ -88,7 +127,7 @@ class ShardWriter:
         layouts = layouts_for(wanted, source.tensors, path)
         meshes = {layout.mesh for layout in layouts.values()}
         self._ranks = _ranks(meshes if isinstance(wanted, Mapping) else {wanted.mesh})
-        self._metadata, self.files = source.metadata, len(self._ranks)
+        self._source = source
         self._tensors = {}
         for name in in_file_order(source.tensors):
             if name not in layouts:
@@ -97,31 +136,36 @@ class ShardWriter:
             self._tensors[name] = Tensor(layouts[name], source.tensors[name].code)
         shards = sum(it.layout.mesh.size for it in self._tensors.values())
         _check_readable(source, self._tensors, _PER_LISTED_SHARD * shards)
-        self._stream = Stream(source, self.files, progress)
+        self._stream = Stream(source, len(self._ranks), progress)
         for name, tensor in self._tensors.items():
             self._stream.reserve(name, tensor.layout)
+        self._declare_files()
 
-    def write_tensors(self, folder: str, outputs: Outputs) -> None:
-        paths = {rank: posixpath.join(folder, rank_file(rank)) for rank in self._ranks}
-        for rank, path in paths.items():
-            start_file(outputs, path, rank, self._tensors.items(), self._metadata)
-        for name, (layout, code, _) in self._tensors.items():
-            checksums = self._stream.copy(name, layout, outputs, paths)
-            self._tensors[name] = Tensor(layout, code, checksums)
-        write_ids(outputs, paths, save_digest(it.checksums for it in self._tensors.values()))
+    def _held(self, rank: int) -> Held:
+        return held_by(rank, self._tensors.items())
 
-    def write_manifest(self, folder: str) -> None:
-        write_manifest(posixpath.join(folder, MANIFEST), self._tensors, self._ranks, self._metadata)
+    def _append(self, files: Mapping[int, str], sink: Sink) -> Iterable[tuple[int, bytes]]:
+        for name, tensor in self._tensors.items():
+            yield from self._stream.copy(name, tensor.layout, sink, files).items()
+
+    def _checksums(self, receipts: Receipts) -> Iterable[str]:
+        layouts = [tensor.layout for tensor in self._tensors.values()]
+        each = self._of_replicas(receipts, (it.ranks for of in layouts for it in holdings(of)))
+        return (" ".join([next(each) for _ in holdings(layout)]) for layout in layouts)
+
+    def describe(self, receipts: Receipts) -> dict[str, Iterable[bytes]]:
+        for (name, tensor), checksums in zip(self._tensors.items(), self._checksums(receipts)):
+            self._tensors[name] = tensor._replace(checksums=checksums)
+        return {MANIFEST: manifest_lines(self._tensors, self._ranks, self._source.metadata)}
 
 
-class FormsWriter:
+class FormsWriter(_RankWriter):
     """Writes each rank's arrays as a stored model has them."""
 
     def __init__(
         self, source: Source, model: StoredModel, mesh: ProcessMesh, progress: Progress | None
     ) -> None:
         self._source, self._ranks = source, _ranks({mesh})
-        self.files = len(self._ranks)
         # For each name, its distinct arrays and the ranks that have each.
         named: dict[tuple[int, str], dict[StoredArray, list[int]]] = {}
         for rank in self._ranks:
@@ -143,7 +187,14 @@ class FormsWriter:
         turning = any(it.dims and list(it.dims) != sorted(it.dims) for it in pieces)
         self._stream = Stream(source, 1, progress, turning=turning)
         self._stream.total = sum(byte_count(self._code(array), array.shape) for array in arrays)
-        self._checksums: list[str] = []
+        self._arrays: dict[int, list[StoredArray]] = {rank: [] for rank in self._ranks}
+        for array, ranks in self._listed():
+            for rank in ranks:
+                self._arrays[rank].append(array)
+        self._declare_files()
+
+    def _listed(self) -> Iterator[tuple[StoredArray, list[int]]]:
+        return (item for group in self._groups for item in group.items())
 
     def _code(self, array: StoredArray) -> str:
         """Return an array's type. Those of under 8 bits share a numpy dtype, so ask a tensor."""
@@ -152,31 +203,45 @@ class FormsWriter:
                 return tensor.code
         return code_of(array.dtype, array.name)
 
-    def write_tensors(self, folder: str, outputs: Outputs) -> None:
-        paths = {rank: posixpath.join(folder, rank_file(rank)) for rank in self._ranks}
-        held: dict[int, list[StoredArray]] = {rank: [] for rank in self._ranks}
-        for array, ranks in (item for group in self._groups for item in group.items()):
-            for rank in ranks:
-                held[rank].append(array)
-        metadata = with_room_for_id(self._source.metadata)
-        for rank, arrays in held.items():
-            entries = ((array.name, self._code(array), array.shape) for array in arrays)
-            outputs.create(paths[rank], *header_bytes(entries, metadata))
+    def _held(self, rank: int) -> Held:
+        return ((array.name, self._code(array), array.shape) for array in self._arrays[rank])
+
+    def _append(self, files: Mapping[int, str], sink: Sink) -> Iterable[tuple[int, bytes]]:
         for group in self._groups:
-            work = [(array, [paths[rank] for rank in ranks]) for array, ranks in group.items()]
-            self._checksums += self._stream.build(work, outputs)
-        write_ids(outputs, paths, save_digest(self._checksums))
+            wanted = {
+                array: here
+                for array, ranks in group.items()
+                if (here := [rank for rank in ranks if rank in files])
+            }
+            work = [(array, [files[rank] for rank in ranks]) for array, ranks in wanted.items()]
+            for ranks, checksum in zip(wanted.values(), self._stream.build(work, sink)):
+                yield from ((rank, checksum) for rank in ranks)
 
-    def write_manifest(self, folder: str) -> None:
-        from planner.checkpoint.formats.forms_manifest import Listed, write_forms_manifest
+    def _checksums(self, receipts: Receipts) -> Iterable[str]:
+        return self._of_replicas(receipts, (ranks for _, ranks in self._listed()))
 
-        arrays = (item for group in self._groups for item in group.items())
+    def describe(self, receipts: Receipts) -> dict[str, Iterable[bytes]]:
+        from planner.checkpoint.formats.forms_manifest import Listed, forms_manifest_lines
+
         listed = [
             Listed(array.name, self._code(array), array.shape, array.pieces, ranks, checksum)
-            for (array, ranks), checksum in zip(arrays, self._checksums)
+            for (array, ranks), checksum in zip(self._listed(), self._checksums(receipts))
         ]
-        path = posixpath.join(folder, MANIFEST)
-        write_forms_manifest(path, self._source.tensors, listed, self._ranks, self._source.metadata)
+        tensors, metadata = self._source.tensors, self._source.metadata
+        return {MANIFEST: forms_manifest_lines(tensors, listed, self._ranks, metadata)}
+
+
+def _size(held: Held) -> int:
+    """Return about how large a safetensors file is."""
+    return sum(_ENTRY_BYTES + len(name) + byte_count(code, shape) for name, code, shape in held)
+
+
+def _start(sink: Sink, file: str, held: Held, metadata: Mapping[str, str]) -> None:
+    """Write the header of a safetensors file."""
+    header, data_bytes = header_bytes(held, metadata)
+    sink.create(file, 8 + len(header) + data_bytes)
+    sink.append(file, len(header).to_bytes(8, "little"))
+    sink.append(file, header)
 
 
 def _check_readable(source: Source, in_one_file: Iterable[str], shard_tables: int) -> None:

@@ -1,0 +1,96 @@
+"""What every output format offers, so that none knows where its files go or who writes them.
+
+Making a writer checks all that can be checked, and reads no tensor. One process then does this:
+
+    receipts = writer.write(list(writer.files), sink)     # the large files
+    small = writer.describe(receipts)                     # a manifest, an index
+    ...write `small`, and let `writer.last` appear after all the others
+
+Several processes each make the same writer and `write` some of its files. One of them merges all
+their receipts, and describes the whole. The bytes do not depend on how the files were dealt.
+"""
+
+from __future__ import annotations
+
+import posixpath
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, Protocol
+
+from planner.checkpoint.storage.descriptors import Outputs
+
+# By a file's name, what only writing it tells, such as its checksums. These can be pickled.
+Receipts = dict[str, Any]
+
+
+class Sink(Protocol):
+    """Takes new files, from front to back. Names are relative to the output, and may have slashes.
+
+    `can_amend` says whether `Writer.amendments` will be applied to the files.
+    """
+
+    can_amend: bool
+
+    def create(self, name: str, size: int) -> None:
+        """Start a file of about `size` bytes."""
+
+    def append(self, name: str, data: Any) -> None:
+        """Add a contiguous buffer, which is reused as soon as this returns."""
+
+    def end(self, name: str) -> None:
+        """Note that a file has all its bytes."""
+
+
+class Writer:
+    """An output. `files` has the large files, each with its size or a close estimate of it.
+
+    `last` names the file that makes the folder loadable: one of `files`, or one of `describe`.
+    """
+
+    files: dict[str, int]
+    last: str
+
+    def write(self, names: Collection[str], sink: Sink) -> Receipts:
+        """Write some of `files`, reading only what they need. This may be called many times.
+
+        Files that share their input are open together, so that it is read once. A sink that has
+        room for only a few open files should be given that many at a time.
+        """
+        raise NotImplementedError
+
+    def describe(self, receipts: Receipts) -> dict[str, Iterable[bytes]]:
+        """Return the small files, given the receipts of all the large ones."""
+        return {}
+
+    def amendments(self, receipts: Receipts) -> Mapping[str, tuple[int, bytes]]:
+        """Return an offset and a few bytes to put there, for files whose sink `can_amend`."""
+        return {}
+
+
+class FolderSink(Outputs):
+    """Writes to a local folder. A file's first 8 bytes stay zero until `finish`."""
+
+    can_amend = True
+
+    def __init__(self, folder: str) -> None:
+        super().__init__()
+        self._folder = folder
+        self._starts: dict[str, bytearray] = {}
+
+    def create(self, name: str, size: int) -> None:  # type: ignore[override]
+        self._starts[name] = bytearray()
+        super().create(posixpath.join(self._folder, name), bytearray(), max(size - 8, 0))
+
+    def append(self, name: str, data: Any) -> None:
+        if not (rest := memoryview(data).cast("B")):
+            return
+        if lacking := 8 - len(start := self._starts[name]):
+            start += rest[:lacking]
+        super().append(posixpath.join(self._folder, name), rest[lacking:])
+
+    def end(self, name: str) -> None:
+        first = int.from_bytes(self._starts[name], "little")
+        self._header_bytes[posixpath.join(self._folder, name)] = first
+
+    def amend(self, name: str, offset: int, data: bytes) -> None:
+        """Replace a few bytes that were already written."""
+        self.overwrite(posixpath.join(self._folder, name), offset, data)
