@@ -6,7 +6,11 @@ from typing import Any
 
 from planner.errors import PlanError
 
-_EXTRAS = {"highspy": "graph", "transformers": "hf"}  # those not named for their package
+_EXTRAS = {
+    "highspy": "graph",
+    "fsspec": "storage",
+    "transformers": "hf",
+}  # those not named for their package
 
 
 @cache

@@ -13,7 +13,7 @@ from planner.errors import PlanError
 
 MAX_FILE_BYTES = 2**27
 # pathlib makes s3:/bucket of s3://bucket, and fsspec chains schemes, as in simplecache::s3://.
-_URL = re.compile(r"\s*(?:[a-z0-9+.-]+::)*[a-z][a-z0-9+.-]+:/", re.IGNORECASE)
+URL_START = re.compile(r"\s*(?:[a-z0-9+.-]+::)*[a-z][a-z0-9+.-]+:/", re.IGNORECASE)
 
 _inputs: ContextVar[list[str] | None] = ContextVar("inputs", default=None)
 
@@ -30,11 +30,13 @@ def recording_inputs() -> Iterator[None]:
 
 def check_local(path: str | os.PathLike[str]) -> None:
     """Refuse a URL, which the operating system would take for a folder named after its scheme."""
-    if match := _URL.match(os.fspath(path)):  # the rest is not shown, as it may have a password
+    if match := URL_START.match(
+        os.fspath(path)
+    ):  # the rest is not shown, as it may have a password
         raise PlanError(
-            f"{match[0].strip()}/... is a URL, and only local paths are read and written; mount "
-            "the store, or copy to or from it yourself. If a local folder has that name, put ./ "
-            "before it"
+            f"{match[0].strip()}/... is a URL, and only checkpoints are read and written at one; "
+            "copy this file to or from the store yourself. If a local folder has that name, put "
+            "./ before it"
         )
 
 
@@ -68,11 +70,16 @@ def read_text(path: str | os.PathLike[str], what: str) -> str:
                 )
     except OSError as error:
         raise PlanError(f"cannot read {what} {os.fspath(path)}: {error.strerror}") from None
+    return decoded(data, f"{what} {os.fspath(path)}")
+
+
+def decoded(data: bytes, what: str) -> str:
+    """Return the text that `read_text` makes of a file's bytes."""
     try:
         text = data.decode(encoding_of(data))
     except UnicodeDecodeError as error:
         raise PlanError(
-            f"{what} {os.fspath(path)} is not UTF-8 text (byte {error.start}); save it as UTF-8"
+            f"{what} is not UTF-8 text (byte {error.start}); save it as UTF-8"
         ) from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
 

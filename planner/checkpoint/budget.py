@@ -14,6 +14,7 @@ _INTERPRETER = 40 * 2**20  # Python, numpy and this package
 _SLACK = 2**20  # tables this small fit in memory that the interpreter has already
 _BEST_SLAB = 2**20  # larger ones fall out of the processor's cache between reading and writing
 _LARGEST_SLAB = 2**24
+_MOST_SPARE = 2**34
 _LEAST = 2**10
 
 
@@ -50,6 +51,10 @@ class Budget:
         """Set `count` bytes aside until the end."""
         self.borrow(count, what)
         self._kept += count
+
+    def spare(self) -> int:
+        """Return what the tables leave, for the bytes on their way to and from a store."""
+        return min(self._room - self._kept, _MOST_SPARE)
 
     def slab_bytes(self, buffers: int, shards: int) -> int:
         """Return how much of a tensor to handle at once, if that takes `buffers` copies of it.

@@ -1,9 +1,8 @@
-"""Convert or check a checkpoint in one process, within a memory limit."""
+"""Convert or check a checkpoint, within a memory limit."""
 
 from __future__ import annotations
 
 import json
-import posixpath
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import closing
@@ -12,7 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 from placements import Layout
 from planner.checkpoint.budget import DEFAULT_MAX_MEMORY
+from planner.checkpoint.chunks.foresight import foresee, whole_tensors
 from planner.checkpoint.chunks.source import Source
+from planner.checkpoint.delivery.sharing import check_same_files, idle_note, shared
+from planner.checkpoint.delivery.steps import Delivery
 from planner.checkpoint.errors import CheckpointError, file_errors
 from planner.checkpoint.folders.assets import (
     assets_in,
@@ -25,7 +27,6 @@ from planner.checkpoint.folders.names import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
     CONFIG,
-    MANIFEST,
     MERGED,
 )
 from planner.checkpoint.folders.run_folders import model_folder
@@ -43,19 +44,19 @@ from planner.checkpoint.inputs.selection import (
 from planner.checkpoint.inputs.translation import store_tied_once, translate_for
 from planner.checkpoint.inputs.vocabulary import check_padding, trim_vocabulary, trim_zero_rows
 from planner.checkpoint.output import huggingface
-from planner.checkpoint.output.interface import FolderSink, Writer
+from planner.checkpoint.output.interface import Writer
 from planner.checkpoint.output.streaming import Progress, Stream
 from planner.checkpoint.output.targets import Layouts, RulesLike, as_rules
 from planner.checkpoint.output.writers import FormsWriter, ShardWriter, WholeWriter
 from planner.checkpoint.storage.files import (
     PathLike,
-    create,
+    in_parts,
     is_folder,
     is_same_folder,
-    opened,
+    one_view,
     path_text,
 )
-from planner.checkpoint.storage.staging import Staging, check_apart, link_or_copy
+from planner.checkpoint.storage.staging import check_apart
 from planner.errors import PlanError
 from planner.units import byte_count, parse_bytes
 
@@ -84,6 +85,7 @@ class Summary:
     notes: tuple[str, ...] = field(default=(), compare=False)
 
 
+@shared
 def convert(
     path: PathLike,
     out: PathLike,
@@ -107,13 +109,15 @@ def convert(
     also_cast: Patterns = None,
     trim_vocab: bool = False,
     unchecked: bool = False,
+    comm: Any = None,
 ) -> Summary:
     """Write a checkpoint to the folder `out`: a file a rank as `to` says, one file with `merge`,
     or a folder for transformers with `hf`.
 
     `source` and `source_files` describe files that do not record their layout. `progress` is
     called with the bytes done and the total. Files that hold only a part of their model need
-    `allow_partial`. The rest are the options of `reshard convert`.
+    `allow_partial`. With `comm`, all its ranks call this, and share the work. The rest are
+    the options of `reshard convert`.
     """
     path, out = path_text(path), path_text(out)
     if bool(merge) + bool(hf) + (to is not None) != 1:
@@ -169,12 +173,19 @@ def convert(
         other_names = [ADAPTER_WEIGHTS] if is_adapter else []
         with file_errors(f"write {out}"):
             check_apart(out, path, stored.inputs.paths)
-            with closing(Staging(out, force=force)) as staging:
-                kept = staging.kept_beside(
-                    [*small, *other_names, MERGED if to is None else MANIFEST]
-                )
-                check_leftovers(out, kept, stored.tensors, given.config.document, folders)
-                _write(stored, writer, small, other_names, staging)
+        config_keys = given.config.document
+        check_same_files(comm, stored, config_keys, given.rules, wanted)
+        Delivery(
+            writer,
+            out,
+            comm,
+            force,
+            lambda kept: check_leftovers(out, kept, stored.tensors, config_keys, folders),
+            stored,
+            {name: _bytes_of(content) for name, content in small.items()},
+            other_names,
+        ).run()
+        notes.append(idle_note(comm, len(writer.files)))
     nbytes = sum(tensor.layout.nbytes for tensor in stored.tensors.values())
     said = tuple(filter(None, [*notes, doubt]))
     return Summary(
@@ -182,6 +193,7 @@ def convert(
     )
 
 
+@one_view()
 def verify(
     path: PathLike,
     *,
@@ -202,6 +214,7 @@ def verify(
         _, unchecked, doubt = given.check(stored, None, allow_partial=allow_partial)
         check_padding(stored)
         stream = Stream(stored, 1, progress)
+        foresee(stored, whole_tensors(stored))
         for name in stored.tensors:
             stream.check(name)
         stored.inputs.finish(untouched=True)
@@ -291,28 +304,7 @@ def _for_transformers(
     return files
 
 
-def _write(
-    stored: Source, writer: Writer, small: SmallFiles, other_names: list[str], staging: Staging
-) -> None:
-    """Write and commit all the files. `other_names` are for the merged file."""
-    with closing(FolderSink(staging.path)) as sink:
-        receipts = writer.write(list(writer.files), sink)
-        stored.inputs.finish()
-        for name, (offset, data) in writer.amendments(receipts).items():
-            sink.amend(name, offset, data)
-        sink.finish()
-    for name in other_names:
-        link_or_copy(posixpath.join(staging.path, MERGED), posixpath.join(staging.path, name))
-    for name, content in small.items():
-        _write_small(posixpath.join(staging.path, name), content)
-    for name, parts in writer.describe(receipts).items():
-        create(posixpath.join(staging.path, name), parts)
-    staging.commit()
-
-
-def _write_small(path: str, content: str | Mapping[str, Any]) -> None:
+def _bytes_of(content: str | Mapping[str, Any]) -> Iterable[bytes]:
     if isinstance(content, str):
-        with opened(content) as old:
-            create(path, iter(lambda: old.read(2**20), b""))
-    else:
-        create(path, [json.dumps(content, indent=2, default=str).encode(), b"\n"])
+        return in_parts(content)
+    return [json.dumps(content, indent=2, default=str).encode(), b"\n"]

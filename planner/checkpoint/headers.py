@@ -7,9 +7,10 @@ import numpy as np
 from placements import Layout
 from planner.checkpoint.budget import Budget
 from planner.checkpoint.chunks.source import open_source
-from planner.checkpoint.storage.files import PathLike, path_text
+from planner.checkpoint.storage.files import PathLike, one_view, path_text
 
 
+@one_view()
 def read_layouts(path: PathLike) -> dict[str, Layout]:
     """Return how each tensor is stored. An unsharded one is whole on rank 0."""
     source = open_source(path_text(path), Budget(), need_data=False)

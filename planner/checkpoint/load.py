@@ -12,18 +12,20 @@ from placements import Layout
 from placements.errors import whole
 from planner.checkpoint.budget import Budget
 from planner.checkpoint.chunks.addends import filler
+from planner.checkpoint.chunks.foresight import foresee
 from planner.checkpoint.chunks.slabs import Array, bits
 from planner.checkpoint.chunks.source import PieceReader, open_source
 from planner.checkpoint.inputs.given import Input
 from planner.checkpoint.inputs.translation import translate_for
 from planner.checkpoint.output.targets import Layouts, as_rules, layouts_for
-from planner.checkpoint.storage.files import PathLike
+from planner.checkpoint.storage.files import PathLike, one_view
 from planner.model.fill import filled
 
 if TYPE_CHECKING:
     from planner.model.pieces import StoredArray
 
 
+@one_view()
 def load_sharded(
     path: PathLike,
     layouts: Layouts,
@@ -69,9 +71,12 @@ def load_sharded(
             from planner.model.stored.both_ways import stored_model
 
             arrays = stored_model(source.specs(), wanted, allow_partial=True).arrays(rank)
+            foresee(source, arrays.values(), rank)
             found = {name: array_of(array) for name, array in arrays.items()}
         else:
             placed = layouts_for(wanted, source.tensors, given.path)
-            found = {name: shard_of(name, it) for name, it in placed.items() if rank in it.mesh}
+            own = {name: it for name, it in placed.items() if rank in it.mesh}
+            foresee(source, ((name, it.owned(rank)) for name, it in own.items()), rank)
+            found = {name: shard_of(name, it) for name, it in own.items()}
         source.inputs.finish()
     return found

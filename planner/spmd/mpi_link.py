@@ -14,6 +14,7 @@ from typing import Any
 
 from planner.backends.mpi.style import MAX_MESSAGE_BYTES
 from planner.backends.mpi.wire import (
+    RANK_VARIABLES,
     SIZE_VARIABLES,
     check_communicator,
     check_launcher,
@@ -24,7 +25,6 @@ from planner.errors import PlanError
 from planner.spmd.link import Link, Message
 
 _NOTES = 0  # the tag of notes; each running call has another for its messages
-_RANK_VARIABLES = ("PMI_RANK", "PMIX_RANK")
 _GRACE_SECONDS = 0.5  # a rank that left because it is failing gets to print its own error first
 _SPIN_SECONDS = 0.002
 _SMALL_BYTES = 2**15  # a message of this size needs only a few polls
@@ -33,7 +33,7 @@ _closing: list[MPILink] = []
 
 def under_mpiexec() -> bool:
     """Tell whether an MPI launcher started this process."""
-    return any(name in os.environ for name in SIZE_VARIABLES + _RANK_VARIABLES)
+    return any(name in os.environ for name in SIZE_VARIABLES + RANK_VARIABLES)
 
 
 def world_communicator() -> Any:

@@ -17,6 +17,7 @@ from planner.backends.transport import Messages, in_parts
 from planner.errors import PlanError
 
 SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE")  # set by launchers
+RANK_VARIABLES = ("PMI_RANK", "PMIX_RANK")
 _POLLS_BEFORE_YIELD = range(8)
 _LONGEST_NAP_S = 1e-3
 yield_cpu: Callable[[], None] = getattr(os, "sched_yield", lambda: time.sleep(0))
@@ -53,9 +54,9 @@ def check_communicator(comm: Any) -> None:
         )
 
 
-def check_launcher(world: Any) -> None:
+def check_launcher(world: Any, variables: Sequence[str] = SIZE_VARIABLES) -> None:
     """Refuse a COMM_WORLD of one in a run of several, as under another MPI library's mpiexec."""
-    started = next((os.environ[name] for name in SIZE_VARIABLES if name in os.environ), "1")
+    started = next((os.environ[name] for name in variables if name in os.environ), "1")
     if started != "1" and world.Get_size() == 1:
         raise PlanError(
             f"the launcher started {brief(started)} ranks, and MPI sees only this one; "

@@ -72,7 +72,7 @@ class Contents:
         self.budget, self.need_data = budget, need_data
         self.format = ""
         self.parallelism = ""
-        self.inputs = Inputs()
+        self.inputs = Inputs(budget)
         self.tensors: dict[str, Chunks] = {}
         self.aliases: dict[str, str] = {}
         self.values: dict[str, Any] = {}
@@ -92,6 +92,8 @@ class Contents:
         self.ignored: dict[str, None] = {}  # the names of arrays that --from drops
         self.padded: list[Padded] = []
         self.args: dict[str, Any] = {}
+        # While checks are postponed: for each tensor, a bit for each shard that was read in part.
+        self.owed: dict[str, int] | None = None
         self._numbers: dict[str, int] = {}
         self._uncharged = 0
 

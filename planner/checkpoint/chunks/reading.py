@@ -16,13 +16,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from placements.regions import Region, Runs, Stretch, box_index, box_shape, region_shape
+from placements.regions import Region, Run, Runs, Stretch, box_index, box_shape, region_shape
 from planner.checkpoint.chunks.addends import reduced
 from planner.checkpoint.chunks.contents import Contents
 from planner.checkpoint.chunks.coverage import check_in_file
 from planner.checkpoint.chunks.laid_out import LaidOut, Place
 from planner.checkpoint.chunks.slabs import Array, copy_spans, holdings, shaped, slabs
-from planner.checkpoint.chunks.strided import read_spans
+from planner.checkpoint.chunks.strided import extent, read_spans
 from planner.checkpoint.chunks.table import Chunk, c_strides, in_c_order
 from planner.checkpoint.errors import CheckpointError, tensor_named
 from planner.checkpoint.formats.tensorfile import Shape, dtype_of
@@ -31,6 +31,7 @@ from planner.model.pieces import Boxes
 
 _SECTOR = 512  # a smaller gap is read through: no disk could skip it, and a call costs more
 _WINDOW_BYTES = 2**20
+_FORESEEN_BYTES, _ZIP_END = 2**23, 2**12
 
 
 class Buffers:
@@ -168,13 +169,17 @@ class TensorReader:
             if isinstance(copy, Chunk):
                 chunk = located(self._contents, self._name, copy)
                 shard.places.append((chunk.file, chunk.offset, chunk.strides))
-            elif isinstance(self._tensor, LaidOut):
-                if attach := self._contents.unread.pop(copy, None):
-                    attach(self._name)
-                shard.places.append(self._tensor.place(copy))
+            else:
+                shard.places.append(self._place_of_rank(copy))
         if shard.expected or len(shard.places) > 1:
             shard.sums = [Checksum() for _ in shard.places]
         return shard.places
+
+    def _place_of_rank(self, rank: int) -> Place:
+        assert isinstance(self._tensor, LaidOut)
+        if attach := self._contents.unread.pop(rank, None):
+            attach(self._name)
+        return self._tensor.place(rank)
 
     def _compare(self, shard: _Shard) -> None:
         found = [each.hexdigest() for each in shard.sums]
@@ -192,8 +197,11 @@ class TensorReader:
     def finish(self, *, untouched: bool = False) -> None:
         """Check all of each shard that some read touched. With `untouched`, read the rest too."""
         itemsize = self.dtype.itemsize
-        for shard in self._shards:
+        for number, shard in enumerate(self._shards):
             if shard.checked == math.prod(shard.shape) or not (shard.sums or untouched):
+                continue
+            if (owed := self._contents.owed) is not None:
+                owed[self._name] = owed.get(self._name, 0) | 1 << number
                 continue
             if not shard.places:
                 self._locate(shard)
@@ -202,6 +210,45 @@ class TensorReader:
                 data = shaped(self._buffers.packed, box_shape(slab), itemsize)
                 spans = [[(low, 0, high - low)] for low, high in slab]
                 self._read_run(shard, shard.checked, spans, data)
+
+    def shard_bytes(self) -> list[int]:
+        """Return how much it takes to check each shard, with all its copies."""
+        return [math.prod(it.shape) * self.dtype.itemsize * len(it.copies) for it in self._shards]
+
+    def only(self, numbers: Sequence[int]) -> TensorReader:
+        """Forget all shards but some, which `finish` will then check."""
+        self._shards = [self._shards[number] for number in numbers]
+        self._hulls = Boxes([_hull(shard.region) for shard in self._shards])
+        return self
+
+    def byte_ranges(self, region: Region) -> Iterator[tuple[int, int, int]]:
+        """Yield the file, start and stop of the bytes that hold a region, with the gaps in them."""
+        for number in self._hulls.meeting(_hull(region)):
+            if all(spans := _shared_spans(shard := self._shards[number], region)):
+                box = [(on_dim[0][0], on_dim[-1][0] + on_dim[-1][2]) for on_dim in spans]
+                yield from self._ranges_of(shard, box)
+
+    def all_byte_ranges(self) -> Iterator[tuple[int, int, int]]:
+        """Do the same for all that `finish` would read."""
+        for shard in self._shards:
+            for slab in slabs(shard.shape, _FORESEEN_BYTES // self.dtype.itemsize):
+                yield from self._ranges_of(shard, slab)
+
+    def _ranges_of(self, shard: _Shard, box: Sequence[Run]) -> Iterator[tuple[int, int, int]]:
+        itemsize = self.dtype.itemsize
+        for copy in shard.copies:
+            slack = 0
+            if isinstance(copy, Chunk):
+                file, offset, strides = copy.file, copy.offset, copy.strides
+                if copy.length:  # the data is somewhere in a small zip, both ends of which are read
+                    slack = min(copy.length - math.prod(shard.shape) * itemsize, _ZIP_END)
+                    yield file, offset, offset + slack
+                    yield file, offset + copy.length - slack, offset + copy.length
+            else:
+                file, offset, strides = self._place_of_rank(copy)
+            strides = strides or c_strides(shard.shape)
+            start = offset + itemsize * sum([low * it for (low, _), it in zip(box, strides)])
+            yield file, start, start + itemsize * extent(box_shape(box), strides) + slack
 
 
 def located(contents: Contents, name: str, chunk: Chunk) -> Chunk:

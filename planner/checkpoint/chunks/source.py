@@ -23,10 +23,11 @@ from planner.checkpoint.folders.finding import Found, find, unrecognised
 from planner.checkpoint.folders.same_model import check_same_model
 from planner.checkpoint.formats.manifest import Tensor
 from planner.checkpoint.formats.tensorfile import Shape, dtype_of
+from planner.checkpoint.storage.files import is_url
 from planner.errors import PlanError
 from planner.model.casts import cast_into
 from planner.model.names import is_step
-from planner.model.pieces import Piece
+from planner.model.pieces import Piece, StoredArray
 
 _SLAB_BYTES = 2**20
 
@@ -47,6 +48,8 @@ class Source:
         self.origins = {n: it for n, it in contents.aliases.items() if n not in self.tensors}
         self.tensors |= {name: self.tensors[target] for name, target in self.origins.items()}
         self.buffers = Buffers(_SLAB_BYTES)
+        # While this is a list, a Stream reads nothing, and notes here what it would have read.
+        self.rehearsed: list[StoredArray | Piece] | None = None
 
     def specs(self) -> dict[str, tuple[Shape, np.dtype[Any]]]:
         """Return each tensor's whole shape and dtype."""
@@ -64,6 +67,10 @@ class Source:
     def reader(self, name: str, rank: int | None = None) -> TensorReader:
         """Return a reader, of any region of one tensor. `rank` is as for a PieceReader."""
         return TensorReader(self.contents, self.origins.get(name, name), self.buffers, rank)
+
+    def stored_reader(self, name: str) -> TensorReader:
+        """Return a reader of all copies of a tensor, by its name in `contents`."""
+        return TensorReader(self.contents, name, self.buffers, None)
 
 
 class PieceReader:
@@ -125,7 +132,7 @@ def _read(found: Found, budget: Budget, need_data: bool) -> Contents:
     if found.format is None:
         raise unrecognised(found.path)
     contents = Contents(budget, need_data=need_data)
-    contents.format = found.format.name
+    contents.format, contents.inputs.is_remote = found.format.name, is_url(found.start)
     with closing(contents.inputs), file_errors(f"read {found.start}"):
         found.format.reader().read(found.start, contents)
     return contents

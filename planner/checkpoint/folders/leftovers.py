@@ -17,6 +17,7 @@ from planner.checkpoint.folders.assets import (
     is_asset,
     is_tokenizer,
 )
+from planner.checkpoint.folders.configs import config_document
 from planner.checkpoint.folders.finding import weights_among
 from planner.checkpoint.folders.names import ADAPTER_CONFIG, CONFIG
 from planner.checkpoint.formats.manifest import Tensor
@@ -25,7 +26,6 @@ from planner.checkpoint.headers import read_layouts
 from planner.checkpoint.storage.files import have_same_bytes, is_file
 from planner.errors import PlanError
 from planner.files import recording_inputs
-from planner.model.families.config import config_document
 from planner.model.names import is_adapter
 
 # Keys that differ between two saves of one model.

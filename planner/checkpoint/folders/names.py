@@ -11,7 +11,9 @@ from planner.checkpoint.formats.tensorfile import PICKLE_STARTS
 from planner.checkpoint.storage.files import (
     can_name_a_file,
     is_file,
+    is_url,
     listing,
+    normal,
     opened,
     read_range,
     stamp_of,
@@ -85,7 +87,7 @@ def inside(listed_in: str, name: object) -> str:
             f"{listed_in} lists {brief(name)}, which leads outside its folder; "
             "put the file itself in the folder"
         )
-    return path
+    return normal(path) if is_url(path) else path
 
 
 def read_json(path: str, budget: Budget, bulky: re.Pattern[bytes] | None = None) -> Any:
@@ -131,7 +133,7 @@ def read_index(path: str, budget: Budget) -> dict[str, list[str]]:
     found: dict[str, list[str]] = {}
     for tensor, name in weights.items():
         if not isinstance(name, str) or name not in paths:
-            paths[name] = posixpath.normpath(inside(path, name))
+            paths[name] = normal(inside(path, name))
         found.setdefault(paths[name], []).append(tensor)
     return dict(sorted(found.items()))
 

@@ -18,11 +18,11 @@ from planner.checkpoint.storage.files import (
     is_folder,
     is_listed,
     listing,
+    read_text,
     resolved,
     stays_inside,
 )
 from planner.errors import PlanError
-from planner.files import read_text
 
 _TAG_FILES = ("latest", "latest_universal")
 _TRACKER = "latest_checkpointed_iteration.txt"

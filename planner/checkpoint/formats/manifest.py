@@ -20,7 +20,6 @@ from planner.checkpoint.formats.tensorfile import (
     held_type,
     written_shape,
 )
-from planner.checkpoint.storage.files import create
 from planner.errors import PlanError
 from planner.files import check_keys, check_version
 
@@ -47,13 +46,6 @@ class Manifest(NamedTuple):
     tensors: dict[str, Tensor]
     files: dict[int, str]
     metadata: dict[str, str]
-
-
-def write_manifest(
-    path: str, tensors: Mapping[str, Tensor], ranks: Iterable[int], metadata: Mapping[str, str]
-) -> None:
-    """Write a manifest, and wait until it is on the disk."""
-    create(path, manifest_lines(tensors, ranks, metadata))
 
 
 def manifest_lines(

@@ -38,7 +38,10 @@ def open_file(path: str, contents: Contents) -> tuple[int, Region]:
 def open_torch_file(path: str, contents: Contents) -> tuple[int, TorchFile]:
     """Return the number of a file of torch.save, and what it holds."""
     file, region = open_file(path, contents)
-    return file, TorchFile(region, contents.budget, partial(contents.add_checksum, file))
+    saved = TorchFile(region, contents.budget, partial(contents.add_checksum, file))
+    if contents.inputs.is_remote:
+        contents.inputs.foresee((file, *it) for it in saved.member_headers())
+    return file, saved
 
 
 def add_view(contents: Contents, name: str, file: int, view: View) -> None:

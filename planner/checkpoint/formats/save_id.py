@@ -13,7 +13,6 @@ from planner.checkpoint.errors import CheckpointError
 from planner.checkpoint.folders.file_notes import SAVE_ID, shared_metadata
 from planner.checkpoint.formats.tensorfile import METADATA
 from planner.checkpoint.storage.checksums import Checksum
-from planner.checkpoint.storage.descriptors import Outputs
 
 _PLACEHOLDER = "0" * 16
 _OFFSET = 8 + len(f'{{"{METADATA}":{{"{SAVE_ID}":"')  # the id is the header's first value
@@ -39,12 +38,6 @@ def with_room_for_id(metadata: Mapping[str, str]) -> dict[str, str]:
 def id_of_rank(digest: str, rank: int) -> tuple[int, bytes]:
     """Return where a rank's id goes in its file, and the id."""
     return _OFFSET, _file_id(digest, rank).encode()
-
-
-def write_ids(outputs: Outputs, paths: Mapping[int, str], digest: str) -> None:
-    """Put each rank's id into its file."""
-    for rank, path in paths.items():
-        outputs.overwrite(path, *id_of_rank(digest, rank))
 
 
 def check_id(path: str, metadata: Mapping[str, str], digest: str, rank: int) -> bool:

@@ -11,6 +11,7 @@ from planner.checkpoint.budget import Budget
 from planner.checkpoint.chunks.contents import Contents
 from planner.checkpoint.chunks.coverage import check_complete
 from planner.checkpoint.chunks.source import Source, read_contents
+from planner.checkpoint.folders.configs import config_at, config_document
 from planner.checkpoint.folders.finding import find
 from planner.checkpoint.folders.names import CONFIG, has_manifest
 from planner.checkpoint.folders.run_folders import config_beside, model_folder
@@ -21,7 +22,6 @@ from planner.checkpoint.output.targets import RulesLike, as_rules, check_packing
 from planner.checkpoint.storage.files import PathLike, is_folder, path_text
 from planner.errors import PlanError
 from planner.model.families import read_config
-from planner.model.families.config import config_document
 from planner.model.families.family import Expected, Family
 from planner.model.names import HEAD
 from planner.units import parse_bytes
@@ -57,10 +57,10 @@ class Input:
                 raise PlanError(f"the model config {self.config_file} is empty")
             self.config = read_config(document)
         elif self.config_file is None and assets is not None and config_beside(assets):
-            self.config_file, self.config = config_beside(assets), read_config(model_folder(assets))
+            self.config_file, self.config = config_beside(assets), config_at(model_folder(assets))
         else:
             folder = model_folder(self.path) or "."
-            self.config = read_config(folder if is_folder(folder) else None)
+            self.config = config_at(folder) if is_folder(folder) else read_config(None)
         self.rules = None if rules is None else as_rules(rules, self.config)
 
     @property

@@ -12,11 +12,8 @@ their receipts, and describes the whole. The bytes do not depend on how the file
 
 from __future__ import annotations
 
-import posixpath
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Protocol
-
-from planner.checkpoint.storage.descriptors import Outputs
 
 # By a file's name, what only writing it tells, such as its checksums. These can be pickled.
 Receipts = dict[str, Any]
@@ -48,6 +45,7 @@ class Writer:
 
     files: dict[str, int]
     last: str
+    has_amendments = False
 
     def write(self, names: Collection[str], sink: Sink) -> Receipts:
         """Write some of `files`, reading only what they need. This may be called many times.
@@ -64,33 +62,3 @@ class Writer:
     def amendments(self, receipts: Receipts) -> Mapping[str, tuple[int, bytes]]:
         """Return an offset and a few bytes to put there, for files whose sink `can_amend`."""
         return {}
-
-
-class FolderSink(Outputs):
-    """Writes to a local folder. A file's first 8 bytes stay zero until `finish`."""
-
-    can_amend = True
-
-    def __init__(self, folder: str) -> None:
-        super().__init__()
-        self._folder = folder
-        self._starts: dict[str, bytearray] = {}
-
-    def create(self, name: str, size: int) -> None:  # type: ignore[override]
-        self._starts[name] = bytearray()
-        super().create(posixpath.join(self._folder, name), bytearray(), max(size - 8, 0))
-
-    def append(self, name: str, data: Any) -> None:
-        if not (rest := memoryview(data).cast("B")):
-            return
-        if lacking := 8 - len(start := self._starts[name]):
-            start += rest[:lacking]
-        super().append(posixpath.join(self._folder, name), rest[lacking:])
-
-    def end(self, name: str) -> None:
-        first = int.from_bytes(self._starts[name], "little")
-        self._header_bytes[posixpath.join(self._folder, name)] = first
-
-    def amend(self, name: str, offset: int, data: bytes) -> None:
-        """Replace a few bytes that were already written."""
-        self.overwrite(posixpath.join(self._folder, name), offset, data)

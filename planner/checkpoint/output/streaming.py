@@ -86,6 +86,9 @@ class Stream:
 
     def _slabs(self, array: StoredArray, read: PieceReader) -> Iterator[tuple[Slab, Array]]:
         """Yield each slab of an array with its bits, which last until the next is asked for."""
+        if self._source.rehearsed is not None:
+            self._source.rehearsed.append(array)
+            return
         stored = {self._source.stored_dtype(piece.tensor) for piece in array.pieces}
         widest = max(dtype.itemsize for dtype in (array.dtype, *stored))
         parts = slabs(array.shape, self._slab.size // widest)
@@ -97,6 +100,9 @@ class Stream:
         self, name: str, box: Slab, read: PieceReader
     ) -> Iterator[tuple[Slab, Array]]:
         """Do the same for a box of a tensor, whose every slab is one piece of it."""
+        if self._source.rehearsed is not None:
+            self._source.rehearsed.append(Piece(name, box, (), ()))
+            return
         dtype = self._source.tensors[name].layout.dtype
         widest = max(dtype.itemsize, self._source.stored_dtype(name).itemsize)
         for inside in slabs(box_shape(box), self._slab.size // widest):

@@ -9,9 +9,7 @@ from placements import Layout
 from placements.errors import brief
 from planner.checkpoint.errors import CheckpointError, tensor_named
 from planner.checkpoint.formats.manifest import Tensor
-from planner.checkpoint.formats.save_id import with_room_for_id
-from planner.checkpoint.formats.tensorfile import CODES, Shape, header_bytes
-from planner.checkpoint.storage.descriptors import Outputs
+from planner.checkpoint.formats.tensorfile import CODES, Shape
 from planner.checkpoint.storage.files import PathLike
 from planner.errors import PlanError
 
@@ -88,17 +86,6 @@ def check_packing(name: str, code: str, layout: Layout) -> None:
 def in_file_order(tensors: Mapping[str, Tensor]) -> list[str]:
     """Return the names with the widest types first, so that every tensor is aligned."""
     return sorted(tensors, key=lambda name: -tensors[name].layout.dtype.itemsize)
-
-
-def start_file(
-    outputs: Outputs,
-    path: str,
-    rank: int,
-    tensors: Iterable[tuple[str, Tensor]],
-    metadata: Mapping[str, str],
-) -> None:
-    """Write the header of a rank's file."""
-    outputs.create(path, *header_bytes(held_by(rank, tensors), with_room_for_id(metadata)))
 
 
 def held_by(rank: int, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, str, Shape]]:

@@ -48,7 +48,7 @@ class WholeWriter(Writer):
         fullest = max(names.values(), key=len)
         _check_readable(source, fullest, 0)
         self._stream = Stream(source, 1, progress)
-        self.files = {file: _size(self._held(file)) for file in names}
+        self.files = {file: size_of(self._held(file)) for file in names}
         self.last = INDEX if len(names) > 1 else next(iter(names))
 
     def _held(self, file: str) -> Held:
@@ -59,7 +59,7 @@ class WholeWriter(Writer):
         # transformers 4 opens only a file that says whose format it has.
         metadata = {"format": "pt"} | self._source.metadata
         for file in names:
-            _start(sink, file, self._held(file), metadata)
+            start_file(sink, file, self._held(file), metadata)
             for name, _, _ in self._held(file):
                 self._stream.copy_whole(name, sink, file)
             sink.end(file)
@@ -70,6 +70,7 @@ class _RankWriter(Writer):
     """Writes a file for each rank, whose receipt is the checksums of its arrays, end to end."""
 
     last = MANIFEST
+    has_amendments = True
     _source: Source
     _ranks: list[int]
 
@@ -85,7 +86,7 @@ class _RankWriter(Writer):
         raise NotImplementedError
 
     def _declare_files(self) -> None:
-        self.files = {rank_file(rank): _size(self._held(rank)) for rank in self._ranks}
+        self.files = {rank_file(rank): size_of(self._held(rank)) for rank in self._ranks}
 
     def write(self, names: Collection[str], sink: Sink) -> Receipts:
         wanted = set(names)
@@ -93,7 +94,7 @@ class _RankWriter(Writer):
         # A file with no id is checked by its data alone.
         metadata = (with_room_for_id if sink.can_amend else shared_metadata)(self._source.metadata)
         for rank, file in files.items():
-            _start(sink, file, self._held(rank), metadata)
+            start_file(sink, file, self._held(rank), metadata)
         checksums = {rank: bytearray() for rank in files}
         for rank, checksum in self._append(files, sink):
             checksums[rank] += checksum
@@ -231,12 +232,12 @@ class FormsWriter(_RankWriter):
         return {MANIFEST: forms_manifest_lines(tensors, listed, self._ranks, metadata)}
 
 
-def _size(held: Held) -> int:
+def size_of(held: Held) -> int:
     """Return about how large a safetensors file is."""
     return sum(_ENTRY_BYTES + len(name) + byte_count(code, shape) for name, code, shape in held)
 
 
-def _start(sink: Sink, file: str, held: Held, metadata: Mapping[str, str]) -> None:
+def start_file(sink: Sink, file: str, held: Held, metadata: Mapping[str, str]) -> None:
     """Write the header of a safetensors file."""
     header, data_bytes = header_bytes(held, metadata)
     sink.create(file, 8 + len(header) + data_bytes)

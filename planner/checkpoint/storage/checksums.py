@@ -17,7 +17,7 @@ from __future__ import annotations
 import sys
 from array import array
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -73,6 +73,7 @@ class FileChecksums:
         self._starts, self._stops, self._checksums = array("q"), array("q"), array("Q")
         self._names: list[str] = []
         self._running: dict[int, _Running] = {}  # by the stretch's start
+        self._touched: set[int] = set()  # the starts of those that `note_touched` was told of
 
     def add(self, expected: Expected) -> None:
         """Note a stretch. Views of one storage may each note it."""
@@ -100,6 +101,17 @@ class FileChecksums:
                 running.end = end
             if running.end == self._stops[at]:
                 self._compare(at)
+
+    def note_touched(self, offset: int, length: int) -> None:
+        """Remember the unchecked stretches that a read met."""
+        first, stop = bisect_right(self._stops, offset), bisect_left(self._starts, offset + length)
+        self._touched.update(self._starts[first:stop])
+
+    def unfinished(self) -> Iterator[Expected]:
+        """Yield the stretches that were begun or touched, and are yet to be checked."""
+        for fields in zip(self._names, self._starts, self._stops, self._checksums):
+            if fields[1] in self._touched or fields[1] in self._running:
+                yield Expected(*fields, self._kind)
 
     def finish(self, read: Read, *, untouched: bool) -> None:
         """Read the rest of each stretch that was begun, or with `untouched` of every one."""

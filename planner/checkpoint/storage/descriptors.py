@@ -8,16 +8,26 @@ import errno
 import os
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
+from planner.checkpoint.budget import Budget
 from planner.checkpoint.errors import CheckpointError
 from planner.checkpoint.storage.checksums import Expected, FileChecksums
-from planner.checkpoint.storage.files import Stamp, open_descriptor, stamp_of
+from planner.checkpoint.storage.files import (
+    Stamp,
+    exists,
+    is_url,
+    look_again,
+    open_descriptor,
+    stamp_of,
+)
+from planner.checkpoint.storage.store import view
 from planner.errors import PlanError
 
 _WRITE_BEHIND = 2**23
+_HELD_BACK = 8  # bytes at the start of a new file
 _KEEP_SIZE = 1  # FALLOC_FL_KEEP_SIZE
 
 
@@ -46,8 +56,11 @@ class _Descriptors:
 class Inputs:
     """Files whose headers were read, and which must not change while their data is."""
 
-    def __init__(self) -> None:
+    def __init__(self, budget: Budget) -> None:
         self.paths: list[str] = []
+        self._budget, self._fetcher = budget, view().fetcher
+        self.is_remote = False  # whether the files are in a store
+        self._is_postponing = False
         self._stamps: list[Stamp] = []
         self._descriptors = _Descriptors(open_descriptor)
         self.checksums: dict[int, FileChecksums] = {}
@@ -59,6 +72,7 @@ class Inputs:
     def add(self, path: str, stamp: Stamp) -> int:
         """Note a file and return its number."""
         self.paths.append(path)
+        self.is_remote = is_url(path)
         self._stamps.append(stamp)
         return len(self.paths) - 1
 
@@ -80,16 +94,46 @@ class Inputs:
             self.checksums[number] = FileChecksums(self.paths[number], expected.kind)
         self.checksums[number].add(expected)
 
+    def foresee(self, ranges: Iterable[tuple[int, int, int]]) -> None:
+        """Say which ranges will be read next, each as a file's number, a start and a stop."""
+        self._fetcher.foresee(
+            ((self.paths[number], start, stop) for number, start, stop in ranges),
+            self._budget.spare() // 4,
+        )
+
     def read(self, number: int, offset: int, out: Any) -> None:
         """Fill a contiguous buffer from a file."""
         self._read(number, offset, data := memoryview(out).cast("B"))
         if checksums := self.checksums.get(number):
             thoroughly = self.thorough or number in self.doubted
             checksums.observe(offset, data, partial(self._read, number), thoroughly=thoroughly)
+            if self._is_postponing:
+                checksums.note_touched(offset, len(data))
+
+    def postpone(self) -> None:
+        """Leave the checksums that reads do not finish by themselves to `owed` and `check`."""
+        self.thorough, self._is_postponing = False, True
+
+    def owed(self) -> Iterator[tuple[int, Expected]]:
+        """Yield each stretch that was read only in part, with its file's number."""
+        for number, checksums in self.checksums.items():
+            yield from ((number, expected) for expected in checksums.unfinished())
+
+    def check(self, stretches: list[tuple[int, Expected]]) -> None:
+        """Read some stretches, and compare each with its checksum."""
+        if self.is_remote:
+            self.foresee((number, it.start, it.stop) for number, it in stretches)
+        for number, expected in stretches:
+            checksums = FileChecksums(self.paths[number], expected.kind)
+            checksums.add(expected)
+            checksums.finish(partial(self._read, number), untouched=True)
 
     def _read(self, number: int, offset: int, rest: memoryview) -> None:
         path = self.paths[number]
         try:
+            if self.is_remote:
+                self._fetcher.read(path, offset, rest)
+                return
             descriptor = self._descriptors.get(path)
             while rest:
                 if not (count := os.preadv(descriptor, [rest], offset)):
@@ -106,8 +150,10 @@ class Inputs:
         for number, checksums in self.checksums.items():
             if self.thorough or number in self.doubted:
                 checksums.finish(partial(self._read, number), untouched=untouched)
+        if self.is_remote:
+            look_again()
         for path, stamp in zip(self.paths, self._stamps):
-            if not os.path.exists(path) or stamp_of(path) != stamp:
+            if not exists(path) or stamp_of(path) != stamp:
                 raise CheckpointError(f"{path} changed while it was being read; try again")
 
     def close(self) -> None:
@@ -159,47 +205,62 @@ class _Flusher:
             self._thread = None
 
 
-class Outputs:
-    """New safetensors files, written from front to back.
+class FolderSink:
+    """New files in a local folder, written from front to back. Names may have slashes.
 
-    A file's first 8 bytes stay zero until all its data is there, so nothing opens it too early.
+    A file's first 8 bytes stay zero until `finish`, so nothing opens it too early.
     """
 
-    def __init__(self) -> None:
-        self._descriptors = _Descriptors(lambda path: os.open(path, os.O_WRONLY))
-        self._header_bytes: dict[str, int] = {}
+    can_amend = True
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._descriptors = _Descriptors(lambda name: os.open(self._path(name), os.O_WRONLY))
+        self._starts: dict[str, bytearray] = {}
         self._ends: dict[str, int] = {}
         self._flusher = _Flusher()
 
-    def create(self, path: str, header: bytearray, data_bytes: int) -> None:
-        """Start a file."""
-        os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666))
-        self._header_bytes[path], self._ends[path] = len(header), 8
-        if data_bytes >= _WRITE_BEHIND:
-            _reserve(self._descriptors.get(path), 8 + len(header) + data_bytes)
-        self.append(path, header)
+    def _path(self, name: str) -> str:
+        return os.path.join(self._folder, name)
 
-    def append(self, path: str, data: Any) -> None:
+    def create(self, name: str, size: int) -> None:
+        """Start a file of about `size` bytes."""
+        if "/" in name:
+            os.makedirs(os.path.dirname(self._path(name)), exist_ok=True)
+        os.close(os.open(self._path(name), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666))
+        self._starts[name], self._ends[name] = bytearray(), _HELD_BACK
+        if size >= _WRITE_BEHIND:
+            _reserve(self._descriptors.get(name), size)
+
+    def append(self, name: str, data: Any) -> None:
         """Add a contiguous buffer to a file."""
-        descriptor, rest = self._descriptors.get(path), memoryview(data).cast("B")
-        start = end = self._ends[path]
+        if not (rest := memoryview(data)).nbytes:
+            return
+        descriptor, rest = self._descriptors.get(name), rest.cast("B")
+        if lacking := _HELD_BACK - len(self._starts[name]):
+            self._starts[name] += rest[:lacking]
+            rest = rest[lacking:]
+        start = end = self._ends[name]
         while rest:
             count = os.pwrite(descriptor, rest, end)
             rest, end = rest[count:], end + count
-        self._ends[path] = end
+        self._ends[name] = end
         if start // _WRITE_BEHIND < end // _WRITE_BEHIND:
-            self._flusher.flush(path, end - end % _WRITE_BEHIND)
+            self._flusher.flush(self._path(name), end - end % _WRITE_BEHIND)
 
-    def overwrite(self, path: str, offset: int, data: bytes) -> None:
+    def end(self, name: str) -> None:
+        """Note that a file has all its bytes."""
+
+    def amend(self, name: str, offset: int, data: bytes) -> None:
         """Replace a few bytes that were already written."""
-        os.pwrite(self._descriptors.get(path), data, offset)
+        os.pwrite(self._descriptors.get(name), data, offset)
 
-    def finish(self) -> None:
-        """Make every file valid, and wait until it is on the disk."""
-        for path, length in self._header_bytes.items():
-            self.overwrite(path, 0, length.to_bytes(8, "little"))
-        for path in self._header_bytes:
-            os.fsync(self._descriptors.get(path))
+    def finish(self, names: Iterable[str]) -> None:
+        """Make some files valid, and wait until they are on the disk."""
+        for name in (names := list(names)):
+            self.amend(name, 0, bytes(self._starts[name]))
+        for name in names:
+            os.fsync(self._descriptors.get(name))
 
     def close(self) -> None:
         """Close whatever is open."""

@@ -6,7 +6,6 @@ import contextlib
 import ctypes
 import errno
 import fcntl
-import filecmp
 import hashlib
 import os
 import re
@@ -22,14 +21,14 @@ from planner.checkpoint.folders.names import (
     has_manifest,
 )
 from planner.checkpoint.formats.values import VALUES, has_values
-from planner.checkpoint.storage.files import listing
+from planner.checkpoint.storage.files import have_same_bytes, is_url, listing, resolved
 from planner.errors import PlanError
 from planner.files import inputs_read
 
 _INDEX = MERGED + ".index.json"
 _INDEXED_FILE = re.compile(r"model-[0-9]+-of-[0-9]+\.safetensors")
 _FINISHED = (MANIFEST, MERGED, _INDEX)  # a folder passes for a checkpoint once it has one of these
-_MARK, _PREVIOUS, _LOCK = ".reshard-unfinished-", ".reshard-previous", ".lock"
+MARK, _PREVIOUS, _LOCK = ".reshard-unfinished-", ".reshard-previous", ".lock"
 _MARK_ROOM, _PREVIOUS_ROOM = 40, 50  # how many characters of the output's name go before each
 _AT_FDCWD, _RENAME_EXCHANGE, _RENAME_SWAP = -100, 2, 2
 
@@ -38,18 +37,28 @@ def check_apart(out: str, given: str, inputs: Iterable[str] = ()) -> None:
     """Refuse an output folder that overlaps the input, by whatever names they are reached."""
 
     def within(path: str, folder: str) -> bool:
+        if is_url(path) or is_url(folder):
+            return f"{resolved(path)}/".startswith(f"{resolved(folder)}/") and is_url(folder)
         real = Path(os.path.realpath(path))
         return os.path.isdir(folder) and any(
             above.exists() and above.samefile(folder) for above in (real, *real.parents)
         )
 
     # A listed file may be a link: both the link and what it leads to belong to the input.
-    folders = {os.path.dirname(path) for file in inputs for path in (file, os.path.realpath(file))}
+    folders = {os.path.dirname(path) for file in inputs for path in (file, resolved(file))}
     if within(out, given) or any(within(path, out) for path in (given, *folders)):
         raise PlanError(
             f"the output {out} overlaps the input {given}, which is never changed; "
             "choose a folder apart from it"
         )
+
+
+def not_empty(out: str) -> PlanError:
+    """Return the refusal to write, without `force`, to a folder that has something in it."""
+    aim = "write beside" if is_url(out) else "replace the checkpoint there, which keeps"
+    return PlanError(
+        f"{out} exists and is not empty; use --force (force=True) to {aim} other files"
+    )
 
 
 class Staging:
@@ -63,7 +72,7 @@ class Staging:
         self._given, self._force = out, force
         self._out = out = os.path.realpath(out)
         parent, name = os.path.split(out)
-        self._prefix = f".{_stem(name, _MARK_ROOM)}{_MARK}"
+        self._prefix = f".{_stem(name, _MARK_ROOM)}{MARK}"
         self._aside = os.path.join(parent, f".{_stem(name, _PREVIOUS_ROOM)}{_PREVIOUS}")
         if not os.path.lexists(out):
             self._recover(parent)
@@ -83,6 +92,7 @@ class Staging:
         _sweep(parent, self._prefix)
         _sweep(out, self._prefix)
         self.path, self._locks = _new_locked_folder(out if self._inside else parent, self._prefix)
+        self.mark = self.path  # what another rank sees if it shares this file system
 
     def _recover(self, parent: str) -> None:
         """Put back the old output of a run that was killed between its two renames."""
@@ -99,16 +109,13 @@ class Staging:
             raise PlanError(f"{self._given} is a file, and the output is a folder")
         names = [name for name in listing(self._out) if not name.startswith(self._prefix)]
         if set(names) - {"lost+found"} and not self._force:
-            raise PlanError(
-                f"{self._given} exists and is not empty; use --force (force=True) to replace the "
-                "checkpoint there, which keeps other files"
-            )
+            raise not_empty(self._given)
         return names
 
     def kept_beside(self, new: Iterable[str]) -> list[str]:
         """Return the names in the output folder that will stay beside a checkpoint and `new`."""
         existing, written = self._check_free(), {name.partition("/")[0] for name in new}
-        old = _checkpoint_files(self._out, existing)
+        old = checkpoint_files(self._out, existing)
         self._check_inputs_stay(old | written)
         if foreign := written.intersection(existing, (MANIFEST, VALUES)) - old:
             raise PlanError(
@@ -131,7 +138,7 @@ class Staging:
         """Put the finished files in place."""
         existing = self._check_free()
         new = set(os.listdir(self.path))
-        old = _checkpoint_files(self._out, existing)
+        old = checkpoint_files(self._out, existing)
         self._check_inputs_stay(old | new)
         if self._inside:
             if any(name in _FINISHED and name in old for name in existing):
@@ -238,7 +245,7 @@ def _opened(stack: contextlib.ExitStack, path: str, flags: int) -> int:
     return descriptor
 
 
-def _checkpoint_files(folder: str, names: list[str]) -> set[str]:
+def checkpoint_files(folder: str, names: list[str]) -> set[str]:
     """Return the names that go when a folder's checkpoint is replaced."""
     found = set(filter(RANK_FILE.fullmatch, names))
     if found or has_manifest(folder):  # beside anything else, manifest.json is another tool's
@@ -246,7 +253,7 @@ def _checkpoint_files(folder: str, names: list[str]) -> set[str]:
     if _INDEX in names:  # if these stayed, transformers would go on loading the old weights
         found.update([_INDEX, *filter(_INDEXED_FILE.fullmatch, names)])
     adapter, merged = (os.path.join(folder, name) for name in (ADAPTER_WEIGHTS, MERGED))
-    if {ADAPTER_WEIGHTS, MERGED} <= set(names) and filecmp.cmp(adapter, merged):
+    if {ADAPTER_WEIGHTS, MERGED} <= set(names) and have_same_bytes(adapter, merged):
         found.add(ADAPTER_WEIGHTS)  # a second name for the merged file
     if has_values(folder):
         found.add(VALUES)

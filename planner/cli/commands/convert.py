@@ -6,10 +6,11 @@ import click
 
 from planner.checkpoint.conversion import convert
 from planner.cli.checkpoints import checking, input_options, print_notes, summary_text, trim_option
+from planner.cli.under_mpiexec import SharedCommand, launched_ranks
 from planner.units import printable
 
 
-@click.command("convert")
+@click.command("convert", cls=SharedCommand)
 @click.argument("path", metavar="IN")
 @click.argument("out", metavar="OUT")
 @click.option(
@@ -46,7 +47,8 @@ def command(path: str, out: str, **choices: Any) -> None:
 
     IN is safetensors, an earlier OUT, or a checkpoint of torch, DeepSpeed or Paddle. Per-rank
     files that record no layout need --from. OUT appears only once it is whole. Exits 1 if IN
-    fails a check.
+    fails a check. IN and OUT may be URLs, such as s3://runs/step-9. Under mpiexec, the ranks
+    share the work.
 
     \b
     Example:
@@ -55,6 +57,6 @@ def command(path: str, out: str, **choices: Any) -> None:
       reshard convert step-1000 model --hf --dtype bf16
     """
     with checking(choices["max_memory"]) as progress:
-        summary = convert(path, out, progress=progress, **choices)
+        summary = convert(path, out, progress=progress, comm=launched_ranks(), **choices)
     print_notes(*summary.notes)
     click.echo(f"wrote {summary_text(summary)} to {printable(out)}")

@@ -17,6 +17,7 @@ from planner.checkpoint.errors import CheckpointError
 from planner.checkpoint.formats.tensorfile import byte_count
 from planner.checkpoint.inputs.given import Input
 from planner.checkpoint.inputs.selection import names_text
+from planner.checkpoint.storage.files import one_view
 from planner.cli import FAILED_CHECK
 from planner.cli.checkpoints import checking, input_options, print_notes
 from planner.units import bytes_text, printable
@@ -28,6 +29,7 @@ _MOST_ROWS, _MOST_FAULTS = 100, 10
 @click.argument("path", metavar="IN")
 @click.option("--all", "everything", is_flag=True, help="List every tensor, value and fault.")
 @input_options
+@one_view()
 def command(path: str, everything: bool, **choices: Any) -> None:
     """Show a checkpoint's format, parallelism and tensors, and what is missing from it.
 

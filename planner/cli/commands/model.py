@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-import os
+import posixpath
 import re
 from typing import NamedTuple
 
@@ -11,17 +11,27 @@ import click
 
 from planner.checkpoint.budget import Budget
 from planner.checkpoint.chunks.source import open_source
+from planner.checkpoint.folders.configs import config_at
 from planner.checkpoint.folders.finding import find
 from planner.checkpoint.folders.names import MANIFEST
 from planner.checkpoint.folders.run_folders import model_folder
 from planner.checkpoint.inputs.against_model import check_files
 from planner.checkpoint.inputs.translation import left_out_notes
-from planner.checkpoint.storage.files import path_text
+from planner.checkpoint.storage.files import (
+    exists,
+    is_file,
+    is_folder,
+    names_below,
+    one_view,
+    path_text,
+    read_range,
+    read_text,
+)
 from planner.cli import options
 from planner.cli.checkpoints import partial_option, print_notes
 from planner.cost.topology import Topology
 from planner.errors import within
-from planner.files import note_input, parse_json, read_text
+from planner.files import note_input, parse_json
 from planner.model.families.config import ModelConfig, is_config, read_config
 from planner.model.from_config import config_specs
 from planner.model.plans.lists import list_files
@@ -68,6 +78,7 @@ _OF_CHECKPOINT = re.compile(r"(\.(safetensors|bin|pth?|ckpt|distcp|pdparams)|^ma
 @partial_option
 @options.html_option
 @options.format_option("text", "json")
+@one_view()
 def command(
     model: str,
     src: str,
@@ -91,11 +102,11 @@ def command(
     Example:
       reshard model SmolLM2-135M --src llama-fsdp:dp=8 --dst llama-tp:dp=2,tp=3@8-13
     """
-    folder = model_folder(path_text(model)) or os.curdir
-    note_input(os.path.join(folder, "config.json"))
+    folder = model_folder(model := path_text(model)) or "."
+    note_input(posixpath.join(folder, "config.json"))
     limit = DEFAULT_SCRATCH if max_scratch is None else max_scratch
     specs, files, config = _shapes(model)
-    keys = config or read_config(folder)
+    keys = config or config_at(folder)
     rules, doubt = [Rules.load(path, config=keys) for path in (src, dst)], ""
     if config is None:
         held, _, doubt = check_files(model, specs, files, keys, rules, allow_partial=allow_partial)
@@ -137,19 +148,21 @@ class _Model(NamedTuple):
 
 def _shapes(path: str) -> _Model:
     if _has_only_config(path):
-        path = os.path.join(path, "config.json")
-    if os.path.isdir(path) or not _is_text(path):
+        path = posixpath.join(path, "config.json")
+    if is_folder(path) or not _is_text(path):
         return _checkpoint_shapes(path)
     document = parse_json(read_text(path, "model"), f"model {path}")
     if isinstance(document, dict):
-        if "weight_map" in document or os.path.basename(path) == "manifest.json":
+        if "weight_map" in document or posixpath.basename(path) == "manifest.json":
             return _checkpoint_shapes(path)
         document.pop("__metadata__", None)  # so that a safetensors header will do
     with within(path):
         if is_config(document):
             # A file's neighbours may say how it is quantised. A pipe has none.
-            config = read_config(
-                path if path.endswith(".json") and os.path.isfile(path) else document
+            config = (
+                config_at(path)
+                if path.endswith(".json") and is_file(path)
+                else read_config(document)
             )
             return _Model(config_specs(config), [], config)
         return _Model(model_specs(document), [])
@@ -157,23 +170,22 @@ def _shapes(path: str) -> _Model:
 
 def _has_only_config(path: str) -> bool:
     """Tell whether a folder has a config.json, and no weights or any part of a checkpoint."""
-    return os.path.isfile(os.path.join(path, "config.json")) and not any(
-        _OF_CHECKPOINT.search(name) for _, _, names in os.walk(path) for name in names
+    return is_file(posixpath.join(path, "config.json")) and not any(
+        _OF_CHECKPOINT.search(name) for name in names_below(path)
     )
 
 
 def _checkpoint_shapes(path: str) -> _Model:
     source = open_source(path_text(path), Budget(), need_data=False)
-    for file in (find(path).start, os.path.join(path, MANIFEST), *source.inputs.paths):
+    for file in (find(path).start, posixpath.join(path, MANIFEST), *source.inputs.paths):
         note_input(file)
     return _Model(source.specs(), source.inputs.paths)
 
 
 def _is_text(path: str) -> bool:
     """Tell JSON from safetensors, which starts with a length whose last four bytes are zero."""
-    if not os.path.isfile(path):
-        return os.path.exists(path)  # a pipe, which can be read only once
-    with open(path, "rb") as file:
-        start = file.read(8)
+    if not is_file(path):
+        return exists(path)  # a pipe, which can be read only once
+    start = read_range(path, 0, 8)
     opens = start.lstrip(b"\xef\xbb\xbf\xfe\xff\0 \t\r\n")[:1] in (b"{", b"")
     return start[4:] != bytes(4) and (opens or path.lower().endswith(".json"))

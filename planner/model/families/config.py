@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from placements.errors import brief
@@ -14,7 +14,7 @@ from planner.model.families import files
 
 Config = Mapping[str, Any] | str | os.PathLike[str] | None
 _MAX_CONFIG_BYTES = 2**20
-_MODELOPT = "hf_quant_config.json"  # where ModelOpt says what others say in quantization_config
+MODELOPT = "hf_quant_config.json"  # where ModelOpt says what others say in quantization_config
 _MAIN_SIZES = ("num_hidden_layers", "hidden_size", "vocab_size", "n_layer", "n_embd")
 # These are read whatever the family. A few families have a list, with a number for each stage.
 _USUAL = (
@@ -58,8 +58,12 @@ def is_config(document: object) -> bool:
 
 def config_document(path: str | os.PathLike[str]) -> dict[str, Any]:
     """Return a config as its file has it."""
-    where = f"model config {os.fspath(path)}"
-    text = read_text(path, "model config")
+    return parse_config(read_text(path, "model config"), os.fspath(path))
+
+
+def parse_config(text: str, path: str) -> dict[str, Any]:
+    """Return the config in a file's text."""
+    where = f"model config {path}"
     if where.lower().endswith(".json") and not text.lstrip().startswith("{"):
         start = f"it starts with {brief(text.strip()[:30])}" if text.strip() else "it is empty"
         raise PlanError(f"{where} is not a JSON object: {start}")
@@ -90,10 +94,20 @@ def read_config(config: Config) -> ModelConfig:
     if not isinstance(config, str | os.PathLike):
         return ModelConfig(_keys(config or {}, "the config"), config or {})
     document, path = _config_at(config)
-    keys, quantiser = _keys(document, path), os.path.join(os.path.dirname(path), _MODELOPT)
-    if keys and not keys.get("quantization_config") and os.path.isfile(quantiser):
-        table = config_document(quantiser).get("quantization")
-        keys["quantization_config"] = {"quant_method": "modelopt", "file": _MODELOPT}
+    beside = os.path.join(os.path.dirname(path), MODELOPT)
+    return config_of(
+        document, path, lambda: config_document(beside) if os.path.isfile(beside) else None
+    )
+
+
+def config_of(
+    document: Mapping[str, Any], path: str, quantiser: Callable[[], Mapping[str, Any] | None]
+) -> ModelConfig:
+    """Return the keys of a config's file. `quantiser` reads the `MODELOPT` beside it, if any."""
+    keys = _keys(document, path)
+    if keys and not keys.get("quantization_config") and (found := quantiser()) is not None:
+        table = found.get("quantization")
+        keys["quantization_config"] = {"quant_method": "modelopt", "file": MODELOPT}
         keys["quantization_config"] |= table if isinstance(table, dict) else {}
     return ModelConfig(keys, document)
 

@@ -7,6 +7,7 @@ every chunk, inside a larger file. The records are those of PKWARE's APPNOTE, se
 from __future__ import annotations
 
 import struct
+from collections.abc import Iterator
 
 from placements.errors import brief
 from planner.checkpoint.budget import Budget
@@ -107,6 +108,11 @@ class Archive:
         if offset + size > self._data_end:
             raise self._damaged(f"{brief(name)} runs into the directory")
         return Region(read, start + offset, start + offset + size, what)
+
+    def headers(self) -> Iterator[tuple[int, int]]:
+        """Yield the start and stop of each member's header, which `find` reads."""
+        for offset, *_ in self.members.values():
+            yield self.region.start + offset, self.region.start + offset + _LOCAL.size
 
     def crc_of(self, name: str) -> int | None:
         """Return a member's CRC, or None if torch was told to skip it and so wrote 0."""

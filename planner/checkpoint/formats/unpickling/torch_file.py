@@ -141,6 +141,10 @@ class TorchFile:
             self._storages[key] = Region(read, start, at, what)
         return value
 
+    def member_headers(self) -> Iterator[tuple[int, int]]:
+        """Yield the start and stop of the few bytes of each storage that `view` reads."""
+        return self._archive.headers() if self._archive else iter(())
+
     def leaves(self, value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
         """Flatten this file's value, or a part of it, as `Tree.leaves` does."""
         return self._tree.leaves(value, name)

@@ -12,6 +12,7 @@ import numpy as np
 from placements.regions import box_index
 from planner import extras
 from planner.backends.torch.arrays import Tensor, torch_dtype
+from planner.checkpoint.chunks.foresight import foresee
 from planner.checkpoint.chunks.slabs import slabs
 from planner.checkpoint.chunks.source import PieceReader, Source
 from planner.checkpoint.inputs.given import Input
@@ -19,6 +20,7 @@ from planner.checkpoint.inputs.selection import names_text, rename
 from planner.checkpoint.inputs.translation import have_same_values, translate
 from planner.checkpoint.inputs.vocabulary import check_padding
 from planner.checkpoint.output.targets import RulesLike
+from planner.checkpoint.storage.files import one_view
 from planner.errors import PlanError
 from planner.interop.torch.weights.state import State, bare_names, config_as_dict, rules_from
 from planner.model.casts import barely_narrows, check_cast, may_overflow
@@ -31,6 +33,7 @@ from planner.model.pieces import StoredArray
 _SLAB_BYTES = 2**23
 
 
+@one_view()
 def load(
     path: str | os.PathLike[str],
     state_dict: Any,
@@ -74,7 +77,9 @@ def load(
         target = Target(side, rules, naming, model, "state", given.path)
         arrays = [_from_origins(array, model) for array, _ in target.arrays(rank)]
         _check_ties(stored, model, target, arrays)
-        for array in filter(lambda it: _may_overflow(it, model), arrays):
+        risky = [array for array in arrays if _may_overflow(array, model)]
+        foresee(stored, [*risky, *arrays], rank)
+        for array in risky:
             for _ in _slabs(stored, array, rank):
                 pass  # an overflow is refused before anything is written
         for array, tensor in zip(arrays, state.tensors([array.name for array in arrays])):

@@ -11,6 +11,8 @@ from typing import Any
 from placements import ProcessMesh
 from placements.dtypes import as_dtype
 from placements.errors import brief
+from planner.checkpoint.folders.configs import config_at
+from planner.checkpoint.storage.files import exists, is_url, one_view, path_text
 from planner.errors import PlanError, within
 from planner.extras import load
 from planner.interop.torch.internals import (
@@ -300,8 +302,10 @@ def config_as_dict(config: Any) -> ModelConfig | None:
     """Return the keys of a config argument, or None if there is none."""
     if not isinstance(config := checked_config(config), str | os.PathLike):
         return None if config is None else read_config(config)
-    if not os.path.exists(config) or not (found := read_config(config)):
-        raise PlanError(f"there is no config.json at {brief(os.fspath(config))}")
+    with one_view():
+        read = config_at if is_url(path := path_text(config)) else read_config
+        if not exists(path) or not (found := read(path)):
+            raise PlanError(f"there is no config.json at {brief(path)}")
     return found
 
 
