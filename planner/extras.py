@@ -6,11 +6,8 @@ from typing import Any
 
 from planner.errors import PlanError
 
-_EXTRAS = {
-    "highspy": "graph",
-    "fsspec": "storage",
-    "transformers": "hf",
-}  # those not named for their package
+# The extras that are not named for their package.
+_EXTRAS = {"highspy": "graph", "fsspec": "storage", "transformers": "hf"}
 
 
 @cache

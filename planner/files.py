@@ -30,9 +30,8 @@ def recording_inputs() -> Iterator[None]:
 
 def check_local(path: str | os.PathLike[str]) -> None:
     """Refuse a URL, which the operating system would take for a folder named after its scheme."""
-    if match := URL_START.match(
-        os.fspath(path)
-    ):  # the rest is not shown, as it may have a password
+    # Only the scheme is shown, as the rest may have a password.
+    if match := URL_START.match(os.fspath(path)):
         raise PlanError(
             f"{match[0].strip()}/... is a URL, and only checkpoints are read and written at one; "
             "copy this file to or from the store yourself. If a local folder has that name, put "

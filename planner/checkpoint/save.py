@@ -43,7 +43,7 @@ def save_sharded(
     metadata: Mapping[str, str] | None = None,
     force: bool = False,
 ) -> None:
-    """Save a sharded state dict as the folder or URL `path`, which every rank must be able to reach.
+    """Save a sharded state dict as the folder or URL `path`, which every rank must reach.
 
     With `comm`, an mpi4py communicator or a torch process group, all its ranks call this with the
     same layouts, and `shards` is the caller's {name: array}. Without, one process saves for all,

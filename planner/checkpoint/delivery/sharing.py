@@ -16,7 +16,7 @@ _CALLED = {"path": "inputs", "out": "outputs"}
 
 
 def shared(convert: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Let all ranks of a function's `comm` call it together. It is given their `Ranks` as `comm`."""
+    """Let all ranks of a function's `comm` call it together. It gets their `Ranks` as `comm`."""
 
     @functools.wraps(convert)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:

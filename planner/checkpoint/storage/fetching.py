@@ -174,7 +174,7 @@ class Fetcher:
             self._started(block)
 
     def _plan(self, url: str, start: int, stop: int) -> _Block:
-        """Return a block that will have the byte at `start`: the one before, grown, or a new one."""
+        """Return a block for the byte at `start`: the one before it, grown, or a new one."""
         block = self._before(url, start)
         is_near = block and block.data is None and start - block.stop < GAP
         if block and is_near and stop - block.start <= self._block_bytes:

@@ -248,5 +248,5 @@ def stays_inside(folder: str, path: str) -> bool:
     # That may link on to CACHE/blobs/XX/HASH, which all the repositories of the cache share.
     if not is_link(path):
         return False
-    step = Path(resolved(Path(path).parent.joinpath(os.readlink(path)).parent))
+    step = Path(os.path.realpath(Path(path).parent.joinpath(os.readlink(path)).parent))
     return step in blobs and target.is_relative_to(step.parent.parent / "blobs")
