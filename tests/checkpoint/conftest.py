@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 
@@ -10,6 +11,13 @@ from tests.checkpoint import stores
 def no_waiting_for_the_disk(monkeypatch):
     """Hundreds of tiny checkpoints would spend their time in fsync. Subprocesses still do it."""
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+
+
+@pytest.fixture
+def no_drivers(monkeypatch):
+    """Hide the clients of real stores, so that a test's URL reaches none on any machine."""
+    for package in ("s3fs", "gcsfs", "huggingface_hub"):
+        monkeypatch.setitem(sys.modules, package, None)
 
 
 @pytest.fixture

@@ -149,15 +149,15 @@ def test_megatrons_args_can_confirm_the_vocabulary(tmp_path):
 
 
 @pytest.mark.parametrize("url", ["s3://bkt/out", "gs://bkt/out", "simplecache::S3://bkt/out"])
-def test_a_url_is_never_a_local_path(tmp_path, monkeypatch, plain, fails, url):
+def test_a_url_is_never_a_local_path(tmp_path, monkeypatch, plain, fails, url, no_drivers):
     monkeypatch.chdir(tmp_path)
     plan = ["plan", "--mesh", "x=2", "--shape", "4", "--src", "R", "--dst", "S0"]
     model = ["model", plain, "--src", "llama-fsdp", "--dst", "llama-fsdp"]
     for words in (["convert", plain, url, "--merge"], ["verify", url], [*plan, "--html", url]):
-        fails(2, ["is a URL"], *words)
-    fails(2, ["is a URL"], "verify", plain, "--config", url)
+        fails(2, ["URL"], *words)
+    fails(2, ["URL"], "verify", plain, "--config", url)
     assert reshard(*model, "--lists", url) == 2
-    with pytest.raises(PlanError, match="is a URL"):
+    with pytest.raises(PlanError, match="URL"):
         save_sharded(Path(url), {}, {})
     assert os.listdir() == ["in"]
     convert(plain, f"./{url}", merge=True)

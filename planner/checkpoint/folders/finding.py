@@ -24,6 +24,7 @@ from planner.checkpoint.folders.file_notes import missing_numbered
 from planner.checkpoint.folders.names import MANIFEST, MERGED, SUFFIX, is_trainers_extra, read_index
 from planner.checkpoint.folders.run_folders import inner_folders, last_step
 from planner.checkpoint.formats import FORMATS, Format
+from planner.checkpoint.storage.claims import check_finished
 from planner.checkpoint.storage.files import can_list, is_folder, listing, stamp_of
 from planner.errors import PlanError
 
@@ -90,7 +91,7 @@ def _of_file(path: str) -> Found:
 
 
 def _in_folder(folder: str) -> Found:
-    names = listing(folder)
+    check_finished(folder, names := listing(folder))
     rivals = _rivals(folder, names)
     whole = [it for it in rivals if it.is_whole]
     sharded = [it for it in rivals if not it.is_whole]

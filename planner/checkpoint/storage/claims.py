@@ -18,9 +18,17 @@ import secrets
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from planner.checkpoint.storage.files import exists, is_file, listing, read_range
+from planner.checkpoint.errors import CheckpointError
+from planner.checkpoint.formats.values import VALUES
+from planner.checkpoint.storage.files import (
+    exists,
+    is_file,
+    is_folder,
+    listing,
+    look_again,
+    read_range,
+)
 from planner.checkpoint.storage.staging import MARK, checkpoint_files, not_empty
-from planner.checkpoint.storage.store import view
 from planner.checkpoint.storage.uploads import remove, upload
 from planner.checkpoint.storage.urls import StoreFailure
 from planner.errors import PlanError
@@ -33,6 +41,39 @@ class _Claimed(NamedTuple):
     files: list[str]
 
 
+def _claims(folder: str, names: Iterable[str]) -> dict[str, _Claimed]:
+    """Return the claims among a folder's names. One that is damaged claims nothing."""
+    found = {name: _Claimed("", []) for name in names if name.startswith(MARK)}
+    for name in found:
+        text = read_range(posixpath.join(folder, name), 0, _MOST_BYTES)
+        with contextlib.suppress(ValueError, TypeError, RecursionError):
+            last, files = _Claimed(**json.loads(text))
+            if isinstance(files, list) and all(map(_leads_down, [last, *files])):
+                found[name] = _Claimed(last, files)
+    return found
+
+
+def _leads_down(name: object) -> bool:
+    return isinstance(name, str) and not {"", ".", ".."} & set(name.split("/"))
+
+
+def _is_finished(folder: str, claims: Iterable[_Claimed]) -> bool:
+    """Tell whether a run got as far as its last file, though it left its claim behind."""
+    return any(it.last and exists(posixpath.join(folder, it.last)) for it in claims)
+
+
+def _tops(names: Iterable[str]) -> set[str]:
+    return {name.partition("/")[0] for name in names}
+
+
+def check_finished(folder: str, names: Iterable[str]) -> None:
+    """Refuse to read a folder that a run has claimed and not finished."""
+    if (claims := _claims(folder, names)) and not _is_finished(folder, claims.values()):
+        raise CheckpointError(
+            f"{folder} is unfinished: a run is still writing it, or was killed while it did"
+        )
+
+
 class Claim:
     """A store's folder while it is written, with the methods of `Staging`.
 
@@ -40,33 +81,29 @@ class Claim:
     """
 
     def __init__(self, out: str, large: Iterable[str], last: str, *, force: bool) -> None:
-        self.path, self._large, self._last = out, {*large, last}, last
+        self.path, self._last = out, last
         self.mark = posixpath.join(out, MARK + secrets.token_hex(6))
         self._own: list[str] = []  # the names that go again if this run fails
         self._is_open = False
-        view().refresh()
+        look_again()
         if is_file(out):
             raise PlanError(f"{out} is a file, and the output is a folder")
-        self._names = listing(out)
-        self._others = {it: self._read(it) for it in self._names if it.startswith(MARK)}
-        if any(self._has(it.last) for it in self._others.values()):
-            raise self._taken()  # that run was killed after it had finished
+        self._names = listing(out) if is_folder(out) else []
+        self._others = _claims(out, self._names)
+        if _is_finished(out, self._others.values()):
+            raise self._taken()
         if self._others and not force:
             raise PlanError(
                 f"another run is writing {out}, or was killed while it did; if none is running, "
                 "use --force (force=True) to remove what it left"
             )
         self._left = [name for it in self._others.values() for name in it.files]
-        gone = {name.partition("/")[0] for name in (*self._others, *self._left)}
+        gone = _tops([*self._others, *self._left])
         self._staying = [name for name in self._names if name not in gone]
-        large = self._large.difference(self._left)
-        if checkpoint_files(out, self._staying) or any(map(self._has, large)):
+        if checkpoint_files(out, self._staying) or _tops([*large, last]) & set(self._staying):
             raise self._taken()
         if self._staying and not force:
             raise not_empty(out)
-
-    def _has(self, name: str) -> bool:
-        return name.partition("/")[0] in self._names and exists(posixpath.join(self.path, name))
 
     def _taken(self) -> PlanError:
         return PlanError(
@@ -74,40 +111,47 @@ class Claim:
             "with --force; write to another folder, or remove this one first"
         )
 
-    def _read(self, name: str) -> _Claimed:
-        """Return another run's claim. One that is damaged claims nothing."""
-        with contextlib.suppress(ValueError, TypeError, RecursionError):
-            found = _Claimed(**json.loads(read_range(f"{self.path}/{name}", 0, _MOST_BYTES)))
-            names = [found.last, *found.files]
-            if all(isinstance(it, str) and not {"", ".."} & set(it.split("/")) for it in names):
-                return found
-        return _Claimed(self._last, [])
+    def _urls(self, names: Iterable[str]) -> list[str]:
+        return [posixpath.join(self.path, name) for name in names]
 
     def kept_beside(self, new: Iterable[str]) -> list[str]:
         """Return the names in the folder that will stay beside the checkpoint and `new`."""
-        written = {name.partition("/")[0] for name in new}
+        if VALUES in (written := _tops(new)) and VALUES in self._staying:
+            raise PlanError(f"{self.path} has another tool's {VALUES}, which is never replaced")
         return [name for name in self._staying if name not in written]
 
     def begin(self, new: Iterable[str]) -> None:
-        """Remove what killed runs left, and claim the folder for some names."""
-        remove(posixpath.join(self.path, name) for name in self._left)
-        remove(posixpath.join(self.path, name) for name in self._others)
+        """Claim the folder for some names, and remove what killed runs left."""
         self._is_open = True
-        self.add(new)
+        self._publish(names := list(dict.fromkeys([*self._left, *self._not_there(new)])))
+        remove(self._urls(self._others))  # a run that is still alive adds no file after this
         # Of two runs that start together, at least one sees the other's claim here.
-        view().refresh()
-        if set(listing(self.path)) - {*self._names, posixpath.basename(self.mark)}:
-            self._own = []
-            raise PlanError(f"another run began to write {self.path} at the same time; try again")
+        look_again()
+        expected = {*self._names, *_tops(self._left), posixpath.basename(self.mark)}
+        if set(listing(self.path)) - expected or _is_finished(self.path, self._others.values()):
+            raise PlanError(f"another run wrote to {self.path} at the same time; try again")
+        self._own = names
+        remove(self._urls(self._left))
 
     def add(self, new: Iterable[str]) -> None:
         """Claim more names, before they are written."""
-        known, left = set(self._own), set(self._left)
-        if more := [it for it in new if it not in known and (it in left or not self._has(it))]:
-            guard = self.mark if self._own else None
-            self._own += dict.fromkeys(more)
-            text = json.dumps(_Claimed(self._last, self._own)._asdict())
-            upload(self.path, {posixpath.basename(self.mark): [text.encode()]}, guard)
+        known = set(self._own)
+        if more := self._not_there(name for name in new if name not in known):
+            self._own += more
+            self._publish(self._own, guard=self.mark)
+
+    def _not_there(self, names: Iterable[str]) -> list[str]:
+        """Leave out the user's own files, which may be overwritten and are never removed."""
+        staying = set(self._staying)
+        return [
+            name
+            for name in names
+            if not (name.partition("/")[0] in staying and exists(posixpath.join(self.path, name)))
+        ]
+
+    def _publish(self, names: list[str], guard: str | None = None) -> None:
+        text = json.dumps(_Claimed(self._last, names)._asdict())
+        upload(self.path, {posixpath.basename(self.mark): [text.encode()]}, guard)
 
     def commit(self) -> None:
         """Note that the last file is there, and so that the checkpoint stays."""
@@ -120,8 +164,8 @@ class Claim:
         self._is_open = False
         # If the store fails here too, the claim stays, and tells the next run what to remove.
         with contextlib.suppress(StoreFailure, PlanError, OSError):
-            view().refresh()
+            look_again()
             if self._own and exists(self.mark):  # or else the names are now another run's
-                remove([posixpath.join(self.path, self._last)])
-                remove(posixpath.join(self.path, name) for name in self._own)
+                remove(self._urls([self._last]))
+                remove(self._urls(self._own))
             remove([self.mark])

@@ -86,6 +86,10 @@ class View:
             return _absent(url)
         folder, name = posixpath.split(url)
         above = self._entries.get(folder)
+        if posixpath.dirname(folder) in self._listings:  # which tells, with no request
+            above = self._entry(folder)
+            if isinstance(above, FileNotFoundError):
+                return _absent(url)
         if folder in self._listings or (isinstance(above, Entry) and above.is_folder):
             with contextlib.suppress(PermissionError):  # to read a file takes no right to list
                 if (info := self._listing(folder).get(name)) is None:

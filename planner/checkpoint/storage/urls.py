@@ -63,7 +63,7 @@ def checked_url(text: str) -> str:
 
 
 def driver(url: str) -> tuple[Any, str]:
-    """Return a URL's file system, and its path there. fsspec keeps one for each thread."""
+    """Return a URL's file system, and its path there. fsspec keeps the first for the next call."""
     scheme = url.partition(":")[0]
     package = _PACKAGES.get(scheme)
     try:
