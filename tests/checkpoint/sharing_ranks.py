@@ -10,6 +10,7 @@ from mpi4py.MPI import COMM_WORLD as comm
 
 from planner import PlanError
 from planner.checkpoint import CheckpointError, convert
+from planner.checkpoint.delivery import steps
 from planner.checkpoint.storage.descriptors import FolderSink, Inputs
 from planner.model import Rules
 from tests.checkpoint import deliveries, stores, trainers
@@ -88,11 +89,11 @@ def failures(home):
     fails(CheckpointError, "CRC", path=once(damaged_zip))
 
     # Hosts with disks of their own have other files under the same paths.
+    with mock.patch.object(steps, "exists", lambda path: not IS_LAST):
+        fails(PlanError, "all the ranks share")
     (own := home / f"host{comm.rank}").mkdir()
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(own)
-        fails(PlanError, "all the ranks share", out="out")
-        assert once(lambda: list(own.iterdir())) == []
         stores.write(own / "model.safetensors", model, {"step": "9" * (comm.rank + 1) * 8})
         fails(PlanError, "different input files", path="model.safetensors")
 

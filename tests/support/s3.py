@@ -67,7 +67,7 @@ class MockS3:
             environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or 0))
             body = f"<Error><Code>{CODES[fault]}</Code><Message>injected</Message></Error>"
             respond(f"{fault} Injected", [("Content-Length", str(len(body)))])
-            return [body.encode()]
+            return [] if method == "HEAD" else [body.encode()]
         with self._lock:  # moto is not safe for threads
             body = b"".join(self._moto(environ, respond))
         return [body[: len(body) // 2] if fault == "cut" else body]
