@@ -13,6 +13,10 @@ class CheckpointError(PlanError):
     """A checkpoint failed a check: it is incomplete, damaged or at odds with itself."""
 
 
+class UnknownState(PlanError):
+    """An optimizer's state may well be sound, but nothing says which parameter has what of it."""
+
+
 def tensor_named(name: object) -> str:
     """Return "tensor 'name'". Real names are longer than `brief` allows, so few are shortened."""
     return f"tensor {repr(name) if isinstance(name, str) and len(name) <= 300 else brief(name)}"

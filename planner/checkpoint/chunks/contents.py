@@ -58,6 +58,11 @@ class Contents:
     - `transposed`: whether linear weights are (in, out), as Paddle has them.
     - `shapes_recorded`: False if whole shapes are only inferred from the chunks that are there,
       so that a lost last rank looks like a smaller tensor.
+    - `add_optimizer`: for a format that keeps an optimizer's state apart from the model, a function
+      that adds its tensors too. Only what needs them calls it, and then sets it to None, or
+      else says in `unknown_optimizer` why the state cannot be understood.
+    - `saved_values`: for each value that is a file of its own within a file, that file's number
+      and the start and stop, so that it can be copied whatever it is.
     - `locate`: for a format that would have to open every chunk to find its data. It gives
       `add_box` a `length`, and this function is called with the tensor's name and the chunk only
       when that chunk is read. It returns the chunk with the data's `offset` and `strides`, after
@@ -84,6 +89,9 @@ class Contents:
         self.outer_prefix = ""
         self.transposed = False
         self.shapes_recorded = True
+        self.add_optimizer: Callable[[], None] | None = None
+        self.unknown_optimizer = ""
+        self.saved_values: dict[str, tuple[int, int, int]] = {}
         self.locate: Callable[[str, Chunk], Chunk] | None = None
         # Only our own format has these. For each rank whose header is yet to be read, a function
         # that reads it, given the tensor that needs it; and how many ranks hold each stored array.

@@ -47,7 +47,7 @@ _NOT_DATA_PARALLEL = (
 )
 
 
-class _Partition(NamedTuple):
+class Partition(NamedTuple):
     """What a rank's file of optimizer states says."""
 
     stage: int
@@ -70,7 +70,7 @@ def claim(folder: str, names: list[str]) -> list[str]:
 
 def read(folder: str, contents: Contents) -> None:
     """Describe the master weights, the frozen parameters, the buffers and the ties."""
-    optimizers, models = _rank_files(folder)
+    optimizers, models = rank_files(folder)
     if not optimizers:
         _read_without_zero(folder, models, contents)
         return
@@ -99,14 +99,29 @@ def read(folder: str, contents: Contents) -> None:
     if contents.missing:
         for name, shape in (item for group in groups for item in group.items()):
             contents.add_tensor(name, first.buffers[0].code, shape)
-    elif first.stage == 3:
-        for rank, part in parts.items():
-            _add_cut_parameters(contents, groups, part, rank)
     else:
-        _add_cut_groups(contents, groups, [parts[rank] for rank in range(first.ranks)], saved.what)
+        add_buffers(contents, groups, parts, saved.what)
     if first.stage == 3:
         add_frozen_fragments(contents, state, saved.what, models, first.ranks)
     add_the_rest(contents, file, saved, first.stage)
+
+    def add_optimizer() -> None:
+        from planner.checkpoint.formats.deepspeed_moments import add_moments
+
+        add_moments(contents, optimizers, parts, groups)
+
+    contents.add_optimizer = add_optimizer
+
+
+def add_buffers(
+    contents: Contents, groups: list[dict[str, Shape]], parts: dict[int, Partition], path: str
+) -> None:
+    """Note the tensors in the flat buffers of all the ranks."""
+    if parts[0].stage == 3:
+        for rank, part in parts.items():
+            _add_cut_parameters(contents, groups, part, rank)
+    else:
+        _add_cut_groups(contents, groups, list(parts.values()), path)
 
 
 def _read_without_zero(folder: str, models: dict[int, str], contents: Contents) -> None:
@@ -123,7 +138,7 @@ def _read_without_zero(folder: str, models: dict[int, str], contents: Contents) 
     add_the_rest(contents, file, saved, 0)
 
 
-def _rank_files(folder: str) -> tuple[dict[int, str], dict[int, str]]:
+def rank_files(folder: str) -> tuple[dict[int, str], dict[int, str]]:
     """Return each rank's file of optimizer states, and of model states."""
     optimizers: dict[int, str] = {}
     models: dict[int, str] = {}
@@ -138,7 +153,7 @@ def _rank_files(folder: str) -> tuple[dict[int, str], dict[int, str]]:
     return dict(sorted(optimizers.items())), dict(sorted(models.items()))
 
 
-def _partition(path: str, rank: int, contents: Contents) -> _Partition:
+def _partition(path: str, rank: int, contents: Contents) -> Partition:
     file, saved = open_rank(path, rank, contents)
     state = fields(fields(saved.value, path).get("optimizer_state_dict"), f"the state in {path}")
     stage = state.get("zero_stage", 1)  # the optimizer for bfloat16 cuts as stage 1 does
@@ -160,7 +175,7 @@ def _partition(path: str, rank: int, contents: Contents) -> _Partition:
                 contents.add_step(name, saved.number(leaf, name), path)
     if type(step := state.get("base_optimizer_state_step")) is int:  # in an elastic checkpoint
         contents.add_step("base_optimizer_state_step", step, path)
-    return _Partition(stage, degrees.pop(), buffers, state.get("param_alignment_paddings"))
+    return Partition(stage, degrees.pop(), buffers, state.get("param_alignment_paddings"))
 
 
 def _check_data_parallel(state: dict[Any, Any], path: str) -> None:
@@ -174,7 +189,7 @@ def _check_data_parallel(state: dict[Any, Any], path: str) -> None:
 
 
 def _add_cut_groups(
-    contents: Contents, groups: list[dict[str, Shape]], parts: list[_Partition], path: str
+    contents: Contents, groups: list[dict[str, Shape]], parts: list[Partition], path: str
 ) -> None:
     """Stages 1 and 2: a group's parameters lie end to end in its buffers, joined over the ranks."""
     if len(groups) != len(parts[0].buffers):
@@ -210,7 +225,7 @@ def _add_cut_groups(
 
 
 def _add_cut_parameters(
-    contents: Contents, groups: list[dict[str, Shape]], part: _Partition, rank: int
+    contents: Contents, groups: list[dict[str, Shape]], part: Partition, rank: int
 ) -> None:
     """Stage 3: a rank's buffers, one for each sub-group, have its share of every parameter."""
     number = at = 0

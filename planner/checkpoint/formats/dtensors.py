@@ -39,6 +39,13 @@ def is_sharded(leaf: Any, saved: TorchFile) -> bool:
     return is_a(unwrapped(leaf, f"a tensor in {saved.what}"), "DTensor", "ShardedTensor")
 
 
+def whole_shape(leaf: Any, what: str) -> Shape:
+    """Return the shape of the whole of a DTensor."""
+    spec = fields(fields(unwrapped(leaf, what), what).get("_spec"), f"the spec of {what}")
+    meta = sequence(getattr(spec.get("tensor_meta"), "args", None), f"the shape of {what}", 1)
+    return counts(meta[0], f"the shape of {what}")
+
+
 def add_shards(contents: Contents, name: str, file: int, saved: TorchFile, leaf: Any) -> Spread:
     """Note the boxes that a file holds of a tensor for which `is_sharded` is true."""
     what = f"{tensor_named(name)} in {saved.what}"
@@ -48,10 +55,9 @@ def add_shards(contents: Contents, name: str, file: int, saved: TorchFile, leaf:
     state = fields(tensor, what)
     local = saved.view(state.get("_local_tensor"), name)
     spec = fields(state.get("_spec"), f"the spec of {what}")
-    meta = sequence(getattr(spec.get("tensor_meta"), "args", None), f"the shape of {what}", 1)
-    shape = counts(meta[0], f"the shape of {what}")
+    shape = whole_shape(leaf, what)
     mesh = fields(spec.get("mesh"), f"the mesh of {what}")
-    sizes = _mesh_shape(mesh, saved, name, f"the mesh of {what}")
+    sizes = mesh_shape(mesh, saved, name, f"the mesh of {what}")
     if len(shape) != len(local.shape):
         raise CheckpointError(f"{what} is {list(shape)}, and its shard is {list(local.shape)}")
     contents.add_tensor(name, local.code, written_shape(local.code, shape))
@@ -76,7 +82,7 @@ def add_shards(contents: Contents, name: str, file: int, saved: TorchFile, leaf:
     return Spread(ranks, _mesh_text(mesh, sizes))
 
 
-def _mesh_shape(mesh: dict[Any, Any], saved: TorchFile, name: str, what: str) -> Shape:
+def mesh_shape(mesh: dict[Any, Any], saved: TorchFile, name: str, what: str) -> Shape:
     """Return the sizes of a DeviceMesh's axes.
 
     Up to torch 2.8 it has a tensor of ranks. Later it has a layout, in which an axis that was

@@ -35,10 +35,14 @@ def open_file(path: str, contents: Contents) -> tuple[int, Region]:
     return file, stretch_of(contents, file, 0, contents.inputs.size(file))
 
 
-def open_torch_file(path: str, contents: Contents) -> tuple[int, TorchFile]:
+def open_torch_file(
+    path: str, contents: Contents, *, exactly: bool = False
+) -> tuple[int, TorchFile]:
     """Return the number of a file of torch.save, and what it holds."""
     file, region = open_file(path, contents)
-    return file, TorchFile(region, contents.budget, partial(contents.add_checksum, file))
+    return file, TorchFile(
+        region, contents.budget, partial(contents.add_checksum, file), exactly=exactly
+    )
 
 
 def add_view(contents: Contents, name: str, file: int, view: View) -> None:

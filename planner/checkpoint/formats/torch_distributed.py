@@ -213,6 +213,7 @@ def _add_value(
     number, offset, length = stored.numbers[:3]
     if (file := files[number]) and offset + length <= file[1]:
         region = stretch_of(contents, file[0], offset, offset + length)
+        contents.saved_values.setdefault(name, (file[0], offset, offset + length))
         if region.read(offset, min(length, len(MAGIC))) == MAGIC:
             saved = TorchFile(region, contents.budget, partial(contents.add_checksum, file[0]))
             for key, leaf in saved.leaves(saved.value, name):

@@ -42,7 +42,7 @@ def _unlikeness(name: str) -> int:
 
 
 def read(path: str, contents: Contents) -> None:
-    """Describe the model's files. verl's files of optimizer state are named, and not read."""
+    """Describe the model's files. verl's files of optimizer state are read only on demand."""
     sets: dict[str, dict[int, str]] = {}
     for match in filter(None, map(_RANK_FILE.fullmatch, listing(path))):
         files = sets.setdefault(f"{match[1]}{{rank}}{match[3]}", {})
@@ -73,6 +73,17 @@ def read(path: str, contents: Contents) -> None:
         raise CheckpointError(f"{path} has {files[max(files)]}, in a checkpoint of {ranks} ranks")
     note_missing_ranks(contents, files, ranks, posixpath.join(path, pattern))
     contents.parallelism = f"{ranks} ranks" + f", mesh {widest.mesh}" * bool(widest.ranks)
+    if (of_optimizer := pattern.replace("model", "optim", 1)) in sets:
+
+        def add_optimizer() -> None:
+            from planner.checkpoint.formats.verl_optimizer import add_state
+
+            paths = {rank: in_folder(path, name) for rank, name in sets[of_optimizer].items()}
+            model = in_folder(path, files[0])
+            add_state(contents, model, posixpath.join(path, of_optimizer), paths, ranks)
+            contents.unkept.remove(f"the files {of_optimizer}")
+
+        contents.add_optimizer = add_optimizer
 
 
 def _add_steps(path: str, pattern: str, contents: Contents) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import posixpath
 from collections.abc import Mapping
+from contextlib import closing
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,7 @@ from planner.checkpoint.budget import Budget
 from planner.checkpoint.chunks.contents import Contents
 from planner.checkpoint.chunks.coverage import check_complete
 from planner.checkpoint.chunks.source import Source, read_contents
+from planner.checkpoint.errors import UnknownState, file_errors
 from planner.checkpoint.folders.finding import find
 from planner.checkpoint.folders.names import CONFIG, has_manifest
 from planner.checkpoint.folders.run_folders import config_beside, model_folder
@@ -109,12 +111,23 @@ class Input:
             return read_contents(find(self.path), budget)
         return contents_by_rules(self.path, rules, self._files, budget)
 
-    def open(self, max_memory: int | str = 2**62, *, lazily: bool = False) -> Source:
+    def open(
+        self, max_memory: int | str = 2**62, *, lazily: bool = False, optimizer: bool = False
+    ) -> Source:
         """Open the checkpoint, and refuse it unless it is complete.
 
         With `lazily`, the header of a file that a manifest describes waits until it is needed.
+        With `optimizer`, state that ZeRO or verl keeps apart from the model is there too.
         """
         check_complete(contents := self.contents(max_memory))
+        if optimizer and contents.add_optimizer is not None:
+            try:
+                with closing(contents.inputs), file_errors(f"read {self.path}"):
+                    contents.add_optimizer()
+                contents.add_optimizer = None
+            except UnknownState as error:
+                contents.unknown_optimizer = str(error)
+            check_complete(contents)
         source = Source(contents)
         if not lazily:
             source.attach_all()

@@ -29,6 +29,8 @@ from planner.model.pieces import Box, Piece, boxes_of
 if TYPE_CHECKING:
     from planner.model.rules.rules import Placing
 
+CANNOT_RESUME = "left out the optimizer's state, so training cannot resume from the output"
+
 
 def translate(source: Source, model: Model) -> None:
     """Replace the source's tensors by those of its model."""
@@ -52,7 +54,7 @@ def translate_for(source: Source, model: Model, placing: Placing) -> list[str]:
     """Give the source the names that some rules speak of. Return notes on what they leave out."""
     from planner.model.rules.naming import named_for
 
-    if (named := named_for([placing], source.specs(), model)) is None:
+    if (named := named_for([placing], source.specs(), model, with_optimizer=True)) is None:
         return []
     translate(source, named)
     return left_out_notes(named.aside)
@@ -64,7 +66,7 @@ def left_out_notes(names: Collection[str]) -> list[str]:
     others = [name for name in names if not is_training_state(name)]
     notes = [f"left out what is not a part of the model: {names_text(others)}"] if others else []
     if state:
-        notes.append("left out the optimizer's state, so training cannot resume from the output")
+        notes.append(CANNOT_RESUME)
     return notes
 
 

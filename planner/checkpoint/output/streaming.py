@@ -93,6 +93,10 @@ class Stream:
             yield slab, bits(values)
             self._advance(values.nbytes)
 
+    def values(self, array: StoredArray, read: PieceReader) -> Iterator[Array]:
+        """Yield an array's bits in order. Each slab lasts until any other is asked for."""
+        return (values for _, values in self._slabs(array, read))
+
     def _slabs_of_box(
         self, name: str, box: Slab, read: PieceReader
     ) -> Iterator[tuple[Slab, Array]]:

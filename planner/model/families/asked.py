@@ -200,6 +200,9 @@ class AskedFamily(Family):
     def in_memory(self, name: str, shape: Shape) -> InMemory | None:
         return self._in_memory.get(name)
 
+    def arrays_in_memory(self) -> Mapping[str, InMemory]:
+        return self._in_memory
+
     def other_name(self, name: str) -> str | None:
         return self._saving.loaded_as(name, self.arrays, self.tensors)
 

@@ -69,6 +69,10 @@ class Family:
         """Return what an array of the model's `state_dict()` is made of, unless it is as saved."""
         return None
 
+    def arrays_in_memory(self) -> Mapping[str, InMemory]:
+        """Return all the arrays of the model's `state_dict()` that are not as saved."""
+        return {}
+
     def other_name(self, name: str) -> str | None:
         """Return the usual name of an array that transformers also loads under this one."""
         return None

@@ -138,6 +138,24 @@ class ShippedFamily(Family):
         ]
         return InMemory((experts, len(parts) * rows, columns), tuple(pieces))
 
+    def arrays_in_memory(self) -> Mapping[str, InMemory]:
+        found = {}
+        firsts = {parts[0].format(expert=0): ending for ending, parts in self._in_memory.items()}
+        # Of the ways in which a name may start in memory, the last that is listed is the newest.
+        starts = {
+            usual: it for it, usual in self._starts.items() if it and not usual.startswith(it)
+        }
+        for tensor, expected in self.tensors.items():
+            shape = tuple([length or 0 for length in expected.shape])
+            for first in filter(tensor.endswith, firsts) if tensor not in self._spare else ():
+                name = tensor.removesuffix(first) + firsts[first]
+                if form := self.in_memory(name, (0, 0, 0) if ".0." in first else shape):
+                    found[name] = form
+            for usual in filter(tensor.startswith, starts):
+                form = InMemory(shape, (whole_piece(tensor, shape),), only_tensor=tensor)
+                found[starts[usual] + tensor.removeprefix(usual)] = form
+        return found
+
     def other_name(self, name: str) -> str | None:
         for start, usual in self._starts.items():
             if name.startswith(start):

@@ -11,16 +11,23 @@ from dataclasses import replace
 
 from planner.model.logical import Model
 from planner.model.names import is_adapter, is_training_state
+from planner.model.optimizer_state import Follower, followers
+from planner.model.pieces import whole_piece
 from planner.model.rules.rules import Placing, Rules
 from planner.model.tensors import Spec
 
 
 def named_for(
-    placings: Collection[Placing], specs: Mapping[str, Spec], model: Model
+    placings: Collection[Placing],
+    specs: Mapping[str, Spec],
+    model: Model,
+    *,
+    with_optimizer: bool = False,
 ) -> Model | None:
     """Return the tensors that some rules are to lay out, or None if those are `specs` as they are.
 
     What is not the model's keeps its own name, if the rules take it, and is otherwise `aside`.
+    With `with_optimizer`, an optimizer's tensors are taken wherever their parameters are.
     """
     if not any(_wants_logical(it, specs, model) for it in placings):
         return None
@@ -30,11 +37,28 @@ def named_for(
     def are_taken(names: Iterable[str]) -> bool:
         return all(it.find(name) is not None for name in names for it in rules)
 
-    found = replace(model, tensors=dict(model.tensors), renamed=dict(model.renamed), aside=[])
+    set_aside = set(model.aside)
+    found = replace(
+        model,
+        pieces=dict(model.pieces),
+        tensors=dict(model.tensors),
+        renamed=dict(model.renamed),
+        aside=[],
+    )
+    # Rules that list all the arrays of a system have no place for more.
+    has_room = with_optimizer and not any(
+        it.forms.is_closed or (it.is_shipped and it.has_forms) for it in rules
+    )
+    following = followers(specs) if has_room and rules else {}
+    following = {held: it for held, it in following.items() if it.parameter not in set_aside}
     # A part of an optimizer's state is of no use, so all of it is kept or none.
-    keeps_state = are_taken(filter(is_training_state, model.aside))
+    keeps_state = are_taken(
+        it for it in model.aside if is_training_state(it) and it not in following
+    )
     for held in model.aside:
-        if keeps_state if is_training_state(held) else are_taken([held]):
+        if keeps_state and held in following:
+            _keep_with_parameter(found, held, specs[held], following[held])
+        elif keeps_state if is_training_state(held) else are_taken([held]):
             found.keep(held, specs[held], held)
         else:
             found.aside.append(held)
@@ -45,6 +69,19 @@ def named_for(
             del found.tensors[name]
             found.aside.append(name)
     return found
+
+
+def _keep_with_parameter(model: Model, held: str, spec: Spec, state: Follower) -> None:
+    """Name an optimizer's tensor after its parameter's logical one, or take it apart like that."""
+    if state.parameter in model.renamed:
+        model.keep(held, spec, state.head + model.renamed[state.parameter] + state.tail)
+        return
+    pieces = []
+    for piece in model.pieces[state.parameter]:
+        name = state.head + piece.tensor + state.tail
+        model.tensors[name] = model.tensors[piece.tensor][0] if spec[0] else (), spec[1]
+        pieces.append(piece._replace(tensor=name) if spec[0] else whole_piece(name, ()))
+    model.pieces[held] = tuple(dict.fromkeys(pieces))
 
 
 def _wants_logical(placing: Placing, specs: Mapping[str, Spec], model: Model) -> bool:

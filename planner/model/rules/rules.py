@@ -13,6 +13,7 @@ from planner.errors import PlanError, within
 from planner.files import check_keys, check_version
 from planner.model.families import Config, checked_config
 from planner.model.names import EMBEDDINGS, HEAD, in_tower, is_embedding
+from planner.model.optimizer_state import followers, with_followers, with_no_rule
 from planner.model.rules.dealing import Dealing
 from planner.model.rules.derived import expanded
 from planner.model.rules.documents import (
@@ -151,7 +152,10 @@ class Rules:
     def layouts_of_specs(
         self, specs: Mapping[str, Spec], *, allow_partial: bool = False
     ) -> dict[str, Layout]:
-        return self.for_model(specs).stated_layouts(specs, allow_partial=allow_partial)
+        following = with_no_rule(followers(specs), self)
+        own = {n: it for n, it in specs.items() if n not in following} if following else specs
+        found = self.for_model(own).stated_layouts(own, allow_partial=allow_partial)
+        return with_followers(found, following, specs) if following else found
 
     def for_model(self, specs: Mapping[str, Spec]) -> Rules:
         """Return these rules, with the number of KV heads if only the model's shapes show it."""

@@ -58,6 +58,10 @@ class Machine:
         """Return where to go on after a BUILD. The window starts at byte `base` of the file."""
         return at
 
+    def called(self, function: Any, args: Any, op: int) -> Any:
+        """Return what stands for the result of a REDUCE or a NEWOBJ."""
+        return _instead_of_calling(function, args)
+
     def recall(self, index: int) -> Any:
         """Return a memo entry that is not in `memo`."""
         raise Malformed(f"it refers to memo entry {index}, which it never made")
@@ -125,7 +129,7 @@ class Machine:
                     stack.append(())
                 elif op == 0x52 or op == 0x81:  # REDUCE, NEWOBJ
                     args = stack.pop()
-                    stack[-1] = _instead_of_calling(stack[-1], args)
+                    stack[-1] = self.called(stack[-1], args, op)
                 elif op == 0x7D:  # EMPTY_DICT
                     stack.append({})
                 elif op == 0x62:  # BUILD

@@ -12,6 +12,7 @@ from planner.checkpoint.budget import Budget
 from planner.checkpoint.errors import CheckpointError, tensor_named
 from planner.checkpoint.formats.tensorfile import CODES, Shape, byte_count, dtype_of
 from planner.checkpoint.formats.unpickling.archive import MAGIC, Archive
+from planner.checkpoint.formats.unpickling.exact import ExactMachine
 from planner.checkpoint.formats.unpickling.machine import Machine
 from planner.checkpoint.formats.unpickling.trees import Tree
 from planner.checkpoint.formats.unpickling.values import (
@@ -34,9 +35,9 @@ MAX_REPEATED_BYTES = 2**30
 
 CODE_OF_DTYPE = {name: code for code, (bits, name) in CODES.items() if bits >= 8}
 CODE_OF_DTYPE["float4_e2m1fn_x2"] = "F4"
-_STORAGES = {"Double": "F64", "Float": "F32", "Half": "F16", "BFloat16": "BF16", "Bool": "BOOL"}
-_STORAGES |= {"Long": "I64", "Int": "I32", "Short": "I16", "Char": "I8", "Byte": "U8"}
-_STORAGES |= {"ComplexFloat": "C64", "Untyped": "U8"}
+STORAGES = {"Double": "F64", "Float": "F32", "Half": "F16", "BFloat16": "BF16", "Bool": "BOOL"}
+STORAGES |= {"Long": "I64", "Int": "I32", "Short": "I16", "Char": "I8", "Byte": "U8"}
+STORAGES |= {"ComplexFloat": "C64", "Untyped": "U8"}
 _OLD_MAGIC = 0x1950A86A20F9469CFC6C  # the first pickle of a file from before torch 1.6
 _PLAIN = ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3")
 
@@ -83,13 +84,29 @@ def unwrapped(value: Any, what: str) -> Any:
     return value
 
 
+def plain_shape(value: Any) -> Shape | None:
+    """Return the shape of a plain tensor, and None for any other value."""
+    if not is_a(tensor := unwrapped(value, "a tensor"), *_PLAIN):
+        return None
+    return counts(sequence(tensor.args, "a tensor", 4)[2], "a tensor's shape")
+
+
 class TorchFile:
     """One output of torch.save, which is a whole file or a stretch of a larger one.
 
-    `expect` is told the CRC of each storage of which a view is asked for.
+    `expect` is told the CRC of each storage of which a view is asked for. A file that is read
+    `exactly` has a value that can be written again.
     """
 
-    def __init__(self, region: Region, budget: Budget, expect: Callable[[Expected], None]) -> None:
+    def __init__(
+        self,
+        region: Region,
+        budget: Budget,
+        expect: Callable[[Expected], None],
+        *,
+        exactly: bool = False,
+    ) -> None:
+        kind = ExactMachine if exactly else Machine
         self.what, self._read, self._expect = region.what, region.read, expect
         self.saved_as = ""  # the file's name when it was written, if it recorded one
         self._archive: Archive | None = None
@@ -102,14 +119,14 @@ class TorchFile:
             if "byteorder" in archive.members:
                 read, start, stop, _ = archive.find("byteorder")
                 self._check_order(read(start, min(stop - start, 8)) == b"little")
-            machine = Machine(archive.find_checked("data.pkl"), budget)
+            machine = kind(archive.find_checked("data.pkl"), budget)
             self.value = machine.load()
         elif first.startswith(b"version http"):
             raise CheckpointError(
                 f"{self.what} is a Git LFS pointer, not the weights; run git lfs pull"
             )
         elif first.startswith(b"\x80"):
-            machine = Machine(region, budget)
+            machine = kind(region, budget)
             self.value = self._load_old_format(machine)
         else:
             raise CheckpointError(
@@ -152,7 +169,7 @@ class TorchFile:
             raise CheckpointError(f"{what} is {described(reference)}, and not data in the file")
         _, kind, key, _, elements, *rest = sequence(reference.args[0], what, 5)
         name = kind.name.rpartition(".")[2] if isinstance(kind, Record) else ""
-        if (code := _STORAGES.get(name.removesuffix("Storage"))) is None:
+        if (code := STORAGES.get(name.removesuffix("Storage"))) is None:
             raise PlanError(f"{what} is {described(kind)}, which safetensors cannot store")
         if rest and rest[0] is not None:
             raise PlanError(f"{what} is a view of a storage; load and save it again with torch")
@@ -183,12 +200,8 @@ class TorchFile:
             raise CheckpointError(f"{what} has the shape {list(shape)} and strides {list(strides)}")
         if 0 in shape:
             return View(code, shape, strides, 0)
-        storage = self._archive.find(f"data/{key}") if self._archive else self._storages.get(key)
-        size, item = storage.stop - storage.start if storage else 0, byte_count(code, ())
-        if storage is None or size != byte_count(stored_code, (elements,)):
-            raise CheckpointError(
-                f"the storage of {what} has {size} bytes, not {elements} elements of {stored_code}"
-            )
+        storage = self._find(stored_code, key, elements, what)
+        size, item = storage.stop - storage.start, byte_count(code, ())
         last = first + sum((length - 1) * stride for length, stride in zip(shape, strides))
         if (last + 1) * item > size:
             raise CheckpointError(
@@ -200,9 +213,40 @@ class TorchFile:
             raise CheckpointError(
                 f"{what} repeats its {size} bytes so often that it swells to {list(shape)}"
             )
+        self._expect_crc(name, key, storage)
+        return View(code, shape, strides, storage.start + first * item)
+
+    def _find(self, code: str, key: str, elements: int, what: str) -> Region:
+        storage = self._archive.find(f"data/{key}") if self._archive else self._storages.get(key)
+        size = storage.stop - storage.start if storage else 0
+        if storage is None or size != byte_count(code, (elements,)):
+            raise CheckpointError(
+                f"the storage of {what} has {size} bytes, not {elements} elements of {code}"
+            )
+        return storage
+
+    def _expect_crc(self, name: str, key: str, storage: Region) -> None:
         if self._archive and (crc := self._archive.crc_of(f"data/{key}")):
             self._expect(Expected(name, storage.start, storage.stop, crc, Crc))
-        return View(code, shape, strides, storage.start + first * item)
+
+    def storage(self, reference: Record) -> tuple[str, str, int, Region]:
+        """Return the type, the key and the length of a storage, and where its bytes are."""
+        code, key, elements = self._storage_id(reference)
+        storage = self._find(code, key, elements, f"a tensor in {self.what}")
+        self._expect_crc(f"data/{key}", key, storage)
+        return code, key, elements, storage
+
+    def code_of(self, value: Any) -> str:
+        """Return a plain tensor's type, and look no further."""
+        tensor = unwrapped(value, self.what)
+        if tensor.name.endswith("v3"):
+            return code_named(sequence(tensor.args, self.what, 7)[6], self.what)
+        return self._storage_id(tensor.args[0])[0]
+
+    def place_of(self, value: Any) -> tuple[str, int, Shape | None]:
+        """Return a plain tensor's storage, offset and shape, which tied tensors have in common."""
+        args = sequence(getattr(unwrapped(value, self.what), "args", None), self.what, 4)
+        return self._storage_id(args[0])[1], count(args[1], self.what), plain_shape(value)
 
     def number(self, value: Any, name: str) -> Any:
         """Return the value of a plain tensor that has one element, and None for any other."""

@@ -20,13 +20,14 @@ STORED = "(persistent id)"  # the name of a reference to data outside the pickle
 class Record:
     """A class or function that a pickle names (`args` is None), or a call that it asks for."""
 
-    __slots__ = ("args", "items", "name", "state")
+    __slots__ = ("args", "items", "made_by", "name", "state")
 
     def __init__(self, name: str, args: tuple[Any, ...] | None = None) -> None:
         self.name = name
         self.args = args
         self.state: Any = None  # what __setstate__ would be given
         self.items: Any = None  # the contents, if it is a subclass of dict or list
+        self.made_by: tuple[Record, int] | None = None  # the callee and the opcode, if kept
 
 
 class Span:

@@ -1,0 +1,111 @@
+"""Megatron's torch_dist: a distributed checkpoint of whole tensors, which it loads at any degrees.
+
+The `megatron-dist` rules say how the tensors are named, fused and stacked. Its loader needs three
+more things: two small files, and an `_extra_state` for each module that can keep FP8 statistics.
+"""
+
+from __future__ import annotations
+
+import itertools
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping
+
+from planner.checkpoint.formats.tensorfile import FLOATS
+from planner.checkpoint.inputs.selection import names_text, rename
+from planner.checkpoint.inputs.translation import store_tied_once, translate_for
+from planner.checkpoint.output.dcp import DcpWriter
+from planner.checkpoint.output.interface import Receipts, Writer
+from planner.checkpoint.output.torch_zip import TorchZip
+from planner.checkpoint.output.trainers import Job
+from planner.errors import PlanError
+from planner.model.pieces import StoredArray
+from planner.model.rules.rules import Rules
+from planner.model.stored.both_ways import stored_model
+
+_BACKENDS = {
+    "sharded_backend": "torch_dist",
+    "sharded_backend_version": 1,
+    "common_backend": "torch",
+    "common_backend_version": 1,
+}
+_LAYER = re.compile(r"model\.layers\.([0-9]+)\.")
+_FUSED_NORM = "layer_norm_weight"
+
+
+class MegatronWriter(DcpWriter):
+    """Adds the files by which Megatron knows the format."""
+
+    def describe(self, receipts: Receipts) -> dict[str, Iterable[bytes]]:
+        # Whatever common.pt holds is added to the loaded state dict, where a model would refuse it.
+        common = TorchZip({}, "common").parts(lambda array: ())
+        small = {"common.pt": common, "metadata.json": [json.dumps(_BACKENDS).encode()]}
+        return small | super().describe(receipts)
+
+
+def writer_for(job: Job) -> Writer:
+    """Write the model's weights. Megatron starts its optimizer anew from them."""
+    source, given = job.source, job.given
+    if not given.config:
+        raise PlanError("--as megatron needs the model's config.json; give --config")
+    rules = _rules(job, job.settings)
+    model = given.check(source, rules, allow_partial=True).model
+    job.notes.extend(translate_for(source, model, rules))
+    if quantised := [name for name, it in source.tensors.items() if it.code not in FLOATS]:
+        raise PlanError(
+            f"{names_text(quantised)} are quantised, and Megatron would load them without their "
+            "scales; give a copy of the model in bfloat16"
+        )
+    if "numbered_layers" not in job.settings and _has_unlike_layers(source.tensors):
+        rules = _rules(job, {**job.settings, "numbered_layers": 1})
+    stored = stored_model(source.specs(), rules, allow_partial=True)
+    store_tied_once(source, {it: to for it, to in stored.aliases.items() if to in stored.specs})
+    rename(source, {name: name for name in stored.specs})
+    arrays = stored.arrays(rules.mesh.rank_ids[0])
+    aliases = {other: name for name in arrays for other in _other_names(name, rules)}
+    stacked = {name: _stacked_dims(array) for name, array in arrays.items()}
+    stacked |= {other: stacked[name] for other, name in aliases.items()}
+    states = dict.fromkeys(_extra_states(stacked), [None])  # noqa: RUF024
+    return MegatronWriter(source, arrays.values(), aliases, states, job.progress)
+
+
+def _rules(job: Job, settings: Mapping[str, int]) -> Rules:
+    """Return the rules for whole tensors. Any degrees that were given make no difference."""
+    sizes = ",".join(f"{key}={value}" for key, value in settings.items())
+    return Rules.load(
+        f"megatron:{sizes}" if sizes else "megatron", config=job.given.config
+    ).with_axes({})
+
+
+def _has_unlike_layers(names: Iterable[str]) -> bool:
+    """Tell whether some layers have experts and others none, so that Megatron numbers them."""
+    sparse: dict[str, bool] = {}
+    for name in names:
+        if layer := _LAYER.match(name):
+            sparse[layer[1]] = sparse.get(layer[1], False) or ".experts." in name
+    return len(set(sparse.values())) > 1
+
+
+def _other_names(name: str, rules: Rules) -> Iterator[str]:
+    """Yield a norm's other name. It depends on the layer spec whether the next linear has it."""
+    if (slot := rules.forms.slot_of_stored(name)) is not None:
+        names = [slot.stored_name(it, dict(slot.numbers)) for it in slot.form.spellings]
+        if any(it.endswith(_FUSED_NORM) for it in names):
+            yield from (it for it in names if it != name)
+
+
+def _stacked_dims(array: StoredArray) -> tuple[int, ...]:
+    """Return how many layers and experts an array stacks."""
+    return array.shape[: len(array.shape) - len(array.pieces[0].box)]
+
+
+def _extra_states(stacked: Mapping[str, tuple[int, ...]]) -> Iterator[str]:
+    """Yield a key for each module of each layer and expert. Megatron passes over those it lacks."""
+    modules = {name.rpartition(".")[0]: counts for name, counts in stacked.items()}
+    for module, counts in list(modules.items()):
+        if module.endswith(".linear_proj"):
+            modules[module.removesuffix("linear_proj") + "core_attention"] = counts
+    for module, counts in modules.items():
+        total = ".".join(map(str, counts or (1,)))
+        for place in itertools.product(*map(range, counts or (1,))):
+            yield f"{module}._extra_state/shard_{'.'.join(map(str, place))}_{total}"
