@@ -33,6 +33,7 @@ from planner.checkpoint.folders.run_folders import model_folder
 from planner.checkpoint.formats.values import VALUES, values_document
 from planner.checkpoint.inputs.against_model import Checked
 from planner.checkpoint.inputs.given import Input
+from planner.checkpoint.inputs.optimizer import OptimizerState, reads_optimizer
 from planner.checkpoint.inputs.selection import (
     Patterns,
     cast,
@@ -47,6 +48,7 @@ from planner.checkpoint.output import huggingface
 from planner.checkpoint.output.interface import Writer
 from planner.checkpoint.output.streaming import Progress, Stream
 from planner.checkpoint.output.targets import Layouts, RulesLike, as_rules
+from planner.checkpoint.output.trainers import Job, SmallFiles, read_target
 from planner.checkpoint.output.writers import FormsWriter, ShardWriter, WholeWriter
 from planner.checkpoint.storage.files import (
     PathLike,
@@ -63,8 +65,6 @@ from planner.units import byte_count, parse_bytes
 if TYPE_CHECKING:
     from planner.model.rules.rules import Rules
 
-# The small files of an output, by name: the path of one to copy, or a document to write as JSON.
-SmallFiles = dict[str, str | Mapping[str, Any]]
 _REMADE = re.compile(r"_extra_state|rotary_emb|\.attn\._?([qkv]|prob)_scale$")
 
 
@@ -109,10 +109,12 @@ def convert(
     also_cast: Patterns = None,
     trim_vocab: bool = False,
     unchecked: bool = False,
+    format: str | None = None,
+    optimizer: bool | None = None,
     comm: Any = None,
 ) -> Summary:
     """Write a checkpoint to the folder `out`: a file a rank as `to` says, one file with `merge`,
-    or a folder for transformers with `hf`.
+    a folder for transformers with `hf`, or one for a trainer with `format`, as in "verl:dp=4".
 
     `source` and `source_files` describe files that do not record their layout. `progress` is
     called with the bytes done and the total. Files that hold only a part of their model need
@@ -120,9 +122,18 @@ def convert(
     the options of `reshard convert`.
     """
     path, out = path_text(path), path_text(out)
-    if bool(merge) + bool(hf) + (to is not None) != 1:
+    if bool(merge) + bool(hf) + (to is not None) + (format is not None) != 1:
         raise PlanError(
-            "give one of --to (to=) with the new layouts, --merge (merge=True) and --hf (hf=True)"
+            "give one of --to (to=) with the new layouts, --merge (merge=True), --hf (hf=True) "
+            "and --as (format=) with a trainer's format"
+        )
+    target = None if format is None else read_target(format)
+    choices = only, drop, strip_prefix
+    is_recut = bool(target and target.recuts)
+    if is_recut and any([*choices, dtype, source, trim_vocab, optimizer is False]):
+        raise PlanError(
+            f"--as {format} changes only the number of ranks, so it takes none of --only, --drop, "
+            "--strip-prefix, --dtype, --from, --trim-vocab and --no-optimizer"
         )
     if not hf and (max_shard_size is not None or assets is not None or unchecked):
         raise PlanError("--max-shard-size, --assets and --unchecked go with --hf")
@@ -136,28 +147,36 @@ def convert(
     code = None if dtype is None else float_code(dtype)
     given = Input(path, source, source_files, config, assets)
     wanted = to if to is None or isinstance(to, Mapping) else as_rules(to, given.config)
-    stored = given.open(max_memory)
+    # These outputs have just the arrays of a model, with as many rows as its config says.
+    is_model = bool(hf or getattr(wanted, "has_forms", False) or (target and target.is_model))
+    is_read = reads_optimizer(optimizer, wanted, by_default=not (merge or any(choices)))
+    stored = given.open(max_memory, optimizer=is_read and not is_model)
     with closing(stored.inputs):
+        state = OptimizerState(stored, path, optimizer)
         notes = [trim_vocabulary(stored, given.config)] if trim_vocab else []
-        if hf or getattr(wanted, "has_forms", False):  # these hold the rows to the config
+        if is_model:
             trim_zero_rows(stored, given.config)
         not_compared = doubt = "nothing was compared with the model, as --unchecked asks"
-        if unchecked:
-            select(stored, only, drop, strip_prefix)
+        if is_recut:  # which gives no name a meaning
+            not_compared, doubt = "only the number of ranks was changed", ""
+        elif unchecked:
+            select(stored, *choices)
         else:
-            checked = _chosen(given, stored, wanted, (only, drop, strip_prefix), allow_partial)
+            checked = _chosen(given, stored, wanted, choices, allow_partial)
             model, not_compared, doubt = checked
         check_padding(stored)
         folders = [model_folder(path), *([assets] if assets else [])]
         small: SmallFiles = {CONFIG: given.config_file} if given.config_file else {}
         small |= companions_in(folders[0], stored.tensors)
-        notes += _keep_values(stored, small, hf=hf)
+        notes += stored.contents.notes if target else _keep_values(stored, small, hf=hf)
         if code is not None:
             notes.append(cast(stored, code, given.config, also_cast or None))
             if given.config_file:
                 small[CONFIG] = huggingface.with_dtype(given.config.document, code)
         writer: Writer
-        if wanted is not None:
+        if target is not None:
+            writer = target.writer(Job(stored, given, target.settings, progress, small, notes))
+        elif wanted is not None:
             notes += translate_for(stored, model, wanted)
             writer = _rank_writer(stored, wanted, path, progress, notes)
         elif hf:
@@ -168,6 +187,7 @@ def convert(
             writer = WholeWriter(stored, {MERGED: list(stored.tensors)}, progress)
         if not stored.tensors:
             raise CheckpointError(f"no tensor of {path} is left to write")
+        notes = state.added_to(notes, has_room=not is_model)
         # PEFT looks for an adapter's weights under a name of its own.
         is_adapter = merge and ADAPTER_CONFIG in small and is_as_peft_saves(stored.tensors)
         other_names = [ADAPTER_WEIGHTS] if is_adapter else []

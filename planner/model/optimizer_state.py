@@ -68,7 +68,7 @@ def followers(specs: Mapping[str, Spec]) -> dict[str, Follower]:
 
 
 def with_no_rule(states: dict[str, Follower], rules: Rules) -> dict[str, Follower]:
-    """Leave out those that have a rule of their own: a pattern that their parameter does not fit."""
+    """Leave out those with a rule of their own: a pattern that their parameter does not fit."""
     return {
         name: state
         for name, state in states.items()

@@ -106,7 +106,7 @@ def read(folder: str, contents: Contents) -> None:
     add_the_rest(contents, file, saved, first.stage)
 
     def add_optimizer() -> None:
-        from planner.checkpoint.formats.deepspeed_moments import add_moments
+        from planner.checkpoint.formats.optimizers.deepspeed import add_moments
 
         add_moments(contents, optimizers, parts, groups)
 

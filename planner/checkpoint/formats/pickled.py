@@ -40,7 +40,9 @@ def open_torch_file(
 ) -> tuple[int, TorchFile]:
     """Return the number of a file of torch.save, and what it holds."""
     file, region = open_file(path, contents)
-    saved = TorchFile(region, contents.budget, partial(contents.add_checksum, file), exactly=exactly)
+    saved = TorchFile(
+        region, contents.budget, partial(contents.add_checksum, file), exactly=exactly
+    )
     if contents.inputs.is_remote:
         contents.inputs.foresee((file, *it) for it in saved.member_headers())
     return file, saved

@@ -76,7 +76,7 @@ def read(path: str, contents: Contents) -> None:
     if (of_optimizer := pattern.replace("model", "optim", 1)) in sets:
 
         def add_optimizer() -> None:
-            from planner.checkpoint.formats.verl_optimizer import add_state
+            from planner.checkpoint.formats.optimizers.verl import add_state
 
             paths = {rank: in_folder(path, name) for rank, name in sets[of_optimizer].items()}
             model = in_folder(path, files[0])

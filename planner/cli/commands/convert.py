@@ -21,6 +21,17 @@ from planner.units import printable
 @click.option("--merge", is_flag=True, help="Write whole tensors to OUT/model.safetensors.")
 @click.option("--hf", is_flag=True, help="Write a folder that transformers loads.")
 @click.option(
+    "--as",
+    "format",
+    metavar="FORMAT",
+    help="Write what a trainer resumes from: dcp, megatron, deepspeed:dp=N or verl:dp=N.",
+)
+@click.option(
+    "--optimizer/--no-optimizer",
+    default=None,
+    help="Keep the optimizer's state or fail, or leave it out.",
+)
+@click.option(
     "--max-shard-size", metavar="SIZE", help="With --hf, the most in a file [default: 5GB]."
 )
 @click.option(
@@ -55,6 +66,7 @@ def command(path: str, out: str, **choices: Any) -> None:
       reshard convert model.safetensors tp4 --to rules.toml
       reshard convert tp4 merged --merge
       reshard convert step-1000 model --hf --dtype bf16
+      reshard convert run-on-4 run-on-3 --as deepspeed:dp=3
     """
     with checking(choices["max_memory"]) as progress:
         summary = convert(path, out, progress=progress, comm=launched_ranks(), **choices)

@@ -1,4 +1,4 @@
-"""Read a pickle into records that say enough to write it again, as output/pickling.py does.
+"""Read a pickle into records that say enough to write it again, as output/torch_files/ does.
 
 The usual machine takes an OrderedDict for a dict and a torch.Size for a tuple, and forgets whether
 an object was made by a call or by `__new__`. A trainer that loads the copy would notice all three.

@@ -1,4 +1,4 @@
-"""The table of the formats that `--as` writes. Each is one module here, with a `writer_for(job)`."""
+"""The formats that `--as` writes. Each is a row of the table, and a module with a `writer_for`."""
 
 from __future__ import annotations
 
@@ -61,6 +61,11 @@ class Target(NamedTuple):
     def recuts(self) -> bool:
         """See `TrainerFormat`."""
         return TRAINERS[self.name].recuts
+
+    @property
+    def is_model(self) -> bool:
+        """Whether it holds a model's weights and nothing else."""
+        return bool(TRAINERS[self.name].rules)
 
     def writer(self, job: Job) -> Writer:
         """Import the format's module, and make its writer."""

@@ -14,10 +14,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from planner.checkpoint.formats.tensorfile import FLOATS
 from planner.checkpoint.inputs.selection import names_text, rename
 from planner.checkpoint.inputs.translation import store_tied_once, translate_for
-from planner.checkpoint.output.dcp import DcpWriter
 from planner.checkpoint.output.interface import Receipts, Writer
-from planner.checkpoint.output.torch_zip import TorchZip
+from planner.checkpoint.output.torch_files.zips import TorchZip
 from planner.checkpoint.output.trainers import Job
+from planner.checkpoint.output.trainers.dcp import DcpWriter
 from planner.errors import PlanError
 from planner.model.pieces import StoredArray
 from planner.model.rules.rules import Rules

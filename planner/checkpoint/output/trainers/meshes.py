@@ -14,8 +14,8 @@ from typing import Any
 from planner.checkpoint.chunks.table import c_strides
 from planner.checkpoint.formats.tensorfile import Shape
 from planner.checkpoint.formats.unpickling.values import Record, described, fields, sequence
-from planner.checkpoint.output.pickling import instance
-from planner.checkpoint.output.torch_zip import Storage, tensor_in
+from planner.checkpoint.output.torch_files.pickling import instance
+from planner.checkpoint.output.torch_files.zips import Storage, tensor_in
 from planner.errors import PlanError
 
 _AXES = {1: ("fsdp",), 2: ("ddp", "fsdp")}  # verl's names

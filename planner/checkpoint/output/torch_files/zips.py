@@ -17,7 +17,7 @@ from planner.checkpoint.formats.pickled import open_torch_file
 from planner.checkpoint.formats.tensorfile import Shape, byte_count, dtype_of
 from planner.checkpoint.formats.unpickling.torch_file import CODE_OF_DTYPE, STORAGES, plain_shape
 from planner.checkpoint.formats.unpickling.values import Record, Span
-from planner.checkpoint.output.pickling import call, named, ordered, pickled
+from planner.checkpoint.output.torch_files.pickling import call, named, ordered, pickled
 from planner.checkpoint.storage.checksums import Crc
 from planner.errors import PlanError
 from planner.model.pieces import StoredArray, whole_piece
@@ -32,7 +32,7 @@ Arrays = Callable[[], Iterable[StoredArray]]  # gives arrays that lie end to end
 
 
 class Storage:
-    """The `count` elements of a new tensor. They are `content`, or it gives them when they are due."""
+    """The `count` elements of a new tensor: `content`, or what that gives when they are due."""
 
     def __init__(self, code: str, count: int, content: bytes | Arrays) -> None:
         self.code, self.count, self.content = code, count, content

@@ -14,7 +14,7 @@ from typing import Any
 from planner.checkpoint.chunks.source import PieceReader, Source
 from planner.checkpoint.output.interface import Receipts, Sink, Writer
 from planner.checkpoint.output.streaming import Progress, Stream
-from planner.checkpoint.output.torch_zip import Original, TorchZip
+from planner.checkpoint.output.torch_files.zips import Original, TorchZip
 from planner.model.pieces import Piece, StoredArray, pieces_within, whole_piece
 
 _MOST_OPEN = 32  # files that are written by turns, each with its pickle in memory

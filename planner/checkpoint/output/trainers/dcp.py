@@ -20,9 +20,9 @@ from planner.checkpoint.formats.unpickling.exact import Size
 from planner.checkpoint.inputs.selection import names_text, rename
 from planner.checkpoint.inputs.translation import left_out_notes, store_tied_once, translate
 from planner.checkpoint.output.interface import Receipts, Sink, Writer
-from planner.checkpoint.output.pickling import call, instance, pickled
 from planner.checkpoint.output.streaming import Progress, Stream
-from planner.checkpoint.output.torch_zip import (
+from planner.checkpoint.output.torch_files.pickling import call, instance, pickled
+from planner.checkpoint.output.torch_files.zips import (
     Storage,
     TorchZip,
     bytes_in_file,
@@ -225,7 +225,7 @@ def _values(job: Job) -> dict[str, Any]:
 
 
 def _state_dict(job: Job, model: Model) -> tuple[list[StoredArray], dict[str, str]]:
-    """Return the arrays of the model's `state_dict()`, and the other names of those that are tied."""
+    """Return the arrays of the model's `state_dict()`, and the other names of tied ones."""
     source, family = job.source, model.family
     if family.unknown and job.given.config:
         job.notes.append(f"{family.unknown}. So the tensors keep the names that they have")

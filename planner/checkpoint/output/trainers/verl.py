@@ -16,16 +16,16 @@ from planner.checkpoint.folders.assets import assets_in
 from planner.checkpoint.folders.finding import find
 from planner.checkpoint.folders.names import CONFIG, files_beside, read_json
 from planner.checkpoint.formats.dtensors import is_sharded, mesh_shape
-from planner.checkpoint.formats.optimizers import is_moment, states_in_order
+from planner.checkpoint.formats.optimizers.state_dicts import is_moment, states_in_order
+from planner.checkpoint.formats.optimizers.verl import numbering, tied_parameters
 from planner.checkpoint.formats.unpickling.torch_file import is_tensor, unwrapped
 from planner.checkpoint.formats.unpickling.values import count, described, fields, is_a, sequence
-from planner.checkpoint.formats.verl_optimizer import numbering, tied_parameters
 from planner.checkpoint.output.interface import Writer
-from planner.checkpoint.output.meshes import NewMesh
-from planner.checkpoint.output.pickling import call, instance
-from planner.checkpoint.output.rank_saves import RankSavesWriter, flat_part
-from planner.checkpoint.output.torch_zip import Original, tensor_of
+from planner.checkpoint.output.torch_files.pickling import call, instance
+from planner.checkpoint.output.torch_files.zips import Original, tensor_of
 from planner.checkpoint.output.trainers import Job
+from planner.checkpoint.output.trainers.meshes import NewMesh
+from planner.checkpoint.output.trainers.rank_saves import RankSavesWriter, flat_part
 from planner.checkpoint.storage.files import is_folder
 from planner.errors import PlanError
 from planner.model.optimizer_state import state_name

@@ -17,25 +17,25 @@ from placements.errors import brief
 from planner.checkpoint.folders.assets import assets_in
 from planner.checkpoint.folders.finding import find
 from planner.checkpoint.folders.names import files_beside
-from planner.checkpoint.formats.deepspeed_moments import (
+from planner.checkpoint.formats.deepspeed_states import parameter_groups
+from planner.checkpoint.formats.deepspeed_zero import rank_files
+from planner.checkpoint.formats.optimizers.deepspeed import (
     buffer_states,
     inner_optimizer,
     moment_keys,
     zero_state,
 )
-from planner.checkpoint.formats.deepspeed_states import parameter_groups
-from planner.checkpoint.formats.deepspeed_zero import rank_files
-from planner.checkpoint.formats.optimizers import numbers_by_group
+from planner.checkpoint.formats.optimizers.state_dicts import numbers_by_group
 from planner.checkpoint.formats.tensorfile import Shape, byte_count
 from planner.checkpoint.formats.unpickling.exact import Size
 from planner.checkpoint.formats.unpickling.torch_file import is_tensor, plain_shape
 from planner.checkpoint.formats.unpickling.values import count, fields, sequence
 from planner.checkpoint.output.interface import Receipts, Writer
-from planner.checkpoint.output.pickling import instance, ordered
-from planner.checkpoint.output.rank_saves import RankSavesWriter, flat_part
-from planner.checkpoint.output.torch_zip import Original, Storage, tensor_in, tensor_of
+from planner.checkpoint.output.torch_files.pickling import instance, ordered
+from planner.checkpoint.output.torch_files.zips import Original, Storage, tensor_in, tensor_of
 from planner.checkpoint.output.trainers import Job
-from planner.checkpoint.output.zero_buffers import (
+from planner.checkpoint.output.trainers.rank_saves import RankSavesWriter, flat_part
+from planner.checkpoint.output.trainers.zero_buffers import (
     Group,
     aligned_gaps,
     round_robin,
@@ -285,7 +285,7 @@ class ZeroWriter(RankSavesWriter):
         return {_MASTERS_OF_3, "optimizer_state_dict"}
 
     def _files_beside(self, run: str) -> dict[str, str]:
-        """Return the small files of the run's folder. A rank's random state is as in `rank_saves`."""
+        """Return the small files of the run's folder, with a random state for each new rank."""
         if not exists(posixpath.join(run, _LATEST)):
             return {}
         files = files_beside(run)

@@ -17,7 +17,7 @@ from planner.checkpoint.chunks.contents import Contents
 from planner.checkpoint.errors import CheckpointError, UnknownState
 from planner.checkpoint.formats.deepspeed_states import Flat, add_part, flat_buffer
 from planner.checkpoint.formats.dtensors import add_shards, is_sharded, mesh_shape, whole_shape
-from planner.checkpoint.formats.optimizers import (
+from planner.checkpoint.formats.optimizers.state_dicts import (
     add_groups,
     add_scalars,
     is_moment,

@@ -1,0 +1,1 @@
+"""Read the state of an optimizer that a trainer keeps apart from its model, by parameter."""
