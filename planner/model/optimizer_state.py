@@ -86,7 +86,6 @@ def with_followers(
     for name, state in states.items():
         cut, (shape, dtype) = layouts[state.parameter], specs[name]
         if (key := (id(cut), specs[name])) not in made:
-            placements = cut.placements if shape else None
-            made[key] = Layout(cut.mesh, placements, shape=shape, dtype=dtype)
+            made[key] = Layout.from_splits(cut.mesh, dtype, cut.dim_splits if shape else (), ())
         found[name] = made[key]
     return {name: found[name] for name in specs}

@@ -2,7 +2,8 @@
 
 In each case a random transformers model is converted, and Megatron's ranks load the result. Their
 logits must be transformers'. They then save what they hold, in both of Megatron's formats, and each
-must convert back to the same bits. Process groups are real, on gloo; only calls to CUDA are faked.
+must convert back to the same bits. Last, they load `--as megatron` with Megatron's own loader.
+Process groups are real, on gloo; only calls to CUDA are faked.
 """
 
 import argparse
@@ -250,12 +251,17 @@ def has_rank_files(case):
     return case.etp <= case.tp
 
 
-def on_rank(rank, case, hf, expected, folder):
+def start(case, hf):
+    """Make this rank's process groups, and return Megatron's config."""
     warnings.simplefilter("ignore")
     stay_on_the_cpu()
     let_latent_attention_run()
     parallel_state.initialize_model_parallel(**degrees(case))
-    config = megatron_config(case, hf)
+    return megatron_config(case, hf)
+
+
+def on_rank(rank, case, hf, expected, folder):
+    config = start(case, hf)
     chunks = model_chunks(case, hf, config)
     for weights, is_right in [("other_order", False), ("ranks", True)]:
         if (path := folder / weights / f"rank-{rank:05d}.safetensors").exists() or is_right:
@@ -267,6 +273,23 @@ def on_rank(rank, case, hf, expected, folder):
                     print(f"  logits of {weights} are off by {error:.1e}", flush=True)
     save(case, hf, config, chunks, folder)
     follow_live_settings(case, hf, config, chunks, folder)
+    load_whole(rank, case, model_chunks(case, hf, config), expected, folder / "as_megatron")
+
+
+def load_whole(rank, case, chunks, expected, folder):
+    """Load a torch_dist folder into new modules, as Megatron-LM does. No key may be lacking."""
+    sharded = {key: module.sharded_state_dict() for key, module in chunks.items()}
+    state = dist_checkpointing.load(sharded, str(folder), strict="raise_unexpected")
+    for key, module in chunks.items():
+        module.load_state_dict(state[key])
+    if (logits := logits_of(chunks)) is not None:
+        assert (error := (logits - expected).abs().max().item()) < CLOSE, error
+        if rank == case.ranks - 1:
+            print(f"  logits of --as megatron on {case.ranks} are off by {error:.1e}", flush=True)
+
+
+def on_one_rank(rank, case, hf, expected, folder):
+    load_whole(rank, case, model_chunks(case, hf, start(case, hf)), expected, folder)
 
 
 def follow_live_settings(case, hf, config, chunks, folder):
@@ -298,6 +321,13 @@ def judge(case, folder):
     if case.rotary_interleaved:  # the check must be able to fail
         other = rules.replace("rotary_interleaved=1", "rotary_interleaved=0")
         convert(folder / "hf", folder / "other_order", to=other)
+    whole, setting = (
+        folder / "as_megatron",
+        ":rotary_interleaved=1" if case.rotary_interleaved else "",
+    )
+    convert(folder / "hf", whole, format=f"megatron{setting}")
+    alone = Case(*case[:2], 1, rotary_interleaved=case.rotary_interleaved)
+    assert forked(1, on_one_rank, alone, model.config, expected, whole, library="gloo")
     (folder / "torch_dist").mkdir()
     assert forked(case.ranks, on_rank, case, model.config, expected, folder, library="gloo")
     weights = read(folder / "hf/model.safetensors")

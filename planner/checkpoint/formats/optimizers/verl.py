@@ -29,7 +29,7 @@ from planner.checkpoint.formats.unpickling.values import fields, is_a
 from planner.model.names import HEAD
 from planner.model.optimizer_state import state_name
 
-_LAYER = re.compile(r"(.*?\.[0-9]+)\.")
+_NUMBERED = re.compile(r"(.*?\.[0-9]+)\.(.*)")
 
 
 class Numbering(NamedTuple):
@@ -91,10 +91,16 @@ def numbering(model: TorchFile, optimizer: TorchFile, contents: Contents) -> Num
 
 
 def _units(names: list[str]) -> list[list[str]]:
+    """Return the root's parameters, and each layer's. A layer is numbered and has modules in it.
+
+    >>> _units(["embed.weight", "h.0.scale", "h.0.fc.weight", "merger.0.weight"])
+    [['embed.weight', 'merger.0.weight'], ['h.0.scale', 'h.0.fc.weight']]
+    """
+    matches = {name: _NUMBERED.fullmatch(name) for name in names}
+    layers = {it[1] for it in matches.values() if it and "." in it[2]}
     units: dict[str, list[str]] = {"": []}
-    for name in names:
-        layer = _LAYER.match(name)
-        units.setdefault(layer[1] if layer else "", []).append(name)
+    for name, match in matches.items():
+        units.setdefault(match[1] if match and match[1] in layers else "", []).append(name)
     return [unit for unit in units.values() if unit]
 
 

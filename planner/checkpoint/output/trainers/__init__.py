@@ -23,18 +23,18 @@ _MOST_RANKS = 2**17
 class TrainerFormat(NamedTuple):
     """An entry of the table. `settings` may follow its name, as in "deepspeed:dp=3".
 
-    One that has `rules` takes the settings of those. One that `recuts` makes a trainer's own
-    checkpoint into the same for `dp` ranks, and changes nothing else.
+    One that `is_model` holds a model's weights and nothing else. One that `recuts` makes a
+    trainer's own checkpoint into the same for `dp` ranks, and changes nothing else.
     """
 
     settings: tuple[str, ...] = ()
-    rules: str = ""
+    is_model: bool = False
     recuts: bool = False
 
 
 TRAINERS = {
     "dcp": TrainerFormat(("keep_names",)),
-    "megatron": TrainerFormat(rules="megatron"),
+    "megatron": TrainerFormat(("numbered_layers", "rotary_interleaved"), is_model=True),
     "deepspeed": TrainerFormat(("dp", "sub_group_size", "round_robin_gradients"), recuts=True),
     "verl": TrainerFormat(("dp", "fsdp_size"), recuts=True),
 }
@@ -64,8 +64,8 @@ class Target(NamedTuple):
 
     @property
     def is_model(self) -> bool:
-        """Whether it holds a model's weights and nothing else."""
-        return bool(TRAINERS[self.name].rules)
+        """See `TrainerFormat`."""
+        return TRAINERS[self.name].is_model
 
     def writer(self, job: Job) -> Writer:
         """Import the format's module, and make its writer."""
@@ -88,8 +88,10 @@ def read_target(text: object) -> Target:
         key, _, value = (part.strip().lower() for part in item.partition("="))
         if not (value.isascii() and value.isdecimal() and len(value) < 19) or key in settings:
             raise PlanError(f"--as takes each setting once, as in dp=4, and not {brief(item)}")
-        if not entry.rules and key not in entry.settings:
-            known = " and ".join(entry.settings)
+        if key not in entry.settings:
+            known = " and ".join(entry.settings) + (
+                "" if entry.recuts else ", and needs no degrees"
+            )
             raise PlanError(f"--as {name} has no setting {brief(key)}; it has {known}")
         settings[key] = int(value)
     if entry.recuts and not 0 < settings.get("dp", 0) <= _MOST_RANKS:

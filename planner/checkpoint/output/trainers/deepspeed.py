@@ -17,6 +17,7 @@ from placements.errors import brief
 from planner.checkpoint.folders.assets import assets_in
 from planner.checkpoint.folders.finding import find
 from planner.checkpoint.folders.names import files_beside
+from planner.checkpoint.folders.run_folders import last_step
 from planner.checkpoint.formats.deepspeed_states import parameter_groups
 from planner.checkpoint.formats.deepspeed_zero import rank_files
 from planner.checkpoint.formats.optimizers.deepspeed import (
@@ -42,7 +43,7 @@ from planner.checkpoint.output.trainers.zero_buffers import (
     share_of,
     sub_groups,
 )
-from planner.checkpoint.storage.files import absolute, exists
+from planner.checkpoint.storage.files import absolute
 from planner.errors import PlanError
 from planner.model.optimizer_state import state_name
 from planner.model.pieces import StoredArray
@@ -54,7 +55,7 @@ _ADDRESS = "deepspeed.utils.tensor_fragment.fragment_address"
 _MASTERS_OF_3, _MASTERS = "fp32_flat_groups", "single_partition_of_fp32_groups"
 # What DeepSpeed, transformers' Trainer and accelerate keep beside a step's folder.
 _BESIDE = re.compile(
-    r"zero_to_\w+\.py|trainer_state\.json|training_args\.bin|scaler\.pt|"
+    r"zero_to_\w+\.py|trainer_state\.json|training_args\.bin|scaler\.pt|rng_state\.pth|"
     r"(scheduler|sampler|dl_state_dict|custom_checkpoint)(_[0-9]+)?\.(pt|bin|pkl)"
 )
 
@@ -104,7 +105,8 @@ class ZeroWriter(RankSavesWriter):
         prefixes = prefixes if self._is_stage_3 else [""]
         names = [f"{self._tag}/{it}mp_rank_00_model_states.pt" for it in prefixes]
         self.add_files(names, models, self._edit_model)
-        job.small.update(self._files_beside(run))
+        if posixpath.basename(last_step(run) or "") == self._tag:  # or they are of another step
+            job.small.update(self._files_beside(run))
 
     def describe(self, receipts: Receipts) -> dict[str, Iterable[bytes]]:
         return {_LATEST: [self._tag.encode()]}
@@ -286,8 +288,6 @@ class ZeroWriter(RankSavesWriter):
 
     def _files_beside(self, run: str) -> dict[str, str]:
         """Return the small files of the run's folder, with a random state for each new rank."""
-        if not exists(posixpath.join(run, _LATEST)):
-            return {}
         files = files_beside(run)
         found = assets_in(run) | {name: it for name, it in files.items() if _BESIDE.fullmatch(name)}
         for rank in range(self._ranks):

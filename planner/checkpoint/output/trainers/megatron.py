@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import json
-import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
 from planner.checkpoint.formats.tensorfile import FLOATS
@@ -17,7 +17,7 @@ from planner.checkpoint.inputs.translation import store_tied_once, translate_for
 from planner.checkpoint.output.interface import Receipts, Writer
 from planner.checkpoint.output.torch_files.zips import TorchZip
 from planner.checkpoint.output.trainers import Job
-from planner.checkpoint.output.trainers.dcp import DcpWriter
+from planner.checkpoint.output.trainers.dcp_files import DcpWriter
 from planner.errors import PlanError
 from planner.model.pieces import StoredArray
 from planner.model.rules.rules import Rules
@@ -29,7 +29,7 @@ _BACKENDS = {
     "common_backend": "torch",
     "common_backend_version": 1,
 }
-_LAYER = re.compile(r"model\.layers\.([0-9]+)\.")
+_RULES = "megatron-dist"
 _FUSED_NORM = "layer_norm_weight"
 
 
@@ -56,7 +56,7 @@ def writer_for(job: Job) -> Writer:
             f"{names_text(quantised)} are quantised, and Megatron would load them without their "
             "scales; give a copy of the model in bfloat16"
         )
-    if "numbered_layers" not in job.settings and _has_unlike_layers(source.tensors):
+    if "numbered_layers" not in job.settings and _has_unlike_layers(source.tensors, rules):
         rules = _rules(job, {**job.settings, "numbered_layers": 1})
     stored = stored_model(source.specs(), rules, allow_partial=True)
     store_tied_once(source, {it: to for it, to in stored.aliases.items() if to in stored.specs})
@@ -70,20 +70,14 @@ def writer_for(job: Job) -> Writer:
 
 
 def _rules(job: Job, settings: Mapping[str, int]) -> Rules:
-    """Return the rules for whole tensors. Any degrees that were given make no difference."""
     sizes = ",".join(f"{key}={value}" for key, value in settings.items())
-    return Rules.load(
-        f"megatron:{sizes}" if sizes else "megatron", config=job.given.config
-    ).with_axes({})
+    return Rules.load(f"{_RULES}:{sizes}" if sizes else _RULES, config=job.given.config)
 
 
-def _has_unlike_layers(names: Iterable[str]) -> bool:
-    """Tell whether some layers have experts and others none, so that Megatron numbers them."""
-    sparse: dict[str, bool] = {}
-    for name in names:
-        if layer := _LAYER.match(name):
-            sparse[layer[1]] = sparse.get(layer[1], False) or ".experts." in name
-    return len(set(sparse.values())) > 1
+def _has_unlike_layers(names: Iterable[str], rules: Rules) -> bool:
+    """Tell whether layers differ, as dense and sparse ones do, so that Megatron numbers them."""
+    tensors = Counter(map(rules.stages.layer_of, names) if rules.stages else ())
+    return len({count for layer, count in tensors.items() if layer is not None}) > 1
 
 
 def _other_names(name: str, rules: Rules) -> Iterator[str]:

@@ -26,13 +26,14 @@ from planner.checkpoint.output.torch_files.zips import Original, tensor_of
 from planner.checkpoint.output.trainers import Job
 from planner.checkpoint.output.trainers.meshes import NewMesh
 from planner.checkpoint.output.trainers.rank_saves import RankSavesWriter, flat_part
-from planner.checkpoint.storage.files import is_folder
+from planner.checkpoint.storage.files import absolute, is_file, is_folder
 from planner.errors import PlanError
 from planner.model.optimizer_state import state_name
 from planner.model.pieces import Piece, StoredArray
 
 _MODEL_FILE = re.compile(r"model_world_size_([0-9]{1,9})_rank_0\.pt")
 _SETTINGS, _ASSETS, _LORA = "fsdp_config.json", "huggingface", "lora_train_meta.json"
+_LOADER = "data.pt"  # beside the roles' folders
 
 
 def writer_for(job: Job) -> Writer:
@@ -209,3 +210,7 @@ def _add_small_files(job: Job, folder: str, files: dict[str, str]) -> None:
         job.small.update(assets_in(folder))
     if _LORA in files:
         job.small[_LORA] = files[_LORA]
+    if is_file(loader := posixpath.join(posixpath.dirname(absolute(folder)), _LOADER)):
+        job.notes.append(
+            f"copy {loader} to the folder above the output, or verl starts its data anew"
+        )

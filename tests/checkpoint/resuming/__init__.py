@@ -1,0 +1,1 @@
+"""Let real trainers judge what `--as` writes. .ci/checks/trainers runs these."""
