@@ -80,7 +80,7 @@ class Delivery:
         if is_url(self.out):
             staging = Claim(self.out, [*files, *self.other_names], last, force=self.force)
         else:
-            staging = Staging(self.out, force=self.force)
+            staging = Staging(self.out, files, last, force=self.force)
         cleanup.callback(staging.close)
         self.check_kept(staging.kept_beside(names))
         if isinstance(staging, Claim):

@@ -66,10 +66,15 @@ class Staging:
 
     A file beside it is locked while it is in use, so a later run can tell that a killed one left
     it, and remove it. A lock on the folder would not do: NFS and Lustre keep those to one host.
+
+    `large` names the files of tensors, and `last` the file that makes the folder loadable.
     """
 
-    def __init__(self, out: str, *, force: bool) -> None:
+    def __init__(
+        self, out: str, large: Iterable[str] = (), last: str = MANIFEST, *, force: bool
+    ) -> None:
         self._given, self._force = out, force
+        self._finished = {*_FINISHED, last}
         self._out = out = os.path.realpath(out)
         parent, name = os.path.split(out)
         self._prefix = f".{_stem(name, _MARK_ROOM)}{MARK}"
@@ -79,9 +84,10 @@ class Staging:
         existing = self._check_free()
         # With nothing to replace, files move into the folder, which may be a mount point or
         # someone's working directory. To replace several files at once, the folders swap.
-        self._swaps = any(name in _FINISHED or RANK_FILE.fullmatch(name) for name in existing)
+        replaced = self._finished.union(name.partition("/")[0] for name in large)
+        self._swaps = any(name in replaced or RANK_FILE.fullmatch(name) for name in existing)
         if self._swaps and os.path.ismount(out):
-            if any(name in _FINISHED for name in existing):
+            if self._finished.intersection(existing):
                 raise PlanError(
                     f"{self._given} is a mount point, so its checkpoint cannot be replaced in one "
                     "step; write to a folder inside it"
@@ -141,12 +147,12 @@ class Staging:
         old = checkpoint_files(self._out, existing)
         self._check_inputs_stay(old | new)
         if self._inside:
-            if any(name in _FINISHED and name in old for name in existing):
+            if self._finished.intersection(existing, old | new):
                 raise PlanError(f"another run wrote a checkpoint to {self._given} in the meantime")
             for name in old.intersection(existing) - new:
                 os.unlink(os.path.join(self._out, name))
-            for name in sorted(new, key=lambda name: name in _FINISHED):
-                if name in _FINISHED:
+            for name in sorted(new, key=lambda name: name in self._finished):
+                if name in self._finished:
                     _sync(self._out)
                 os.rename(os.path.join(self.path, name), os.path.join(self._out, name))
             _sync(self._out)
