@@ -43,8 +43,7 @@ def open_torch_file(
     saved = TorchFile(
         region, contents.budget, partial(contents.add_checksum, file), exactly=exactly
     )
-    if contents.inputs.is_remote:
-        contents.inputs.foresee((file, *it) for it in saved.member_headers())
+    contents.inputs.keep(file, saved.member_headers())
     return file, saved
 
 

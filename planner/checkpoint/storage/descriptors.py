@@ -28,6 +28,7 @@ from planner.errors import PlanError
 
 _WRITE_BEHIND = 2**23
 _HELD_BACK = 8  # bytes at the start of a new file
+_PER_KEPT = 160  # bytes of memory
 _KEEP_SIZE = 1  # FALLOC_FL_KEEP_SIZE
 
 
@@ -61,6 +62,7 @@ class Inputs:
         self._budget, self._fetcher = budget, view().fetcher
         self.is_remote = False  # whether the files are in a store
         self._is_postponing = False
+        self._kept: dict[int, dict[int, bytes]] = {}  # by a file's number and an offset
         self._stamps: list[Stamp] = []
         self._descriptors = _Descriptors(open_descriptor)
         self.checksums: dict[int, FileChecksums] = {}
@@ -101,6 +103,18 @@ class Inputs:
             self._budget.spare() // 4,
         )
 
+    def keep(self, number: int, ranges: Iterable[tuple[int, int]]) -> None:
+        """Fetch tiny ranges from all over a store's file together, for any later read of them."""
+        if not self.is_remote or number in self._kept:
+            return
+        wanted = sorted(it for it in ranges if it[1] <= self.size(number))
+        self._budget.keep(_PER_KEPT * len(wanted), f"the headers in {self.paths[number]}")
+        self.foresee((number, start, stop) for start, stop in wanted)
+        kept = self._kept[number] = {}
+        for start, stop in wanted:
+            self._read(number, start, memoryview(data := bytearray(stop - start)))
+            kept[start] = bytes(data)
+
     def read(self, number: int, offset: int, out: Any) -> None:
         """Fill a contiguous buffer from a file."""
         self._read(number, offset, data := memoryview(out).cast("B"))
@@ -132,7 +146,10 @@ class Inputs:
         path = self.paths[number]
         try:
             if self.is_remote:
-                self._fetcher.read(path, offset, rest)
+                if len(kept := self._kept.get(number, {}).get(offset, b"")) == len(rest):
+                    rest[:] = kept
+                else:
+                    self._fetcher.read(path, offset, rest)
                 return
             descriptor = self._descriptors.get(path)
             while rest:
