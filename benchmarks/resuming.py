@@ -6,7 +6,7 @@ It needs torch, transformers and DeepSpeed; .ci/beside-torch provides the last. 
 by training_runs.py, and those that are in --folder already are used again. Each contender is a new
 process that starts with its input in the page cache. They take turns, and the figures are medians.
 
-ds_to_universal is only half of DeepSpeed's way, since the new ranks must then cut its output as they
+ds_to_universal is only half of DeepSpeed's way, since the new ranks must cut its output as they
 load it. It does not wait for the disk, so it is timed both as it is and with a `sync`. Its memory
 is that of its largest process.
 """

@@ -37,6 +37,11 @@ CASES = {
     "zero to shards": (recorded("deepspeed_zero2"), {"to": "llama-fsdp:dp=5"}),
     "dcp": (recorded("dcp_fsdp2_tp"), {"merge": True}),
     "verl": (recorded("verl_fsdp2"), {"merge": True}),
+    "as dcp": (recorded("dcp_optimizer"), {"format": "dcp"}),
+    "as megatron": (llama, {"format": "megatron"}),
+    "as deepspeed": (recorded("trainer_deepspeed"), {"format": "deepspeed:dp=5"}),
+    "as deepspeed 3": (recorded("deepspeed_zero3"), {"format": "deepspeed:dp=2"}),
+    "as verl": (recorded("resumed/fsdp1"), {"format": "verl:dp=3"}),
     "paddle": (recorded("paddle_dist"), {"merge": True}),
 }
 

@@ -2,7 +2,7 @@
 
 trainer_checkpoints.tar.xz has a folder for each case: `in` as torch 2.13.0, DeepSpeed 0.20.3,
 Paddle 3.3.1 or megatron-core 0.16.1 wrote it, the whole tensors, and `about.json`.
-trainer_folders.tar.xz and torchtitan.tar.xz have more, each with a HOW.txt that says what wrote it.
+The other archives named below have more, each with a HOW.txt that says what wrote it.
 """
 
 import functools
@@ -21,7 +21,7 @@ from tests.support.data import ROOT
 def recorded():
     """Return every recorded file's bytes by its path."""
     found = {}
-    for name in ("trainer_checkpoints", "trainer_folders", "torchtitan"):
+    for name in ("trainer_checkpoints", "trainer_folders", "torchtitan", "resumed"):
         with tarfile.open(ROOT / f"tests/data/{name}.tar.xz") as archive:
             found |= {it.name: archive.extractfile(it).read() for it in archive if it.isfile()}
     return found

@@ -283,7 +283,8 @@ def load_whole(rank, case, chunks, expected, folder):
     for key, module in chunks.items():
         module.load_state_dict(state[key])
     if (logits := logits_of(chunks)) is not None:
-        assert (error := (logits - expected).abs().max().item()) < CLOSE, error
+        error = (logits - expected).abs().max().item()
+        assert error < CLOSE, error
         if rank == case.ranks - 1:
             print(f"  logits of --as megatron on {case.ranks} are off by {error:.1e}", flush=True)
 

@@ -37,6 +37,7 @@ from tests.families.tiny import MODEL_TYPES, tiny
 
 PREFIXES = ["model.", "app.model.", "module._orig_mod.", "state_dict.model."]
 LEAST = 245
+TRIALS = ("hf", "a_weight_gone", "from_config", "auto", "load", "as_dcp")
 
 
 def published(state):
@@ -142,6 +143,17 @@ class Trials:
             load(folder, kept if unsaved else model)
             assert_same(kept, {name: self.state[name] for name in kept})
 
+    def as_dcp(self):
+        """torch's own loader finds every key of the state dict in what was saved by other names."""
+        unsaved = getattr(self.model, "_keys_to_ignore_on_save", None) or ()
+        convert(self.home / "saved", out := self.home / "dcp", format="dcp")
+        kept = {n: torch.zeros_like(it) for n, it in self.state.items() if n not in unsaved}
+        try:
+            dcp.load(kept, checkpoint_id=out, no_dist=True)
+        except dcp.CheckpointException as error:  # which is no Exception
+            raise AssertionError(str(error)[-300:]) from None
+        assert_same(kept, {name: self.state[name] for name in kept})
+
 
 def emptied(model):
     model = copy.deepcopy(model)
@@ -163,7 +175,7 @@ def main(names):
             except RuntimeError:
                 continue  # transformers itself cannot save it at this size
             counts["built"] += bool(trials)
-            for name in ("hf", "a_weight_gone", "from_config", "auto", "load") if trials else ():
+            for name in TRIALS if trials else ():
                 try:
                     getattr(trials, name)()
                     counts[name] += 1
@@ -177,7 +189,7 @@ def main(names):
                     print(f"WRONG {model_type} {name}: {traceback.format_exc(-2)}", flush=True)
     print(json.dumps(counts))
     counts["auto"] += counts["with no tp_plan"]
-    too_few = not names and min(counts[it] for it in ("hf", "from_config", "auto", "load")) < LEAST
+    too_few = not names and min(counts[it] for it in TRIALS if it != "a_weight_gone") < LEAST
     sys.exit(bool(wrong or too_few))
 
 

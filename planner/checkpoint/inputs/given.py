@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import posixpath
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -121,13 +121,7 @@ class Input:
         """
         check_complete(contents := self.contents(max_memory))
         if optimizer and contents.add_optimizer is not None:
-            try:
-                with closing(contents.inputs), file_errors(f"read {self.path}"):
-                    contents.add_optimizer()
-                contents.add_optimizer = None
-            except UnknownState as error:
-                contents.unknown_optimizer = str(error)
-            check_complete(contents)
+            self._add_optimizer(contents, contents.add_optimizer)
         source = Source(contents)
         if not lazily:
             source.attach_all()
@@ -136,3 +130,15 @@ class Input:
         for name, (layout, code, _) in source.tensors.items():
             check_packing(name, code, layout)
         return source
+
+    def _add_optimizer(self, contents: Contents, add: Callable[[], None]) -> None:
+        try:
+            with closing(contents.inputs), file_errors(f"read {self.path}"):
+                add()
+            check_complete(contents)
+            contents.add_optimizer = None
+        except UnknownState as error:
+            contents.unknown_optimizer = str(error)
+        except PlanError as error:
+            advice = "--hf and --no-optimizer take the weights alone"
+            raise type(error)(f"{error}; {advice}") from None

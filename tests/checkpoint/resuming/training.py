@@ -85,7 +85,10 @@ def report(name, error):
 
 
 def judge(cases, train, convert, resume):
-    """Run the cases named on the command line, or all. Each function takes a name and a folder."""
+    """Run the cases named on the command line, or all. Each function takes a name and a folder.
+
+    KEEP_IN may name a folder in which to leave all the files.
+    """
     names = sys.argv[1:] or list(cases)
     transformers.logging.set_verbosity_error()
     warnings.simplefilter("ignore")

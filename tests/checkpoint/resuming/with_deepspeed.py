@@ -50,6 +50,8 @@ def engine_of(case, seed):
         {"params": [it for it in trained if it.ndim == 2], "weight_decay": 0.1},
         {"params": [it for it in trained if it.ndim == 1], "weight_decay": 0, "lr": 0.02},
     ]
+    if "elastic_checkpoint" in case.zero:  # whose loader needs a step in each group, as Apex has
+        groups = [group | {"step": 0} for group in groups]
     optimizer = torch.optim.AdamW(groups, lr=0.01, eps=1e-4)
     zero = case.zero | {"reduce_bucket_size": 1000, "allgather_bucket_size": 1000}
     if zero["stage"] == 3:

@@ -8,9 +8,11 @@ import importlib.metadata
 import importlib.util
 import random
 import sys
+import tempfile
 import types
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -19,6 +21,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
 
 from planner.checkpoint import convert
+from planner.checkpoint.output.torch_files.zips import Storage, TorchZip, tensor_in
 from tests.checkpoint.resuming import training
 from tests.checkpoint.resuming.training import OLD_RANKS, assert_same, keep, loss_of
 
@@ -84,6 +87,15 @@ class Run:
         self.optimizer.zero_grad()
         self.scheduler.step()
 
+    def state(self):
+        weights, optimizer = get_state_dict(self.model, self.optimizer)
+        return {"model": weights, "optimizer": optimizer, "scheduler": self.scheduler.state_dict()}
+
+    def take(self, weights, optimizer):
+        set_state_dict(
+            self.model, self.optimizer, model_state_dict=weights, optim_state_dict=optimizer
+        )
+
     def weights(self):
         if not isinstance(self.model, FullyShardedDataParallel):
             return {name: it.full_tensor().detach() for name, it in self.model.named_parameters()}
@@ -97,6 +109,8 @@ def train(name, folder):
     run.step(2)
     random.seed(dist.get_rank())
     run.manager.save_checkpoint(str(folder / "global_step_2/actor"), global_step=2)
+    if name == "fsdp2":
+        dcp.save(run.state(), checkpoint_id=folder / "torch")
     keep(folder / "second.pt", run.weights())
     run.step(3)
     keep(folder / "third.pt", run.weights())
@@ -109,6 +123,8 @@ def recut(name, folder, ranks):
     convert(folder / "global_step_2", folder / f"on-{ranks}", format=f"verl:dp={ranks}{setting}")
     if case.through_dcp:
         convert(folder / "global_step_2", folder / f"dcp-{ranks}", format="dcp")
+    if name == "fsdp2":
+        convert(folder / "torch", folder / f"torch-{ranks}", format="dcp")
 
 
 def resume(name, folder):
@@ -123,6 +139,13 @@ def resume(name, folder):
     check_third_step(name, run, second, third)
     if case.through_dcp:
         check_third_step(f"{name} as dcp", from_dcp(case, folder / f"dcp-{ranks}"), second, third)
+    if name == "fsdp2":
+        run = Run(case, seed=4)
+        dcp.load(state := run.state(), checkpoint_id=folder / f"torch-{ranks}")
+        run.take(state["model"], state["optimizer"])
+        run.scheduler.load_state_dict(state["scheduler"])
+        assert run.scheduler.last_epoch == 2
+        check_third_step("torch's own as dcp", run, second, third)
 
 
 def from_dcp(case, folder):
@@ -130,7 +153,7 @@ def from_dcp(case, folder):
     run = Run(case._replace(fsdp=2), seed=3)
     weights, optimizer = get_state_dict(run.model, run.optimizer)
     dcp.load({**weights, "optimizer": optimizer}, checkpoint_id=folder)
-    set_state_dict(run.model, run.optimizer, model_state_dict=weights, optim_state_dict=optimizer)
+    run.take(weights, optimizer)
     return run
 
 
@@ -146,6 +169,23 @@ def files_of(rank, folder):
     return found | {it.name: it.read_text().split() for it in folder.glob("fsdp_config.json")}
 
 
+def check_file_past_4_gib():
+    """A rank's file is often that large, and a zip then needs other records. This one is sparse."""
+    zeros, length = np.zeros(2**24, "uint8"), 2**32 + 2**24
+    large = tensor_in(Storage("U8", length, lambda: [None]), (length,))
+    saved = TorchZip([large, tensor_in(Storage("U8", 3, b"end"), (3,))])
+    with tempfile.NamedTemporaryFile() as file:
+        for part in saved.parts(lambda _: [zeros] * (length // zeros.size)):
+            if part is zeros:
+                file.seek(zeros.size, 1)
+            elif part:
+                file.write(part)
+        file.flush()
+        first, last = torch.load(file.name, mmap=True)
+        assert (len(first), bytes(last), file.tell()) == (length, b"end", saved.size)
+
+
 if __name__ == "__main__":
+    check_file_past_4_gib()
     training.judge(CASES, train, recut, resume)
     print(f"verl {importlib.metadata.version('verl')} resumes, on torch {torch.__version__}")

@@ -63,13 +63,11 @@ class NewMesh:
         state, ranks = fields(mesh, what), tuple(range(math.prod(self.shape)))
         place = divmod(rank, self.shape[-1])[-len(self.shape) :]
         numbers = Storage("I32", len(ranks), struct.pack(f"<{len(ranks)}i", *ranks))
-        groups = self._groups(rank)
+        groups, has_list = self._groups(rank), type(state.get("_coordinate_on_dim")) is list
         new = {
             "mesh": tensor_in(numbers, self.shape),
             "_rank_map": tensor_in(numbers, (len(ranks),)),
-            "_coordinate_on_dim": list(place)
-            if type(state["_coordinate_on_dim"]) is list
-            else place,
+            "_coordinate_on_dim": list(place) if has_list else place,
             "_dim_group_names": [name for _, name in groups],
             "_dim_group_infos": [(f"ptd:{name}", members, name) for members, name in groups],
             "_rank": rank,

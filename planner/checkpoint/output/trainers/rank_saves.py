@@ -15,6 +15,7 @@ from planner.checkpoint.chunks.source import PieceReader, Source
 from planner.checkpoint.output.interface import Receipts, Sink, Writer
 from planner.checkpoint.output.streaming import Progress, Stream
 from planner.checkpoint.output.torch_files.zips import Original, TorchZip
+from planner.errors import PlanError
 from planner.model.pieces import Piece, StoredArray, pieces_within, whole_piece
 
 _MOST_OPEN = 32  # files that are written by turns, each with its pickle in memory
@@ -24,6 +25,8 @@ class RankSavesWriter(Writer):
     """Writes the files that a subclass declares with `add_files`."""
 
     def __init__(self, source: Source, progress: Progress | None) -> None:
+        if why := source.contents.unknown_optimizer:
+            raise PlanError(f"the optimizer's state cannot be cut for other ranks: {why}")
         self.files, self.source = {}, source
         self._stream = Stream(source, 1, progress)
         self._stream.total = 0

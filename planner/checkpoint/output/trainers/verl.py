@@ -74,8 +74,8 @@ class VerlWriter(RankSavesWriter):
             optimizer = Original(originals["optim"][0], contents)
             self._numbering = numbering(model.saved, optimizer.saved, contents)
             version = 1 if self._numbering.shards else version
-        # On one rank, FSDP1 does not shard, and its state dict has plain tensors.
-        self._is_plain = version == 1 and ranks == 1
+        # With one shard, FSDP1's state dict has plain tensors.
+        self._is_plain = version == 1 and self._mesh.shape[-1] == 1
         edits = {"model": self._edit_model, "optim": self._edit_optimizer}
         for kind, paths in originals.items():
             if paths:
