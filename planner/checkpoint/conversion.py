@@ -194,7 +194,7 @@ def convert(
         with file_errors(f"write {out}"):
             check_apart(out, path, stored.inputs.paths)
         config_keys = given.config.document
-        check_same_files(comm, stored, config_keys, given.rules, wanted)
+        check_same_files(comm, stored, writer, config_keys, given.rules, wanted)
         Delivery(
             writer,
             out,

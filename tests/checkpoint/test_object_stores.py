@@ -254,6 +254,7 @@ def test_an_input_that_is_damaged_or_changes_leaves_nothing(store, sharded, rule
         ("memory://", "names no bucket"),
         ("memory://runs/absent", "memory://runs/absent: No such file"),
         ("simplecache::memory://runs/a", "a chain of URLs"),
+        ("memory://runs/a::b", "a chain of URLs"),
         ("memory://me:hunter2@runs/a", "has a password"),
     ],
 )

@@ -3,6 +3,7 @@
 boto3 puts the inputs there and fetches the outputs, which must equal those written on a disk.
 """
 
+import os
 import subprocess
 import sys
 import threading
@@ -13,9 +14,11 @@ import pytest
 
 from planner import PlanError
 from planner.checkpoint import CheckpointError, convert, load_sharded, save_sharded, verify
+from planner.checkpoint.storage import uploads
 from planner.model import Rules
 from tests.checkpoint import deliveries, stores
 from tests.checkpoint.deliveries import files_in
+from tests.support.hub import mock_hub
 from tests.support.launch import start
 from tests.support.s3 import BUCKET, MockS3
 
@@ -115,6 +118,51 @@ def test_large_files_go_by_ranges_and_parts_several_at_a_time(s3, large, max_mem
     if max_memory == "1GiB":  # with less, the files' ids take a pass of their own
         assert sum(it.length for it in reads) < 1.05 * sum(map(len, inputs.values()))
         assert len(reads) < 20
+
+
+def test_parts_in_order_as_other_stores_take_them(s3, large, monkeypatch, fails):
+    """This goes through s3fs's file objects, which are built as those of gcsfs and adlfs are."""
+    monkeypatch.setattr(uploads, "_is_s3", lambda url: False)
+    inputs, rules, expected = large
+    s3.put("in", inputs)
+    s3.fault = lambda it: 500 if "partNumber=2" in it.query else None
+    fails(2, ["injected"], "convert", IN, OUT, "--to", rules, "--max-memory", "100MiB")
+    assert s3.get("out") == {} and not s3.open_uploads()
+    convert(IN, OUT, to=rules, max_memory="100MiB")
+    assert s3.get("out") == expected
+
+
+def test_a_file_over_plain_http(s3, plain, tmp_path):
+    s3.client.put_object(
+        Bucket=BUCKET, Key="a/w.safetensors", Body=plain.read_bytes(), ACL="public-read"
+    )
+    s3.fault = lambda it: 404 if it.key != "a/w.safetensors" else None
+    url = f"{os.environ['AWS_ENDPOINT_URL']}/{BUCKET}/a/w.safetensors"
+    convert(url, tmp_path / "out", merge=True)
+    assert stores.same_bits(stores.read(tmp_path / "out/model.safetensors"), stores.read(plain))
+    s3.fault = lambda it: (
+        None if it.key == "a/w.safetensors" else 503 if "config" in it.key else 404
+    )
+    with pytest.raises(PlanError, match=r"config\.json: 503"):
+        verify(url)
+
+
+def test_a_model_on_a_hub(server, tmp_path):
+    path, options, expected = deliveries.prepared("hf in parts to one file", tmp_path)
+    with mock_hub("org/model", files_in(path)) as endpoint:
+        settings = {"HF_ENDPOINT": endpoint, "HF_HUB_OFFLINE": "0", "HF_HOME": str(tmp_path / "hf")}
+        absent, found = (
+            subprocess.run(
+                [sys.executable, "-m", "planner", "convert", url, tmp_path / "out", "--merge"],
+                env=os.environ | settings | {"HF_TOKEN": "dummy"},
+                capture_output=True,
+                text=True,
+            )
+            for url in ("hf://org/other", "hf://org/model@v1")
+        )
+    assert "hf://org/other: No such file" in absent.stderr
+    assert found.returncode == 0, found.stderr
+    assert options == {"merge": True} and files_in(tmp_path / "out") == expected
 
 
 def test_nothing_is_staged_on_the_local_disk(s3, large):

@@ -13,7 +13,7 @@ from moto.moto_server.werkzeug_app import create_backend_app
 from werkzeug.serving import make_server
 
 BUCKET = "bucket"
-CODES = {403: "AccessDenied", 500: "InternalError", 503: "SlowDown"}
+CODES = {403: "AccessDenied", 404: "NoSuchKey", 500: "InternalError", 503: "SlowDown"}
 
 
 class Request(NamedTuple):

@@ -7,8 +7,10 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, ParamSpec, TypeVar
 
+from placements import __version__
 from planner.checkpoint.chunks.source import Source
 from planner.checkpoint.delivery.ranks import Ranks
+from planner.checkpoint.output.interface import Writer
 from planner.checkpoint.storage.files import one_view
 
 Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
@@ -25,6 +27,7 @@ def shared(convert: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
             bound = inspect.signature(convert).bind(*args, **kwargs)
             bound.apply_defaults()
             given = bound.arguments
+            ranks.agree({"versions of reshard": __version__}, "install one on all the hosts")
             ranks.agree(
                 {
                     _CALLED.get(name, f"values of {name}"): _comparable(value)
@@ -51,7 +54,7 @@ def _comparable(value: object) -> object:
 
 
 def check_same_files(
-    ranks: Ranks, source: Source, config: Mapping[str, Any], *rules: object
+    ranks: Ranks, source: Source, writer: Writer, config: Mapping[str, Any], *rules: object
 ) -> None:
     """Refuse ranks whose equal arguments name different things, as paths on two hosts may."""
     if ranks.size == 1:
@@ -63,6 +66,7 @@ def check_same_files(
             "configs": config,
             **dict(zip(("rules for --from", "rules for --to"), rules)),
             "tensors": {name: tensor.layout for name, tensor in source.tensors.items()},
+            "output files": writer.files,
         },
         "every host must see the same files under the same paths",
     )

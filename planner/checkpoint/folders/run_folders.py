@@ -17,6 +17,7 @@ from planner.checkpoint.storage.files import (
     is_file,
     is_folder,
     is_listed,
+    is_url,
     listing,
     read_text,
     resolved,
@@ -55,6 +56,8 @@ def inner_folders(folder: str, names: list[str]) -> list[str]:
 
 def model_folder(path: str) -> str:
     """Return the folder that has a checkpoint's config.json and tokenizer, or else its own."""
+    if is_url(path) and not is_listed(path):  # what is above it may be no folder at all
+        return path
     own = path if is_folder(path) else posixpath.dirname(path)
     folders = [own]  # from the innermost outward
     with contextlib.suppress(PlanError):  # whoever reads the checkpoint will say what is wrong

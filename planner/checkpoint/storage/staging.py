@@ -146,6 +146,9 @@ class Staging:
         new = set(os.listdir(self.path))
         old = checkpoint_files(self._out, existing)
         self._check_inputs_stay(old | new)
+        for above, folders, _ in os.walk(self.path):  # a trainer's files lie in a folder of theirs
+            for name in folders:
+                _sync(os.path.join(above, name))
         if self._inside:
             if self._finished.intersection(existing, old | new):
                 raise PlanError(f"another run wrote a checkpoint to {self._given} in the meantime")

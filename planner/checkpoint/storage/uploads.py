@@ -114,7 +114,7 @@ class Uploads:
     ) -> None:
         self._folder, self._sizes, self._last = folder, sizes, last
         self._claim = claim
-        self._is_s3 = hasattr(driver(folder)[0], "call_s3")
+        self._is_s3 = _is_s3(folder)
         self._room = room * 3 // 4  # for open files; the rest is for parts on their way
         self._most_on_the_way = min(room // 4, _AT_ONCE * _BEST_PART)
         share = self._room // max(2 * len(sizes), _AT_ONCE) // _MIB * _MIB
@@ -247,6 +247,10 @@ class Uploads:
             if not is_full and not self._on_the_way[0][0].done():
                 break
             self._on_the_way.popleft()[0].result()
+
+
+def _is_s3(url: str) -> bool:
+    return hasattr(driver(url)[0], "call_s3")
 
 
 def _with_its_folder(url: str) -> tuple[Any, str]:

@@ -42,8 +42,7 @@ def checked_url(text: str) -> str:
     """
     scheme, _, rest = text.lstrip().partition(":")
     scheme = scheme.lower()
-    if rest.startswith(":") or re.search(r"::\w+://", rest):
-        raise PlanError(f"{scheme}:... is a chain of URLs; give the URL of the store itself")
+    _check_unchained(f"{scheme}:{rest}")
     if not rest.startswith("//"):
         raise PlanError(
             f"{scheme}:/... is a URL with a slash missing, as pathlib.Path makes of one; give it "
@@ -62,8 +61,18 @@ def checked_url(text: str) -> str:
     return url
 
 
+def _check_unchained(url: str) -> None:
+    """Refuse what fsspec would cut into several URLs, also in a name that a file lists."""
+    if "::" in url:
+        raise PlanError(
+            f"{url.partition(':')[0]}:... has :: in it, and so is a chain of URLs; give the URL "
+            "of the store itself"
+        )
+
+
 def driver(url: str) -> tuple[Any, str]:
     """Return a URL's file system, and its path there. fsspec keeps the first for the next call."""
+    _check_unchained(url)
     scheme = url.partition(":")[0]
     package = _PACKAGES.get(scheme)
     try:
