@@ -1,10 +1,11 @@
 """One conversion on several ranks: 2 beside 1 on this machine, and DeepSeek-V3 on 64 on paper.
 
-    python -m benchmarks.convert_on_ranks [--gb 4] [--folder DIR]
+    python -m benchmarks.convert_on_ranks [--gb 4] [--case split] [--folder DIR]
     python -m benchmarks.convert_on_ranks --paper [--ranks 64]
 
 The first casts a Llama-shaped float16 model to bfloat16, as one process and under `mpiexec -n 2`.
-They take turns, with the input in the page cache, and the figures are medians.
+They take turns, with the input in the page cache, and the figures are medians. Two separate
+conversions at once show how much this machine's second core can give.
 
 The second moves no data. It plans real conversions of sparse files that have DeepSeek-V3's headers
 in bfloat16, deals the output as the ranks would, and adds up what each rank would write, and the
@@ -19,10 +20,11 @@ import shutil
 import statistics
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
-from benchmarks.convert import MAKE, RULES, files, prepare, timed
+from benchmarks.convert import CASES, MAKE, RULES, files, prepare, timed
 from benchmarks.model_sync import CONFIG
 from planner.checkpoint import convert
 from planner.checkpoint.chunks.foresight import byte_ranges
@@ -33,38 +35,48 @@ from planner.model.from_config import config_specs
 from tests.support.launch import mpiexec
 
 ON_PAPER = {
-    "--hf": {"hf": True},
-    "--as megatron": {"format": "megatron"},
-    "--as dcp": {"format": "dcp"},
-    "--to vllm:tp=8": {"to": "vllm:tp=8"},
+    "hf": {"hf": True},
+    "megatron": {"format": "megatron"},
+    "dcp": {"format": "dcp"},
+    "vllm": {"to": "vllm:tp=8"},
 }
 GB = 10**9
 
 
-def two_beside_one(home, gb, rounds):
-    (plain := home / "plain").mkdir()
-    timed(sys.executable, "-c", MAKE, gb, plain / "model.safetensors")
-    (rules := home / "rules.toml").write_text(RULES.format(4))
+def two_beside_one(home, gb, case, rounds):
+    before, after = CASES[case]
+    (source := home / "plain").mkdir()
+    timed(sys.executable, "-c", MAKE, gb, source / "model.safetensors")
+    (rules := home / "rules.toml").write_text(RULES.format(before))
     reshard = sys.executable, "-m", "planner", "convert"
-    timed(*reshard, plain, home / "tp4", "--to", rules)
-    for title, source, ranks in [("plain to tp=4", plain, 4), ("tp=4 to tp=2", home / "tp4", 2)]:
-        times = {"one": [], "two": []}
-        for _ in range(rounds):
-            for name, launcher in [("one", []), ("two", [*mpiexec(), "-n", 2])]:
-                prepare(source, home / name)
-                options = "--to", f"{rules}:tp={ranks}", "--dtype", "bf16"
-                times[name].append(timed(*launcher, *reshard, source, home / name, *options)[0])
-        for path in files(home / "one"):
-            assert filecmp.cmp(path, home / "two" / path.name, shallow=False)
-        one, two = map(statistics.median, times.values())
-        worst = min(first / second for first, second in zip(*times.values()))
-        print(
-            f"{gb} GB, {title}: one process {one:.2f} s, 2 ranks {two:.2f} s: {one / two:.2f}x, "
-            f"and {worst:.2f}x in the worst round",
-            flush=True,
-        )
-        for name in times:
-            shutil.rmtree(home / name)
+    if before > 1:
+        timed(*reshard, source, home / "in", "--to", rules)
+        shutil.rmtree(source)
+        source = home / "in"
+
+    def cast(out, *launcher):
+        options = "--to", f"{rules}:tp={after}", "--dtype", "bf16"
+        return timed(*launcher, *reshard, source, home / out, *options)[0]
+
+    ones, twos, pairs = [], [], []
+    for _ in range(rounds):
+        for out in ("one", "two"):
+            prepare(source, home / out)
+        with ThreadPoolExecutor() as pool:
+            pairs.append(max(pool.map(cast, ("one", "two"))))
+        for out, times, launcher in [("one", ones, []), ("two", twos, [*mpiexec(), "-n", 2])]:
+            prepare(source, home / out)
+            times.append(cast(out, *launcher))
+    for path in files(home / "one"):
+        assert filecmp.cmp(path, home / "two" / path.name, shallow=False)
+    one, two, pair = map(statistics.median, (ones, twos, pairs))
+    worst = min(first / second for first, second in zip(ones, twos))
+    print(
+        f"{gb} GB, tp={before} to tp={after}: one process {one:.2f} s, 2 ranks {two:.2f} s: "
+        f"{one / two:.2f}x, and {worst:.2f}x in the worst round | two separate conversions at "
+        f"once {pair:.2f} s: {2 * one / pair:.2f}x",
+        flush=True,
+    )
 
 
 def sparse_model(folder):
@@ -124,15 +136,15 @@ def main():
     parser.add_argument("--gb", type=float, default=4)
     parser.add_argument("--rounds", type=int, choices=range(1, 100, 2), default=3, metavar="ODD")
     parser.add_argument("--folder", default=".", help="on the disk to measure; needs 4 times --gb")
-    parser.add_argument("--paper", nargs="*", type=int, choices=range(len(ON_PAPER)))
+    parser.add_argument("--case", choices=["split", "reshard"], default="reshard")
+    parser.add_argument("--paper", nargs="*", choices=ON_PAPER, help="these outputs, or all")
     parser.add_argument("--ranks", type=int, default=64)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=options.folder) as name:
         if options.paper is None:
-            two_beside_one(Path(name), options.gb, options.rounds)
+            two_beside_one(Path(name), options.gb, options.case, options.rounds)
         else:
-            cases = [list(ON_PAPER)[number] for number in options.paper] or list(ON_PAPER)
-            on_paper(Path(name), options.ranks, cases)
+            on_paper(Path(name), options.ranks, options.paper or ON_PAPER)
 
 
 if __name__ == "__main__":
