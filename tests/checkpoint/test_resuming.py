@@ -23,7 +23,12 @@ VERL = ["fsdp1", "fsdp2-tied", "fsdp2-replicas"]
 def saved_in(folder):
     files = sorted(folder.rglob("*.pt"))
     assert files
-    return {str(it.relative_to(folder)): torch_load(it.read_bytes()) for it in files}
+    found = {str(it.relative_to(folder)): torch_load(it.read_bytes()) for it in files}
+    for saved in found.values():
+        # DeepSpeed's own map of its buffers is wrong under this setting, and it never loads that.
+        if saved.get("ds_config", {}).get("zero_optimization", {}).get("round_robin_gradients"):
+            saved.get("optimizer_state_dict", {}).pop("param_slice_mappings", None)
+    return found
 
 
 @pytest.mark.parametrize("case", ZERO + VERL)

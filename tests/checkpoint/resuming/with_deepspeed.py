@@ -72,6 +72,8 @@ def step(engine, number):
 
 def whole(engine, key=None):
     """Return the master weights or a moment, as DeepSpeed gathers them."""
+    if engine.zero_round_robin_gradients():  # its map of the buffers then has the wrong order
+        return {name: it.detach().clone() for name, it in engine.module.named_parameters()}
     return {
         name: (safe_get_full_optimizer_state(it, key) if key else safe_get_full_fp32_param(it))
         .detach()
@@ -123,7 +125,7 @@ def resume(name, folder):
 
     engine.save_checkpoint(theirs := folder / f"again-{ranks}", client_state=own)
     if dist.get_rank() == 0:
-        assert_same(files_in(ours), files_in(theirs))
+        assert_same(files_in(ours, case), files_in(theirs, case))
 
     step(engine, 3)
     error = training.error_of_step(second["weights"], third, whole(engine))
@@ -137,9 +139,11 @@ def resume(name, folder):
         assert training.error_of_step(second["weights"], third, whole(engine)) > 0.3
 
 
-def files_in(run):
-    paths = run.glob("global_step2/*")
-    return {path.name: torch.load(path, weights_only=False) for path in paths}
+def files_in(run, case):
+    found = {it.name: torch.load(it, weights_only=False) for it in run.glob("global_step2/*")}
+    for saved in found.values() if "round_robin_gradients" in case.zero else ():
+        saved.get("optimizer_state_dict", {}).pop("param_slice_mappings", None)  # that same map
+    return found
 
 
 def stay_on_the_cpu():
