@@ -39,6 +39,8 @@ CASES = {
     "verl": (recorded("verl_fsdp2"), {"merge": True}),
     "as dcp": (recorded("dcp_optimizer"), {"format": "dcp"}),
     "as megatron": (llama, {"format": "megatron"}),
+    "as deepspeed 2": (recorded("deepspeed_zero2"), {"format": "deepspeed:dp=5"}),
+    "as verl 2": (recorded("verl_fsdp2"), {"format": "verl:dp=4"}),
     "as deepspeed": (recorded("trainer_deepspeed"), {"format": "deepspeed:dp=5"}),
     "as deepspeed 3": (recorded("deepspeed_zero3"), {"format": "deepspeed:dp=2"}),
     "as verl": (recorded("resumed/fsdp1"), {"format": "verl:dp=3"}),
