@@ -227,7 +227,7 @@ def verify(
 ) -> Summary:
     """Make every check that `convert` makes of its input. A failure raises CheckpointError."""
     given = Input(path, source, source_files, config)
-    stored = given.open(max_memory)
+    stored = given.open(max_memory, optimizer=True)
     with closing(stored.inputs):
         if trim_vocab:
             trim_vocabulary(stored, given.config)

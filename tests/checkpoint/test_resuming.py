@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from planner import PlanError
-from planner.checkpoint import CheckpointError, convert
+from planner.checkpoint import CheckpointError, convert, verify
 from planner.checkpoint.output.trainers import dcp_files, rank_saves
 from tests.checkpoint import stores, trainers
 from tests.checkpoint.unpickled import dcp_load, torch_load
@@ -139,6 +139,8 @@ def test_a_flipped_bit_in_a_moment_is_found(tmp_path):
     with pytest.raises(CheckpointError, match="checksum"):
         convert(path, tmp_path / "out", format="verl:dp=2")
     assert not (tmp_path / "out").exists()
+    with pytest.raises(CheckpointError, match="checksum"):
+        verify(path)
 
 
 def test_force_replaces_a_step_whole_and_does_not_mix_two_of_verls(tmp_path):

@@ -56,9 +56,10 @@ def tied_parameters(model: TorchFile) -> dict[str, str]:
 def numbering(model: TorchFile, optimizer: TorchFile, contents: Contents) -> Numbering:
     """Work out what the numbers stand for, from rank 0's two files."""
     path = optimizer.what
-    if "state" not in fields(optimizer.value, path):
-        raise UnknownState(f"{path} is not the state_dict() of one torch optimizer")
-    states = states_in_order(optimizer.value, path)
+    try:
+        states = states_in_order(optimizer.value, path)
+    except CheckpointError:  # such as one that has names in place of numbers
+        raise UnknownState(f"{path} is not the state_dict() of one torch optimizer") from None
     moments = [[it for key, it in each.items() if is_moment(key, it)] for each in states]
     ties = tied_parameters(model)
     every = [name for name, first in ties.items() if name == first]
