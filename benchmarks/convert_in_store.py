@@ -5,7 +5,8 @@
 The store is benchmarks/slow_store.py, which waits 30 ms before each answer. The peer converts
 nothing: it is s3fs's `get` of the input to /dev/shm and then its `put` of the finished output from
 there, each with all files at once, and the faster of two part sizes. Each contender is a new
-process. They take turns, and the figures are medians. It needs s3fs, and torch for the trainers.
+process. They take turns, and the figures are medians. It needs s3fs. The trainers' cases need
+torch, `as-verl` transformers too, and `as-deepspeed` DeepSpeed.
 """
 
 import argparse
@@ -30,6 +31,8 @@ CASES = {
     "wide": (32, 64),
     "dcp": ("dcp", ["--merge"]),
     "zero": ("zero", ["--merge"]),
+    "as-verl": ("verl", ["--as", "verl:dp=3"]),
+    "as-deepspeed": ("zero3", ["--as", "deepspeed:dp=3"]),
 }
 PLAIN = """
 import sys, s3fs
@@ -47,13 +50,15 @@ def goal(home, output):
     return ["--to", rules]
 
 
-def make_input(home, kind):
+def make_input(home, kind, gb):
     plain, folder = home / "plain", home / "in"
     shutil.rmtree(folder, ignore_errors=True)
     if kind == "plain":
         return plain
     if isinstance(kind, int):
         timed(*RESHARD, plain, folder, *goal(home, kind))
+    elif kind in ("verl", "zero3"):
+        timed(sys.executable, "-m", "benchmarks.training_runs", kind, gb, folder)
     else:
         command = sys.executable, "-m", "benchmarks.trainer_files"
         timed(*command, kind, plain / "model.safetensors", folder)
@@ -73,8 +78,8 @@ def timed_in_store(home, *command):
     return *timed(*command), *map(int, ask("GET", "counts").read().split())
 
 
-def run_case(home, case, rounds):
-    source, options = make_input(home, CASES[case][0]), goal(home, CASES[case][1])
+def run_case(home, case, gb, rounds, *more):
+    source, options = make_input(home, CASES[case][0], gb), [*goal(home, CASES[case][1]), *more]
     timed(*RESHARD, source, out := home / "out", *options)
     ask("DELETE", "bucket/in/")
     sizes = {path: path.stat().st_size for path in files(source)}
@@ -105,6 +110,7 @@ def run_case(home, case, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--gb", type=float, default=1)
+    parser.add_argument("--max-memory", default="1GiB")
     parser.add_argument("--ms", type=float, default=30)
     parser.add_argument("--cases", choices=CASES, nargs="+", default=list(CASES))
     parser.add_argument("--rounds", type=int, choices=range(1, 100, 2), default=3, metavar="ODD")
@@ -124,7 +130,8 @@ def main():
             (plain := Path(name, "plain")).mkdir()
             timed(sys.executable, "-c", MAKE, options.gb, plain / "model.safetensors")
             for case in options.cases:
-                run_case(Path(name), case, options.rounds)
+                limit = "--max-memory", options.max_memory
+                run_case(Path(name), case, options.gb, options.rounds, *limit)
     finally:
         server.kill()
 

@@ -4,8 +4,8 @@
     python -m benchmarks.convert_on_ranks --paper [--ranks 64]
 
 The first casts a Llama-shaped float16 model to bfloat16, as one process and under `mpiexec -n 2`.
-They take turns, with the input in the page cache, and the figures are medians. Two separate
-conversions at once show how much this machine's second core can give.
+They take turns, with the input in the page cache, and the figures are medians. `--control` also
+times two separate conversions at once, which shows how much the machine's second core can give.
 
 The second moves no data. It plans real conversions of sparse files that have DeepSeek-V3's headers
 in bfloat16, deals the output as the ranks would, and adds up what each rank would write, and the
@@ -13,7 +13,7 @@ ranges that it would fetch from a store.
 """
 
 import argparse
-import filecmp
+import hashlib
 import json
 import math
 import shutil
@@ -23,6 +23,8 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
+
+import xxhash
 
 from benchmarks.convert import CASES, MAKE, RULES, files, prepare, timed
 from benchmarks.model_sync import CONFIG
@@ -43,7 +45,7 @@ ON_PAPER = {
 GB = 10**9
 
 
-def two_beside_one(home, gb, case, rounds):
+def two_beside_one(home, gb, case, rounds, control):
     before, after = CASES[case]
     (source := home / "plain").mkdir()
     timed(sys.executable, "-c", MAKE, gb, source / "model.safetensors")
@@ -56,27 +58,32 @@ def two_beside_one(home, gb, case, rounds):
 
     def cast(out, *launcher):
         options = "--to", f"{rules}:tp={after}", "--dtype", "bf16"
-        return timed(*launcher, *reshard, source, home / out, *options)[0]
+        return timed(*launcher, *reshard, source, out, *options)[0]
 
-    ones, twos, pairs = [], [], []
+    ones, twos, pairs, digests = [], [], [], set()
     for _ in range(rounds):
-        for out in ("one", "two"):
-            prepare(source, home / out)
-        with ThreadPoolExecutor() as pool:
-            pairs.append(max(pool.map(cast, ("one", "two"))))
-        for out, times, launcher in [("one", ones, []), ("two", twos, [*mpiexec(), "-n", 2])]:
-            prepare(source, home / out)
+        for times, launcher in [(ones, []), (twos, [*mpiexec(), "-n", 2])]:
+            prepare(source, out := home / "out")
             times.append(cast(out, *launcher))
-    for path in files(home / "one"):
-        assert filecmp.cmp(path, home / "two" / path.name, shallow=False)
-    one, two, pair = map(statistics.median, (ones, twos, pairs))
+            digests.add(tuple(map(digest_of, files(out))))
+        if control:
+            prepare(source, out)
+            with ThreadPoolExecutor() as pool:
+                pairs.append(max(pool.map(cast, (out / "first", out / "second"))))
+    assert len(digests) == 1
+    one, two = map(statistics.median, (ones, twos))
     worst = min(first / second for first, second in zip(ones, twos))
     print(
         f"{gb} GB, tp={before} to tp={after}: one process {one:.2f} s, 2 ranks {two:.2f} s: "
-        f"{one / two:.2f}x, and {worst:.2f}x in the worst round | two separate conversions at "
-        f"once {pair:.2f} s: {2 * one / pair:.2f}x",
-        flush=True,
+        f"{one / two:.2f}x, and {worst:.2f}x in the worst round"
     )
+    if control:
+        print(f"two separate conversions at once: {2 * one / statistics.median(pairs):.2f}x")
+
+
+def digest_of(path):
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_64).digest()
 
 
 def sparse_model(folder):
@@ -137,12 +144,13 @@ def main():
     parser.add_argument("--rounds", type=int, choices=range(1, 100, 2), default=3, metavar="ODD")
     parser.add_argument("--folder", default=".", help="on the disk to measure; needs 4 times --gb")
     parser.add_argument("--case", choices=["split", "reshard"], default="reshard")
+    parser.add_argument("--control", action="store_true")
     parser.add_argument("--paper", nargs="*", choices=ON_PAPER, help="these outputs, or all")
     parser.add_argument("--ranks", type=int, default=64)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=options.folder) as name:
         if options.paper is None:
-            two_beside_one(Path(name), options.gb, options.case, options.rounds)
+            two_beside_one(Path(name), options.gb, options.case, options.rounds, options.control)
         else:
             on_paper(Path(name), options.ranks, options.paper or ON_PAPER)
 

@@ -38,17 +38,17 @@ def settle(source: Source, ranks: Ranks) -> None:
     all_stretches: dict[_Stretch, int] = {}
     for shards, more in ranks.exchange((owed, stretches)):
         all_stretches |= more
-        for name, numbers in shards.items():
-            all_shards[name] = all_shards.get(name, 0) | numbers
+        for name, bits in shards.items():
+            all_shards[name] = all_shards.get(name, 0) | bits
 
     own = deal(all_stretches, ranks.size)[ranks.rank]
     inputs.check([(source.contents.add_file(path), expected) for path, expected in own])
 
     sizes = {
         (name, number): size
-        for name, numbers in all_shards.items()
+        for name, bits in all_shards.items()
         for number, size in enumerate(source.stored_reader(name).shard_bytes())
-        if numbers >> number & 1
+        if bits >> number & 1
     }
     wanted: dict[str, list[int]] = {}
     for name, number in deal(sizes, ranks.size)[ranks.rank]:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import time
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any, TypeVar
 
 from placements import Layout, PlacementError
@@ -14,6 +16,7 @@ from planner.checkpoint.storage.urls import StoreFailure
 from planner.errors import PlanError
 
 Value = TypeVar("Value")
+_NAP_SECONDS = 1e-3
 
 
 class Ranks:
@@ -39,6 +42,8 @@ class Ranks:
             self._allgather = allgather
         elif all(hasattr(comm, name) for name in ("rank", "size", "allgather")):
             self.rank, self.size, self._allgather = comm.rank, comm.size, comm.allgather
+            if hasattr(comm, "Ibarrier"):
+                self._allgather = partial(_allgather_after_napping, comm)
         elif comm is not None:
             raise PlanError(
                 f"comm must be an mpi4py communicator or a torch process group, not {brief(comm)}"
@@ -74,6 +79,15 @@ class Ranks:
         for rank, own in enumerate(others, 1):
             if odd := [key for key in first if own.get(key) != first[key]]:
                 raise PlanError(f"ranks 0 and {rank} were given different {odd[0]}; {advice}")
+
+
+def _allgather_after_napping(comm: Any, value: Any) -> list[Any]:
+    """MPI's own waits keep a core busy, and a rank may wait for minutes while others write."""
+    everyone = comm.Ibarrier()
+    while not everyone.Test():
+        time.sleep(_NAP_SECONDS)
+    values: list[Any] = comm.allgather(value)
+    return values
 
 
 def _report(error: Exception) -> tuple[type[Exception], str]:

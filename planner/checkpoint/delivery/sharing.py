@@ -13,7 +13,8 @@ from planner.checkpoint.delivery.ranks import Ranks
 from planner.checkpoint.output.interface import Writer
 from planner.checkpoint.storage.files import one_view
 
-Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 _CALLED = {"path": "inputs", "out": "outputs"}
 
 
