@@ -32,8 +32,6 @@ def deal(sizes: Mapping[Key, int], ranks: int) -> list[list[Key]]:
 class Nowhere:
     """A sink that keeps nothing."""
 
-    can_amend = True
-
     def create(self, name: str, size: int) -> None:
         """Do nothing."""
 

@@ -20,12 +20,7 @@ Receipts = dict[str, Any]
 
 
 class Sink(Protocol):
-    """Takes new files, from front to back. Names are relative to the output, and may have slashes.
-
-    `can_amend` says whether `Writer.amendments` will be applied to the files.
-    """
-
-    can_amend: bool
+    """Takes new files, from front to back. Names are within the output, and may have slashes."""
 
     def create(self, name: str, size: int) -> None:
         """Start a file of about `size` bytes."""
@@ -60,5 +55,8 @@ class Writer:
         return {}
 
     def amendments(self, receipts: Receipts) -> Mapping[str, tuple[int, bytes]]:
-        """Return an offset and a few bytes to put there, for files whose sink `can_amend`."""
+        """If it `has_amendments`, return for some files a few bytes and their offset in the header.
+
+        They depend on all the data, so a store may have `write` run once just for the receipts.
+        """
         return {}

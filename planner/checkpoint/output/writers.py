@@ -14,7 +14,6 @@ from planner.checkpoint.chunks.slabs import holdings
 from planner.checkpoint.chunks.source import Source
 from planner.checkpoint.chunks.table import chunk_bytes
 from planner.checkpoint.errors import tensor_named
-from planner.checkpoint.folders.file_notes import shared_metadata
 from planner.checkpoint.folders.names import MANIFEST, rank_file
 from planner.checkpoint.formats.manifest import Tensor, manifest_lines
 from planner.checkpoint.formats.save_id import id_of_rank, save_digest, with_room_for_id
@@ -91,8 +90,7 @@ class _RankWriter(Writer):
     def write(self, names: Collection[str], sink: Sink) -> Receipts:
         wanted = set(names)
         files = {rank: file for rank in self._ranks if (file := rank_file(rank)) in wanted}
-        # A file with no id is checked by its data alone.
-        metadata = (with_room_for_id if sink.can_amend else shared_metadata)(self._source.metadata)
+        metadata = with_room_for_id(self._source.metadata)
         for rank, file in files.items():
             start_file(sink, file, self._held(rank), metadata)
         checksums = {rank: bytearray() for rank in files}

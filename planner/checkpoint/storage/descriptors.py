@@ -228,8 +228,6 @@ class FolderSink:
     A file's first 8 bytes stay zero until `finish`, so nothing opens it too early.
     """
 
-    can_amend = True
-
     def __init__(self, folder: str) -> None:
         self._folder = folder
         self._descriptors = _Descriptors(lambda name: os.open(self._path(name), os.O_WRONLY))

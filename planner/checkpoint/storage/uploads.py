@@ -101,8 +101,6 @@ class Uploads:
     once the object `claim` is gone, which means that another run has taken the folder.
     """
 
-    can_amend = True
-
     def __init__(
         self,
         folder: str,
