@@ -76,7 +76,8 @@ def _rules(job: Job, settings: Mapping[str, int]) -> Rules:
 
 def _has_unlike_layers(names: Iterable[str], rules: Rules) -> bool:
     """Tell whether layers differ, as dense and sparse ones do, so that Megatron numbers them."""
-    tensors = Counter(map(rules.stages.layer_of, names) if rules.stages else ())
+    stages = rules.pipeline_stages
+    tensors = Counter(map(stages.layer_of, names) if stages else ())
     return len({count for layer, count in tensors.items() if layer is not None}) > 1
 
 

@@ -19,6 +19,7 @@ from planner.checkpoint.output.torch_files.zips import Storage, tensor_in
 from planner.errors import PlanError
 
 _AXES = {1: ("fsdp",), 2: ("ddp", "fsdp")}  # verl's names
+_ONE_RANK = {"shape": (), "stride": ()}
 _KEPT = ("device_type", "_device_type", "_thread_id", "_flatten_mapping")
 
 
@@ -94,8 +95,8 @@ class NewMesh:
         if state.keys() != {"axes"}:
             raise PlanError(f"the mesh of {what} is from a version of torch that is not known")
         kind = sequence(state["axes"], what, 1)[0].name
-        axes = [
-            instance(kind, {"shape": (length,), "stride": (stride,)})
+        axes = [  # an axis of one rank has no length and no stride
+            instance(kind, {"shape": (length,), "stride": (stride,)} if length > 1 else _ONE_RANK)
             for length, stride in zip(self.shape, strides)
         ]
         return instance(old.name, {"axes": tuple(axes)})
