@@ -115,9 +115,22 @@ def test_large_files_go_by_ranges_and_parts_several_at_a_time(s3, large, max_mem
     assert s3.get("out") == expected and not s3.open_uploads()
     assert all(it.range for it in reads) and min(most.values()) > 1
     assert [it.key for it in changes if "unfinished" not in it.key][-1] == "out/manifest.json"
-    if max_memory == "1GiB":  # with less, the files' ids take a pass of their own
-        assert sum(it.length for it in reads) < 1.05 * sum(map(len, inputs.values()))
-        assert len(reads) < 20
+    assert any("parked" in it.key for it in changes) == (max_memory == "100MiB")
+    assert sum(it.length for it in reads) < 1.05 * sum(map(len, inputs.values()))
+    assert len(reads) < (20 if max_memory == "1GiB" else 100)
+
+
+def test_parked_parts_are_never_left(s3, large, tmp_path, fails):
+    """Eight files of one part each, which this limit can neither hold nor have open together."""
+    path = stores.write(tmp_path / "plain/model.safetensors", deliveries.large_model(36))
+    s3.put("in", large[0])
+    convert(path, expected := tmp_path / "eight", to=(rules := stores.small_rules(tmp_path, 8)))
+    command = "convert", IN, OUT, "--to", rules, "--max-memory", "100MiB"
+    s3.fault = lambda it: 500 if it.method == "GET" and "/rank-00005" in it.key else None
+    fails(2, ["injected"], *command)
+    assert s3.get("out") == {}
+    assert stores.reshard(*command) == 0
+    assert s3.get("out") == files_in(expected)
 
 
 def test_parts_in_order_as_other_stores_take_them(s3, large, monkeypatch, fails):
@@ -254,7 +267,8 @@ def test_a_killed_run_leaves_nothing_that_loads(s3, large, goal, chosen):
             killed.wait()
             return 500
 
-    s3.fault, options = hold, ["--to", rules] if goal == "--to" else [goal]
+    s3.fault = hold
+    options = ["--to", rules, "--max-memory", "100MiB"] if goal == "--to" else [goal]
     with subprocess.Popen([sys.executable, "-m", "planner", "convert", IN, OUT, *options]) as run:
         was_reached = reached.wait(200)
         run.kill()

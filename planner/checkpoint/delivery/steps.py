@@ -26,7 +26,7 @@ from planner.checkpoint.storage.claims import Claim
 from planner.checkpoint.storage.descriptors import FolderSink
 from planner.checkpoint.storage.files import create, exists, in_parts, is_url, look_again
 from planner.checkpoint.storage.staging import Staging, link_or_copy
-from planner.checkpoint.storage.uploads import Uploads, upload
+from planner.checkpoint.storage.uploads import Uploads, parked_name, upload
 from planner.errors import PlanError
 
 
@@ -84,7 +84,8 @@ class Delivery:
         cleanup.callback(staging.close)
         self.check_kept(staging.kept_beside(names))
         if isinstance(staging, Claim):
-            staging.begin(names)
+            may_be_parked = files if self.writer.has_amendments else {}
+            staging.begin([*names, *(parked_name(staging.mark, it) for it in may_be_parked)])
         return staging
 
     def _sink(self, folder: str, mark: str, own: Sequence[str]) -> FolderSink | Uploads:
@@ -101,7 +102,7 @@ class Delivery:
         if isinstance(sink, Uploads) and not sink.holds_starts:
             # A file's id depends on all the data, and is near its start. If the start cannot wait,
             # a first pass works the ids out.
-            batches, is_twice = sink.batches(), self.writer.has_amendments
+            batches, is_twice = sink.batches(), self.writer.has_amendments and not sink.parks_starts
         is_in_parts = self.ranks.size > 1 or len(batches) > 1
         if self.source and is_in_parts:
             postpone_checks(self.source)

@@ -2,7 +2,8 @@
 
 fsspec's own files send one part at a time, in order. That is all that most stores allow. S3 takes
 parts in any order, so there several go at once, and a file's first part can wait until the end,
-when the id in its header is known.
+when the id in its header is known. It waits in memory, or with too many files for that, it is
+*parked*: stored as an object of its own, and fetched again at the end.
 """
 
 from __future__ import annotations
@@ -89,7 +90,9 @@ class _File:
         self.parts = 1  # how many were begun
         self.unsent = {0: bytearray()}  # by number: the newest part, and perhaps the first
         self.upload: _InOrder | _Multipart | None = None
-        self.requests: list[Future[None]] = []  # the first begins the upload
+        self.requests: list[Future[None]] = []
+        self.begun: list[Future[None]] = []  # the request that begins the upload
+        self.is_parked = False
 
 
 class Uploads:
@@ -97,8 +100,8 @@ class Uploads:
 
     `sizes` has about how large each will be, and the buffers keep to about `room` bytes. The file
     named `last` waits for `finish` by name. With `amending`, all wait for `amend`, if they can:
-    `holds_starts` says whether. If not, call `amend` before the files are written. No file appears
-    once the object `claim` is gone, which means that another run has taken the folder.
+    `holds_starts` or `parks_starts` says so. If not, call `amend` before the files are written. No
+    file appears once the object `claim` is gone, which means that another run has the folder.
     """
 
     def __init__(
@@ -119,6 +122,7 @@ class Uploads:
         self._part_bytes = min(max(share, _SMALLEST_PART), _BEST_PART)
         held = (min(it, 2 * self._part_of(it)) if self._is_s3 else it for it in sizes.values())
         self.holds_starts = amending and sum(held) <= self._room
+        self.parks_starts = amending and self._is_s3 and not self.holds_starts
         self._files: dict[str, _File] = {}
         self._amendments: dict[str, tuple[int, bytes]] = {}
         self._on_the_way: deque[tuple[Future[None], int]] = deque()
@@ -165,7 +169,9 @@ class Uploads:
 
     def end(self, name: str) -> None:
         """Note that a file has all its bytes."""
-        if name != self._last and not self.holds_starts:
+        if self.parks_starts:
+            self._send(name, self._files[name].parts - 1)
+        elif name != self._last and not self.holds_starts:
             self._complete(name)
 
     def amend(self, name: str, offset: int, data: bytes) -> None:
@@ -175,7 +181,9 @@ class Uploads:
     def finish(self, names: Iterable[str]) -> None:
         """Make some files appear, and wait until all that was sent has arrived."""
         for name in names:
-            if self._files[name].unsent:
+            if (file := self._files[name]).is_parked:
+                self._request(file, partial(self._unpark, name), file.requests, file.part_bytes)
+            elif file.unsent:
                 self._complete(name)
         while self._on_the_way:
             self._on_the_way.popleft()[0].result()
@@ -183,6 +191,8 @@ class Uploads:
     def close(self) -> None:
         """Give up the files that are not whole, so that the store does not keep their parts."""
         self._pool.shutdown(cancel_futures=True)
+        with contextlib.suppress(StoreFailure):
+            remove([self._parked(name) for name, file in self._files.items() if file.is_parked])
         while self._files:
             if upload := self._files.popitem()[1].upload:
                 with contextlib.suppress(StoreFailure), store_errors("give up"):
@@ -190,18 +200,25 @@ class Uploads:
 
     def _taken(self, name: str, number: int) -> bytearray:
         part = self._files[name].unsent.pop(number)
-        if number == 0 and name in self._amendments:
-            offset, data = self._amendments[name]
-            part[offset : offset + len(data)] = data
-        return part
+        return part if number else self._amended(name, part)
+
+    def _amended(self, name: str, start: bytearray) -> bytearray:
+        offset, data = self._amendments.get(name, (0, b""))
+        start[offset : offset + len(data)] = data
+        return start
 
     def _send(self, name: str, number: int) -> None:
         file, part = self._files[name], self._taken(name, number)
+        if number == 0 and self.parks_starts:
+            file.is_parked = True
+            self._request(file, partial(_put_whole, self._parked(name), part), [], len(part))
+            return
         if file.upload is None:
             url = file.url
             file.upload = _Multipart(url) if self._is_s3 else _InOrder(url, file.part_bytes)
             self._request(file, file.upload.begin, [])
-        after = file.requests[:1] if self._is_s3 else file.requests[-1:]
+            file.begun = file.requests[-1:]
+        after = file.begun if self._is_s3 else file.requests[-1:]
         self._request(file, partial(file.upload.put, number, part), after, len(part))
 
     def _complete(self, name: str) -> None:
@@ -215,6 +232,20 @@ class Uploads:
         assert file.upload is not None
         self._request(file, partial(self._appear, file.upload.complete), file.requests)
         file.requests = []
+
+    def _parked(self, name: str) -> str:
+        return posixpath.join(self._folder, parked_name(self._claim or "", name))
+
+    def _unpark(self, name: str) -> None:
+        file, (system, path) = self._files[name], driver(self._parked(name))
+        start = self._amended(name, bytearray(system.cat_file(path, start=0, end=file.part_bytes)))
+        if file.upload is None:
+            self._appear(_put_whole, file.url, start)
+        else:
+            file.upload.put(0, start)
+            self._appear(file.upload.complete)
+        system.rm_file(path)
+        file.is_parked = False
 
     def _appear(self, call: Callable[..., None], *arguments: Any) -> None:
         if self._claim is not None:
@@ -245,6 +276,15 @@ class Uploads:
             if not is_full and not self._on_the_way[0][0].done():
                 break
             self._on_the_way.popleft()[0].result()
+
+
+def parked_name(claim: str, name: str) -> str:
+    """Return where a file's first part may wait, which no other run will write to.
+
+    >>> parked_name("s3://runs/out/.reshard-unfinished-5f0c", "rank-00000.safetensors")
+    '.reshard-parked-5f0c/rank-00000.safetensors'
+    """
+    return f".reshard-parked-{claim.rpartition('-')[2]}/{name}"
 
 
 def _is_s3(url: str) -> bool:
