@@ -79,7 +79,9 @@ def main():
             kind, target = CASES[case]
             source = Path(options.folder or scratch, f"{kind}-{options.gb:g}")
             if not source.exists():
-                timed(sys.executable, "-m", "benchmarks.training_runs", kind, options.gb, source)
+                new = Path(scratch, kind)
+                timed(sys.executable, "-m", "benchmarks.training_runs", kind, options.gb, new)
+                new.rename(source)
             out, size = Path(scratch, "out"), sum(it.stat().st_size for it in files(source))
             rounds = [
                 one_round(source, out, target, options.workers) for _ in range(options.rounds)

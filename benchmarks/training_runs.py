@@ -40,6 +40,8 @@ def filled(model):
     for parameter in model.to_empty(device="cpu").parameters():
         local = getattr(parameter.data, "_local_tensor", parameter.data)
         local.copy_(noise[: local.shape[-1]])
+    for buffer in model.buffers():
+        buffer.zero_()
     return model
 
 
@@ -47,12 +49,12 @@ def save_zero(stage, weights, folder):
     import deepspeed
 
     model = filled(empty_llama(weights, torch.bfloat16))
-    model.forward = lambda: sum(it.sum() for it in model.parameters())
     zero = {"stage": stage, "reduce_bucket_size": 2**24, "stage3_prefetch_bucket_size": 0}
     config = {"train_batch_size": RANKS, "bf16": {"enabled": True}, "zero_optimization": zero}
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
-    engine.backward(engine())
+    tokens = torch.tensor([[1, 2]])
+    engine.backward(engine(tokens, labels=tokens, use_cache=False).loss)
     engine.step()
     engine.save_checkpoint(folder)
 

@@ -117,6 +117,7 @@ def _add_listed(metadata: str, contents: Contents) -> int:
     entries, places, names = _load(metadata, contents)
     files = [_add_file(inside(metadata, name), contents) for name in names]
     ranks = [int(match[1]) for match in map(_DATA_FILE.fullmatch, names) if match]
+    first_at: dict[tuple[int, ...], str] = {}  # by the place of a tensor's first chunk
     while entries:
         key, entry = entries.pop()
         name = text(key, f"a name in {metadata}")
@@ -125,11 +126,22 @@ def _add_listed(metadata: str, contents: Contents) -> int:
             _add_value(contents, name, stored, files, metadata)
         else:
             _add_tensor(contents, name, entry, stored, files, metadata)
+            if stored.starts:
+                _tie_if_same(contents, name, first_at.setdefault(tuple(stored.numbers[:2]), name))
     if places:
         raise CheckpointError(
             f"{metadata} stores {tensor_named(min(places))}, but does not list it"
         )
     return max(ranks, default=0) + 1
+
+
+def _tie_if_same(contents: Contents, name: str, first: str) -> None:
+    """Take two names for the same bytes as one tensor. `--as dcp` writes a tied head that way."""
+    if name != first and first in contents.tensors:
+        one, other = contents.tensors[name], contents.tensors[first]
+        if (one.code, one.shape, list(one)) == (other.code, other.shape, list(other)):
+            del contents.tensors[name]
+            contents.add_alias(name, first)
 
 
 def _load(path: str, contents: Contents) -> tuple[list[Any], dict[str, Places], list[str]]:

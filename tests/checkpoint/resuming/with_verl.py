@@ -47,10 +47,11 @@ class Case(NamedTuple):
 CASES = {
     "fsdp2": Case(2, through_dcp=True),
     "fsdp2-tied": Case(2, is_tied=True, has_frozen=True),
-    "fsdp2-replicas": Case(2, fsdp_sizes={4: 2, 6: 3}),
     "fsdp1": Case(1, through_dcp=True),
     "fsdp1-tied": Case(1, is_tied=True),
     "fsdp1-replicas": Case(1, fsdp_sizes={4: 2, 6: 2}),
+    "fsdp1-as-second-role": Case(1, fsdp_sizes={4: 2, 6: 2}),
+    "fsdp2-replicas": Case(2, fsdp_sizes={4: 2, 6: 3}),
 }
 
 

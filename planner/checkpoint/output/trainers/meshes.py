@@ -26,10 +26,10 @@ _KEPT = ("device_type", "_device_type", "_thread_id", "_flatten_mapping")
 class NewMesh:
     """A mesh of all ranks in order: one axis of shards, or one of replicas and then that.
 
-    `first` has the attributes of old rank 0's mesh.
+    `first` has the attributes of old rank 0's mesh, whose axes have the lengths `old`.
     """
 
-    def __init__(self, shape: Shape, first: dict[Any, Any], what: str) -> None:
+    def __init__(self, shape: Shape, first: dict[Any, Any], old: Shape, what: str) -> None:
         self.shape, self._done = shape, dict[int, Record]()
         names = first.get("_mesh_dim_names", first.get("mesh_dim_names"))
         if type(names) is not tuple or not all(type(name) is str for name in names):
@@ -40,10 +40,15 @@ class NewMesh:
             raise PlanError(f"{what} does not have verl's axes, so its fsdp_size cannot change")
         self._names = names if is_alike else _AXES[len(shape)]
         group = old_groups[0][-1] if type(old_groups[0]) is tuple else old_groups[0]
-        # torch names its process groups by counting them, from 0 for that of all ranks.
+        # FSDP1 gathers what it loads over the groups that a mesh names. torch names its groups by
+        # counting them, from 0 for that of all ranks.
         self._first_group = group if is_alike else str(len(shape) - 1)
         if len(shape) == 2 and not (type(group) is str and group.isdecimal() and len(group) < 9):
             raise PlanError(f"{what} has process groups whose names in a new run are not known")
+        if len(shape) == 2 == len(old):
+            # A process makes a mesh for each of its roles, and how many groups those take depends
+            # on the ranks. The first role's groups have the same members, so they serve for all.
+            self._first_group = str(1 + (int(group) - 1) % max(sum(old), 1))
 
     def _groups(self, rank: int) -> list[tuple[list[int], Any]]:
         """Return the ranks and the name of a rank's process group along each axis."""

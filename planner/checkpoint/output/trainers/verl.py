@@ -98,13 +98,13 @@ class VerlWriter(RankSavesWriter):
         if fsdp_size is None:
             fsdp_size = old[1] if len(old) == 2 else ranks
         if not 0 < fsdp_size < ranks:
-            return NewMesh((ranks,), mesh, what)
+            return NewMesh((ranks,), mesh, old, what)
         if ranks % fsdp_size:
             raise PlanError(
                 f"{ranks} ranks are not whole replicas of fsdp_size={fsdp_size}; give the "
                 f"fsdp_size that the run will have, as in --as verl:dp={ranks},fsdp_size={ranks}"
             )
-        return NewMesh((ranks // fsdp_size, fsdp_size), mesh, what)
+        return NewMesh((ranks // fsdp_size, fsdp_size), mesh, old, what)
 
     def _edit_model(self, original: Original, rank: int) -> None:
         state, shards = fields(original.value, original.path), dict[str, Any]()
