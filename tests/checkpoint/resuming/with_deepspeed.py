@@ -124,7 +124,7 @@ def resume(name, folder):
     assert own == {"own": range(2, 5), "kinds": {int}}
 
     engine.save_checkpoint(theirs := folder / f"again-{ranks}", client_state=own)
-    if dist.get_rank() == 0:
+    if dist.get_rank() == 0 and "elastic_checkpoint" not in case.zero:  # it reshapes the step
         assert_same(files_in(ours, case), files_in(theirs, case))
 
     step(engine, 3)
