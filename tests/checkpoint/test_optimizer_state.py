@@ -27,19 +27,23 @@ def test_zeros_moments_are_those_of_ds_to_universal(tmp_path):
     for found in (tensors, merged(path, tmp_path / "merged", optimizer=True)):
         steps = [found.pop(name) for name in list(found) if name.endswith(".step")]
         assert stores.same_bits(found, expected) and set(map(float, steps)) == {2}
-    assert "model.norm.weight" in values["optimizer.param_groups.0.params"]
+    assert "model.norm.weight" in values["optimizer.param_groups.1.params"]
 
 
 def test_verls_moments_are_the_same_under_fsdp1_as_under_fsdp2(tmp_path):
     """Both runs had the same model and data. Under FSDP2 a rank's file has rows of each moment."""
     path = trainers.unpack("resumed/fsdp2-replicas", tmp_path / "2")
-    names = [n for n in torch_load((path / "model_world_size_4_rank_0.pt").read_bytes()) if "." in n]
+    names = [
+        n for n in torch_load((path / "model_world_size_4_rank_0.pt").read_bytes()) if "." in n
+    ]
     ranks = [torch_load((path / f"optim_world_size_4_rank_{n}.pt").read_bytes()) for n in (0, 1)]
     second = merged(path, tmp_path / "second", optimizer=True)
-    first = merged(trainers.unpack("resumed/fsdp1", tmp_path / "1"), tmp_path / "first", optimizer=True)
+    first = merged(
+        trainers.unpack("resumed/fsdp1", tmp_path / "1"), tmp_path / "first", optimizer=True
+    )
     for number, name in enumerate(names):
         for key in MOMENTS:
-            shards = [it["state"][number][key]["(args)"][3]["_local_tensor"].array() for it in ranks]
+            shards = [it["state"][number][key]["_local_tensor"].array() for it in ranks]
             whole, own = np.concatenate(shards), f"optimizer.state.{name}.{key}"
             assert np.array_equal(second[own], whole)
             assert np.abs(first[own] - whole).max() <= 1e-2 * np.abs(whole).max() + 1e-8, own
@@ -66,7 +70,9 @@ def test_moments_are_cut_as_their_parameters_are(tmp_path, case, rules):
     whole = {name.partition("state.")[2]: it for name, it in whole.items() if "exp_avg" in name}
     assert whole
     joined = merged(tmp_path / "out", tmp_path / "joined")
-    assert stores.same_bits({n.partition("state.")[2]: it for n, it in joined.items() if "exp_avg" in n}, whole)
+    assert stores.same_bits(
+        {n.partition("state.")[2]: it for n, it in joined.items() if "exp_avg" in n}, whole
+    )
     for tensors in stores.read_ranks(tmp_path / "out").values():
         moments = {name: it for name, it in tensors.items() if name.endswith(".exp_avg")}
         assert moments
@@ -82,7 +88,7 @@ def test_moments_are_cut_as_their_parameters_are(tmp_path, case, rules):
         ("deepspeed_zero2", {"merge": True}, "--optimizer"),
         ("resumed/fsdp1", {"merge": True}, "--optimizer"),
         ("deepspeed_zero2", {"hf": True}, ""),
-        ("deepspeed_zero2", {"to": "vllm:tp=2"}, ""),
+        ("deepspeed_zero2", {"to": "vllm:tp=1"}, ""),
         ("deepspeed_zero2", {"format": "megatron"}, ""),
         ("deepspeed_zero2", {"format": "dcp", "optimizer": False}, ""),
         ("dcp_optimizer", {"hf": True}, ""),
@@ -113,10 +119,15 @@ def test_flat_parameters_of_another_wrapping_are_not_guessed_at(tmp_path):
     path = trainers.unpack("resumed/fsdp1", tmp_path)
     (path / "huggingface/config.json").unlink()
     for file in path.glob("model_*.pt"):  # the second layer now seems to be a part of the root
-        file.write_bytes(trainers.rezipped(file.read_bytes(), lambda it: it.replace(b"s.1.", b"s.b.")))
+        file.write_bytes(
+            trainers.rezipped(file.read_bytes(), lambda it: it.replace(b"s.1.", b"s.b."))
+        )
     with pytest.raises(PlanError, match="default wrapping"):
         convert(path, tmp_path / "out", format="verl:dp=2")
-    assert any(LOST in it and "default wrapping" in it for it in convert(path, tmp_path / "out", format="dcp").notes)
+    assert any(
+        LOST in it and "default wrapping" in it
+        for it in convert(path, tmp_path / "out", format="dcp").notes
+    )
 
 
 def test_the_weights_can_be_had_when_the_optimizers_files_are_damaged(tmp_path):

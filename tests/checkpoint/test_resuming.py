@@ -45,9 +45,14 @@ def test_a_run_for_other_ranks_is_what_its_trainer_saves_on_them(tmp_path, case)
 
 
 @pytest.mark.parametrize("case", ["stage-2-by-turns", "stage-3", "fsdp1"])
-def test_a_way_through_more_ranks_than_are_written_at_once_loses_nothing(tmp_path, case, monkeypatch):
+def test_a_way_through_more_ranks_than_are_written_at_once_loses_nothing(
+    tmp_path, case, monkeypatch
+):
     monkeypatch.setattr(rank_saves, "_MOST_OPEN", 3)
-    path, name = trainers.unpack(f"resumed/{case}", tmp_path), "deepspeed" if case in ZERO else "verl"
+    path, name = (
+        trainers.unpack(f"resumed/{case}", tmp_path),
+        "deepspeed" if case in ZERO else "verl",
+    )
     convert(path, tmp_path / "wide", format=f"{name}:dp=7")
     convert(tmp_path / "wide", tmp_path / "out", format=f"{name}:dp=3")
     assert saved_in(tmp_path / "out") == saved_in(tmp_path / "on-3")
@@ -208,7 +213,9 @@ def test_megatron_has_all_that_megatron_saves_of_that_model(tmp_path, case):
         is_padded = name.startswith(("embedding.", "output_layer."))
         assert np.array_equal(tensors[name], array[:rows] if is_padded else array), name
     assert objects.keys() <= values.keys()
-    backends = (json.loads((it / "metadata.json").read_text()) for it in (out, folder / "dist_ckpt"))
+    backends = (
+        json.loads((it / "metadata.json").read_text()) for it in (out, folder / "dist_ckpt")
+    )
     assert next(backends) == next(backends)
     convert(out, tmp_path / "hf", hf=True, source="megatron")
     found, saved = (stores.read(it / "hf/model.safetensors") for it in (tmp_path, folder))

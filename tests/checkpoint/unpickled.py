@@ -45,8 +45,15 @@ class Made(dict):
 
 def _tensor(storage, offset, shape, strides, *_):
     steps = [stride * storage.itemsize for stride in strides]
-    view = np.lib.stride_tricks.as_strided(storage[offset:].view(f"u{storage.itemsize}"), shape, steps)
+    view = np.lib.stride_tricks.as_strided(
+        storage[offset:].view(f"u{storage.itemsize}"), shape, steps
+    )
     return Tensor(storage.dtype, tuple(shape), view.tobytes())
+
+
+def _with_attributes(make, kind, args, state):
+    """Return a plain tensor without the attributes that it was given, and a DTensor as its own."""
+    return make(*args) if kind.__name__ == "torch.Tensor" else state[1] | {"(args)": args}
 
 
 class Unpickler(pickle.Unpickler):
@@ -57,6 +64,8 @@ class Unpickler(pickle.Unpickler):
             return _tensor
         if name == "_rebuild_parameter":
             return lambda tensor, *_: tensor
+        if name == "_rebuild_from_type_v2":
+            return _with_attributes
         return type(f"{module}.{name}", (Made,), {})
 
     def persistent_load(self, reference):
@@ -97,7 +106,10 @@ def dcp_load(folder):
         if start is None:
             values[name] = torch_load(raw)
             continue
-        chunk, (shape,) = torch_load(raw).array(), metadata["state_dict_metadata"][name].state["size"].args
+        chunk, (shape,) = (
+            torch_load(raw).array(),
+            metadata["state_dict_metadata"][name].state["size"].args,
+        )
         box = tuple(slice(at, at + length) for at, length in zip(start.args[0], chunk.shape))
         tensors.setdefault(name, np.zeros(shape, chunk.dtype))[box] = chunk
     return tensors, values

@@ -37,7 +37,7 @@ class NewMesh:
         old_groups = sequence(first.get("_dim_group_names", first.get("_dim_group_infos")), what, 1)
         is_alike = len(old_groups) == len(shape)
         if not is_alike and names != _AXES.get(len(old_groups)):
-            raise PlanError(f"{what} does not have verl's axes, so its fsdp_size cannot change")
+            raise PlanError(f"{what} has other axes than ddp and fsdp, which --as verl writes for")
         self._names = names if is_alike else _AXES[len(shape)]
         group = old_groups[0][-1] if type(old_groups[0]) is tuple else old_groups[0]
         # FSDP1 gathers what it loads over the groups that a mesh names. torch names its groups by
