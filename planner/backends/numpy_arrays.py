@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -74,6 +75,18 @@ def repeats_memory(array: Array) -> bool:
     # If two elements coincide, so do two that first differ on some dim, one of them at index 0.
     leading = (array[(0,) * dim] for dim in range(array.ndim))
     return any(overlap(part[:1], part[1:]) for part in leading)
+
+
+def address_of(array: Array) -> int:
+    """Return the address of an array's first element."""
+    return int(array.__array_interface__["data"][0])
+
+
+def bytes_at(address: int, nbytes: int) -> Array:
+    """Return a view of some memory that does not keep it alive. Its owner must outlast its use."""
+    if not nbytes:
+        return np.empty(0, BYTE)
+    return np.frombuffer(memoryview((ctypes.c_char * nbytes).from_address(address)), BYTE)
 
 
 class NumpyArrays:
@@ -158,7 +171,7 @@ class NumpyArrays:
 
     def copier(self, copy: Copy) -> Callable[[Memory, int, int], None]:
         casts = copy.out.buffer.dtype != copy.source.buffer.dtype
-        out, source = copy if casts else _by_rows(copy)
+        out, source = copy if casts else by_rows(copy)
         (out_name, out_type), _, shape, out_strides = out
         (name, dtype), _, _, strides = source
 
@@ -194,7 +207,7 @@ class NumpyArrays:
 ARRAYS = NumpyArrays()
 
 
-def _by_rows(copy: Copy) -> list[View]:
+def by_rows(copy: Copy) -> list[View]:
     """Restate a copy in the fewest dims, with a short contiguous row as one element.
 
     numpy is slow to start on each row. A 4096x8 float32 box becomes 4096 elements of 32 bytes.
