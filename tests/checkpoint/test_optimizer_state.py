@@ -1,4 +1,4 @@
-"""An optimizer's state is read from ZeRO and verl, follows its parameters, or is said to be lost."""
+"""An optimizer's state is read, follows its parameters, or is said to be lost."""
 
 import json
 
@@ -133,7 +133,7 @@ def test_flat_parameters_of_another_wrapping_are_not_guessed_at(tmp_path):
 def test_the_weights_can_be_had_when_the_optimizers_files_are_damaged(tmp_path):
     path = trainers.unpack("resumed/fsdp1", tmp_path)
     (path / "optim_world_size_4_rank_1.pt").write_bytes(b"")
-    with pytest.raises(CheckpointError, match="rank_1.pt.*--no-optimizer"):
+    with pytest.raises(CheckpointError, match=r"rank_1\.pt.*--no-optimizer"):
         convert(path, tmp_path / "out", format="dcp")
     convert(path, tmp_path / "out", format="dcp", optimizer=False)
     assert "model.norm.weight" in dcp_load(tmp_path / "out")[0]

@@ -223,5 +223,5 @@ def test_megatron_has_all_that_megatron_saves_of_that_model(tmp_path, case):
 
 
 def test_megatron_refuses_quantised_weights(tmp_path):
-    with pytest.raises(PlanError, match="quantised|scale"):
+    with pytest.raises(PlanError, match=r"quantised|scale"):
         convert(engine_folder("vllm-llama-fp8-tp2") / "hf", tmp_path / "out", format="megatron")

@@ -127,6 +127,9 @@ def resume(name, folder):
     if dist.get_rank() == 0 and "elastic_checkpoint" not in case.zero:  # it reshapes the step
         assert_same(files_in(ours, case), files_in(theirs, case))
 
+    if "elastic_checkpoint" in case.zero:  # which does not save the learning rate
+        for group, rate in zip(engine.optimizer.param_groups, engine.lr_scheduler.get_last_lr()):
+            group["lr"] = rate
     step(engine, 3)
     error = training.error_of_step(second["weights"], third, whole(engine))
     training.report(name, error)
