@@ -9,6 +9,7 @@ from planner import PlanError
 from planner.checkpoint import CheckpointError, convert
 from tests.checkpoint import stores, trainers
 from tests.checkpoint.unpickled import dcp_load, torch_load
+from tests.support.engines import engine_folder
 
 MOMENTS, LOST = ("exp_avg", "exp_avg_sq"), "training cannot resume from the output"
 
@@ -80,6 +81,24 @@ def test_moments_are_cut_as_their_parameters_are(tmp_path, case, rules):
             own = name.partition("state.")[2].removesuffix(".exp_avg")
             (weight,) = (it for key, it in tensors.items() if key.endswith(own))
             assert moment.shape == weight.shape and name.replace("exp_avg", "step") in tensors
+
+
+def test_the_moments_of_a_stack_of_experts_are_taken_apart_with_it(tmp_path):
+    model = engine_folder("vllm-qwen3moe-tp2") / "hf"
+    convert(model, tmp_path / "stacked", format="dcp")
+    state = {}
+    for name, weight in dcp_load(tmp_path / "stacked")[0].items():
+        state[f"model.{name}"] = weight
+        state[f"optimizer.state.{name}.exp_avg"] = -weight.astype("float32")
+        state[f"optimizer.state.{name}.step"] = np.array(7, "float32")
+    path = stores.write(tmp_path / "in/model.safetensors", state)
+    assert convert(path, tmp_path / "out", to="auto:tp=2", config=model).notes == ()
+    for tensors in stores.read_ranks(tmp_path / "out").values():
+        weights = {name: it for name, it in tensors.items() if not name.startswith("optimizer.")}
+        assert weights.keys() == stores.read(model / "model.safetensors").keys()
+        for name, weight in weights.items():
+            assert np.array_equal(tensors[f"optimizer.state.{name}.exp_avg"], -weight), name
+            assert tensors[f"optimizer.state.{name}.step"] == 7
 
 
 @pytest.mark.parametrize(

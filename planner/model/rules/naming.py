@@ -45,10 +45,8 @@ def named_for(
         renamed=dict(model.renamed),
         aside=[],
     )
-    # Rules that list all the arrays of a system have no place for more.
-    has_room = with_optimizer and not any(
-        it.forms.is_closed or (it.is_shipped and it.has_forms) for it in rules
-    )
+    # Stored forms are the arrays that some system holds, and say nothing of its optimizer's.
+    has_room = with_optimizer and not any(it.has_forms for it in rules)
     following = followers(specs) if has_room and rules else {}
     following = {held: it for held, it in following.items() if it.parameter not in set_aside}
     # A part of an optimizer's state is of no use, so all of it is kept or none.

@@ -61,7 +61,7 @@ def _values(job: Job) -> dict[str, Any]:
         return {name: bytes_in_file(contents, *at) for name, at in contents.saved_values.items()}
     if contents.unkept:
         job.notes.append(
-            f"left out the values that are no plain data: {names_text(contents.unkept)}"
+            f"left out what is neither a tensor nor plain data: {names_text(contents.unkept)}"
         )
     return contents.values
 

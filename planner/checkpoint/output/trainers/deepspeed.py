@@ -204,6 +204,8 @@ class ZeroWriter(RankSavesWriter):
     def _edit_model(self, original: Original, rank: int) -> None:
         state = fields(original.value, original.path)
         state["dp_world_size"] = self._ranks
+        if rank and state.get("shared_params"):  # only rank 0 lists the ties
+            state["shared_params"] = {}
         state["param_shapes"] = [
             ordered({name: Size(shape) for name, shape in buffer.items()})
             for buffer in self._buffers
