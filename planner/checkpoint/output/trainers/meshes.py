@@ -26,10 +26,10 @@ _KEPT = ("device_type", "_device_type", "_thread_id", "_flatten_mapping")
 class NewMesh:
     """A mesh of all ranks in order: one axis of shards, or one of replicas and then that.
 
-    `first` has the attributes of old rank 0's mesh.
+    `first` has the attributes of old rank 0's mesh, whose axes have the lengths `old`.
     """
 
-    def __init__(self, shape: Shape, first: dict[Any, Any], what: str) -> None:
+    def __init__(self, shape: Shape, first: dict[Any, Any], old: Shape, what: str) -> None:
         self.shape, self._done = shape, dict[int, Record]()
         names = first.get("_mesh_dim_names", first.get("mesh_dim_names"))
         if type(names) is not tuple or not all(type(name) is str for name in names):
@@ -37,13 +37,18 @@ class NewMesh:
         old_groups = sequence(first.get("_dim_group_names", first.get("_dim_group_infos")), what, 1)
         is_alike = len(old_groups) == len(shape)
         if not is_alike and names != _AXES.get(len(old_groups)):
-            raise PlanError(f"{what} does not have verl's axes, so its fsdp_size cannot change")
+            raise PlanError(f"{what} has other axes than ddp and fsdp, which --as verl writes for")
         self._names = names if is_alike else _AXES[len(shape)]
         group = old_groups[0][-1] if type(old_groups[0]) is tuple else old_groups[0]
-        # torch names its process groups by counting them, from 0 for that of all ranks.
+        # FSDP1 gathers what it loads over the groups that a mesh names. torch names its groups by
+        # counting them, from 0 for that of all ranks.
         self._first_group = group if is_alike else str(len(shape) - 1)
         if len(shape) == 2 and not (type(group) is str and group.isdecimal() and len(group) < 9):
             raise PlanError(f"{what} has process groups whose names in a new run are not known")
+        if len(shape) == 2 == len(old):
+            # A process makes a mesh for each of its roles, and how many groups those take depends
+            # on the ranks. The first role's groups have the same members, so they serve for all.
+            self._first_group = str(1 + (int(group) - 1) % max(sum(old), 1))
 
     def _groups(self, rank: int) -> list[tuple[list[int], Any]]:
         """Return the ranks and the name of a rank's process group along each axis."""
