@@ -17,7 +17,7 @@ from tests.checkpoint import deliveries, stores
 from tests.checkpoint.deliveries import files_in
 
 IN, OUT = "memory://runs/in", "memory://runs/out"
-QUICK, THOROUGH = ("shards to forms", "zero"), pytest.mark.thorough
+QUICK, THOROUGH = ("shards to forms",), pytest.mark.thorough
 
 
 class Store:
@@ -71,6 +71,7 @@ def test_a_store_gets_the_bytes_that_a_disk_gets(case, store, tmp_path):
     assert verify(IN) == verify(path)
 
 
+@THOROUGH
 def test_every_command_prints_for_a_url_what_it_prints_for_a_path(store, tmp_path, capsys):
     convert(deliveries.llama(tmp_path), path := tmp_path / "in", to="llama-tp:tp=2")
     store.put(IN, files_in(path))
