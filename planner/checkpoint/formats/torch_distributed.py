@@ -137,11 +137,19 @@ def _add_listed(metadata: str, contents: Contents) -> int:
 
 def _tie_if_same(contents: Contents, name: str, first: str) -> None:
     """Take two names for the same bytes as one tensor. `--as dcp` writes a tied head that way."""
-    if name != first and first in contents.tensors:
-        one, other = contents.tensors[name], contents.tensors[first]
-        if (one.code, one.shape, list(one)) == (other.code, other.shape, list(other)):
-            del contents.tensors[name]
-            contents.add_alias(name, first)
+    if name == first or first not in contents.tensors or not contents.need_data:
+        return
+    one, other = contents.tensors[name], contents.tensors[first]
+    if not len(one) or (one.code, one.shape, list(one)) != (other.code, other.shape, list(other)):
+        return
+    # A zip has one tensor. Chunks in safetensors all have the place of the header that names them.
+    chunk = next(iter(one))
+    contents.inputs.read(
+        chunk.file, chunk.offset, start := bytearray(min(chunk.length, len(MAGIC)))
+    )
+    if start == MAGIC:
+        del contents.tensors[name]
+        contents.add_alias(name, first)
 
 
 def _load(path: str, contents: Contents) -> tuple[list[Any], dict[str, Places], list[str]]:
