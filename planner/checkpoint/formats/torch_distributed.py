@@ -137,17 +137,12 @@ def _add_listed(metadata: str, contents: Contents) -> int:
 
 def _tie_if_same(contents: Contents, name: str, first: str) -> None:
     """Take two names for the same bytes as one tensor. `--as dcp` writes a tied head that way."""
-    if name == first or first not in contents.tensors or not contents.need_data:
+    if name == first or first not in contents.tensors:
         return
     one, other = contents.tensors[name], contents.tensors[first]
-    if not len(one) or (one.code, one.shape, list(one)) != (other.code, other.shape, list(other)):
-        return
-    # A zip has one tensor. Chunks in safetensors all have the place of the header that names them.
-    chunk = next(iter(one))
-    contents.inputs.read(
-        chunk.file, chunk.offset, start := bytearray(min(chunk.length, len(MAGIC)))
-    )
-    if start == MAGIC:
+    # Chunks in safetensors have no room for a zip, and all have the place of their file's header.
+    are_zips = len(one) > 0 and all(it.length != byte_count(one.code, it.shape) for it in one)
+    if are_zips and (one.code, one.shape, list(one)) == (other.code, other.shape, list(other)):
         del contents.tensors[name]
         contents.add_alias(name, first)
 
