@@ -18,12 +18,15 @@ from planner.cost.topology import Topology
 from planner.graph import structure
 from planner.graph.cuts import Axes, Cut, Move, Room, ranks_along
 from planner.graph.description import Graph, Op, Value
-from planner.graph.prices import Floats, Prices, Tariff
+from planner.graph.prices import MOST_FOR_LOCAL_MOVES, Floats, Prices, Tariff
 from planner.graph.problem import Problem
 from planner.graph.strategies import Strategy, strategies_of
 
 # Holding a byte costs this share of sending it. It only breaks ties, in favour of small shards.
 HOLDING_SHARE = 1e-10
+# Also only for ties: starting a collective costs as much as holding this many bytes. So a small
+# sum is one all-reduce, not a reduce-scatter and an all-gather with a little less work in between.
+START_BYTES = 100_000
 # In a graph of more ops than this, repeated layers are all cut alike.
 MAX_UNTIED_OPS = 700
 # On a mesh of more axes than this, an axis cuts only the dims that it reaches from a pin.
@@ -66,11 +69,19 @@ class Space:
     """A graph's Problem, and which node stands for each op and value.
 
     With `keep_all`, a value with one reader gets a node as well, as a limit on memory needs.
+    Each byte that an op reads or writes costs `holding_share` of sending one.
     """
 
-    def __init__(self, graph: Graph, topology: Topology | None, keep_all: bool = False) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        topology: Topology | None,
+        keep_all: bool = False,
+        holding_share: float = HOLDING_SHARE,
+    ) -> None:
         self.graph, self.topology = graph, topology
         self.tariff = Tariff(graph.mesh, topology)
+        self._holding = holding_share * self.tariff.per_byte
         self.sizes = graph.mesh.shape
         self._live = tuple(axis for axis, size in enumerate(self.sizes) if size > 1)
         self._known: dict[Hashable, Any] = {}
@@ -99,13 +110,16 @@ class Space:
     def _menu(self, op: Op, reached: tuple[Axes, ...]) -> Menu:
         operands = [self.tensors[value.index] for value in op.operands]
         results = [self.tensors[value.index] for value in op.results]
-        key = (op.factors, op.pin, reached, *operands, *results)
+        key = (op.factors, op.pin, op.only, op.sends, reached, *operands, *results)
         if key not in self._known:
             menu = Menu(self._strategies(op, reached, operands + results), operands, results)
-            menu.costs = menu.working_bytes * (HOLDING_SHARE * self.tariff.per_byte)
+            if op.factors.scratch:
+                elements = np.array([way.scratch for way in menu.strategies])
+                menu.working_bytes += elements * op.operands[0].dtype.itemsize
+            menu.costs = menu.working_bytes * self._holding
             for at, way in enumerate(menu.strategies):
                 menu.costs[at] += self.arithmetic_seconds(op, way)
-                for value, move in finishing_moves(op, way):
+                for value, move in own_moves(op, way):
                     menu.costs[at] += self.tariff.of_move(move, value.nbytes)
             self._known[key] = menu
         found: Menu = self._known[key]
@@ -114,6 +128,8 @@ class Space:
     def _strategies(self, op: Op, reached: tuple[Axes, ...], sides: list[Tensor]) -> list[Strategy]:
         if op.pin is not None:
             return [Strategy((op.pin,) * len(op.operands), (op.pin,) * len(op.results))]
+        if op.only is not None:
+            return [op.only]
         found = [
             way
             for way in strategies_of(op.factors, self.sizes, self._allowed(reached))
@@ -179,9 +195,8 @@ class Space:
                 for at, place in self.distinct_readers(value):
                     end = (self.op_nodes[at], self.menus[at], place)
                     pairs[tensor, start, end, pinned] += value.repeats
-        holding = HOLDING_SHARE * self.tariff.per_byte
         for (node, owner), count in own.items():
-            costs = owner.costs if isinstance(owner, Menu) else owner.shard_bytes * holding
+            costs = owner.costs if isinstance(owner, Menu) else owner.shard_bytes * self._holding
             problem.add_node(node, costs * count)
         for (tensor, (a, maker, slot), (b, reader, place), pinned), count in pairs.items():
             table = tensor.prices.table
@@ -189,7 +204,10 @@ class Space:
                 table = np.minimum(table, table[tensor.number[pinned]])
             table = table if maker is None else table[maker.writes[slot]]
             table = table if reader is None else table[:, reader.reads[place]]
-            problem.add_pair(a, b, table * (tensor.scale * count))
+            costs = table * (tensor.scale * count)
+            if self.topology is None:  # a topology has latencies of its own
+                costs += (table > MOST_FOR_LOCAL_MOVES) * (START_BYTES * self._holding * count)
+            problem.add_pair(a, b, costs)
         return problem
 
 
@@ -204,8 +222,11 @@ def is_matmul(op: Op) -> bool:
     return op.factors.flops > elements
 
 
-def finishing_moves(op: Op, way: Strategy) -> Iterator[tuple[Value, Move]]:
-    """Yield the all-reduces with which an op ends."""
+def own_moves(op: Op, way: Strategy) -> Iterator[tuple[Value, Move]]:
+    """Yield an op's own collectives: those inside it, and the all-reduces with which it ends."""
+    for kind, axes, shape, dtype, times in op.sends(way) if op.sends else ():
+        sent = Value((op.results + op.operands)[0].index, shape, dtype, runs_of(op) * times)
+        yield sent, Move(kind, axes, Cut(((),) * len(shape)), Cut(((),) * len(shape)))
     for value, cut in zip(op.results, way.results if way.finish else ()):
         yield value, Move("all_reduce", way.finish, cut, cut)
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from placements.kept import kept
 from placements.spans import prime_factors
@@ -24,7 +24,7 @@ class DigitChooser:
 
     def __init__(self, goal: Goal) -> None:
         self.goal, self.space = goal, goal.space
-        self.cramped = False  # whether a spare digit was ever wanted and not found
+        self.lacks_spares = False  # whether a spare digit was ever wanted and not found
         self._spares: dict[tuple[int, int], int] = {}
 
     @kept
@@ -53,7 +53,7 @@ class DigitChooser:
         """Add to `chosen` a spare for each of `factors` that it lacks.
 
         A spare should also nest with the target's digits, so that it blocks no later move. If the
-        tensor is too small for that, any free digit will do, and `cramped` is set.
+        tensor is too small for that, any free digit will do, and `lacks_spares` is set.
         """
         chosen = dict(chosen or {})
         busy |= mask_of(chosen.values())
@@ -62,7 +62,7 @@ class DigitChooser:
                 radix = self.space.radices[factor]
                 digit = self.free_digit(radix, busy | self.goal.mask)
                 if not digit:
-                    self.cramped = True
+                    self.lacks_spares = True
                     digit = self.free_digit(radix, busy)
                 if digit:
                     chosen[factor] = digit
@@ -145,17 +145,19 @@ class DigitChooser:
                 found.append(factor)
         return found
 
-    def permuted(self, state: State) -> State:
+    def permuted(self, state: State, carried: Choice | None = None) -> State:
         """Return the state with the same blocks in which most factors have their targets.
 
         A permute can hand the digits to other factors, and can cut a run into primes in another
         order. On x=2,y=3, toward [R (0,1,3)]: [(0,1,2) (0,2,6)] -> [(0,3,6) (0,1,3)]
+
+        `carried` names factors that are to take some of the state's ops in place of their targets.
         """
         space, target = self.space, self.goal.target
         runs = covered(space.digits_in(mask_of(state)))
-        result: list[int | None] = [None] * len(state)
+        result: list[int | None] = list(map((carried or {}).get, range(len(state))))
         for factor, want in enumerate(target):
-            if want > 0 and _carve(runs, space.digits[want]):
+            if want > 0 and result[factor] is None and _carve(runs, space.digits[want]):
                 result[factor] = want
         slots = self._leftover_digits(runs)
         mixed = len({held for held in state if held < 0}) > 1
@@ -166,6 +168,8 @@ class DigitChooser:
                 result[factor] = held
             elif held <= 0:
                 slots[space.radices[factor]].append(held)
+        for factor, op in (carried or {}).items():
+            slots[space.radices[factor]].remove(op)
         self._hand_out(slots, state, result)
         return tuple([REPLICATED if held is None else held for held in result])
 
@@ -188,25 +192,26 @@ class DigitChooser:
         the next one is.
         """
         target, radices = self.goal.target, self.space.radices
-        preferences = [
-            lambda f, role: role == target[f] < 0,  # it is already the target's Partial
-            lambda f, role: role == REPLICATED and target[f] > 0,  # a free slice finishes it
-            lambda f, role: role < 0 < target[f],  # a reduce_scatter finishes it
-            lambda f, role: role > 0 and target[f] > 0 and not self.goal.is_blocked_by(role),
-            lambda f, role: role == REPLICATED == target[f],
-            lambda f, role: role == state[f],
-            lambda f, role: True,
+        is_blocked_by = self.goal.is_blocked_by
+        preferences: list[Callable[[int, int, int], bool]] = [
+            lambda role, held, want: role == want < 0,  # it is already the target's Partial
+            lambda role, held, want: role == REPLICATED and want > 0,  # a free slice finishes it
+            lambda role, held, want: role < 0 < want,  # a reduce_scatter finishes it
+            lambda role, held, want: role > 0 and want > 0 and not is_blocked_by(role),
+            lambda role, held, want: role == REPLICATED == want,
+            lambda role, held, want: role == held,
+            lambda role, held, want: True,
         ]
         waiting = [factor for factor, held in enumerate(result) if held is None]
         for prefers in preferences:
-            for factor in waiting:
-                if result[factor] is None:
-                    roles = slots[radices[factor]]
-                    for role in roles:
-                        if prefers(factor, role):  # type: ignore[no-untyped-call]
-                            result[factor] = role
-                            roles.remove(role)
-                            break
+            for factor in waiting.copy():
+                roles, held, want = slots[radices[factor]], state[factor], target[factor]
+                for role in dict.fromkeys(roles):
+                    if prefers(role, held, want):
+                        result[factor] = role
+                        roles.remove(role)
+                        waiting.remove(factor)
+                        break
 
 
 def covered(digits: Iterable[Digit]) -> list[Digit]:
