@@ -1,38 +1,30 @@
-"""DeepSpeed's ZeRO checkpoints, whose master weights lie in flat buffers cut over the ranks.
-
-With parameters a = a0 a1 a2 and b = b0 b1 b2 on two ranks, and . for padding:
-
-    stages 1 and 2, which cut a whole group     rank 0: a0 a1 a2 b0     rank 1: b1 b2 . .
-    stage 3, which cuts each parameter          rank 0: a0 a1 b0 b1     rank 1: a2 . b2 .
-"""
+"""DeepSpeed's ZeRO checkpoints, whose master weights lie in flat buffers cut over the ranks."""
 
 from __future__ import annotations
 
-import math
 import posixpath
 import re
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 from planner.checkpoint.chunks.contents import Contents
 from planner.checkpoint.errors import CheckpointError
 from planner.checkpoint.folders.names import in_folder
+from planner.checkpoint.formats.deepspeed_buffers import Partition, add_buffers
 from planner.checkpoint.formats.deepspeed_states import (
     MODEL_FILE,
     OPTIMIZER_FILE,
-    Flat,
     add_frozen_fragments,
-    add_part,
-    add_share,
     add_the_rest,
     flat_buffer,
     open_rank,
     parameter_groups,
 )
+from planner.checkpoint.formats.optimizers.deepspeed import add_moments
 from planner.checkpoint.formats.pickled import (
     add_other,
     note_missing_ranks,
 )
-from planner.checkpoint.formats.tensorfile import Shape
 from planner.checkpoint.formats.unpickling.torch_file import is_tensor
 from planner.checkpoint.formats.unpickling.values import count, fields, sequence
 from planner.checkpoint.storage.files import listing
@@ -45,15 +37,6 @@ _NOT_DATA_PARALLEL = (
     "how the parts join; if it used ZeRO and not deepspeed.moe, run DeepSpeed's "
     "ds_to_universal.py on it, and give the folder that it writes"
 )
-
-
-class Partition(NamedTuple):
-    """What a rank's file of optimizer states says."""
-
-    stage: int
-    ranks: int
-    buffers: list[Flat]
-    paddings: Any  # after each parameter of each group, if the file has any
 
 
 def recognise(path: str) -> bool:
@@ -104,24 +87,7 @@ def read(folder: str, contents: Contents) -> None:
     if first.stage == 3:
         add_frozen_fragments(contents, state, saved.what, models, first.ranks)
     add_the_rest(contents, file, saved, first.stage)
-
-    def add_optimizer() -> None:
-        from planner.checkpoint.formats.optimizers.deepspeed import add_moments
-
-        add_moments(contents, optimizers, parts, groups)
-
-    contents.add_optimizer = add_optimizer
-
-
-def add_buffers(
-    contents: Contents, groups: list[dict[str, Shape]], parts: dict[int, Partition], path: str
-) -> None:
-    """Note the tensors in the flat buffers of all the ranks."""
-    if parts[0].stage == 3:
-        for rank, part in parts.items():
-            _add_cut_parameters(contents, groups, part, rank)
-    else:
-        _add_cut_groups(contents, groups, list(parts.values()), path)
+    contents.add_optimizer = partial(add_moments, contents, optimizers, parts, groups)
 
 
 def _read_without_zero(folder: str, models: dict[int, str], contents: Contents) -> None:
@@ -186,53 +152,3 @@ def _check_data_parallel(state: dict[Any, Any], path: str) -> None:
             raise PlanError(_NOT_DATA_PARALLEL.format(f"{path} has {key}"))
     if state.get("module") is None:
         raise PlanError(_NOT_DATA_PARALLEL.format(f"{path} has no module"))
-
-
-def _add_cut_groups(
-    contents: Contents, groups: list[dict[str, Shape]], parts: list[Partition], path: str
-) -> None:
-    """Stages 1 and 2: a group's parameters lie end to end in its buffers, joined over the ranks."""
-    if len(groups) != len(parts[0].buffers):
-        raise CheckpointError(
-            f"{path} has {len(groups)} groups, and the optimizer has {len(parts[0].buffers)}"
-        )
-    what = f"param_alignment_paddings beside {path}"
-    for number, group in enumerate(groups):
-        flats = [part.buffers[number] for part in parts]
-        gaps = [0] * len(group)
-        if parts[0].paddings is not None:
-            recorded = sequence(parts[0].paddings, what, len(groups))[number]
-            gaps = [count(gap, what) for gap in sequence(recorded, what, len(group))]
-        needed = sum(map(math.prod, group.values())) + sum(gaps)
-        held, unit = sum(flat.length for flat in flats), 2 * len(parts)
-        share = -(-needed // unit) * 2  # a group is padded to a multiple of twice the ranks
-        for rank, flat in enumerate(flats):
-            least = min(max(needed - (gaps or [0])[-1] - rank * share, 0), share)
-            if not least <= flat.length <= share:
-                raise CheckpointError(
-                    f"{contents.inputs.paths[flat.file]} has {flat.length} elements of group "
-                    f"{number}, whose parameters have {needed} in all, and the ranks {held}"
-                )
-        start = 0
-        for (name, shape), gap in zip(group.items(), gaps):
-            stop = start + math.prod(shape)
-            contents.add_tensor(name, flats[0].code, shape)
-            for rank in range(start // share, -(-stop // share)) if stop > start else ():
-                low, high = max(start, rank * share), min(stop, (rank + 1) * share)
-                contents.add_tensor(name, flats[rank].code, shape)
-                add_part(contents, name, flats[rank], low - rank * share, low - start, high - low)
-            start = stop + gap
-
-
-def _add_cut_parameters(
-    contents: Contents, groups: list[dict[str, Shape]], part: Partition, rank: int
-) -> None:
-    """Stage 3: a rank's buffers, one for each sub-group, have its share of every parameter."""
-    number = at = 0
-    for name, shape in (item for group in groups for item in group.items()):
-        while at == part.buffers[number].length and number + 1 < len(part.buffers):
-            number, at = number + 1, 0
-        at = add_share(contents, name, shape, part.buffers[number], at, rank, part.ranks)
-    if spare := sum(flat.length for flat in part.buffers[number:]) - at:
-        path = contents.inputs.paths[part.buffers[0].file]
-        raise CheckpointError(f"{path} has {spare} elements that belong to no parameter")

@@ -7,8 +7,8 @@ from typing import Any
 
 from planner.checkpoint.chunks.contents import Contents
 from planner.checkpoint.errors import CheckpointError, UnknownState
+from planner.checkpoint.formats.deepspeed_buffers import Partition, add_buffers
 from planner.checkpoint.formats.deepspeed_states import flat_buffer, open_rank
-from planner.checkpoint.formats.deepspeed_zero import Partition, add_buffers
 from planner.checkpoint.formats.optimizers.state_dicts import (
     add_groups,
     add_scalars,

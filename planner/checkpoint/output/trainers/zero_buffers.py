@@ -1,6 +1,6 @@
 """Where DeepSpeed puts each parameter in ZeRO's flat buffers, on a given number of ranks.
 
-formats/deepspeed_zero.py has a picture of both ways to cut. It reads the order from the files.
+formats/deepspeed_buffers.py has a picture of both ways to cut. It reads the order from the files.
 A writer has to work the order out, since two settings make it depend on the number of ranks.
 """
 
