@@ -1,4 +1,4 @@
-"""How often a plan loses to two of our own, or stops early: python -m benchmarks.planning.detours.
+"""How often a plan loses to two of ours, or stops early: python -m benchmarks.planning.two_plans.
 
 Each case is a random mesh, shape and network. Some of its pairs are compared with the two plans
 through every plain layout that is no larger than the ends.
