@@ -37,8 +37,8 @@ def is_url(path: str) -> bool:
 def checked_url(text: str) -> str:
     """Return a URL as the rest of the package takes it, or the path of a file:// URL.
 
-    >>> checked_url("S3://runs/step-9/"), checked_url("file:///data/step-9")
-    ('s3://runs/step-9', '/data/step-9')
+    >>> checked_url("MEMORY://runs/step-9/"), checked_url("file:///data/step-9")
+    ('memory://runs/step-9', '/data/step-9')
     """
     scheme, _, rest = text.lstrip().partition(":")
     scheme = scheme.lower()
