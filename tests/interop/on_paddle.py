@@ -19,7 +19,7 @@ from paddle.distributed import Partial, Replicate, Shard
 from placements import PlacementError, parse_layout
 from planner import CustomCollective, PlanError, plan_reshard
 from planner.backends import Emulator, PaddleBackend
-from planner.backends.paddle import arrays
+from planner.backends.paddle import arrays, wire
 from planner.interop.paddle import layout_of, reshard, shard_layer, to_mesh
 from planner.model import Rules, plan_model
 from tests.support import custom, oracle
@@ -156,6 +156,13 @@ def mistakes_raise_on_all():
     all_raise("is not one of Paddle's", reshard, whole, LINE, ["R"])
     odd = dist.shard_tensor(paddle.zeros([16, 16, 3]), LINE, [Shard(0)])
     all_raise("different plans", reshard, odd, LINE, [Shard(1) if RANK else Replicate()])
+    # Paddle calls the transpose of uneven shards a Replicate, and leaves each rank only its own.
+    values = np.arange(6 * SIZE - 3, dtype="float32").reshape(-1, 3)
+    uneven = distributed(values, LINE, [Shard(0)])
+    for to in (Replicate(), Shard(0)):
+        with pytest.raises(PlacementError, match="reshard to Replicate before the op"):
+            reshard(uneven.T, LINE, [to])
+        check_is(reshard(reshard(uneven, LINE, [Replicate()]).T, LINE, [to]), values.T, LINE, [to])
     check_plan(plan, lambda it: backend.run(plan, it))
 
 
@@ -263,7 +270,9 @@ def what_paddle_itself_makes_and_takes():
     own = paddle.Tensor(paddle.full([4], RANK - 9.0), dims=[4], process_mesh=LINE, placements=most)
     check_is(reshard(own, LINE, [Shard(0)]), np.full(4, SIZE - 10, "f4"), LINE, [Shard(0)])
     with paddle.no_grad():
-        assert reshard(rows, LINE, [Shard(1)]).stop_gradient
+        assert reshard(dist_tensor=rows, mesh=LINE, placements=[Shard(1)]).stop_gradient
+    check_move((512, 512), (LINE, [Shard(0)]), (LINE, [Shard(1)]))  # too large for an envelope
+    check_move((513, 512), (LINE, [Partial()]), (LINE, [Replicate()]))
 
 
 class Model(paddle.nn.Layer):
@@ -341,6 +350,29 @@ def layers_in_stages_lazy_layers_and_refusals():
     all_raise("expected Rules", shard_layer, model, "llama-tp")
     all_raise("expected a paddle.nn.Layer", shard_layer, {}, rules_of())
     assert not any(it.is_dist() for it in model.parameters())
+    # Only the second stage is past the job's last rank, and the first must not be laid out.
+    stack = paddle.nn.Sequential(*[paddle.nn.Linear(5, 3) for _ in range(2)])
+    too_many = Rules(staged | {"mesh": f"pp=2,tp={SIZE}", "tensors": {"*": "R"}})
+    all_raise(f"there are only {SIZE} ranks", shard_layer, stack, too_many)
+    assert not any(it.is_dist() for it in stack.parameters())
+
+
+def a_message_of_another_plan_is_refused():
+    """Rank 0 sends, and rank 1 expects as many bytes, fewer, more, or an agreement."""
+
+    def to_rank_1(*shape):
+        ends = (parse_layout("R", mesh=f"x=1@{rank}", shape=shape) for rank in (0, 1))
+        return plan_reshard(*ends)
+
+    backend, sent = PaddleBackend(), to_rank_1(4, 6)
+    expected = [to_rank_1(*shape) for shape in ((6, 4), (2,), (99,), (2**20,))]
+    send, *receives = map(backend.prepare, [sent, *expected])
+    for receive in [*receives, lambda local: backend.run(sent, local)]:
+        if RANK == 0:
+            send(paddle.ones([4, 6]))
+        elif RANK == 1:
+            with mock.patch.object(wire, "_broken", set()):  # so that later cases can run
+                pytest.raises(PlanError, receive, None).match("another plan from rank 0")
 
 
 def a_run_that_failed_half_way_is_the_last():
@@ -367,6 +399,7 @@ CASES = [
     what_paddle_itself_makes_and_takes,
     a_model_trains_to_one_processs_loss,
     layers_in_stages_lazy_layers_and_refusals,
+    a_message_of_another_plan_is_refused,
     a_run_that_failed_half_way_is_the_last,
 ]
 

@@ -8,13 +8,15 @@ import numpy as np
 
 from planner.backends.interpreter import Batch, Traffic
 from planner.backends.numpy_arrays import Array
-from planner.backends.paddle.wire import Wire
+from planner.backends.paddle.wire import LABEL_BYTES, Wire
 from planner.backends.replay import Action
 from planner.backends.transport import Messages
 from planner.backends.verdict import Report, verdict
 from planner.errors import PlanError
 from planner.program.instructions import BYTE, Call, Style
 from planner.program.jobs import Subject
+
+_AGREEMENT = bytes(LABEL_BYTES)  # one label for all plans, so that they can be compared
 
 
 class PaddleChannel:
@@ -24,6 +26,7 @@ class PaddleChannel:
 
     def __init__(self, wire: Wire, subject: Subject) -> None:
         self.wire, self._subject = wire, subject
+        self._label = hashlib.blake2b(subject.digest, digest_size=LABEL_BYTES).digest()
 
     def agree(self, complaint: str | None, option: str, wish: bool) -> bool:
         """Pass on what is known 1, 2, 4, ... places, after which each rank has heard of all."""
@@ -34,7 +37,8 @@ class PaddleChannel:
             for hop in [2**power for power in range((len(ranks) - 1).bit_length())]:
                 told = np.array([is_well, wish, *ticket], BYTE)
                 heard = np.empty_like(told)
-                self.move([(ranks[(me + hop) % len(ranks)], told)], [(ranks[me - hop], heard)])
+                above, below = ranks[(me + hop) % len(ranks)], ranks[me - hop]
+                self.wire.mover(_AGREEMENT, [(above, told)], [(below, heard)])()
                 is_well = is_well and bool(heard[0]) and heard[2:].tobytes() == ticket
                 wish = wish and bool(heard[1])
             if is_well:
@@ -49,17 +53,20 @@ class PaddleChannel:
         """Swap a report with every other rank."""
         told = np.frombuffer(bytearray(own.packed()), BYTE)
         heard = {it: np.empty_like(told) for it in self._subject.ranks if it != self.wire.rank}
-        self.move([(peer, told) for peer in heard], list(heard.items()))
+        self.wire.mover(_AGREEMENT, [(peer, told) for peer in heard], list(heard.items()))()
         reports = {peer: Report.unpacked(data.tobytes()) for peer, data in heard.items()}
         return reports | {self.wire.rank: Report.unpacked(own.packed())}
 
     def move(self, sends: Messages, receives: Messages, *, exactly: bool = False) -> None:
-        (self.wire.move_freely if exactly else self.wire.move)(sends, receives)
+        if exactly:
+            self.wire.move_freely(sends, receives)
+        else:
+            self.wire.mover(self._label, sends, receives)()
 
     def carrier(self, traffic: Traffic) -> Action:
         """Return what does `move` for a batch, any number of times."""
         assert isinstance(traffic, Batch)
-        return self.wire.mover(traffic.sends, traffic.receives)
+        return self.wire.mover(self._label, traffic.sends, traffic.receives)
 
     def call(self, call: Call, send: Array, receive: Array) -> None:
         raise AssertionError("this style asks for no collectives")

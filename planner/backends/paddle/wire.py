@@ -4,6 +4,13 @@ There a send or a receive blocks, and is matched by the number of calls that its
 the group. So a group of more than two ranks works only if all make equally many calls. Each pair of
 ranks therefore gets a group of its own, when it first has a message. No call of the user's is on
 those, and making one involves no third rank.
+
+Such a message has no tag, and nothing checks its length: a short one passes in silence, and a long
+one aborts the process. So each starts with an *envelope*, which any receive has room for, and
+whose label says which plan it belongs to:
+
+    a small message    [label, data]
+    a large one        [label], and then [data]
 """
 
 from __future__ import annotations
@@ -25,11 +32,14 @@ from planner.extras import load
 from planner.program.instructions import BYTE
 
 MOST_BYTES = 2**30  # in one message
+LABEL_BYTES = 16
+ENVELOPE_BYTES = 2**16  # up to this size, two copies are quicker than a second message
 _FAILURES = (RuntimeError, OSError, ValueError)  # as which Paddle raises its C++ errors
 
-# Paddle cannot free a group, so all backends use the same ones. They go by the other global rank.
+# Paddle cannot free a group, so all backends use the same ones. The key is the other global rank,
+# and whether this is the pair's second group, which only `move_freely` uses.
 _pairs: dict[tuple[int, bool], Any] = {}
-_broken: set[int] = set()  # those that a run left with calls unmatched
+_broken: set[int] = set()  # the global ranks with which a failed run left calls unmatched
 
 
 class Wire:
@@ -53,13 +63,11 @@ class Wire:
         self._ranks: Sequence[int] = range(self._world) if group is None else list(group.ranks)
         self.rank, self.size = self._ranks.index(self._own), len(self._ranks)
         self._host = self._core.CPUPlace()
+        self._envelope = np.empty(LABEL_BYTES + ENVELOPE_BYTES, BYTE)  # calls block, so one will do
+        self._whole_envelope = self._tensor(self._envelope)
 
-    def move(self, sends: Messages, receives: Messages) -> None:
-        """Send and receive flat arrays of bytes."""
-        self.mover(sends, receives)()
-
-    def mover(self, sends: Messages, receives: Messages) -> Callable[[], None]:
-        """Return what does `move` for these messages, any number of times.
+    def mover(self, label: bytes, sends: Messages, receives: Messages) -> Callable[[], None]:
+        """Return what sends and receives these flat arrays of bytes, any number of times.
 
         All ranks take their pairs in one order, and the lower rank of a pair sends first, so none
         waits in a circle. In that order, by `a ^ b`, each rank of 4 is busy at each of 3 turns.
@@ -67,13 +75,55 @@ class Wire:
         calls, own = [], self._own
         for is_send, messages in ((True, sends), (False, receives)):
             for rank, data in in_parts(messages, MOST_BYTES):
-                calls.append((self._ranks[rank], is_send, self._tensor(data)))
-        calls.sort(key=lambda call: (call[0] ^ own, call[1] != (own < call[0])))
-        return partial(self._make, calls)
+                peer = self._ranks[rank]
+                call = (self._sender if is_send else self._receiver)(peer, label, data)
+                goes_first = is_send == (own < peer)
+                calls.append((peer ^ own, not goes_first, call))
+        calls.sort(key=lambda call: call[:2])
 
-    def _make(self, calls: list[tuple[int, bool, Any]]) -> None:
-        for peer, is_send, tensor in calls:
-            self._call(peer, False, is_send, tensor)
+        def move() -> None:
+            for _, _, call in calls:
+                call()
+
+        return move
+
+    def _sender(self, peer: int, label: bytes, data: Array) -> Callable[[], None]:
+        inside, after = self._divided(data)
+        envelope = self._envelope[: LABEL_BYTES + len(inside)]
+        view, tensor = envelope.data, self._tensor(envelope)
+
+        def send() -> None:
+            view[:LABEL_BYTES], view[LABEL_BYTES:] = label, inside
+            self._call(peer, tensor, is_send=True)
+            if after is not None:
+                self._call(peer, after, is_send=True)
+
+        return send
+
+    def _receiver(self, peer: int, label: bytes, data: Array) -> Callable[[], None]:
+        inside, after = self._divided(data)
+        view = self._envelope[: LABEL_BYTES + len(inside)].data
+
+        def receive() -> None:
+            self._call(peer, self._whole_envelope, is_send=False)
+            if view[:LABEL_BYTES] != label:
+                raise PlanError(
+                    f"rank {self._own} got a message of another plan from rank {peer}; all ranks "
+                    "must make the same moves in the same order, on tensors of the same global "
+                    "shape and dtype"
+                )
+            if after is None:
+                inside[:] = view[LABEL_BYTES:]
+            else:
+                self._call(peer, after, is_send=False)
+
+        return receive
+
+    def _divided(self, data: Array) -> tuple[memoryview, Any]:
+        """Return the bytes that go inside an envelope, and the tensor that follows it or None."""
+        if len(data) <= ENVELOPE_BYTES:
+            return data.data, None
+        return data[:0].data, self._tensor(data)
 
     def connect(self, ranks: Sequence[int]) -> None:
         """Make ready for `move_freely` among these ranks, which all call this."""
@@ -86,12 +136,14 @@ class Wire:
         """Move a custom function's messages, which one rank may batch unlike another.
 
         No order of blocking calls suits all such, so each gets a thread, and each way a group.
-        gloo lets a short message pass in silence, so its size goes ahead of it.
+        The ranks have just agreed on the plan, so only a message's size goes ahead of it.
         """
 
         def carry(rank: int, data: Array, is_send: bool) -> None:
             peer, size = self._ranks[rank], np.array([len(data)], np.int64)
-            call = partial(self._call, peer, is_send != (self._own < peer), is_send)
+            call = partial(
+                self._call, peer, is_send=is_send, is_second=is_send != (self._own < peer)
+            )
             call(self._tensor(size.view(BYTE)))
             fits = size[0] == len(data)
             for _, part in in_parts([(rank, data if fits else np.empty(size, BYTE))], MOST_BYTES):
@@ -125,7 +177,7 @@ class Wire:
                 raise self._lost(peer, error) from None
         return _pairs[peer, is_second]
 
-    def _call(self, peer: int, is_second: bool, is_send: bool, tensor: Any) -> None:
+    def _call(self, peer: int, tensor: Any, *, is_send: bool, is_second: bool = False) -> None:
         group = self._group(peer, is_second)
         try:
             (group.send if is_send else group.recv)(tensor, int(peer > self._own), True)

@@ -26,6 +26,8 @@ def shard_layer(layer: Any, rules: Any) -> Any:
         raise PlanError(f"expected a paddle.nn.Layer, not {brief(layer)}")
     if not callable(getattr(rules, "layouts", None)):
         raise PlanError(f"expected Rules, as from planner.model.Rules.load, not {brief(rules)}")
+    if (last := max(rules.mesh.rank_ids)) >= (size := paddle.distributed.get_world_size()):
+        raise PlanError(f"the rules use rank {last}, and there are only {size} ranks")
     tensors: dict[int, tuple[str, Tensor]] = {}
     for name, tensor in layer.state_dict().items():
         tensors.setdefault(id(tensor), (name, tensor))  # a tied one goes by its first name

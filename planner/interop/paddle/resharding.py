@@ -13,7 +13,7 @@ from planner.interop.paddle.objects import check_distributed, check_process_mesh
 from planner.interop.paddle.routes import Route, route_of
 
 
-def reshard(tensor: Tensor, mesh: Any, placements: Sequence[Any]) -> Tensor:
+def reshard(dist_tensor: Tensor, mesh: Any, placements: Sequence[Any]) -> Tensor:
     """Return a distributed tensor with `placements` on `mesh`. It is differentiable.
 
     Every rank of either mesh calls this, and later takes part in the backward pass:
@@ -21,12 +21,12 @@ def reshard(tensor: Tensor, mesh: Any, placements: Sequence[Any]) -> Tensor:
         rows = paddle.distributed.shard_tensor(whole, mesh, [Shard(0)])
         columns = reshard(rows, mesh, [Shard(1)])
     """
-    check_distributed(tensor)
+    check_distributed(dist_tensor)
     check_process_mesh(mesh)
-    route = route_of(tensor, mesh, listed(placements, "placements"))
-    if tensor.stop_gradient or not load("paddle").is_grad_enabled():
-        return route.move(tensor)
-    return _function().apply(tensor, route)
+    route = route_of(dist_tensor, mesh, listed(placements, "placements"))
+    if dist_tensor.stop_gradient or not load("paddle").is_grad_enabled():
+        return route.move(dist_tensor)
+    return _function().apply(dist_tensor, route)
 
 
 def _sent_back(grad: Tensor | None, route: Route) -> Tensor:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from functools import cache, cached_property
 from typing import Any
 
-from placements import Layout, Placement, Replicate
+from placements import Layout, Placement, PlacementError, Replicate
 from planner.backends.paddle.arrays import Tensor, paddle_dtype
 from planner.backends.paddle.backend import PaddleBackend
 from planner.backends.part import keep
@@ -67,7 +67,15 @@ class End:
             return None
         if 0 in self.local_shape:
             return self.zeros()
-        return tensor._local_value()  # noqa: SLF001
+        shard = tensor._local_value()  # noqa: SLF001
+        if list(shard.shape) != self.local_shape:
+            raise PlacementError(
+                f"a tensor of shape {self._dims} with placements {self.placements} must have a "
+                f"shard of {self.local_shape} on rank {_backend().rank}, and this one has "
+                f"{list(shard.shape)}; Paddle's ops can do that to uneven shards, so reshard to "
+                "Replicate before the op that made it"
+            )
+        return shard
 
     def zeros(self) -> Tensor:
         """Return a shard of zeros. A rank outside the mesh has one of no elements."""
