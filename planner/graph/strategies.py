@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from planner.graph.cuts import Axes, Cut, ranks_along
 from planner.ops.factors import Dims, OpFactors
@@ -20,6 +23,17 @@ class Strategy(NamedTuple):
     results: tuple[Cut, ...]
     split: int = 1
     finish: Axes = ()
+    scratch: int = 0  # the elements of the op's scratch on one rank
+
+
+class Send(NamedTuple):
+    """A collective that is part of an op, such as a halo's. `shape` is what a rank gives to it."""
+
+    kind: str
+    axes: Axes
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    times: int = 1
 
 
 @lru_cache(maxsize=1024)
@@ -78,6 +92,10 @@ def strategies_of(
         at for at in range(count) if op.factors[at].reduced != "sum" and at not in in_results
     ]
 
+    def scratch(roles: tuple[Axes, ...]) -> int:
+        lengths = [op.factors[at].length // ranks_along(roles[at], sizes) for at in op.scratch]
+        return math.prod(lengths) if lengths else 0
+
     def cut(dims: Dims, partial: list[int], roles: tuple[Axes, ...]) -> Cut:
         axes = [roles[d[0]] if len(d) == 1 else sum([roles[at] for at in d], ()) for d in dims]
         return Cut(tuple(axes), tuple(sorted([axis for at in partial for axis in roles[at]])))
@@ -88,6 +106,7 @@ def strategies_of(
             tuple([cut(*pair, roles) for pair in zip(op.results, partial_out)]),
             ranks_along(sum(roles[:count], ()), sizes),
             tuple(sorted([axis for at in finished for axis in roles[at]])),
+            scratch(roles),
         )
         for roles in found
         if not shared or gives_ranges(roles)

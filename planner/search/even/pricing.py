@@ -6,10 +6,8 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
-
-from planner.cost.algorithms import Loads, Spread
-from planner.cost.estimate import busiest_links, rates, spread_along, step_ticks, ticks
+from planner.cost.algorithms import Loads
+from planner.cost.estimate import rates, step_ticks, ticks
 from planner.cost.topology import Topology
 from planner.search.even.bounds import Goal, exchange_traffic
 from planner.search.even.class_moves import Move
@@ -17,9 +15,9 @@ from planner.search.even.digit_loads import DigitLoads
 from planner.search.even.link_hints import LinkHints, link_hints
 from planner.search.even.partial_moves import AVG
 from planner.search.even.situations import summary_toward
-from planner.search.even.states import Space, State, mask_of
+from planner.search.even.states import Space, State
 from planner.search.even.time_bounds import TimeBounds
-from planner.search.memory import Shelf
+from planner.search.memory import WeighedCache
 from planner.steps.kinds import KINDS, LOCAL_KINDS
 from planner.steps.seating import Seating, seating_of
 from planner.steps.step import Step
@@ -27,7 +25,7 @@ from planner.steps.step import Step
 # A move's cost, and whether that is final. If not, it is a lower bound, and the step must be built.
 Price = tuple[int, bool]
 _FREE = 0, True
-MOST_KNOWN = 100_000  # bounds and prices that are kept between calls, which is about 30 MiB
+MOST_KNOWN = 30_000  # bounds and prices that are kept between calls, which is about 10 MiB
 
 
 class _Known(NamedTuple):
@@ -37,7 +35,7 @@ class _Known(NamedTuple):
     counted: dict[Hashable, int]  # the times of moves that have no closed form
 
 
-_known = Shelf(
+_known = WeighedCache(
     lambda *what: _Known(({}, {}), {}),
     lambda known: sum(map(len, known.bounds)) + len(known.counted),
     MOST_KNOWN,
@@ -48,6 +46,8 @@ class ByTraffic:
     """Prices in bytes, worked out from the states alone, with no loop over the ranks."""
 
     is_symmetric = True  # whether prices stay the same when factors of one level change places
+    is_exact = True  # whether prices are those of the real steps, and not estimates
+    effort = 1  # the work that trying one move counts as
     hints = LinkHints()
 
     def __init__(self, space: Space) -> None:
@@ -81,30 +81,37 @@ class ByTraffic:
 
 
 class ByTime(ByTraffic):
-    """Prices in ticks on a topology. They are in closed form if the mesh lines up with the nodes.
+    """Prices in ticks on a topology, worked out from the digits.
 
-    On x=2,y=2 with two ranks in a node it does, as a node is one value of x. On x=4,y=6 with eight
-    in a node it does not, and a permute or an exchange has only a bound until its step is built.
+    They are exact if the mesh lines up with the nodes. On x=2,y=2 with two ranks in a node it does,
+    as a node is one value of x. On x=6,y=4 with eight in a node it does not, as some groups along
+    each factor of x leave a node. Prices are then estimates, for nodes of four that hold y alone.
     """
 
     def __init__(self, space: Space, topology: Topology) -> None:
         super().__init__(space)
-        self._topology = topology
-        self._seating = seating = seating_of(space.mesh.rank_ids, topology.units)
+        self._topology, self.effort = topology, 2 + len(space.spans) * 2 // 3
+        seating = seating_of(space.mesh.rank_ids, topology.units)
         self.levels = levels = seating.levels(space.spans)
-        aligned = all(
-            seating.unit_count(unit)
-            == space.group_size(f for f, own in enumerate(levels) if own > tier)
-            for tier, unit in enumerate(seating.crossed)
+        units = [
+            space.group_size(f for f, own in enumerate(levels) if own <= tier)
+            for tier in range(len(seating.crossed))
+        ]
+        counts = [seating.unit_count(unit) for unit in seating.crossed]
+        self.is_exact = all(count * ranks == seating.size for count, ranks in zip(counts, units))
+        # Only ranks that come in order make runs of neighbours that are longer than those units.
+        real = (
+            seating.crossed if isinstance(seating.rank_ids, range) and not self.is_exact else units
         )
-        self._digits = DigitLoads(space, levels, len(seating.crossed)) if aligned else None
-        self.bounds = TimeBounds(space, topology, seating, levels, aligned)
+        self._digits = DigitLoads(space, levels, real)
+        self.bounds = TimeBounds(space, topology, levels, units, real[0] if real else 0)
         self.known = _known(seating.rank_ids, space.spans, space.elements, self.itemsize, topology)
-        # For a bound, factors are alike if they have one level and one size, and line up.
+        # For a bound, factors are alike if they have one level and one size.
         sorts = list(zip(levels, space.radices))
-        self._alike = [sorts.index(sort) for sort in sorts] if aligned else range(len(sorts))
+        self._alike = [sorts.index(sort) for sort in sorts]
         self.hints = link_hints(topology)
-        self.is_symmetric = aligned and all(_pairing_is_free(topology, seating))
+        self.is_symmetric = self.is_exact and all(_pairing_is_free(topology, seating))
+        self._times: dict[Hashable, int] = {}
         self._collectives: dict[tuple[str, int, tuple[int, ...]], Price] = {}
 
     def price(self, before: State, move: Move) -> Price:
@@ -120,42 +127,35 @@ class ByTime(ByTraffic):
 
     def counted(self, before: State, move: Move, step: Callable[[], Step]) -> int:
         """Return the time of a move's `step`, which is built only if none like it has been."""
-        key = move.kind, summary_toward(self.space, move.state, range(len(before)))(before)
-        if (found := self.known.counted.get(key)) is None:
-            found = self.known.counted[key] = step_ticks(step(), self._topology)
+        summary = summary_toward(self.space, move.state, range(len(before)))(before)
+        if summary is None or (found := self.known.counted.get((move.kind, summary))) is None:
+            found = self.known.counted[move.kind, summary] = step_ticks(step(), self._topology)
         return found
 
     def _collective(self, name: str, shard: int, factors: tuple[int, ...]) -> Price:
-        if self._digits:
-            pairs, spread = self._digits.collective(factors)
-        else:
-            spans = tuple([self.space.spans[factor] for factor in sorted(factors)])
-            pairs, spread = self._seating.remembered(_counted_collective, spans)
+        pairs, spread = self._digits.collective(factors)
         kind, peers = KINDS[name], spread.members - 1
         piece = shard // spread.members if kind.scatters or kind.returns else shard
         piece *= self.itemsize * kind.passes
         final = not kind.returns or shard % spread.members == 0  # else its shares differ in size
         time = ticks(self._topology, name, pairs.times(piece), peers, 1, spread, piece * peers)
-        return time, final
+        return time, final or not self.is_exact
 
     def _free_move(self, before: State, move: Move) -> Price:
         """Price a permute or an exchange."""
-        topology, (kind, after, _) = self._topology, move
-        whole_shards = KINDS[kind].even_traffic is not None
-        if self._digits and whole_shards:
-            if between := self._digits.permute(before, after):
-                least, most = (ticks(topology, kind, at.times(self.itemsize), 1) for at in between)
-                return least, least == most
-        elif self._digits and self.space.lined_up(before, mask_of(after)):
-            loads, peers, final = self._digits.exchange(before, after)
-            return ticks(topology, kind, loads.times(self.itemsize), peers), final
-        need = self.bounds.need(Goal.of(self.space, after), before, counting=False)
-        if need is None:
-            return 0, False
-        peers = 1 if whole_shards else need.inside * need.across
-        usable = rates(topology, kind)[need.level : len(self._seating.crossed) + 1]
-        wait = min([rate.latency + rate.per_peer * (peers - 1) for rate in usable])
-        return wait + max(need.by_rank, need.by_unit), False
+        kind, after, _ = move
+        if KINDS[kind].even_traffic:
+            least, most = (self._time(kind, at, 1) for at in self._digits.permute(before, after))
+            return (least, least == most) if self.is_exact else (most, True)
+        loads, peers, final = self._digits.exchange(before, after)
+        return self._time(kind, loads, peers), final or not self.is_exact
+
+    def _time(self, kind: str, loads: Loads, peers: int) -> int:
+        if (found := self._times.get(key := (kind, peers, *loads.links, *loads.ranks))) is None:
+            found = self._times[key] = ticks(
+                self._topology, kind, loads.times(self.itemsize), peers
+            )
+        return found
 
     def bounds_toward(self, goal: Goal) -> Callable[[State], tuple[int, int]]:
         if AVG in goal.target:  # the bound then depends on the start too; see `Goal.as_replicas`
@@ -163,7 +163,9 @@ class ByTime(ByTraffic):
         summary, known = self.summary_toward(goal.target), self.known.bounds[goal.regular_only]
 
         def remaining(state: State) -> tuple[int, int]:
-            if (found := known.get(key := summary(state))) is None:
+            if (key := summary(state)) is None:
+                return self._remaining(goal, state)
+            if (found := known.get(key)) is None:
                 found = known[key] = self._remaining(goal, state)
             return found
 
@@ -188,12 +190,3 @@ def _pairing_is_free(topology: Topology, seating: Seating) -> Iterator[bool]:
     ):
         slowest = max(inner.per_byte, inner.per_rank_byte, outer.per_byte * unit)
         yield outer.per_rank_byte >= slowest and outer.latency >= inner.latency
-
-
-def _counted_collective(
-    seating: Seating, spans: tuple[tuple[int, int], ...]
-) -> tuple[Loads, Spread]:
-    """Return `DigitLoads.collective` for any seating, by counting rank by rank."""
-    near = [seating.cells(spans, unit) for unit in (1, *seating.tiers, None)]
-    peers = np.diff([cells.counts[cells.group] for cells in near], axis=0)
-    return busiest_links(list(peers), seating.ranks, seating.tiers), spread_along(seating, spans)
