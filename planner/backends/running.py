@@ -152,7 +152,8 @@ class Prepared:
                     self._part.program(self._part.contiguous, channel.style)
         except Exception as error:
             complaint = self._complaint(error)
-        self._column_major = channel.agree(complaint, " with check=True" * self._agrees, wish)
+        option = " with check=True" if self._agrees else ""
+        self._column_major = channel.agree(complaint, option, wish)
 
     def __call__(self, local: Any, *, out: Any = None) -> Any:
         """Return this rank's result: `out` if that is given, and else a new array."""

@@ -30,13 +30,14 @@ class Report(NamedTuple):
 def verdict(reports: Mapping[int, Report]) -> str:
     """Return the error's text, which depends on nothing but each rank's report."""
     ordered = sorted(reports.items())
-    camps: dict[str, list[int]] = {}
+    by_ticket: dict[str, list[int]] = {}
     for rank, report in ordered:
-        camps.setdefault(report.ticket, []).append(rank)
-    if len(camps) > 1:
-        shown = [f"{ranks_text(ranks)}: {reports[ranks[0]].plan}" for ranks in camps.values()]
-        more = [f"and {len(shown) - _MOST_SHOWN} more"] * (len(shown) > _MOST_SHOWN)
-        listed = "; ".join(shown[:_MOST_SHOWN] + more)
+        by_ticket.setdefault(report.ticket, []).append(rank)
+    if len(by_ticket) > 1:
+        shown = [f"{ranks_text(ranks)}: {reports[ranks[0]].plan}" for ranks in by_ticket.values()]
+        listed = "; ".join(shown[:_MOST_SHOWN])
+        if len(shown) > _MOST_SHOWN:
+            listed += f"; and {len(shown) - _MOST_SHOWN} more"
         return f"the ranks brought different plans, and must all bring the same: {listed}"
     complaints = {rank: report.complaint for rank, report in ordered if report.complaint}
     first = next(iter(complaints.values()), "the ranks ran their plans in different orders")

@@ -23,7 +23,7 @@ from planner.program.instructions import Buffer, Sizes
 from planner.program.views import Holder
 
 
-class Offer(NamedTuple):
+class SharedBuffers(NamedTuple):
     """The buffers that one rank has in shared memory, and the strides of its caller's arrays."""
 
     buffers: frozenset[str] = frozenset()
@@ -42,13 +42,13 @@ def is_source(buffer: Buffer) -> bool:
 
 @dataclass(unsafe_hash=True)
 class Host:
-    """The ranks of a job on one host, with what each offers. They all have an equal Host."""
+    """The ranks of a job on one host, with what each shares. They all have an equal Host."""
 
-    offers: tuple[tuple[int, Offer], ...]
-    _by_rank: dict[int, Offer] = field(init=False, compare=False, repr=False)
+    shared_by: tuple[tuple[int, SharedBuffers], ...]
+    _by_rank: dict[int, SharedBuffers] = field(init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
-        self._by_rank = dict(self.offers)
+        self._by_rank = dict(self.shared_by)
 
     def __contains__(self, rank: int) -> bool:
         return rank in self._by_rank

@@ -19,7 +19,7 @@ from planner.program.chunks import in_chunks
 from planner.program.fills import partial_fill
 from planner.program.host import Host
 from planner.program.instructions import Buffer, Call, Round, Sizes, Style
-from planner.program.trading import Part, Sharing, Trader
+from planner.program.trading import Segment, Sharing, Trader
 from planner.program.views import Holder
 from planner.program.writer import Writer
 from planner.steps.step import Step
@@ -143,7 +143,7 @@ class _RankStep:
         self._group = self._library_group()
         self._reduced = 0  # elements of an all_reduce that earlier rounds have done
         self._write = self._lowering()
-        self._parts = self._routed() if self._write is None else ([], [])
+        self._segments = self._routed() if self._write is None else ([], [])
 
     def _library_group(self) -> Sizes | None:
         """Return the ranks of the step's collective, if it is to be one of the library's.
@@ -187,13 +187,13 @@ class _RankStep:
             "all_reduce": self._all_reduce,
         }.get(self._step.kind)
 
-    def _routed(self) -> tuple[list[Part], list[Part]]:
+    def _routed(self) -> tuple[list[Segment], list[Segment]]:
         routing, rank = self._step.routing, self._rank
         outgoing = [] if self._ends[0] is None else routing.outgoing(rank)
         incoming = [] if self._ends[1] is None else routing.incoming(rank)
         return (
-            [Part(m.receiver, routing.piece(m), m.start, m.stop) for m in outgoing],
-            [Part(m.sender, routing.piece(m), m.start, m.stop, m.operand) for m in incoming],
+            [Segment(m.receiver, routing.piece(m), m.start, m.stop) for m in outgoing],
+            [Segment(m.sender, routing.piece(m), m.start, m.stop, m.operand) for m in incoming],
         )
 
     def write(
@@ -207,7 +207,7 @@ class _RankStep:
         trader = Trader(writer, self._style, self._number, self._group)
         had, has = self._ends
         if self._write is None:
-            outgoing, incoming = (_tiled(parts, tile) for parts in self._parts)
+            outgoing, incoming = (_tiled(segments, tile) for segments in self._segments)
             trader.trade(*arrays, outgoing, incoming, self._step.reduce, sharing=shared[0])
         elif had is not None and has is not None:
             regions = _within(had, tile), _within(has, tile)
@@ -258,16 +258,18 @@ class _RankStep:
         """Do the same with each share as a few boxes, so that no shard needs to be flattened."""
         rank, trade, mark = self._rank, turn.trader.trade, turn.writer.staged
         if self._both_add_all(turn):
-            mine = [Part.whole(peer, turn.has) for peer in shares if peer != rank]
-            both = [Part.whole(member, turn.has, at) for at, member in enumerate(shares)]
+            mine = [Segment.whole(peer, turn.has) for peer in shares if peer != rank]
+            both = [Segment.whole(member, turn.has, at) for at, member in enumerate(shares)]
             trade(turn.old, turn.new, mine, both, self._step.reduce, sharing=turn.old_shared)
             return
         boxes = {member: list(flat_range(turn.has, *run)) for member, ((run,),) in shares.items()}
-        others = [Part.whole(to, box) for to in boxes if to != rank for box in boxes[to]]
-        own = [Part.whole(of, box, at) for at, of in enumerate(boxes) for box in boxes[rank]]
+        others = [Segment.whole(to, box) for to in boxes if to != rank for box in boxes[to]]
+        own = [Segment.whole(of, box, at) for at, of in enumerate(boxes) for box in boxes[rank]]
         trade(turn.old, turn.new, others, own, self._step.reduce, sharing=turn.old_shared)
         turn.writer.staged = mark
-        reduced = [Part.whole(part.peer, part.piece) for part in own if part.peer != rank]
+        reduced = [
+            Segment.whole(segment.peer, segment.piece) for segment in own if segment.peer != rank
+        ]
         trade(turn.new, turn.new, reduced, others, sharing=turn.new_shared)
 
     def _both_add_all(self, turn: _Turn) -> bool:
@@ -357,25 +359,27 @@ def all_reduce(
     """Write an all_reduce of flat arrays. `shares` has each member's share, in addend order."""
     writer = trader.writer
     mine, mark = shares[writer.rank], writer.staged
-    outgoing = [Part.whole(*item) for item in shares.items() if item[0] != writer.rank]
-    incoming = [Part.whole(member, mine, operand) for operand, member in enumerate(shares)]
-    outgoing, incoming = ([part for part in parts if part.stop] for parts in (outgoing, incoming))
+    outgoing = [Segment.whole(*item) for item in shares.items() if item[0] != writer.rank]
+    incoming = [Segment.whole(member, mine, operand) for operand, member in enumerate(shares)]
+    outgoing, incoming = (
+        [segment for segment in segments if segment.stop] for segments in (outgoing, incoming)
+    )
     trader.trade(old, new, outgoing, incoming, op, sharing=shared[0])
     writer.staged = mark
     trader.gather(new, new, shares, shared[1])
 
 
-def _tiled(parts: Sequence[Part], tile: Region | None) -> Sequence[Part]:
-    """Return the parts that reach into a tile, cut down to it."""
+def _tiled(segments: Sequence[Segment], tile: Region | None) -> Sequence[Segment]:
+    """Return the segments that reach into a tile, cut down to it."""
     if tile is None:
-        return parts
+        return segments
     found = []
-    for peer, whole, start, stop, operand in parts:
+    for peer, whole, start, stop, operand in segments:
         piece = intersect(whole, tile)
         if stop - start == region_size(whole):
             stop = region_size(piece)
         else:
             start, stop = (elements_before(whole, end, piece) for end in (start, stop))
         if start < stop:
-            found.append(Part(peer, piece, start, stop, operand))
+            found.append(Segment(peer, piece, start, stop, operand))
     return found

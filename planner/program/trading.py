@@ -20,10 +20,10 @@ from planner.program.views import Holder
 from planner.program.writer import Messages, Writer
 
 
-class Part(NamedTuple):
+class Segment(NamedTuple):
     """Elements `start` to `stop`, row-major, of a piece that goes to or comes from `peer`.
 
-    A received part whose peer is the rank itself is the piece that it keeps.
+    A received segment whose peer is the rank itself is the piece that it keeps.
     """
 
     peer: int
@@ -33,9 +33,9 @@ class Part(NamedTuple):
     operand: int = 0  # its place among the addends that the receiver combines
 
     @staticmethod
-    def whole(peer: int, piece: Region, operand: int = 0) -> Part:
-        """Return the part that is all of a piece."""
-        return Part(peer, piece, 0, region_size(piece), operand)
+    def whole(peer: int, piece: Region, operand: int = 0) -> Segment:
+        """Return the segment that is all of a piece."""
+        return Segment(peer, piece, 0, region_size(piece), operand)
 
 
 class Sharing(NamedTuple):
@@ -56,24 +56,24 @@ class Trader:
         self,
         old: Holder,
         new: Holder,
-        outgoing: Sequence[Part],
-        incoming: Sequence[Part],
+        outgoing: Sequence[Segment],
+        incoming: Sequence[Segment],
         op: str | None = None,
         more_sends: Messages = (),
         sharing: Sharing | None = None,
     ) -> None:
-        """Send parts of `old`, and fill `new` from those that arrive, combining them by `op`.
+        """Send segments of `old`, and fill `new` from those that arrive, combining them by `op`.
 
         `new` may be `old` itself, as when a shard is reduced in place. Without a group,
         `more_sends`, which may lie in any buffers, join the same batch.
         """
         writer, rank = self.writer, self.writer.rank
-        kept = [part for part in incoming if part.peer == rank]
+        kept = [segment for segment in incoming if segment.peer == rank]
         outgoing, incoming = sorted(outgoing), sorted(p for p in incoming if p.peer != rank)
         readers, theirs = self._read_in_place(old, outgoing, incoming, sharing)
-        reads = [part for part in incoming if part.peer in theirs]
-        outgoing = [part for part in outgoing if part.peer not in readers]
-        incoming = [part for part in incoming if part.peer not in theirs]
+        reads = [segment for segment in incoming if segment.peer in theirs]
+        outgoing = [segment for segment in outgoing if segment.peer not in readers]
+        incoming = [segment for segment in incoming if segment.peer not in theirs]
         from_place, to_place = True, old is not new or op is None
         if self._group is not None:
             # One collective has one array on each side, so all its pieces lie there or none does.
@@ -105,8 +105,8 @@ class Trader:
         else:
             writer.communicate(self._step, told, heard)
             self._all_to_all(self._group, sends, receives)
-        for part in reads:
-            self._read(part, theirs[part.peer][0], addends, None if op else new)
+        for segment in reads:
+            self._read(segment, theirs[segment.peer][0], addends, None if op else new)
         unpacking = []
         for piece, by_operand in addends.items():
             holders = [by_operand[operand] for operand in sorted(by_operand)]
@@ -123,8 +123,8 @@ class Trader:
     def _read_in_place(
         self,
         old: Holder,
-        outgoing: Sequence[Part],
-        incoming: Sequence[Part],
+        outgoing: Sequence[Segment],
+        incoming: Sequence[Segment],
         sharing: Sharing | None,
     ) -> tuple[set[int], dict[int, tuple[Holder, bool]]]:
         """Return the ranks that read `old` for themselves, and the arrays that this rank reads.
@@ -134,24 +134,25 @@ class Trader:
         if sharing is None:
             return set(), {}
         host, theirs = sharing.host, {}
-        for peer in {part.peer for part in incoming if part.peer in host}:
+        for peer in {segment.peer for segment in incoming if segment.peer in host}:
             if (own := sharing.array_of(peer)) and (remote := host.remote(peer, own)):
                 theirs[peer] = remote, is_source(own.buffer)
         is_shared = host.shares(self.writer.rank, old.buffer)
-        return {part.peer for part in outgoing if is_shared and part.peer in host}, theirs
+        return {segment.peer for segment in outgoing if is_shared and segment.peer in host}, theirs
 
     def _read(
         self,
-        part: Part,
+        segment: Segment,
         remote: Holder,
         addends: dict[Region, dict[int, Holder]],
         place: Holder | None,
     ) -> None:
-        """Note where a part lies. If it is only a share of its piece, copy it to the other shares.
+        """Note where a peer's segment lies, so that a whole piece is used in place.
 
-        If no message brings one of those, they meet in `place`, or without that in staging.
+        A segment that is only some of its piece is copied next to the others: where a message has
+        brought them, or else into `place`, or without that into staging.
         """
-        _, piece, start, stop, operand = part
+        _, piece, start, stop, operand = segment
         landed = addends.setdefault(piece, {})
         if stop - start == region_size(piece):
             landed[operand] = remote
@@ -165,7 +166,7 @@ class Trader:
         self.writer.copy_all(moves, idle if self._style.gathers else None)
 
     def _packed(
-        self, old: Holder, parts: Sequence[Part], from_place: bool
+        self, old: Holder, segments: Sequence[Segment], from_place: bool
     ) -> tuple[Messages, list[Move]]:
         """Return the messages to send, and the copies that pack them.
 
@@ -173,16 +174,16 @@ class Trader:
         """
         flats: dict[Region, View] = {}
         packing = []
-        for piece in dict.fromkeys([part.piece for part in parts]):
+        for piece in dict.fromkeys([segment.piece for segment in segments]):
             if not from_place or (flat := old.flat(piece)) is None:
                 packed, flat = self.writer.stage_piece(piece)
                 packing.append(Move(piece, packed, old))
             flats[piece] = flat
-        sends = [(peer, flats[piece].part(start, stop)) for peer, piece, start, stop, _ in parts]
+        sends = [(peer, flats[piece].part(start, stop)) for peer, piece, start, stop, _ in segments]
         return sends, packing
 
     def _landings(
-        self, new: Holder, parts: Sequence[Part], to_place: bool
+        self, new: Holder, segments: Sequence[Segment], to_place: bool
     ) -> tuple[Messages, dict[Region, dict[int, Holder]]]:
         """Return the messages to receive, and where each addend of each piece will then lie.
 
@@ -191,7 +192,7 @@ class Trader:
         addends: dict[Region, dict[int, Holder]] = {}
         flats: dict[tuple[Region, int], View] = {}
         receives = []
-        for peer, piece, start, stop, operand in parts:
+        for peer, piece, start, stop, operand in segments:
             landed = addends.setdefault(piece, {})
             if operand not in landed:
                 vacant = to_place and operand < 2 and landed.get(1 - operand) is not new
@@ -202,21 +203,21 @@ class Trader:
             receives.append((peer, flats[piece, operand].part(start, stop)))
         return receives, addends
 
-    def _lie_together(self, holder: Holder, parts: Sequence[Part]) -> bool:
-        """Tell whether a collective can use the parts where they are."""
+    def _lie_together(self, holder: Holder, segments: Sequence[Segment]) -> bool:
+        """Tell whether a collective can use the segments where they are."""
         views = []
-        for _, piece, start, stop, _ in parts:
+        for _, piece, start, stop, _ in segments:
             if (flat := holder.flat(piece)) is None:
                 return False
             views.append(flat.part(start, stop))
         return not self._style.dense or _back_to_back(views)
 
-    def _fills_a_gap(self, holder: Holder, parts: list[Part], kept: list[Part]) -> bool:
+    def _fills_a_gap(self, holder: Holder, segments: list[Segment], kept: list[Segment]) -> bool:
         """Tell whether it pays to send the kept piece to oneself, so the rest need no packing."""
         return (
-            sum(p.stop - p.start for p in kept) <= sum(p.stop - p.start for p in parts)
-            and not self._lie_together(holder, parts)
-            and self._lie_together(holder, sorted(parts + kept))
+            sum(p.stop - p.start for p in kept) <= sum(p.stop - p.start for p in segments)
+            and not self._lie_together(holder, segments)
+            and self._lie_together(holder, sorted(segments + kept))
         )
 
     def _all_to_all(self, group: Sizes, sends: Messages, receives: Messages) -> None:
@@ -257,8 +258,8 @@ class Trader:
         if not any(map(region_size, pieces.values())):
             return
         if group is None or sharing is not None:
-            outgoing = [Part.whole(to, own) for to in pieces if to != rank and region_size(own)]
-            incoming = [Part.whole(*item) for item in pieces.items() if region_size(item[1])]
+            outgoing = [Segment.whole(to, own) for to in pieces if to != rank and region_size(own)]
+            incoming = [Segment.whole(*item) for item in pieces.items() if region_size(item[1])]
             if sharing is not None:
                 self.trade(old, new, outgoing, incoming, sharing=sharing)
                 return

@@ -16,7 +16,7 @@ from planner.backends.interpreter import Program
 from planner.backends.numpy_arrays import ARRAYS, Array, overlap
 from planner.program.instructions import Buffer, Sizes, Style, View
 from planner.program.lowering import all_reduce
-from planner.program.trading import Part, Trader
+from planner.program.trading import Segment, Trader
 from planner.program.views import Holder
 from planner.program.writer import Writer
 from planner.spmd.tasks import Work
@@ -183,7 +183,7 @@ def _combine(trader: Trader, parts: Sequence[View], result: View, op: str) -> No
     me = trader.writer.rank
     new = _line(result)
     old = new if parts[me] == result else _line(parts[me])
-    incoming = [Part.whole(at, new.region, at) for at in range(len(parts)) if result.size]
+    incoming = [Segment.whole(at, new.region, at) for at in range(len(parts)) if result.size]
     trader.trade(old, new, [], incoming, op, [item for item in enumerate(parts) if item[0] != me])
 
 

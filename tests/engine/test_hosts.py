@@ -10,7 +10,7 @@ from placements import parse_layout
 from planner import plan_reshard
 from planner.backends import Emulator
 from planner.program import chunks, interleaving
-from planner.program.host import Host, Offer
+from planner.program.host import Host, SharedBuffers
 from planner.program.instructions import Communicate, Copy, Gather, Reduce
 from planner.program.jobs import PlanJob, program_of
 from tests.engine.test_gathers import GUARD, cyclic, dealt, stored
@@ -58,7 +58,7 @@ def test_many_more():
 
 
 def on_one_host(plan):
-    offer = Offer(frozenset(["source", "target"]))
+    offer = SharedBuffers(frozenset(["source", "target"]))
     host = Host(tuple((rank, offer) for rank in plan.rank_ids))
     rounds = list(program_of(PlanJob(plan), 0, {"source": None, "target": None}, STYLE, host))
     scratch = max(sum(one.scratch.values()) for one in rounds)

@@ -343,7 +343,11 @@ def layers_in_stages_lazy_layers_and_refusals():
     check_is(stack[1].weight, whole, last, [Shard(0)])
     with paddle.LazyGuard():
         lazy = Model()
-    shard_layer(lazy, rules_of()).up.weight.initialize()
+    shard_layer(lazy, rules_of())
+    with pytest.raises(PlacementError, match="call its initialize"):
+        reshard(lazy.up.weight, GRID, [])
+    lazy.up.weight.initialize()
+    assert local_of(reshard(lazy.up.weight, GRID, [])).shape == (8, 16)
     assert local_of(lazy.up.weight).shape == (8, 8) and local_of(lazy.up.weight).any()
     model = Model()
     all_raise("tensor 'down.bias'.*Partial", shard_layer, model, rules_of(**{"down.bias": "R,P"}))
@@ -371,8 +375,9 @@ def a_message_of_another_plan_is_refused():
         if RANK == 0:
             send(paddle.ones([4, 6]))
         elif RANK == 1:
-            with mock.patch.object(wire, "_broken", set()):  # so that later cases can run
-                pytest.raises(PlanError, receive, None).match("another plan from rank 0")
+            refused = pytest.raises(PlanError, match="another plan from rank 0")
+            with refused, mock.patch.object(wire, "_broken", set()):  # so that later cases can run
+                receive(None)
 
 
 def a_run_that_failed_half_way_is_the_last():

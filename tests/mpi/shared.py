@@ -165,6 +165,7 @@ def mistakes_raise_on_all(mpi):
     plan = plan_of(shape=LARGE)
     all_raise("different plans", mpi.empty, plan.dst if RANK == 2 else plan.src)
     all_raise("empty takes a Layout", mpi.empty, plan)
+    all_raise("NoneType in place of a Layout", mpi.empty, None if RANK == 2 else plan.src)
     all_raise("order must be", mpi.empty, plan.src, order="K" if RANK == 1 else "C")
     all_raise("only 4 ranks", mpi.empty, plan_of(mesh="x=8").src)
     all_raise("too little shared memory", mpi.empty, plan_of(shape=(2**24, 2**24)).src)

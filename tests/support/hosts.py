@@ -12,7 +12,7 @@ from planner.backends.emulator.network import Network
 from planner.backends.interpreter import SCRATCH
 from planner.backends.numpy_arrays import ARRAYS
 from planner.backends.part import Part
-from planner.program.host import Host, Offer, remote_name
+from planner.program.host import Host, SharedBuffers, remote_name
 from planner.program.writer import PASSING_BUFFERS
 
 
@@ -52,7 +52,7 @@ def run_on_hosts(job, given, style, host_of, is_shared, rng, order="C", out=None
     bounds = {r: part.bind(given.get(r), out and out.get(r), order) for r, part in parts.items()}
     wishes = [part.suits_column_major(bounds[rank].strides) for rank, part in parts.items()]
     column_major = job.order_bytes > 0 and all(wishes)
-    offers, scratch = {}, dict.fromkeys(parts, 0)
+    shared_by, scratch = {}, dict.fromkeys(parts, 0)
     for rank, part in parts.items():
         memory, strides = bounds[rank].memory, bounds[rank].strides
         if shared := [name for name in part.names if is_shared(rank, name)]:
@@ -62,13 +62,13 @@ def run_on_hosts(job, given, style, host_of, is_shared, rng, order="C", out=None
                     scratch[rank] += nbytes
                     shared.append(name)
         listed = tuple(item for item in zip(part.names, strides) if item[1] is not None)
-        offers[rank] = Offer(frozenset(shared), listed)
+        shared_by[rank] = SharedBuffers(frozenset(shared), listed)
 
     results = {}
 
     def run(rank):
         part, bound = parts[rank], bounds[rank]
-        near = {other: offer for other, offer in offers.items() if host_of(other) == host_of(rank)}
+        near = {other: it for other, it in shared_by.items() if host_of(other) == host_of(rank)}
         program = part.program(bound.strides, style, column_major, Host(tuple(near.items())))
         memory = bound.memory | {SCRATCH: junk(program.scratch_bytes or 0)}
         scratch[rank] += len(memory[SCRATCH])

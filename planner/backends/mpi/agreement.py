@@ -44,25 +44,25 @@ class Agreement:
     def reach(self, complaint: str | None, option: str, wish: bool) -> bool:
         """Do `Channel.agree`."""
         wire, (digest, text, ranks) = self._wire, self._subject
-        talk, ticket = _Talk(wire, wish), _TICKET + digest + option.encode()
+        messages, ticket = _Messages(wire, wish), _TICKET + digest + option.encode()
         try:
             agreed = complaint is None
             for to, expected in self._stages:
-                agreed = agreed and talk.swap(ticket, to, expected)
+                agreed = agreed and messages.swap(ticket, to, expected)
             if not agreed:
                 plan = f"{text} [{digest[:3].hex()}]{option}"
-                talk.confer(Report(ticket.hex(), plan, complaint), rank_runs(ranks))
-            if not wire.wait(talk.sent):
+                messages.confer(Report(ticket.hex(), plan, complaint), rank_runs(ranks))
+            if not wire.wait(messages.sent):
                 raise wire.timed_out(ranks, "to agree on a plan")
         except BaseException:
-            wire.abandon(talk.sent)
+            wire.abandon(messages.sent)
             raise
         if not agreed:
-            raise PlanError(verdict(talk.reports))
-        return talk.wish
+            raise PlanError(verdict(messages.reports))
+        return messages.wish
 
 
-class _Talk:
+class _Messages:
     """The messages of one agreement."""
 
     def __init__(self, wire: Wire, wish: bool) -> None:

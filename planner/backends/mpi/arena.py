@@ -16,7 +16,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from planner.backends.mpi.pages import Mapping, in_pages
+from planner.backends.mpi.pages import FileMap, in_pages
 from planner.backends.numpy_arrays import HUGE_PAGE, Array, address_of
 
 FOLDER = "/dev/shm"
@@ -31,16 +31,16 @@ class Arena:
     """One rank's view of the file. `ranks` are all that may open it, and `rank` is this one."""
 
     def __init__(self, path: str, ranks: Sequence[int], rank: int) -> None:
-        self.rank, self._seats = rank, {other: seat for seat, other in enumerate(ranks)}
+        self.rank, self._indices = rank, {other: index for index, other in enumerate(ranks)}
         self._file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         self._close_file = weakref.finalize(self, os.close, self._file)
         os.ftruncate(self._file, (len(ranks) + 1) * REGION_BYTES + HUGE_PAGE)
         os.posix_fallocate(self._file, 0, len(ranks) * _ROW.itemsize)
         self._rows = np.frombuffer(mmap.mmap(self._file, len(ranks) * _ROW.itemsize), _ROW)
         self._gave_up = self._rows["gave_up"]
-        self._rows["is_here"][self._seats[rank]] = True
-        self._own: list[Mapping] = []  # of this rank's region, each longer than the one before
-        self._others: dict[int, Mapping] = {}
+        self._rows["is_here"][self._indices[rank]] = True
+        self._own: list[FileMap] = []  # of this rank's region, each longer than the one before
+        self._others: dict[int, FileMap] = {}
         self._taken: dict[int, int] = {}  # where each block in use starts and ends
         self._gap = (0, 0)  # where the next blocks go
 
@@ -51,11 +51,11 @@ class Arena:
 
     def present(self) -> list[int]:
         """Return the ranks that have opened this file. Two machines may have one name."""
-        return [rank for rank, seat in self._seats.items() if self._rows["is_here"][seat]]
+        return [rank for rank, index in self._indices.items() if self._rows["is_here"][index]]
 
     def want(self, nbytes: int) -> None:
         """Tell the host how much this rank is about to take."""
-        self._rows["wants"][self._seats[self.rank]] = min(nbytes, 2**62)
+        self._rows["wants"][self._indices[self.rank]] = min(nbytes, 2**62)
 
     def wanted(self) -> int:
         """Return how much all the host's ranks are about to take."""
@@ -63,13 +63,13 @@ class Arena:
 
     def give_up(self) -> None:
         """Tell the host that this rank has left a run, so that its arrays may change."""
-        self._gave_up[self._seats[self.rank]] = True
+        self._gave_up[self._indices[self.rank]] = True
 
     def gave_up(self) -> list[int]:
         """Return the ranks that have done so."""
         if 1 not in self._gave_up.tobytes():
             return []
-        return [rank for rank, seat in self._seats.items() if self._gave_up[seat]]
+        return [rank for rank, index in self._indices.items() if self._gave_up[index]]
 
     def take(self, nbytes: int) -> Array:
         """Return a block of bytes, or raise OSError. It goes back when its last view is dropped."""
@@ -95,11 +95,11 @@ class Arena:
         self._own.append(self._mapped(self.rank, starts[-1] + size))
         return starts[-1], self._own[-1].length
 
-    def _mapped(self, rank: int, least: int) -> Mapping:
+    def _mapped(self, rank: int, least: int) -> FileMap:
         """Map the start of a rank's region, with room to grow. Each mapping holds a descriptor."""
         length = max(LEAST_MAPPED_BYTES, 1 << (least - 1).bit_length())
-        offset = (self._seats[rank] + 1) * REGION_BYTES
-        return Mapping(self._file, offset, length, writable=rank == self.rank)
+        offset = (self._indices[rank] + 1) * REGION_BYTES
+        return FileMap(self._file, offset, length, writable=rank == self.rank)
 
     def find(self, memory: Array) -> int | None:
         """Return where some bytes start in this rank's region, or None if they lie elsewhere."""
@@ -117,7 +117,7 @@ class Arena:
         return mapping.view(start, nbytes)
 
 
-def _give_back(mapping: Mapping, taken: dict[int, int], start: int, owner: int) -> None:
+def _give_back(mapping: FileMap, taken: dict[int, int], start: int, owner: int) -> None:
     if os.getpid() == owner:  # a forked child must not wipe its parent's arrays
         mapping.release(start, taken[start] - start)
         del taken[start]

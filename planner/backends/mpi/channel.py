@@ -31,7 +31,7 @@ class MPIChannel:
         self._agreement = Agreement(wire, subject)
         self._neighbours: Neighbours | None = None
         self._tag = 1 + int.from_bytes(subject.digest) % _LAST_TAG
-        self._option = " with reductions='library'" * library_reductions
+        self._option = " with reductions='library'" if library_reductions else ""
         one_host = len({wire.hosts[rank] for rank in subject.ranks}) == 1
         self.style = mpi_style(one_host=one_host, library_reductions=library_reductions)
 
@@ -71,6 +71,7 @@ class MPIChannel:
         """Return what to send and receive. An all_gather sends its one piece to every member.
 
         MPI's own Iallgatherv passes pieces on in stages, and in each a late rank holds up the rest.
+        With more ranks than cores, MPICH's took up to 16 times the CPU of plain messages.
         """
         assert call.received is not None
         if call.sent is not None:

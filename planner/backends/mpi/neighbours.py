@@ -3,6 +3,11 @@
 Any rank may bring any array to any call, so this happens every time. To keep it quick, a rank
 writes a *note* of its arrays' places into shared memory, and sends only a *receipt* of 32 bytes,
 which says where the note is and has its digest. Receipts that were seen before need no more work.
+
+A note is JSON: each shared buffer's start and length in the rank's region, and then the strides of
+those that are not C-contiguous.
+
+    [{"source": [0, 65536], "target": [65536, 65536]}, [["source", [4, 512]]]]
 """
 
 from __future__ import annotations
@@ -23,11 +28,11 @@ from planner.backends.numpy_arrays import Array
 from planner.backends.part import keep
 from planner.backends.transport import Memory
 from planner.errors import PlanError
-from planner.program.host import Host, Offer, remote_name
+from planner.program.host import Host, SharedBuffers, remote_name
 from planner.program.instructions import BYTE, Sizes
 from planner.program.writer import PASSING_BUFFERS
 
-KEPT_MEETINGS = 16
+KEPT_HOSTS = 16
 
 _RECEIPT = struct.Struct("qq16s")  # the note's start, length and digest
 
@@ -43,15 +48,15 @@ class Note(NamedTuple):
 NOTHING_SHARED = Note(bytes(_RECEIPT.size), None, {})
 
 
-class Meeting(NamedTuple):
-    """What all the receipts of a host amount to. If no rank shares anything, `host` is None."""
+class HostMemory(NamedTuple):
+    """Who shares which buffers in one run. If no rank shares anything, `host` is None."""
 
     host: Host | None
     memory: Memory  # the other ranks' buffers
 
 
 class Neighbours:
-    """One rank's side of this, for one job."""
+    """One rank's exchange of receipts with the other ranks of its host, for one job."""
 
     def __init__(
         self, wire: Wire, shared: SharedMemory, arena: Arena, tag: int, ranks: Sequence[int]
@@ -63,7 +68,7 @@ class Neighbours:
         own = slots.pop(wire.rank)
         self._own = own.data
         self._swap = wire.mover(tag, [(rank, own) for rank in slots], list(slots.items()))
-        self._meetings: dict[bytes, Meeting] = {}
+        self._by_receipts: dict[bytes, HostMemory] = {}
 
     def note(
         self, memory: Memory, strides: Mapping[str, Sizes | None], scratch: Mapping[str, int]
@@ -97,25 +102,25 @@ class Neighbours:
         self._swap()
         return self._receipts.tobytes()
 
-    def meeting(self, receipts: bytes) -> Meeting:
-        """Return what `swap` has found out."""
-        if (found := self._meetings.get(receipts)) is None:
-            found = keep(self._meetings, receipts, self._read(receipts), KEPT_MEETINGS)
+    def host_memory(self, receipts: bytes) -> HostMemory:
+        """Return what the host shares, given the receipts from `swap`."""
+        if (found := self._by_receipts.get(receipts)) is None:
+            found = keep(self._by_receipts, receipts, self._read(receipts), KEPT_HOSTS)
         return found
 
-    def _read(self, receipts: bytes) -> Meeting:
+    def _read(self, receipts: bytes) -> HostMemory:
         if not any(receipts):
-            return Meeting(None, {})
-        read, offers, memory = self._arena.read, [], {}
+            return HostMemory(None, {})
+        read, shared_by, memory = self._arena.read, [], {}
         for rank, (start, length, _) in zip(self.ranks, _RECEIPT.iter_unpack(receipts)):
             text = read(rank, start, length).tobytes() if length else b"[{}, []]"
             self.check()  # a rank that gave up may have freed its note
             places, strides = json.loads(text)
             listed = tuple([(name, tuple(steps)) for name, steps in strides])
-            offers.append((rank, Offer(frozenset(places), listed)))
+            shared_by.append((rank, SharedBuffers(frozenset(places), listed)))
             for name, place in places.items() if rank != self._rank else ():
                 memory[remote_name(rank, name)] = read(rank, *place)
-        return Meeting(Host(tuple(offers)), memory)
+        return HostMemory(Host(tuple(shared_by)), memory)
 
     def check(self) -> None:
         """Refuse what was read from a rank that stopped waiting for this one."""

@@ -24,7 +24,7 @@ def in_pages(nbytes: int, page: int = mmap.PAGESIZE) -> int:
     return nbytes + -nbytes % page
 
 
-class Mapping:
+class FileMap:
     """`length` bytes of a file, from `offset` on. They stay mapped while any view of them lives."""
 
     def __init__(self, file: int, offset: int, length: int, *, writable: bool) -> None:

@@ -25,7 +25,7 @@ KEPT_REPLAYS = 4  # for one pair, as other ranks may bring other arrays to go wi
 
 
 @dataclass(slots=True)
-class _Pair:
+class _SeenPair:
     """An input and an out that passed the checks, and the calls that run the plan on them."""
 
     local: weakref.ref[Any]
@@ -45,13 +45,16 @@ def _state(local: Any, out: Any) -> tuple[Any, ...]:
 
 
 class MPIPrepared(Prepared):
-    """The short cut sends just what the long way does, so each rank may take it or not."""
+    """Arrays that come a second time skip the checks, and replay a list of ready calls.
+
+    That sends just what `Prepared` does, so one rank may replay while another does not.
+    """
 
     _channel: MPIChannel | None
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._pairs: dict[tuple[int, int], _Pair] = {}
+        self._pairs: dict[tuple[int, int], _SeenPair] = {}
         self._note = NOTHING_SHARED  # the last one, which holds the shared scratch
 
     def __call__(self, local: Any, *, out: Any = None) -> Any:
@@ -86,24 +89,24 @@ class MPIPrepared(Prepared):
         if self._job.replays and all(self._part.ports):
             assert self._channel is not None
             references = weakref.ref(local), weakref.ref(out)
-            pair = _Pair(*references, _state(local, out), self._channel.shared.arena)
+            pair = _SeenPair(*references, _state(local, out), self._channel.shared.arena)
             keep(self._pairs, (id(local), id(out)), pair, KEPT_PAIRS)
 
-    def _borrow(self, channel: MPIChannel, pair: _Pair, bound: Bound) -> None:
+    def _borrow(self, channel: MPIChannel, pair: _SeenPair, bound: Bound) -> None:
         """Make ready all that does not depend on the other ranks' arrays."""
         pair.column_major, pair.replays = self._column_major, {}
         pair.neighbours = self._neighbours()
         if pair.neighbours is not None:
             program = self._fitted(channel, bound.strides, self._column_major, None)
-            pair.note = self._noted(pair.neighbours, program, bound)
+            pair.note = self._post_note(pair.neighbours, program, bound)
         memory = {name: bytes_at(address_of(own), len(own)) for name, own in bound.memory.items()}
         pair.bound = Bound(memory, bound.strides, [], None)
 
-    def _replay(self, channel: MPIChannel, pair: _Pair, receipts: bytes) -> list[Action]:
+    def _replay(self, channel: MPIChannel, pair: _SeenPair, receipts: bytes) -> list[Action]:
         """Return the calls for a pair, given what the other ranks of the host have brought."""
         bound, neighbours = pair.bound, pair.neighbours
         assert bound is not None
-        host, theirs = (None, {}) if neighbours is None else neighbours.meeting(receipts)
+        host, theirs = (None, {}) if neighbours is None else neighbours.host_memory(receipts)
         program = self._fitted(channel, bound.strides, self._column_major, None, host)
         memory = {**bound.memory, **pair.note.scratch, **theirs, SCRATCH: self._scratch}
         found = actions(program, memory, channel.carrier, self._job.shared_bytes)
@@ -119,7 +122,8 @@ class MPIPrepared(Prepared):
         is_large = self._job.shared_bytes >= style.LEAST_SHARED_BYTES
         return self._channel.neighbours() if is_large else None
 
-    def _noted(self, neighbours: Neighbours, program: Program, bound: Bound) -> Note:
+    def _post_note(self, neighbours: Neighbours, program: Program, bound: Bound) -> Note:
+        """Write down where this rank's shared arrays lie, for its neighbours to read."""
         strides = dict(zip(self._part.names, bound.strides))
         self._note = neighbours.note(bound.memory, strides, program.buffer_bytes)
         return self._note
@@ -129,8 +133,8 @@ class MPIPrepared(Prepared):
         if (neighbours := self._neighbours()) is None:
             super()._run(channel, program, bound)
             return
-        note = self._noted(neighbours, program, bound)
-        host, theirs = neighbours.meeting(neighbours.swap(note))
+        note = self._post_note(neighbours, program, bound)
+        host, theirs = neighbours.host_memory(neighbours.swap(note))
         program = self._fitted(channel, bound.strides, self._column_major, None, host)
         bound.memory.update(note.scratch)
         bound.memory.update(theirs)

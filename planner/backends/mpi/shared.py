@@ -34,7 +34,10 @@ _Wanted = dict[Any, tuple[Sizes, np.dtype[Any]]]  # this rank's arrays; a lone o
 
 
 class SharedMemory:
-    """The arena is None until the first call of `empty`, which opens it on all ranks or on none."""
+    """Hands out one backend's blocks of shared memory.
+
+    The arena is None until the first call of `empty`, which opens it on all ranks or on none.
+    """
 
     def __init__(self, wire: Wire) -> None:
         self._wire, self._openings = wire, 0
@@ -52,17 +55,17 @@ class SharedMemory:
     def empty(self, what: Any, order: Any) -> Any:
         """Do `MPIBackend.empty`."""
         wire, wanted = self._wire, _Wanted()
-        together = _Together(wire, what)
+        stages = _Stages(wire, what)
 
         def check() -> None:
             checked_order(order)
             wanted.update(_arrays_wanted(what, wire.rank, wire.size))
 
-        together.do(check)
-        shared = self.arena = self.arena or self._opened(together)
+        stages.do(check)
+        shared = self.arena = self.arena or self._opened(stages)
         sizes = {key: math.prod(shape) * dtype.itemsize for key, (shape, dtype) in wanted.items()}
         shared.want(sum(map(in_pages, sizes.values())))
-        free, made = together.do(arena.free_bytes), {}
+        free, made = stages.do(arena.free_bytes), {}
 
         def take() -> None:
             if (needed := shared.wanted()) > free:
@@ -75,13 +78,13 @@ class SharedMemory:
                 made[key] = np.ndarray(shape, dtype, shared.take(sizes[key]), order=order)
 
         try:
-            together.do(take)
+            stages.do(take)
         except BaseException:
             made.clear()  # the traceback would keep them
             raise
         return made if isinstance(what, Mapping) else made.get(None)
 
-    def _opened(self, together: _Together) -> Arena:
+    def _opened(self, stages: _Stages) -> Arena:
         """Open one file on each host. It has a name only until all the ranks have it."""
         wire, host = self._wire, self._wire.hosts[self._wire.rank]
         self._openings += 1
@@ -89,7 +92,7 @@ class SharedMemory:
         path = os.path.join(arena.FOLDER, f"reshard-{name.hexdigest()}")
         ranks = [rank for rank, other in enumerate(wire.hosts) if other == host]
         try:
-            return together.do(lambda: Arena(path, ranks, wire.rank))
+            return stages.do(lambda: Arena(path, ranks, wire.rank))
         finally:
             with contextlib.suppress(OSError):
                 os.unlink(path)
@@ -112,7 +115,7 @@ class SharedMemory:
         return block
 
 
-class _Together:
+class _Stages:
     """The stages of one call of `empty`. If one fails on any rank, all raise the same error."""
 
     def __init__(self, wire: Wire, what: Any) -> None:
@@ -123,8 +126,10 @@ class _Together:
             if isinstance(it, Layout)
         )
         digest = hashlib.blake2b(repr(texts).encode(), digest_size=16).digest()
-        text = f"empty({texts[0][:200] if len(texts) == 1 else f'{len(texts)} layouts'})"
-        self._agreement = Agreement(wire, Subject(digest, text, range(wire.size)))
+        shown = texts[0][:200] if len(texts) == 1 else f"{len(texts)} layouts"
+        if not isinstance(what, Layout | Mapping):
+            shown = f"{type(what).__name__} in place of a Layout"
+        self._agreement = Agreement(wire, Subject(digest, f"empty({shown})", range(wire.size)))
         self._host = wire.hosts[wire.rank]
 
     def do(self, stage: Callable[[], _Result]) -> _Result:

@@ -6,7 +6,7 @@ import numpy as np
 
 from planner.program.instructions import Style
 
-LEAST_GROUP = 32  # from benchmarks/mpi/groups.py; see docs/guides/mpi.md
+LEAST_GROUP = 32  # where a collective first breaks even with messages: see docs/benchmarks.md
 MAX_MESSAGE_BYTES = 2**30  # MPI 3 counts are C ints
 # Under this traffic, a plan's messages are quicker than the signals around a read of shared memory.
 LEAST_SHARED_BYTES = 2**13

@@ -36,7 +36,7 @@ def is_on_host(tensor: Tensor) -> bool:
     return bool(tensor.place.is_cpu_place())
 
 
-class Run:
+class CallTensors:
     """The tensors of one call."""
 
     def __init__(self) -> None:
@@ -52,17 +52,17 @@ class Run:
 
 
 class PaddleArrays(NumpyArrays):
-    """The `Arrays` of Paddle. Whoever uses it sets a new `run` for each call."""
+    """The `Arrays` of Paddle. Whoever uses it sets new `tensors` for each call."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._paddle, self.run = load("paddle"), Run()
+        self._paddle, self.tensors = load("paddle"), CallTensors()
 
     def source(self, port: Port, array: Tensor, like: Any) -> Array:
         self._check(port, array, "shard")
         if 0 in port.shape:  # Paddle gives such a tensor no memory, and no place
             return np.empty(port.shape, port.buffer.dtype)
-        self.run.place = array.place
+        self.tensors.place = array.place
         return self._view(port, array if is_on_host(array) else array.cpu())
 
     def target(self, port: Port, array: Tensor, source: Array | None, like: Any) -> Array:
@@ -79,14 +79,16 @@ class PaddleArrays(NumpyArrays):
 
     def empty(self, port: Port, order: str, like: Any) -> Tensor:
         shape = list(port.shape if order == "C" else port.shape[::-1])
-        tensor = self._paddle.empty(shape, paddle_dtype(port.buffer.dtype), device=self.run.place)
+        tensor = self._paddle.empty(
+            shape, paddle_dtype(port.buffer.dtype), device=self.tensors.place
+        )
         if order == "F" and len(shape) > 1:
             tensor = tensor.transpose(list(reversed(range(len(shape)))))
-        self.run.views[id(tensor)] = self._written(port, tensor)
+        self.tensors.views[id(tensor)] = self._written(port, tensor)
         return tensor
 
     def memory_of(self, array: Any) -> tuple[Array, Sizes | None]:
-        return super().memory_of(self.run.views.get(id(array), array))
+        return super().memory_of(self.tensors.views.get(id(array), array))
 
     def _check(self, port: Port, tensor: Tensor, what: str) -> None:
         dtype = paddle_dtype(port.buffer.dtype)
@@ -116,11 +118,11 @@ class PaddleArrays(NumpyArrays):
         if not tensor.is_contiguous():
             raise PlanError(f"rank {port.rank}'s result on {tensor.place} must be in C order")
         stand_in = self._paddle.empty(tensor.shape, tensor.dtype, device="cpu")
-        self.run.stand_ins.append((tensor, stand_in))
+        self.tensors.stand_ins.append((tensor, stand_in))
         return self._view(port, stand_in)
 
     def _view(self, port: Port, tensor: Tensor) -> Array:
-        self.run.held.append(tensor)
+        self.tensors.held.append(tensor)
         shape, dtype = port.shape, port.buffer.dtype
         strides = [stride * dtype.itemsize for stride in tensor.strides]
         reaches = [(length - 1) * stride for length, stride in zip(shape, strides)]

@@ -32,16 +32,16 @@ class PaddleChannel:
         """Pass on what is known 1, 2, 4, ... places, after which each rank has heard of all."""
         (digest, text, ranks), rank = self._subject, self.wire.rank
         ticket = hashlib.blake2b(digest + option.encode(), digest_size=16).digest()
-        me, is_well = ranks.index(rank), complaint is None
+        me, agreed = ranks.index(rank), complaint is None
         try:
             for hop in [2**power for power in range((len(ranks) - 1).bit_length())]:
-                told = np.array([is_well, wish, *ticket], BYTE)
+                told = np.array([agreed, wish, *ticket], BYTE)
                 heard = np.empty_like(told)
                 above, below = ranks[(me + hop) % len(ranks)], ranks[me - hop]
                 self.wire.mover(_AGREEMENT, [(above, told)], [(below, heard)])()
-                is_well = is_well and bool(heard[0]) and heard[2:].tobytes() == ticket
+                agreed = agreed and bool(heard[0]) and heard[2:].tobytes() == ticket
                 wish = wish and bool(heard[1])
-            if is_well:
+            if agreed:
                 return wish
             reports = self._reports(Report(ticket.hex(), text + option, complaint))
         except BaseException:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from planner.backends.interpreter import SCRATCH, Calling
-from planner.backends.paddle.arrays import PaddleArrays, Run, Tensor, paddle_dtype
+from planner.backends.paddle.arrays import CallTensors, PaddleArrays, Tensor, paddle_dtype
 from planner.backends.paddle.channel import PaddleChannel
 from planner.backends.part import Part
 from planner.backends.replay import actions
@@ -22,10 +22,10 @@ SMALL_BYTES = 2**15  # of a rank's two shards together
 
 
 class PaddlePrepared(Prepared):
-    """The short cut sends just what the long way does, so each rank may take it or not."""
+    """A `_SmallPlan` sends just what `Prepared` does, so each rank may use one or not."""
 
     _channel: PaddleChannel | None
-    _small: _Small | None = None
+    _small: _SmallPlan | None = None
 
     def __call__(self, local: Any, *, out: Any = None) -> Any:
         if self._small is not None and out is None and self._small.takes(local):
@@ -33,14 +33,15 @@ class PaddlePrepared(Prepared):
             return self._small.run(local)
         arrays = self._part.arrays
         assert isinstance(arrays, PaddleArrays)
-        outer, arrays.run = arrays.run, Run()  # a custom function may run a plan inside another
+        # A custom function may run a plan inside another, whose tensors must then be put back.
+        outer, arrays.tensors = arrays.tensors, CallTensors()
         try:
             result = super().__call__(local, out=out)
-            arrays.run.finish()
+            arrays.tensors.finish()
         finally:
-            arrays.run = outer
+            arrays.tensors = outer
         if self._small is None and self._channel is not None and self._is_small():
-            self._small = _Small(self._part, self._channel)
+            self._small = _SmallPlan(self._part, self._channel)
         return result
 
     def _run_custom(self, channel: Channel, calling: Calling) -> None:
@@ -56,7 +57,7 @@ class PaddlePrepared(Prepared):
         return len(sizes) == 2 and all(sizes) and sum(sizes) <= SMALL_BYTES
 
 
-class _Small:
+class _SmallPlan:
     """A plan that runs on two arrays of its own, by calls that are made ready once.
 
     To copy a small shard in and out is far quicker than to check and view each call's tensors.

@@ -141,9 +141,8 @@ class Wire:
 
         def carry(rank: int, data: Array, is_send: bool) -> None:
             peer, size = self._ranks[rank], np.array([len(data)], np.int64)
-            call = partial(
-                self._call, peer, is_send=is_send, is_second=is_send != (self._own < peer)
-            )
+            goes_down = is_send != (self._own < peer)  # from the higher rank to the lower
+            call = partial(self._call, peer, is_send=is_send, is_second=goes_down)
             call(self._tensor(size.view(BYTE)))
             fits = size[0] == len(data)
             for _, part in in_parts([(rank, data if fits else np.empty(size, BYTE))], MOST_BYTES):

@@ -11,7 +11,7 @@ from planner.errors import PlanError
 from planner.extras import load
 from planner.interop.dialects import for_paddle
 from planner.interop.paddle.resharding import reshard
-from planner.interop.paddle.routes import End
+from planner.interop.paddle.routes import PaddleLayout
 
 
 def shard_layer(layer: Any, rules: Any) -> Any:
@@ -33,14 +33,16 @@ def shard_layer(layer: Any, rules: Any) -> Any:
         tensors.setdefault(id(tensor), (name, tensor))  # a tied one goes by its first name
     layouts = rules.layouts({name: (tuple(it.shape), it.dtype) for name, it in tensors.values()})
     # Nothing changes until every tensor is known to fit.
-    ends = [_end(name, it, layouts[name], rules.mesh) for name, it in tensors.values()]
+    destinations = [
+        _destination(name, it, layouts[name], rules.mesh) for name, it in tensors.values()
+    ]
     with paddle.no_grad():
-        for (_, tensor), end in zip(tensors.values(), ends):
-            _lay_out(tensor, end)
+        for (_, tensor), destination in zip(tensors.values(), destinations):
+            _lay_out(tensor, destination)
     return layer
 
 
-def _end(name: str, tensor: Tensor, layout: Layout, mesh: ProcessMesh) -> End:
+def _destination(name: str, tensor: Tensor, layout: Layout, mesh: ProcessMesh) -> PaddleLayout:
     """Return where a tensor goes: on the rules' own mesh, unless only some ranks have it."""
     try:
         if layout.shape != tuple(tensor.shape):
@@ -50,21 +52,25 @@ def _end(name: str, tensor: Tensor, layout: Layout, mesh: ProcessMesh) -> End:
         if layout.partial_axes:
             raise PlacementError("the rules make it Partial, which no optimizer can update")
         is_everywhere = layout.mesh.size == mesh.size
-        return End(for_paddle(layout, mesh if is_everywhere else None, setter=True))
+        return PaddleLayout(for_paddle(layout, mesh if is_everywhere else None, setter=True))
     except PlacementError as error:
         raise PlanError(f"tensor {brief(name)}: {error}") from None
 
 
-def _lay_out(tensor: Tensor, end: End) -> None:
+def _lay_out(tensor: Tensor, destination: PaddleLayout) -> None:
     """Paddle has no public way to change what a parameter holds, and keep the object."""
     if getattr(tensor, "_init_func", None) and not tensor._is_initialized():  # noqa: SLF001
         # Under LazyGuard it has no values yet. Paddle makes each rank's own when it is initialised.
-        laid = load("paddle.distributed").shard_tensor(tensor, end.mesh, end.placements)
+        laid = load("paddle.distributed").shard_tensor(
+            tensor, destination.mesh, destination.placements
+        )
         tensor.set_init_func(laid._init_func)  # noqa: SLF001
     elif tensor.is_dist():
-        laid = reshard(tensor, end.mesh, end.placements)
+        laid = reshard(tensor, destination.mesh, destination.placements)
     else:
-        whole = end.replicated.wrap(None if end.local_shape is None else tensor.detach())
-        laid = reshard(whole, end.mesh, end.placements)
+        whole = destination.replicated.wrap(
+            None if destination.local_shape is None else tensor.detach()
+        )
+        laid = reshard(whole, destination.mesh, destination.placements)
     tensor._set_impl(laid)  # noqa: SLF001
     tensor.clear_gradient(False)

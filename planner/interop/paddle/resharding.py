@@ -34,19 +34,19 @@ def _sent_back(grad: Tensor | None, route: Route) -> Tensor:
 
     Each addend of a Partial gets the whole gradient, which is a Replicate.
     """
-    home, away = route.start.reduced, route.end.reduced
+    source, target = route.start.reduced, route.end.reduced
     if grad is None:
-        grad = away.wrap(away.zeros())
+        grad = target.wrap(target.zeros())
     elif not grad.is_dist():  # given to backward() by the caller, and whole on every rank
-        grad = away.replicated.wrap(None if away.local_shape is None else grad)
-    if any(rank not in away.layout.mesh for rank in home.layout.mesh.rank_ids):
+        grad = target.replicated.wrap(None if target.local_shape is None else grad)
+    if any(rank not in target.layout.mesh for rank in source.layout.mesh.rank_ids):
         # A rank that did not compute the gradient cannot know its placements, so those that did
         # first give it the ones that all expect.
-        if away.local_shape is None:
-            grad = away.wrap(None)
+        if target.local_shape is None:
+            grad = target.wrap(None)
         else:
-            grad = reshard(grad, away.mesh, away.placements)
-    return reshard(grad, home.mesh, home.placements)
+            grad = reshard(grad, target.mesh, target.placements)
+    return reshard(grad, source.mesh, source.placements)
 
 
 @cache

@@ -37,7 +37,7 @@ def _backend() -> PaddleBackend:
     return PaddleBackend()
 
 
-class End:
+class PaddleLayout:
     """A layout, with Paddle's objects for it."""
 
     def __init__(self, layout: Layout) -> None:
@@ -48,25 +48,30 @@ class End:
         self._dims, self._dtype = list(layout.shape), paddle_dtype(layout.dtype)
 
     @cached_property
-    def reduced(self) -> End:
+    def reduced(self) -> PaddleLayout:
         """The same with a Replicate for each Partial."""
         return self._with([Replicate() if it.is_partial() else it for it in self.layout.placements])
 
     @cached_property
-    def replicated(self) -> End:
+    def replicated(self) -> PaddleLayout:
         """The whole tensor on each rank of the same mesh."""
         return self._with([Replicate()] * self.layout.mesh.ndim)
 
-    def _with(self, placements: list[Placement]) -> End:
+    def _with(self, placements: list[Placement]) -> PaddleLayout:
         layout = self.layout
-        return End(Layout(layout.mesh, placements, shape=layout.shape, dtype=layout.dtype))
+        return PaddleLayout(Layout(layout.mesh, placements, shape=layout.shape, dtype=layout.dtype))
 
     def shard_of(self, tensor: Tensor) -> Tensor | None:
-        """Return this rank's shard. Paddle may give an empty one any shape."""
+        """Return this rank's shard, checked. Paddle may give an empty one any shape."""
         if self.local_shape is None:
             return None
         if 0 in self.local_shape:
             return self.zeros()
+        if not tensor._is_initialized():  # noqa: SLF001
+            raise PlacementError(
+                f"this tensor has no values on rank {_backend().rank}; if it was made under "
+                "LazyGuard, call its initialize() first"
+            )
         shard = tensor._local_value()  # noqa: SLF001
         if list(shard.shape) != self.local_shape:
             raise PlacementError(
@@ -94,16 +99,16 @@ class Route:
     """All that a move needs and that does not depend on the data."""
 
     def __init__(self, src: Layout, dst: Layout) -> None:
-        self.start, self.end = End(src), End(dst)
+        self.start, self.end = PaddleLayout(src), PaddleLayout(dst)
         plan = plan_reshard(src, dst)
-        self._job, self._is_there = PlanJob(plan), not plan.steps
+        self._job, self._has_no_steps = PlanJob(plan), not plan.steps
         self._prepared = _backend().prepared(self._job, False)
         self._sends = plan.traffic_bytes > 0
 
     def move(self, tensor: Tensor) -> Tensor:
         """Return the moved tensor. The first time, the ranks check that they agree on the move."""
         shard = self.start.shard_of(tensor)
-        if self._is_there:
+        if self._has_no_steps:
             return self.end.wrap(shard)
         if self._sends and (digest := self._job.subject.digest) not in _agreed:
             moved = _backend().run_job(self._job, shard, None)
@@ -115,14 +120,14 @@ class Route:
 def route_of(tensor: Tensor, mesh: Any, placements: Sequence[Any]) -> Route:
     """Return the route from where a distributed tensor is to these placements."""
     ends = (tensor.process_mesh, placements_of(tensor)), (mesh, placements)
-    key = tuple(tensor.shape), tensor.dtype, _described(*ends[0]), _described(*ends[1])
+    key = tuple(tensor.shape), tensor.dtype, _cache_key(*ends[0]), _cache_key(*ends[1])
     if (route := _routes.get(key)) is None:
         src, dst = (_layout(on, given, tensor) for on, given in ends)
         route = keep(_routes, key, Route(src, dst), CACHE_SIZE)
     return route
 
 
-def _described(mesh: Any, placements: Sequence[Any]) -> tuple[Any, ...]:
+def _cache_key(mesh: Any, placements: Sequence[Any]) -> tuple[Any, ...]:
     """Return a key that is quick to make. A Shard with an order does not print its factor."""
     shard = load("paddle.distributed").Shard
     each = [
