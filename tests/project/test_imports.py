@@ -95,6 +95,7 @@ def test_no_module_imports_itself_through_others():
     [
         ("import placements", "planner ml_dtypes"),
         ("from planner import Plan; import planner.backends", "planner.search mpi4py torch"),
+        ("from planner.interop.torch import WeightSync", "torch"),
         ("import planner.interop.vllm.plugin", "numpy placements torch vllm"),
         ("from planner import plan_reshard", "networkx click planner.backends"),
     ],

@@ -7,7 +7,6 @@ from typing import Any
 from placements.errors import brief
 from planner.checkpoint.budget import Budget
 from planner.checkpoint.errors import CheckpointError, file_errors
-from planner.checkpoint.formats.tensorfile import PICKLE_STARTS
 from planner.checkpoint.storage.files import (
     can_name_a_file,
     is_file,
@@ -32,6 +31,7 @@ RANK_FILE = re.compile(r"rank-[0-9]{5,}\.safetensors")
 MAX_JSON_BYTES = 2**30
 _MOST_IN_LINE = 2**24
 
+PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")  # or zip
 TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 PADDLE_SUFFIXES = (".pdparams", ".pdopt")
 _PICKLES = (*TORCH_SUFFIXES, *PADDLE_SUFFIXES, ".distcp", ".pkl", ".metadata")

@@ -19,13 +19,13 @@ from placements.errors import brief
 from placements.limits import MAX_BYTES, MAX_DIMS
 from planner.checkpoint.budget import Budget
 from planner.checkpoint.errors import CheckpointError, tensor_named
+from planner.checkpoint.folders.names import PICKLE_STARTS
 from planner.checkpoint.storage.files import Stamp, read_range, stamp_of
 from planner.errors import PlanError
 from planner.files import parse_json
 
 MAX_HEADER_BYTES = 100_000_000  # the safetensors library's own limit
 METADATA = "__metadata__"
-PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")  # or zip
 
 Shape = tuple[int, ...]
 
