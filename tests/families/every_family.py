@@ -146,7 +146,9 @@ class Trials:
     def as_dcp(self):
         """torch's own loader finds every key of the state dict in what was saved by other names."""
         unsaved = getattr(self.model, "_keys_to_ignore_on_save", None) or ()
-        convert(self.home / "saved", out := self.home / "dcp", format="dcp")
+        for note in convert(self.home / "saved", out := self.home / "dcp", format="dcp").notes:
+            if "keep the names that they have" in note:  # which counts as a refusal
+                raise PlanError(note)
         kept = {n: torch.zeros_like(it) for n, it in self.state.items() if n not in unsaved}
         try:
             dcp.load(kept, checkpoint_id=out, no_dist=True)
