@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -60,12 +59,11 @@ from planner.checkpoint.storage.files import (
 )
 from planner.checkpoint.storage.staging import check_apart
 from planner.errors import PlanError
+from planner.model.names import is_remade
 from planner.units import byte_count, parse_bytes
 
 if TYPE_CHECKING:
     from planner.model.rules.rules import Rules
-
-_REMADE = re.compile(r"_extra_state|rotary_emb|\.attn\._?([qkv]|prob)_scale$")
 
 
 @dataclass(frozen=True)
@@ -278,7 +276,7 @@ def _keep_values(stored: Source, small: SmallFiles, *, hf: bool) -> list[str]:
 
 def _dropped_note(flag: str, names: Iterable[str]) -> str:
     """Name what rules drop, unless it is only what an engine or a trainer makes anew."""
-    lost = [name for name in names if not _REMADE.search(name)]
+    lost = [name for name in names if not is_remade(name)]
     return f"left out what the rules of {flag} drop: {names_text(lost)}" if lost else ""
 
 

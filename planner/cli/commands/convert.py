@@ -16,7 +16,7 @@ from planner.units import printable
 @click.option(
     "--to",
     metavar="RULES",
-    help="Write a file for each rank, by a rules file or shipped rules such as llama-tp:tp=4.",
+    help="Write a file for each rank, by a rules file or shipped rules such as auto:tp=4.",
 )
 @click.option("--merge", is_flag=True, help="Write whole tensors to OUT/model.safetensors.")
 @click.option("--hf", is_flag=True, help="Write a folder that transformers loads.")

@@ -53,7 +53,7 @@ _OF_CHECKPOINT = re.compile(r"(\.(safetensors|bin|pth?|ckpt|distcp|pdparams)|^ma
     "--src",
     required=True,
     metavar="RULES",
-    help=f"A rules file, or {', '.join(shipped_names())} with sizes, as in llama-tp:pp=2,tp=4.",
+    help=f"A rules file, or {', '.join(shipped_names())} with sizes, as in auto:pp=2,tp=4.",
 )
 @click.option("--dst", required=True, metavar="RULES", help="The rules to reach.")
 @options.topology_option
@@ -100,7 +100,7 @@ def command(
 
     \b
     Example:
-      reshard model SmolLM2-135M --src llama-fsdp:dp=8 --dst llama-tp:dp=2,tp=3@8-13
+      reshard model SmolLM2-135M --src auto:pp=2,dp=4 --dst vllm:tp=3@8-10
     """
     folder = model_folder(model := path_text(model)) or "."
     note_input(posixpath.join(folder, "config.json"))
