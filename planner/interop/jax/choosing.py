@@ -10,7 +10,7 @@ from planner.errors import PlanError
 from planner.extras import load
 from planner.graph import Graph, GraphPlan, plan_graph
 from planner.graph.choose import plans_with_less_memory, plans_with_less_work
-from planner.interop.jax.footprints import LIMITS, Footprint
+from planner.interop.jax.footprints import Footprint
 from planner.interop.jax.objects import from_mesh
 from planner.interop.jax.program import FlatFunction, Program
 from planner.interop.jax.running import as_function
@@ -61,8 +61,7 @@ def choose(
             plan.notes = cheapest.notes
             return Chosen(program, StepPlan(plan, footprint, contest.jit), run)
         contest.losers.append(footprint)
-    excesses = contest.losers[0].excesses(contest.rival) if contest.rival else []
-    worse = " and ".join(LIMITS[field][0] for field in excesses)
+    worse = contest.losers[0].excesses_text(contest.rival) if contest.rival else ""
     return contest.jits_own(cheapest, f"the plan is worse in {worse or 'peak memory'}")
 
 

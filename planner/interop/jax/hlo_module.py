@@ -36,11 +36,25 @@ class Instruction:
         return [int(number) for number in found[1].split(",") if number] if found else []
 
 
+@dataclass
+class Region:
+    """Instructions that run whenever any of them does: a module, a branch, or a trip of a loop.
+
+    `flows` has each `conditional` in it with a Region for each branch, and each `while` whose trips
+    XLA cannot count with the Region of one trip. A loop of known length is part of its Region.
+    """
+
+    instructions: list[Instruction] = field(default_factory=list)
+    flows: list[tuple[Instruction, list[Region]]] = field(default_factory=list)
+
+
 class Module:
     """The instructions of a module, and where each came from in the user's source."""
 
     def __init__(self, text: str) -> None:
         self.instructions: list[Instruction] = []
+        self.entry = Region()
+        self._regions = [self.entry]  # those that the instructions now being read belong to
         self._bodies: dict[str, list[re.Match[str]]] = {}
         self._known: dict[tuple[object, ...], Instruction] = {}
         self._tables: dict[str, dict[int, str]] = {}
@@ -73,6 +87,8 @@ class Module:
         for operand in instruction.operands:
             operand.users.append(instruction)
         self.instructions.append(instruction)
+        for region in self._regions:
+            region.instructions.append(instruction)
         return instruction
 
     def _read(
@@ -124,12 +140,29 @@ class Module:
         return result
 
     def _read_control_flow(self, opcode: str, attributes: str, repeats: int) -> None:
-        if opcode in ("while", "conditional"):
-            trips = re.search(r'"known_trip_count":\{"n":"(\d+)"', attributes)
-            repeats *= int(trips[1]) if trips else 1
-            for name in re.findall(r"%([\w.-]+)", attributes.partition("metadata=")[0]):
-                if name in self._bodies:
-                    self._use("output", self._read(name, None, repeats), repeats)
+        if opcode not in ("while", "conditional"):
+            return
+        listed = re.findall(r"%([\w.-]+)", attributes.partition("metadata=")[0])
+        names, outer = [name for name in listed if name in self._bodies], self._regions
+        inner: list[Region] = []
+        if trips := re.search(r'"known_trip_count":\{"n":"(\d+)"', attributes):
+            repeats *= int(trips[1])
+            belongs_to = [outer] * len(names)
+        elif opcode == "while":
+            inner = [Region()]
+            belongs_to = [outer + inner, inner]  # the condition runs once more than the body
+        else:
+            inner = [Region() for _ in names]
+            belongs_to = [[branch] for branch in inner]
+        for name, regions in zip(names, belongs_to, strict=True):
+            self._regions = regions
+            self._use("output", self._read(name, None, repeats), repeats)
+        self._regions = outer
+        if inner:
+            for region in outer:
+                region.flows.append(
+                    (Instruction(opcode, "", 0, (), [], attributes, repeats), inner)
+                )
 
     def frames(self, instruction: Instruction) -> list[tuple[str, int, int, int, int]]:
         """Return the file, line, column, end line and end column of each call, innermost first."""

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from planner.errors import PlanError
 from planner.graph.prices import shards_sent
-from planner.interop.jax.hlo_module import Instruction, Module
+from planner.interop.jax.hlo_module import Instruction, Module, Region
 from planner.interop.jax.places import Place, innermost
 
 _KINDS = {
@@ -43,25 +43,60 @@ class Collective(NamedTuple):
     place: Place | None
 
 
+class Flow(NamedTuple):
+    """A loop of unknown length with the Work of one trip, or a `cond` with that of each branch."""
+
+    is_loop: bool
+    place: Place | None
+    bodies: tuple[Work, ...]
+
+
+class Work(NamedTuple):
+    """What a rank always does in some code, and the `flows` there, which depend on the data."""
+
+    traffic_bytes: int = 0
+    matmul_flops: int = 0
+    flops: int = 0
+    flows: tuple[Flow, ...] = ()
+
+
 class Traffic:
-    """The collectives of a module's text, and its matrix arithmetic on one rank."""
+    """The collectives of a module's text, and its arithmetic on one rank.
+
+    The totals count one trip of a loop of unknown length, and every branch of a `cond`.
+    """
 
     def __init__(self, text: str) -> None:
         self._module = module = Module(text)
         self._sums: set[tuple[Instruction, str]] = set()
-        self.collectives = [
-            self._priced(instruction)
-            for instruction in module.instructions
-            if instruction.opcode in _KINDS
-        ]
+        self._sent = {op: self._priced(op) for op in module.instructions if op.opcode in _KINDS}
+        self.collectives = list(self._sent.values())
         self.nbytes = round(sum(collective.nbytes for collective in self.collectives))
         self.matmul_flops = sum(op.repeats * _matmul_flops(op) for op in module.instructions)
         # What loops do after their first trip, which XLA's own count of flops leaves out.
         self.repeated_flops = sum(
-            (op.repeats - 1) * (_matmul_flops(op) or _other_flops(op))
-            for op in module.instructions
-            if op.repeats > 1
+            (op.repeats - 1) * _flops(op) for op in module.instructions if op.repeats > 1
         )
+
+    def work(self) -> Work:
+        """Return the figures apart for each loop of unknown length and each branch."""
+        return self._work_in(self._module.entry)
+
+    def _work_in(self, region: Region) -> Work:
+        ops = region.instructions
+        return Work(
+            round(sum(self._sent[op].nbytes for op in ops if op in self._sent)),
+            sum(op.repeats * _matmul_flops(op) for op in ops),
+            sum(op.repeats * _flops(op) for op in ops),
+            tuple(
+                Flow(op.opcode == "while", self._place(op), tuple(map(self._work_in, bodies)))
+                for op, bodies in region.flows
+            ),
+        )
+
+    def _place(self, op: Instruction) -> Place | None:
+        frames = [Place(*frame) for frame in self._module.frames(op)]
+        return None if (at := innermost(frame.file for frame in frames)) is None else frames[at]
 
     def _priced(self, op: Instruction) -> Collective:
         kind, members = _KINDS[op.opcode], self._members(op)
@@ -74,9 +109,7 @@ class Traffic:
             elif _is_only_sliced(op):
                 kind, nbytes = "reduce_scatter", nbytes / 2
             self._sums.add(key)
-        frames = [Place(*frame) for frame in self._module.frames(op)]
-        place = None if (at := innermost(frame.file for frame in frames)) is None else frames[at]
-        return Collective(kind, members, f"{op.dtype}{list(op.shape)}", nbytes, place)
+        return Collective(kind, members, f"{op.dtype}{list(op.shape)}", nbytes, self._place(op))
 
     def _members(self, op: Instruction) -> int:
         """Return the size of a group. For a permute it is 2, or 1 if every rank keeps its own."""
@@ -145,7 +178,9 @@ def _matmul_flops(op: Instruction) -> int:
     return 2 * op.elements * math.prod(summed)
 
 
-def _other_flops(op: Instruction) -> int:
+def _flops(op: Instruction) -> int:
+    if op.opcode in ("dot", "convolution"):
+        return _matmul_flops(op)
     if op.opcode in ("reduce", "reduce-window"):
         return op.operands[0].elements
     return op.elements if op.opcode in _ONE_FLOP_EACH else 0

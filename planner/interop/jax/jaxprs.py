@@ -55,19 +55,21 @@ def call_stack(eqn: Any) -> Hashable:
     return (*map(id, codes), *offsets)
 
 
+def source_of(eqn: Any) -> Any:
+    """Return a context in which what is traced gets an equation's source line."""
+    sources, source = load("jax.extend.source_info_util"), eqn.source_info
+    return sources.user_context(source.traceback, name_stack=source.name_stack)
+
+
 @contextlib.contextmanager
 def context_of(eqn: Any) -> Iterator[None]:
     """Take on an equation's source line, and the settings that it was traced under.
 
     The numbers depend on some, such as `threefry_partitionable`. Only the mesh stays ours.
     """
-    known, sources = load("jax.sharding"), load("jax.extend.source_info_util")
-    ours, source = known.get_abstract_mesh(), eqn.source_info
-    with (
-        sources.user_context(source.traceback, name_stack=source.name_stack),
-        eqn.ctx.manager,
-        known.use_abstract_mesh(ours),
-    ):
+    known = load("jax.sharding")
+    ours = known.get_abstract_mesh()
+    with source_of(eqn), eqn.ctx.manager, known.use_abstract_mesh(ours):
         yield
 
 

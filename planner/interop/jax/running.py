@@ -127,14 +127,16 @@ class Runner:
                 self._write_each(ops, self._lax.optimization_barrier(self._read_each(ops)))
             case instructions.Scan():
                 self._scan(*instruction)
-            case instructions.While(test, body):
-                self._while(test, body)
-            case instructions.Switch(index, branches):
+            case instructions.While(test, body, eqn):
+                with jaxprs.source_of(eqn):
+                    self._while(test, body)
+            case instructions.Switch(index, branches, eqn):
                 runs = [
                     functools.partial(self.run_body, body, self._read_each(body.entries))
                     for body in branches
                 ]
-                self._write_each(branches[0].exits, self._lax.switch(*self._read(index), runs))
+                with jaxprs.source_of(eqn):
+                    self._write_each(branches[0].exits, self._lax.switch(*self._read(index), runs))
 
     def _scan(
         self, body: instructions.Body, fixed: int, carries: int, options: dict[str, Any]

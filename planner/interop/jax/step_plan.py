@@ -28,7 +28,7 @@ class StepPlan(GraphPlan):
     def __str__(self) -> str:
         columns = {"the plan": self.compiled, "jax.jit": self.jit}
         found = {name: own for name, own in columns.items() if own is not None}
-        labels = {field: label for field, (label, *_) in LIMITS.items()}
+        labels = {field: limit.label for field, limit in LIMITS.items()}
         labels["peak_bytes"] = "peak memory"
         if all(own.flops == own.looped_flops for own in found.values()):
             del labels["looped_flops"]

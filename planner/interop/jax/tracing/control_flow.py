@@ -139,7 +139,7 @@ class ControlFlow:
         instructions, _, values = self._body(eqn, params["body_jaxpr"], entries, repeats, carries)
         exits = [self._cross_like(value, like, repeats) for value, like in zip(values, carries)]
         body = Body(self._ops(entries), instructions, self._ops(exits))
-        self._builder.instructions.append(While(test, body))
+        self._builder.instructions.append(While(test, body, eqn))
         self._graph.loops.append(range(start, len(self._graph.ops)))
         return _arrays(exits, eqn)
 
@@ -158,7 +158,7 @@ class ControlFlow:
             else:
                 exits = first = [self._cross(a, b, repeats) for a, b in zip(values, made)]
             bodies.append(Body(self._ops(entries), instructions, self._ops(exits)))
-        self._builder.instructions.append(Switch(chooser, bodies))
+        self._builder.instructions.append(Switch(chooser, bodies, eqn))
         self._graph.loops.append(range(start, len(self._graph.ops)))
         return _arrays(first, eqn)
 

@@ -55,6 +55,7 @@ class While(NamedTuple):
 
     test: Body
     body: Body
+    eqn: Any
 
 
 class Switch(NamedTuple):
@@ -62,6 +63,7 @@ class Switch(NamedTuple):
 
     chooser: int
     branches: list[Body]
+    eqn: Any
 
 
 Instruction = Constant | Apply | Barrier | Scan | While | Switch
