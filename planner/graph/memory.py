@@ -15,7 +15,7 @@ from planner.errors import PlanError
 from planner.graph import highs
 from planner.graph.prices import Floats, Indices
 from planner.graph.problem import Choice, Problem
-from planner.graph.solving import cheapest, outside, within
+from planner.graph.solving import cheapest, from_subset, to_subset
 from planner.graph.space import Space
 from planner.units import bytes_text
 
@@ -104,7 +104,7 @@ def cheapest_within(space: Space, memory: Memory, limit: int) -> tuple[Choice, f
     large, bound = cheapest(problem)
     if memory.held(large).max() <= limit:
         return large, bound
-    best = outside(cheapest(problem.only(smallest), 1)[0], smallest)
+    best = from_subset(cheapest(problem.only(smallest), 1)[0], smallest)
     tried = [large, best]
     moments: list[int] = []
 
@@ -143,8 +143,10 @@ def cheapest_within(space: Space, memory: Memory, limit: int) -> tuple[Choice, f
             {node: nbytes[states[node]] / (limit + 0.5) for node, nbytes in memory.at(at).items()}
             for at in moments
         ]
-        found, floor = highs.solve(mixed, within(best, states), rows)
-        found, bound = outside(found, states), max(bound, floor * is_exact)
+        found, floor = highs.solve(mixed, to_subset(best, states), rows)
+        found = from_subset(found, states)
+        if is_exact:  # otherwise the floor holds only for the states that were kept
+            bound = max(bound, floor)
         held = memory.held(found)
         if held.max() <= limit:
             return found, bound

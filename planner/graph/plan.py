@@ -175,11 +175,13 @@ class GraphPlan:
         if rows:
             header = ("step", "over", "tensor", "made by", "times", "traffic")
             lines.append(table_text([header, *rows[:ROWS_SHOWN]], right=(4, 5)))
-            lines += [f"and {len(rows) - ROWS_SHOWN} smaller"] * (len(rows) > ROWS_SHOWN) + [""]
+            if len(rows) > ROWS_SHOWN:
+                lines.append(f"and {len(rows) - ROWS_SHOWN} smaller")
+            lines.append("")
         return lines
 
     def _search_text(self, first: Sequence[tuple[str, str]] = ()) -> str:
-        space = "its space" + ", with repeated layers cut alike" * self.is_tied
+        space = "its space, with repeated layers cut alike" if self.is_tied else "its space"
         figures = list(first)
         if self.estimated_seconds is not None:
             figures.append(("estimated time", seconds_text(self.estimated_seconds)))

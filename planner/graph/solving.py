@@ -1,4 +1,9 @@
-"""Find the cheapest choice of a Problem: contract it, bound it, prune it, and solve the rest."""
+"""Find the cheapest choice of a Problem: contract it, bound it, prune it, and solve the rest.
+
+Chains are contracted exactly. Message passing on the dual of the linear program then gives a lower
+bound, and shows which states cannot beat the best choice so far. HiGHS solves what remains, as a
+linear program first. No step depends on the clock, so that all processes of a job agree.
+"""
 
 from __future__ import annotations
 
@@ -30,9 +35,9 @@ def cheapest(problem: Problem, rounds: int = len(ROUNDS)) -> tuple[Choice, float
         if cost - bound > highs.TOLERANCE * cost:
             states, least_dropped = _promising(core, relaxation, best, size)
             rest = Contraction(core.only(states))
-            known = within(best, states)
+            known = to_subset(best, states)
             found, floor = highs.solve(rest.core, {node: known[node] for node in rest.core.own})
-            best = outside(rest.expanded(found), states)
+            best = from_subset(rest.expanded(found), states)
             # The best choice of all either is among those tried, or has a state that was dropped.
             cost, bound = core.cost(best), max(bound, min(floor, relaxation.bound + least_dropped))
         if cost - bound <= GOOD_ENOUGH * cost:
@@ -59,11 +64,11 @@ def _promising(
     return states, float(levels[last + 1]) if last + 1 < len(levels) else np.inf
 
 
-def within(choice: Choice, states: Mapping[int, Indices]) -> Choice:
+def to_subset(choice: Choice, states: Mapping[int, Indices]) -> Choice:
     """Renumber a choice for `Problem.only(states)`."""
     return {node: int(np.searchsorted(states[node], state)) for node, state in choice.items()}
 
 
-def outside(choice: Choice, states: Mapping[int, Indices]) -> Choice:
-    """Undo `within`."""
+def from_subset(choice: Choice, states: Mapping[int, Indices]) -> Choice:
+    """Undo `to_subset`."""
     return {node: int(states[node][state]) for node, state in choice.items()}

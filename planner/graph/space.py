@@ -158,8 +158,8 @@ class Space:
         graph = self.graph
         kinds = list(range(len(graph.ops)))
         if self.is_tied:
-            looks = [(op.name * (op.pin is None), op.site) for op in graph.ops]
-            kinds = structure.repeats(graph, list(zip(self.menus, looks)))
+            looks = [(op.name if op.pin is None else "", op.site) for op in graph.ops]
+            kinds = structure.alike_across_layers(graph, list(zip(self.menus, looks)))
         # Nodes are numbered in the order of the ops, which is the order that the solver sweeps in.
         nodes: dict[tuple[int, int], int] = {}
         self.op_nodes: list[int] = []

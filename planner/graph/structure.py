@@ -88,7 +88,7 @@ def numbered(keys: Iterable[Hashable]) -> list[int]:
     return [seen.setdefault(key, len(seen)) for key in keys]
 
 
-def repeats(graph: Graph, looks: Sequence[Hashable]) -> list[int]:
+def alike_across_layers(graph: Graph, looks: Sequence[Hashable]) -> list[int]:
     """Return a number for each op, which it shares with its like in other layers.
 
     Ops start out alike if their `looks` are equal. Each round then tells apart those whose

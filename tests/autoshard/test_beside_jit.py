@@ -121,7 +121,9 @@ def test_a_callback_runs_once_and_all_ranks_get_its_result():
     io_callback = pytest.importorskip("jax.experimental").io_callback
     step = autoshard(lambda x: x + io_callback(count, jax.ShapeDtypeStruct((), "f4")), **ROWS)
     assert step(np.zeros(4, "float32")).tolist() == [1] * 4
-    assert re.search(r"io_callback .*test_beside_jit.py", str(step.plan(np.zeros(4, "float32"))))
+    printout = str(step.plan(np.zeros(4, "float32")))
+    assert re.search(r"io_callback .*test_beside_jit.py", printout)
+    assert "run replicated" not in printout
 
 
 def test_a_print_runs_once_on_the_whole_array_without_falling_back():
@@ -230,6 +232,22 @@ def test_static_and_donated_arguments_and_named_shardings():
     assert step.plan("sin", found, 0).peak_bytes == peak_of(step, "sin", found, 0)
 
 
+def test_a_step_may_be_a_method_and_its_cache_may_be_cleared():
+    class Model:
+        scale = 2
+
+        @functools.partial(autoshard, **ROWS, static_argnums=0)
+        def step(self, x):
+            return x * self.scale
+
+    model, x = Model(), normal(8, 8)
+    check_equal(model.step(x), x * 2)
+    model.scale = 3
+    check_equal(model.step(x), x * 2)
+    model.step.clear_cache()
+    check_equal(model.step(x), x * 3)
+
+
 def test_keyword_arguments():
     def fn(x, mode, w, scale=1.0, *, bias=0.0):
         return (x @ w if mode == "matmul" else x) * scale + bias
@@ -261,6 +279,8 @@ def test_it_runs_under_jit_and_vmap_and_closes_over_traced_values():
         ({"donate_argnames": "z"}, (), "donate_argnames has 'z'"),
         ({"static_argnums": "y"}, (), "static_argnums must be one int"),
         ({"static_argnums": 1}, ([],), "static argument 1 must be hashable"),
+        ({"in_specs": (P(),)}, (np.ones(4),), r"it has 1 spec\(s\) for 2 that are not static"),
+        ({"out_specs": P(P.UNCONSTRAINED)}, (np.ones(4),), "out_specs: .* give axes or None"),
         ({}, ("text",), "name any others in static_argnums"),
         ({"out_specs": jax.NamedSharding(mesh_of(y=2), P())}, (np.ones(4),), "not the step's mesh"),
     ],

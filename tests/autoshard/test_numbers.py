@@ -72,6 +72,17 @@ def test_a_maximum_over_ranks_keeps_a_nan(dtype):
     np.testing.assert_array_equal(np.array(found, "float32"), [rows.max(1), rows.min(1)])
 
 
+def test_an_unsigned_start_past_the_end_is_clamped_as_on_one_device():
+    def fn(x, row, start):
+        return jax.lax.dynamic_update_slice_in_dim(x, row, start, 0)
+
+    x, row = normal(64, 8), np.ones((1, 8), "float32")
+    args = x, row, np.uint32(2**32 - 1)
+    found, _ = run_plan(fn, args, mesh_of(x=4), (P("x"), P(), P()), P("x"))
+    check_equal(found, np.concatenate([x[:-1], row]))
+    check_equal(found, jax.jit(fn)(*args))
+
+
 def test_a_loop_under_vmap_stops_for_each_example():
     def doubled(x, limit):
         return jax.lax.while_loop(lambda it: it.sum() < limit, lambda it: it * 2, x)

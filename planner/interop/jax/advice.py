@@ -38,8 +38,9 @@ def proposals(
         cuts = [plan.strategies[op].operands[slot] for op, slot in readers[value.index]]
         whole = [cut.dims for cut in (*cuts, plan.cut_of(value)) if not cut.partial]
         yield from whole
-        for op, _ in readers[value.index][: not whole]:
-            for result in plan.graph.ops[op].results[:1]:
+        if not whole and readers[value.index]:
+            first_reader, _ = readers[value.index][0]
+            for result in plan.graph.ops[first_reader].results[:1]:
                 if result.shape == value.shape:
                     yield from settled(result)
 
@@ -75,7 +76,8 @@ class Search:
         self._compile, self._sites, self._proposed = compile_with, sites, proposed
         self._needed = needed
         # Repeated layers share their lines. An embedding with its loss is a layer of another kind.
-        self._most_lines = LINES_FOR_A_LAYER * (1 + any(site.is_lookup for site in sites.values()))
+        has_lookup = any(site.is_lookup for site in sites.values())
+        self._most_lines = LINES_FOR_A_LAYER * (2 if has_lookup else 1)
         self.advice: Advice = {}
         self.unadvised = self.best = unadvised
         self._known: dict[frozenset[Line], Traffic] = {frozenset(): self.best}
@@ -167,7 +169,8 @@ class Search:
             near = sent[place] + sum(sent[other] for other in sorted(site.neighbours)) / 2
             doubt = 6 ** self._failures[line] * 1.5 ** self._proposed[place].index(dims)
             doubt *= 1.5 ** alike[tuple(filter(None, dims))]
-            near += self.best.nbytes * site.is_lookup  # its layout spreads through a whole model
+            if site.is_lookup:  # its layout spreads through a whole model
+                near += self.best.nbytes
             return float((near + self.best.nbytes / 20) / doubt / (1 if site.is_anchor else 20))
 
         return max(lines, key=promise)

@@ -37,40 +37,45 @@ def choose(
     A limit on memory comes first: if jit's program is over it, any plan within it will do.
     """
     load("highspy")  # to lack it is the user's fault, unlike the failures below
-    contest = Contest(program, donated, limit)
+    comparison = Comparison(program, donated, limit)
     try:
         described = program.described()
         cheapest = plan_graph(described.graph, topology=topology)
     except Exception as error:  # a use of a primitive that our rules did not foresee
         nothing = plan_graph(Graph(from_mesh(program.mesh)))
-        return contest.jits_own(nothing, f"it could not be planned ({_first_line(error)})")
-    cheapest.notes += described.notes
+        return comparison.fall_back(nothing, f"it could not be planned ({_first_line(error)})")
     if described.obstacles:
-        return contest.jits_own(cheapest, described.obstacles[0])
-    if contest.is_jit_wrong:
+        return comparison.fall_back(cheapest, described.obstacles[0])
+    cheapest.notes += described.notes
+    if comparison.is_jit_wrong:
         cheapest.notes.append(f"jax.jit's program is never used for this step: {_XLAS_FAULT}.")
-    for plan in contest.entrants(cheapest):
+    for plan in comparison.candidates(cheapest):
         run = as_function(program, described, plan)
         try:
-            footprint = contest.measured(run)
+            footprint = comparison.measured(run)
         except Exception as error:  # where jit can run the function, the fault is not the user's
-            if contest.rival is None:
+            if comparison.baseline is None:
                 raise
-            return contest.jits_own(cheapest, f"the plan did not compile ({_first_line(error)})")
-        if contest.accepts(footprint):
+            return comparison.fall_back(
+                cheapest, f"the plan did not compile ({_first_line(error)})"
+            )
+        if comparison.accepts(footprint):
             plan.notes = cheapest.notes
-            return Chosen(program, StepPlan(plan, footprint, contest.jit), run)
-        contest.losers.append(footprint)
-    worse = contest.losers[0].excesses_text(contest.rival) if contest.rival else ""
-    return contest.jits_own(cheapest, f"the plan is worse in {worse or 'peak memory'}")
+            return Chosen(program, StepPlan(plan, footprint, comparison.jit), run)
+        comparison.rejected.append(footprint)
+    worse = comparison.rejected[0].excesses_text(comparison.baseline) if comparison.baseline else ""
+    return comparison.fall_back(cheapest, f"the plan is worse in {worse or 'peak memory'}")
 
 
-class Contest:
-    """jit's program, and the plans that have lost to it. `rival` is None if it may not be used."""
+class Comparison:
+    """The figures of jit's program, and of the plans that have been `rejected`.
+
+    `baseline` is jit's, or None if that program may not run: it is too large, or known to be wrong.
+    """
 
     def __init__(self, program: Program, donated: Sequence[int], limit: int | None) -> None:
         self._program, self._donated, self._limit = program, donated, limit
-        self.losers: list[Footprint] = []
+        self.rejected: list[Footprint] = []
         self.jit: Footprint | None = None
         try:
             self.jit = self.measured(program.as_written)
@@ -79,8 +84,8 @@ class Contest:
                 raise
         self.is_jit_wrong = is_wrong_under_jit(program.jaxpr, program.mesh)
         usable = None if self.is_jit_wrong else self.jit
-        self.rival = usable if usable and self._fits(usable) else None
-        self._oversized = [usable] if usable and not self.rival else []
+        self.baseline = usable if usable and self._fits(usable) else None
+        self._oversized = [usable] if usable and not self.baseline else []
 
     def measured(self, function: FlatFunction) -> Footprint:
         """Compile a function of the program's leaves, and return its figures."""
@@ -94,10 +99,10 @@ class Contest:
 
     def accepts(self, footprint: Footprint) -> bool:
         """Tell whether a plan's program may be used."""
-        return self._fits(footprint) and not (self.rival and footprint.excesses(self.rival))
+        return self._fits(footprint) and not (self.baseline and footprint.excesses(self.baseline))
 
-    def entrants(self, cheapest: GraphPlan) -> Iterator[GraphPlan]:
-        """Yield plans that send more and more, for as long as one of them could win.
+    def candidates(self, cheapest: GraphPlan) -> Iterator[GraphPlan]:
+        """Yield plans that send more and more, for as long as one could be accepted.
 
         They do not depend on the limit, so the least peak that an error reports can be met.
         """
@@ -105,18 +110,21 @@ class Contest:
         for plans in (plans_with_less_work(cheapest), plans_with_less_memory(cheapest)):
             while not self._sends_too_much() and (plan := next(plans, None)):
                 yield plan
-            if (rival := self.rival) and all(
-                set(loser.excesses(rival)) - {"temporary_bytes"} for loser in self.losers
+            if (baseline := self.baseline) and all(
+                set(own.excesses(baseline)) - {"temporary_bytes"} for own in self.rejected
             ):
                 return  # less memory would not be enough
 
     def _sends_too_much(self) -> bool:
-        return self.rival is not None and self.losers[-1].traffic_bytes >= self.rival.traffic_bytes
+        return (
+            self.baseline is not None
+            and self.rejected[-1].traffic_bytes >= self.baseline.traffic_bytes
+        )
 
-    def jits_own(self, unused: GraphPlan, why: str) -> Chosen:
+    def fall_back(self, unused: GraphPlan, why: str) -> Chosen:
         """Fall back to jit's program, if that is allowed."""
-        if self.rival is None and self._limit is not None and self.losers + self._oversized:
-            least = min(own.peak_bytes for own in self.losers + self._oversized)
+        if self.baseline is None and self._limit is not None and self.rejected + self._oversized:
+            least = min(own.peak_bytes for own in self.rejected + self._oversized)
             raise PlanError(
                 f"no program fits in max_memory={self._limit} ({bytes_text(self._limit)}); "
                 f"the least that can be met is {least} ({bytes_text(least)})"
@@ -126,7 +134,7 @@ class Contest:
                 f"no plan can run this step, since {why}. Nor can jax.jit's own program: "
                 f"{_XLAS_FAULT}. Use a newer JAX, or a mesh of one axis"
             )
-        plan = StepPlan(unused, next(iter(self.losers), None), self.jit, why)
+        plan = StepPlan(unused, next(iter(self.rejected), None), self.jit, why)
         return Chosen(self._program, plan, self._program.as_written)
 
 

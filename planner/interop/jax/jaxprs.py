@@ -27,6 +27,8 @@ _CALLS = {
     "custom_vjp_call": "call_jaxpr",
     "composite": "jaxpr",
 }
+MATMULS = ("dot_general", "conv_general_dilated")
+CONTROL_FLOW = ("scan", "while", "cond", "checkpoint", "remat2")
 
 
 def opened(closed: Any) -> tuple[Any, Sequence[Any]]:
@@ -37,6 +39,16 @@ def opened(closed: Any) -> tuple[Any, Sequence[Any]]:
 def called(eqn: Any) -> Any:
     """Return the jaxpr that an equation merely calls, or None."""
     return eqn.params.get(_CALLS.get(eqn.primitive.name))
+
+
+def bodies(eqn: Any) -> list[Any]:
+    """Return every jaxpr in an equation's parameters."""
+    return list(load("jax.extend.core").jaxprs_in_params(eqn.params))
+
+
+def is_literal(atom: Any) -> bool:
+    """Tell whether an operand is written into its equation, as the 2 of `x * 2` is."""
+    return hasattr(atom, "val")
 
 
 def scan_counts(eqn: Any) -> tuple[int, int]:

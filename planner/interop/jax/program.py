@@ -130,7 +130,7 @@ class Program:
             mesh = mesh.split_axis(axis, {f"{name}_major": major, f"{name}_minor": size // major})
             names.insert(axis, names[axis])
             tracer, body = self._traced(mesh, names, halos)
-        listed = [name + f" ({n} times)" * (n > 1) for name, n in tracer.no_rule.items()]
+        listed = [f"{name} ({n} times)" if n > 1 else name for name, n in tracer.no_rule.items()]
         notes = [f"These have no rule, and run replicated: {', '.join(listed)}"] if listed else []
         obstacles = tracer.obstacles
         if any(map(is_in_host_memory, self.in_shardings + self.out_shardings)):

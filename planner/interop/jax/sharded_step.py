@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import types
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -73,6 +74,14 @@ class ShardedStep:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         step, every = self._step(args, kwargs)
         return step.jitted(every)(*every)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        """As a method, a step is given its instance first, which is usually marked as static."""
+        return self if instance is None else types.MethodType(self, instance)
+
+    def clear_cache(self) -> None:
+        """Forget every plan and program, so that the next call traces the function again."""
+        self._steps.clear()
 
     def plan(self, /, *args: Any, **kwargs: Any) -> StepPlan:
         """Return the plan for some arrays, or for their shapes."""
@@ -167,17 +176,15 @@ class PositionalStep:
             [own for at, own in zip(places, numbers) if at in self._form.donated]
         )
         chosen = choose(program, donated, options.topology, options.limit)
-        return jax.tree_util.Partial(
-            lambda: chosen
-        )  # a pytree with no arrays, so jit can return it
+        # This is a pytree with no arrays, so jit can return it.
+        return jax.tree_util.Partial(lambda: chosen)
 
     def _traced(self, *args: Any) -> Any:
         jax = load("jax")
         leaves = jax.tree.leaves(self._dynamic(args))
         if leaves and not any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
-            return self._fn(
-                *args
-            )  # under `disable_jit`, or as `debug_nans` looks for a NaN's source
+            # We are under `disable_jit`, or `debug_nans` is looking for the source of a NaN.
+            return self._fn(*args)
         chosen = self.chosen(args)
         return chosen.program.out_tree.unflatten(chosen.run(*leaves))
 

@@ -8,7 +8,7 @@ equation of the backward pass keeps the source position of the expression that i
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -16,8 +16,7 @@ from planner.extras import load
 from planner.interop.jax import jaxprs
 from planner.interop.jax.places import Place, is_users, place_of
 
-_MATMULS = ("dot_general", "conv_general_dilated")
-_ANCHORS = {*_MATMULS, "gather", "scatter-add"}  # where layouts change, if they must
+_ANCHORS = {*jaxprs.MATMULS, "gather", "scatter-add"}  # where layouts change, if they must
 
 
 class Run(NamedTuple):
@@ -46,12 +45,7 @@ def _is_transparent(eqn: Any) -> bool:
     if eqn.primitive.name == "jit":
         file = jaxprs.opened(eqn.params["jaxpr"])[0].debug_info.func_filename
         return bool(file) and is_users(file)
-    return eqn.primitive.name in ("scan", "while", "cond", "remat2", "checkpoint")
-
-
-def _bodies(eqn: Any) -> Iterator[Any]:
-    if _is_transparent(eqn):
-        yield from load("jax.extend.core").jaxprs_in_params(eqn.params)
+    return eqn.primitive.name in jaxprs.CONTROL_FLOW
 
 
 def _runs(jaxpr: Any, inside_backward: bool) -> list[Run]:
@@ -65,7 +59,7 @@ def _runs(jaxpr: Any, inside_backward: bool) -> list[Run]:
 
 
 def _variables(atoms: Any) -> list[Any]:
-    return [atom for atom in atoms if not hasattr(atom, "val")]  # a literal has its value
+    return [atom for atom in atoms if not jaxprs.is_literal(atom)]
 
 
 class Sites:
@@ -95,7 +89,7 @@ class Sites:
         for run in runs:
             self._is_differentiated |= run.is_backward
             for eqn in run.eqns:
-                for body in _bodies(eqn):
+                for body in jaxprs.bodies(eqn) if _is_transparent(eqn) else ():
                     self._find(body, run.is_backward)
                 for var in _variables(eqn.invars):
                     readers.setdefault(var, []).append(run)
@@ -112,7 +106,9 @@ class Sites:
             for eqn in run.eqns:
                 for var in eqn.outvars:
                     after = [r for r in readers.get(var, ()) if r is not run and not r.is_backward]
-                    if after or (var in returned and eqn.primitive.name in (*_MATMULS, "gather")):
+                    if after or (
+                        var in returned and eqn.primitive.name in (*jaxprs.MATMULS, "gather")
+                    ):
                         results[var] = eqn.primitive.name
                     site.is_anchor |= any(
                         own.primitive.name in _ANCHORS for r in (run, *after) for own in r.eqns
@@ -122,9 +118,9 @@ class Sites:
                         self._sites.setdefault(other, Site()).neighbours.add(run.place)
             names = [eqn.primitive.name for eqn in run.eqns]
             # A sum hands its gradient on with no equation, and a chain of one line hides its links.
-            is_sum = {*results.values()} & {"add", "sub"} and not {*names} & {*_MATMULS}
+            is_sum = {*results.values()} & {"add", "sub"} and not {*names} & {*jaxprs.MATMULS}
             is_hidden = (is_sum and "jvp(" in str(run.eqns[0].source_info.name_stack)) or any(
-                names.count(name) > 1 for name in _MATMULS
+                names.count(name) > 1 for name in jaxprs.MATMULS
             )
             site.is_clear &= len(results) <= 1 and not is_hidden
             site.is_lookup |= "gather" in names
@@ -149,7 +145,7 @@ class Sites:
         made_forward: set[Any] = set()
 
         def with_names(atoms: Any, names: Mapping[Any, Any]) -> list[Any]:
-            return [atom if hasattr(atom, "val") else names.get(atom, atom) for atom in atoms]
+            return [atom if jaxprs.is_literal(atom) else names.get(atom, atom) for atom in atoms]
 
         def constrain(var: Any, run: Run, place: Any) -> dict[Any, Any]:
             eqn = _constraint(var.aval, shardings[place])

@@ -61,6 +61,8 @@ def sharding_of(spec: Any, mesh: Any) -> Any:
             raise PlanError(str(error)) from None
     if sharding.spec.unreduced or sharding.spec.reduced:
         raise PlanError(f"{sharding.spec} is unreduced or reduced; give a plain PartitionSpec")
+    if any(entry is known.PartitionSpec.UNCONSTRAINED for entry in sharding.spec):
+        raise PlanError(f"{sharding.spec} does not pin every dim; give axes or None for each")
     return sharding
 
 
@@ -87,13 +89,15 @@ def sharding_of_each(specs: Any, tree: Any, mesh: Any, what: str) -> dict[str, A
         for rest, _ in jax.tree.leaves_with_path(subtree):
             found[what + jax.tree_util.keystr(path + rest)] = spec
 
+    side, specs = "arguments" if what == "in_specs" else "results", shaped_like(specs, tree)
+    mismatch = f"{what} does not match the function's {side}"
+    if type(specs) is type(tree) and type(tree) in (list, tuple) and len(specs) != len(tree):
+        static = " that are not static" if what == "in_specs" else ""
+        raise PlanError(f"{mismatch}: it has {len(specs)} spec(s) for {len(tree)}{static}")
     try:
-        jax.tree.map_with_path(
-            spread, shaped_like(specs, tree), tree, is_leaf=lambda it: it is None
-        )
+        jax.tree.map_with_path(spread, specs, tree, is_leaf=lambda it: it is None)
     except (ValueError, TypeError) as error:
-        side = "arguments" if what == "in_specs" else "results"
-        raise PlanError(f"{what} does not match the function's {side}: {error}") from None
+        raise PlanError(f"{mismatch}: {error}") from None
     for name, spec in found.items():
         if not isinstance(spec, known.PartitionSpec | known.NamedSharding | None):
             raise PlanError(f"{name} must be a PartitionSpec or a NamedSharding, not {brief(spec)}")

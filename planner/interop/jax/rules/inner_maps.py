@@ -22,7 +22,6 @@ _KINDS = {
     "all_to_all": "all_to_all",
     "ppermute": "permute",
 }
-_CONTROL_FLOW = ("scan", "while", "cond", "checkpoint", "remat2")
 
 
 def _axes(names: Any, axis_names: Sequence[Any], sizes: Sequence[int]) -> Axes:
@@ -67,7 +66,7 @@ class OwnCollectives:
                     for aval in [var.aval for var in eqn.invars]:
                         yield Send(kind, axes, aval.shape, jaxprs.stand_in_dtype(aval.dtype), times)
                 trips = eqn.params["length"] if eqn.primitive.name == "scan" else 1
-                for body in load("jax.extend.core").jaxprs_in_params(eqn.params):
+                for body in jaxprs.bodies(eqn):
                     yield from walk(body, times * trips)
 
         return cls(tuple(walk(call.params["jaxpr"], 1)))
@@ -89,12 +88,12 @@ def _evaluate(closed: Any, *arrays: Any) -> list[Any]:
     values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*constants, *arrays), strict=True))
 
     def read(var: Any) -> Any:
-        return var.val if hasattr(var, "val") else values[var]
+        return var.val if jaxprs.is_literal(var) else values[var]
 
     for eqn in jaxpr.eqns:
         name, params, operands = eqn.primitive.name, eqn.params, [*map(read, eqn.invars)]
         with jaxprs.context_of(eqn):
-            if name in _CONTROL_FLOW:
+            if name in jaxprs.CONTROL_FLOW:
                 params = {key: _traced_again(value) for key, value in params.items()}
             if name == "pvary":
                 made = operands
@@ -103,7 +102,7 @@ def _evaluate(closed: Any, *arrays: Any) -> list[Any]:
             elif name == "all_gather_invariant":
                 how = {"axis": params["all_gather_dimension"], "tiled": params["tiled"]}
                 made = jax.lax.all_gather(operands, params["axis_name"], **how)
-            elif name not in _CONTROL_FLOW and (called := jaxprs.called(eqn)) is not None:
+            elif name not in jaxprs.CONTROL_FLOW and (called := jaxprs.called(eqn)) is not None:
                 made = _evaluate(called, *operands)
             else:
                 made = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(params))

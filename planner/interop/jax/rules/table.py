@@ -40,7 +40,7 @@ def _convert(call: Call) -> OpFactors:
     """Addends may be widened one by one. To round each of them would not be to round their sum."""
     old, new = call.dtypes[0], call.params["new_dtype"]
     widens = is_a(old, "inexact") and is_a(new, "inexact") and new.itemsize > old.itemsize
-    return families.elementwise(call.shapes, [_FIRST] * (widens or old == new))
+    return families.elementwise(call.shapes, [_FIRST] if widens or old == new else [])
 
 
 def _select(call: Call) -> OpFactors:

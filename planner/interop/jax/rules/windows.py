@@ -41,7 +41,7 @@ def _convolution(call: Call) -> OpFactors:
     inputs = made.new(shapes[1][numbers.rhs_spec[1]], "sum")
     outputs = group + made.new(shapes[1][numbers.rhs_spec[0]] // groups)
     leading = [
-        (group * (batch_groups > 1) + batch, group * (feature_groups > 1) + inputs),
+        (group + batch, inputs) if batch_groups > 1 else (batch, group + inputs),
         (outputs, inputs),
         (batch, outputs),
     ]

@@ -145,9 +145,9 @@ class Builder:
             return [assembly.part(arrays, way, rank, way.results[0].local_shape(frame, rank.sizes))]
 
         dtypes = [sources[0].dtype]
-        return self.apply(work.eqn, assembly.factors(op), sources, compute, dtypes, None, assembly)[
-            0
-        ]
+        factors = assembly.factors(op)
+        (made,) = self.apply(work.eqn, factors, sources, compute, dtypes, sends=assembly)
+        return made
 
     def assembly(
         self, patches: Sequence[Patch], walks: Sequence[Walk]

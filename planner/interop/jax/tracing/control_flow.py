@@ -25,7 +25,8 @@ def _unchanged(shape: Shape, stacked: int | None = None) -> OpFactors:
     """Describe a value at a border. Operand (0) or result (1) may be a stack of the other."""
     made = families.FactorList()
     dims = [made.new(n, whole=stacked is not None and not at) for at, n in enumerate(shape)]
-    return made.op([dims[stacked == 1 :]], [dims[stacked == 0 :]], families.MOVES)
+    operand, result = (dims if stacked in (None, side) else dims[1:] for side in (0, 1))
+    return made.op([operand], [result], families.MOVES)
 
 
 class Crossing(NamedTuple):
@@ -125,7 +126,7 @@ class ControlFlow:
         return self._graph.makers[pinned.index]
 
     def while_loop(self, eqn: Any, operands: list[Traced]) -> list[Traced]:
-        """Nobody knows how often the body runs, so it is priced as running once."""
+        """Add a loop of unknown length. It is priced as running once."""
         params, repeats = eqn.params, self._builder.repeats
         values = [self._builder.stored(traced) for traced in operands]
         start, tested = len(self._graph.ops), params["cond_nconsts"]
@@ -144,7 +145,7 @@ class ControlFlow:
         return _arrays(exits, eqn)
 
     def switch(self, eqn: Any, operands: list[Traced]) -> list[Traced]:
-        """Every branch is priced as if it ran."""
+        """Add a `cond`. Every branch is priced as if it ran."""
         index, *_ = [self._builder.stored(traced) for traced in operands]
         start, repeats = len(self._graph.ops), self._builder.repeats
         chooser = self._pin_whole(index)

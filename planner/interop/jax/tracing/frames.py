@@ -17,6 +17,7 @@ from planner.extras import load
 from planner.graph.cuts import ranks_along
 from planner.graph.description import Graph, Value
 from planner.graph.structure import Link, reach
+from planner.interop.jax import jaxprs
 from planner.interop.jax.halos.blocks import mask_along
 from planner.interop.jax.halos.patchwork import margin, shifted
 from planner.interop.jax.rules.calls import Call, Shards, identity, is_a
@@ -51,8 +52,7 @@ def in_frames(call: Call, op: OpFactors, ranks: Sequence[Shape], survey: Survey)
     """Return an op with each factor as long as its frame, where the op can work on that."""
     factors = list(op.factors)
     barred: set[int] = set()  # the factors that share a dim, or are of random keys
-    sums_products = call.primitive.name in ("dot_general", "conv_general_dilated")
-    can_mask = sums_products or call.primitive.name.startswith("reduce_")
+    can_mask = call.primitive.name in jaxprs.MATMULS or call.primitive.name.startswith("reduce_")
     has_keys = call.primitive.name != "random_bits" and (
         call.primitive.name.startswith("random_") or any(is_a(it, "extended") for it in call.dtypes)
     )

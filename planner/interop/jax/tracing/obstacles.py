@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from planner.extras import load
+from planner.interop.jax import jaxprs
 
 _PRINTS = ("debug_callback", "debug_print")
 
@@ -39,10 +40,9 @@ def is_wrong_under_jit(jaxpr: Any, mesh: Any) -> bool:
     """
     if load("jax").__version_info__ >= (0, 12, 2) or sum(n > 1 for n in mesh.axis_sizes) < 2:
         return False
-    bodies = load("jax.extend.core").jaxprs_in_params
     return any(
         eqn.params.get("batch_group_count", 1) > 1
-        or any(is_wrong_under_jit(body, mesh) for body in bodies(eqn.params))
+        or any(is_wrong_under_jit(body, mesh) for body in jaxprs.bodies(eqn))
         for eqn in jaxpr.eqns
         if eqn.primitive.name != "shard_map"  # there the user has done the splitting
     )

@@ -73,7 +73,12 @@ def slid_dims(call: Call) -> Iterator[tuple[int, int, int, int]]:
                         yield operand, dim, result, dim
     elif window := windows.WINDOWS.get(call.primitive.name):
         for slide in window.slides(call):
-            yield 0, slide.dim, len(call.shapes) - slide.by_kernel, slide.driver
+            yield (
+                0,
+                slide.dim,
+                len(call.shapes) - 1 if slide.by_kernel else len(call.shapes),
+                slide.driver,
+            )
 
 
 def add(

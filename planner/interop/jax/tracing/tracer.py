@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from planner.extras import load
 from planner.graph.description import Graph, Value
 from planner.graph.structure import Link
 from planner.interop.jax import jaxprs
@@ -49,7 +48,6 @@ class Tracer:
         self._fixed: set[Traced] = set()  # the values that depend on no input
         self._seen: dict[Hashable, Sequence[Traced]] = {}
         self._factors: dict[Hashable, OpFactors | None] = {}
-        self._literal_type = load("jax.extend.core").Literal
         device = mesh.devices.flat[0]
         is_gpu = device.platform == "gpu"  # JAX's branches for a platform say "cuda" or "rocm"
         self._platform = str(device).partition(":")[0] if is_gpu else device.platform
@@ -65,7 +63,7 @@ class Tracer:
         values |= {var: self._constant(own, var.aval) for var, own in zip(jaxpr.constvars, consts)}
 
         def read(var: Any) -> Traced:
-            if not isinstance(var, self._literal_type):
+            if not jaxprs.is_literal(var):
                 return values[var]
             made = self._constant(array := np.asarray(var.val, var.aval.dtype), var.aval)
             self._literals[made] = (array.dtype, array.shape, array.tobytes())
