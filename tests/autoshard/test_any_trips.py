@@ -70,12 +70,16 @@ def lookups(table, rows):
 
 @pytest.mark.parametrize("is_worse", [True, False])
 def test_a_plan_is_kept_only_if_each_trip_is_no_worse(is_worse):
+    def once(_, x):
+        sums = x.sum(1, keepdims=True) / 512
+        return x + (sums[::-1] if is_worse else jnp.roll(sums, 1, 0))  # a plan gathers to reverse
+
     def fn(table, rows, x, n):
-        x = lax.fori_loop(0, n, lambda _, x: (x[::-1] if is_worse else jnp.roll(x, 1, 0)) + 1, x)
+        x = lax.fori_loop(0, n, once, x)
         x = lax.fori_loop(0, n, lambda _, x: x + x.sum(0) / 64, x)
         return lookups(table, rows), x
 
-    args = normal(128, 16), jnp.arange(256) % 128, normal(16, 4), 3
+    args = normal(128, 16), jnp.arange(256) % 128, normal(16, 512), 3
     ins = P(None, "x"), P("x"), P("x"), P()
     step = autoshard(fn, mesh=MESH, in_specs=ins, out_specs=(ins[0], P("x")))
     check_equal(step(*args), jax.jit(fn)(*args))
@@ -84,3 +88,13 @@ def test_a_plan_is_kept_only_if_each_trip_is_no_worse(is_worse):
     assert plan.falls_back == is_worse
     assert ("for some trips of a while_loop" in str(plan)) == is_worse
     assert [flow.place.file for flow in plan.compiled.work.flows] == [__file__] * 2
+
+
+def test_a_librarys_loops_are_told_apart_by_the_lines_that_call_them():
+    def fn(small, large):
+        first, _ = jax.scipy.sparse.linalg.cg(lambda x: 2 * x, small)
+        second, _ = jax.scipy.sparse.linalg.cg(lambda x: 3 * x, large)
+        return first, second
+
+    step = autoshard(fn, mesh=MESH, in_specs=P("x"), out_specs=P("x"))
+    assert not step.plan(normal(64), normal(2**14)).falls_back

@@ -215,6 +215,20 @@ def test_a_shard_map_over_some_axes_or_on_another_mesh():
     assert "another mesh" in str(step.plan(x))
 
 
+def test_a_shard_map_over_some_axes_may_have_constants_loops_and_constraints():
+    mesh, x = mesh_of(x=2, y=2), normal(8, 8)
+
+    @functools.partial(
+        jax.shard_map, mesh=mesh, in_specs=P("y"), out_specs=P("y"), axis_names={"y"}
+    )
+    def centred(x):
+        x = lax.with_sharding_constraint(x - lax.pmean(x, "y"), P(None, "x"))
+        return lax.fori_loop(0, 2, lambda at, x: x * 2 + at * jnp.ones((4, 8)), x)
+
+    found, _ = run_plan(centred, (x,), mesh, P("x"), P("x"))
+    check_equal(found, (x - np.tile((x[:4] + x[4:]) / 2, (2, 1))) * 4 + 1)
+
+
 def test_static_and_donated_arguments_and_named_shardings():
     rows = jax.NamedSharding(mesh_of(x=4), P("x"))
 

@@ -72,6 +72,12 @@ def test_a_maximum_over_ranks_keeps_a_nan(dtype):
     np.testing.assert_array_equal(np.array(found, "float32"), [rows.max(1), rows.min(1)])
 
 
+def test_an_empty_array_may_change_its_layout():
+    x = np.zeros((0, 8), "float32")
+    found, _ = run_plan(lambda x: (x + 1, x.sum(0)), (x,), mesh_of(x=4), P(None, "x"), P())
+    check_equal(found, (x, x.sum(0)))
+
+
 def test_an_unsigned_start_past_the_end_is_clamped_as_on_one_device():
     def fn(x, row, start):
         return jax.lax.dynamic_update_slice_in_dim(x, row, start, 0)

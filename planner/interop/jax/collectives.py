@@ -59,6 +59,10 @@ class Rank:
 
     def run(self, move: Move, shard: Any) -> Any:
         """Return this rank's shard after a move."""
+        if not shard.size:  # XLA's collectives refuse an empty array
+            along = zip(shard.shape, move.before.dims)
+            whole = tuple(length * ranks_along(axes, self.sizes) for length, axes in along)
+            return self._np.zeros(move.after.local_shape(whole, self.sizes), shard.dtype)
         random = self._jax.random
         if self._jax.dtypes.issubdtype(shard.dtype, self._jax.dtypes.prng_key):
             before, after = (Cut((*cut.dims, ()), cut.partial) for cut in move[2:])

@@ -51,6 +51,17 @@ def is_literal(atom: Any) -> bool:
     return hasattr(atom, "val")
 
 
+def literal_array(literal: Any) -> np.ndarray[Any, Any]:
+    """Return a literal's value, without the mesh that JAX keeps in its type."""
+    return np.asarray(literal.val, literal.aval.dtype)
+
+
+def bind_on_shards(primitive: Any, arrays: Sequence[Any], params: dict[str, Any]) -> Any:
+    """Apply a primitive. A sharding that it asks of its result is of the whole array, and goes."""
+    params = params | dict.fromkeys(params.keys() & {"sharding", "out_sharding"})
+    return primitive.bind(*arrays, **primitive.get_bind_params(params))
+
+
 def scan_counts(eqn: Any) -> tuple[int, int]:
     """Return how many of a scan's operands are constants, and how many are carries."""
     if "num_consts" in eqn.params:

@@ -10,6 +10,7 @@ import numpy as np
 from planner.extras import load
 from planner.graph.description import Sends
 from planner.graph.strategies import Strategy
+from planner.interop.jax import jaxprs
 from planner.interop.jax.collectives import Rank
 from planner.interop.jax.halos.patchwork import margin
 from planner.ops.factors import Linear, OpFactors, Shape
@@ -50,10 +51,8 @@ class Shards(NamedTuple):
 
     def bind(self, *arrays: Any, **changes: Any) -> Any:
         """Apply the primitive to this rank's shards or to other arrays, with other parameters."""
-        primitive, params = self.call.primitive, self.call.params | changes
-        # A sharding that the program asks of a result is about the whole array, not a shard.
-        params |= dict.fromkeys(params.keys() & {"sharding", "out_sharding"})
-        return primitive.bind(*(arrays or self.arrays), **primitive.get_bind_params(params))
+        params = self.call.params | changes
+        return jaxprs.bind_on_shards(self.call.primitive, arrays or self.arrays, params)
 
 
 class Rule(NamedTuple):

@@ -88,14 +88,14 @@ def _evaluate(closed: Any, *arrays: Any) -> list[Any]:
     values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*constants, *arrays), strict=True))
 
     def read(var: Any) -> Any:
-        return var.val if jaxprs.is_literal(var) else values[var]
+        return jaxprs.literal_array(var) if jaxprs.is_literal(var) else values[var]
 
     for eqn in jaxpr.eqns:
         name, params, operands = eqn.primitive.name, eqn.params, [*map(read, eqn.invars)]
         with jaxprs.context_of(eqn):
             if name in jaxprs.CONTROL_FLOW:
                 params = {key: _traced_again(value) for key, value in params.items()}
-            if name == "pvary":
+            if name in ("pvary", "sharding_constraint"):
                 made = operands
             elif name == "psum_invariant":
                 made = jax.lax.psum(operands, params["axes"])
@@ -105,7 +105,7 @@ def _evaluate(closed: Any, *arrays: Any) -> list[Any]:
             elif name not in jaxprs.CONTROL_FLOW and (called := jaxprs.called(eqn)) is not None:
                 made = _evaluate(called, *operands)
             else:
-                made = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(params))
+                made = jaxprs.bind_on_shards(eqn.primitive, operands, params)
                 made = made if eqn.primitive.multiple_results else [made]
         values.update(zip(eqn.outvars, made))
     return [*map(read, jaxpr.outvars)]

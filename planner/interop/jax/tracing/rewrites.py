@@ -27,8 +27,7 @@ def rewritten(eqn: Any, constants: Sequence[tuple[Any, ...] | None]) -> Any:
         function = _on_one_block(eqn, index)
     if function is None:
         return None
-    with jaxprs.source_of(eqn):
-        return load("jax").make_jaxpr(function)(*[jaxprs.bare(var.aval) for var in eqn.invars])
+    return load("jax").make_jaxpr(function)(*[jaxprs.bare(var.aval) for var in eqn.invars])
 
 
 def chosen(eqn: Any, platform: str) -> tuple[Any, list[int]] | None:

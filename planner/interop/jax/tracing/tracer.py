@@ -6,8 +6,6 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-import numpy as np
-
 from planner.graph.description import Graph, Value
 from planner.graph.structure import Link
 from planner.interop.jax import jaxprs
@@ -41,6 +39,7 @@ class Tracer:
         self.values: dict[Any, Traced] = {}  # of each variable, when its jaxpr was last inlined
         self._mesh, self._axis_names, self._survey = mesh, axis_names, survey
         self._flow = ControlFlow(self.builder, self.inline)
+        self._enclosing: list[Any] = []  # the equation being added, after those that it is inside
         self._uses: list[Sequence[Any]] = []
         self._links: list[Link] = []
         self._literals: dict[Traced, Hashable] = {}
@@ -65,14 +64,16 @@ class Tracer:
         def read(var: Any) -> Traced:
             if not jaxprs.is_literal(var):
                 return values[var]
-            made = self._constant(array := np.asarray(var.val, var.aval.dtype), var.aval)
+            made = self._constant(array := jaxprs.literal_array(var), var.aval)
             self._literals[made] = (array.dtype, array.shape, array.tobytes())
             if array.size == 1 and is_a(array.dtype, "number"):
                 self._known[made] = (array.item(),)
             return made
 
         for eqn in jaxpr.eqns:
+            self._enclosing.append(eqn)
             results = self._equation(eqn, [read(var) for var in eqn.invars])
+            self._enclosing.pop()
             values.update(zip(eqn.outvars, results))
         self.values |= values
         return [read(var) for var in jaxpr.outvars]
@@ -96,9 +97,9 @@ class Tracer:
         if name == "scan":
             return self._flow.scan(eqn, operands)
         if name == "while":
-            return self._flow.while_loop(eqn, operands)
+            return self._flow.while_loop(self._at_users_line(eqn), operands)
         if name == "cond":
-            return self._flow.switch(eqn, operands)
+            return self._flow.switch(self._at_users_line(eqn), operands)
         if reason := obstacle(eqn, self._mesh):
             place = place_of(eqn)
             self.obstacles.append(f"{reason} ({place})" if place else reason)
@@ -118,6 +119,14 @@ class Tracer:
         if elements := _folded(call):
             self._known[made[0]] = elements
         return made
+
+    def _at_users_line(self, eqn: Any) -> Any:
+        """Give a library's loop or branch the line that called it, as it has in jit's program.
+
+        The comparison with that program tells by their lines which two are the same.
+        """
+        placed = next(filter(place_of, reversed(self._enclosing)), eqn)
+        return eqn.replace(source_info=placed.source_info)
 
     def _primitive(
         self, eqn: Any, call: Call, rule: Rule, operands: list[Traced]
