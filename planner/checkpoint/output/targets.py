@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, TypeAlias
 
 from placements import Layout
 from placements.errors import brief
 from planner.checkpoint.errors import CheckpointError, tensor_named
 from planner.checkpoint.formats.manifest import Tensor
-from planner.checkpoint.formats.save_id import with_room_for_id
-from planner.checkpoint.formats.tensorfile import CODES, Shape, header_bytes
-from planner.checkpoint.storage.descriptors import Outputs
+from planner.checkpoint.formats.tensorfile import CODES, Shape
 from planner.checkpoint.storage.files import PathLike
 from planner.errors import PlanError
 
@@ -90,21 +88,11 @@ def in_file_order(tensors: Mapping[str, Tensor]) -> list[str]:
     return sorted(tensors, key=lambda name: -tensors[name].layout.dtype.itemsize)
 
 
-def start_file(
-    outputs: Outputs,
-    path: str,
-    rank: int,
-    tensors: Iterable[tuple[str, Tensor]],
-    metadata: Mapping[str, str],
-) -> None:
-    """Write the header of a rank's file."""
+def held_by(rank: int, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, str, Shape]]:
+    """Yield the name, type and shape of each of a rank's shards."""
     shapes: dict[int, Shape | None] = {}  # by identity: rules give equal tensors one Layout
-
-    def held() -> Iterable[tuple[str, str, Shape]]:
-        for name, (layout, code, _) in tensors:
-            if id(layout) not in shapes:
-                shapes[id(layout)] = layout.local_shape(rank) if rank in layout.mesh else None
-            if (shape := shapes[id(layout)]) is not None:
-                yield name, code, shape
-
-    outputs.create(path, *header_bytes(held(), with_room_for_id(metadata)))
+    for name, (layout, code, _) in tensors:
+        if id(layout) not in shapes:
+            shapes[id(layout)] = layout.local_shape(rank) if rank in layout.mesh else None
+        if (shape := shapes[id(layout)]) is not None:
+            yield name, code, shape
