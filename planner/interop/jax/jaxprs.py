@@ -27,6 +27,8 @@ _CALLS = {
     "custom_vjp_call": "call_jaxpr",
     "composite": "jaxpr",
 }
+MATMULS = ("dot_general", "conv_general_dilated")
+CONTROL_FLOW = ("scan", "while", "cond", "checkpoint", "remat2")
 
 
 def opened(closed: Any) -> tuple[Any, Sequence[Any]]:
@@ -37,6 +39,27 @@ def opened(closed: Any) -> tuple[Any, Sequence[Any]]:
 def called(eqn: Any) -> Any:
     """Return the jaxpr that an equation merely calls, or None."""
     return eqn.params.get(_CALLS.get(eqn.primitive.name))
+
+
+def bodies(eqn: Any) -> list[Any]:
+    """Return every jaxpr in an equation's parameters."""
+    return list(load("jax.extend.core").jaxprs_in_params(eqn.params))
+
+
+def is_literal(atom: Any) -> bool:
+    """Tell whether an operand is written into its equation, as the 2 of `x * 2` is."""
+    return hasattr(atom, "val")
+
+
+def literal_array(literal: Any) -> np.ndarray[Any, Any]:
+    """Return a literal's value, without the mesh that JAX keeps in its type."""
+    return np.asarray(literal.val, literal.aval.dtype)
+
+
+def bind_on_shards(primitive: Any, arrays: Sequence[Any], params: dict[str, Any]) -> Any:
+    """Apply a primitive. A sharding that it asks of its result is of the whole array, and goes."""
+    params = params | dict.fromkeys(params.keys() & {"sharding", "out_sharding"})
+    return primitive.bind(*arrays, **primitive.get_bind_params(params))
 
 
 def scan_counts(eqn: Any) -> tuple[int, int]:
@@ -55,19 +78,21 @@ def call_stack(eqn: Any) -> Hashable:
     return (*map(id, codes), *offsets)
 
 
+def source_of(eqn: Any) -> Any:
+    """Return a context in which what is traced gets an equation's source line."""
+    sources, source = load("jax.extend.source_info_util"), eqn.source_info
+    return sources.user_context(source.traceback, name_stack=source.name_stack)
+
+
 @contextlib.contextmanager
 def context_of(eqn: Any) -> Iterator[None]:
     """Take on an equation's source line, and the settings that it was traced under.
 
     The numbers depend on some, such as `threefry_partitionable`. Only the mesh stays ours.
     """
-    known, sources = load("jax.sharding"), load("jax.extend.source_info_util")
-    ours, source = known.get_abstract_mesh(), eqn.source_info
-    with (
-        sources.user_context(source.traceback, name_stack=source.name_stack),
-        eqn.ctx.manager,
-        known.use_abstract_mesh(ours),
-    ):
+    known = load("jax.sharding")
+    ours = known.get_abstract_mesh()
+    with source_of(eqn), eqn.ctx.manager, known.use_abstract_mesh(ours):
         yield
 
 
