@@ -121,7 +121,9 @@ def test_a_callback_runs_once_and_all_ranks_get_its_result():
     io_callback = pytest.importorskip("jax.experimental").io_callback
     step = autoshard(lambda x: x + io_callback(count, jax.ShapeDtypeStruct((), "f4")), **ROWS)
     assert step(np.zeros(4, "float32")).tolist() == [1] * 4
-    assert re.search(r"io_callback .*test_beside_jit.py", str(step.plan(np.zeros(4, "float32"))))
+    printout = str(step.plan(np.zeros(4, "float32")))
+    assert re.search(r"io_callback .*test_beside_jit.py", printout)
+    assert "run replicated" not in printout
 
 
 def test_a_print_runs_once_on_the_whole_array_without_falling_back():
@@ -213,6 +215,20 @@ def test_a_shard_map_over_some_axes_or_on_another_mesh():
     assert "another mesh" in str(step.plan(x))
 
 
+def test_a_shard_map_over_some_axes_may_have_constants_loops_and_constraints():
+    mesh, x = mesh_of(x=2, y=2), normal(8, 8)
+
+    @functools.partial(
+        jax.shard_map, mesh=mesh, in_specs=P("y"), out_specs=P("y"), axis_names={"y"}
+    )
+    def centred(x):
+        x = lax.with_sharding_constraint(x - lax.pmean(x, "y"), P(None, "x"))
+        return lax.fori_loop(0, 2, lambda at, x: x * 2 + at * jnp.ones((4, 8)), x)
+
+    found, _ = run_plan(centred, (x,), mesh, P("x"), P("x"))
+    check_equal(found, (x - np.tile((x[:4] + x[4:]) / 2, (2, 1))) * 4 + 1)
+
+
 def test_static_and_donated_arguments_and_named_shardings():
     rows = jax.NamedSharding(mesh_of(x=4), P("x"))
 
@@ -228,6 +244,22 @@ def test_static_and_donated_arguments_and_named_shardings():
         assert x.is_deleted()
         assert (found.sharding, count.weak_type) == (rows, True)
     assert step.plan("sin", found, 0).peak_bytes == peak_of(step, "sin", found, 0)
+
+
+def test_a_step_may_be_a_method_and_its_cache_may_be_cleared():
+    class Model:
+        scale = 2
+
+        @functools.partial(autoshard, **ROWS, static_argnums=0)
+        def step(self, x):
+            return x * self.scale
+
+    model, x = Model(), normal(8, 8)
+    check_equal(model.step(x), x * 2)
+    model.scale = 3
+    check_equal(model.step(x), x * 2)
+    model.step.clear_cache()
+    check_equal(model.step(x), x * 3)
 
 
 def test_keyword_arguments():
@@ -261,6 +293,8 @@ def test_it_runs_under_jit_and_vmap_and_closes_over_traced_values():
         ({"donate_argnames": "z"}, (), "donate_argnames has 'z'"),
         ({"static_argnums": "y"}, (), "static_argnums must be one int"),
         ({"static_argnums": 1}, ([],), "static argument 1 must be hashable"),
+        ({"in_specs": (P(),)}, (np.ones(4),), r"it has 1 spec\(s\) for 2 that are not static"),
+        ({"out_specs": P(P.UNCONSTRAINED)}, (np.ones(4),), "out_specs: .* give axes or None"),
         ({}, ("text",), "name any others in static_argnums"),
         ({"out_specs": jax.NamedSharding(mesh_of(y=2), P())}, (np.ones(4),), "not the step's mesh"),
     ],
