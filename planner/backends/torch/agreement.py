@@ -20,9 +20,6 @@ from planner.extras import load
 from planner.program.instructions import Sizes
 from planner.program.jobs import Subject
 
-_TEXT_BYTES = 768
-_REPORT = struct.Struct(f"32s{_TEXT_BYTES}s{_TEXT_BYTES}s")
-
 
 def agree(
     wire: Wire, device: Any, subject: Subject, complaint: str | None, option: str, votes: list[int]
@@ -37,12 +34,8 @@ def agree(
     if (first, second) == (~not_first, ~not_second) and not complained:
         return list(results)
 
-    texts = ticket.hex(), subject.text + option, complaint or ""
-    packed = _REPORT.pack(*[text.encode(errors="replace") for text in texts])
-    reports = {
-        rank: Report(*[it.rstrip(b"\0").decode(errors="replace") for it in _REPORT.unpack(report)])
-        for rank, report in swap(wire, ranks, device, packed).items()
-    }
+    packed = Report(ticket.hex(), subject.text + option, complaint).packed()
+    reports = {rank: Report.unpacked(it) for rank, it in swap(wire, ranks, device, packed).items()}
     raise PlanError(verdict(reports))
 
 
