@@ -14,6 +14,8 @@ _LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "head_dim": 64, "q_lora_
 _LATENT |= {"num_key_value_heads": 4, "topk_method": "noaux_tc"}
 _LINEAR = {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
 _LINEAR |= {"layer_types": ["linear_attention", "full_attention"], "head_dim": 128}
+_MAMBA = {"layer_types": ["mamba", "attention"], "mamba_n_heads": 8, "mamba_d_head": 32}
+_MAMBA |= {"mamba_d_state": 16, "mamba_chunk_size": 8, "shared_intermediate_size": 64}
 FAMILIES = {
     "llama": {"attention_bias": True, "mlp_bias": True},
     "qwen3": {"tie_word_embeddings": True},
@@ -25,6 +27,7 @@ FAMILIES = {
     "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 128},
     "qwen3_next": _ROUTED | _LINEAR | {"num_experts": 4, "shared_expert_intermediate_size": 64},
     "llama4_text": {"num_local_experts": 4, "intermediate_size_mlp": 192, "intermediate_size": 128},
+    "granitemoehybrid": _MAMBA | {"num_local_experts": 4, "num_experts_per_tok": 2},
 }
 
 

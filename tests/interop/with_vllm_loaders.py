@@ -16,6 +16,7 @@ from planner.interop.vllm.needs import needs_of
 from planner.interop.vllm.reloading import reloading
 
 # isort: split
+from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
 
 CONFIG = types.SimpleNamespace(model_config=types.SimpleNamespace(dtype=torch.float32))
@@ -79,6 +80,37 @@ def test_a_reload_gives_what_the_loader_does(loader, whole):
     assert sync(model) == whole
     torch.testing.assert_close(model.state_dict(), right.state_dict(), rtol=0, atol=0)
     assert [it.data_ptr() for it in model.parameters()] == running
+
+
+class Packing(UnquantizedLinearMethod):
+    """Moves a weight to other memory, as for a convolution, and derives a buffer from it."""
+
+    def __init__(self):
+        pass
+
+    def process_weights_after_loading(self, layer):
+        layer.weight.data = layer.weight.flip(0)
+        layer.register_buffer("doubled", 2 * layer.weight, persistent=False)
+
+
+def test_buffers_that_come_from_a_weight_follow_it():
+    model = Model(copies)
+    model.register_buffer("view", model.a.weight.view(4, 1, 3), persistent=False)
+    model.b.weight = torch.nn.Parameter(model.b.weight.double(), requires_grad=False)
+    record_metadata_for_reloading(model)
+    model.a.quant_method = Packing()
+    model.a.quant_method.process_weights_after_loading(model.a)
+    sync(model)
+    assert torch.equal(model.view[:, 0], GIVEN["x"])
+    assert torch.equal(model.a.doubled, 2 * GIVEN["x"].flip(0))
+    assert list(model.state_dict()) == ["a.weight", "b.weight"]
+
+
+def test_a_view_that_may_be_of_either_of_two_weights_is_refused():
+    model = Model(copies)
+    model.register_buffer("view", torch.zeros(4, 3), persistent=False)
+    with pytest.raises(PlanError, match="keeps a weight as 'view'"):
+        sync(model)
 
 
 def test_a_loader_with_no_trace_must_fill_every_parameter():

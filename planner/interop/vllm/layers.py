@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from planner.backends.torch.arrays import Tensor
+from planner.errors import PlanError
 from planner.extras import load
 
 Module = Any
@@ -68,6 +69,38 @@ def slots_of(model: Module) -> list[Slot]:
             dtype = getattr(layer, "params_dtype", form.dtype) if key == "bias" else form.dtype
             found.append(Slot(layer, key, name, form, dtype, key in saved))
     return found
+
+
+def views_left_behind(model: Module, slots: list[Slot]) -> dict[str, Tensor]:
+    """Return the buffers that were views of a weight until a kernel repacked it, by slot name.
+
+    Mamba 2's mixer computes with `conv_weights`, which is `conv1d.weight` less a dim of length 1.
+    Once that weight is packed into other memory, the buffer is the only copy in the checkpoint's
+    form, and vLLM's reload would leave the old values in it.
+    """
+    layerwise, found = load(f"{RELOAD}.layerwise"), {}
+    for layer in model.modules():
+        # vLLM records every buffer but such views.
+        recorded = layerwise.get_layerwise_info(layer).restore_metadata[1]
+        for key in layer._non_persistent_buffers_set - recorded.keys():
+            if (view := layer._buffers.get(key)) is None or not view.is_floating_point():
+                continue
+            if any(it.untyped_storage() is view.untyped_storage() for it in layer.parameters()):
+                continue
+            inner = set(layer.modules()) - {layer}
+            names = {it.name for it in slots if it.layer in inner and _is_alike(it.form, view)}
+            if len(names) > 1:
+                raise PlanError(
+                    f"{type(layer).__name__} keeps a weight as {key!r}, which vLLM does not reload"
+                )
+            found |= dict.fromkeys(names, view)
+    return found
+
+
+def _is_alike(one: Tensor, other: Tensor) -> bool:
+    """Tell whether two tensors have one type and shape, apart from dims of length 1."""
+    shapes = [[length for length in it.shape if length != 1] for it in (one, other)]
+    return bool(one.dtype == other.dtype and shapes[0] == shapes[1])
 
 
 def put_all(slots: list[Slot], values: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -24,7 +24,15 @@ from typing import Any
 from planner.backends.torch.arrays import Tensor
 from planner.errors import PlanError
 from planner.extras import load
-from planner.interop.vllm.layers import RELOAD, Module, Slot, is_attention, put_all, slots_of
+from planner.interop.vllm.layers import (
+    RELOAD,
+    Module,
+    Slot,
+    is_attention,
+    put_all,
+    slots_of,
+    views_left_behind,
+)
 from planner.interop.vllm.needs import WHOLE, Needs
 
 
@@ -45,6 +53,7 @@ def check_reloadable(model: Module, config: Any) -> None:
             f"{type(model).__name__} derives tensors from its weights, which this vLLM does not "
             "do again at a reload; use vLLM 0.36 or later"
         )
+    views_left_behind(model, slots_of(model))  # which refuses those that it cannot trace back
 
 
 def check_awake() -> None:
@@ -148,6 +157,7 @@ class _LayerByLayer(Reload):
             if not is_attention(slot.layer):
                 self._waiting.setdefault(slot.layer, []).append(slot)
         self._uses = Counter(slot.name for slots in self._waiting.values() for slot in slots)
+        self._views = views_left_behind(model, self._slots)
         self._vllm.initialize_layerwise_reload(model)
 
     def _hand_to_loader(self, arrays: Mapping[str, Tensor]) -> None:
@@ -161,6 +171,8 @@ class _LayerByLayer(Reload):
             for slot in slots:
                 if slot.name not in self._needs.for_loader:
                     slot.put(self._with_strides_of(slot.form, self._arrived[slot.name]))
+                if (view := self._views.get(slot.name)) is not None:
+                    view.copy_(slot.present().data.view_as(view))  # type: ignore[union-attr]
                 self._uses[slot.name] -= 1
                 if not self._uses[slot.name]:
                     del self._arrived[slot.name]
@@ -180,7 +192,11 @@ class _LayerByLayer(Reload):
         buffers = info.kernel_tensors[1]
         layer._buffers.update({key: it for key, it in buffers.items() if key not in filled})
         self._drop_kernel(layer)
+        # It would also put the old values back in those that a kernel derives from the weights.
+        derived = info.kernel_non_persistent_buffers - info.restore_metadata[1].keys()
+        info.kernel_non_persistent_buffers -= derived
         self._vllm._layerwise_process(layer, info)
+        layer._non_persistent_buffers_set |= derived
 
     def finish(self, model_config: Any) -> None:
         assert not self._waiting, "the reload was not given all its arrays"
