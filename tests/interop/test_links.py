@@ -8,7 +8,7 @@ import pytest
 
 from planner import PlanError
 from planner.interop.vllm import EngineSync
-from planner.interop.vllm.control import checked_url
+from planner.interop.vllm.control import Server, checked_url
 from planner.interop.vllm.links import Listener, Lost, Patience, dial, exchange
 
 SECRET = b"shared"
@@ -76,6 +76,29 @@ def test_a_listener_without_the_secret_is_not_believed():
 def test_a_bad_url_is_refused(url):
     with pytest.raises(PlanError, match="an engine's URL"):
         checked_url(url)
+
+
+@pytest.mark.parametrize(
+    ("path", "status", "body", "message"),
+    [
+        ("", 200, "<html>", "not vLLM's answer to /get_world_size: '<html>'"),
+        ("/v1", 200, "{}", "not vLLM's answer"),
+        ("/v1", 404, "", "has no /get_world_size; start vLLM with VLLM_SERVER_DEV_MODE=1"),
+        ("/v1/completions", 404, "", "the URL must end at the server's root"),
+    ],
+)
+def test_a_url_that_is_not_vllms_root_is_named_as_the_cause(path, status, body, message):
+    def answer():
+        with server.accept()[0] as connection:
+            connection.sendall(f"HTTP/1.0 {status} -\r\n\r\n{body}".encode())
+            connection.shutdown(socket.SHUT_WR)
+            while connection.recv(1000):
+                pass
+
+    with socket.create_server(("127.0.0.1", 0)) as server, ThreadPoolExecutor() as threads:
+        threads.submit(answer)
+        with pytest.raises(PlanError, match=message):
+            Server(f"http://127.0.0.1:{server.getsockname()[1]}{path}", 30).count_workers()
 
 
 @pytest.mark.parametrize("timeout", [0, None, float("inf"), "300"])

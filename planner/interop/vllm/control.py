@@ -100,13 +100,14 @@ class Server:
     def __init__(self, url: str, timeout: float) -> None:
         self._url, self._timeout = checked_url(url), timeout
 
-    def _ask(self, method: str, route: str, body: Any = None) -> Any:
+    def _ask(self, method: str, route: str, body: Any = None, *, key: str = "") -> Any:
+        """Make a request. Return what the answer has under `key`, if one is given."""
         url = self._url
         kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
         connection = kind(url.netloc, timeout=self._timeout * _STEPS_OF_A_CALL)
         # The URL may be that of the OpenAI routes, which the others stand beside.
-        path = url.path.rstrip("/").removesuffix("/v1") + route
-        name = route.partition("?")[0]
+        root = url.path.rstrip("/").removesuffix("/v1")
+        path, name = root + route, route.partition("?")[0]
         try:
             connection.request(method, path, json.dumps(body), {"Content-Type": "application/json"})
             answer = connection.getresponse()
@@ -116,25 +117,31 @@ class Server:
         finally:
             connection.close()
         if answer.status == http.HTTPStatus.NOT_FOUND:
-            raise PlanError(f"the server has no {name}; start vLLM with VLLM_SERVER_DEV_MODE=1")
+            advice = "start vLLM with VLLM_SERVER_DEV_MODE=1"
+            if root:
+                advice = f"the URL must end at the server's root, and you must {advice}"
+            raise PlanError(f"the server has no {root}{name}; {advice}")
         if answer.status != http.HTTPStatus.OK:
             is_unset = "not configured" in text or "Invalid init_info" in text
             advice = f"; start vLLM with {_OPTION}" if is_unset else ""
             raise PlanError(f"{name} gave {answer.status}: {printable(text[:500])}{advice}")
-        return json.loads(text or "null")
+        try:
+            return json.loads(text)[key] if key else None
+        except (ValueError, LookupError, TypeError):
+            raise PlanError(f"this is not vLLM's answer to {name}: {brief(text)}") from None
 
     def count_workers(self) -> int:
-        return int(self._ask("GET", "/get_world_size")["world_size"])
+        return int(self._ask("GET", "/get_world_size", key="world_size"))
 
     def has_replicas(self) -> bool:
-        in_one = self._ask("GET", "/get_world_size?include_dp=false")["world_size"]
+        in_one = self._ask("GET", "/get_world_size?include_dp=false", key="world_size")
         return bool(in_one < self.count_workers())
 
     def invite(self, invitation: dict[str, Any], secret: bytes) -> None:
         self._ask("POST", "/init_weight_transfer_engine", {"init_info": invitation})
 
     def is_paused(self) -> bool:
-        return bool(self._ask("GET", "/is_paused")["is_paused"])
+        return bool(self._ask("GET", "/is_paused", key="is_paused"))
 
     def pause(self, in_flight: str) -> None:
         # This clears the caches of images too, which nothing fills during the pause.
@@ -148,7 +155,7 @@ class Server:
     def finish(self, version: int) -> None:
         self._ask("POST", "/finish_weight_update", {"weight_version": str(version)})
         route = "/reset_prefix_cache?reset_running_requests=true&reset_external=true"
-        if not self._ask("POST", route)["success"]:
+        if not self._ask("POST", route, key="success"):
             raise PlanError("vLLM could not reset its prefix cache")
 
     def resume(self) -> None:
