@@ -270,6 +270,16 @@ def test_only_a_trainer_with_the_token_changes_a_server(server, right):
     assert server.answers() == right[1]
 
 
+def test_an_engine_under_two_urls_is_updated_once(server, right):
+    def work(rank):
+        with pytest.raises(SyncError, match="same engine under another URL") as raised:
+            EngineSync(trainer(1), [server.url, f"{server.url}/v1"])()
+        assert len(raised.value.failed) == len(raised.value.update.engines) == 1
+
+    on_two_ranks(work)
+    assert not server.is_paused() and server.answers() == right[1]
+
+
 def test_a_server_with_no_token_takes_no_weights(folders):
     def work(rank):
         refused(EngineSync(trainer(1), server.url), "started without RESHARD_SYNC_TOKEN")

@@ -76,7 +76,13 @@ def after_a_forward(trainer):
     return trainer
 
 
+def with_value_head(trainer):
+    """As TRL wraps a policy."""
+    return torch.nn.ModuleDict({"pretrained_model": trainer, "v_head": torch.nn.Linear(128, 1)})
+
+
 TRAINERS = {
+    "with a value head": lambda it: with_value_head(under_fsdp2(it)),
     "FSDP2": lambda it: after_a_forward(under_fsdp2(it)),
     "FSDP2, offloaded": lambda it: under_fsdp2(it, offload_policy=fsdp.CPUOffloadPolicy(False)),
     "HSDP": lambda it: under_fsdp2(it, mesh(2, 1)),
@@ -103,6 +109,16 @@ def test_every_kind_of_trainer(old, new, right, tmp_path):
             assert answers(llm) == right[rank], name
             back()
             assert answers(llm) == before != right[rank], name
+
+    on_two_ranks(work)
+
+
+def test_an_llm_that_is_given_twice_counts_once(old, right):
+    def work(rank):
+        llm = engine(old, **SYNCED)
+        update = EngineSync(llama(1), [llm, llm])()
+        assert update.engines == [llm] and "engines=['the LLM']" in repr(update)
+        assert answers(llm) == right[rank]
 
     on_two_ranks(work)
 
@@ -244,7 +260,10 @@ def test_what_would_go_wrong_is_refused_and_changes_nothing(old, new):
         refused(sync(llama(1, vocab_size=140)), "vocab_size")
         refused(sync(llama(1, head_dim=64)), "head_dim")
         refused(sync(llama(1, attention_bias=True)), "no place for", "bias")
-        refused(sync(tiny("qwen3", 1, tie_word_embeddings=False)), "q_norm")
+        refused(sync(tiny("granite", 1)), "model_type is granite in the trainer and llama")
+        refused(sync(llama(1, rope_theta=500.0)), "rope_theta is 500.0", "config=")
+        qwen = tiny("qwen3", 1, tie_word_embeddings=False)
+        refused(sync(qwen, config=old), "q_norm", "does without it")
         refused(sync(llama(rank)), "differ")
         state = llama(1).state_dict()
         del state["model.norm.weight"]

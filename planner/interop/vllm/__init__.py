@@ -3,6 +3,7 @@
 In the trainer   sync.py         `EngineSync`, which updates all engines at once
                  updating.py     the steps of one engine's update
                  control.py      vLLM's own calls, over HTTP or on an LLM
+                 configs.py      check that the engine's config is that of the trainer's model
                  routing.py      check what the workers ask for, and share out the work
 In vLLM          plugin.py       the entry point that registers our backend
                  backend.py      a worker's steps in an update

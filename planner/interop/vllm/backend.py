@@ -30,6 +30,7 @@ from placements import __version__
 from planner.backends.torch.arrays import Tensor, torch_dtype
 from planner.errors import PlanError
 from planner.extras import load
+from planner.interop.vllm.configs import overridden_keys
 from planner.interop.vllm.links import TOKEN_VARIABLE, Lost, proof, token, with_news
 from planner.interop.vllm.meeting import LEADER, Failed, Follower, cause_of
 from planner.interop.vllm.needs import Needs, needs_of
@@ -66,6 +67,7 @@ class ReshardBackend(load("vllm.distributed.weight_transfer.base").WeightTransfe
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self._plan_id, self._needs = "", Needs()
+        self._last_call = ""
         self._transfers: list[Transfer] = []
         self._update: _Update | None = None
         self._lock = threading.Lock()  # for `_update`, which a thread drops if the trainer leaves
@@ -83,6 +85,9 @@ class ReshardBackend(load("vllm.distributed.weight_transfer.base").WeightTransfe
             trainers = invitation["trainers"]
             member = Follower(trainers, trainers, secret, invitation["timeout"])
             member.join(invitation["address"], f"worker {invitation['update']}")
+            if invitation["call"] == self._last_call:  # the two updates would undo each other
+                raise PlanError("this sync has the same engine under another URL; remove one")
+            self._last_call = invitation["call"]
             self._prepare(_Update(member, proof(secret, "commit", invitation["update"])))
         except Exception as error:
             self._give_up(member, error)
@@ -120,7 +125,8 @@ class ReshardBackend(load("vllm.distributed.weight_transfer.base").WeightTransfe
     def _plan(self, member: Follower) -> None:
         """Tell the trainer what this worker needs of its tensors."""
         self._plan_id = ""
-        member.report(document_text(self.model_config.hf_config.to_dict()))
+        config = document_text(self.model_config.hf_config.to_dict())
+        member.report((config, overridden_keys(self.model_config.hf_overrides)))
         specs, ties = member.hear()
         check_reloadable(self.model, self.vllm_config)
         with load("vllm.config").set_current_vllm_config(self.vllm_config):

@@ -104,10 +104,7 @@ def _trace(
         except Exception as error:
             if isinstance(error, RuntimeError | TypeError) and "meta" in str(error).lower():
                 raise _TooClever from None  # it wants real values
-            raise PlanError(
-                f"vLLM's loader does not take the trainer's tensors, at or before {reached[0]!r}: "
-                f"{cause_of(error)[:400]}"
-            ) from None
+            raise _rejection(reached[0], error) from None
         is_replaced = any(
             (now := it.present()) is None
             or now.untyped_storage() is not filled[it.name].untyped_storage()
@@ -116,6 +113,19 @@ def _trace(
     if kept or is_replaced:
         raise _TooClever
     return trace, given, filled
+
+
+def _rejection(reached: str, error: Exception) -> PlanError:
+    """Word a loader's error. vLLM ends it with a list of all the model's parameters."""
+    cause = cause_of(error).partition(". The available parameters")[0][:400]
+    if isinstance(error, KeyError) or "no module or parameter named" in cause:
+        cause += (
+            "; if the engine is not meant to have that, pass a module or a dict of parameters "
+            "that does without it"
+        )
+    return PlanError(
+        f"vLLM's loader does not take the trainer's tensors, at or before {reached!r}: {cause}"
+    )
 
 
 def _traced_needs(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from planner.errors import PlanError
@@ -15,21 +14,9 @@ from planner.model.live.shares import Share
 from planner.model.names import has_row_for_each_token
 from planner.model.pieces import StoredArray
 
-# A loader pads or trims a tensor of another size without a word, and skips layers that it lacks.
-_SIZES = re.compile(
-    r"((hidden|intermediate|vocab)_size|head_dim|lora_rank|^(num|n)_\w*(layers|heads|experts))$"
-)
 _QUANTISE_ON_LOAD = "start vLLM on the unquantised model with --quantization fp8, or the like"
 _ROUND_BYTES = 2**22  # for each peer. A round this small is cast while it is still in the cache
 _MOST_ROUNDS = 1024
-
-
-def check_sizes(ours: ModelConfig, theirs: ModelConfig) -> None:
-    """Refuse an engine whose config has other sizes than the trainer's."""
-    for key in filter(_SIZES.search, sorted(ours.keys() & theirs.keys())):
-        is_comparable = type(ours[key]) is type(theirs[key]) is int and "nextn" not in key
-        if is_comparable and ours[key] != theirs[key]:
-            raise PlanError(f"{key} is {ours[key]} in the trainer and {theirs[key]} in the engine")
 
 
 def check_needs(trainer: TrainerWeights, needs: Mapping[int, Needs], theirs: ModelConfig) -> None:

@@ -43,6 +43,11 @@ class Update(NamedTuple):
     busiest_bytes: int
     floor_bytes: int
 
+    def __repr__(self) -> str:
+        """An LLM's own `repr` calls its workers, and lists every layer of the model."""
+        fields = self._asdict() | {"engines": [_name(engine) for engine in self.engines]}
+        return f"Update({', '.join(f'{key}={value!r}' for key, value in fields.items())})"
+
 
 class SyncError(PlanError):
     """Some engines did not get the weights. `failed` has the cause for each, `update` the rest."""
@@ -91,6 +96,7 @@ class EngineSync:
         self._wire, self._timeout = wire_or_alone(group), float(timeout)
         self._in_flight, self._address = in_flight, address
         self._engines: list[Engine] = []
+        self._added = 0  # with those that were removed, so that no name is given twice
         self._version, self._is_closed = 0, False
         self._close = weakref.finalize(self, _stop_listening, self._engines)
 
@@ -130,6 +136,7 @@ class EngineSync:
             self._max_scratch // max(1, len(self._engines)),
             self._in_flight,
             self._version,
+            secrets.token_hex(16),
             tensors,
             StagingRoom(self._max_staging),
         )
@@ -160,7 +167,7 @@ class EngineSync:
 
         def find() -> int | None:
             if engine is not None and engine not in self.engines:
-                raise PlanError(f"{_name(engine)} is not one of this sync's engines")
+                raise PlanError(f"{_name(engine)} is not one of the engines of {self!r}")
             return None if engine is None else self.engines.index(engine)
 
         for number in sorted(set(self._on_every_rank(find)) - {None}, reverse=True):
@@ -194,8 +201,8 @@ class EngineSync:
         own: dict[str, tuple[Any, Control]] = {}
 
         def describe() -> Any:
-            for engine in given:
-                if engine is not None and engine not in self.engines:
+            for at, engine in enumerate(given):
+                if engine is not None and engine not in [*self.engines, *given[:at]]:
                     control, name = self._control(engine, len(own))
                     own[name] = engine, control
             return list(own), proof(token(), "same token", self._random)
@@ -222,6 +229,7 @@ class EngineSync:
         for engine, address in zip(new, addresses):
             engine.address = address
         self._engines += new
+        self._added += len(new)
 
     def _control(self, engine: Any, number: int) -> tuple[Control, str]:
         """Return an engine's calls, and a name for it that is equal on the ranks that share it."""
@@ -231,7 +239,7 @@ class EngineSync:
             raise PlanError(f"an engine is a URL or a vllm.LLM, not {brief(engine)}")
         control = InProcess(engine)
         ranks = "the trainer's ranks" if control.is_on_each_rank else f"rank {self._wire.rank}"
-        return control, f"LLM {len(self._engines) + number} of {ranks}"
+        return control, f"LLM {self._added + number} of {ranks}"
 
     def _listen(self, engine: Engine) -> Any:
         if self._wire.rank != LEADER:
@@ -257,6 +265,8 @@ def _own_address(engine: Any, is_on_one_host: bool) -> str:
             with socket.socket(family, kind) as probe:
                 probe.connect(where)  # which only looks the route up, and sends nothing
                 address = probe.getsockname()[0]
+        except socket.gaierror as error:
+            raise PlanError(f"cannot look up the host of {engine}: {error}") from None
         except OSError as error:
             raise PlanError(f"there is no route to {engine}: {error}; pass address=") from None
     if ipaddress.ip_address(address).is_loopback and not is_on_one_host:

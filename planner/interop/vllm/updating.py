@@ -29,11 +29,12 @@ from planner.backends.torch.arrays import Tensor
 from planner.errors import PlanError
 from planner.interop.torch.weights.adapters import Merged
 from planner.interop.torch.weights.trainer import TrainerWeights
+from planner.interop.vllm.configs import check_same_model
 from planner.interop.vllm.control import Background, Control
 from planner.interop.vllm.links import Address, Listener, Lost, Patience, proof, with_news
 from planner.interop.vllm.meeting import LEADER, Follower, Leader, Member
 from planner.interop.vllm.needs import Needs
-from planner.interop.vllm.routing import check_needs, check_sizes, round_bytes, shares_of, size_of
+from planner.interop.vllm.routing import check_needs, round_bytes, shares_of, size_of
 from planner.interop.vllm.transfer import Transfer
 from planner.model.families import read_config
 from planner.model.live.copies import check_equal
@@ -69,6 +70,7 @@ class Settings(NamedTuple):
     max_scratch: int  # for one engine
     in_flight: str
     version: int
+    call_id: str  # by which a worker knows that one call has invited it twice
     tensors: dict[str, Tensor] | Exception  # this rank's arrays, or why they cannot be read
     staging: StagingRoom
 
@@ -303,10 +305,10 @@ class Leading:
         member, engine, settings = self._member, self._engine, self._settings
         assert engine.listener is not None
         self._workers = workers = range(settings.trainers, settings.trainers + count)
-        table = {"address": engine.address, "update": self._id, "version": __version__}
-        text = encoded(
-            table | {"trainers": settings.trainers, "timeout": settings.timeout}
-        ).decode()
+        table: dict[str, Any] = {"address": engine.address, "update": self._id}
+        table |= {"version": __version__, "call": settings.call_id}
+        table |= {"trainers": settings.trainers, "timeout": settings.timeout}
+        text = encoded(table).decode()
         signed = {"invitation": text, "proof": proof(engine.secret, "invitation", text).hex()}
         self._ask(engine.drivers, "invite", signed)
         patience = member.watchful_patience()
@@ -361,8 +363,9 @@ class Leading:
         engine, trainer = self._engine, self._settings.trainer
         engine.needs, engine.planned_for = {}, None
         self._tell_any(self._trainers[1:], None)
-        config = read_config(json.loads(self._member.gather(self._workers)[self._workers[0]]))
-        check_sizes(trainer.config, config)
+        text, overridden = self._member.gather(self._workers)[self._workers[0]]
+        config = read_config(json.loads(text))
+        check_same_model(trainer.config, config, overridden)
         self._member.tell(self._workers, (trainer.specs, trainer.ties))
         needs = {rank: Needs(*own) for rank, own in self._member.gather(self._workers).items()}
         check_needs(trainer, needs, config)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -30,6 +31,8 @@ from planner.model.live.source import read_source
 from planner.model.names import is_adapter, is_training_state
 from planner.model.pieces import Piece, StoredArray, carried
 from planner.model.rules.rules import Rules
+
+_VALUE_HEAD = re.compile(r"(v|value)_head\.")  # as TRL, verl and OpenRLHF name a critic's head
 
 
 class TrainerWeights:
@@ -87,7 +90,7 @@ class TrainerWeights:
             name: spec
             for name, spec in model.tensors.items()
             if name not in model.ties
-            and (name in model.family.tensors or not is_training_state(name))
+            and (name in model.family.tensors or not _is_for_training(name, self.is_known))
         }
         for name, to in model.ties.items():
             if name in model.tensors and model.tensors[name][0] != model.tensors[to][0]:
@@ -155,3 +158,8 @@ class TrainerWeights:
     def checksums_of_ties(self, tensors: dict[str, Tensor]) -> list[Checksum]:
         """Return what shows whether tied tensors that have come apart in memory are still equal."""
         return checksums(self._loose_ties, tensors)
+
+
+def _is_for_training(name: str, is_known: bool) -> bool:
+    """Tell whether to leave out a tensor that the family lacks. An unknown one may serve a head."""
+    return is_training_state(name) or (is_known and bool(_VALUE_HEAD.match(name)))
