@@ -85,6 +85,17 @@ def each_call_merges_anew_into_fused_shards(rank):
         assert_same(dst, vllm_rank(state, model.config, rank, 4, torch.bfloat16))
 
 
+def adapters_that_come_later_are_merged_at_the_next_call(rank):
+    model, target = tiny(), tiny(seed=1)
+    sync = WeightSync(model, target, dst_rules={"mesh": "all=4", "tensors": {"*": "R"}})
+    sync()
+    twin = adapted(model)
+    trainer = peft.get_peft_model(model, twin.peft_config["default"])  # which alters `model`
+    trainer.load_state_dict(twin.state_dict())
+    sync()
+    assert_same(target.state_dict(), merged(twin).state_dict())
+
+
 def a_target_with_adapters_takes_them_as_they_are(rank):
     trainer, target = adapted(tiny()), adapted(tiny(seed=1))
     right = copy.deepcopy(trainer.state_dict())
@@ -113,6 +124,7 @@ CHECKS = [
     every_kind_of_lora_is_merged,
     only_what_a_forward_uses_is_merged,
     each_call_merges_anew_into_fused_shards,
+    adapters_that_come_later_are_merged_at_the_next_call,
     a_target_with_adapters_takes_them_as_they_are,
     what_cannot_be_merged_is_refused,
 ]

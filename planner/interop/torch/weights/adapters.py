@@ -49,6 +49,14 @@ class Term(NamedTuple):
     dtype: Any  # to which PEFT rounds the term, before it adds it
 
 
+def has_adapters(module: Any) -> bool:
+    """Tell whether a module has adapters now. PEFT may add them, in place, at any time."""
+    peft = sys.modules.get("peft")
+    return peft is not None and any(
+        isinstance(it, peft.tuners.tuners_utils.BaseTunerLayer) for it in module.modules()
+    )
+
+
 def without_peft(module: Any, keys: Sequence[str]) -> tuple[dict[str, str], dict[str, list[Lora]]]:
     """Return the key for each of the plain model's names, and the adapters that act on each."""
     if (peft := sys.modules.get("peft")) is None:

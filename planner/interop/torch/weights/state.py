@@ -34,6 +34,7 @@ from planner.interop.torch.weights.adapters import (
     Merged,
     Term,
     gathered,
+    has_adapters,
     term_of,
     term_within,
     without_peft,
@@ -76,7 +77,6 @@ class State:
         self._torch, self._dtensor = load("torch"), load("torch.distributed.tensor").DTensor
         self._given, self._what, self._ranks = given, what, ranks
         self._merges, self._as_shards = merges and not written, as_shards
-        self._has_peft = False
         self._flat: dict[str, FlatShard] = {}  # by key
         self._terms: dict[str, list[Term]] = {}  # by name, from the last `gather_adapters`
         self._written, self._is_module = written, isinstance(given, self._torch.nn.Module)
@@ -207,7 +207,6 @@ class State:
         if not self._merges:
             return state, {}
         keys, adapters = without_peft(module, list(state))
-        self._has_peft = any(name != key for name, key in keys.items())
         return {name: state[key] for name, key in keys.items()}, {
             name: [(it, state[it.a], state[it.b]) for it in own] for name, own in adapters.items()
         }
@@ -215,7 +214,7 @@ class State:
     def gather_adapters(self) -> None:
         """Get what this rank's shards need of their adapters. It is collective if those are cut."""
         self._terms = {}
-        if not self._has_peft:
+        if not (self._merges and self._is_module and has_adapters(self._given)):
             return
         state, adapters = self._module_state()
         for name, key in self._keys.items():
@@ -289,7 +288,7 @@ class State:
         if spec is not known and spec != known:
             raise PlanError(
                 f"{self._what}[{self._keys[name]!r}] has changed its shape, dtype, mesh or "
-                "placements; make a new WeightSync"
+                "placements; make a new sync"
             )
         return local
 
@@ -329,7 +328,7 @@ class State:
             if len({storage_of(tensors[it]) for it in (name, twin) if it in tensors}) > 1:
                 raise PlanError(
                     f"{self._keys[name]!r} and {self._keys[twin]!r} in {self._what} have come "
-                    "untied; tie them again, or make a new WeightSync"
+                    "untied; tie them again, or make a new sync"
                 )
 
     def _writable(self, tensor: Any) -> Any:
