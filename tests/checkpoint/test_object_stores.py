@@ -8,6 +8,7 @@ import fsspec
 import numpy as np
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
+from safetensors.numpy import save_file
 
 from planner import PlanError, extras
 from planner.checkpoint import CheckpointError, convert, load_sharded, save_sharded, verify
@@ -257,12 +258,32 @@ def test_an_input_that_is_damaged_or_changes_leaves_nothing(store, sharded, rule
         ("simplecache::memory://runs/a", "a chain of URLs"),
         ("memory://runs/a::b", "a chain of URLs"),
         ("memory://me:hunter2@runs/a", "has a password"),
+        ("s3://me:1/hunter2@runs/a", "has a password"),
+        ("memory://me:a/hunter2@runs/a", "has a password"),
+        ("HTTPS://hunter2@127.0.0.1/a", "a token"),
+        ("memory://runs:80/me@home", "No such file"),
     ],
 )
 def test_a_url_that_cannot_be_used(url, words, store, no_drivers):
     with pytest.raises(PlanError) as raised:
         verify(url)
     assert words in str(raised.value) and "hunter2" not in str(raised.value)
+
+
+@pytest.mark.parametrize("flag", ["--to", "--from"])
+def test_rules_at_a_url_are_refused_without_showing_it(tmp_path, flag):
+    save_file({"w": np.ones(2, "float32")}, path := tmp_path / "w.safetensors")
+    url = "s3://me:hunter2@runs/rules.toml"
+    options = {"to": url} if flag == "--to" else {"source": url, "merge": True}
+    with pytest.raises(PlanError, match=r"^s3://\.\.\. is a URL, and only checkpoints"):
+        convert(path, tmp_path / "out", **options)
+
+
+@pytest.mark.parametrize("out", ["runs//a", "runs/./a", "runs/b/../a"])
+def test_an_output_has_one_spelling(tmp_path, store, out):
+    save_file({"w": np.ones(2, "float32")}, path := tmp_path / "w.safetensors")
+    with pytest.raises(PlanError, match="plain path"):
+        convert(path, f"memory://{out}", merge=True)
 
 
 def test_without_fsspec_the_error_names_both_packages(monkeypatch, fails, no_drivers, plain):

@@ -85,6 +85,11 @@ class Claim:
         self.mark = posixpath.join(out, MARK + secrets.token_hex(6))
         self._own: list[str] = []  # the names that go again if this run fails
         self._is_open = False
+        if not _leads_down(out.partition("://")[2].lstrip("/")):
+            raise PlanError(
+                f"{out} has //, /./ or /../ in it, which a store takes as a part of the name and "
+                "other tools do not; give the folder's plain path"
+            )
         look_again()
         if is_file(out):
             raise PlanError(f"{out} is a file, and the output is a folder")

@@ -15,7 +15,15 @@ from planner.errors import PlanError
 from planner.files import URL_START
 
 _LOCAL = ("file", "local")
-_SECRET = re.compile(r"://[^/]*:[^/]*@|\?.*=")  # a password, or a signature in a query
+_SECRET = re.compile(
+    r"""
+    ://[^/]*:(?![0-9]+/).*@   # a password, which may have slashes, and is not a port
+    | ^s3a?://[^/]*:.*@       # AWS's may start as a port does, and a bucket has none
+    | ^https?://[^/]*@        # a token in the place of a user's name
+    | \?.*=                   # a signature in a query
+    """,
+    re.VERBOSE | re.DOTALL,
+)
 # The packages of the usual drivers. For another, fsspec's own advice is passed on.
 _PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "hf": "huggingface_hub"}
 _PACKAGES |= {"az": "adlfs", "abfs": "adlfs", "http": "aiohttp", "https": "aiohttp"}
@@ -52,12 +60,14 @@ def checked_url(text: str) -> str:
         raise PlanError(f"{scheme}:// names no bucket or folder")
     if scheme in _LOCAL:
         return rest[2:]
-    if _SECRET.search(text):  # paths are printed, and names are joined to their ends
+    url = f"{scheme}:{rest.rstrip('/')}"
+    if _SECRET.search(url):  # paths are printed, and names are joined to their ends
         raise PlanError(
-            f"{scheme}://... has a password or a query in it; leave that out, and give credentials "
-            f"to the driver, as in the variable FSSPEC_{scheme.upper()}_PASSWORD or its own files"
+            f"{scheme}://... has a password, a token or a query in it; leave that out, and give "
+            "credentials to its driver, in the driver's own variables and files or in fsspec's "
+            "configuration"
         )
-    driver(url := f"{scheme}:{rest.rstrip('/')}")
+    driver(url)
     return url
 
 
