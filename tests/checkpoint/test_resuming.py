@@ -12,7 +12,7 @@ from planner import PlanError
 from planner.checkpoint import CheckpointError, convert, verify
 from planner.checkpoint.output.trainers import dcp_files, rank_saves
 from tests.checkpoint import stores, trainers
-from tests.checkpoint.unpickled import dcp_load, torch_load
+from tests.checkpoint.unpickled import dcp_key_paths, dcp_load, torch_load
 from tests.support.engines import engine_folder
 
 MODEL_STATES = "global_step2/mp_rank_00_model_states.pt"
@@ -180,6 +180,27 @@ def test_dcp_keeps_the_names_and_the_values_of_a_trainers_state(tmp_path, small_
     assert stores.same_bits(tensors, expected[0]) and values == expected[1] and values
     convert(out, tmp_path / "merged", merge=True)
     assert stores.same_bits(stores.read(tmp_path / "merged/model.safetensors"), tensors)
+
+
+def test_dcp_keeps_how_the_state_dict_was_nested(tmp_path):
+    path = trainers.unpack("dcp_optimizer", tmp_path)
+    convert(path, tmp_path / "out", format="dcp")
+    saved = dcp_key_paths(path)
+    assert dcp_key_paths(tmp_path / "out") == saved
+    top = max(saved.values(), key=len)[0]
+    convert(path, tmp_path / "bare", format="dcp", strip_prefix=top)
+    found = dcp_key_paths(tmp_path / "bare")
+    bare = {name: keys for name, keys in found.items() if name not in saved}
+    assert bare and all((top, *keys) == saved[f"{top}.{name}"] for name, keys in bare.items())
+
+
+def test_dcp_nests_zeros_optimizer_as_torch_does(tmp_path):
+    convert(trainers.unpack("resumed/stage-3", tmp_path), tmp_path / "out", format="dcp")
+    paths = dcp_key_paths(tmp_path / "out")
+    assert paths["optimizer.param_groups.0.lr"] == ("optimizer", "param_groups", 0, "lr")
+    assert "optimizer" not in paths
+    moments = [keys for name, keys in paths.items() if name.endswith(".exp_avg")]
+    assert moments and all(it[:2] == ("optimizer", "state") and it[2] in paths for it in moments)
 
 
 def test_dcp_of_a_saved_model_has_the_keys_of_its_state_dict(tmp_path, small_chunks):

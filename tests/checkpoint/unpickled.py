@@ -96,6 +96,11 @@ def torch_load(raw):
         return plain(reader.load())
 
 
+def dcp_key_paths(folder):
+    """Return where each name of a torch.distributed.checkpoint lies in its nested state dict."""
+    return Unpickler(io.BytesIO((folder / ".metadata").read_bytes())).load().state["planner_data"]
+
+
 def dcp_load(folder):
     """Return the whole tensors of a torch.distributed.checkpoint, and its other values."""
     metadata = Unpickler(io.BytesIO((folder / ".metadata").read_bytes())).load().state

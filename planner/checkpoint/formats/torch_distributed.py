@@ -58,6 +58,7 @@ _RANK_METADATA = re.compile(r"__([0-9]{1,9})\.metadata")
 _DATA_FILE = re.compile(r"__([0-9]{1,9})_[0-9]+\.distcp")
 _MEGATRON_VALUES = "common.pt"
 
+KeyPath = tuple[str | int, ...]  # the way to an entry through nested dicts and lists
 _File = tuple[int, int] | None  # a file's number and its size, unless it is missing
 # By a file's number and a header's offset in it: its entries, and where each starts in its tensor.
 _Headers = dict[tuple[int, int], tuple[dict[str, Entry], dict[str, list[int]]]]
@@ -89,6 +90,20 @@ def read(path: str, contents: Contents) -> None:
         contents.args = saved_args(saved)
         for name, leaf in saved.leaves(saved.value) if saved.value else ():
             add_other(contents, name, leaf)
+
+
+def key_paths(path: str, contents: Contents) -> dict[str, KeyPath]:
+    """Return the keys that each name was joined from. Few need them, so they are read anew."""
+    folder = path if is_folder(path) else posixpath.dirname(path) or "."
+    found: dict[str, KeyPath] = {}
+    for file in _metadata_files(path, folder, contents):
+        machine = MetadataMachine(open_file(file, contents)[1], contents.budget)
+        table = fields(machine.load(), file).get("planner_data")
+        for name, keys in table.items() if isinstance(table, dict) else ():
+            if type(keys) is tuple and all(type(key) in (str, int) for key in keys):
+                found[name] = keys
+    contents.budget.keep(PER_TENSOR * len(found), f"the keys in {path}")
+    return found
 
 
 def _metadata_files(path: str, folder: str, contents: Contents) -> list[str]:

@@ -7,10 +7,13 @@ A trainer's state keeps the names that it has.
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 from planner.checkpoint.chunks.source import Source
+from planner.checkpoint.folders.finding import find
 from planner.checkpoint.formats.tensorfile import Shape
+from planner.checkpoint.formats.torch_distributed import KeyPath, key_paths
 from planner.checkpoint.inputs.selection import names_text, rename
 from planner.checkpoint.inputs.translation import left_out_notes, store_tied_once, translate
 from planner.checkpoint.output.interface import Writer
@@ -45,7 +48,46 @@ def writer_for(job: Job) -> Writer:
         }
     taken = {*aliases, *(array.name for array in arrays)}
     values = {name: value for name, value in values.items() if name not in taken}
-    return DcpWriter(source, arrays, aliases, values, job.progress)
+    paths = _key_paths(job, [*taken, *values])
+    # No entry can lie inside another. DeepSpeed saves an "optimizer" of None beside the real one.
+    parents = {_name_of(keys[:end]) for keys in paths.values() for end in range(1, len(keys))}
+    values = {name: it for name, it in values.items() if it is not None or name not in parents}
+    if not parents.isdisjoint([*taken, *values]):
+        paths = {}
+    return DcpWriter(source, arrays, aliases, values, job.progress, paths)
+
+
+def _key_paths(job: Job, names: list[str]) -> dict[str, KeyPath]:
+    """Return where names lie in the state dict: as they were saved, or as in `get_state_dict`."""
+    source = job.source
+    if source.contents.format != PACKAGE:
+        return {name: keys for name in names if (keys := _in_optimizer(name))}
+    saved = key_paths(find(job.given.path).start, source.contents)
+    found: dict[str, KeyPath] = {}
+    for name in names:
+        keys = saved.get(source.origins.get(name, name), ())
+        while keys and (type(keys[0]) is int or _name_of(keys) != name):
+            keys = keys[1:]  # which --strip-prefix took off
+        if keys:
+            found[name] = keys
+    return found
+
+
+def _name_of(keys: KeyPath) -> str:
+    return ".".join(map(str, keys))
+
+
+def _in_optimizer(name: str) -> KeyPath:
+    """Return the keys of an optimizer's entry.
+
+    >>> _in_optimizer("optimizer.state.fc.bias.step"), _in_optimizer("optimizer.param_groups.0.lr")
+    (('optimizer', 'state', 'fc.bias', 'step'), ('optimizer', 'param_groups', 0, 'lr'))
+    """
+    if match := re.fullmatch(r"optimizer\.state\.(.+)\.(\w+)", name):
+        return "optimizer", "state", match[1], match[2]
+    if match := re.fullmatch(r"optimizer\.param_groups\.(0|[1-9][0-9]{0,5})\.(.+)", name):
+        return "optimizer", "param_groups", int(match[1]), match[2]
+    return ()
 
 
 def _whole(source: Source, name: str, tensor: str) -> StoredArray:

@@ -16,6 +16,7 @@ from planner.checkpoint.budget import PER_RUN, PER_TENSOR
 from planner.checkpoint.chunks.slabs import slabs
 from planner.checkpoint.chunks.source import PieceReader, Source
 from planner.checkpoint.formats.tensorfile import Shape, byte_count, code_of
+from planner.checkpoint.formats.torch_distributed import KeyPath
 from planner.checkpoint.formats.unpickling.exact import Size
 from planner.checkpoint.output.interface import Receipts, Sink, Writer
 from planner.checkpoint.output.streaming import Progress, Stream
@@ -48,7 +49,8 @@ class _Chunk(NamedTuple):
 class DcpWriter(Writer):
     """Writes `arrays`, and `values`, which are not tensors.
 
-    `aliases` gives more names to some arrays. Their bytes are written once.
+    `aliases` gives more names to some arrays. Their bytes are written once. `key_paths` says
+    where a name lies in a nested state dict, for torch's tools that build one from the files alone.
     """
 
     last = METADATA
@@ -60,7 +62,9 @@ class DcpWriter(Writer):
         aliases: Mapping[str, str],
         values: Mapping[str, Any],
         progress: Progress | None,
+        key_paths: Mapping[str, KeyPath] | None = None,
     ) -> None:
+        self._key_paths = key_paths or {}
         self._source, self._aliases, self.files = source, aliases, {}
         self._tensors: dict[str, tuple[str, Shape]] = {}
         self._chunks: dict[str, list[_Chunk]] = {}
@@ -142,7 +146,8 @@ class DcpWriter(Writer):
                 key = instance(f"{PACKAGE}.metadata.MetadataIndex", index)
                 places[key] = instance(f"{PACKAGE}.filesystem._StorageInfo", place)
         fields = {"state_dict_metadata": entries, "storage_data": places, "version": "1.0.0"}
-        metadata = fields | {"planner_data": {name: (name,) for name in entries}}
+        paths = {name: self._key_paths.get(name, (name,)) for name in entries}
+        metadata = fields | {"planner_data": paths}
         return {METADATA: [pickled(instance(f"{PACKAGE}.metadata.Metadata", metadata))]}
 
     def _entry(self, name: str, chunks: list[_Chunk]) -> Any:
