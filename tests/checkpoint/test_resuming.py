@@ -11,6 +11,7 @@ import pytest
 from planner import PlanError
 from planner.checkpoint import CheckpointError, convert, verify
 from planner.checkpoint.output.trainers import dcp_files, rank_saves
+from planner.files import recording_inputs
 from tests.checkpoint import stores, trainers
 from tests.checkpoint.unpickled import dcp_key_paths, dcp_load, torch_load
 from tests.support.engines import engine_folder
@@ -158,6 +159,27 @@ def test_force_replaces_a_step_whole_and_does_not_mix_two_of_verls(tmp_path):
     convert(path, out, format="verl:dp=2")
     with pytest.raises(PlanError, match="model_world_size_2"):
         convert(path, out, format="verl:dp=3", force=True)
+
+
+def test_the_command_replaces_a_run_that_has_other_files_beside_it(tmp_path):
+    path, out = trainers.unpack("resumed/stage-3", tmp_path), tmp_path / "out"
+    convert(path, out, format="deepspeed:dp=2")
+    (out / "notes.txt").write_text("mine")
+    with recording_inputs():  # as every command does
+        convert(path, out, format="deepspeed:dp=3", force=True)
+    assert saved_in(out) == saved_in(tmp_path / "on-3") and (out / "notes.txt").exists()
+
+
+def test_force_does_not_leave_megatrons_files_to_describe_another_format(tmp_path):
+    path, out = engine_folder("megatron-mixtral-ep2") / "hf", tmp_path / "out"
+    convert(path, out, format="megatron")
+    convert(path, out, format="megatron", force=True)
+    with pytest.raises(PlanError, match=r"has common\.pt, metadata\.json, which"):
+        convert(path, out, format="dcp", force=True)
+    for name in ("common.pt", "metadata.json"):
+        (out / name).unlink()
+    convert(path, out, format="dcp", force=True)
+    assert "lm_head.weight" in dcp_load(out)[0]
 
 
 def test_verls_data_loader_is_not_lost_in_silence(tmp_path):

@@ -30,8 +30,11 @@ from planner.model.names import is_adapter
 
 # Keys that differ between two saves of one model.
 _INCIDENTAL = {"dtype", "torch_dtype", "transformers_version", "_name_or_path", "use_cache"}
+# Beside any .metadata, these say that it is Megatron's, and give it that run's arguments.
+_MEGATRONS = ("common.pt", "metadata.json")
 
 
+@recording_inputs()  # what is read here is not the command's input, and may be replaced
 def check_leftovers(
     out: str,
     kept: list[str],
@@ -46,6 +49,8 @@ def check_leftovers(
     if not kept:
         return
     stale = weights_among(out, kept)
+    if _MEGATRONS[0] in kept and is_file(posixpath.join(out, ".metadata")):
+        stale += [name for name in _MEGATRONS if name in kept]
     described = [name for name in kept if is_asset(name) or name in (CONFIG, *COMPANIONS)]
     if described and not _is_same_model(out, tensors, config):
         stale += described
@@ -63,8 +68,7 @@ def _is_same_model(out: str, tensors: Mapping[str, Tensor], config: Mapping[str,
     """Compare the configs, or without two of them the shapes. An empty folder is any model's."""
     if config and is_file(path := posixpath.join(out, CONFIG)):
         try:
-            with recording_inputs():  # apart from the command's, which the output may not replace
-                return _agree(config_document(path), config)
+            return _agree(config_document(path), config)
         except PlanError:
             return False
     try:
