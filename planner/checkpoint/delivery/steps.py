@@ -75,7 +75,7 @@ class Delivery:
 
     def _start(self, cleanup: ExitStack) -> Staging | Claim:
         files, last = self.writer.files, self.writer.last
-        names = [*files, last, *self.small, *self.other_names]
+        names = [*files, last, *self.writer.small, *self.small, *self.other_names]
         staging: Staging | Claim
         if is_url(self.out):
             staging = Claim(self.out, [*files, *self.other_names], last, force=self.force)

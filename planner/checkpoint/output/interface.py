@@ -36,10 +36,12 @@ class Writer:
     """An output. `files` has the large files, each with its size or a close estimate of it.
 
     `last` names the file that makes the folder loadable: one of `files`, or one of `describe`.
+    `small` names any others that `describe` always gives, so they are known to be replaced.
     """
 
     files: dict[str, int]
     last: str
+    small: tuple[str, ...] = ()
     has_amendments = False
 
     def write(self, names: Collection[str], sink: Sink) -> Receipts:

@@ -36,11 +36,13 @@ _FUSED_NORM = "layer_norm_weight"
 class MegatronWriter(DcpWriter):
     """Adds the files by which Megatron knows the format."""
 
+    small = ("common.pt", "metadata.json")
+
     def describe(self, receipts: Receipts) -> dict[str, Iterable[bytes]]:
         # Whatever common.pt holds is added to the loaded state dict, where a model would refuse it.
         common = TorchZip({}, "common").parts(lambda array: ())
-        small = {"common.pt": common, "metadata.json": [json.dumps(_BACKENDS).encode()]}
-        return small | super().describe(receipts)
+        backends = [json.dumps(_BACKENDS).encode()]
+        return dict(zip(self.small, (common, backends))) | super().describe(receipts)
 
 
 def writer_for(job: Job) -> Writer:
