@@ -182,6 +182,23 @@ def test_force_does_not_leave_megatrons_files_to_describe_another_format(tmp_pat
     assert "lm_head.weight" in dcp_load(out)[0]
 
 
+@pytest.mark.parametrize(
+    ("case", "target", "names"),
+    [
+        ("trainer_deepspeed", "deepspeed", ["global_step2/loader_0.json", "train_args.yaml"]),
+        ("resumed/fsdp1", "verl", ["ema.json"]),
+    ],
+)
+def test_a_scripts_own_files_are_not_lost_in_silence(tmp_path, monkeypatch, case, target, names):
+    path = trainers.unpack(case, tmp_path)
+    monkeypatch.chdir(tmp_path)
+    assert convert(path.name, "plain", format=f"{target}:dp=3").notes == ()
+    for name in names:
+        (path / name).write_text("{}")
+    (note,) = convert(path.name, "out", format=f"{target}:dp=3").notes
+    assert all(name in note for name in names) and note.count("'") == 2 * len(names)
+
+
 def test_verls_data_loader_is_not_lost_in_silence(tmp_path):
     trainers.unpack("resumed/fsdp1", tmp_path / "step").rename(tmp_path / "step/actor")
     (tmp_path / "step/data.pt").touch()

@@ -35,7 +35,11 @@ from planner.checkpoint.output.interface import Receipts, Writer
 from planner.checkpoint.output.torch_files.pickling import instance, ordered
 from planner.checkpoint.output.torch_files.zips import Original, Storage, tensor_in, tensor_of
 from planner.checkpoint.output.trainers import Job
-from planner.checkpoint.output.trainers.rank_saves import RankSavesWriter, flat_part
+from planner.checkpoint.output.trainers.rank_saves import (
+    RankSavesWriter,
+    flat_part,
+    note_left_behind,
+)
 from planner.checkpoint.output.trainers.zero_buffers import (
     Group,
     aligned_gaps,
@@ -43,7 +47,7 @@ from planner.checkpoint.output.trainers.zero_buffers import (
     share_of,
     sub_groups,
 )
-from planner.checkpoint.storage.files import absolute
+from planner.checkpoint.storage.files import absolute, listing
 from planner.errors import PlanError
 from planner.model.optimizer_state import state_name
 from planner.model.pieces import StoredArray
@@ -57,6 +61,11 @@ _MASTERS_OF_3, _MASTERS = "fp32_flat_groups", "single_partition_of_fp32_groups"
 _BESIDE = re.compile(
     r"zero_to_\w+\.py|trainer_state\.json|training_args\.bin|scaler\.pt|rng_state\.pth|"
     r"(scheduler|sampler|dl_state_dict|custom_checkpoint)(_[0-9]+)?\.(pt|bin|pkl)"
+)
+# What lies there too, and the output has in a form of its own.
+_REMADE = re.compile(
+    r"latest|config\.json|rng_state.*\.pth|random_states_.*\.pkl|"
+    r"(pytorch_)?model.*\.(safetensors|bin)(\.index\.json)?"
 )
 
 
@@ -105,8 +114,11 @@ class ZeroWriter(RankSavesWriter):
         prefixes = prefixes if self._is_stage_3 else [""]
         names = [f"{self._tag}/{it}mp_rank_00_model_states.pt" for it in prefixes]
         self.add_files(names, models, self._edit_model)
+        others = [posixpath.join(folder, name) for name in listing(folder)]
         if posixpath.basename(last_step(run) or "") == self._tag:  # or they are of another step
             job.small.update(self._files_beside(run))
+            others += [it for name, it in files_beside(run).items() if not _REMADE.fullmatch(name)]
+        note_left_behind(job, others)
 
     def describe(self, receipts: Receipts) -> dict[str, Iterable[bytes]]:
         return {_LATEST: [self._tag.encode()]}

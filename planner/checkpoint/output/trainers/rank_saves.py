@@ -8,13 +8,16 @@ from __future__ import annotations
 
 import math
 import posixpath
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from planner.checkpoint.chunks.source import PieceReader, Source
+from planner.checkpoint.inputs.selection import names_text
 from planner.checkpoint.output.interface import Receipts, Sink, Writer
 from planner.checkpoint.output.streaming import Progress, Stream
 from planner.checkpoint.output.torch_files.zips import Original, TorchZip
+from planner.checkpoint.output.trainers import Job
+from planner.checkpoint.storage.files import absolute
 from planner.errors import PlanError
 from planner.model.pieces import Piece, StoredArray, pieces_within, whole_piece
 
@@ -79,6 +82,14 @@ class RankSavesWriter(Writer):
                     del unfinished[name]
             read.finish()
             read = PieceReader(self.source, None)
+
+
+def note_left_behind(job: Job, paths: Iterable[str]) -> None:
+    """Name those of the input's files that the output does not get, as a script may need them."""
+    copied = [it for it in job.small.values() if isinstance(it, str)]
+    taken = set(map(absolute, [*copied, *job.source.inputs.paths]))
+    if left := [it for it in paths if absolute(it) not in taken]:
+        job.notes.append(f"not copied, so copy any that your script loads: {names_text(left)}")
 
 
 def flat_part(

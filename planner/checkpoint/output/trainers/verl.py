@@ -25,8 +25,12 @@ from planner.checkpoint.output.torch_files.pickling import call, instance
 from planner.checkpoint.output.torch_files.zips import Original, tensor_of
 from planner.checkpoint.output.trainers import Job
 from planner.checkpoint.output.trainers.meshes import NewMesh
-from planner.checkpoint.output.trainers.rank_saves import RankSavesWriter, flat_part
-from planner.checkpoint.storage.files import absolute, is_file, is_folder
+from planner.checkpoint.output.trainers.rank_saves import (
+    RankSavesWriter,
+    flat_part,
+    note_left_behind,
+)
+from planner.checkpoint.storage.files import absolute, is_file, is_folder, listing
 from planner.errors import PlanError
 from planner.model.optimizer_state import state_name
 from planner.model.pieces import Piece, StoredArray
@@ -85,6 +89,8 @@ class VerlWriter(RankSavesWriter):
         if not originals["optim"]:
             job.notes.append(f"{folder} has no optimizer's files, so the output has none either")
         _add_small_files(job, folder, files)
+        others = (name for name in listing(folder) if name not in (_SETTINGS, _ASSETS, CONFIG))
+        note_left_behind(job, (posixpath.join(folder, name) for name in others))
         if settings:
             job.small[_SETTINGS] = settings | {"world_size": ranks}
 
