@@ -282,6 +282,22 @@ def test_megatron_has_all_that_megatron_saves_of_that_model(tmp_path, case):
     assert stores.same_bits(found, saved)
 
 
+def test_megatrons_interleaved_order_is_never_guessed(tmp_path):
+    path, out = engine_folder("megatron-mixtral-ep2") / "hf", tmp_path / "out"
+    convert(path, out, format="megatron:rotary_interleaved=1")
+    convert(out, tmp_path / "hf", hf=True, source="megatron")
+    found, saved = (stores.read(it / "model.safetensors") for it in (tmp_path / "hf", path))
+    assert stores.same_bits(found, saved)
+    with pytest.raises(PlanError, match="rotary_interleaved=1 if the new run has it"):
+        convert(out, tmp_path / "again", format="megatron", source="megatron")
+    convert(path, tmp_path / "plain", format="megatron")
+    for setting, twin in enumerate([tmp_path / "plain", out]):
+        again = tmp_path / f"again-{setting}"
+        convert(out, again, format=f"megatron:rotary_interleaved={setting}", source="megatron")
+        assert stores.same_bits(dcp_load(again)[0], dcp_load(twin)[0])
+    assert not stores.same_bits(dcp_load(out)[0], dcp_load(tmp_path / "plain")[0])
+
+
 def test_megatron_refuses_quantised_weights(tmp_path):
     with pytest.raises(PlanError, match=r"quantised|scale"):
         convert(engine_folder("vllm-llama-fp8-tp2") / "hf", tmp_path / "out", format="megatron")

@@ -57,6 +57,8 @@ _METADATA = ".metadata"
 _RANK_METADATA = re.compile(r"__([0-9]{1,9})\.metadata")
 _DATA_FILE = re.compile(r"__([0-9]{1,9})_[0-9]+\.distcp")
 _MEGATRON_VALUES = "common.pt"
+# A field that `--as megatron` adds to .metadata, since Megatron would give common.pt to the model.
+IS_INTERLEAVED = "reshard_rotary_interleaved"
 
 KeyPath = tuple[str | int, ...]  # the way to an entry through nested dicts and lists
 _File = tuple[int, int] | None  # a file's number and its size, unless it is missing
@@ -87,7 +89,7 @@ def read(path: str, contents: Contents) -> None:
     contents.parallelism = f"{max(ranks)} ranks"
     if exists(common := in_folder(folder, _MEGATRON_VALUES)):
         saved = open_torch_file(common, contents)[1]
-        contents.args = saved_args(saved)
+        contents.args |= saved_args(saved)
         for name, leaf in saved.leaves(saved.value) if saved.value else ():
             add_other(contents, name, leaf)
 
@@ -166,6 +168,8 @@ def _load(path: str, contents: Contents) -> tuple[list[Any], dict[str, Places], 
     """Return the entries from last to first, the places of each one's chunks, and files' names."""
     machine = MetadataMachine(open_file(path, contents)[1], contents.budget)
     metadata = fields(machine.load(), path)
+    if metadata.get(IS_INTERLEAVED) is True:
+        contents.args["rotary_interleaved"] = True
     what = f"an entry of storage_data in {path}"
     for key, value in fields(metadata.get("storage_data"), f"storage_data in {path}").items():
         index, info = fields(key, what), fields(value, what)

@@ -65,6 +65,7 @@ class DcpWriter(Writer):
         key_paths: Mapping[str, KeyPath] | None = None,
     ) -> None:
         self._key_paths = key_paths or {}
+        self.more_fields: dict[str, Any] = {}  # of .metadata, which torch's loader passes over
         self._source, self._aliases, self.files = source, aliases, {}
         self._tensors: dict[str, tuple[str, Shape]] = {}
         self._chunks: dict[str, list[_Chunk]] = {}
@@ -147,7 +148,7 @@ class DcpWriter(Writer):
                 places[key] = instance(f"{PACKAGE}.filesystem._StorageInfo", place)
         fields = {"state_dict_metadata": entries, "storage_data": places, "version": "1.0.0"}
         paths = {name: self._key_paths.get(name, (name,)) for name in entries}
-        metadata = fields | {"planner_data": paths}
+        metadata = fields | {"planner_data": paths} | self.more_fields
         return {METADATA: [pickled(instance(f"{PACKAGE}.metadata.Metadata", metadata))]}
 
     def _entry(self, name: str, chunks: list[_Chunk]) -> Any:

@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
 from planner.checkpoint.formats.tensorfile import FLOATS
+from planner.checkpoint.formats.torch_distributed import IS_INTERLEAVED
 from planner.checkpoint.inputs.selection import names_text, rename
 from planner.checkpoint.inputs.translation import store_tied_once, translate_for
 from planner.checkpoint.output.interface import Receipts, Writer
@@ -50,6 +51,11 @@ def writer_for(job: Job) -> Writer:
     source, given = job.source, job.given
     if not given.config:
         raise PlanError("--as megatron needs the model's config.json; give --config")
+    if source.contents.args.get("rotary_interleaved") and "rotary_interleaved" not in job.settings:
+        raise PlanError(
+            f"{given.path} is of a run with --rotary-interleaved; give --as "
+            "megatron:rotary_interleaved=1 if the new run has it too, and =0 if it does not"
+        )
     rules = _rules(job, job.settings)
     model = given.check(source, rules, allow_partial=True).model
     job.notes.extend(translate_for(source, model, rules))
@@ -68,7 +74,10 @@ def writer_for(job: Job) -> Writer:
     stacked = {name: _stacked_dims(array) for name, array in arrays.items()}
     stacked |= {other: stacked[name] for other, name in aliases.items()}
     states = dict.fromkeys(_extra_states(stacked), [None])  # noqa: RUF024
-    return MegatronWriter(source, arrays.values(), aliases, states, job.progress)
+    writer = MegatronWriter(source, arrays.values(), aliases, states, job.progress)
+    if job.settings.get("rotary_interleaved"):
+        writer.more_fields[IS_INTERLEAVED] = True
+    return writer
 
 
 def _rules(job: Job, settings: Mapping[str, int]) -> Rules:
