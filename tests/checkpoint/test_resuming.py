@@ -117,6 +117,16 @@ def test_a_run_that_saved_only_its_configs_path_has_to_say_how_it_was_cut(tmp_pa
         ("deepspeed_zero2", ["--as", "dcp", "--merge"], ["give one of"]),
         ("deepspeed_zero2", ["--as", "deepspeed:dp=2", "--dtype", "bf16"], ["only the number"]),
         ("deepspeed_zero2", ["--as", "verl:dp=2"], ["verl's FSDP", "--hf"]),
+        (
+            "resumed/stage-2-by-turns",
+            ["--as", "deepspeed:dp=3,round_robin_gradients=0"],
+            ["has round_robin_gradients=1"],
+        ),
+        (
+            "resumed/stage-2-aligned",
+            ["--as", "deepspeed:dp=3,round_robin_gradients=1"],
+            ["has round_robin_gradients=0"],
+        ),
         ("deepspeed_no_zero", ["--as", "deepspeed:dp=2"], ["any number of ranks loads it"]),
         ("verl_fsdp2", ["--as", "deepspeed:dp=2"], ["ZeRO checkpoint", "--hf"]),
         ("verl_fsdp2_tp", ["--as", "verl:dp=2"], ["--as verl"]),

@@ -144,8 +144,9 @@ class ZeroWriter(RankSavesWriter):
 
     def _setting(self, key: str) -> Any:
         """Return a setting of `zero_optimization`: 0 if it is left out, None if it is not known."""
-        if key in self._settings:
-            return self._settings[key]
+        return self._settings.get(key, self._saved_setting(key))
+
+    def _saved_setting(self, key: str) -> Any:
         if not isinstance(config := self._model.get("ds_config"), dict):
             return None  # older versions saved just the path of a config file
         zero = config.get("zero_optimization")
@@ -184,6 +185,12 @@ class ZeroWriter(RankSavesWriter):
     def _takes_turns(self, model: Original) -> bool:
         """Tell whether the run has `round_robin_gradients`."""
         if (setting := self._setting("round_robin_gradients")) is not None:
+            saved = self._saved_setting("round_robin_gradients")
+            if saved is not None and bool(saved) != bool(setting):
+                raise PlanError(
+                    f"the config in {model.path} has round_robin_gradients={int(bool(saved))}, and "
+                    "the new run must have the same; leave that setting out of --as"
+                )
             return bool(setting)
         places = {name: at for at, name in enumerate(fields(self._model["module"], model.path))}
         for group in self._old:
