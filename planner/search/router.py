@@ -26,9 +26,8 @@ class Router:
     An answer never depends on what was asked before.
     """
 
-    def __init__(self, request: Request, steps: SingleSteps | None = None) -> None:
-        self.request, self._steps = request, steps or SingleSteps(request)
-        self._even = EvenSearches(request)
+    def __init__(self, request: Request) -> None:
+        self.request, self._steps, self._even = request, SingleSteps(request), EvenSearches(request)
         self.floors: dict[tuple[Layout, Layout], int] = {}  # those that the searches came by
 
     def best(self, src: Layout, dst: Layout) -> Route | None:
@@ -53,7 +52,7 @@ class Router:
 
     def alternatives(self, src: Layout, dst: Layout, count: int) -> Iterable[Route]:
         """Return the pair's routes, cheapest first, and enough of them for `count` plans."""
-        if search := self._even.between(src, dst):
+        if search := self._even.between(src, dst, self.request.exchange):
             return itertools.islice(search.routes(visits=count), 20 * count)
         return itertools.islice(self._uneven(src, dst, None).routes(), 20 * count)
 
@@ -70,7 +69,10 @@ class Router:
 
     @kept
     def _regular(self) -> Router:
-        return Router(self.request._replace(exchange=False), self._steps)
+        """The router for `ops="regular"`, which shares the steps and moves that are priced here."""
+        router = Router(self.request._replace(exchange=False))
+        router._steps, router._even, router.floors = self._steps, self._even, self.floors
+        return router
 
     def _uneven(self, src: Layout, dst: Layout, even: Route | None) -> UnevenSearch:
         # Imported here, so that a process that plans only even pairs starts faster.
@@ -85,13 +87,13 @@ class Router:
         """
         if src == dst:
             return Route(0, ()), False
-        search = self._even.between(src, dst) if src.nbytes else None
+        search = self._even.between(src, dst, self.request.exchange) if src.nbytes else None
         route, floor = (search.best(), search.floor_bytes) if search else (None, None)
         if floor is not None:
             self.floors[src, dst] = floor
         if search and route and search.settles(route):
             return route, route.stopped_early
-        if floor is None:
+        if (floor := self.floors.get((src, dst))) is None:
             floor = self.floors[src, dst] = floor_bytes(src, dst)
         if not src.nbytes or (not floor and src.equivalent(dst)):
             return Route(0, (Step("slice", src, dst, self.request.tiers),)), False

@@ -13,7 +13,14 @@ from placements.limits import MAX_BLOCKS
 from placements.spans import prime_factors
 from planner.search.even.class_moves import Move, applied
 from planner.search.even.digit_choice import Choice, covered
-from planner.search.even.partial_moves import SUM, can_become, one_fill, reducible, scalable
+from planner.search.even.partial_moves import (
+    SUM,
+    can_become,
+    may_overflow,
+    one_fill,
+    reducible,
+    scalable,
+)
 from planner.search.even.states import REPLICATED, Digit, Space, State, mask_of
 
 
@@ -99,10 +106,11 @@ class EveryMove:
         for some in _subsets([f for f, held in enumerate(state) if held > 0]):
             yield "all_gather", dict.fromkeys(some, REPLICATED)
             yield from (("all_to_all", choice) for choice in self._placings(some, busy))
-        for some in itertools.chain.from_iterable(
-            map(_subsets, reducible(state, self.space.headroom))
-        ):
-            yield "all_reduce", dict.fromkeys(some, REPLICATED)
+        for some in itertools.chain(*map(_subsets, reducible(state, self.space.headroom))):
+            whole = dict.fromkeys(some, REPLICATED)
+            if self.space.short_range and may_overflow(state, "all_reduce", applied(state, whole)):
+                continue
+            yield "all_reduce", whole
             yield from (("reduce_scatter", choice) for choice in self._placings(some, busy))
         ops = sorted({op for own in self._ops for op in own})
         for op in ops:
@@ -124,11 +132,12 @@ class EveryMove:
         space = self.space
         mixed = len({held for held in state if held < 0}) > 1
         movable = [f for f, held in enumerate(state) if held >= 0 or not mixed]
-        others = [(space.radices[f], state[f]) for f in movable if state[f] <= 0]
+        others = sorted([(space.radices[f], state[f]) for f in movable if state[f] <= 0])
         order = sorted(movable, key=space.radices.__getitem__)
         runs = covered(space.digits_in(mask_of(state)))
         for parts in itertools.product(*map(self._factorings, runs)):
-            roles = sorted(itertools.chain(others, *parts))
+            # A digit's number depends on what was searched before, so it must not set the order.
+            roles = sorted(itertools.chain(others, *parts), key=lambda role: role[0])
             for dealt in _arrangements(roles):
                 yield applied(state, dict(zip(order, dealt)))
 

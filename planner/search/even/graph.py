@@ -12,7 +12,6 @@ from planner.cost.estimate import TICKS_PER_SECOND, step_ticks
 from planner.cost.topology import Topology
 from planner.errors import PlanError
 from planner.search.even.every_move import EveryMove
-from planner.search.even.partial_moves import may_overflow
 from planner.search.even.pricing import ByTraffic
 from planner.search.even.states import OP_CODES, Space
 from planner.search.reshard import checked_request
@@ -65,8 +64,6 @@ def reshard_graph(
         before = layouts[state]
         graph.add_node(before, shard_bytes=space.shard(state) * whole.dtype.itemsize)
         for move in moves.regular(state):
-            if space.short_range and may_overflow(state, move.kind, move.state):
-                continue
             if (edges := edges + 1) > MAX_EDGES:
                 raise too_large
             if move.state not in layouts:

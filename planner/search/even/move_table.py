@@ -44,7 +44,7 @@ class Offers(NamedTuple):
 
 
 class PricedSpace:
-    """One space, and the prices of its moves under one request."""
+    """One space, and the prices of its moves, which are the same with exchanges and without."""
 
     def __init__(self, space: Space, request: Request) -> None:
         self.space, self.request = space, request
@@ -98,20 +98,36 @@ class MoveTable:
             return classes, SubsetMoves(self.goal, links_differ=self.priced.crosses_nodes)
         return classes, classes
 
+    @kept
+    def regular(self) -> MoveTable:
+        """The table for a search with no exchanges. It shares the moves that this one has built."""
+        table = MoveTable(self.priced, self.goal._replace(regular_only=True))
+        table._offers, table._moves = self._offers, self._moves
+        if self.priced.request.topology:  # only a bound in bytes is higher without exchanges
+            table.remaining, table.kinds = self.remaining, self.kinds
+        return table
+
     def offers(self, state: State, exchange: bool) -> Offers:
         """Return the moves from a state, with the exchanges if `exchange`."""
         if (found := self._offers.get((state, exchange))) is None:
-            with self.priced.lock:
-                classes, regular = self._moves
-                classes.choose.lacks_spares = False
-                moves = list(itertools.islice(regular.regular(state), MOST_MOVES))
-                if exchange:
-                    moves += classes.exchanges(state, moves)
-                lacks_spares = classes.choose.lacks_spares
-            each, finish = self._priced(state, moves)
-            found = self._offers[state, exchange] = Offers(each, lacks_spares, finish)
-            self.priced.weight += len(each)
+            work_out = self._with_exchanges if exchange else self._without_exchanges
+            found = self._offers[state, exchange] = work_out(state)
         return found
+
+    def _without_exchanges(self, state: State) -> Offers:
+        with self.priced.lock:
+            classes, regular = self._moves
+            classes.choose.lacks_spares = False
+            moves = list(itertools.islice(regular.regular(state), MOST_MOVES))
+            lacks_spares = classes.choose.lacks_spares
+        each, finish = self._priced(state, moves)
+        return Offers(each, lacks_spares, finish)
+
+    def _with_exchanges(self, state: State) -> Offers:
+        regular, lacks_spares, least = self.offers(state, False)
+        exchanges = self._moves[0].exchanges(state, [offer[0] for offer in regular])
+        each, finish = self._priced(state, exchanges)
+        return Offers(regular + each, lacks_spares, min(least, finish))
 
     def _priced(self, state: State, moves: Iterable[Move]) -> tuple[list[Offer], float]:
         space, target, price = self.goal.space, self.goal.target, self.priced.pricing.price
@@ -130,6 +146,7 @@ class MoveTable:
                 offers.append((move, cost, final, kind in EXCHANGES, True, grown))
             if final and cost < finish and after == target:
                 finish = cost
+        self.priced.weight += len(offers)
         return offers, finish
 
 
@@ -144,11 +161,7 @@ class Tables:
         """Return the table for a pair. Subset moves are of the regular kinds only."""
         key = target, AVG in start, subsets
         if (found := self._tables.get(key)) is None:
-            goal = Goal.of(
-                self.priced.space,
-                target,
-                regular_only=subsets or not self.priced.request.exchange,
-                as_replicas=REPLICATED if AVG in start else AVG,
-            )
+            as_replicas = REPLICATED if AVG in start else AVG
+            goal = Goal.of(self.priced.space, target, regular_only=subsets, as_replicas=as_replicas)
             found = self._tables[key] = MoveTable(self.priced, goal, subsets=subsets)
         return found

@@ -30,7 +30,7 @@ class Answer(NamedTuple):
 
 
 class EvenTensor:
-    """A space under one request. It says in which tables each of its pairs is searched."""
+    """A space and its prices. It says in which tables each of its pairs is searched."""
 
     def __init__(self, space: Space, request: Request) -> None:
         self.space, self.request = space, request
@@ -43,21 +43,21 @@ class EvenTensor:
         """The tables of the real states, for the pairs that are not renamed."""
         return Tables(PricedSpace(self.space, self.request))
 
-    def search(self, src: Layout, dst: Layout) -> EvenSearch:
+    def search(self, src: Layout, dst: Layout, exchange: bool) -> EvenSearch:
         """Return the search for two layouts whose states are known."""
         fits = self._renaming and self._fits[self.states[src]] and self._fits[self.states[dst]]
-        return EvenSearch(self, src, dst, self._renaming if fits else None)
+        return EvenSearch(self, src, dst, self._renaming if fits else None, exchange)
 
 
 class EvenSearches:
-    """Makes the searches for pairs of one dtype under one request, which share their tables."""
+    """Makes the searches for pairs of one dtype. With exchanges or without, they share tables."""
 
     def __init__(self, request: Request) -> None:
-        self.request = request
+        self.request = request if request.exchange else request._replace(exchange=True)
         self._atoms = OnDemand(atoms_of)
         self._tensors: dict[tuple[ProcessMesh, tuple[int, ...], tuple[Span, ...]], EvenTensor] = {}
 
-    def between(self, src: Layout, dst: Layout) -> EvenSearch | None:
+    def between(self, src: Layout, dst: Layout, exchange: bool) -> EvenSearch | None:
         """Return the search, if the two layouts are even and on one mesh."""
         ends = src, dst
         atoms = self._atoms[src], self._atoms[dst]
@@ -68,14 +68,19 @@ class EvenSearches:
         for end, found in zip(ends, atoms):
             if end not in tensor.states:
                 tensor.states[end] = tensor.space.state(end, found or [])
-        return tensor.search(src, dst)
+        return tensor.search(src, dst, exchange)
 
 
 class EvenSearch:
     """The search for one pair."""
 
     def __init__(
-        self, tensor: EvenTensor, src: Layout, dst: Layout, renaming: Renaming | None
+        self,
+        tensor: EvenTensor,
+        src: Layout,
+        dst: Layout,
+        renaming: Renaming | None,
+        exchange: bool,
     ) -> None:
         self.tensor, self._ends, self._renaming = tensor, (src, dst), renaming
         self.start, self.target = start, target = tensor.states[src], tensor.states[dst]
@@ -84,12 +89,13 @@ class EvenSearch:
         self._start, goal, self._order = (
             renaming.renamed(start, target) if renaming else (start, target, ())
         )
-        self.table = self._tables.of(self._start, goal)
+        table = self._tables.of(self._start, goal)
+        self.table, self._exchange = table if exchange else table.regular, exchange
 
     @classmethod
     def between(cls, src: Layout, dst: Layout, request: Request) -> EvenSearch | None:
         """Return a search of its own, if the two layouts are even and on one mesh."""
-        return EvenSearches(request).between(src, dst)
+        return EvenSearches(request).between(src, dst, request.exchange)
 
     @property
     def floor_bytes(self) -> int | None:
@@ -124,7 +130,7 @@ class EvenSearch:
             request.topology and self.table.goal.is_partial
         )
         in_doubt = route.stopped_early or self.answer().lacks_spares
-        return not (request.exchange and (in_doubt or (is_odd and route.cost > self.least_cost)))
+        return not (self._exchange and (in_doubt or (is_odd and route.cost > self.least_cost)))
 
     def best(self) -> Route | None:
         """Return the cheapest route."""
@@ -156,7 +162,7 @@ class EvenSearch:
             subsets = self._tables.of(start, table.goal.target, subsets=True)
             # At the bound only ties are left. With no exchange, the passes are dearer as it is.
             at_bound = path is not None and path.standing[0] == bound
-            is_brief = at_bound or not (request.exchange or self.priced.crosses_nodes)
+            is_brief = at_bound or not (self._exchange or self.priced.crosses_nodes)
             patience = math.inf if path is None else BRIEF_BUDGET if is_brief else BUDGET
             run = Pass(subsets, start, path and path.standing, run.stopped_early, patience)
             path = next(run.solutions(), path)

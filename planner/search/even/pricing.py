@@ -31,13 +31,13 @@ MOST_KNOWN = 30_000  # bounds and prices that are kept between calls, which is a
 class _Known(NamedTuple):
     """What is slow to work out for tensors of one size on one network, by summary."""
 
-    bounds: tuple[dict[Hashable, tuple[int, int]], ...]  # with exchanges, and without
+    bounds: dict[Hashable, tuple[int, int]]
     counted: dict[Hashable, int]  # the times of moves that have no closed form
 
 
 _known = WeighedCache(
-    lambda *what: _Known(({}, {}), {}),
-    lambda known: sum(map(len, known.bounds)) + len(known.counted),
+    lambda *what: _Known({}, {}),
+    lambda known: len(known.bounds) + len(known.counted),
     MOST_KNOWN,
 )
 
@@ -108,6 +108,8 @@ class ByTime(ByTraffic):
         self.known = _known(seating.rank_ids, space.spans, space.elements, self.itemsize, topology)
         # For a bound, factors are alike if they have one level and one size.
         sorts = list(zip(levels, space.radices))
+        if (border := self.bounds.border) is not None:
+            sorts[border] = 0, 0  # which is like no other
         self._alike = [sorts.index(sort) for sort in sorts]
         self.hints = link_hints(topology)
         self.is_symmetric = self.is_exact and all(_pairing_is_free(topology, seating))
@@ -160,7 +162,7 @@ class ByTime(ByTraffic):
     def bounds_toward(self, goal: Goal) -> Callable[[State], tuple[int, int]]:
         if AVG in goal.target:  # the bound then depends on the start too; see `Goal.as_replicas`
             return partial(self._remaining, goal)
-        summary, known = self.summary_toward(goal.target), self.known.bounds[goal.regular_only]
+        summary, known = self.summary_toward(goal.target), self.known.bounds
 
         def remaining(state: State) -> tuple[int, int]:
             if (key := summary(state)) is None:

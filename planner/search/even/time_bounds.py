@@ -94,6 +94,8 @@ class TimeBounds:
         ]
         self._node = units[0] if units else space.mesh.size
         self._real_node = max(real_node, self._node)
+        # The innermost factor across nodes, if a real node has some of its ranks too.
+        self.border = self._outer[0][-1] if self._real_node > self._node else None
         self._unit_goals: dict[State, list[Goal]] = {}
         self._smallest = space.elements // space.mesh.size * self._itemsize  # of any shard
         outer = min(1, len(self._outer))
@@ -131,7 +133,7 @@ class TimeBounds:
             if elements := unit.least_traffic(unit.gap(state), overlap_blocks=True):
                 time = max(time, best.for_one_unit(level, elements * self._itemsize, ranks))
                 outermost = level
-        last = self._outer[0][-1] if outermost else None
+        last = self.border
         if last is not None and (goal.target[last] == REPLICATED or state[last] < 0):
             time = time * self._node // self._real_node  # a ring may use all of a real node's cards
         return time, outermost

@@ -40,7 +40,9 @@ class UnevenSearch:
         self.stopped_early = False  # whether any part ran out of budget, with or without a route
 
     def _stand_in_toward(self, dst: Layout) -> StandInRoute | None:
-        route, stopped_early = stand_in_route(self._src, dst, self._stand_ins)
+        route, stopped_early = stand_in_route(
+            self._src, dst, self._stand_ins, self._request.exchange
+        )
         self.stopped_early |= stopped_early
         return route
 

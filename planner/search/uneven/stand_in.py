@@ -228,7 +228,7 @@ class StandInRoute:
 
 
 def stand_in_route(
-    src: Layout, dst: Layout, searches: EvenSearches
+    src: Layout, dst: Layout, searches: EvenSearches, exchange: bool
 ) -> tuple[StandInRoute | None, bool]:
     """Return the route of the pair's stand-in, if any, and whether its search stopped early."""
     ranks, dims = src.mesh.size, list(zip(src.dim_splits, dst.dim_splits))
@@ -238,7 +238,7 @@ def stand_in_route(
     lengths = tuple([_stand_in_length(old, new, ranks, timed=timed) for old, new in dims])
     start, end = _with_lengths(src, lengths), _with_lengths(dst, lengths)
     target = _moved(end, start)
-    search = searches.between(start, target) if target else None
+    search = searches.between(start, target, exchange) if target else None
     if search is None or target is None:
         return None, False
     # A short dim that one end cuts has grown many times over. Left whole, it makes a shard that
