@@ -20,7 +20,7 @@ from placements import Layout
 from placements.holdings import addend_total
 from placements.mesh import Ints
 from placements.spans import Span, edges_of, group_size, prime_factors
-from placements.split import Cut, DimSplit, changes
+from placements.split import FEW_CELLS, Cut, DimSplit, changes
 from planner.cost.estimate import protocols
 from planner.cost.topology import Topology
 from planner.search.even.states import OP_CODES, REPLICATED, Digit, factors_at, most_met
@@ -47,6 +47,17 @@ def _met_for_each_cell(old: tuple[Cut, ...], new: tuple[Cut, ...]) -> float:
     return most_met(*digits) / most_met(*cells)
 
 
+def _sampled(dim: DimSplit) -> tuple[Ints, Ints, Ints]:
+    """Return a dim's cut points, and where some of its cells start and stop."""
+    bounds = dim.cell_bounds() if dim.cells <= 2**16 else None
+    points = np.array([0, dim.length]) if bounds is None else bounds[changes(bounds)]
+    sample = np.arange(_SAMPLES) * (len(points) - 2) // (_SAMPLES - 1)
+    return points, points[sample], points[sample + 1]
+
+
+_kept_samples = lru_cache(maxsize=256)(_sampled)
+
+
 def _blocks_met(dims: Sequence[DimSplit]) -> Floats:
     """Return about the most old blocks of one dim that a new block meets.
 
@@ -54,16 +65,12 @@ def _blocks_met(dims: Sequence[DimSplit]) -> Floats:
     meet both of the old blocks.
     """
     numbers: dict[DimSplit, int] = {}
-    rows = [numbers.setdefault(dim.on_any_axes, len(numbers)) for dim in dims]
-    points, starts, stops = [], [], []
-    for dim in numbers:
-        bounds = dim.cell_bounds() if dim.cells <= 2**16 else None
-        points.append(
-            own := np.array([0, dim.length]) if bounds is None else bounds[changes(bounds)]
-        )
-        sample = np.arange(_SAMPLES) * (len(own) - 2) // (_SAMPLES - 1)
-        starts.append(own[sample])
-        stops.append(own[sample + 1])
+    row_of = {d: numbers.setdefault(d.on_any_axes, len(numbers)) for d in dict.fromkeys(dims)}
+    if len(numbers) == 1 and dims[0].is_contiguous:
+        return np.ones((1, 1))
+    rows = np.array([row_of[dim] for dim in dims])
+    samples = [(_kept_samples if dim.cells <= FEW_CELLS else _sampled)(dim) for dim in numbers]
+    points, starts, stops = zip(*samples)
     first, last = np.array(starts), np.array(stops)
     inside = [own.searchsorted(last) - own.searchsorted(first, "right") for own in points]
     table = np.max(inside, axis=2) + 1.0
@@ -71,7 +78,8 @@ def _blocks_met(dims: Sequence[DimSplit]) -> Floats:
     cuts, strided = [dim.cuts for dim in numbers], [not dim.is_contiguous for dim in numbers]
     if pairs := np.argwhere(some := np.logical_or.outer(strided, strided)).tolist():
         table[some] *= [_met_for_each_cell(cuts[old], cuts[new]) for old, new in pairs]
-    met: Floats = np.ceil(table - 1e-6)[np.ix_(rows, rows)]
+        table = np.minimum(table, [[dim.blocks] for dim in numbers])
+    met: Floats = np.ceil(table - 1e-6)[rows][:, rows]
     return met
 
 
@@ -106,8 +114,11 @@ class Guesses:
         each = [(end.mesh.rank_ids, _roles(end, request.tiers, digits)) for end in layouts]
         self._ranks = [ranks for ranks, _ in each]
         self._factors = list(dict.fromkeys([(ranks, span) for ranks, own in each for span in own]))
-        table = [[own.get(s, 0) * (at == ranks) for at, own in each] for ranks, s in self._factors]
-        self._roles = roles = np.array(table, np.int16).reshape(-1, len(layouts))
+        table = {factor: [REPLICATED] * len(layouts) for factor in self._factors}
+        for column, (ranks, own) in enumerate(each):
+            for span, role in own.items():
+                table[ranks, span][column] = role
+        roles = np.array(list(table.values()), np.int16).reshape(-1, len(layouts))
         self._old, self._new = old, new = roles[:, :, None], roles[:, None, :]
         # A factor that gives up a digit or its addends must send. One that turns Partial need not.
         self._sends = (old != REPLICATED) & (old != new) & (new >= 0)

@@ -70,7 +70,8 @@ class UnevenSearch:
             return followed
         known = [route for route in (self._even, followed, regular()) if route]
         may_gain = self.stopped_early or request.collectives
-        if guide and followed and not may_gain and guide.vouches_for(followed):
+        is_vouched_for = guide and followed and not may_gain and guide.vouches_for(followed)
+        if is_vouched_for or any(route.cost <= floor for route in known):
             return best_of(*known)
         waypoints = self._through_waypoints(known)
         found = next(waypoints.routes(), None)

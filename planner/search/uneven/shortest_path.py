@@ -89,6 +89,20 @@ class ShortestPath:
         self._work += 1 + ends[0].mesh.size / 1024 if step and step.cost else 0.5
         self._keep(edge, step)
 
+    def _tried_shortcuts(self, edges: list[Edge]) -> bool:
+        """Price the steps that skip part of a path, and tell whether there were any left to price.
+
+        A guess takes it that an exchange leaves the nodes if its factors do. On a small mesh or
+        tensor, each node may happen to hold all that it needs.
+        """
+        if self.stopped_early or not (self._request.topology and self._request.exchange):
+            return False
+        skips = [(start, end) for (start, _), (_, end) in itertools.combinations(edges, 2)]
+        skips = [e for e in skips if e not in self._priced and self._guesses[e] < np.inf]
+        for edge in skips:
+            self._price(edge)
+        return bool(skips)
+
     def routes(self) -> Iterator[Route]:
         """Yield the cheapest route, then the cheapest without its dearest step, and so on."""
         while True:
@@ -103,7 +117,7 @@ class ShortestPath:
                 self._price(edge)
                 if self._costs[edge] > self._guesses[edge] * 1.05:
                     break  # another path may look better now
-            if not guessed:
+            if not (guessed or self._tried_shortcuts(edges)):
                 parts = [step for edge in edges if (step := self._priced[edge])]
                 yield Route.joined(parts)._replace(stopped_early=self.stopped_early)
                 self._keep(max(edges, key=self._costs.__getitem__), None)
