@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from placements import Layout
-from placements.holdings import addend_total
+from placements.holdings import addend_total, overlap_table
 from placements.mesh import Ints
 from placements.spans import Span, edges_of, group_size, prime_factors
 from placements.split import FEW_CELLS, Cut, DimSplit, changes
@@ -25,6 +25,7 @@ from planner.cost.estimate import protocols
 from planner.cost.topology import Topology
 from planner.search.even.states import OP_CODES, REPLICATED, Digit, factors_at, most_met
 from planner.search.request import Request
+from planner.search.uneven.stand_in import has_cut_points
 from planner.steps.dim_by_dim import replica_spans
 from planner.steps.seating import seating_of
 
@@ -69,6 +70,11 @@ def _blocks_met(dims: Sequence[DimSplit]) -> Floats:
     if len(numbers) == 1 and dims[0].is_contiguous:
         return np.ones((1, 1))
     rows = np.array([row_of[dim] for dim in dims])
+    # An end with no cut points has no stand-in either, so there is time to count exactly.
+    is_small = all(2 * dim.cells <= FEW_CELLS for dim in numbers)
+    if is_small and not all(map(has_cut_points, dims[:2])):
+        counts = [[overlap_table(old, new).most_met[1] for new in numbers] for old in numbers]
+        return np.array(counts, float)[np.ix_(rows, rows)]
     samples = [(_kept_samples if dim.cells <= FEW_CELLS else _sampled)(dim) for dim in numbers]
     points, starts, stops = zip(*samples)
     first, last = np.array(starts), np.array(stops)

@@ -13,7 +13,7 @@ from planner.search.uneven.recutting import without_idle_cuts
 from planner.search.uneven.shortest_path import ShortestPath
 from planner.search.uneven.single_steps import SingleSteps
 from planner.search.uneven.stand_in import StandInRoute, stand_in_route
-from planner.search.uneven.waypoints import MOST_PLAIN, from_source, plain_layouts, to_target
+from planner.search.uneven.waypoints import MOST_PLAIN, chains_at_ends, plain_layouts
 
 
 def _is_plain(src: Layout, dst: Layout) -> bool:
@@ -93,7 +93,7 @@ class UnevenSearch:
     def _through_waypoints(self, known: list[Route]) -> ShortestPath:
         """Collect the waypoints, those of the `known` routes among them, and the steps proposed."""
         src, dst, request = self._src, self._dst, self._request
-        chains = [*from_source(src, dst, request.tiers), *to_target(src, dst, request.tiers)]
+        chains = list(chains_at_ends(src, dst, request.tiers))
         proposed = {step: "" for chain in chains for step in itertools.pairwise(chain)}
         guides = [self._guide]
         if request.exchange and (simpler := without_idle_cuts(dst)) != dst:

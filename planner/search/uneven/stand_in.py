@@ -165,7 +165,8 @@ def _real_cuts(old: DimSplit, new: DimSplit, length: int) -> _RealCuts:
     return (_kept_cuts if small else _RealCuts)(old.on_any_axes, new.on_any_axes, length)
 
 
-def _has_cut_points(dim: DimSplit) -> bool:
+def has_cut_points(dim: DimSplit) -> bool:
+    """Tell whether a dim's blocks are made of whole cells, which a stand-in needs."""
     return dim.is_contiguous or dim.cell_bounds() is not None
 
 
@@ -232,7 +233,7 @@ def stand_in_route(
 ) -> tuple[StandInRoute | None, bool]:
     """Return the route of the pair's stand-in, if any, and whether its search stopped early."""
     ranks, dims = src.mesh.size, list(zip(src.dim_splits, dst.dim_splits))
-    if ranks != dst.mesh.size or not all(map(_has_cut_points, src.dim_splits + dst.dim_splits)):
+    if ranks != dst.mesh.size or not all(map(has_cut_points, src.dim_splits + dst.dim_splits)):
         return None, False
     timed = searches.request.topology is not None
     lengths = tuple([_stand_in_length(old, new, ranks, timed=timed) for old, new in dims])

@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 
 from placements import Layout
 from placements.holdings import addend_total
@@ -109,7 +110,13 @@ def _prime_by_prime(src: Layout, replicas: list[Span], addends: list[Span]) -> l
     return layouts
 
 
-def from_source(src: Layout, dst: Layout, tiers: tuple[int, ...]) -> Iterator[list[Layout]]:
+@lru_cache(maxsize=1)  # the searches without exchanges and with them ask in turn
+def chains_at_ends(src: Layout, dst: Layout, tiers: tuple[int, ...]) -> tuple[list[Layout], ...]:
+    """Return the ways to start from the source, and those to finish at the target."""
+    return *_from_source(src, dst, tiers), *_to_target(src, dst, tiers)
+
+
+def _from_source(src: Layout, dst: Layout, tiers: tuple[int, ...]) -> Iterator[list[Layout]]:
     """Yield ways to reduce the source on its own mesh, each starting with the source.
 
     S(0),P(sum) leads to S(0),R by an all_reduce, and to S(0),S(0) or S(0),S(1) by a
@@ -140,7 +147,7 @@ def from_source(src: Layout, dst: Layout, tiers: tuple[int, ...]) -> Iterator[li
                 yield _scatter_in_turn([src], [factors.replicas, *groups], dims)
 
 
-def to_target(src: Layout, dst: Layout, tiers: tuple[int, ...]) -> Iterator[list[Layout]]:
+def _to_target(src: Layout, dst: Layout, tiers: tuple[int, ...]) -> Iterator[list[Layout]]:
     """Yield ways to finish by gathers and new Partials, each ending with the target.
 
     S(1),R is reached by an all_gather from S(1),S(0) or S(1),S(1), so an exchange need bring each
