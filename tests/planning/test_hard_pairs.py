@@ -7,7 +7,7 @@ import pytest
 
 from placements import parse_layout
 from planner import Link, Topology, plan_reshard
-from planner.search.even import astar
+from planner.search.even import astar, move_table
 from planner.search.request import Request
 from planner.search.router import Router
 from planner.search.uneven import shortest_path, single_steps
@@ -121,6 +121,31 @@ def test_a_plan_is_as_cheap_as_two_through_a_third_layout(mesh, shape, topology,
 def test_estimates_lose_little_on_a_mesh_that_does_not_line_up():
     """A* picks the digits to gather by estimated prices, and its choice here is 7% slower."""
     assert over_two_plans(*layouts("x=2,y=12", (1024, 2048), "P,S1 R,S1 R,R"), H100) <= 1.07
+
+
+def test_a_shortcut_is_priced_even_if_its_guess_is_high():
+    """Once x is gathered, each node happens to hold all that its ranks want."""
+    texts = ("S(0,order=1),S(0),S(0)", "S(0),R,R; split=balanced")
+    plan = plan_reshard(*(parse_layout(t, mesh="2x2x3", shape=(97,)) for t in texts), topology=H100)
+    assert plan.estimated_seconds == pytest.approx(31.1e-6, rel=0.01)
+    checks.check_run(plan)
+
+
+def test_an_end_with_no_cut_points_is_guessed_well_enough_to_exchange_and_then_gather():
+    src = parse_layout("R,S(1,order=1),S(1,factor=3)", mesh="3x3x3", shape=(210, 420))
+    dst = parse_layout("S(0),S(1),R", mesh="17x8x2", shape=(210, 420))
+    third = parse_layout("S(0),S(1),S(1)", mesh="17x8x2", shape=(210, 420))
+    assert over_two_plans(src, third, dst, H100) <= 1
+
+
+def test_moves_that_float16_forbids_are_not_built(monkeypatch):
+    """They would be dropped before the budget counted them, and this pair has 68,000."""
+    built, real = [], move_table.MoveTable._priced
+    monkeypatch.setattr(
+        move_table.MoveTable, "_priced", lambda *given: (built.extend(given[2]), real(*given))[1]
+    )
+    cost(*layouts("64x6x5", (5040, 5040), "P,S0,S0 P,S1,R", "float16"), None)
+    assert 0 < len(built) < astar.GIVE_UP
 
 
 def tiny_pair(names="x=5,y=2"):

@@ -14,6 +14,7 @@ from planner.search.even.pair_search import EvenSearch
 from planner.search.memory import WeighedCache
 from planner.search.request import Request
 from planner.search.reshard import cached_plan
+from planner.search.router import Router
 from tests.planning.test_closed_forms import counted_ticks
 from tests.support import checks, problems
 
@@ -93,6 +94,35 @@ def test_plans_are_the_same_alone_in_any_order_and_from_threads():
             assert list(threads.map(planned, pairs)) == expected
     finally:
         sys.setswitchinterval(interval)
+
+
+@pytest.mark.parametrize("mesh", ["3x3x3", "6x6", "2x2x4"])
+def test_a_bound_that_was_kept_is_the_one_that_a_new_search_would_work_out(mesh):
+    """Nodes of 8 do not line up with 3x3x3, so its last factor is not like the other two."""
+    rng, request = random.Random(0), Request(True, Topology.preset("h100"))
+    for _ in range(150):
+        texts = [
+            ",".join(rng.choice(["R", "S0", "S1", "P"]) for _ in mesh.split("x")) for _ in "ab"
+        ]
+        ends = [parse_layout(text, mesh=mesh, shape=(6**5, 6**5)) for text in texts]
+        search = EvenSearch.between(*ends, request)
+        table, start = search.table, search._start
+        assert table.remaining[start][0] == search.priced.pricing.bounds.remaining(
+            table.goal, start
+        )
+
+
+def test_a_regular_search_finds_the_same_route_alone_and_after_one_with_exchanges():
+    rng = random.Random(0)
+    for _ in range(6):
+        mesh = ProcessMesh.from_shape(rng.choice([(2, 6), (3, 2, 2), (4, 4)]))
+        ends = [problems.layout(rng, mesh, (144, 72), plain=True, partial=p) for p in (0.25, 0)]
+        for topology in (H100, None):
+            forget()
+            alone = Router(Request(False, topology)).best(*ends)
+            forget()
+            (router := Router(Request(True, topology))).best(*ends)
+            assert router._regular.best(*ends) == alone
 
 
 def test_a_weighed_cache_starts_afresh_once_its_tables_have_grown():
