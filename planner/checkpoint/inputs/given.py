@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import posixpath
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import closing
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,8 @@ from planner.checkpoint.budget import Budget
 from planner.checkpoint.chunks.contents import Contents
 from planner.checkpoint.chunks.coverage import check_complete
 from planner.checkpoint.chunks.source import Source, read_contents
+from planner.checkpoint.errors import UnknownState, file_errors
+from planner.checkpoint.folders.configs import config_at, config_document
 from planner.checkpoint.folders.finding import find
 from planner.checkpoint.folders.names import CONFIG, has_manifest
 from planner.checkpoint.folders.run_folders import config_beside, model_folder
@@ -21,7 +24,6 @@ from planner.checkpoint.output.targets import RulesLike, as_rules, check_packing
 from planner.checkpoint.storage.files import PathLike, is_folder, path_text
 from planner.errors import PlanError
 from planner.model.families import read_config
-from planner.model.families.config import config_document
 from planner.model.families.family import Expected, Family
 from planner.model.names import HEAD
 from planner.units import parse_bytes
@@ -57,10 +59,10 @@ class Input:
                 raise PlanError(f"the model config {self.config_file} is empty")
             self.config = read_config(document)
         elif self.config_file is None and assets is not None and config_beside(assets):
-            self.config_file, self.config = config_beside(assets), read_config(model_folder(assets))
+            self.config_file, self.config = config_beside(assets), config_at(model_folder(assets))
         else:
             folder = model_folder(self.path) or "."
-            self.config = read_config(folder if is_folder(folder) else None)
+            self.config = config_at(folder) if is_folder(folder) else read_config(None)
         self.rules = None if rules is None else as_rules(rules, self.config)
 
     @property
@@ -113,12 +115,17 @@ class Input:
             return read_contents(find(self.path), budget)
         return contents_by_rules(self.path, rules, self._files, budget)
 
-    def open(self, max_memory: int | str = 2**62, *, lazily: bool = False) -> Source:
+    def open(
+        self, max_memory: int | str = 2**62, *, lazily: bool = False, optimizer: bool = False
+    ) -> Source:
         """Open the checkpoint, and refuse it unless it is complete.
 
         With `lazily`, the header of a file that a manifest describes waits until it is needed.
+        With `optimizer`, state that ZeRO or verl keeps apart from the model is there too.
         """
         check_complete(contents := self.contents(max_memory))
+        if optimizer and contents.add_optimizer is not None:
+            self._add_optimizer(contents, contents.add_optimizer)
         source = Source(contents)
         if not lazily:
             source.attach_all()
@@ -127,3 +134,15 @@ class Input:
         for name, (layout, code, _) in source.tensors.items():
             check_packing(name, code, layout)
         return source
+
+    def _add_optimizer(self, contents: Contents, add: Callable[[], None]) -> None:
+        try:
+            with closing(contents.inputs), file_errors(f"read {self.path}"):
+                add()
+            check_complete(contents)
+            contents.add_optimizer = None
+        except UnknownState as error:
+            contents.unknown_optimizer = str(error)
+        except PlanError as error:
+            advice = "--hf and --no-optimizer take the weights alone"
+            raise type(error)(f"{error}; {advice}") from None

@@ -6,19 +6,31 @@ import click
 
 from planner.checkpoint.conversion import convert
 from planner.cli.checkpoints import checking, input_options, print_notes, summary_text, trim_option
+from planner.cli.under_mpiexec import SharedCommand, launched_ranks
 from planner.units import printable
 
 
-@click.command("convert")
+@click.command("convert", cls=SharedCommand)
 @click.argument("path", metavar="IN")
 @click.argument("out", metavar="OUT")
 @click.option(
     "--to",
     metavar="RULES",
-    help="Write a file for each rank, by a rules file or shipped rules such as llama-tp:tp=4.",
+    help="Write a file for each rank, by a rules file or shipped rules such as auto:tp=4.",
 )
 @click.option("--merge", is_flag=True, help="Write whole tensors to OUT/model.safetensors.")
 @click.option("--hf", is_flag=True, help="Write a folder that transformers loads.")
+@click.option(
+    "--as",
+    "format",
+    metavar="FORMAT",
+    help="Write what a trainer resumes from: dcp, megatron, deepspeed:dp=N or verl:dp=N.",
+)
+@click.option(
+    "--optimizer/--no-optimizer",
+    default=None,
+    help="Keep the optimizer's state or fail, or leave it out.",
+)
 @click.option(
     "--max-shard-size", metavar="SIZE", help="With --hf, the most in a file [default: 5GB]."
 )
@@ -46,15 +58,17 @@ def command(path: str, out: str, **choices: Any) -> None:
 
     IN is safetensors, an earlier OUT, or a checkpoint of torch, DeepSpeed or Paddle. Per-rank
     files that record no layout need --from. OUT appears only once it is whole. Exits 1 if IN
-    fails a check.
+    fails a check. IN and OUT may be URLs, such as s3://runs/step-9. Under mpiexec, the ranks
+    share the work.
 
     \b
     Example:
       reshard convert model.safetensors tp4 --to rules.toml
       reshard convert tp4 merged --merge
       reshard convert step-1000 model --hf --dtype bf16
+      reshard convert run-on-4 run-on-3 --as deepspeed:dp=3
     """
     with checking(choices["max_memory"]) as progress:
-        summary = convert(path, out, progress=progress, **choices)
+        summary = convert(path, out, progress=progress, comm=launched_ranks(), **choices)
     print_notes(*summary.notes)
     click.echo(f"wrote {summary_text(summary)} to {printable(out)}")
