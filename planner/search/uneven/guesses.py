@@ -74,7 +74,8 @@ def _blocks_met(dims: Sequence[DimSplit]) -> Floats:
     is_small = all(2 * dim.cells <= FEW_CELLS for dim in numbers)
     if is_small and not all(map(has_cut_points, dims[:2])):
         counts = [[overlap_table(old, new).most_met[1] for new in numbers] for old in numbers]
-        return np.array(counts, float)[np.ix_(rows, rows)]
+        exact: Floats = np.array(counts, float)[rows][:, rows]
+        return exact
     samples = [(_kept_samples if dim.cells <= FEW_CELLS else _sampled)(dim) for dim in numbers]
     points, starts, stops = zip(*samples)
     first, last = np.array(starts), np.array(stops)
