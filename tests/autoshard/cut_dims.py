@@ -1,10 +1,9 @@
 """Ops that work along a dim that is cut. Each takes x of shape (24, 24), which both axes cut."""
 
-import jax.numpy as jnp
-from jax import lax
-
 from tests.autoshard.devices import jax
 from tests.autoshard.models import normal
+
+jnp, lax = jax.numpy, jax.lax
 
 
 def laplacian(u):

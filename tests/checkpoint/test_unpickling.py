@@ -36,6 +36,7 @@ def leaves(value):
     return dict(Tree("the file", 100, lambda it: False).leaves(value))
 
 
+@pytest.mark.thorough
 @settings(max_examples=60, deadline=None)
 @given(VALUES, st.integers(2, 5))
 def test_plain_values_are_what_was_pickled(value, protocol):

@@ -180,6 +180,7 @@ def test_the_cache_answers_repeats_and_is_bounded():
     assert cached_plan.cache_info().currsize == CACHE_SIZE
 
 
+@pytest.mark.thorough
 def test_plans_do_not_depend_on_the_hash_seed():
     script = (
         "import random; from tests.support import problems; from planner import plan_reshard\n"

@@ -6,7 +6,10 @@ from tests.support import checks, data
 CASES = {case["id"]: case for case in data.load("field_cases")["cases"]}
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(it, marks=pytest.mark.thorough) if it.endswith("-big") else it for it in CASES],
+)
 def test_runs_right(name):
     plan = plan_reshard(*data.small_field_pair(CASES[name]))
     checks.check_run(plan)
