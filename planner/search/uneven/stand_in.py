@@ -165,7 +165,8 @@ def _real_cuts(old: DimSplit, new: DimSplit, length: int) -> _RealCuts:
     return (_kept_cuts if small else _RealCuts)(old.on_any_axes, new.on_any_axes, length)
 
 
-def _has_cut_points(dim: DimSplit) -> bool:
+def has_cut_points(dim: DimSplit) -> bool:
+    """Tell whether a dim's blocks are made of whole cells, which a stand-in needs."""
     return dim.is_contiguous or dim.cell_bounds() is not None
 
 
@@ -228,17 +229,17 @@ class StandInRoute:
 
 
 def stand_in_route(
-    src: Layout, dst: Layout, searches: EvenSearches
+    src: Layout, dst: Layout, searches: EvenSearches, exchange: bool
 ) -> tuple[StandInRoute | None, bool]:
     """Return the route of the pair's stand-in, if any, and whether its search stopped early."""
     ranks, dims = src.mesh.size, list(zip(src.dim_splits, dst.dim_splits))
-    if ranks != dst.mesh.size or not all(map(_has_cut_points, src.dim_splits + dst.dim_splits)):
+    if ranks != dst.mesh.size or not all(map(has_cut_points, src.dim_splits + dst.dim_splits)):
         return None, False
     timed = searches.request.topology is not None
     lengths = tuple([_stand_in_length(old, new, ranks, timed=timed) for old, new in dims])
     start, end = _with_lengths(src, lengths), _with_lengths(dst, lengths)
     target = _moved(end, start)
-    search = searches.between(start, target) if target else None
+    search = searches.between(start, target, exchange) if target else None
     if search is None or target is None:
         return None, False
     # A short dim that one end cuts has grown many times over. Left whole, it makes a shard that
