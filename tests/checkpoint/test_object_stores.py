@@ -270,13 +270,15 @@ def test_a_url_that_cannot_be_used(url, words, store, no_drivers):
     assert words in str(raised.value) and "hunter2" not in str(raised.value)
 
 
-@pytest.mark.parametrize("flag", ["--to", "--from"])
-def test_rules_at_a_url_are_refused_without_showing_it(tmp_path, flag):
-    save_file({"w": np.ones(2, "float32")}, path := tmp_path / "w.safetensors")
-    url = "s3://me:hunter2@runs/rules.toml"
-    options = {"to": url} if flag == "--to" else {"source": url, "merge": True}
-    with pytest.raises(PlanError, match=r"^s3://\.\.\. is a URL, and only checkpoints"):
+@pytest.mark.parametrize("key", ["to", "source", "source_files"])
+def test_a_url_where_none_is_taken_is_refused_without_showing_it(tmp_path, key):
+    (path := tmp_path / "in").mkdir()
+    save_file({"w": np.ones(2, "float32")}, path / "rank0.safetensors")
+    rules = Rules({"mesh": "tp=1", "tensors": {"*": "R"}})
+    options = {"to": rules, "source": rules, key: "s3://me:hunter2@runs/{rank}"}
+    with pytest.raises(PlanError, match="a URL") as raised:
         convert(path, tmp_path / "out", **options)
+    assert "hunter2" not in str(raised.value)
 
 
 @pytest.mark.parametrize("out", ["runs//a", "runs/./a", "runs/b/../a"])

@@ -12,6 +12,7 @@ from planner.checkpoint.folders.finding import unrecognised
 from planner.checkpoint.folders.names import SUFFIX, is_trainers_extra
 from planner.checkpoint.formats import FORMATS
 from planner.checkpoint.storage.files import can_list, exists, is_folder, listing
+from planner.checkpoint.storage.urls import is_url
 from planner.errors import PlanError
 
 if TYPE_CHECKING:
@@ -125,6 +126,8 @@ def _guessed(folder: str, names: list[str], mesh: ProcessMesh) -> list[int]:
 
 def _matched(folder: str, pattern: str, rules: Rules) -> tuple[list[str], list[int]]:
     mesh = rules.mesh
+    if is_url(pattern):  # which is not shown, as it may have a password
+        raise PlanError(f"--from-files names files inside {folder}, and is not a URL of its own")
     parts = re.split(r"\{([^{}:]*)(?::[^{}]*)?\}", pattern)
     fields = parts[1::2]
     by_axis = set(_wide_axes(mesh)) <= set(fields) <= set(mesh.dim_names)
