@@ -91,6 +91,12 @@ def test_torchtitans_names_under_a_trainers_prefix(tmp_path, start):
     assert same_bits(read(tmp_path / "out/model.safetensors"), llama())
 
 
+def test_a_stored_megatron_folder_says_that_it_is_interleaved(tmp_path):
+    sample = ROOT / "tests/data/formats/megatron-interleaved"
+    convert(sample, tmp_path / "out", hf=True, source="megatron")
+    assert same_bits(read(tmp_path / "out/model.safetensors"), llama(range(1)))
+
+
 def test_a_reward_head_needs_its_number_of_labels(tmp_path):
     model = without(llama(), "lm_head") | {"score.weight": np.ones((1, 16), "float32")}
     config = CONFIG | {"architectures": ["LlamaForSequenceClassification"]}

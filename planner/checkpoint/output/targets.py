@@ -12,7 +12,6 @@ from planner.checkpoint.formats.manifest import Tensor
 from planner.checkpoint.formats.tensorfile import CODES, Shape
 from planner.checkpoint.storage.files import PathLike
 from planner.errors import PlanError
-from planner.files import check_local
 
 if TYPE_CHECKING:
     from planner.model.families import Config
@@ -27,7 +26,6 @@ def as_rules(rules: RulesLike, config: Config) -> Rules:
     from planner.model.rules.rules import Rules
 
     if isinstance(rules, str) or hasattr(rules, "__fspath__"):
-        check_local(rules)
         return Rules.load(rules, config=config)
     if not isinstance(rules, Rules):
         raise PlanError(f"expected Rules, a rules file or a dict of Layouts, not {brief(rules)}")

@@ -10,7 +10,7 @@ from placements import parse_mesh
 from placements.errors import brief
 from placements.limits import MAX_NESTING
 from planner.errors import PlanError
-from planner.files import read_document
+from planner.files import check_local, read_document
 from planner.model.rules.resizing import given_sizes
 
 _SHIPPED = os.path.join(os.path.dirname(os.path.dirname(__file__)), "shipped")
@@ -36,6 +36,7 @@ def read_rules(path: str | os.PathLike[str]) -> tuple[str, Any, str]:
     """Return the name, the document and the sizes for text such as "vllm:pp=2,tp=4"."""
     if not isinstance(path, str | os.PathLike) or "\0" in (text := os.fsdecode(path)):
         raise PlanError(f"rules are given by a path or a name, not {brief(path)}")
+    check_local(text)
     name, _, sizes = text.rpartition(":")
     if not name or "=" not in sizes or os.path.isfile(text):
         name, sizes = text, ""
