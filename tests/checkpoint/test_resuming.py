@@ -11,8 +11,9 @@ import pytest
 from planner import PlanError
 from planner.checkpoint import CheckpointError, convert, verify
 from planner.checkpoint.output.trainers import dcp_files, rank_saves
+from planner.files import recording_inputs
 from tests.checkpoint import stores, trainers
-from tests.checkpoint.unpickled import dcp_load, torch_load
+from tests.checkpoint.unpickled import dcp_key_paths, dcp_load, torch_load
 from tests.support.engines import engine_folder
 
 MODEL_STATES = "global_step2/mp_rank_00_model_states.pt"
@@ -116,6 +117,16 @@ def test_a_run_that_saved_only_its_configs_path_has_to_say_how_it_was_cut(tmp_pa
         ("deepspeed_zero2", ["--as", "dcp", "--merge"], ["give one of"]),
         ("deepspeed_zero2", ["--as", "deepspeed:dp=2", "--dtype", "bf16"], ["only the number"]),
         ("deepspeed_zero2", ["--as", "verl:dp=2"], ["verl's FSDP", "--hf"]),
+        (
+            "resumed/stage-2-by-turns",
+            ["--as", "deepspeed:dp=3,round_robin_gradients=0"],
+            ["has round_robin_gradients=1"],
+        ),
+        (
+            "resumed/stage-2-aligned",
+            ["--as", "deepspeed:dp=3,round_robin_gradients=1"],
+            ["has round_robin_gradients=0"],
+        ),
         ("deepspeed_no_zero", ["--as", "deepspeed:dp=2"], ["any number of ranks loads it"]),
         ("verl_fsdp2", ["--as", "deepspeed:dp=2"], ["ZeRO checkpoint", "--hf"]),
         ("verl_fsdp2_tp", ["--as", "verl:dp=2"], ["--as verl"]),
@@ -160,6 +171,44 @@ def test_force_replaces_a_step_whole_and_does_not_mix_two_of_verls(tmp_path):
         convert(path, out, format="verl:dp=3", force=True)
 
 
+def test_the_command_replaces_a_run_that_has_other_files_beside_it(tmp_path):
+    path, out = trainers.unpack("resumed/stage-3", tmp_path), tmp_path / "out"
+    convert(path, out, format="deepspeed:dp=2")
+    (out / "notes.txt").write_text("mine")
+    with recording_inputs():  # as every command does
+        convert(path, out, format="deepspeed:dp=3", force=True)
+    assert saved_in(out) == saved_in(tmp_path / "on-3") and (out / "notes.txt").exists()
+
+
+def test_force_does_not_leave_megatrons_files_to_describe_another_format(tmp_path):
+    path, out = engine_folder("megatron-mixtral-ep2") / "hf", tmp_path / "out"
+    convert(path, out, format="megatron")
+    convert(path, out, format="megatron", force=True)
+    with pytest.raises(PlanError, match=r"has common\.pt, metadata\.json, which"):
+        convert(path, out, format="dcp", force=True)
+    for name in ("common.pt", "metadata.json"):
+        (out / name).unlink()
+    convert(path, out, format="dcp", force=True)
+    assert "lm_head.weight" in dcp_load(out)[0]
+
+
+@pytest.mark.parametrize(
+    ("case", "target", "names"),
+    [
+        ("trainer_deepspeed", "deepspeed", ["global_step2/loader_0.json", "train_args.yaml"]),
+        ("resumed/fsdp1", "verl", ["ema.json"]),
+    ],
+)
+def test_a_scripts_own_files_are_not_lost_in_silence(tmp_path, monkeypatch, case, target, names):
+    path = trainers.unpack(case, tmp_path)
+    monkeypatch.chdir(tmp_path)
+    assert convert(path.name, "plain", format=f"{target}:dp=3").notes == ()
+    for name in names:
+        (path / name).write_text("{}")
+    (note,) = convert(path.name, "out", format=f"{target}:dp=3").notes
+    assert all(name in note for name in names) and note.count("'") == 2 * len(names)
+
+
 def test_verls_data_loader_is_not_lost_in_silence(tmp_path):
     trainers.unpack("resumed/fsdp1", tmp_path / "step").rename(tmp_path / "step/actor")
     (tmp_path / "step/data.pt").touch()
@@ -180,6 +229,27 @@ def test_dcp_keeps_the_names_and_the_values_of_a_trainers_state(tmp_path, small_
     assert stores.same_bits(tensors, expected[0]) and values == expected[1] and values
     convert(out, tmp_path / "merged", merge=True)
     assert stores.same_bits(stores.read(tmp_path / "merged/model.safetensors"), tensors)
+
+
+def test_dcp_keeps_how_the_state_dict_was_nested(tmp_path):
+    path = trainers.unpack("dcp_optimizer", tmp_path)
+    convert(path, tmp_path / "out", format="dcp")
+    saved = dcp_key_paths(path)
+    assert dcp_key_paths(tmp_path / "out") == saved
+    top = max(saved.values(), key=len)[0]
+    convert(path, tmp_path / "bare", format="dcp", strip_prefix=top)
+    found = dcp_key_paths(tmp_path / "bare")
+    bare = {name: keys for name, keys in found.items() if name not in saved}
+    assert bare and all((top, *keys) == saved[f"{top}.{name}"] for name, keys in bare.items())
+
+
+def test_dcp_nests_zeros_optimizer_as_torch_does(tmp_path):
+    convert(trainers.unpack("resumed/stage-3", tmp_path), tmp_path / "out", format="dcp")
+    paths = dcp_key_paths(tmp_path / "out")
+    assert paths["optimizer.param_groups.0.lr"] == ("optimizer", "param_groups", 0, "lr")
+    assert "optimizer" not in paths
+    moments = [keys for name, keys in paths.items() if name.endswith(".exp_avg")]
+    assert moments and all(it[:2] == ("optimizer", "state") and it[2] in paths for it in moments)
 
 
 def test_dcp_of_a_saved_model_has_the_keys_of_its_state_dict(tmp_path, small_chunks):
@@ -220,6 +290,22 @@ def test_megatron_has_all_that_megatron_saves_of_that_model(tmp_path, case):
     convert(out, tmp_path / "hf", hf=True, source="megatron")
     found, saved = (stores.read(it / "hf/model.safetensors") for it in (tmp_path, folder))
     assert stores.same_bits(found, saved)
+
+
+def test_megatrons_interleaved_order_is_never_guessed(tmp_path):
+    path, out = engine_folder("megatron-mixtral-ep2") / "hf", tmp_path / "out"
+    convert(path, out, format="megatron:rotary_interleaved=1")
+    convert(out, tmp_path / "hf", hf=True, source="megatron")
+    found, saved = (stores.read(it / "model.safetensors") for it in (tmp_path / "hf", path))
+    assert stores.same_bits(found, saved)
+    with pytest.raises(PlanError, match="rotary_interleaved=1 if the new run has it"):
+        convert(out, tmp_path / "again", format="megatron", source="megatron")
+    convert(path, tmp_path / "plain", format="megatron")
+    for setting, twin in enumerate([tmp_path / "plain", out]):
+        again = tmp_path / f"again-{setting}"
+        convert(out, again, format=f"megatron:rotary_interleaved={setting}", source="megatron")
+        assert stores.same_bits(dcp_load(again)[0], dcp_load(twin)[0])
+    assert not stores.same_bits(dcp_load(out)[0], dcp_load(tmp_path / "plain")[0])
 
 
 def test_megatron_refuses_quantised_weights(tmp_path):

@@ -13,7 +13,7 @@ from planner.search.uneven.recutting import without_idle_cuts
 from planner.search.uneven.shortest_path import ShortestPath
 from planner.search.uneven.single_steps import SingleSteps
 from planner.search.uneven.stand_in import StandInRoute, stand_in_route
-from planner.search.uneven.waypoints import MOST_PLAIN, from_source, plain_layouts, to_target
+from planner.search.uneven.waypoints import MOST_PLAIN, chains_at_ends, plain_layouts
 
 
 def _is_plain(src: Layout, dst: Layout) -> bool:
@@ -40,7 +40,9 @@ class UnevenSearch:
         self.stopped_early = False  # whether any part ran out of budget, with or without a route
 
     def _stand_in_toward(self, dst: Layout) -> StandInRoute | None:
-        route, stopped_early = stand_in_route(self._src, dst, self._stand_ins)
+        route, stopped_early = stand_in_route(
+            self._src, dst, self._stand_ins, self._request.exchange
+        )
         self.stopped_early |= stopped_early
         return route
 
@@ -68,7 +70,8 @@ class UnevenSearch:
             return followed
         known = [route for route in (self._even, followed, regular()) if route]
         may_gain = self.stopped_early or request.collectives
-        if guide and followed and not may_gain and guide.vouches_for(followed):
+        is_vouched_for = guide and followed and not may_gain and guide.vouches_for(followed)
+        if is_vouched_for or any(route.cost <= floor for route in known):
             return best_of(*known)
         waypoints = self._through_waypoints(known)
         found = next(waypoints.routes(), None)
@@ -90,7 +93,7 @@ class UnevenSearch:
     def _through_waypoints(self, known: list[Route]) -> ShortestPath:
         """Collect the waypoints, those of the `known` routes among them, and the steps proposed."""
         src, dst, request = self._src, self._dst, self._request
-        chains = [*from_source(src, dst, request.tiers), *to_target(src, dst, request.tiers)]
+        chains = list(chains_at_ends(src, dst, request.tiers))
         proposed = {step: "" for chain in chains for step in itertools.pairwise(chain)}
         guides = [self._guide]
         if request.exchange and (simpler := without_idle_cuts(dst)) != dst:
