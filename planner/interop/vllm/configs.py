@@ -21,7 +21,8 @@ _SIZES = re.compile(
 _SETTINGS = re.compile(
     r"^(?!.*(loss|init|drop)).*"
     r"(_eps|_epsilon|_multiplier|_scalar|_scale|_scaling|_scaling_factor|_softcapping"
-    r"|experts_per_tok|norm_topk_prob|^sliding_window|qk_(layer)?norm|parallel_(residual|attn))$"
+    r"|experts_per_tok|norm_topk_prob|^n_group|topk_group"
+    r"|^sliding_window|qk_(layer)?norm|parallel_(residual|attn))$"
 )
 _IF_MEANT = (
     ", so the engine would not compute what the trainer does; start it from the trainer's config, "

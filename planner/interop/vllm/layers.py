@@ -78,7 +78,8 @@ def views_left_behind(model: Module, slots: list[Slot]) -> dict[str, Tensor]:
     Once that weight is packed into other memory, the buffer is the only copy in the checkpoint's
     form, and vLLM's reload would leave the old values in it.
     """
-    layerwise, found = load(f"{RELOAD}.layerwise"), {}
+    layerwise = load(f"{RELOAD}.layerwise")
+    found: dict[str, Tensor] = {}
     for layer in model.modules():
         # vLLM records every buffer but such views.
         recorded = layerwise.get_layerwise_info(layer).restore_metadata[1]
