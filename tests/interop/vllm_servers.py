@@ -62,7 +62,8 @@ class Server:
         self.process = psutil.Process(pid)
 
     def __enter__(self):
-        while self.process.status() != psutil.STATUS_ZOMBIE:
+        deadline = time.monotonic() + 600
+        while self.process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
             with contextlib.suppress(OSError):
                 self.ask("/health")
                 return self
