@@ -101,5 +101,7 @@ def _digest(value: object) -> bytes:
     for key, item in value.items() if isinstance(value, Mapping) else [("", value)]:
         if isinstance(item, Layout):
             item = item.dtype, item.shape, str(item), str(item.mesh)
-        digest.update(ascii((key, getattr(item, "definition", item))).encode())
+        elif hasattr(item, "arguments"):  # Rules, which are imported only where they are used
+            item = item.arguments()
+        digest.update(ascii((key, item)).encode())
     return digest.digest()

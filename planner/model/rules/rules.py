@@ -76,7 +76,6 @@ class Rules:
         table = check_keys(document, "the top level", ["mesh", "tensors"], (*_OPTIONAL, *KEYS))
         check_version(read_number(table.get("version", 1), "version", 1), "rules", FORMAT_VERSION)
         self.origin = ""
-        self.definition = written, sizes  # by which ranks tell that they have the same rules
         self._config, self._run = checked_config(config), run
         self._again = partial(Rules, written, sizes=sizes, config=self._config)
         self.named_sizes = named = Sizes(table.get("sizes", {}), config, run)
