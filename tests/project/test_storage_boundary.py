@@ -26,7 +26,6 @@ LOCAL_FILES = {
     "model/from_config.py": "tells a config's local path from a table of tensors",
     "model/plans/lists.py": "writes a plan's lists",
     "model/rules/documents.py": "reads rules",
-    "model/rules/misspellings.py": "uses os.path.commonprefix on tensors' names",
 }
 
 

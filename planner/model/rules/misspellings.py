@@ -13,7 +13,6 @@ from __future__ import annotations
 
 import fnmatch
 import itertools
-import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
@@ -194,7 +193,8 @@ def _is_slip(typed: str, real: str) -> bool:
         return False
     is_short = max(len(first), len(second)) < 3
     for _ in range(2):  # take off what they share at the start, and then at the end
-        shared = len(os.path.commonprefix([first, second]))  # noqa: RUF071
+        differing = (at for at, (a, b) in enumerate(zip(first, second)) if a != b)
+        shared = next(differing, min(len(first), len(second)))
         first, second = first[shared:][::-1], second[shared:][::-1]
     is_swap = len(first) == 2 and first == second[::-1]
     return is_swap or (max(len(first), len(second)) == 1 and not is_short)
