@@ -84,11 +84,11 @@ def main():
     print(
         f"{len(model)} tensors, {bytes_text(report['model_bytes'])}, {len(report['ranks'])} ranks"
     )
-    print(f"planning          {statistics.median(times):.2f} s (median; target 5 s)")
+    print(f"planning          {statistics.median(times):.2f} s (median)")
     print(f"CPU time          {(usage.ru_utime + usage.ru_stime) / given.runs:.2f} s (mean)")
-    print(f"peak memory       {bytes_text(peak)} (target 1 GiB)")
+    print(f"peak memory       {bytes_text(peak)}")
     print(f"floor             {bytes_text(floor)}")
-    print(f"busiest rank      {busiest / floor:.3f}x the floor (target 1.05x)")
+    print(f"busiest rank      {busiest / floor:.3f}x the floor")
     print(f"direct sends      {direct / floor:.3f}x")
     print(f"gather, broadcast {report['gather_then_broadcast']['busiest_bytes'] / floor:.1f}x")
 

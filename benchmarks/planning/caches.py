@@ -1,4 +1,4 @@
-"""Empty every cache of the packages. It must work on the released commit too."""
+"""Empty every cache of the packages, so that a plan gains nothing from those before it."""
 
 import sys
 

@@ -48,7 +48,7 @@ def declared_internal():
     page = (ROOT / "docs/internals/internal-interface.md").read_text(encoding="utf-8")
     return {
         (owner, name)
-        for owners, names in re.findall(r"^\| (`.*?) \| (`.*?) \| .+ \|$", page, re.MULTILINE)
+        for owners, names in re.findall(r"^\| (`.*?) \| (`.*?) \|$", page, re.MULTILINE)
         for owner in re.findall(r"`(\w+)", owners)
         for name in re.findall(r"`(\w+)[^`]*`", names)
     }
