@@ -9,7 +9,7 @@ from typing import Any
 
 from placements.errors import brief
 from planner.errors import PlanError
-from planner.model.families import checked_config, family_of, read_config
+from planner.model.families import ModelConfig, checked_config, family_of, read_config
 from planner.model.families.config import is_config
 from planner.model.families.family import Expected, Shape
 from planner.model.names import in_tower
@@ -20,19 +20,24 @@ _INSTEAD = "give the model's safetensors files, or a JSON of its tensors' shapes
 _EXEMPT = ("modules_to_not_convert", "ignored_layers", "exclude_modules", "ignore")
 
 
-def specs_of(model: Any) -> dict[str, Spec]:
-    """Return the tensors of a model, which is a dict as `model_specs` takes, or a config."""
+def as_config(model: Any) -> ModelConfig | None:
+    """Return the config that a `model` argument is, or None if it is a dict of tensors."""
     is_object = not isinstance(model, Mapping) and hasattr(model, "model_type")
     is_path = isinstance(model, str | os.PathLike) and os.path.exists(model)
     if is_path and not os.path.isdir(model) and not os.fspath(model).lower().endswith(".json"):
         raise PlanError(f"{brief(model)} is no config; planner.checkpoint.read_shapes reads it")
-    return config_specs(model) if is_object or is_path or is_config(model) else model_specs(model)
+    return _existing_config(model) if is_object or is_path or is_config(model) else None
+
+
+def _existing_config(source: Any) -> ModelConfig:
+    if not (config := read_config(checked_config(source))):
+        raise PlanError(f"there is no config.json at {brief(source)}")
+    return config
 
 
 def config_specs(source: Any) -> dict[str, Spec]:
     """Return the tensors that a config describes. `source` is as `config=` is for rules."""
-    if not (config := read_config(checked_config(source))):
-        raise PlanError(f"there is no config.json at {brief(source)}")
+    config = _existing_config(source)
     if (family := family_of(config)).unknown:
         raise PlanError(f"{family.unknown}; {_INSTEAD}")
     if not any(re.search(r"\.0\.", name) for name in family.tensors) and not family.class_name:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 from placements import Layout, ProcessMesh
 from placements.errors import brief
 from planner.errors import PlanError, within
 from planner.files import check_keys, check_version
-from planner.model.families import Config, checked_config
+from planner.model.families import Config, ModelConfig, checked_config
 from planner.model.names import EMBEDDINGS, HEAD, in_tower, is_embedding
 from planner.model.optimizer_state import followers, with_followers, with_no_rule
 from planner.model.rules.dealing import Dealing
@@ -76,8 +75,8 @@ class Rules:
         table = check_keys(document, "the top level", ["mesh", "tensors"], (*_OPTIONAL, *KEYS))
         check_version(read_number(table.get("version", 1), "version", 1), "rules", FORMAT_VERSION)
         self.origin = ""
+        self._written, self._sizes = written, sizes
         self._config, self._run = checked_config(config), run
-        self._again = partial(Rules, written, sizes=sizes, config=self._config)
         self.named_sizes = named = Sizes(table.get("sizes", {}), config, run)
         check_model_type(table.get("model_types"), named)
         self.grid = grid = Grid(table, named, sizes)
@@ -120,8 +119,8 @@ class Rules:
 
     def arguments(self) -> dict[str, Any]:
         """Return the keyword arguments that make these rules again, with no path among them."""
-        sizes, config = self._again.keywords["sizes"], self.named_sizes.config.document
-        return {"document": self._again.args[0], "sizes": sizes, "config": config or None}
+        config = self.named_sizes.config.document or None
+        return {"document": self._written, "sizes": self._sizes, "config": config}
 
     def layout(self, name: str, shape: Sequence[int], dtype: Any = "float32") -> Layout:
         """Return the layout of one tensor."""
@@ -162,11 +161,15 @@ class Rules:
         found = self.for_model(own).stated_layouts(own, allow_partial=allow_partial)
         return with_followers(found, following, specs) if following else found
 
+    def for_config(self, config: ModelConfig) -> Rules:
+        """Return these rules with a model's config, unless they were given one of their own."""
+        return self._copy(config, self._run) if config and not self.named_sizes.config else self
+
     def for_model(self, specs: Mapping[str, Spec]) -> Rules:
         """Return these rules, with the number of KV heads if only the model's shapes show it."""
         if not (kv_heads := kv_heads_in(specs, self.named_sizes)):
             return self
-        rules = self._copy(self._run)  # these rules may meet another model
+        rules = self._copy(self._config, self._run)  # these rules may meet another model
         rules.named_sizes.set("kv_heads", kv_heads)
         return rules
 
@@ -174,15 +177,15 @@ class Rules:
         """Return these rules, with the sizes that go by the names of the ranks' arrays."""
         if not names or names is self._run.arrays or not self.named_sizes.depend_on_arrays:
             return self
-        return self._copy(self._run._replace(arrays=names))
+        return self._copy(self._config, self._run._replace(arrays=names))
 
     def for_args(self, args: Mapping[str, Any]) -> Rules:
         """Return these rules as they follow a trainer's arguments, or refuse those."""
-        return self._copy(self._run._replace(args=args)) if args else self
+        return self._copy(self._config, self._run._replace(args=args)) if args else self
 
-    def _copy(self, run: Run) -> Rules:
+    def _copy(self, config: Config, run: Run) -> Rules:
         with within(self.name):
-            rules = self._again(run=run)
+            rules = Rules(self._written, sizes=self._sizes, config=config, run=run)
         rules.origin = self.origin
         return rules
 
