@@ -15,7 +15,10 @@ from planner.files import check_keys
 
 MAX_TENSORS = 2_000_000
 MAX_NAME = 4096
-ON_PURPOSE = "if a part of the model is what you want, add --allow-partial (allow_partial=True)"
+ON_PURPOSE = (
+    "if a part of the model is what you want, add --allow-partial (allow_partial=True), and "
+    "replace any --hf by --merge"
+)
 Spec = tuple[tuple[int, ...], np.dtype[Any]]
 
 

@@ -87,6 +87,7 @@ def test_a_part_of_a_model_is_refused_unless_it_is_asked_for(tmp_path, fails, mo
     plan = ["model", plain, "--src", "llama-fsdp:dp=2", "--dst", "llama-tp:pp=2"]
     fails(1, words, *merge)
     fails(1, words, "verify", plain)
+    fails(1, [*words, "--merge"], "convert", plain, out, "--hf")
     fails(2, words, *plan)
     with pytest.raises(CheckpointError, match="allow_partial"):
         load_sharded(plain, "llama-tp:tp=2", rank=0)
