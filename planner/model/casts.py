@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 
 from placements.dtypes import float_limits, is_float
 from planner.errors import PlanError
-
-DType = np.dtype[Any]
+from planner.model.tensors import DType
 
 
 @cache
@@ -59,12 +58,12 @@ def _is_all_finite(array: NDArray[Any]) -> bool:
     return True
 
 
-def is_quantised(dtype: np.dtype[Any]) -> bool:
+def is_quantised(dtype: DType) -> bool:
     """Tell whether weights of this type mean something only beside their scales."""
     return dtype.kind != "c" and (dtype.itemsize == 1 or not is_float(dtype))
 
 
-def check_cast(name: str, old: np.dtype[Any], new: np.dtype[Any]) -> None:
+def check_cast(name: str, old: DType, new: DType) -> None:
     """Refuse a change of type other than from one ordinary float to another."""
     if old == new:
         return

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from placements.regions import box_shape
-from planner.model.pieces import Box, Boxes, Piece, StoredArray, pieces_within, place_of
+from planner.model.pieces import Box, Boxes, Piece, StoredArray, pieces_within, place_of, whole_box
 
 # Copies a piece's box of its tensor into an array of that shape, and casts if the types differ.
 Read = Callable[[Piece, NDArray[Any]], None]
@@ -32,4 +32,4 @@ def filled_parts(
 
 def filled(array: StoredArray, read: Read) -> NDArray[Any]:
     """Return all of an array."""
-    return next(filled_parts(array, [tuple([(0, length) for length in array.shape])], read))[1]
+    return next(filled_parts(array, [whole_box(array.shape)], read))[1]

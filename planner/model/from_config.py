@@ -11,10 +11,10 @@ from placements.errors import brief
 from planner.errors import PlanError
 from planner.model.families import ModelConfig, checked_config, family_of, read_config
 from planner.model.families.config import is_config
-from planner.model.families.family import Expected, Shape
+from planner.model.families.family import Expected
 from planner.model.names import in_tower
 from planner.model.rules.scales import block_counts, configured_block
-from planner.model.tensors import Spec, model_specs
+from planner.model.tensors import Shape, Spec, model_specs
 
 _INSTEAD = "give the model's safetensors files, or a JSON of its tensors' shapes"
 _EXEMPT = ("modules_to_not_convert", "ignored_layers", "exclude_modules", "ignore")
@@ -61,7 +61,7 @@ def _known_shape(name: str, expected: Expected) -> Shape:
             f"config.json lacks a size of {name!r}: "
             f"{expected.dims[expected.shape.index(None)]} cannot be worked out from it"
         )
-    return tuple([length or 0 for length in expected.shape])
+    return expected.shape_or_zeros
 
 
 class _Quantiser:

@@ -19,12 +19,12 @@ from dataclasses import dataclass, field
 
 from planner.errors import PlanError
 from planner.model.families import Config, families_of, read_config
-from planner.model.families.family import Family, InMemory, Shape
+from planner.model.families.family import Family, InMemory
 from planner.model.names import is_training_state, unwrapped
 from planner.model.pieces import Piece, carried, whole_piece
-from planner.model.rules.patterns import numbers_apart, with_numbers
+from planner.model.rules.patterns import numbers_apart, one_of_each_kind, with_numbers
 from planner.model.rules.scales import block_of
-from planner.model.tensors import Spec
+from planner.model.tensors import Shape, Spec
 
 _SCALES = "_scale_inv"  # ends the name of the scales of a stack of experts
 
@@ -184,7 +184,7 @@ def prefixes_of(names: Iterable[str], family: Family) -> list[str]:
     """Return what stands before the model's names, and then before those of any other models."""
     if family.unknown:
         return [""]
-    examples = {numbers_apart(name)[0]: name for name in map(unwrapped, names)}.values()
+    examples = one_of_each_kind(map(unwrapped, names))
     votes: Counter[str] = Counter()
     explained: dict[str, set[str]] = {}
     for name in examples:
@@ -261,7 +261,7 @@ def _turned_stacks(
     """Return the stacks of experts that are [experts, in, out] in place of [experts, out, in]."""
     stacks = {name: it for name, it in forms.items() if len(it.shape) == 3 and ".experts." in name}
     for name in (family.loaded_either_way & shapes.keys()) - forms.keys():
-        shape = tuple([length or 0 for length in family.tensors[name].shape])
+        shape = family.tensors[name].shape_or_zeros
         if len(shape) == 3:
             stacks[name] = InMemory(shape, (whole_piece(name, shape),))
     turned = {name: (it.shape[0], it.shape[2], it.shape[1]) for name, it in stacks.items()}

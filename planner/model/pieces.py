@@ -48,7 +48,7 @@ class Piece(NamedTuple):
     @property
     def region(self) -> Region:
         """The box in the form of `Layout.owned`."""
-        return tuple([(run,) for run in self.box])
+        return box_region(self.box)
 
     def along(self) -> Iterator[tuple[int, int, int]]:
         """Yield, for each dim of the box, the array's dim, the length and the step."""
@@ -56,10 +56,15 @@ class Piece(NamedTuple):
 
     def at(self, dim: int, number: int) -> Piece:
         """Return the slice at one place along a dim of the box, which keeps that dim."""
-        (array_dim, _, step), box, start = list(self.along())[dim], list(self.box), list(self.start)
-        box[dim] = box[dim][0] + number, box[dim][0] + number + 1
-        start[array_dim] += number * step
-        return self._replace(box=tuple(box), start=tuple(start))
+        first = self.box[dim][0] + number
+        return self.narrowed((*self.box[:dim], (first, first + 1), *self.box[dim + 1 :]))
+
+    def narrowed(self, box: Box) -> Piece:
+        """Return the piece for a part of the box. The array must not be a flat buffer."""
+        start = list(self.start)
+        for (skipped, _), (dim, _, step) in zip(relative_box(box, self.box), self.along()):
+            start[dim] += skipped * step
+        return self._replace(box=box, start=tuple(start))
 
     def strided(self, strides: Sequence[int]) -> tuple[int, tuple[int, ...]]:
         """Return the offset of the box's first element, and a stride for each logical dim.
@@ -69,8 +74,8 @@ class Piece(NamedTuple):
         offset = sum([index * stride for index, stride in zip(self.start, strides)])
         if self.dims is not None:
             return offset, tuple([strides[dim] * step for dim, _, step in self.along()])
-        shape, step = self.shape, strides[0] if strides else 0
-        return offset, tuple([step * math.prod(shape[i + 1 :]) for i in range(len(shape))])
+        step = strides[0] if strides else 0
+        return offset, tuple([step * stride for stride in c_strides(self.shape)])
 
     def view(self, array: NDArray[Any]) -> NDArray[Any]:
         """Return the box as a view of the stored array, with its dims in the logical order."""
@@ -102,10 +107,35 @@ class StoredArray(NamedTuple):
         return sum(math.prod(piece.shape) for piece in self.pieces) < math.prod(self.shape)
 
 
+def c_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    """Return the strides of an array in C order, in elements."""
+    return tuple([math.prod(shape[dim + 1 :]) for dim in range(len(shape))])
+
+
+def whole_box(shape: Sequence[int]) -> Box:
+    """Return the box that is all of a tensor."""
+    return tuple([(0, length) for length in shape])
+
+
+def box_region(box: Box) -> Region:
+    """Return a box in the form of `Layout.owned`."""
+    return tuple([(run,) for run in box])
+
+
+def shared_box(one: Box, other: Box) -> Box | None:
+    """Return what two boxes have in common, or None if that is no element."""
+    shared = tuple([(max(a, c), min(b, d)) for (a, b), (c, d) in zip(one, other)])
+    return shared if all(low < high for low, high in shared) else None
+
+
+def relative_box(part: Box, box: Box) -> Box:
+    """Return a part of a box, counted from the box's own corner."""
+    return tuple([(low - first, high - first) for (low, high), (first, _) in zip(part, box)])
+
+
 def whole_piece(tensor: str, shape: Sequence[int]) -> Piece:
     """Return the piece of an array that is just the tensor."""
-    box = tuple([(0, length) for length in shape])
-    return Piece(tensor, box, (0,) * len(shape), tuple(range(len(shape))))
+    return Piece(tensor, whole_box(shape), (0,) * len(shape), tuple(range(len(shape))))
 
 
 def place_of(piece: Piece) -> Box:
@@ -170,7 +200,8 @@ def without_steps(piece: Piece) -> Iterator[Piece]:
     apart = [dim for dim, step in enumerate(piece.steps) if step > 1 and piece.shape[dim] > 1]
     if not apart:
         yield piece
-    for number in range(piece.shape[apart[0]] if apart else 0):
+        return
+    for number in range(piece.shape[apart[0]]):
         yield from without_steps(piece.at(apart[0], number))
 
 

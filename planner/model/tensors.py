@@ -19,7 +19,9 @@ ON_PURPOSE = (
     "if a part of the model is what you want, add --allow-partial (allow_partial=True), and "
     "replace any --hf by --merge"
 )
-Spec = tuple[tuple[int, ...], np.dtype[Any]]
+Shape = tuple[int, ...]
+DType = np.dtype[Any]
+Spec = tuple[Shape, DType]
 
 
 def checked_name(name: object) -> str:

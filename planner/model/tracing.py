@@ -23,10 +23,10 @@ from typing import Any, NamedTuple
 
 from planner.errors import PlanError
 from planner.extras import load
-from planner.model.pieces import Piece, carried, whole_piece
+from planner.model.pieces import Piece, c_strides, carried, whole_piece
+from planner.model.tensors import Shape
 
 Tensor = Any
-Shape = tuple[int, ...]
 _MOST_PIECES = 2**20  # of one copy
 _RESHAPES = "it reshapes a tensor in a way that has no pieces"
 
@@ -203,7 +203,7 @@ class Trace:
         self, name: str, tensor: Tensor, copies: dict[int, list[tuple[Shape, _View, _View]]]
     ) -> Iterator[tuple[str, Piece]]:
         shape = tuple(tensor.shape)
-        first = shape, _View(0, 0, _units(shape)), _view(tensor)
+        first = shape, _View(0, 0, c_strides(shape)), _view(tensor)
         waiting = [(whole_piece(name, shape), shape, [first])] if 0 not in shape else []
         while waiting:
             piece, near_shape, ways = waiting.pop()
@@ -225,14 +225,9 @@ def _view(tensor: Tensor) -> _View:
     return _View(id(tensor.untyped_storage()), tensor.storage_offset(), tensor.stride())
 
 
-def _units(shape: Shape) -> Shape:
-    """Return the strides of an array in C order."""
-    return tuple([math.prod(shape[dim + 1 :]) for dim in range(len(shape))])
-
-
 def _dim_of(stride: int, shape: Shape) -> tuple[int, int]:
     """Return the dim of an array that a stride moves along, and by how many places."""
-    for dim, unit in enumerate(_units(shape)):
+    for dim, unit in enumerate(c_strides(shape)):
         if unit <= stride < unit * shape[dim] and not stride % unit:
             return dim, stride // unit
     raise Untraceable(_RESHAPES)
@@ -292,7 +287,7 @@ def _links(
 
 
 def _index(offset: int, shape: Shape) -> Shape:
-    return tuple([offset // unit % length for unit, length in zip(_units(shape), shape)])
+    return tuple([offset // unit % length for unit, length in zip(c_strides(shape), shape)])
 
 
 def _on_distinct_dims(piece: Piece, ndim: int) -> Iterator[Piece]:

@@ -13,6 +13,7 @@ from planner.model.check.finding import (
     Kind,
     quantisation,
 )
+from planner.model.families.config import EXPERT_KEYS
 from planner.model.logical import Model
 from planner.model.names import HEAD, in_tower, is_adapter, is_embedding, is_remade
 from planner.model.rules.documents import shipped_names
@@ -20,7 +21,6 @@ from planner.model.rules.scales import configured_block, weight_of
 
 _NO_WEIGHT = re.compile(r"(bias|inv_freq|_scale|_scale_inv|_cached|_extra_state)$|\.lora_")
 _NUMBER = re.compile(r"(?<=\.)[0-9]{1,9}(?=\.)")
-_EXPERT_KEYS = ("num_local_experts", "n_routed_experts", "num_experts")
 
 
 def _lacking(what: str, or_else: str = "") -> Finding:
@@ -192,7 +192,7 @@ def by_usual_names(model: Model, config: Mapping[str, Any]) -> Iterator[Finding]
         layers = None
     if type(layers) is int and isinstance(kinds := config.get("layer_types"), list):
         layers -= kinds.count("mlp")  # some configs count an MLP apart from its attention
-    experts = min((config[key] for key in _EXPERT_KEYS if type(config.get(key)) is int), default=0)
+    experts = min((config[key] for key in EXPERT_KEYS if type(config.get(key)) is int), default=0)
     for ending, count in ((".layers.", layers), (".experts.", experts)):
         numbers = {n for stem, it in held.items() if stem.endswith(ending) for n in it}
         if numbers and type(count) is int and sum(n < count for n in numbers) < count:

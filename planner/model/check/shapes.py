@@ -14,10 +14,11 @@ from planner.model.check.finding import (
     Kind,
     quantisation,
 )
-from planner.model.families.family import Expected, Shape
+from planner.model.families.family import Expected
 from planner.model.logical import Model
 from planner.model.rules.patterns import numbers_apart
 from planner.model.rules.scales import block_counts, configured_block
+from planner.model.tensors import Shape
 
 _PADDINGS = (8, 16, 32, 64, *range(128, 8193, 128))
 

@@ -19,11 +19,11 @@ from unittest import mock
 
 from planner.errors import PlanError
 from planner.extras import load
-from planner.model.families.family import Expected, Family, InMemory, Shape
+from planner.model.families.family import Expected, Family, InMemory
 from planner.model.families.versions import Saving
 from planner.model.pieces import Piece, whole_piece
-from planner.model.rules.patterns import numbers_apart
-from planner.model.tensors import MAX_TENSORS
+from planner.model.rules.patterns import one_of_each_kind
+from planner.model.tensors import MAX_TENSORS, Shape
 from planner.model.tracing import Trace, Untraceable
 
 # The tables in which transformers has a class for each model_type, the likeliest first.
@@ -91,7 +91,7 @@ class AskedFamily(Family):
         self.embeddings: set[str] = set()
         self.tp_plan: dict[str, str] = dict(getattr(model, "tp_plan", None) or {})
         self._in_memory = self._traced(state)
-        for name in {numbers_apart(name)[0]: name for name in self.tensors}.values():
+        for name in one_of_each_kind(self.tensors):
             if not self._saving.is_loaded(name, state):
                 raise PlanError(f"it would save {name!r}, and then not load it")
         self._spare = _any_of(self._saving.listed("_keys_to_ignore_on_load_unexpected"))

@@ -16,14 +16,13 @@ Config = Mapping[str, Any] | str | os.PathLike[str] | None
 _MAX_CONFIG_BYTES = 2**20
 MODELOPT = "hf_quant_config.json"  # where ModelOpt says what others say in quantization_config
 _MAIN_SIZES = ("num_hidden_layers", "hidden_size", "vocab_size", "n_layer", "n_embd")
+EXPERT_KEYS = ("num_local_experts", "n_routed_experts", "num_experts")
 # These are read whatever the family. A few families have a list, with a number for each stage.
 _USUAL = (
     *_MAIN_SIZES,
     "num_attention_heads",
     "num_key_value_heads",
-    "num_local_experts",
-    "n_routed_experts",
-    "num_experts",
+    *EXPERT_KEYS,
     "tie_word_embeddings",
 )
 

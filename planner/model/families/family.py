@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 
 from planner.model.names import HEAD, is_embedding
 from planner.model.pieces import Piece
-
-Shape = tuple[int, ...]
+from planner.model.tensors import Shape
 
 
 class Expected(NamedTuple):
@@ -24,6 +23,11 @@ class Expected(NamedTuple):
     is_linear: bool = False  # whether a quantiser takes it
     dtype: str = ""  # if it is not the model's
     is_other_form: bool = False  # whether files have it only in place of others, as a fused QKV
+
+    @property
+    def shape_or_zeros(self) -> Shape:
+        """The shape, with 0 for each length that the config does not give."""
+        return tuple([length or 0 for length in self.shape])
 
 
 class InMemory(NamedTuple):

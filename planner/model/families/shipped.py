@@ -6,12 +6,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
 from planner.errors import PlanError
-from planner.model.families.family import Expected, Family, InMemory, Shape
+from planner.model.families.family import Expected, Family, InMemory
 from planner.model.families.files import tables
 from planner.model.families.formulas import evaluate
 from planner.model.names import HEAD
 from planner.model.pieces import Piece, whole_piece
-from planner.model.tensors import MAX_TENSORS
+from planner.model.tensors import MAX_TENSORS, Shape
 
 # What the class has beside the base model. One that is "wrapped" also has a vision tower.
 Task = Literal["generation", "base", "classification", "wrapped"]
@@ -146,7 +146,7 @@ class ShippedFamily(Family):
             usual: it for it, usual in self._starts.items() if it and not usual.startswith(it)
         }
         for tensor, expected in self.tensors.items():
-            shape = tuple([length or 0 for length in expected.shape])
+            shape = expected.shape_or_zeros
             for first in filter(tensor.endswith, firsts) if tensor not in self._spare else ():
                 name = tensor.removesuffix(first) + firsts[first]
                 if form := self.in_memory(name, (0, 0, 0) if ".0." in first else shape):

@@ -1,6 +1,7 @@
 """Describe the tensors that running ranks hold as stored forms. No framework is imported.
 
 held       what a rank reports of one tensor
+sides      which of a side's tensors say how they are cut, and which need rules
 naming     the logical names in which the two sides meet
 tables     layouts for logical tensors, from the pieces that the ranks turn out to hold
 source     what the ranks of a source have to give

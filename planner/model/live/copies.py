@@ -17,8 +17,8 @@ import numpy as np
 
 from placements.regions import box_index
 from planner.errors import PlanError
-from planner.model.live.held import Shape
-from planner.model.pieces import Box, Piece, StoredArray
+from planner.model.pieces import Box, Piece, StoredArray, relative_box
+from planner.model.tensors import Shape
 
 
 class Cell(NamedTuple):
@@ -109,8 +109,7 @@ def _cells_in(box: Box, cuts: list[list[int]]) -> Iterator[tuple[Box, Any]]:
         for (start, stop), on_dim in zip(box, cuts)
     ]
     for cell in itertools.product(*runs):
-        inside = [(low - start, high - start) for (low, high), (start, _) in zip(cell, box)]
-        yield cell, box_index(inside)
+        yield cell, box_index(relative_box(cell, box))
 
 
 def check_equal(checksums: Sequence[Sequence[Checksum]]) -> None:

@@ -9,9 +9,17 @@ import numpy as np
 
 from placements import Layout
 from placements.regions import Region
-from planner.model.pieces import Boxes, Piece, StoredArray, boxes_of, carried, place_of
-
-Shape = tuple[int, ...]
+from planner.model.pieces import (
+    Boxes,
+    Piece,
+    StoredArray,
+    box_region,
+    boxes_of,
+    carried,
+    place_of,
+    whole_box,
+)
+from planner.model.tensors import Shape
 
 
 class Held(NamedTuple):
@@ -32,7 +40,7 @@ class Held(NamedTuple):
     @staticmethod
     def plain(shape: Shape, dtype: np.dtype[Any]) -> Held:
         """Return the report of a tensor that says nothing of how it is cut."""
-        return Held(shape, dtype, shape, tuple([((0, length),) for length in shape]))
+        return Held(shape, dtype, shape, box_region(whole_box(shape)))
 
 
 Side = Mapping[int, Mapping[str, Held]]  # by rank, for the ranks that have this side

@@ -19,13 +19,12 @@ from typing import NamedTuple
 from placements import Layout
 from placements.regions import box_shape, region_size
 from planner.errors import PlanError
-from planner.model.live.held import Shape
-from planner.model.live.tables import DType, joined_runs, layout_from_regions
-from planner.model.pieces import Box, Piece, StoredArray
+from planner.model.live.tables import joined_runs, layout_from_regions
+from planner.model.pieces import Box, Piece, StoredArray, relative_box, shared_box, whole_box
 from planner.model.plans.ends import Ends
 from planner.model.stored.both_ways import StoredModel
 from planner.model.sync.flows import Problem
-from planner.model.tensors import Spec
+from planner.model.tensors import DType, Spec
 
 ArraysByRank = Mapping[int, Sequence[StoredArray]]
 _Boxes = tuple[tuple[int, Box], ...]  # each with the rank that holds or wants it
@@ -85,8 +84,8 @@ class Holdings:
             (shape, held_dtype), holds = self._specs[tensor], self._held.get(tensor, [])
             boxes, dtypes = (_boxes(holds), _boxes(wants)), (held_dtype, dtype)
             if (key := (shape, boxes, dtypes)) not in cuts:
-                whole = tuple([(0, length) for length in shape])
-                cuts[key] = [(*part, []) for part in _grids(tensor, whole, boxes, dtypes)]
+                grids = _grids(tensor, whole_box(shape), boxes, dtypes)
+                cuts[key] = [(*part, []) for part in grids]
             for box, src, dst, names in cuts[key]:
                 name = tensor if box_shape(box) == shape else tensor + _box_text(box)
                 name = f"{name} as {dtype}" if name in taken else name
@@ -109,11 +108,8 @@ class _Renamed:
 
     def add(self, name: str, box: Box, layout: Layout, places: Sequence[_Place]) -> None:
         for rank, array, piece in places:
-            if rank in layout.mesh and (shared := _shared(piece.box, box)) is not None:
-                start = list(piece.start)
-                for (low, _), (first, _), (dim, _, step) in zip(shared, piece.box, piece.along()):
-                    start[dim] += (low - first) * step
-                part = piece._replace(tensor=name, box=_inside(shared, box), start=tuple(start))
+            if rank in layout.mesh and (shared := shared_box(piece.box, box)) is not None:
+                part = piece.narrowed(shared)._replace(tensor=name, box=relative_box(shared, box))
                 arrays = self._arrays.setdefault(rank, {})
                 arrays.setdefault(array.name, (array, []))[1].append(part)
 
@@ -127,7 +123,7 @@ def _grids(
 ) -> Iterator[tuple[Box, Layout, Layout]]:
     """Cut a box until both ends have a layout for each part. Leave out what no rank wants."""
     held, wanted = (
-        tuple([(rank, part) for rank, it in end if (part := _shared(it, box)) is not None])
+        tuple([(rank, part) for rank, it in end if (part := shared_box(it, box)) is not None])
         for end in ends
     )
     if not wanted:
@@ -150,13 +146,12 @@ def _layout(box: Box, boxes: _Boxes, dtype: DType, *, all_ranks: bool) -> Layout
     """Return the layout of a box in which ranks have these parts of it, if there is one."""
     by_rank: dict[int, set[Box]] = {}
     for rank, part in boxes:
-        by_rank.setdefault(rank, set()).add(_inside(part, box))
+        by_rank.setdefault(rank, set()).add(relative_box(part, box))
     regions = {rank: tuple(map(joined_runs, zip(*own))) for rank, own in by_rank.items()}
     for rank, own in by_rank.items():
         if sum(math.prod(box_shape(part)) for part in own) != region_size(regions[rank]):
             return None
-    shape: Shape = box_shape(box)
-    return layout_from_regions(shape, dtype, regions, all_ranks=all_ranks)
+    return layout_from_regions(box_shape(box), dtype, regions, all_ranks=all_ranks)
 
 
 def _places(arrays: ArraysByRank) -> Iterator[_Place]:
@@ -165,16 +160,6 @@ def _places(arrays: ArraysByRank) -> Iterator[_Place]:
 
 def _boxes(places: Iterable[_Place]) -> _Boxes:
     return tuple([(rank, piece.box) for rank, _, piece in places])
-
-
-def _shared(one: Box, other: Box) -> Box | None:
-    shared = tuple([(max(a, c), min(b, d)) for (a, b), (c, d) in zip(one, other)])
-    return shared if all(low < high for low, high in shared) else None
-
-
-def _inside(part: Box, box: Box) -> Box:
-    """Return a part of a box, counted from the box's own corner."""
-    return tuple([(low - first, high - first) for (low, high), (first, _) in zip(part, box)])
 
 
 def _box_text(box: Box) -> str:

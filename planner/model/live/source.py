@@ -4,71 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
-from placements.ranks import ranks_text
-from planner.errors import PlanError, within
+from planner.errors import within
 from planner.model.families import ModelConfig
 from planner.model.live.copies import tie_error
-from planner.model.live.held import Held, Shards, Side, as_placed, has_dtensors, twins_in
+from planner.model.live.held import Held, Shards, Side, as_placed, twins_in
 from planner.model.live.naming import Naming
+from planner.model.live.sides import (
+    describes_wholes,
+    refuse_addends,
+    shard_specs,
+    split_off_plain,
+    whole_specs,
+)
 from planner.model.live.tables import Tables
 from planner.model.logical import Model
 from planner.model.pieces import StoredArray
-from planner.model.plans.ends import nearest
 from planner.model.rules.rules import Rules
 from planner.model.stored.both_ways import StoredModel, read_stored
 from planner.model.tensors import Spec
-
-
-def describes_wholes(rules: Rules | None, side: Side) -> bool:
-    """Tell whether rules only say what is in each whole DTensor, as those for one rank must."""
-    return rules is not None and rules.mesh.size == 1 and has_dtensors(side)
-
-
-def whole_specs(side: Side, what: str) -> dict[str, Spec]:
-    """Return the whole shape and the dtype under each name, for tensors that say their own."""
-    found: dict[str, tuple[int, Held]] = {}
-    for rank, tensors in side.items():
-        for name, held in tensors.items():
-            first, seen = found.setdefault(name, (rank, held))
-            if seen.whole != held.whole:
-                raise PlanError(
-                    f"the {what}'s {name!r} is {list(seen.whole)} on rank {first} and "
-                    f"{list(held.whole)} on rank {rank}{'' if held.cut else rules_advice(what)}"
-                )
-            peers = held.peers if seen is held else ()  # one rank's word on them is enough
-            if lacking := [peer for peer in peers if peer in side and name not in side[peer]]:
-                raise PlanError(
-                    f"the {what}'s {name!r} is a DTensor on a mesh with {ranks_text(lacking)}, and "
-                    f"rank {lacking[0]} has no such name{nearest(name, side[lacking[0]])}"
-                )
-    return {name: (held.whole, held.dtype) for name, (_, held) in found.items()}
-
-
-def rules_advice(what: str) -> str:
-    """Return the end of an error about a plain tensor that no rules describe."""
-    argument = {"source": "src_rules", "target": "dst_rules"}.get(what, "rules")
-    return f"; a plain tensor counts as whole, unless {argument} say how it is stored"
-
-
-def split_off_plain(side: Side, rules: Rules | None) -> tuple[Side, Side]:
-    """Return the tensors that describe themselves, and the plain ones that rules describe."""
-    if rules is None or describes_wholes(rules, side):
-        return side, {}
-    own, plain = (
-        {
-            rank: {n: it for n, it in held.items() if bool(it.cut) == says}
-            for rank, held in side.items()
-        }
-        for says in (True, False)
-    )
-    return own, plain if any(plain.values()) else {}
-
-
-def refuse_addends(model: StoredModel) -> None:
-    """Refuse rules with a Partial, whose addends would pass for replicas."""
-    for name, layout in model.layouts.items():
-        if layout.partial_axes:
-            raise PlanError(f"the rules hold {name!r} as addends, under {layout}; use plan_model")
 
 
 def read_source(
@@ -116,7 +69,7 @@ def naming_of(
     own, plain = split_off_plain(dst, dst_rules)
     if dst_rules is not None and dst_rules.has_forms:
         own, plain = {} if describes_wholes(dst_rules, dst) else own, {}
-    shards = {name: (it.shape, it.dtype) for held in plain.values() for name, it in held.items()}
+    shards = shard_specs(plain)
     return Naming(config, src, whole_specs(own, "target") | shards, dst_shards=bool(shards))
 
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
 
 import numpy as np
 
@@ -17,12 +16,11 @@ from placements import Layout, Placement, ProcessMesh, Replicate, Shard
 from placements.ranks import ranks_text
 from placements.regions import Region, Run, Runs
 from planner.errors import PlanError
-from planner.model.live.held import Shape
 from planner.model.pieces import Box, StoredArray
 from planner.model.stored.both_ways import StoredModel
 from planner.model.stored.flat import flattened_pieces
+from planner.model.tensors import DType, Shape
 
-DType = np.dtype[Any]
 _Regions = dict[int, Region]  # by rank
 
 
@@ -52,10 +50,8 @@ class Tables(StoredModel):
         return iter(self._held.get(rank, {}).values())
 
     def flatten_like(self, model: StoredModel) -> None:
-        """Note the tensors that a flat buffer cuts inside a row. Their layouts are of vectors."""
-        for name, (shape, _) in model.specs.items():
-            if model.layouts[name].ndim != len(shape):
-                self._flattened[name] = shape
+        """Take for vectors the tensors that are flattened in `model`."""
+        self._flattened |= model.flattened_shapes()
 
     def add(self, rank: int, array: StoredArray, cut: str) -> None:
         """Note one array of a rank. Those with the same `cut` are parts of one layout."""

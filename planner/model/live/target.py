@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from planner.errors import PlanError, within
-from planner.model.live.held import Held, Shape, Shards, Side, as_placed, names_in, twins_in
+from planner.model.live.held import Held, Shards, Side, as_placed, names_in, twins_in
 from planner.model.live.naming import Naming
-from planner.model.live.source import (
+from planner.model.live.sides import (
     describes_wholes,
     refuse_addends,
     rules_advice,
+    shard_specs,
     split_off_plain,
     whole_specs,
 )
@@ -20,6 +21,7 @@ from planner.model.pieces import Piece, StoredArray
 from planner.model.plans.ends import nearest
 from planner.model.rules.rules import Rules
 from planner.model.stored.both_ways import StoredModel, stored_model
+from planner.model.tensors import Shape
 
 
 class Target:
@@ -45,8 +47,7 @@ class Target:
         names_wholes = has_forms and describes_wholes(rules, side)
         specs = {} if names_wholes else whole_specs(self._own, what)
         # Plain shards with no stored forms go by transformers' names too.
-        shards = {n: (it.shape, it.dtype) for own in self._plain.values() for n, it in own.items()}
-        shards = {} if has_forms else shards
+        shards = {} if has_forms else shard_specs(self._plain)
         self._named = naming.read(specs | shards, f"the {what}", are_shards=bool(shards))
         self.stored = None if rules is None else self._by_rules(rules, specs, shards)
         self._wholes: Mapping[str, StoredArray] | None = None

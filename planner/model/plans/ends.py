@@ -5,9 +5,6 @@ from __future__ import annotations
 import difflib
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Any
-
-import numpy as np
 
 from placements import Layout
 from placements.errors import brief
@@ -15,17 +12,19 @@ from planner.errors import PlanError
 from planner.model.casts import check_cast
 from planner.model.rules.rules import Placing, Rules
 from planner.model.rules.scales import weight_of
-from planner.model.stored.both_ways import StoredModel, in_common
+from planner.model.stored.both_ways import StoredModel
 from planner.model.stored.model import FlattenedModel
 from planner.model.sync.flows import Problem
+from planner.model.tensors import DType
 
-DType = np.dtype[Any]
+SIDES = ("source", "target")
 
 
 class Ends:
     """How the source and the target store one model. The plan fills every tensor of the target.
 
-    `placings` are the rules that the two were made by, which may cast.
+    `placings` are the rules that the two were made by, which may cast. A tensor that a flat buffer
+    cuts inside a row counts as flattened at both ends, so that its layouts and pieces agree.
     """
 
     def __init__(
@@ -36,7 +35,10 @@ class Ends:
     ) -> None:
         self.placings = placings
         self._dtypes = stored_dtypes(src, placings[0]), stored_dtypes(dst, placings[1])
-        self.src, self.dst = in_common(src, dst)
+        self.src, self.dst = src, dst
+        if flat := {*src.flattened_shapes(), *dst.flattened_shapes()}:
+            self.src = FlattenedModel(src, flat & src.specs.keys())
+            self.dst = FlattenedModel(dst, flat & dst.specs.keys())
         # A flat buffer may cut a tied tensor, which the other end has under another name.
         old, new = self.src.layouts, self.dst.layouts
         while odd := {n: of for n, of in self.origins.items() if old[of].ndim != new[n].ndim}:

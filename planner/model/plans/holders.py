@@ -5,7 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 
 from placements.regions import Region, intersect, region_size
-from planner.model.pieces import Box, Piece, StoredArray, place_of
+from planner.model.pieces import (
+    Box,
+    Piece,
+    StoredArray,
+    box_region,
+    place_of,
+    shared_box,
+    whole_box,
+)
 from planner.program.instructions import View
 from planner.program.jobs import Port, Strides
 from planner.program.views import Holder
@@ -18,7 +26,7 @@ Holders = Mapping[str, Sequence[Holder]]
 
 def whole_array(port: Port, strides: Strides) -> Holder:
     """Return a holder of a stored array, in the array's own indices."""
-    return port.holder(tuple([((0, length),) for length in port.shape]), strides)
+    return port.holder(box_region(whole_box(port.shape)), strides)
 
 
 def piece_holder(array: Holder, piece: Piece) -> Holder:
@@ -59,16 +67,15 @@ def padding(array: StoredArray) -> list[Region]:
     """
     if not array.is_padded:
         return []
-    left: list[Box] = [tuple([(0, length) for length in array.shape])]
+    left = [whole_box(array.shape)]
     for taken in sorted(map(place_of, array.pieces)):
         left = [rest for box in left for rest in _without(box, taken)]
-    return [tuple([(run,) for run in box]) for box in left]
+    return [box_region(box) for box in left]
 
 
 def _without(box: Box, taken: Box) -> Iterator[Box]:
     """Yield boxes that make up what is left of `box`: dim by dim, the slices before and after."""
-    shared = [(max(a, c), min(b, d)) for (a, b), (c, d) in zip(box, taken)]
-    if any(start >= stop for start, stop in shared):
+    if (shared := shared_box(box, taken)) is None:
         yield box
         return
     for dim, ((first, last), (start, stop)) in enumerate(zip(box, shared)):

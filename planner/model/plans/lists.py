@@ -7,21 +7,19 @@ version 1 would put bytes in the wrong places, so those lists are version 2.
 from __future__ import annotations
 
 import json
-import math
 import os
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from placements.regions import Region, intersect, region_shape, stored_runs
-from planner.model.pieces import Piece, StoredArray, boxes_of
+from planner.model.pieces import Piece, StoredArray, boxes_of, c_strides, relative_box
+from planner.model.plans.ends import SIDES
 from planner.model.sync.phases import Message
 from planner.outputs import Outputs
 
 if TYPE_CHECKING:
     from planner.model.plans.value import ModelPlan
-
-_SIDES = ("source", "target")
 
 
 def write_lists(plan: ModelPlan, folder: str | os.PathLike[str]) -> None:
@@ -42,7 +40,7 @@ def _local(piece: Region, held: Region) -> list[list[list[int]]]:
 
 
 class _InShards:
-    """Says where a region lies in one rank's plain shards. A side is an index into _SIDES."""
+    """Says where a region lies in one rank's plain shards. A side is an index into SIDES."""
 
     version, key = 1, "local"
 
@@ -51,7 +49,7 @@ class _InShards:
         tensors: dict[str, dict[str, Any]] = {}
         for src, dst, names in plan.problems:
             entry: dict[str, Any] = {"dtype": src.dtype.name, "shape": src.shape}
-            for side, layout, owned in zip(_SIDES, (src, dst), self._owned):
+            for side, layout, owned in zip(SIDES, (src, dst), self._owned):
                 entry[f"{side}_shape"] = None
                 if rank in layout.mesh:
                     owned.update(dict.fromkeys(names, region := layout.owned(rank)))
@@ -77,7 +75,7 @@ class _InArrays:
             if rank in src.mesh or rank in dst.mesh:
                 entry = {"dtype": src.dtype.name, "shape": src.shape}
                 self.tables["tensors"].update(dict.fromkeys(names, entry))
-        for side, model, pieces in zip(_SIDES, (plan.ends.src, plan.ends.dst), self._pieces):
+        for side, model, pieces in zip(SIDES, (plan.ends.src, plan.ends.dst), self._pieces):
             arrays = model.arrays(rank).values()
             self.tables[f"{side}_arrays"] = {
                 it.name: {"dtype": it.dtype.name, "shape": it.shape, "padded": it.is_padded}
@@ -91,11 +89,10 @@ class _InArrays:
         """Return each box of the region, with its offset and strides in a row-major array."""
         places = []
         for array, piece in self._pieces[side][name if side else self._origins[name]]:
-            steps = [math.prod(array.shape[dim + 1 :]) for dim in range(len(array.shape))]
-            first, strides = piece.strided(steps)
+            first, strides = piece.strided(c_strides(array.shape))
             for box, _ in boxes_of(intersect(region, piece.region)):
-                skipped = (start - corner for (start, _), (corner, _) in zip(box, piece.box))
-                offset = first + sum(count * stride for count, stride in zip(skipped, strides))
+                skipped = relative_box(box, piece.box)
+                offset = first + sum(run[0] * stride for run, stride in zip(skipped, strides))
                 places.append(
                     {"array": array.name, "box": box, "offset": offset, "strides": strides}
                 )
@@ -107,7 +104,7 @@ def _rank_text(plan: ModelPlan, rank: int) -> Iterator[str]:
     held = _InShards(plan, rank) if plan.ends.is_plain else _InArrays(plan, rank)
     kept = [
         {"name": name, "region": piece}
-        | {key: held.where(side, name, piece) for side, key in enumerate(_SIDES)}
+        | {key: held.where(side, name, piece) for side, key in enumerate(SIDES)}
         for names, _, _, piece in plan.kept_pieces(rank)
         for name in names
     ]
@@ -120,7 +117,7 @@ def _rank_text(plan: ModelPlan, rank: int) -> Iterator[str]:
             "action": "send" if sending else "receive",
             "peer": message.receiver if sending else message.sender,
             "bytes": message.nbytes,
-            "shard": _SIDES[side],
+            "shard": SIDES[side],
             "pieces": [
                 {"name": name, "region": region, held.key: held.where(side, name, region)}
                 for name, region in message.pieces

@@ -17,7 +17,7 @@ from planner.backends.running import Backend
 from planner.errors import PlanError
 from planner.model.casts import may_overflow, overflow_error
 from planner.model.pieces import place_of
-from planner.model.plans.ends import nearest
+from planner.model.plans.ends import SIDES, nearest
 from planner.model.plans.holders import (
     Holders,
     copy_between,
@@ -42,7 +42,6 @@ if TYPE_CHECKING:
 # A piece this large travels by itself, straight from and into the shards where it can.
 ALONE_BYTES = 2**17
 
-_SIDES = ("source", "target")
 _HoldersOf = Callable[[int], tuple[Holders, Holders]]  # where a rank has its sources and targets
 
 
@@ -72,7 +71,7 @@ class ModelJob(Job):
         return Subject(plan.digest, f"a model of {len(plan.tensors)} tensors", plan.ranks)
 
     def ports(self, rank: int) -> tuple[list[Port], list[Port]]:
-        sources, targets = (_ports(*end, rank) for end in zip(self._models, _SIDES))
+        sources, targets = (_ports(*end, rank) for end in zip(self._models, SIDES))
         return sources, targets
 
     def arrays(
@@ -264,13 +263,13 @@ def _stack_rounds(
             return None
         if len(names) == len(own) == 1 and own[0].buffer.dtype == layout.dtype:
             return own[0]
-        return Holder.packed(Buffer(f"stacked {_SIDES[at]}s", layout.dtype), layout.owned(whose))
+        return Holder.packed(Buffer(f"stacked {SIDES[at]}s", layout.dtype), layout.owned(whose))
 
     def ends_of(whose: int) -> Ends:
         return end_of(whose, 0), end_of(whose, 1)
 
     ends, peers = ends_of(rank), Peers(host, ends_of, target_stays=False) if rank in host else None
-    for side, layout, held, end in zip(_SIDES, (plan.src, plan.dst), holders_of(rank), ends):
+    for side, layout, held, end in zip(SIDES, (plan.src, plan.dst), holders_of(rank), ends):
         if end is None or end.buffer.name != f"stacked {side}s":
             continue
         region = layout.owned(rank)[len(names) > 1 :]

@@ -13,6 +13,7 @@ from placements.errors import brief, listed
 from placements.spans import axis_spans
 from planner.cost.topology import Topology
 from planner.errors import PlanError, within
+from planner.model.plans.ends import retyped
 from planner.model.plans.plan import plan_model
 from planner.model.plans.value import ModelPlan
 from planner.model.sync.bounds import held_bytes
@@ -136,7 +137,7 @@ def group_sharded(
             for key in (f"{name}.{suffix}" for suffix in suffixes):
                 if key in layouts or key in optimizer:
                     raise PlanError(f"the state {brief(key)} needs another name: that one is taken")
-                optimizer[key] = Layout.from_splits(part.mesh, kept, part.dim_splits, ())
+                optimizer[key] = retyped(part, kept)
     if not addends:
         raise PlanError("no tensor has a float dtype, so there is nothing to train")
     compute = dict(layouts)

@@ -14,6 +14,7 @@ from planner.model.families.files import model_types
 from planner.model.families.shipped import Templates
 from planner.model.names import TOWERS
 from planner.model.rules.adapters import Side, with_adapters
+from planner.model.rules.documents import with_fallbacks
 from planner.model.rules.scales import configured_block
 from planner.model.rules.tp_plan import Entry, entry
 
@@ -59,11 +60,7 @@ def family_rules(config: ModelConfig, tp: int) -> dict[str, Any]:
     # A shipped language model in another's wrapper. All that is around it stays whole.
     whole = asked.entries()
     towers = {pattern: it for pattern, it in whole.items() if pattern in asked.outside}
-    return shipped | {"tensors": towers | shipped["tensors"] | _without(whole, shipped["tensors"])}
-
-
-def _without(entries: Mapping[str, Entry], taken: Mapping[str, Entry]) -> dict[str, Entry]:
-    return {pattern: it for pattern, it in entries.items() if pattern not in taken}
+    return shipped | {"tensors": with_fallbacks(towers | shipped["tensors"], whole)}
 
 
 def _document(sizes: dict[str, Any], layers: str, tensors: dict[str, Entry]) -> dict[str, Any]:

@@ -167,9 +167,10 @@ def stretches_within(start: int, stop: int, share: int, ranks: int) -> list[int]
     return [max(0, min(stop, (n + 1) * share) - max(start, n * share)) for n in range(ranks)]
 
 
-def _rebuilt(
+def rebuilt(
     like: Layout, mesh: ProcessMesh, placements: list[Placement], sizes: Mapping[int, Sequence[int]]
 ) -> Layout:
+    """Return a layout of the same tensor as `like`, with the same rule for uneven cuts."""
     return Layout(
         mesh, placements, shape=like.shape, dtype=like.dtype, split=like.split, sizes=sizes
     )
@@ -199,7 +200,7 @@ def _with_copies(layout: Layout, index: int, bound: int, groups: int) -> tuple[L
         name = mesh.dim_names[cut.axis]
         mesh = mesh.split_axis(cut.axis, {f"{name}_kv": heads, f"{name}_copy": cut.size // heads})
         placements.insert(cut.axis + 1, Replicate())
-    return _rebuilt(layout, mesh, placements, layout.sizes), kept
+    return rebuilt(layout, mesh, placements, layout.sizes), kept
 
 
 def with_sizes(layout: Layout, index: int, parts: int, sizes: list[int]) -> Layout:
@@ -215,4 +216,4 @@ def with_sizes(layout: Layout, index: int, parts: int, sizes: list[int]) -> Layo
     ]
     given = {index: sizes} if min(sizes) < max(sizes) else {}
     kept = {dim: lengths for dim, lengths in layout.sizes.items() if dim != index}
-    return _rebuilt(layout, layout.mesh, placements, kept | given)
+    return rebuilt(layout, layout.mesh, placements, kept | given)

@@ -13,6 +13,7 @@ from placements.errors import brief
 from planner.errors import PlanError
 from planner.model.families import Config, checked_config, read_config
 from planner.model.rules.auto import family_rules
+from planner.model.rules.documents import with_fallbacks
 from planner.model.rules.resizing import given_sizes
 from planner.model.rules.sizes import read_number
 from planner.model.rules.tp_plan import is_tp_plan, tp_plan_rules
@@ -37,7 +38,7 @@ def expanded(document: Any, config: Config, sizes: Mapping[str, int] | str | Non
     for key, value in derived.items():
         mine = own.setdefault(key, value)
         if isinstance(mine, dict) and isinstance(value, dict):
-            own[key] = mine | {name: entry for name, entry in value.items() if name not in mine}
+            own[key] = with_fallbacks(mine, value)
     return own
 
 

@@ -71,10 +71,15 @@ def inherited(document: Any) -> Any:
         if mine is None:
             own[key] = theirs
         elif isinstance(mine, dict) and isinstance(theirs, dict):
-            own[key] = mine | {name: entry for name, entry in theirs.items() if name not in mine}
+            own[key] = with_fallbacks(mine, theirs)
         elif isinstance(mine, list | str) and isinstance(theirs, list):
             own[key] = [mine, *theirs] if isinstance(mine, str) else mine + theirs
     return own
+
+
+def with_fallbacks(own: dict[str, Any], others: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a table's own entries, followed by those of `others` whose keys it lacks."""
+    return own | {key: entry for key, entry in others.items() if key not in own}
 
 
 def plain_document(value: Any, depth: int = 0) -> Any:

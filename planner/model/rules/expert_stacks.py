@@ -9,6 +9,7 @@ from functools import lru_cache
 import numpy as np
 
 from placements import Layout, ProcessMesh, Shard
+from planner.model.rules.cuts import rebuilt
 from planner.model.rules.experts import Experts
 
 _STACK = re.compile(r"\.experts\.(?:base_layer\.)*(?:gate_up|down)_proj$")
@@ -31,7 +32,4 @@ def dealt_stack(experts: Experts, stage: Layout, group: Layout) -> Layout:
     mesh = ProcessMesh(np.stack(meshes), ("expert_group", *group.mesh.dim_names))
     counts = np.bincount(experts.dealt(stage.shape[0])).tolist()
     sizes = {**group.sizes, 0: counts} if min(counts) < max(counts) else group.sizes
-    placements = [Shard(0), *group.placements]
-    return Layout(
-        mesh, placements, shape=group.shape, dtype=group.dtype, split=group.split, sizes=sizes
-    )
+    return rebuilt(group, mesh, [Shard(0), *group.placements], sizes)

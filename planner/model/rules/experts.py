@@ -12,7 +12,7 @@ from placements.errors import brief
 from planner.errors import PlanError
 from planner.files import check_keys
 from planner.model.rules.patterns import NumberPattern
-from planner.model.rules.sizes import Sizes
+from planner.model.rules.sizes import Sizes, as_list
 from planner.model.rules.stages import axis_named
 from planner.pipeline.chunks import even_shares
 
@@ -35,7 +35,7 @@ class Experts:
 
     def __init__(self, table: object, mesh: ProcessMesh, sizes: Sizes) -> None:
         fields = check_keys(table, "the table", ["axis"], _KEYS)
-        axes = fields["axis"] if isinstance(fields["axis"], list) else [fields["axis"]]
+        axes = as_list(fields["axis"])
         self._axes = [mesh.dim_names[axis_named(mesh, axis)] for axis in axes]
         if not axes or len(set(self._axes)) < len(axes):
             raise PlanError(f"axis needs one or more different axes, not {brief(axes)}")
@@ -89,10 +89,10 @@ class Experts:
         """Return the number of experts in a layer, if the rules, the user or the config give it."""
         return None if self._total is None else self._sizes.find(self._total, 0) or None
 
-    def group_of_expert(self, names: Iterable[str] | None) -> list[int]:
+    def group_of_expert(self, names: Iterable[str]) -> list[int]:
         """Return each expert's group. If no total is known, count the experts in `names`."""
         if (total := self.stated_count()) is None:
-            seen = {self.expert_of(name) for name in names or ()} - {None}
+            seen = {self.expert_of(name) for name in names} - {None}
             total = len(seen)
             if not seen or seen != set(range(total)):
                 raise PlanError(

@@ -27,7 +27,7 @@ from planner.model.rules.patterns import (
 )
 from planner.model.rules.rope import RopeOrder
 from planner.model.rules.rule import MAX_PARTS, alternatives
-from planner.model.rules.sizes import Sizes, read_flag, read_number
+from planner.model.rules.sizes import Sizes, as_list, read_flag, read_number
 from planner.model.rules.templates import NUMBERED, Numbers, Stars, Template
 
 KEYS = ("stored", "cast", "shapes", "drop", "even", "rope", "respell")
@@ -39,7 +39,7 @@ _FORM_KEYS = ("dim", "parts", "groups", "transpose", "also", "copy", "when")
 
 
 def _listed(value: object, what: str) -> list[Any]:
-    items = value if isinstance(value, list) else [value]
+    items = as_list(value)
     if not 0 < len(items) <= MAX_PARTS:
         raise PlanError(f"{what} needs 1 to {MAX_PARTS} entries, and has {len(items)}")
     return items
@@ -168,8 +168,7 @@ class Forms:
             with within(f"[stored] {brief(key)}"):
                 self._add(key, value, sizes, respelt)
         with within("drop"):
-            drop = document.get("drop", [])
-            self._drop_patterns = drop = drop if isinstance(drop, list) else [drop]
+            self._drop_patterns = drop = as_list(document.get("drop", []))
             self._dropped, self._may_drop = Patterns(drop), sieve(drop)
         with within("[cast]"):
             self._cast_patterns = [key.strip() for key in _table(document, "cast")]

@@ -19,7 +19,7 @@ from typing import Any
 
 from placements.errors import brief
 from planner.errors import PlanError
-from planner.model.rules.patterns import numbers_apart
+from planner.model.rules.patterns import one_of_each_kind
 
 # A word, unless it is in a class such as [kv].
 _WORD = re.compile(r"\[[^\]]*\]|([A-Za-z](?:[\w-]*[A-Za-z0-9])?)")
@@ -52,8 +52,8 @@ class Names:
     """A model's names, of which only those that differ in more than their numbers are kept."""
 
     def __init__(self, names: Iterable[str]) -> None:
-        distinct = {numbers_apart(name)[0]: name for name in names}
-        self.examples = list(distinct.values())[:_MOST_NAMES]
+        distinct = one_of_each_kind(names)
+        self.examples = distinct[:_MOST_NAMES]
         self._words = {word for name in distinct for word in _words(name)}
         self._parts = {part for word in self._words for part in word.split("_")}
         self._meant: dict[str, list[str]] = {}

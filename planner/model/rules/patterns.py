@@ -45,6 +45,15 @@ def with_numbers(name: str, numbers: Sequence[str]) -> str:
     return first + "".join(f".{number}{word}" for number, word in zip(numbers, words, strict=True))
 
 
+def one_of_each_kind(names: Iterable[str]) -> list[str]:
+    """Return one name for all those that differ only in their numbers between dots.
+
+    >>> one_of_each_kind(["h.0.fc", "h.1.fc", "norm"])
+    ['h.1.fc', 'norm']
+    """
+    return list({numbers_apart(name)[0]: name for name in names}.values())
+
+
 def tells_numbers_apart(pattern: str) -> bool:
     """Tell whether a pattern might match a name and not the same with other numbers."""
     return bool(_TELLS_NUMBERS_APART.search(pattern))

@@ -21,6 +21,7 @@ from planner.errors import PlanError, within
 from planner.model.rules.misspellings import is_catch_all
 from planner.model.rules.packing import ANY_WEIGHT, PACKINGS, Packing, cut_like, packing_for
 from planner.model.rules.scales import (
+    PACKED_WEIGHTS,
     SCALE_WORDS,
     check_beside,
     configured_block,
@@ -32,7 +33,6 @@ from planner.model.tensors import Spec
 if TYPE_CHECKING:
     from planner.model.rules.rules import Rules
 
-_PACKED = ("qweight", "weight_packed", "W_q")
 _OWN_RULE = "if you know the stored dims of {!r}, which need not be [out, in], write a rule for it"
 
 
@@ -56,7 +56,7 @@ class Quantised:
 
     def _is_packed(self, name: str, spec: Spec) -> bool:
         """Tell whether a tensor is a packed weight that takes the rule of its module's weight."""
-        if _last(name) not in _PACKED:
+        if _last(name) not in PACKED_WEIGHTS:
             # Other tools have other names. They show as integers where the rules expect a weight.
             if spec[1].kind not in "iu" or len(spec[0]) < 2 or name in self._weights:
                 return False
@@ -69,7 +69,9 @@ class Quantised:
 
     def names(self) -> Collection[str]:
         """Return the names that patterns may be meant for: also those of the unpacked weights."""
-        packed = [name for name in self._specs if _last(name) in _PACKED or name in self._packed]
+        packed = [
+            name for name in self._specs if _last(name) in PACKED_WEIGHTS or name in self._packed
+        ]
         plain = [_plain(name) for name in packed if not _has_own_rule(self._rules, name)]
         return [*self._specs, *plain]
 
@@ -147,7 +149,7 @@ def follows_weight(rules: Rules, scale: str, weight: str) -> bool:
 def check_not_packed(rules: Rules, names: Iterable[str]) -> None:
     """Refuse packed weights that have no rule, where their modules' whole shapes are not known."""
     for name in names:
-        if _last(name) in _PACKED and _takes_weights_rule(rules, name):
+        if _last(name) in PACKED_WEIGHTS and _takes_weights_rule(rules, name):
             index = rules.find(_plain(name))
             if index is None or rules.find(name) is None or _rule_cuts(rules, index):
                 raise PlanError(

@@ -13,7 +13,7 @@ from placements.errors import brief
 from placements.text.layouts import describe
 from planner.errors import PlanError
 from planner.files import check_keys
-from planner.model.rules.cuts import Structure, dims_to_fit, fitted
+from planner.model.rules.cuts import Structure, dims_to_fit, fitted, rebuilt
 from planner.model.rules.padding import Padding
 from planner.model.rules.sizes import Count, Sizes, read_number
 from planner.model.rules.stages import Stages, axis_named
@@ -148,11 +148,4 @@ def moved_to(layout: Layout, ranks: ProcessMesh) -> Layout:
     mesh = ranks.regridded(
         (ranks.shape[0], *layout.mesh.shape), (ranks.dim_names[0], *layout.mesh.dim_names)
     )
-    return Layout(
-        mesh,
-        [Replicate(), *layout.placements],
-        shape=layout.shape,
-        dtype=layout.dtype,
-        split=layout.split,
-        sizes=layout.sizes,
-    )
+    return rebuilt(layout, mesh, [Replicate(), *layout.placements], layout.sizes)

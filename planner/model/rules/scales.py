@@ -15,12 +15,14 @@ from planner.model.tensors import Spec
 
 # The last part of a name that holds any of these goes with the weight of its module.
 SCALE_WORDS = re.compile("scale|zero_point|zeros|weight_offset|biases|g_idx|absmax|SCB")
-_WEIGHTS = ("weight", "qweight", "weight_packed", "W_q")
+PACKED_WEIGHTS = ("qweight", "weight_packed", "W_q")
+_WEIGHTS = ("weight", *PACKED_WEIGHTS)
 # Stacked experts have no module each: gate_up_proj_scale_inv goes with gate_up_proj.
 _OF_STACK = re.compile(r"(.+?)_(?:weight_|input_)?(?:scale(?:s|_inv|_2)?|zero_point|zeros)")
 # These have an element for each input feature. The number is the weight's dim of those.
 _PER_INPUT = {"g_idx": 0, "weight_g_idx": -1, "pre_quant_scale": -1, "smooth_scale": -1}
-_USUAL_BLOCKS = (128, *(2**power for power in range(13)))
+BLOCK_LENGTHS = tuple(2**power for power in range(13))  # how many elements may share a scale
+_USUAL_BLOCKS = (128, *BLOCK_LENGTHS)
 Block = tuple[int, ...]
 
 

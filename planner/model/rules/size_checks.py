@@ -12,7 +12,7 @@ from planner.errors import PlanError, within
 from planner.files import check_keys
 from planner.model.names import in_tower
 from planner.model.rules.rule import alternatives
-from planner.model.rules.sizes import Sizes, setting_text
+from planner.model.rules.sizes import Sizes, as_list, setting_text
 from planner.model.rules.stages import Stages
 from planner.model.tensors import ON_PURPOSE, Spec
 
@@ -102,14 +102,14 @@ def check_settings(table: object, sizes: Sizes) -> None:
 
 
 def _check_setting(said: str, found: object, fields: Mapping[str, Any], sizes: Sizes) -> None:
-    if "is" in fields and found not in (allowed := _as_list(fields["is"])):
+    if "is" in fields and found not in (allowed := as_list(fields["is"])):
         wanted = " or ".join(map(brief, allowed)) or "not set"
         where = f"with `{fields['when']}`, " if "when" in fields else ""
         raise PlanError(
             f"{said}, and {where}these rules describe only models in which it is {wanted}; the "
             "weights would mean something else to the model that the config describes"
         )
-    for name in map(str, _as_list(fields.get("equals", []))):
+    for name in map(str, as_list(fields.get("equals", []))):
         is_size = name in sizes.names
         other = sizes.find(name, 0) if is_size else sizes.setting(name)
         if other is not None and not _agree(found, other):
@@ -118,10 +118,6 @@ def _check_setting(said: str, found: object, fields: Mapping[str, Any], sizes: S
                 f"{said}, and {theirs} is {brief(other)}; give the config of the model that was "
                 "trained, and no size that contradicts the run"
             )
-
-
-def _as_list(value: object) -> list[object]:
-    return value if isinstance(value, list) else [value]
 
 
 def _agree(first: object, second: object) -> bool:

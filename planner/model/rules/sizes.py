@@ -41,6 +41,11 @@ def read_flag(value: object, what: str) -> bool:
     return value
 
 
+def as_list(value: object) -> list[Any]:
+    """Return the entries of a key that takes a list, or a single entry with no brackets."""
+    return value if isinstance(value, list) else [value]
+
+
 class Sizes:
     """The [sizes] table. Each entry lists places to look in, and then perhaps a default:
 
@@ -55,7 +60,7 @@ class Sizes:
             raise PlanError(f"[sizes] must be a table of names and numbers, not {brief(table)}")
         names = [key.strip().lower() for key in table]
         self._choices = {
-            name: [_choice(name, item) for item in (value if isinstance(value, list) else [value])]
+            name: [_choice(name, item) for item in as_list(value)]
             for name, value in check_keys(table, "[sizes]", [], names).items()
         }
         self._needed: dict[str, None] = {}

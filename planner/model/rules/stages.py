@@ -158,14 +158,14 @@ class Stages:
         """Return the first number in a name that stands where the pattern has {layer}."""
         return self._pattern.number_in(name)
 
-    def stage_of_layer(self, names: Iterable[str] | None) -> list[int]:
+    def stage_of_layer(self, names: Iterable[str]) -> list[int]:
         """Return each layer's stage. If no total is known, count the layers in a model's names."""
         if self._stage_of_layer is not None:
             return self._stage_of_layer
         if self._total is not None and (total := self._sizes.find(self._total)):
             self._stage_of_layer = self.dealt_evenly(total)
             return self._stage_of_layer
-        layers = {self.layer_of(name) for name in names or ()} - {None}
+        layers = {self.layer_of(name) for name in names} - {None}
         if not layers or layers != set(range(len(layers))):
             raise PlanError(
                 "the number of layers is not known, and only a whole model with layers from 0 up "

@@ -6,7 +6,6 @@ in the logical tensors, so each needs only its own description.
 
     stored_model(specs, rules)   from the logical shapes to the arrays of each rank
     read_stored(held, rules)     from the names and shapes that ranks hold to the logical shapes
-    in_common(src, dst)          the two ends of a model plan
 """
 
 from __future__ import annotations
@@ -15,11 +14,11 @@ from collections.abc import Collection, Mapping, Sequence
 
 from planner.model.rules.rules import Placing, Rules, layouts_of
 from planner.model.stored.by_rules import FormedModel
-from planner.model.stored.model import FlattenedModel, StoredModel
+from planner.model.stored.model import StoredModel
 from planner.model.stored.recognition import Recognition, check_held
 from planner.model.tensors import Spec
 
-__all__ = ["StoredModel", "in_common", "read_stored", "stored_model"]
+__all__ = ["StoredModel", "read_stored", "stored_model"]
 
 
 def stored_model(
@@ -61,20 +60,3 @@ def read_stored(
     model = stored_model(specs, rules, names=names, allow_partial=allow_partial)
     check_held(held, model, rules)
     return model
-
-
-def in_common(src: StoredModel, dst: StoredModel) -> tuple[StoredModel, StoredModel]:
-    """Return both models such that each logical tensor has one shape in `layouts` and in pieces.
-
-    They are returned as they are unless a flat buffer cuts some tensor inside a row. That tensor
-    then counts as flattened at both ends.
-    """
-    cut = {
-        name
-        for end in (src, dst)
-        for name, (shape, _) in (() if end.is_plain else end.specs.items())
-        if len(end.layouts[name].dim_splits) != len(shape)
-    }
-    if not cut:
-        return src, dst
-    return FlattenedModel(src, cut & src.specs.keys()), FlattenedModel(dst, cut & dst.specs.keys())

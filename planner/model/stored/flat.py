@@ -12,7 +12,7 @@ import numpy as np
 from placements import Layout, Placement, Replicate, Shard
 from placements.regions import flat_range
 from planner.errors import PlanError
-from planner.model.pieces import Piece, StoredArray
+from planner.model.pieces import Piece, StoredArray, box_region, c_strides, whole_box
 from planner.model.rules.cuts import stretches_within
 from planner.model.rules.forms import FlatForm
 from planner.model.rules.stages import axis_named
@@ -55,7 +55,7 @@ class FlatBuffer:
         pieces = []
         for (name, layout), (start, stop) in zip(self.tensors.items(), self._spans):
             at, end = max(start, first), min(stop, first + self._share)
-            whole = tuple(((0, length),) for length in layout.shape)
+            whole = box_region(whole_box(layout.shape))
             for region in flat_range(whole, at - start, end - start):
                 pieces.append(Piece(name, tuple(runs[0] for runs in region), (at - first,), None))
                 at += math.prod(pieces[-1].shape)
@@ -102,7 +102,7 @@ def flattened_layout(layout: Layout) -> Layout:
 
 def flattened_pieces(piece: Piece, shape: tuple[int, ...]) -> Iterator[Piece]:
     """Yield a piece of a tensor of `shape` as pieces of the flattened tensor, one for each row."""
-    steps = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+    steps = c_strides(shape)
     first = sum(start * step for (start, _), step in zip(piece.box, steps))
     if piece.dims is None:  # what a flat buffer holds is consecutive in the tensor too
         yield piece._replace(box=((first, first + math.prod(piece.shape)),))

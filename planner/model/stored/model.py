@@ -15,7 +15,7 @@ from planner.model.pieces import Piece, StoredArray
 from planner.model.rules.forms import Slot
 from planner.model.stored.flat import flattened_layout, flattened_pieces
 from planner.model.stored.fusing import Part, fused_shape, interleaved, placed_parts
-from planner.model.tensors import Spec
+from planner.model.tensors import Shape, Spec
 
 Place = tuple[int, ...]  # a layer, an expert, both or neither: those that an array stacks
 
@@ -37,7 +37,7 @@ class StoredModel:
     layouts    {logical name: Layout}, in the logical dtype. Equal tensors share one object. The
                pieces of a tensor on a rank cover `layouts[name].owned(rank)` exactly once. Only a
                flat buffer can cut inside a row, and the layout is then of the flattened tensor:
-               see `in_common`
+               see `plans.ends.Ends`
     aliases    {name: logical name} for a tied head. A rank may hold an array of that name, and a
                model may have such a tensor, but it is the embedding and `arrays` does not list it
     is_plain   whether every array is just a shard, under the name and dtype of its tensor
@@ -75,6 +75,13 @@ class StoredModel:
             rank: sum(math.prod(it[0]) * it[1].itemsize for it in self.array_specs(rank).values())
             for rank in self.ranks
         }
+
+    def flattened_shapes(self) -> dict[str, Shape]:
+        """Return the tensors that a flat buffer cuts inside a row. Their layouts are of vectors."""
+        if self.is_plain:
+            return {}
+        shapes = ((name, shape) for name, (shape, _) in self.specs.items())
+        return {name: shape for name, shape in shapes if self.layouts[name].ndim != len(shape)}
 
     def ignores(self, name: str) -> bool:
         """Tell whether the rules drop this name: an array to leave alone, or a tensor to skip."""

@@ -18,8 +18,8 @@ from planner.model.rules.forms import Slot
 from planner.model.rules.quantised import check_not_packed
 from planner.model.rules.rules import Rules
 from planner.model.stored.model import StoredModel
-from planner.model.stored.whole_shapes import HeldArray, Shape, WholeShapes
-from planner.model.tensors import MAX_TENSORS, Spec
+from planner.model.stored.whole_shapes import HeldArray, WholeShapes
+from planner.model.tensors import MAX_TENSORS, Shape, Spec
 
 Held = Mapping[int, Mapping[str, Spec]]
 

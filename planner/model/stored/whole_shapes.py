@@ -21,12 +21,10 @@ from planner.model.families import family_of
 from planner.model.rules.forms import Slot
 from planner.model.rules.quantised import follows_weight
 from planner.model.rules.rules import Rules
-from planner.model.rules.scales import configured_block, following, weight_of
-from planner.model.tensors import Spec
+from planner.model.rules.scales import BLOCK_LENGTHS, configured_block, following, weight_of
+from planner.model.tensors import Shape, Spec
 
-Shape = tuple[int, ...]
 _MOST_GUESSES = 20_000
-_BLOCKS = [2**n for n in range(13)]  # how many elements of a dim may share a scale
 
 
 class HeldArray(NamedTuple):
@@ -209,7 +207,7 @@ class WholeShapes:
             options: list[Shape] = []
             if max(each) == 1 < splits[0].largest and not kind.endswith("_inv"):
                 options.append((1,) * len(names))
-            for block in [*(configured or ())[dim - len(lengths) :][:1], *_BLOCKS]:
+            for block in [*(configured or ())[dim - len(lengths) :][:1], *BLOCK_LENGTHS]:
                 counts = tuple([-(-split.length // block) for split in splits])
                 if padding is not None:
                     share = padding.share(splits[0].length, splits[0].blocks)
