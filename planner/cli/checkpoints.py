@@ -71,8 +71,8 @@ def checking(max_memory: int) -> Iterator[Progress | None]:
         click.echo(f"error: {printable(str(error))}", err=True)
         raise click.exceptions.Exit(FAILED_CHECK) from None
     if (peak := _peak_memory()) > max_memory:
-        click.echo(
-            f"note: peak memory was {bytes_text(peak)}, over --max-memory; Python had taken "
+        print_notes(
+            f"peak memory was {bytes_text(peak)}, over --max-memory; Python had taken "
             f"{bytes_text(at_start)} before anything was read",
             err=True,
         )

@@ -71,6 +71,11 @@ def parse_topology(text: str) -> Topology:
     return Topology.load(text)
 
 
+def parse_tensor_shape(text: str) -> tuple[int, ...]:
+    """Read a shape, and refuse one that is past the limits of a tensor."""
+    return read_shape(parse_shape(text), 1)
+
+
 def mesh_option(parse: Callable[[str], Any], *, required: bool) -> Callable[[Command], Command]:
     """Return `--mesh`, which `parse` reads."""
     return click.option(
@@ -89,7 +94,7 @@ def shape_option(*, required: bool) -> Callable[[Command], Command]:
         "--shape",
         required=required,
         metavar="SHAPE",
-        callback=reading(lambda text: read_shape(parse_shape(text), 1)),
+        callback=reading(parse_tensor_shape),
         help="The whole tensor's shape, as in 4096,4096 or 4096x4096.",
     )
 
@@ -147,6 +152,10 @@ topology_option = click.option(
     "h100:4), or in a topology file, or in what nccl-tests or nvidia-smi printed.",
 )
 
+topology_output_option = click.option(
+    "-o", "--output", metavar="FILE", help="Write the topology here, and not to stdout."
+)
+
 html_option = click.option(
     "--html",
     type=click.Path(dir_okay=False, readable=False),
@@ -154,12 +163,19 @@ html_option = click.option(
     help="Also write one self-contained page of pictures.",
 )
 
-max_scratch_option = click.option(
+_max_scratch_option = click.option(
     "--max-scratch",
     metavar="SIZE",
     callback=reading(parse_bytes),
     help="Run in rounds, so that a rank needs at most this much beyond its shards, as in 1GiB.",
 )
+
+search_options = together(ops_option, topology_option, _max_scratch_option)
+
+
+def search_choices(options: dict[str, Any]) -> dict[str, Any]:
+    """Return the values of `search_options`, as keyword arguments for `plan_reshard`."""
+    return {key: options[key] for key in ("ops", "topology", "max_scratch")}
 
 
 def _texts(src: str, dst: str | None) -> list[tuple[str, str]]:

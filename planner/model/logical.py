@@ -117,12 +117,13 @@ def logical(
     first = read_as(specs, next(families))
     absent = list(first.absent())
     is_stated = bool(read_config(config).get("architectures"))
-    lacks_an_end = any(not numbers_apart(name)[1] for name in absent)
-    for family in families if lacks_an_end else ():
-        other = read_as(specs, family)
-        if not any(other.absent()) and _fit(other, is_stated) > _fit(first, is_stated):
-            other.is_stated_class = not is_stated
-            return other
+    # The classes of one type differ only outside their layers, in names that have no number.
+    if any(not numbers_apart(name)[1] for name in absent):
+        for family in families:
+            other = read_as(specs, family)
+            if not any(other.absent()) and _fit(other, is_stated) > _fit(first, is_stated):
+                other.is_stated_class = not is_stated
+                return other
     if last_resort is not None and (absent or first.family.unknown):
         other = read_as(specs, last_resort)
         if first.family.unknown or not any(other.absent()):
@@ -181,7 +182,12 @@ def read_as(
 
 
 def prefixes_of(names: Iterable[str], family: Family) -> list[str]:
-    """Return what stands before the model's names, and then before those of any other models."""
+    """Return what stands before the model's names, and then before those of any other models.
+
+    A prefix explains a name if the rest of that name is the family's. The one that explains most
+    names is the model's. Another is a second model's if it explains over half as many further ones.
+    So all of a Llama under "actor." and its layers under "critic." give ["actor.", "critic."].
+    """
     if family.unknown:
         return [""]
     examples = one_of_each_kind(map(unwrapped, names))
@@ -298,6 +304,7 @@ def _scales_of(stack: InMemory, shape: Shape) -> InMemory:
 
 
 def _take_apart(model: Model, held: str, spec: Spec, form: InMemory, is_shard: bool) -> None:
+    """Add the tensors that a held array is made of to the model, or note why that fails."""
     shape, dtype = spec
     if form.obstacle:
         model.untraced.append(f"{held!r} cannot be made into what is saved, as {form.obstacle}")

@@ -22,7 +22,7 @@ def _size(text: str) -> int:
 
 
 @click.command("calibrate", cls=RankCommand)
-@click.option("-o", "--output", metavar="FILE", help="Write the topology here, and not to stdout.")
+@options.topology_output_option
 @click.option(
     "--ranks-per-node",
     type=click.IntRange(1, 2**31 - 1),

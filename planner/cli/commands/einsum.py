@@ -9,9 +9,7 @@ import click
 
 from placements import Layout, ProcessMesh, parse_layout, parse_mesh
 from placements.dtypes import as_dtype
-from placements.reading import read_shape
 from placements.text.layouts import describe
-from placements.text.meshes import parse_shape
 from planner.cli import options
 from planner.einsum.choose import plan_einsum, whole_result
 from planner.errors import PlanError
@@ -92,7 +90,7 @@ def _for_each(flag: str, texts: Sequence[str], count: int) -> Sequence[str | Non
 
 def _operand(mesh: ProcessMesh | None, text: str, shape: str | None, dtype: str | None) -> Layout:
     with options.about("--shape", shape or ""):
-        lengths = None if shape is None else read_shape(parse_shape(shape), 1)
+        lengths = None if shape is None else options.parse_tensor_shape(shape)
     with options.about("--dtype", dtype or ""):
         kind = None if dtype is None else as_dtype(dtype)
     with options.about("--src", text):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from collections.abc import Sized
 from typing import Any
 
 import click
@@ -47,8 +48,7 @@ def command(path: str, everything: bool, **choices: Any) -> None:
     shown = found if everything else found[:_MOST_FAULTS]
     lines = [*_summary(contents, everything), "", *_table(contents, everything), ""]
     lines += [f"missing: {fault}" for fault in shown] or ["nothing is missing"]
-    if len(shown) < len(found):
-        lines.append(f"and {len(found) - len(shown)} more, which --all lists")
+    lines += _more(found, shown)
     click.echo("\n".join(map(printable, lines)))
     print_notes(doubt, *contents.notes)
     if found:
@@ -104,8 +104,14 @@ def _table(contents: Contents, everything: bool) -> list[str]:
         )
         for name, chunks in contents.tensors.items()
     )
-    rows = [(name + f" (x{n})" * (n > 1), *rest) for (name, *rest), n in counts.items()]
+    rows = [(f"{name} (x{n})" if n > 1 else name, *rest) for (name, *rest), n in counts.items()]
     shown = rows if everything else rows[:_MOST_ROWS]
     widths = [min(max((len(row[n]) for row in shown), default=0), 80) for n in (0, 1)]
     lines = [f"{name:<{widths[0]}}  {kind:<{widths[1]}}  {stored}" for name, kind, stored in shown]
-    return lines + [f"and {len(rows) - len(shown)} more, which --all lists"] * (rows != shown)
+    return lines + _more(rows, shown)
+
+
+def _more(everything: Sized, shown: Sized) -> list[str]:
+    """Return the line that ends a list which was cut short, or no line."""
+    left_out = len(everything) - len(shown)
+    return [f"and {left_out} more, which --all lists"] if left_out else []

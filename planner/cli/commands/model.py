@@ -153,7 +153,7 @@ def _shapes(path: str) -> _Model:
         return _checkpoint_shapes(path)
     document = parse_json(read_text(path, "model"), f"model {path}")
     if isinstance(document, dict):
-        if "weight_map" in document or posixpath.basename(path) == "manifest.json":
+        if "weight_map" in document or posixpath.basename(path) == MANIFEST:
             return _checkpoint_shapes(path)
         document.pop("__metadata__", None)  # so that a safetensors header will do
     with within(path):

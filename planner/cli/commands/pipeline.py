@@ -140,7 +140,7 @@ def _stage_meshes(texts: Sequence[str], pp: int) -> list[ProcessMesh]:
         example = " ".join(f"--mesh tp=2@{2 * s}-{2 * s + 1}" for s in range(min(pp, 4)))
         raise PlanError(
             f"give one --mesh with the axis pp={pp}, or one for each of the {pp} stages, "
-            f"as in {example}{' ...' * (pp > 4)}"
+            f"as in {example}{' ...' if pp > 4 else ''}"
         )
     stage_of: dict[int, int] = {}
     for stage, mesh in enumerate(meshes):
@@ -203,7 +203,9 @@ def _text(pipeline: Pipeline, boundaries: Sequence[Boundary] | None, order: str)
         spans = [chunk.layers for chunk in of_stage[stage]]
         cells = [f"{start}-{stop - 1}" if stop > start + 1 else str(start) for start, stop in spans]
         rows.append([str(stage), *cells, str(sum(stop - start for start, stop in spans))])
-    notes = [f"segments = {lengths}", *['order = "v"'] * (order == "v")]
+    notes = [f"segments = {lengths}"]
+    if order == "v":
+        notes.append('order = "v"')
     if costs := pipeline.stage_costs:
         for row, cell in zip(rows, ["cost", *(f"{cost:.12g}" for cost in costs)]):
             row.append(cell)
@@ -219,7 +221,9 @@ def _text(pipeline: Pipeline, boundaries: Sequence[Boundary] | None, order: str)
 
 def _boundaries_text(boundaries: Sequence[Boundary]) -> str:
     timed = boundaries[0].plan.topology is not None
-    rows = [["into layer", "stages", "from", "to", "steps", "traffic", *["est. time"] * timed]]
+    rows = [["into layer", "stages", "from", "to", "steps", "traffic"]]
+    if timed:
+        rows[0].append("est. time")
     for layer, src_stage, dst_stage, plan in boundaries:
         rows.append(
             [
@@ -228,7 +232,8 @@ def _boundaries_text(boundaries: Sequence[Boundary]) -> str:
                 *(f"{end} on {end.mesh}" for end in (plan.src, plan.dst)),
                 ", ".join(step.kind for step in plan.steps) or "none",
                 bytes_text(plan.traffic_bytes),
-                *[seconds_text(plan.estimated_seconds or 0)] * timed,
             ]
         )
+        if timed:
+            rows[-1].append(seconds_text(plan.estimated_seconds or 0))
     return f"activations: {tensor_text(boundaries[0].plan.src)}\n{table_text(rows, right=(5, 6))}"

@@ -23,9 +23,7 @@ _MOST_RANKS_TO_COMPARE = 2**17
 
 @click.command("plan")
 @options.pair_options
-@options.ops_option
-@options.topology_option
-@options.max_scratch_option
+@options.search_options
 @click.option(
     "--alternatives",
     type=click.IntRange(0, MAX_ALTERNATIVES - 1),
@@ -60,8 +58,7 @@ def command(
     """
     src, dst = options.read_pair(given)
     code = _code(emit, src, dst) if emit else None
-    choices = {key: given[key] for key in ("ops", "topology", "max_scratch")}
-    plan, *others = plan_alternatives(src, dst, alternatives + 1, **choices)
+    plan, *others = plan_alternatives(src, dst, alternatives + 1, **options.search_choices(given))
     baselines = baselines_of(plan) if compare else None
     verified = _verified(plan) if verify else None
     if html is not None:
@@ -110,7 +107,9 @@ def _text(plan: Plan, others: list[Plan] | None, baselines: dict[str, Plan | Non
             )
     for number, other in enumerate(others or [], 1):
         text += f"\n\nalternative {number}: {summary_text(other, plan)}\n{steps_text(other)}"
-    return text + "\n\nno alternative was found" * (others == [])
+    if others == []:  # and not None, which means that none was asked for
+        text += "\n\nno alternative was found"
+    return text
 
 
 def _verified(plan: Plan) -> tuple[bool, str]:

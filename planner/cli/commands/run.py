@@ -27,9 +27,7 @@ from planner.units import bytes_text, seconds_text, table_text
 
 @click.command("run", cls=RankCommand)
 @options.pair_options
-@options.ops_option
-@options.topology_option
-@options.max_scratch_option
+@options.search_options
 @click.option(
     "--plan",
     "path",
@@ -93,8 +91,7 @@ def _plan(path: str | None, given: dict[str, Any]) -> Plan:
                 "give the layouts with --mesh, --shape, --src and --dst, "
                 "or a stored plan with --plan"
             )
-        choices = {key: given[key] for key in ("ops", "topology", "max_scratch")}
-        return plan_reshard(*options.read_pair(given), **choices)
+        return plan_reshard(*options.read_pair(given), **options.search_choices(given))
     source = click.get_current_context().get_parameter_source
     if extra := [name for name in given if source(name) != click.core.ParameterSource.DEFAULT]:
         flags = ", ".join(f"--{name.replace('_', '-')}" for name in extra)
@@ -132,6 +129,8 @@ def _text(result: dict[str, Any], others: dict[str, dict[str, Any] | None]) -> s
         f"checked   {result['fault'] or 'the result is right on every rank'}",
         f"measured  {middle} (median of {result['repeat']}, from {low} to {high})",
     ]
+    if not others:
+        return "\n".join(lines)
     rows = [["plan", "traffic", "measured", "ratio"]]
     for name, trial in {"this plan": result, **others}.items():
         if trial is None:
@@ -140,4 +139,4 @@ def _text(result: dict[str, Any], others: dict[str, dict[str, Any] | None]) -> s
         seconds = trial["median_seconds"]
         figures = [seconds_text(seconds), ratio_text(seconds, result["median_seconds"])]
         rows.append([LABELS.get(name, name), bytes_text(trial["traffic_bytes"]), *figures])
-    return "\n".join(lines + ["", table_text(rows, right=(1, 2, 3))] * bool(others))
+    return "\n".join([*lines, "", table_text(rows, right=(1, 2, 3))])

@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-from placements import Layout, Partial, ProcessMesh, Replicate, Shard
+from placements import Layout, Partial, Placement, ProcessMesh, Replicate, Shard
 from planner.cli import options
 from planner.errors import PlanError
 from planner.plan.printout import tensor_text
@@ -44,7 +44,9 @@ def command(
     Example:
       reshard table --mesh x=2,y=4 --shape 4096,4096 --format csv
     """
-    kinds = [Replicate(), *map(Shard, range(len(shape))), *[Partial()] * partial]
+    kinds: list[Placement] = [Replicate(), *map(Shard, range(len(shape)))]
+    if partial:
+        kinds.append(Partial())
     if (count := len(kinds) ** mesh.ndim) > MAX_LAYOUTS:
         raise PlanError(
             f"{mesh.ndim} axes and {len(shape)} dims give {count} placements, past the limit of "
@@ -63,7 +65,7 @@ def command(
         head = {"version": FORMAT_VERSION, "mesh": str(mesh), "shape": shape, "dtype": dtype.name}
         sys.stdout.write(json.dumps(head)[:-1] + ', "pairs": [')
         for number, row in enumerate(rows):
-            sys.stdout.write("," * bool(number) + "\n" + json.dumps(row))
+            sys.stdout.write((",\n" if number else "\n") + json.dumps(row))
         sys.stdout.write("\n]}\n")
     else:
         click.echo(_matrix(layouts, rows, timed=choices["topology"] is not None))
@@ -95,7 +97,8 @@ def _cell(row: dict[str, Any], timed: bool) -> str:
     if row["steps"] is None:
         return "none"
     cost = seconds_text(row["estimated_seconds"]) if timed else bytes_text(row["traffic_bytes"])
-    return (cost if row["traffic_bytes"] else "0") + " (stopped early)" * bool(row["stopped_early"])
+    text = cost if row["traffic_bytes"] else "0"
+    return f"{text} (stopped early)" if row["stopped_early"] else text
 
 
 def _matrix(layouts: list[Layout], rows: Iterator[dict[str, Any]], *, timed: bool) -> str:

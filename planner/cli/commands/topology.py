@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import click
 
+from planner.cli import options
 from planner.cost.topology import Topology
 from planner.outputs import Outputs
 
 
 @click.command("topology")
 @click.argument("files", nargs=-1, required=True)
-@click.option("-o", "--output", metavar="FILE", help="Write the topology here, and not to stdout.")
+@options.topology_output_option
 def command(files: tuple[str, ...], output: str | None) -> None:
     """Describe a cluster from the output of nccl-tests and nvidia-smi topo -m.
 

@@ -14,7 +14,7 @@ from planner.model.check.presence import (
     none_of_it,
     unused_weights,
 )
-from planner.model.check.shapes import Cuts, Shapes, unloadable
+from planner.model.check.shapes import Cuts, ShapeCheck, unloadable
 from planner.model.logical import Model
 
 __all__ = ["Disagreement", "findings", "judged"]
@@ -32,7 +32,7 @@ def findings(
         yield none_of_it(model)
     elif config:
         yield from beyond_the_last(model)
-        yield from Shapes(model, config, from_rules).findings(cuts)
+        yield from ShapeCheck(model, config, from_rules).findings(cuts)
         # An adapter's file has only what was trained, beside the config of the whole model.
         if model.untraced:
             note = "some tensors are computed as they are saved, so their presence was not checked"

@@ -26,7 +26,7 @@ _PADDINGS = (8, 16, 32, 64, *range(128, 8193, 128))
 Cuts = Callable[[], Sequence[Mapping[str, Layout]]]
 
 
-class Shapes:
+class ShapeCheck:
     """Compares the shape of each tensor that is there with the config's."""
 
     def __init__(self, model: Model, config: Mapping[str, Any], from_rules: bool) -> None:
@@ -35,7 +35,8 @@ class Shapes:
 
     def findings(self, cuts: Cuts) -> Iterator[Finding]:
         """Yield what is odd, and then the first shape that is wrong."""
-        wrong, turned_integers, upright = [], [], 0
+        wrong, turned_integers = [], []
+        has_upright = False  # whether some layer's matrix is known not to be transposed
         for name, (shape, _) in self._specs.items():
             if (expected := self._expected.get(name)) is None:
                 continue
@@ -44,7 +45,8 @@ class Shapes:
                     Kind.UNCHECKED, note="config.json lacks some sizes, which were not checked"
                 )
             if self._fits(shape, expected):
-                upright += len(set(shape)) > 1 and bool(numbers_apart(name)[1])
+                if len(set(shape)) > 1 and numbers_apart(name)[1]:
+                    has_upright = True
                 yield from self._of_fitting(name, shape, expected)
             elif self._is_packed(name, expected):
                 note = "the shapes of packed quantised weights were not checked"
@@ -58,7 +60,7 @@ class Shapes:
         if not wrong:
             return
         is_turned = all(self._fits(self._specs[it][0][::-1], self._expected[it]) for it in wrong)
-        if is_turned and not upright and not self._cut_upright(wrong, cuts):
+        if is_turned and not has_upright and not self._cut_upright(wrong, cuts):
             note = "the linear weights are stored transposed from config.json's order"
             yield Finding(Kind.UNLOADABLE, f"{note}, which transformers needs; {GIVE_RULES}", note)
         else:

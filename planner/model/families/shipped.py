@@ -60,7 +60,8 @@ class Templates:
                 entry.get("dtype", ""),
                 entry.get("optional", False),
             )
-            for expert in range(sizes["experts"] or 0 if "{expert}" in template else 1):
+            count = (sizes["experts"] or 0) if "{expert}" in template else 1
+            for expert in range(count):
                 yield template.format(layer=layer, expert=expert), template, expected
 
 
@@ -147,7 +148,9 @@ class ShippedFamily(Family):
         }
         for tensor, expected in self.tensors.items():
             shape = expected.shape_or_zeros
-            for first in filter(tensor.endswith, firsts) if tensor not in self._spare else ():
+            for first in filter(tensor.endswith, firsts):
+                if tensor in self._spare:
+                    continue
                 name = tensor.removesuffix(first) + firsts[first]
                 if form := self.in_memory(name, (0, 0, 0) if ".0." in first else shape):
                     found[name] = form

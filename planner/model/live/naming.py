@@ -38,9 +38,10 @@ class Naming:
         )
         # Where both sides have a stack alike, it moves as one tensor.
         shared = old.keys() & new.keys()
-        for name in shared if dst_shards else ():
-            form = self.family.in_memory(name, old[name])
-            new[name] = form.shape if form else old[name]
+        if dst_shards:  # a shard does not show its whole shape, so the family's is taken
+            for name in shared:
+                form = self.family.in_memory(name, old[name])
+                new[name] = form.shape if form else old[name]
         is_alike = all(old[name] == new[name] for name in shared)
         self._as_they_are = shared if is_alike else set()
 

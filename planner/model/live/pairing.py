@@ -9,7 +9,7 @@ from planner.model.families import Config, read_config
 from planner.model.live.copies import Copies, tie_error
 from planner.model.live.held import Side, has_dtensors
 from planner.model.live.source import read_source
-from planner.model.live.tables import Tables
+from planner.model.live.tables import LiveModel
 from planner.model.live.target import Target
 from planner.model.logical import Model
 from planner.model.names import is_training_state
@@ -42,7 +42,7 @@ def paired(
             "{'mesh': 'x=4', 'tensors': {'*': 'R'}}"
         )
     source, model, naming = read_source(src, src_rules, dst, dst_rules, read_config(config))
-    target, tables = Target(dst, dst_rules, naming, model, "target"), Tables("target")
+    target, tables = Target(dst, dst_rules, naming, model, "target"), LiveModel("target")
     if target.stored is not None:
         tables.flatten_like(target.stored)
     for rank in sorted({*dst, *(target.stored.ranks if target.stored else ())}):
@@ -89,7 +89,7 @@ def _is_all_tied(array: StoredArray, origins: Mapping[str, str]) -> bool:
     return all(origins.get(piece.tensor) != piece.tensor for piece in array.pieces)
 
 
-def _check_all_taken(model: Model, tables: Tables, target: Target) -> None:
+def _check_all_taken(model: Model, tables: LiveModel, target: Target) -> None:
     """Refuse a source tensor that goes nowhere: the target would keep its old weights there."""
     taken = {model.ties.get(name, name) for name in tables.specs}
     for name in sorted(model.tensors):

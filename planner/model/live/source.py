@@ -16,7 +16,7 @@ from planner.model.live.sides import (
     split_off_plain,
     whole_specs,
 )
-from planner.model.live.tables import Tables
+from planner.model.live.tables import LiveModel
 from planner.model.logical import Model
 from planner.model.pieces import StoredArray
 from planner.model.rules.rules import Rules
@@ -26,9 +26,9 @@ from planner.model.tensors import Spec
 
 def read_source(
     side: Side, rules: Rules | None, dst: Side, dst_rules: Rules | None, config: ModelConfig
-) -> tuple[Tables, Model, Naming]:
+) -> tuple[LiveModel, Model, Naming]:
     """Return the source's arrays, its model, and how it meets the target."""
-    tables, ties = Tables("source"), {}
+    tables, ties = LiveModel("source"), {}
     own, plain = split_off_plain(side, rules)
     wanted = whole_specs(split_off_plain(dst, dst_rules)[0], "target")
     if rules is not None and (plain or describes_wholes(rules, side)):
@@ -40,7 +40,7 @@ def read_source(
         refuse_addends(stored)
         ties = stored.aliases
         if not stored.is_plain:
-            _add_stored(tables, stored, plain, {} if plain else own)
+            _add_stored(tables, stored, plain, own)
             own = own if plain else {}
         elif plain:  # these too may have the names that transformers has in memory
             own = {rank: {**own[rank], **_placed(stored, rank, plain[rank])} for rank in own}
@@ -73,15 +73,17 @@ def naming_of(
     return Naming(config, src, whole_specs(own, "target") | shards, dst_shards=bool(shards))
 
 
-def _add_stored(tables: Tables, stored: StoredModel, plain: Side, wholes: Side) -> None:
-    """Add the arrays that rules name: `plain` ones, or DTensors whose `wholes` they describe."""
+def _add_stored(tables: LiveModel, stored: StoredModel, plain: Side, wholes: Side) -> None:
+    """Add the arrays that rules name: the `plain` ones, or else the DTensors in `wholes`."""
     tables.shapes.update({name: shape for name, (shape, _) in stored.specs.items()})
     tables.flatten_like(stored)
-    for rank in stored.ranks if plain else ():
-        for array in stored.arrays(rank).values():
-            tables.add(rank, array, "src_rules")
-        tables.unread += [(rank, it) for it in _heads(stored, rank, plain.get(rank, {}))]
-    arrays = stored.arrays(stored.ranks[0]) if wholes else {}
+    if plain:
+        for rank in stored.ranks:
+            for array in stored.arrays(rank).values():
+                tables.add(rank, array, "src_rules")
+            tables.unread += [(rank, it) for it in _heads(stored, rank, plain.get(rank, {}))]
+        return
+    arrays = stored.arrays(stored.ranks[0])
     holding = {piece.tensor: array for array in arrays.values() for piece in array.pieces}
     shards = Shards(lambda name, _: (arrays.get(name) or holding[stored.aliases[name]]).pieces)
     for rank, tensors in wholes.items():

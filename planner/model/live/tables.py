@@ -24,7 +24,7 @@ from planner.model.tensors import DType, Shape
 _Regions = dict[int, Region]  # by rank
 
 
-class Tables(StoredModel):
+class LiveModel(StoredModel):
     """A stored model that is filled array by array, with `add`, and then `settle`d."""
 
     def __init__(self, side: str) -> None:
@@ -60,10 +60,8 @@ class Tables(StoredModel):
         self._held.setdefault(rank, {})[array.name] = array
         self._cuts[rank, array.name] = cut
         boxes: dict[str, list[Box]] = {}
-        for piece in array.pieces:
-            shape = self._flattened.get(piece.tensor)
-            parts = [piece] if shape is None else flattened_pieces(piece, shape)
-            boxes.setdefault(piece.tensor, []).extend([part.box for part in parts])
+        for piece in flattened_pieces(array.pieces, self._flattened):
+            boxes.setdefault(piece.tensor, []).append(piece.box)
         for tensor, own in boxes.items():
             group = self._groups.setdefault(tensor, {}).setdefault((cut, array.dtype), {})
             group[rank] = tuple(map(joined_runs, zip(*own)))
@@ -111,7 +109,7 @@ class Tables(StoredModel):
 
     def _incomplete(self, tensor: str) -> PlanError:
         held = "; ".join(
-            f"{ranks_text(sorted(regions))} as {dtype}{f' under {cut}' * bool(cut)}"
+            f"{ranks_text(sorted(regions))} as {dtype}" + (f" under {cut}" if cut else "")
             for (cut, dtype), regions in self._groups[tensor].items()
         )
         return PlanError(

@@ -65,14 +65,19 @@ class Target:
         return self._named.pieces_in(name, shape)
 
     def _by_rules(self, rules: Rules, own: Collection[str], shards: Collection[str]) -> StoredModel:
-        """Return how the rules store the source, without what the target holds as DTensors."""
+        """Return how the rules store the source, without what the target holds as DTensors.
+
+        `own` names those DTensors. `shards` names the plain tensors that go by transformers' names.
+        If one is a stack of experts, the rules get that stack in place of the matrices in it.
+        """
         source, named = self._source, self._named
         specs = {**{name: source.tensors[to] for name, to in source.ties.items()}, **source.tensors}
         is_needed = self._plain or describes_wholes(rules, self._side)
-        for name in own if self._plain else ():
-            if any(name in self._own[rank] for rank in self._own if rank in rules.mesh):
-                for piece in named.pieces_in(name, ()):
-                    specs.pop(piece.tensor, None)
+        if self._plain:
+            for name in own:
+                if any(name in self._own[rank] for rank in self._own if rank in rules.mesh):
+                    for piece in named.pieces_in(name, ()):
+                        specs.pop(piece.tensor, None)
         # Rules that know nothing of a tie would want the head too, even where it is only an alias.
         held = {named.renamed.get(name, name): name for name in names_in(self._side)}
         for name, origin in source.ties.items():

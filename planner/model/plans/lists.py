@@ -130,5 +130,5 @@ def _rank_text(plan: ModelPlan, rank: int) -> Iterator[str]:
         yield f'"{key}":{text(table)},\n'
     yield '"messages":['
     for index, message in enumerate(plan.messages(rank)):
-        yield f"{',' * (index > 0)}\n{text(described(message))}"
+        yield (",\n" if index else "\n") + text(described(message))
     yield "\n]}\n"

@@ -107,7 +107,9 @@ class ModelJob(Job):
         """The types in which each of the source's tensors travels, unless nothing is cast."""
         ends = self.plan.ends
         found: dict[str, list[np.dtype[Any]]] = {}
-        for problem in () if ends.is_plain else self.plan.problems:
+        if ends.is_plain:
+            return found
+        for problem in self.plan.problems:
             for name in problem.names:
                 found.setdefault(ends.origins[name], []).append(problem.src.dtype)
         return found
@@ -159,12 +161,13 @@ class ModelJob(Job):
             peer, parcels = (message.receiver, sends) if sending else (message.sender, receives)
             holders = sources if sending and not message.relayed else targets
             if peer in host:  # a piece in shared memory is read where it lies, and not sent
-                theirs = holders_of(message.sender)[message.relayed]
+                their_sources, their_targets = holders_of(message.sender)
+                theirs = their_targets if message.relayed else their_sources
                 read = host.remote_arrays(message.sender, theirs, [it[0] for it in message.pieces])
                 if read and message.relayed:  # a source is ready from the start, and a target not
                     parcels += writer.signals([peer])
-                for name, region in () if sending else message.pieces:
-                    if name in read:
+                for name, region in message.pieces:
+                    if name in read and not sending:
                         unpacking.append((region, targets[name], read[name]))
                 left = tuple([piece for piece in message.pieces if piece[0] not in read])
                 message = message._replace(pieces=left)
@@ -272,7 +275,9 @@ def _stack_rounds(
     for side, layout, held, end in zip(SIDES, (plan.src, plan.dst), holders_of(rank), ends):
         if end is None or end.buffer.name != f"stacked {side}s":
             continue
-        region = layout.owned(rank)[len(names) > 1 :]
+        region = layout.owned(rank)
+        if len(names) > 1:  # the first dim counts the stacked tensors
+            region = region[1:]
         stacked = packing.scratch(end.buffer.name, layout.owned(rank))
         each = region_size(region) * layout.dtype.itemsize
         for index, name in enumerate(names):

@@ -52,11 +52,10 @@ def figure_rows(plan: ModelPlan) -> Iterator[list[str]]:
     if (link := plan.busiest_link) is None:
         yield ["moved", "nothing: every rank already holds what it needs"]
     else:
-        relayed = f", of which targets relay {bytes_text(plan.relayed_bytes)}"
-        yield [
-            "moved",
-            f"{bytes_text(plan.total_bytes)} in all{relayed * (plan.relayed_bytes > 0)}",
-        ]
+        moved = f"{bytes_text(plan.total_bytes)} in all"
+        if plan.relayed_bytes:
+            moved += f", of which targets relay {bytes_text(plan.relayed_bytes)}"
+        yield ["moved", moved]
         if plan.rounds:
             messages = sum(int(phase.counts.sum()) for phase in plan.phases)
             yield ["messages", f"{messages:,} in {_counted(plan.rounds, 'round')}"]
@@ -107,7 +106,7 @@ def rank_rows(plan: ModelPlan, all_ranks: bool) -> tuple[list[list[str]], str]:
     shown = sorted(shown if all_ranks else shown[:_SOME_RANKS])
     head = ["ranks", "sent", "received", "before", "after", "scratch"]
     hidden = len(plan.ranks) - sum(rows[at][1] for at in shown)
-    left_out = f"and {_counted(hidden, 'rank')} that are no busier" * (hidden > 0)
+    left_out = f"and {_counted(hidden, 'rank')} that are no busier" if hidden else ""
     return [head, *(rows[at][2] for at in shown)], left_out
 
 

@@ -18,7 +18,7 @@ from planner.model.families.family import Family
 from planner.model.names import HEAD, in_tower
 from planner.model.pieces import Piece, whole_piece
 from planner.model.rules.adapters import with_adapters
-from planner.model.rules.tp_plan import Entry, Style, entry, style_of
+from planner.model.rules.tp_plan import Entry, TpStyle, entry, style_of
 
 _NUMBER = re.compile(r"(?<=\.)[0-9]+(?=\.|$)")
 
@@ -42,7 +42,7 @@ class AskedCuts:
         assert isinstance(family, AskedFamily)
         self._family, self.saved_stack = family, ""
         self._cuts: dict[str, _Cut] = {}
-        self._styles: dict[str, Style] = {}
+        self._styles: dict[str, TpStyle] = {}
         self._stages: dict[str, Entry] = {}
         self.outside: set[str] = set()
         self.layers = self._place()
@@ -56,7 +56,11 @@ class AskedCuts:
         return ""
 
     def _place(self) -> int:
-        """Give a stage to each tensor outside the layers, and return the number of those."""
+        """Give a stage to each tensor outside the layers, and return the number of layers.
+
+        The layers are the largest set of numbered arrays. What comes before them in the
+        `state_dict()` goes on the first stage, as does any tower, and the rest on the last.
+        """
         family = self._family
         stems = {name: _NUMBER.split(name)[0] for name in family.arrays}
         sizes: Counter[str] = Counter()
@@ -91,7 +95,7 @@ class AskedCuts:
             generic = _NUMBER.sub("*", array)
             module, _, leaf = generic.rpartition(".")
             key = next((it for it in (generic, module) if it in plan), None)
-            style = Style() if key is None else style_of(key, plan)
+            style = TpStyle() if key is None else style_of(key, plan)
             # The styles for embeddings and for modules without weights leave the rest alone.
             dim = style.cut_of("bias" if len(shape) == 1 and leaf != "weight" else "weight")
             if dim is None or not -len(shape) <= dim < len(shape):

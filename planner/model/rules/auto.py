@@ -132,9 +132,8 @@ def _in_memory(family: Templates, saved: Mapping[str, Entry]) -> Iterator[tuple[
     for ending, parts in family.tables.get("in_memory", {}).items():
         template = next(it for it in saved if it.endswith(f".{parts[0]}"))
         dims, cuts = family.tables["tensors"][template]["dims"], family.tables["cuts"]
-        cut = next(
-            (at + ("{expert}" in template) for at, it in enumerate(dims) if it in cuts), None
-        )
+        first_dim = 1 if "{expert}" in template else 0  # dim 0 of a stack counts its experts
+        cut = next((at for at, it in enumerate(dims, first_dim) if it in cuts), None)
         fused = {"parts": [1] * len(parts)} if len(parts) > 1 else {}
         pattern = "*" + template.removesuffix(parts[0]).format(layer="*") + ending
         yield pattern, saved[template] | entry(cut, fused)

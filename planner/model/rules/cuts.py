@@ -179,7 +179,8 @@ def rebuilt(
 def _with_copies(layout: Layout, index: int, bound: int, groups: int) -> tuple[Layout, int]:
     """Let the major `groups` ranks of the first `bound` cuts cut the dim, and the rest copy it.
 
-    Also return how many of those cuts are left.
+    Also return how many of those cuts are left. With 2 KV heads, S(0) on tp=8 becomes S(0),R on
+    tp_kv=2,tp_copy=4.
     """
     mesh, placements = layout.mesh, list(layout.placements)
     left, kept, split = groups, 0, None

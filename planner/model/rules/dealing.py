@@ -61,8 +61,11 @@ class Dealing:
         return experts.group_of_expert(self._names)
 
     def _counted(self, word: str) -> int:
+        """Add up the layers of all stages and chunks, or the experts of all groups, as held."""
+        if self._local_counts is None:
+            return 0
         most: dict[tuple[int, int], int] = {}
-        for rank, chunk, count in self._local_counts(word) if self._local_counts else ():
+        for rank, chunk, count in self._local_counts(word):
             key = self._owner(word, rank), chunk if word == "layer" else 0
             most[key] = max(count, most.get(key, 0))
         return sum(most.values())

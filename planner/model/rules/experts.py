@@ -65,7 +65,10 @@ class Experts:
         return self.groups > 1 or self.shards > 0
 
     def _divided(self, shape: list[int]) -> list[int]:
-        """Return the sizes of the axes in one group. The major ones shrink first."""
+        """Return the sizes of the axes in one group. The major ones shrink first.
+
+        Axes of [2, 4] in 4 groups are [1, 2] in each, and in 2 groups they are [1, 4].
+        """
         left, found = self.groups, []
         for size in shape:
             taken = size if left % size == 0 else left if size % left == 0 else 1

@@ -272,7 +272,7 @@ class Forms:
             slot = Slot(form, stars, kind, tuple([(w, numbers[w]) for w in form.name.words]))
             parts = slot.logical_names(numbers) if len(form.parts) > 1 else (name,)
             for part in parts:
-                if part != name and (part not in names or (self.form_of(part) or [0])[0] != form):
+                if part != name and (part not in names or not self._takes(form, part)):
                     raise PlanError(
                         f"[stored] {brief(form.name.text)} fuses {name!r} with {part!r}, which "
                         + ("an earlier entry takes" if part in names else "the model lacks")
@@ -280,6 +280,10 @@ class Forms:
             placed.update(parts)
             found.setdefault(slot, {})[tuple([numbers[word] for word in form.stacked])] = parts
         return found
+
+    def _takes(self, form: Form, name: str) -> bool:
+        taken = self.form_of(name)
+        return taken is not None and taken[0] is form
 
     def slot_of_stored(self, name: str) -> Slot | None:
         """Return the form that has an array of this name. Its numbers are as written."""

@@ -56,7 +56,9 @@ def named_for(
     for held in model.aside:
         if keeps_state and held in following:
             _keep_with_parameter(found, held, specs[held], following[held])
-        elif keeps_state if is_training_state(held) else are_taken([held]):
+            continue
+        is_kept = keeps_state if is_training_state(held) else are_taken([held])
+        if is_kept:
             found.keep(held, specs[held], held)
         else:
             found.aside.append(held)
@@ -83,6 +85,7 @@ def _keep_with_parameter(model: Model, held: str, spec: Spec, state: Follower) -
 
 
 def _wants_logical(placing: Placing, specs: Mapping[str, Spec], model: Model) -> bool:
+    """Tell whether some rules or layouts fit the logical names better than those in `specs`."""
     if not isinstance(placing, Rules):
         names = placing.keys()
         return not names <= specs.keys() and names <= {*model.tensors, *model.aside}

@@ -45,7 +45,9 @@ class Quantised:
         self._packed: dict[str, tuple[str, Packing]] = {}  # for each tensor of a packed module
         modules: dict[str, list[str]] = {}
         packed = [name for name, spec in specs.items() if self._is_packed(name, spec)]
-        for name in specs if packed else ():
+        if not packed:
+            return
+        for name in specs:
             modules.setdefault(_plain(name), []).append(name)
         packing_of = cache(lambda tensors: packing_for(tensors, rules.named_sizes.config))
         for name in packed:

@@ -38,7 +38,7 @@ from planner.model.rules.size_checks import (
     check_settings,
     kv_heads_in,
 )
-from planner.model.rules.sizes import NO_RUN, Run, Sizes, read_number
+from planner.model.rules.sizes import NO_RUN, Sizes, TrainingRun, read_number
 from planner.model.rules.stages import Stages
 from planner.model.rules.tp_plan import refuse_unsized
 from planner.model.stored.fusing import cut_in_groups
@@ -57,7 +57,7 @@ class Rules:
 
     `sizes` sets mesh axes and entries of [sizes], as a dict or as text such as "pp=2,tp=4@8-15".
     `config` is a transformers config, a dict, or the path of the model beside its config.json.
-    `run` is for `for_args` and `for_arrays` to give.
+    `run` is internal: `for_args` and `for_arrays` pass it.
     """
 
     mesh: ProcessMesh
@@ -68,7 +68,7 @@ class Rules:
         *,
         sizes: Mapping[str, int] | str | None = None,
         config: Config = None,
-        run: Run = NO_RUN,
+        run: TrainingRun = NO_RUN,
     ) -> None:
         written = plain_document(document)
         document = expanded(inherited(written), config, sizes)
@@ -156,6 +156,7 @@ class Rules:
     def layouts_of_specs(
         self, specs: Mapping[str, Spec], *, allow_partial: bool = False
     ) -> dict[str, Layout]:
+        """Return what `layouts` does, for shapes and dtypes that are already checked."""
         following = with_no_rule(followers(specs), self)
         own = {n: it for n, it in specs.items() if n not in following} if following else specs
         found = self.for_model(own).stated_layouts(own, allow_partial=allow_partial)
@@ -183,7 +184,7 @@ class Rules:
         """Return these rules as they follow a trainer's arguments, or refuse those."""
         return self._copy(self._config, self._run._replace(args=args)) if args else self
 
-    def _copy(self, config: Config, run: Run) -> Rules:
+    def _copy(self, config: Config, run: TrainingRun) -> Rules:
         with within(self.name):
             rules = Rules(self._written, sizes=self._sizes, config=config, run=run)
         rules.origin = self.origin
@@ -221,6 +222,7 @@ class Rules:
     def stated_layouts(
         self, specs: Mapping[str, Spec], *, allow_partial: bool
     ) -> dict[str, Layout]:
+        """Return layouts by the sizes as they are stated. Optimizer state needs its own rules."""
         quantised = Quantised(self, specs)
         self._check_spelling(quantised.names(), is_model=True)
         if self.experts is not None and self.experts.are_apart and not self.is_shipped:
@@ -241,18 +243,23 @@ class Rules:
         with within(self.name):
             found.update(cut_in_groups(self.forms, found))
         found = quantised.layouts(found, lambda name: self._layout(name, specs[name], dealing))
-        if (stages := self.pipeline_stages) is not None and stages.count > 1:
-            # One stage's tensors are an ordinary argument. With both ends, they are a model.
-            rules = (self.patterns[index][1] for index, _ in alike if index is not None)
-            ends = {
-                rule.fixed_stages and min(rule.fixed_stages) for rule in rules if rule.has_stage
-            }
-            whole = ends >= {0, stages.last} and not allow_partial
-            with within(self.name):
-                check_layer_count(
-                    stages, self.in_layers(specs) if whole else (), self.named_sizes.config
-                )
+        used = [self.patterns[index][1] for index, _ in alike if index is not None]
+        self._check_layers(specs, used, allow_partial=allow_partial)
         return found
+
+    def _check_layers(self, names: Iterable[str], used: list[Rule], *, allow_partial: bool) -> None:
+        """Refuse stages for more layers than there are. `used` are the rules of these names.
+
+        A caller may pass just one stage's tensors. So the names must have all the layers only if
+        they have tensors of both the first stage and the last, such as an embedding and a head.
+        """
+        if (stages := self.pipeline_stages) is None or stages.count == 1:
+            return
+        ends = {min(rule.fixed_stages) for rule in used if rule.fixed_stages}
+        is_whole = ends >= {0, stages.last} and not allow_partial
+        with within(self.name):
+            in_layers = self.in_layers(names) if is_whole else ()
+            check_layer_count(stages, in_layers, self.named_sizes.config)
 
     def in_layers(self, names: Iterable[str]) -> Iterator[str]:
         """Yield the names that get their stage from their layer, as a vision tower's do not."""
@@ -299,18 +306,20 @@ class Rules:
         return self._matcher.find(name)
 
     def rule_index(self, name: str) -> int:
-        if (index := self.find(name)) is None:
-            shipped = shipped_path(self.name)
-            where = f" to a copy of {shipped}" if shipped else ""
-            other = (
+        """Return the place in `patterns` of a tensor's rule, and refuse a tensor that has none."""
+        if (index := self.find(name)) is not None:
+            return index
+        where = otherwise = ""
+        if shipped := shipped_path(self.name):
+            where = f" to a copy of {shipped}"
+            otherwise = (
                 ". If the names are another system's, or have a prefix, convert the checkpoint "
                 "with --from, or with --only and --strip-prefix"
             )
-            raise PlanError(
-                f"{self.origin}no pattern in [tensors] matches {name!r}; add one (case matters)"
-                f"{where} that cuts it as its module is cut{other if shipped else ''}"
-            )
-        return index
+        raise PlanError(
+            f"{self.origin}no pattern in [tensors] matches {name!r}; add one (case matters)"
+            f"{where} that cuts it as its module is cut{otherwise}"
+        )
 
     def stages_of(
         self,
@@ -320,7 +329,11 @@ class Rules:
         *,
         has_one_end: bool = False,
     ) -> tuple[int, ...] | None:
-        """Return the stages that hold a tensor, or None if there is no pipeline."""
+        """Return the stages that hold a tensor, or None if there is no pipeline.
+
+        `layers` gives the stage of each layer. `has_one_end` says that the model stores only one
+        of its embedding and its head, which may mean that they are tied: see `Rule.is_tied`.
+        """
         stages = self.pipeline_stages
         if stages is None or stages.count == 1:
             return None

@@ -21,11 +21,13 @@ def kv_heads_in(specs: Mapping[str, Spec], sizes: Sizes) -> int | None:
     """Return the number of KV heads where only `heads` is known, from the rows of k and of q."""
     if not {"heads", "kv_heads"} <= set(sizes.names) or sizes.find("kv_heads"):
         return None
-    heads, found = sizes.find("heads"), set()
-    for name, (shape, _) in specs.items() if heads else ():
+    if not (heads := sizes.find("heads")):
+        return None
+    found = set()
+    for name, (shape, _) in specs.items():
         if name.endswith(".k_proj.weight") and not in_tower(name):
             query = specs.get(name.replace(".k_proj.", ".q_proj."), ((),))[0]
-            if heads and len(shape) == len(query) == 2 and query[0] and shape[1] == query[1]:
+            if len(shape) == len(query) == 2 and query[0] and shape[1] == query[1]:
                 found.add(heads * shape[0] / query[0])
     return int(count) if len(found) == 1 and (count := found.pop()).is_integer() else None
 

@@ -17,14 +17,14 @@ ARGS = "args."  # before a setting that is the trainer's, and not the config's
 _ARRAY = "array="
 
 
-class Run(NamedTuple):
+class TrainingRun(NamedTuple):
     """What is known of the run whose arrays are at hand: their names, and its saved arguments."""
 
     arrays: Collection[str] = ()
     args: Mapping[str, Any] = {}
 
 
-NO_RUN = Run()
+NO_RUN = TrainingRun()
 
 
 def read_number(value: object, what: str, least: int | None) -> int:
@@ -55,7 +55,7 @@ class Sizes:
     "array=layers.0.*"          1, if some rank has an array of such a name
     """
 
-    def __init__(self, table: object, config: Config, run: Run) -> None:
+    def __init__(self, table: object, config: Config, run: TrainingRun) -> None:
         if not isinstance(table, dict):
             raise PlanError(f"[sizes] must be a table of names and numbers, not {brief(table)}")
         names = [key.strip().lower() for key in table]

@@ -19,7 +19,7 @@ from planner.model.rules.packing import PACKINGS
 Entry = dict[str, Any]  # of [tensors]
 
 
-class Style(NamedTuple):
+class TpStyle(NamedTuple):
     """The dim of a weight that is cut, and whether it is two halves that are cut one by one."""
 
     dim: int | None = None
@@ -40,19 +40,19 @@ class Style(NamedTuple):
         return (-1 if self.dim == -2 else None) if leaf == "bias" else self.dim
 
 
-_COLUMNS, _ROWS = Style(-2), Style(-1)
+_COLUMNS, _ROWS = TpStyle(-2), TpStyle(-1)
 _STYLES = {
     name: style
     for names, style in {
         "colwise colwise_rep colwise_gather_output local_colwise": _COLUMNS,
         "rowwise rowwise_rep rowwise_split_input local_rowwise": _ROWS,
-        "packed_colwise": Style(-2, packed=True),
-        "packed_rowwise local_packed_rowwise": Style(-1, packed=True),
-        "embedding_rowwise": Style(0),
-        "embedding_colwise": Style(1),
+        "packed_colwise": TpStyle(-2, packed=True),
+        "packed_rowwise local_packed_rowwise": TpStyle(-1, packed=True),
+        "embedding_rowwise": TpStyle(0),
+        "embedding_colwise": TpStyle(1),
         # These change only what a module does with its inputs and outputs.
-        "replicate replicated_with_grad_allreduce sequence_parallel gather all_reduce": Style(),
-        "mla_kv_a_proj moe_tp_experts local_params local": Style(),
+        "replicate replicated_with_grad_allreduce sequence_parallel gather all_reduce": TpStyle(),
+        "mla_kv_a_proj moe_tp_experts local_params local": TpStyle(),
     }.items()
     for name in names.split()
 }
@@ -106,11 +106,12 @@ def tp_plan_rules(plan: object, config: Mapping[str, Any]) -> dict[str, Any]:
     return {"mesh": "dp=1,tp=1", "tensors": tensors}
 
 
-def style_of(key: str, plan: Mapping[str, str]) -> Style:
+def style_of(key: str, plan: Mapping[str, str]) -> TpStyle:
     """Return the style of one of a plan's entries, or refuse it."""
     name = plan[key]
     if name not in _STYLES:
-        advice = "; auto with ep= deals whole experts" * (name.startswith(("ep_", "grouped_")))
+        is_for_experts = name.startswith(("ep_", "grouped_"))
+        advice = "; auto with ep= deals whole experts" if is_for_experts else ""
         raise PlanError(
             f"the tp_plan gives {brief(key)} the style {brief(name)}, which cannot be followed"
             f"{advice}; the styles that can are {', '.join(_STYLES)}"
@@ -123,7 +124,7 @@ def style_of(key: str, plan: Mapping[str, str]) -> Style:
     return _STYLES[name]
 
 
-def _rules_of(key: str, style: Style) -> Iterator[tuple[str, Entry]]:
+def _rules_of(key: str, style: TpStyle) -> Iterator[tuple[str, Entry]]:
     """Yield the patterns and rules for one entry, whose key names a module or a parameter."""
     pattern = key.replace("*", "[0-9]*")
     weight, bias = (entry(style.cut_of(leaf), style.keys) for leaf in ("weight", "bias"))
@@ -139,7 +140,7 @@ def _rules_of(key: str, style: Style) -> Iterator[tuple[str, Entry]]:
             yield name, entry(dim, style.keys)
     # transformers stacks a layer's experts in memory, and may save each under a name of its own.
     for ending, parts in _stacks():
-        if key.endswith(ending) and style == (Style(-2, packed=True) if parts[1:] else _ROWS):
+        if key.endswith(ending) and style == (TpStyle(-2, packed=True) if parts[1:] else _ROWS):
             for part in parts:
                 yield pattern.removesuffix(ending) + part.format(expert="[0-9]*"), entry(style.dim)
 

@@ -91,6 +91,7 @@ class FormedModel(StoredModel):
         return None
 
     def _name_aliases(self, embedding: str, source: str) -> None:
+        """Note the other names of a tied embedding. `source` is the name that the model has."""
         if source != embedding:
             self.specs = {source if k == embedding else k: v for k, v in self.specs.items()}
             self.layouts = {source if k == embedding else k: v for k, v in self.layouts.items()}
@@ -130,9 +131,10 @@ class FormedModel(StoredModel):
     def _flat_buffers(self) -> list[FlatBuffer]:
         listed = {name: at for at, name in enumerate(self._forms.shapes)}
         members: dict[tuple[FlatForm, ProcessMesh], list[str]] = {}
-        for name in self.specs if self._forms.flat else ():
-            if form := self._forms.flat_of(name):
-                members.setdefault((form, self.layouts[name].mesh), []).append(name)
+        if self._forms.flat:
+            for name in self.specs:
+                if form := self._forms.flat_of(name):
+                    members.setdefault((form, self.layouts[name].mesh), []).append(name)
         found = []
         for (form, _), names in members.items():
             names.sort(key=lambda it: (form.patterns.find(it), listed.get(it, len(listed))))
@@ -238,13 +240,15 @@ class FormedModel(StoredModel):
             check_ratio(slot, layouts)
             if slot.form.stacks_parts and any(it != layouts[0] for it in layouts):
                 raise PlanError("parts that are stacked on a new dim need one shape and one layout")
-        for name, layout in zip(names, layouts) if self._forms.even and not is_scale else ():
+        if not self._forms.even or is_scale or groups:  # `cut_in_groups` checks grouped arrays
+            return
+        for name, layout in zip(names, layouts):
             uneven = [
                 dim
                 for dim in layout.dim_splits
                 if dim.blocks > 1 and dim.largest * dim.blocks > dim.length
             ]
-            if uneven and not groups and self._padded_rows(name) is None:
+            if uneven and self._padded_rows(name) is None:
                 raise PlanError(
                     f"{uneven[0].blocks} ranks would hold {brief(uneven[0].lengths().tolist())} of "
                     f"a length of {uneven[0].length}, and this system cuts only into equal shards"

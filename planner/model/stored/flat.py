@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -100,7 +100,18 @@ def flattened_layout(layout: Layout) -> Layout:
     )
 
 
-def flattened_pieces(piece: Piece, shape: tuple[int, ...]) -> Iterator[Piece]:
+def flattened_pieces(
+    pieces: Iterable[Piece], shapes: Mapping[str, tuple[int, ...]]
+) -> Iterator[Piece]:
+    """Yield some pieces, with those of the tensors in `shapes` as pieces of the flattened ones."""
+    for piece in pieces:
+        if piece.tensor in shapes:
+            yield from _flattened_piece(piece, shapes[piece.tensor])
+        else:
+            yield piece
+
+
+def _flattened_piece(piece: Piece, shape: tuple[int, ...]) -> Iterator[Piece]:
     """Yield a piece of a tensor of `shape` as pieces of the flattened tensor, one for each row."""
     steps = c_strides(shape)
     first = sum(start * step for (start, _), step in zip(piece.box, steps))

@@ -121,10 +121,7 @@ class FlattenedModel(StoredModel):
 
     def _arrays(self, rank: int, with_pieces: bool) -> Iterator[StoredArray]:
         for array in self._model.arrays(rank).values():
-            pieces: list[Piece] = []
-            for piece in array.pieces if with_pieces else ():
-                shape = self._shapes.get(piece.tensor)
-                pieces += [piece] if shape is None else flattened_pieces(piece, shape)
+            pieces = flattened_pieces(array.pieces, self._shapes) if with_pieces else ()
             yield array._replace(pieces=tuple(pieces))
 
 

@@ -188,7 +188,12 @@ class WholeShapes:
         return int(length)
 
     def _scale_shapes(self, it: HeldArray) -> list[Shape]:
-        """Return the shapes of scales that follow their weights: one for all, or for each block."""
+        """Return the shapes of scales that follow their weights: one for all, or for each block.
+
+        The block need not be known. For each dim we list the lengths that some block would give,
+        and take the first guess that can follow the weight. If 256 rows on two ranks have one row
+        of scales on each, the scales have 2 rows, for blocks of 128.
+        """
         names, lengths = it.tensors[0], list(zip(*it.shapes))
         owners = [self._weights[name] for name in names]
         weights = [self._layout(name, self._specs[name]) for name in owners]
