@@ -186,7 +186,7 @@ def prefixes_of(names: Iterable[str], family: Family) -> list[str]:
 
     A prefix explains a name if the rest of that name is the family's. The one that explains most
     names is the model's. Another is a second model's if it explains over half as many further ones.
-    So all of a Llama under "actor." and its layers under "critic." give ["actor.", "critic."].
+    So a whole model under "actor." and its layers under "critic." give ["actor.", "critic."].
     """
     if family.unknown:
         return [""]

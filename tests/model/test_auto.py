@@ -175,9 +175,9 @@ def test_plan_model_takes_a_config(tmp_path):
 def test_rules_with_no_config_take_the_one_that_is_planned():
     src, dst = Rules.load("llama-tp"), Rules.load("llama-tp:pp=2")
     tied = plan_model(LLAMA | {"tie_word_embeddings": True}, src, dst)
-    assert tied.tensors["model.embed_tokens.weight"].dst.mesh.process_ids == [0, 1]
+    assert tied.tensors["model.embed_tokens.weight"].dst.mesh.process_ids == (0, 1)
     untied = plan_model(LLAMA, src, dst)
-    assert untied.tensors["model.embed_tokens.weight"].dst.mesh.process_ids == [0]
+    assert untied.tensors["model.embed_tokens.weight"].dst.mesh.process_ids == (0,)
     with pytest.raises(PlanError, match="would cut inside a head"):
         plan_model(LLAMA, src, Rules.load("llama-tp:tp=4,heads=4,kv_heads=4"))
 
