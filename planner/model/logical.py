@@ -19,12 +19,12 @@ from dataclasses import dataclass, field
 
 from planner.errors import PlanError
 from planner.model.families import Config, families_of, read_config
-from planner.model.families.family import Family, InMemory, Shape
+from planner.model.families.family import Family, InMemory
 from planner.model.names import is_training_state, unwrapped
 from planner.model.pieces import Piece, carried, whole_piece
-from planner.model.rules.patterns import numbers_apart, with_numbers
+from planner.model.rules.patterns import numbers_apart, one_of_each_kind, with_numbers
 from planner.model.rules.scales import block_of
-from planner.model.tensors import Spec
+from planner.model.tensors import Shape, Spec
 
 _SCALES = "_scale_inv"  # ends the name of the scales of a stack of experts
 
@@ -117,12 +117,13 @@ def logical(
     first = read_as(specs, next(families))
     absent = list(first.absent())
     is_stated = bool(read_config(config).get("architectures"))
-    lacks_an_end = any(not numbers_apart(name)[1] for name in absent)
-    for family in families if lacks_an_end else ():
-        other = read_as(specs, family)
-        if not any(other.absent()) and _fit(other, is_stated) > _fit(first, is_stated):
-            other.is_stated_class = not is_stated
-            return other
+    # The classes of one type differ only outside their layers, in names that have no number.
+    if any(not numbers_apart(name)[1] for name in absent):
+        for family in families:
+            other = read_as(specs, family)
+            if not any(other.absent()) and _fit(other, is_stated) > _fit(first, is_stated):
+                other.is_stated_class = not is_stated
+                return other
     if last_resort is not None and (absent or first.family.unknown):
         other = read_as(specs, last_resort)
         if first.family.unknown or not any(other.absent()):
@@ -181,10 +182,15 @@ def read_as(
 
 
 def prefixes_of(names: Iterable[str], family: Family) -> list[str]:
-    """Return what stands before the model's names, and then before those of any other models."""
+    """Return what stands before the model's names, and then before those of any other models.
+
+    A prefix explains a name if the rest of that name is the family's. The one that explains most
+    names is the model's. Another is a second model's if it explains over half as many further ones.
+    So a whole model under "actor." and its layers under "critic." give ["actor.", "critic."].
+    """
     if family.unknown:
         return [""]
-    examples = {numbers_apart(name)[0]: name for name in map(unwrapped, names)}.values()
+    examples = one_of_each_kind(map(unwrapped, names))
     votes: Counter[str] = Counter()
     explained: dict[str, set[str]] = {}
     for name in examples:
@@ -261,7 +267,7 @@ def _turned_stacks(
     """Return the stacks of experts that are [experts, in, out] in place of [experts, out, in]."""
     stacks = {name: it for name, it in forms.items() if len(it.shape) == 3 and ".experts." in name}
     for name in (family.loaded_either_way & shapes.keys()) - forms.keys():
-        shape = tuple([length or 0 for length in family.tensors[name].shape])
+        shape = family.tensors[name].shape_or_zeros
         if len(shape) == 3:
             stacks[name] = InMemory(shape, (whole_piece(name, shape),))
     turned = {name: (it.shape[0], it.shape[2], it.shape[1]) for name, it in stacks.items()}
@@ -298,6 +304,7 @@ def _scales_of(stack: InMemory, shape: Shape) -> InMemory:
 
 
 def _take_apart(model: Model, held: str, spec: Spec, form: InMemory, is_shard: bool) -> None:
+    """Add the tensors that a held array is made of to the model, or note why that fails."""
     shape, dtype = spec
     if form.obstacle:
         model.untraced.append(f"{held!r} cannot be made into what is saved, as {form.obstacle}")

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
 from planner.errors import PlanError
-from planner.model.families.family import Expected, Family, InMemory, Shape
+from planner.model.families.family import Expected, Family, InMemory
 from planner.model.families.files import tables
 from planner.model.families.formulas import evaluate
 from planner.model.names import HEAD
 from planner.model.pieces import Piece, whole_piece
-from planner.model.tensors import MAX_TENSORS
+from planner.model.tensors import MAX_TENSORS, Shape
 
 # What the class has beside the base model. One that is "wrapped" also has a vision tower.
 Task = Literal["generation", "base", "classification", "wrapped"]
@@ -60,7 +60,8 @@ class Templates:
                 entry.get("dtype", ""),
                 entry.get("optional", False),
             )
-            for expert in range(sizes["experts"] or 0 if "{expert}" in template else 1):
+            count = (sizes["experts"] or 0) if "{expert}" in template else 1
+            for expert in range(count):
                 yield template.format(layer=layer, expert=expert), template, expected
 
 
@@ -146,8 +147,10 @@ class ShippedFamily(Family):
             usual: it for it, usual in self._starts.items() if it and not usual.startswith(it)
         }
         for tensor, expected in self.tensors.items():
-            shape = tuple([length or 0 for length in expected.shape])
-            for first in filter(tensor.endswith, firsts) if tensor not in self._spare else ():
+            shape = expected.shape_or_zeros
+            for first in filter(tensor.endswith, firsts):
+                if tensor in self._spare:
+                    continue
                 name = tensor.removesuffix(first) + firsts[first]
                 if form := self.in_memory(name, (0, 0, 0) if ".0." in first else shape):
                     found[name] = form

@@ -9,7 +9,6 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
 
 import numpy as np
 
@@ -17,16 +16,15 @@ from placements import Layout, Placement, ProcessMesh, Replicate, Shard
 from placements.ranks import ranks_text
 from placements.regions import Region, Run, Runs
 from planner.errors import PlanError
-from planner.model.live.held import Shape
 from planner.model.pieces import Box, StoredArray
 from planner.model.stored.both_ways import StoredModel
 from planner.model.stored.flat import flattened_pieces
+from planner.model.tensors import DType, Shape
 
-DType = np.dtype[Any]
 _Regions = dict[int, Region]  # by rank
 
 
-class Tables(StoredModel):
+class LiveModel(StoredModel):
     """A stored model that is filled array by array, with `add`, and then `settle`d."""
 
     def __init__(self, side: str) -> None:
@@ -52,10 +50,8 @@ class Tables(StoredModel):
         return iter(self._held.get(rank, {}).values())
 
     def flatten_like(self, model: StoredModel) -> None:
-        """Note the tensors that a flat buffer cuts inside a row. Their layouts are of vectors."""
-        for name, (shape, _) in model.specs.items():
-            if model.layouts[name].ndim != len(shape):
-                self._flattened[name] = shape
+        """Take for vectors the tensors that are flattened in `model`."""
+        self._flattened |= model.flattened_shapes()
 
     def add(self, rank: int, array: StoredArray, cut: str) -> None:
         """Note one array of a rank. Those with the same `cut` are parts of one layout."""
@@ -64,10 +60,8 @@ class Tables(StoredModel):
         self._held.setdefault(rank, {})[array.name] = array
         self._cuts[rank, array.name] = cut
         boxes: dict[str, list[Box]] = {}
-        for piece in array.pieces:
-            shape = self._flattened.get(piece.tensor)
-            parts = [piece] if shape is None else flattened_pieces(piece, shape)
-            boxes.setdefault(piece.tensor, []).extend([part.box for part in parts])
+        for piece in flattened_pieces(array.pieces, self._flattened):
+            boxes.setdefault(piece.tensor, []).append(piece.box)
         for tensor, own in boxes.items():
             group = self._groups.setdefault(tensor, {}).setdefault((cut, array.dtype), {})
             group[rank] = tuple(map(joined_runs, zip(*own)))
@@ -115,7 +109,7 @@ class Tables(StoredModel):
 
     def _incomplete(self, tensor: str) -> PlanError:
         held = "; ".join(
-            f"{ranks_text(sorted(regions))} as {dtype}{f' under {cut}' * bool(cut)}"
+            f"{ranks_text(sorted(regions))} as {dtype}" + (f" under {cut}" if cut else "")
             for (cut, dtype), regions in self._groups[tensor].items()
         )
         return PlanError(

@@ -17,7 +17,7 @@ from planner.backends.running import Backend
 from planner.errors import PlanError
 from planner.model.casts import may_overflow, overflow_error
 from planner.model.pieces import place_of
-from planner.model.plans.ends import nearest
+from planner.model.plans.ends import SIDES, nearest
 from planner.model.plans.holders import (
     Holders,
     copy_between,
@@ -42,7 +42,6 @@ if TYPE_CHECKING:
 # A piece this large travels by itself, straight from and into the shards where it can.
 ALONE_BYTES = 2**17
 
-_SIDES = ("source", "target")
 _HoldersOf = Callable[[int], tuple[Holders, Holders]]  # where a rank has its sources and targets
 
 
@@ -72,7 +71,7 @@ class ModelJob(Job):
         return Subject(plan.digest, f"a model of {len(plan.tensors)} tensors", plan.ranks)
 
     def ports(self, rank: int) -> tuple[list[Port], list[Port]]:
-        sources, targets = (_ports(*end, rank) for end in zip(self._models, _SIDES))
+        sources, targets = (_ports(*end, rank) for end in zip(self._models, SIDES))
         return sources, targets
 
     def arrays(
@@ -108,7 +107,9 @@ class ModelJob(Job):
         """The types in which each of the source's tensors travels, unless nothing is cast."""
         ends = self.plan.ends
         found: dict[str, list[np.dtype[Any]]] = {}
-        for problem in () if ends.is_plain else self.plan.problems:
+        if ends.is_plain:
+            return found
+        for problem in self.plan.problems:
             for name in problem.names:
                 found.setdefault(ends.origins[name], []).append(problem.src.dtype)
         return found
@@ -160,12 +161,13 @@ class ModelJob(Job):
             peer, parcels = (message.receiver, sends) if sending else (message.sender, receives)
             holders = sources if sending and not message.relayed else targets
             if peer in host:  # a piece in shared memory is read where it lies, and not sent
-                theirs = holders_of(message.sender)[message.relayed]
+                their_sources, their_targets = holders_of(message.sender)
+                theirs = their_targets if message.relayed else their_sources
                 read = host.remote_arrays(message.sender, theirs, [it[0] for it in message.pieces])
                 if read and message.relayed:  # a source is ready from the start, and a target not
                     parcels += writer.signals([peer])
-                for name, region in () if sending else message.pieces:
-                    if name in read:
+                for name, region in message.pieces:
+                    if name in read and not sending:
                         unpacking.append((region, targets[name], read[name]))
                 left = tuple([piece for piece in message.pieces if piece[0] not in read])
                 message = message._replace(pieces=left)
@@ -264,16 +266,18 @@ def _stack_rounds(
             return None
         if len(names) == len(own) == 1 and own[0].buffer.dtype == layout.dtype:
             return own[0]
-        return Holder.packed(Buffer(f"stacked {_SIDES[at]}s", layout.dtype), layout.owned(whose))
+        return Holder.packed(Buffer(f"stacked {SIDES[at]}s", layout.dtype), layout.owned(whose))
 
     def ends_of(whose: int) -> Ends:
         return end_of(whose, 0), end_of(whose, 1)
 
     ends, peers = ends_of(rank), Peers(host, ends_of, target_stays=False) if rank in host else None
-    for side, layout, held, end in zip(_SIDES, (plan.src, plan.dst), holders_of(rank), ends):
+    for side, layout, held, end in zip(SIDES, (plan.src, plan.dst), holders_of(rank), ends):
         if end is None or end.buffer.name != f"stacked {side}s":
             continue
-        region = layout.owned(rank)[len(names) > 1 :]
+        region = layout.owned(rank)
+        if len(names) > 1:  # the first dim counts the stacked tensors
+            region = region[1:]
         stacked = packing.scratch(end.buffer.name, layout.owned(rank))
         each = region_size(region) * layout.dtype.itemsize
         for index, name in enumerate(names):

@@ -14,6 +14,7 @@ from planner.model.families.files import model_types
 from planner.model.families.shipped import Templates
 from planner.model.names import TOWERS
 from planner.model.rules.adapters import Side, with_adapters
+from planner.model.rules.documents import with_fallbacks
 from planner.model.rules.scales import configured_block
 from planner.model.rules.tp_plan import Entry, entry
 
@@ -59,11 +60,7 @@ def family_rules(config: ModelConfig, tp: int) -> dict[str, Any]:
     # A shipped language model in another's wrapper. All that is around it stays whole.
     whole = asked.entries()
     towers = {pattern: it for pattern, it in whole.items() if pattern in asked.outside}
-    return shipped | {"tensors": towers | shipped["tensors"] | _without(whole, shipped["tensors"])}
-
-
-def _without(entries: Mapping[str, Entry], taken: Mapping[str, Entry]) -> dict[str, Entry]:
-    return {pattern: it for pattern, it in entries.items() if pattern not in taken}
+    return shipped | {"tensors": with_fallbacks(towers | shipped["tensors"], whole)}
 
 
 def _document(sizes: dict[str, Any], layers: str, tensors: dict[str, Entry]) -> dict[str, Any]:
@@ -135,9 +132,8 @@ def _in_memory(family: Templates, saved: Mapping[str, Entry]) -> Iterator[tuple[
     for ending, parts in family.tables.get("in_memory", {}).items():
         template = next(it for it in saved if it.endswith(f".{parts[0]}"))
         dims, cuts = family.tables["tensors"][template]["dims"], family.tables["cuts"]
-        cut = next(
-            (at + ("{expert}" in template) for at, it in enumerate(dims) if it in cuts), None
-        )
+        first_dim = 1 if "{expert}" in template else 0  # dim 0 of a stack counts its experts
+        cut = next((at for at, it in enumerate(dims, first_dim) if it in cuts), None)
         fused = {"parts": [1] * len(parts)} if len(parts) > 1 else {}
         pattern = "*" + template.removesuffix(parts[0]).format(layer="*") + ending
         yield pattern, saved[template] | entry(cut, fused)

@@ -12,7 +12,7 @@ from planner.errors import PlanError, within
 from planner.files import check_keys
 from planner.model.names import in_tower
 from planner.model.rules.rule import alternatives
-from planner.model.rules.sizes import Sizes, setting_text
+from planner.model.rules.sizes import Sizes, as_list, setting_text
 from planner.model.rules.stages import Stages
 from planner.model.tensors import ON_PURPOSE, Spec
 
@@ -21,11 +21,13 @@ def kv_heads_in(specs: Mapping[str, Spec], sizes: Sizes) -> int | None:
     """Return the number of KV heads where only `heads` is known, from the rows of k and of q."""
     if not {"heads", "kv_heads"} <= set(sizes.names) or sizes.find("kv_heads"):
         return None
-    heads, found = sizes.find("heads"), set()
-    for name, (shape, _) in specs.items() if heads else ():
+    if not (heads := sizes.find("heads")):
+        return None
+    found = set()
+    for name, (shape, _) in specs.items():
         if name.endswith(".k_proj.weight") and not in_tower(name):
             query = specs.get(name.replace(".k_proj.", ".q_proj."), ((),))[0]
-            if heads and len(shape) == len(query) == 2 and query[0] and shape[1] == query[1]:
+            if len(shape) == len(query) == 2 and query[0] and shape[1] == query[1]:
                 found.add(heads * shape[0] / query[0])
     return int(count) if len(found) == 1 and (count := found.pop()).is_integer() else None
 
@@ -102,14 +104,14 @@ def check_settings(table: object, sizes: Sizes) -> None:
 
 
 def _check_setting(said: str, found: object, fields: Mapping[str, Any], sizes: Sizes) -> None:
-    if "is" in fields and found not in (allowed := _as_list(fields["is"])):
+    if "is" in fields and found not in (allowed := as_list(fields["is"])):
         wanted = " or ".join(map(brief, allowed)) or "not set"
         where = f"with `{fields['when']}`, " if "when" in fields else ""
         raise PlanError(
             f"{said}, and {where}these rules describe only models in which it is {wanted}; the "
             "weights would mean something else to the model that the config describes"
         )
-    for name in map(str, _as_list(fields.get("equals", []))):
+    for name in map(str, as_list(fields.get("equals", []))):
         is_size = name in sizes.names
         other = sizes.find(name, 0) if is_size else sizes.setting(name)
         if other is not None and not _agree(found, other):
@@ -118,10 +120,6 @@ def _check_setting(said: str, found: object, fields: Mapping[str, Any], sizes: S
                 f"{said}, and {theirs} is {brief(other)}; give the config of the model that was "
                 "trained, and no size that contradicts the run"
             )
-
-
-def _as_list(value: object) -> list[object]:
-    return value if isinstance(value, list) else [value]
 
 
 def _agree(first: object, second: object) -> bool:

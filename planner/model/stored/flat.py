@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ import numpy as np
 from placements import Layout, Placement, Replicate, Shard
 from placements.regions import flat_range
 from planner.errors import PlanError
-from planner.model.pieces import Piece, StoredArray
+from planner.model.pieces import Piece, StoredArray, box_region, c_strides, whole_box
 from planner.model.rules.cuts import stretches_within
 from planner.model.rules.forms import FlatForm
 from planner.model.rules.stages import axis_named
@@ -55,7 +55,7 @@ class FlatBuffer:
         pieces = []
         for (name, layout), (start, stop) in zip(self.tensors.items(), self._spans):
             at, end = max(start, first), min(stop, first + self._share)
-            whole = tuple(((0, length),) for length in layout.shape)
+            whole = box_region(whole_box(layout.shape))
             for region in flat_range(whole, at - start, end - start):
                 pieces.append(Piece(name, tuple(runs[0] for runs in region), (at - first,), None))
                 at += math.prod(pieces[-1].shape)
@@ -100,9 +100,20 @@ def flattened_layout(layout: Layout) -> Layout:
     )
 
 
-def flattened_pieces(piece: Piece, shape: tuple[int, ...]) -> Iterator[Piece]:
+def flattened_pieces(
+    pieces: Iterable[Piece], shapes: Mapping[str, tuple[int, ...]]
+) -> Iterator[Piece]:
+    """Yield some pieces, with those of the tensors in `shapes` as pieces of the flattened ones."""
+    for piece in pieces:
+        if piece.tensor in shapes:
+            yield from _flattened_piece(piece, shapes[piece.tensor])
+        else:
+            yield piece
+
+
+def _flattened_piece(piece: Piece, shape: tuple[int, ...]) -> Iterator[Piece]:
     """Yield a piece of a tensor of `shape` as pieces of the flattened tensor, one for each row."""
-    steps = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+    steps = c_strides(shape)
     first = sum(start * step for (start, _), step in zip(piece.box, steps))
     if piece.dims is None:  # what a flat buffer holds is consecutive in the tensor too
         yield piece._replace(box=((first, first + math.prod(piece.shape)),))

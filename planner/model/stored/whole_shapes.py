@@ -21,12 +21,10 @@ from planner.model.families import family_of
 from planner.model.rules.forms import Slot
 from planner.model.rules.quantised import follows_weight
 from planner.model.rules.rules import Rules
-from planner.model.rules.scales import configured_block, following, weight_of
-from planner.model.tensors import Spec
+from planner.model.rules.scales import BLOCK_LENGTHS, configured_block, following, weight_of
+from planner.model.tensors import Shape, Spec
 
-Shape = tuple[int, ...]
 _MOST_GUESSES = 20_000
-_BLOCKS = [2**n for n in range(13)]  # how many elements of a dim may share a scale
 
 
 class HeldArray(NamedTuple):
@@ -190,7 +188,12 @@ class WholeShapes:
         return int(length)
 
     def _scale_shapes(self, it: HeldArray) -> list[Shape]:
-        """Return the shapes of scales that follow their weights: one for all, or for each block."""
+        """Return the shapes of scales that follow their weights: one for all, or for each block.
+
+        The block need not be known. For each dim we list the lengths that some block would give,
+        and take the first guess that can follow the weight. If 256 rows on two ranks have one row
+        of scales on each, the scales have 2 rows, for blocks of 128.
+        """
         names, lengths = it.tensors[0], list(zip(*it.shapes))
         owners = [self._weights[name] for name in names]
         weights = [self._layout(name, self._specs[name]) for name in owners]
@@ -209,7 +212,7 @@ class WholeShapes:
             options: list[Shape] = []
             if max(each) == 1 < splits[0].largest and not kind.endswith("_inv"):
                 options.append((1,) * len(names))
-            for block in [*(configured or ())[dim - len(lengths) :][:1], *_BLOCKS]:
+            for block in [*(configured or ())[dim - len(lengths) :][:1], *BLOCK_LENGTHS]:
                 counts = tuple([-(-split.length // block) for split in splits])
                 if padding is not None:
                     share = padding.share(splits[0].length, splits[0].blocks)
