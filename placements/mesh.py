@@ -217,6 +217,11 @@ class ProcessMesh:
         return f"ProcessMesh.from_shape({dict(zip(self.dim_names, self.shape))}{ranks})"
 
 
+def default_names(count: int) -> tuple[str, ...]:
+    """Return the names of axes that were given none: d0, d1 and so on."""
+    return tuple(f"d{axis}" for axis in range(count))
+
+
 def _as_list(item: Any) -> list[Any]:
     return list(item) if is_sequence(item) else [item]
 
@@ -245,7 +250,7 @@ def _checked_shape(shape: Sequence[Any]) -> tuple[int, ...]:
 
 def _checked_names(names: Sequence[str] | None, count: int) -> tuple[str, ...]:
     if names is None:
-        return tuple(f"d{axis}" for axis in range(count))
+        return default_names(count)
     given = listed(names, "dim_names")
     if len(given) != count:
         raise PlacementError(f"the mesh has {count} axes, and {brief(given)} names {len(given)}")

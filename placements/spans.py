@@ -12,7 +12,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from placements.mesh import Ints, ProcessMesh
+from placements.limits import MAX_AXES
+from placements.mesh import Ints, ProcessMesh, default_names
 
 Span = tuple[int, int]
 
@@ -133,6 +134,32 @@ def refined(mesh: ProcessMesh, edges: Iterable[int]) -> ProcessMesh:
             shape.append(stop // start)
             names.append(label)
     return mesh.regridded(tuple(shape), tuple(names))
+
+
+def refined_for(mesh: ProcessMesh, spans: Iterable[Span]) -> ProcessMesh | None:
+    """Return the coarsest refinement of `mesh` in which each span is whole axes, if there is one.
+
+    On x=12, the span (1, 2) gives x_0=2,x_1=6. With (1, 3) as well there is none.
+    """
+    edges = [edge for span in spans for edge in span]
+    parts = common_spans([*edges_of(mesh), *edges])
+    if parts is None or len(parts) + mesh.shape.count(1) > MAX_AXES:
+        return None
+    return refined(mesh, edges)
+
+
+def common_mesh(first: ProcessMesh, second: ProcessMesh) -> ProcessMesh | None:
+    """Return a mesh with unnamed axes that refines both, if there is one."""
+    if first.rank_ids != second.rank_ids:
+        return None
+    both = refined_for(first, itertools.pairwise(edges_of(second)))
+    return None if both is None else both.regridded(both.shape, default_names(both.ndim))
+
+
+def axes_within(mesh: ProcessMesh, spans: Iterable[Span]) -> list[int]:
+    """Return the axes that make up each span in turn, major first, without those of size 1."""
+    axes = list(enumerate(itertools.pairwise(edges_of(mesh))))
+    return [axis for lo, hi in spans for axis, (start, stop) in axes if lo <= start < stop <= hi]
 
 
 def span_names(mesh: ProcessMesh, spans: Sequence[Span]) -> list[str]:

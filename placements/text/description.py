@@ -11,7 +11,7 @@ import numpy as np
 from placements.dtypes import as_dtype
 from placements.errors import PlacementError, brief
 from placements.layout import Layout
-from placements.mesh import ProcessMesh
+from placements.mesh import ProcessMesh, default_names
 from placements.placement import Placement
 from placements.reading import Shape, read_shape
 from placements.strided import as_order, check_one_meaning
@@ -22,7 +22,7 @@ Placed = tuple[ProcessMesh, list[Placement]]
 
 
 def _unnamed(mesh: ProcessMesh) -> bool:
-    return mesh.dim_names == tuple(f"d{axis}" for axis in range(mesh.ndim))
+    return mesh.dim_names == default_names(mesh.ndim)
 
 
 class PrintedMesh(NamedTuple):

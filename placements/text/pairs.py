@@ -1,6 +1,7 @@
 """Let the two texts of a reshard supply what the other lacks."""
 
 from placements.mesh import ProcessMesh
+from placements.spans import common_mesh
 from placements.text.description import Description
 from placements.text.layouts import ARROW
 from placements.text.tokens import plain_text, unquoted
@@ -31,6 +32,4 @@ def borrowed_mesh(side: Description, other: Description) -> ProcessMesh | None:
         return theirs if other.mesh and side.implied.size == 1 else None
     if other.mesh:
         return theirs
-    from placements.text.frameworks.axis_parts import common_mesh
-
     return common_mesh(side.implied, theirs)

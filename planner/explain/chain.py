@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from placements import Layout, ProcessMesh
-from placements.spans import prime_factors
-from placements.text.frameworks.axis_parts import axes_within, axis_spans, refined
+from placements.spans import axes_within, axis_spans, prime_factors, refined_for
 from planner.explain.counts import Counts, TooLarge, cheapest_counts, tiles
+from planner.explain.groups import tile_counts
 
 Mapping = tuple[tuple[int, ...], ...]  # the mesh axes on each dim, major first
 
@@ -34,25 +34,25 @@ class Chain:
 
 
 def _in_primes(mesh: ProcessMesh) -> ProcessMesh:
+    """Split each axis into its prime factors, the smallest minor: x=6 becomes x_0=3,x_1=2."""
     spans = []
-    for low, high in axis_spans(mesh):
-        for prime in prime_factors(high // low):
-            spans.append((low, low * prime))
-            low *= prime
-    return refined(mesh, spans) or mesh
+    for lo, hi in axis_spans(mesh, range(mesh.ndim)):
+        for prime in prime_factors(hi // lo):
+            spans.append((hi // prime, hi))
+            hi //= prime
+    return refined_for(mesh, spans) or mesh
 
 
 def _mapping(layout: Layout, mesh: ProcessMesh) -> Mapping | None:
     """Return the axes of `mesh` on each dim of a layout, if whole axes cut it that way."""
     if layout.mesh.rank_ids != mesh.rank_ids:
         return None
-    spans = axis_spans(layout.mesh)
     found = tuple(
-        tuple(axes_within(mesh, [spans[axis] for axis in axes]))
+        tuple(axes_within(mesh, axis_spans(layout.mesh, axes)))
         for axes in layout.multi_dims_mapping
     )
     counts = [math.prod(mesh.shape[axis] for axis in axes) for axes in found]
-    return found if counts == [dim.blocks for dim in layout.dim_splits] else None
+    return found if counts == tile_counts(layout) else None
 
 
 def _stand_in(layout: Layout, mesh: ProcessMesh) -> Mapping | None:

@@ -14,9 +14,9 @@ from placements.limits import MAX_DIMS, MAX_RANKS
 from placements.mesh import Ints, ProcessMesh
 from placements.placement import Partial
 from placements.reading import Shape, read_mapping
+from placements.spans import Span, axes_within, refined_for
 from placements.text.description import Description, Placed, joined_shape
 from placements.text.frameworks import fields
-from placements.text.frameworks.axis_parts import Span, axes_within, refined
 
 START = (
     r"\{\s*+(?:devices\s*+=|(?:single_device|maximal_mesh)\["
@@ -51,20 +51,22 @@ class Tiling:
 
     @cached_property
     def spans(self) -> list[list[Span]] | None:
-        """The digits of the position that number each dim's tiles and the addends, if any do."""
+        """The spans of a mesh that number the tiles of each dim, and last the addends, if any do."""
         grid = np.sort(self.grid, axis=-1)
         found = []
         rebuilt = np.zeros([1] * grid.ndim, np.int64)
         for dim in range(grid.ndim):
             line = grid[tuple(slice(None) if d == dim else slice(1) for d in range(grid.ndim))]
-            if (spans := _spans(line.ravel())) is None:
+            if (spans := _spans(line.ravel(), grid.size)) is None:
                 return None
             found.append(spans)
             rebuilt = rebuilt + line
         return found[:-1] if np.array_equal(rebuilt, grid) else None
 
     def _refined(self, mesh: ProcessMesh) -> ProcessMesh | None:
-        return None if self.spans is None else refined(mesh, [s for d in self.spans for s in d])
+        if self.spans is None:
+            return None
+        return refined_for(mesh, [span for of_dim in self.spans for span in of_dim])
 
     def implied_mesh(self) -> ProcessMesh:
         """Return the coarsest mesh of devices 0..n-1 that the tiles lie on."""
@@ -87,8 +89,14 @@ class Tiling:
         return fine, read_mapping(fine, axes[:-1], shape, axes[-1], None, False)
 
 
-def _spans(line: Ints) -> list[Span] | None:
-    """Write 0, 4, 1, 5 as the digits that count it, major first: (1, 2) and (4, 8)."""
+def _spans(line: Ints, devices: int) -> list[Span] | None:
+    """Return the spans along which some positions count up, major first, if there are any.
+
+    Of 8 positions, 0, 4, 1, 5 count slowly by 1 and quickly by 4:
+
+    >>> _spans(np.array([0, 4, 1, 5]), 8)
+    [(4, 8), (1, 2)]
+    """
     found: list[Span] = []
     if line[0]:
         return None
@@ -98,7 +106,7 @@ def _spans(line: Ints) -> list[Span] | None:
         size = int(breaks[0]) if len(breaks) else len(line)
         if len(line) % size or (line.reshape(-1, size) - line[::size, None] != line[:size]).any():
             return None
-        found.insert(0, (stride, stride * size))
+        found.insert(0, (devices // (stride * size), devices // stride))
         line = line[::size]
     return found
 

@@ -9,9 +9,9 @@ from placements.mesh import ProcessMesh
 from placements.placement import Partial, Replicate
 from placements.reading import Shape, read_mapping
 from placements.reductions import UNREDUCED_OPS
+from placements.spans import Span, axes_within, axis_spans, refined_for
 from placements.text.description import Description, Placed, PrintedMesh
 from placements.text.frameworks import fields
-from placements.text.frameworks.axis_parts import Span, axes_within, axis_spans, refined
 from placements.text.frameworks.hlo import MANUAL
 from placements.text.frameworks.meshes import shardy_mesh
 from placements.text.tokens import Tokens, unquoted
@@ -28,15 +28,15 @@ class _Axis(NamedTuple):
     size: int | None = None
 
     def span(self, mesh: ProcessMesh) -> Span:
-        low, high = axis_spans(mesh)[mesh.axis_index(self.name)]
+        [(lo, hi)] = axis_spans(mesh, [mesh.axis_index(self.name)])
         if self.size is None:
-            return low, high
-        if min(self.above, self.size) < 1 or (high // low) % (self.above * self.size):
+            return lo, hi
+        if min(self.above, self.size) < 1 or (hi // lo) % (self.above * self.size):
             raise PlacementError(
                 f"the sub-axis ({self.above}){self.size} does not divide axis {brief(self.name)} "
-                f"of size {high // low}"
+                f"of size {hi // lo}"
             )
-        return high // (self.above * self.size), high // self.above
+        return lo * self.above, lo * self.above * self.size
 
 
 def _axes(tokens: Tokens) -> list[_Axis]:
@@ -114,7 +114,7 @@ def read(text: str) -> Description:
         if on_one_device:
             return mesh, []
         lists = [*dims, marked.get("unreduced", [])]
-        fine = refined(mesh, [axis.span(mesh) for axes in lists for axis in axes])
+        fine = refined_for(mesh, [axis.span(mesh) for axes in lists for axis in axes])
         if fine is None:
             raise PlacementError("the sub-axes overlap or do not nest; each must divide the next")
 
