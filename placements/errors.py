@@ -1,9 +1,10 @@
 """The error for a bad description, and the argument checks that raise it."""
 
+import numbers
 import operator
 import reprlib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -36,6 +37,16 @@ def whole(value: Any, what: str, least: int | None = None) -> int:
     if least is not None and number < least:
         raise PlacementError(f"{what} must be at least {least}, not {brief(number)}")
     return number
+
+
+def is_number(value: object) -> TypeGuard[float]:
+    """Tell whether `value` is a real number, of Python or numpy. A bool is not taken for one."""
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+def is_whole_number(value: object) -> TypeGuard[int]:
+    """Tell whether `value` is an integer, of Python or numpy. A bool is not taken for one."""
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
 def is_sequence(value: object) -> bool:

@@ -7,12 +7,11 @@ GPU). Where a sheet gives a rate "with sparsity", it is halved. float32 is the r
 
 from __future__ import annotations
 
-import numbers
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from placements.dtypes import as_dtype
-from placements.errors import brief
+from placements.errors import brief, is_number
 from planner.errors import PlanError, within
 
 Rates = tuple[tuple[str, float], ...]  # (a dtype's name or DEFAULT, flops a second), sorted
@@ -41,18 +40,20 @@ def read_rates(given: Any) -> Rates:
     """
     if given is None:
         return ()
-    stored = isinstance(given, tuple) and all(type(p) is tuple and len(p) == 2 for p in given)
-    pairs: Any = (
-        given.items() if isinstance(given, Mapping) else given if stored else [(DEFAULT, given)]
-    )
+    pairs: Iterable[tuple[Any, Any]]
+    if isinstance(given, Mapping):
+        pairs = given.items()
+    elif isinstance(given, tuple) and all(type(p) is tuple and len(p) == 2 for p in given):
+        pairs = given  # as this function returns them
+    else:
+        pairs = [(DEFAULT, given)]
     found: dict[str, float] = {}
     for key, rate in pairs:
         with within("flops_per_s"):
             name = DEFAULT if key == DEFAULT else as_dtype(key).name
             if name in found:
                 raise PlanError(f"{name} is given twice")
-            is_number = isinstance(rate, numbers.Real) and not isinstance(rate, bool)
-            if not is_number or not 1 <= rate <= 1e20:
+            if not is_number(rate) or not 1 <= rate <= 1e20:
                 raise PlanError(f"a rate must be a number from 1 to 1e20, not {brief(rate)}")
         found[name] = float(rate)
     return tuple(sorted(found.items()))

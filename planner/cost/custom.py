@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-import numbers
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from placements.errors import brief
+from placements.errors import brief, is_number
 from planner.cost.estimate import step_ticks
 from planner.cost.topology import Topology
 from planner.errors import PlanError
@@ -60,12 +59,11 @@ def declared(collectives: Iterable[CustomCollective]) -> tuple[CustomCollective,
 
 def checked_seconds(seconds: object, name: str) -> float:
     """Return a custom step's cost, if it is a time."""
-    number = isinstance(seconds, numbers.Real) and not isinstance(seconds, bool)
-    if not (number and 0 <= seconds <= MAX_SECONDS):  # type: ignore[operator]
+    if not (is_number(seconds) and 0 <= seconds <= MAX_SECONDS):
         raise PlanError(
             f"the cost of {brief(name)} must be 0 or more seconds, not {brief(seconds)}"
         )
-    return float(seconds)  # type: ignore[arg-type]
+    return float(seconds)
 
 
 def cheapest_form(step: Step, topology: Topology, collectives: Iterable[CustomCollective]) -> Step:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from placements.errors import brief
+from placements.errors import brief, is_number
 from planner.cost.algorithms import CARRIES
 from planner.errors import PlanError
 from planner.steps.kinds import kind_names
@@ -17,9 +16,9 @@ LINK_KINDS = kind_names("grouped", "free")  # those that use links
 
 
 def _number(value: object, name: str, least: float, most: float) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+    if not is_number(value):
         raise PlanError(f"{name} must be a number, not {brief(value)}")
-    if value < least or not value <= most:
+    if not least <= value <= most:
         raise PlanError(f"{name} must be from {least:g} to {most:g}, not {brief(value)}")
     return float(value)
 

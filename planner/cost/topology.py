@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import json
-import numbers
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from placements.dtypes import as_dtype
-from placements.errors import brief
+from placements.errors import brief, is_whole_number
 from planner.cost.arithmetic import DEFAULT, GivenRates, Rates, preset_rates, read_rates
 from planner.cost.link import LINK_FIGURES, LINK_KINDS, Link
 from planner.cost.presets import preset_links
@@ -55,11 +54,11 @@ class Topology:
             )
         inner = 1
         for unit in units:
-            whole = isinstance(unit, numbers.Integral) and not isinstance(unit, bool)
-            if not whole or not 0 < unit < 2**31 or unit % inner:
+            if not is_whole_number(unit) or not 0 < unit < 2**31 or unit % inner:
+                multiple = f" and a multiple of {inner}" if inner > 1 else ""
                 raise PlanError(
                     "the ranks in a node or other unit must be a positive whole number"
-                    f"{f' and a multiple of {inner}' * (inner > 1)}, not {brief(unit)}"
+                    f"{multiple}, not {brief(unit)}"
                 )
             inner = unit
         self.__dict__.update(

@@ -11,7 +11,7 @@ from fractions import Fraction
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from placements import Layout
-from placements.errors import brief, listed, whole
+from placements.errors import brief, is_number, listed, whole
 from planner.errors import PlanError
 from planner.pipeline.balance import balanced, stage_loads
 from planner.pipeline.chunks import Chunk, check_layers, checked_order, chunks_of, dealt_segments
@@ -117,10 +117,9 @@ def plan_pipeline(
 
 def _exact(cost: Any) -> Fraction:
     """Return a cost as it is written, so that 0.1 and 0.2 weigh as much as 0.3."""
-    is_number: bool = isinstance(cost, numbers.Real) and not isinstance(cost, bool)
-    if is_number and not isinstance(cost, numbers.Rational):
+    if is_number(cost) and not isinstance(cost, numbers.Rational):
         cost = float(cost)  # in a narrower type, the limit below would be infinite
-    if not (is_number and 0 <= cost <= 10**100):
+    if not (is_number(cost) and 0 <= cost <= 10**100):
         raise PlanError(f"a layer's cost is a number from 0 to 1e100, not {brief(cost)}")
     return Fraction(int(cost) if isinstance(cost, numbers.Integral) else repr(float(cost)))
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import numbers
 from collections.abc import Iterable
 from functools import lru_cache
 from typing import Literal
 
 from placements import Layout
-from placements.errors import brief
+from placements.errors import brief, is_whole_number
 from planner.cost.custom import CustomCollective, declared
 from planner.cost.estimate import TICKS_PER_SECOND, step_cost
 from planner.cost.scratch import rounds_within
@@ -70,7 +69,7 @@ def plan_alternatives(
 
     Plans differ if their communicating steps differ in kind, in axes or in cost.
     """
-    if not _is_whole(count) or not 1 <= count <= MAX_ALTERNATIVES:
+    if not is_whole_number(count) or not 1 <= count <= MAX_ALTERNATIVES:
         raise PlanError(f"the number of plans must be 1 to {MAX_ALTERNATIVES}, not {brief(count)}")
     best = plan_reshard(src, dst, ops=ops, topology=topology, max_scratch=max_scratch)
     if not best.traffic_bytes:
@@ -88,10 +87,6 @@ def plan_alternatives(
 def _outline(steps: Iterable[Step], request: Request) -> tuple[tuple[str, object, int], ...]:
     """Return what tells alternatives apart: the kind, axes and cost of each collective."""
     return tuple((s.kind, s.axes, step_cost(s, request.topology)) for s in steps if not s.is_local)
-
-
-def _is_whole(value: object) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
 def checked_request(ops: str, topology: Topology | None) -> Request:
