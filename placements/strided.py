@@ -21,6 +21,8 @@ def as_order(layout: Layout) -> Layout:
         return layout
     placements, sizes = list(layout.placements), layout.mesh.shape
     for dim, axes in enumerate(layout.multi_dims_mapping):
+        if layout.dim_splits[dim].block_sizes:  # torch has none, so these Shards are our own
+            continue
         order: list[int] = []
         for axis in sorted(axes, reverse=True):
             # An axis goes after the later axes whose sizes multiply to its factor.
@@ -43,7 +45,8 @@ def check_one_meaning(layout: Layout, counts_strided: bool | None = None) -> Non
     sizes, factors = layout.mesh.shape, layout.split_factors
     for dim, axes in enumerate(layout.multi_dims_mapping if factors else ()):
         cutting = sorted(axis for axis in axes if sizes[axis] > 1)
-        if len(cutting) < 2 or factors.get(cutting[-1], 1) == 1:
+        is_block_cyclic = bool(layout.dim_splits[dim].block_sizes)
+        if is_block_cyclic or len(cutting) < 2 or factors.get(cutting[-1], 1) == 1:
             continue
         first, *inner = cutting
         written = {

@@ -49,3 +49,10 @@ def test_emitted_code_is_what_fsdp2_writes():
     assert "src = [_StridedShard(0, split_factor=2), Shard(0)]" in code
     with pytest.raises(PlacementError, match="cannot express"):
         pair_code("torch", parsed("_S(0,2),S(0)"), parsed("R,R"))
+
+
+@pytest.mark.parametrize(("block", "columns"), [(8, ((0, 8),)), (4, ((0, 4), (8, 10)))])
+def test_a_block_size_on_another_dim_is_kept(block, columns):
+    text = f"_StridedShard(0, sf=2), Shard(0), Shard(1, block_size={block})"
+    layout = parse_layout(text, mesh="dp=3,tp=2,z=2", shape=(13, 10))
+    assert layout.owned(10) == (((11, 13),), columns)
