@@ -236,6 +236,7 @@ class Layout:
 
     @kept
     def largest_shape(self) -> tuple[int, ...]:
+        """The longest that any shard is on each dim."""
         return tuple([dim.largest for dim in self.dim_splits])
 
     @kept

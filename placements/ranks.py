@@ -20,7 +20,9 @@ def rank_runs(ranks: Iterable[int]) -> list[list[int]]:
 def numbers_text(numbers: Iterable[int], most_runs: int = 8) -> str:
     """Return numbers, such as those of ranks or layers, as sorted runs: "0, 2-3"."""
     parts = [str(a) if a == b else f"{a}-{b}" for a, b in rank_runs(numbers)]
-    return ", ".join(parts[:most_runs] + ["..."] * (len(parts) > most_runs))
+    if len(parts) > most_runs:
+        parts[most_runs:] = ["..."]
+    return ", ".join(parts)
 
 
 def ranks_text(ranks: Iterable[int]) -> str:

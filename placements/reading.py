@@ -20,11 +20,16 @@ Cuts = tuple[tuple[Cut, int], ...]  # each with its block size, or 0
 def read_shape(shape: Any, itemsize: int) -> Shape:
     """Check a tensor's shape."""
     lengths = tuple(whole(length, "the length of a dim", 0) for length in listed(shape, "shape"))
-    if len(lengths) > MAX_DIMS:
-        raise PlacementError(f"a tensor has at most {MAX_DIMS} dims, not {len(lengths)}")
+    check_ndim(len(lengths))
     if math.prod(length or 1 for length in lengths) * itemsize > MAX_BYTES:
         raise PlacementError(f"shape {brief(lengths)} is past the limit, 2**60 bytes")
     return lengths
+
+
+def check_ndim(ndim: int) -> None:
+    """Refuse a tensor of too many dims."""
+    if ndim > MAX_DIMS:
+        raise PlacementError(f"a tensor has at most {MAX_DIMS} dims, not {ndim}")
 
 
 def check_mesh(mesh: object) -> None:
@@ -105,7 +110,11 @@ def _finest(dim: DimSplit) -> int:
 
 
 def _dim_split(length: int, cuts: Cuts, rule: str) -> DimSplit:
-    """Give each block-cyclic cut the number of turns that the longest array before it takes."""
+    """Return a dim with its cuts. A block-cyclic cut gets its number of turns as its factor.
+
+    Dealing 100 rows to 2 ranks in blocks of 8 takes 7 turns. A later cut deals the longest array
+    that the cuts before it leave.
+    """
     if not any(block for _, block in cuts):
         return DimSplit(length, tuple([cut for cut, _ in cuts]), rule)
     blocks = [block for _, block in cuts]
@@ -141,7 +150,12 @@ def _with_sizes(dim: DimSplit, index: int, given: Any) -> DimSplit:
 
 
 def read_mapping(
-    mesh: ProcessMesh, mapping: Any, shape: Shape, partial: Any, split_factor: Any, strided: bool
+    mesh: ProcessMesh,
+    mapping: Any,
+    shape: Shape,
+    partial: Any = None,
+    split_factor: Any = None,
+    strided: bool = False,
 ) -> list[Placement]:
     """Turn a dims_mapping and its companions into placements."""
     check_mesh(mesh)

@@ -30,7 +30,7 @@ REDUCTIONS = {
 OPS = tuple(REDUCTIONS)
 OP_ALIASES = {"product": "prod", "mean": "avg"}
 UNREDUCED_OPS = ("sum", "max", "min")  # those that JAX's unreduced axes may have
-_BITWISE = {"bor": "any", "band": "all"}  # PyTorch's, which Layout then allows only for bools
+BITWISE_OPS = {"bor": "any", "band": "all"}  # PyTorch's, which Layout then allows only for bools
 
 
 def op_name(op: object) -> str:
@@ -45,10 +45,10 @@ def op_name(op: object) -> str:
         member = getattr(op, "op", op)  # an instance of PyTorch's ReduceOp wraps the member
         is_member = hasattr(type(member), "__members__")
         name = str(getattr(member, "name", "")).lower().removeprefix("kred") if is_member else ""
-        name = _BITWISE.get(name, name)
+        name = BITWISE_OPS.get(name, name)
     name = OP_ALIASES.get(name, name)
     if name not in OPS:
-        why = " (a number is a different op in each framework)" * isinstance(op, int)
+        why = " (a number is a different op in each framework)" if isinstance(op, int) else ""
         raise PlacementError(f"unknown Partial op {brief(op)}{why}; the ops are {', '.join(OPS)}")
     return name
 

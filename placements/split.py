@@ -60,7 +60,7 @@ class DimSplit(NamedTuple):
 
     @property
     def on_any_axes(self) -> DimSplit:
-        """The same blocks with no word of which axes make them, as a key to keep results by."""
+        """The same blocks with every cut on axis 0: a cache key for what ignores the axes."""
         return DimSplit(self.length, tuple([Cut(0, *cut[1:]) for cut in self.cuts]), *self[2:])
 
     def starts_with(self, other: DimSplit) -> bool:
@@ -72,7 +72,10 @@ class DimSplit(NamedTuple):
 
     @property
     def cuts_in_turn(self) -> bool:
-        """Whether each cut applies to what the one before left, and not to a list of cells."""
+        """Whether each cut applies to what the one before left, and not to a list of cells.
+
+        On two axes of 2, "chunk" cuts 10 rows 5/5 and then 3/2/3/2. "padded" cuts them 3/3/3/1.
+        """
         return self.sizes is None and (self.rule != "padded" or bool(self.block_sizes))
 
     @property

@@ -37,6 +37,22 @@ def abridged(ranks: str, room: int) -> str:
     return ranks[: max((at for at in ends if at + 2 <= room), default=ends[0])] + ".."
 
 
+def _first_ranks(holders: list[list[int]], most: int, room: int) -> str:
+    """Name only the first rank of each addend, and of up to `most` addends as many as fit.
+
+    One | always stays, so that addends are not read as replicas.
+
+    >>> _first_ranks([[0, 4], [1, 5], [2, 6]], most=3, room=10)
+    '0..|1..|..'
+    """
+    firsts = [f"{ranks[0]}.." if len(ranks) > 1 else str(ranks[0]) for ranks in holders[:most]]
+    while True:
+        text = "|".join(firsts if len(firsts) == len(holders) else [*firsts, ".."])
+        if len(text) <= room or len(firsts) == 1:
+            return text
+        firsts.pop()
+
+
 class Grid:
     """`dims` are the rows and the columns; one dim alone runs across. Others are fixed by `at`."""
 
@@ -91,13 +107,9 @@ class Grid:
         if not ops:
             return abridged(addends[0], width)
         room = width - len(ops) - 2
-        if len(text := "|".join(addends)) > room or len(addends) < len(holders):
-            # Replicas go first and a | always stays, lest replicas be read as addends.
-            firsts = [f"{ranks[0]}{'..' * (len(ranks) > 1)}" for ranks in holders[: len(addends)]]
-            while len(text := "|".join(firsts + [".."] * (len(firsts) < len(holders)))) > room:
-                if len(firsts) == 1:
-                    break
-                firsts.pop()
+        text = "|".join(addends)
+        if len(text) > room or len(addends) < len(holders):
+            text = _first_ranks(holders, len(addends), room)
         return f"{ops}({text})"
 
     def notes(self) -> list[str]:
@@ -121,7 +133,7 @@ class Grid:
         if len(empty := np.sort(held.ranks[held.size == 0])):
             gaps = np.flatnonzero(np.diff(empty) > 1)
             listed = len(empty) if len(gaps) < _MOST_RUNS else int(gaps[_MOST_RUNS - 1]) + 1
-            more = f" and {len(empty) - listed} more" * (len(empty) > listed)
+            more = f" and {len(empty) - listed} more" if len(empty) > listed else ""
             noun = "rank" if len(empty) == 1 else "ranks"
             notes.append(f"empty shards: {noun} {rank_list_text(empty[:listed].tolist())}{more}")
         return notes
@@ -133,7 +145,6 @@ class Grid:
         grey, so the wheel is gone round once.
         """
         first, last = self._rank_range
-        turn = (
-            rank * 137.508 if len(self._held.ranks) <= 32 else (rank - first) * 320 / (last - first)
-        )
+        is_few = len(self._held.ranks) <= 32
+        turn = rank * 137.508 if is_few else (rank - first) * 320 / (last - first)
         return round(turn + 210) % 360

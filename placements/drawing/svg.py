@@ -11,7 +11,10 @@ from placements.text.writing import cut_short
 
 _SIDE = 360
 _MOST_CELLS = 1024
-_HATCH = "repeating-linear-gradient(45deg,#0002 0 1px,#0000 1px 7px)"
+_HATCH = (
+    '<div style="position:absolute;inset:0;pointer-events:none;'
+    'background:repeating-linear-gradient(45deg,#0002 0 1px,#0000 1px 7px)"></div>'
+)
 
 
 def _bands(segments: Segments, count: int, extent: int) -> list[tuple[int, float, float]]:
@@ -30,7 +33,7 @@ def _cells(grid: Grid, height: int, most_cells: int) -> tuple[str, list[str]]:
     parts = []
     for (row, y, tall), (column, x, wide) in itertools.product(rows, columns):
         holders = grid.holders(row, column)
-        outline = ' stroke="#fff"' * (min(tall, wide) > 4)
+        outline = ' stroke="#fff"' if min(tall, wide) > 4 else ""
         parts.append(
             f'<rect x="{x:g}" y="{y:g}" width="{wide:g}" height="{tall:g}"{outline} '
             f'fill="hsl({grid.hue(holders[0][0])} 65% 78%)">'
@@ -42,9 +45,11 @@ def _cells(grid: Grid, height: int, most_cells: int) -> tuple[str, list[str]]:
             and len(label := grid.label(holders, int(wide / 7))) * 7 <= wide
         ):
             parts.append(f'<text x="{x + wide / 2:g}" y="{y + tall / 2 + 4:g}">{label}</text>')
+    if most == counts:
+        return "".join(parts), []
     corner = [f":{grid.rows.bounds[most[0]]}", f":{grid.columns.bounds[most[1]]}"]
     note = f"too many blocks to draw, so this is only [{', '.join(corner[2 - len(grid.dims) :])}]"
-    return "".join(parts), [note] * (most != counts)
+    return "".join(parts), [note]
 
 
 def figure(grid: Grid, title: str = "", most_cells: int = _MOST_CELLS) -> str:
@@ -56,15 +61,13 @@ def figure(grid: Grid, title: str = "", most_cells: int = _MOST_CELLS) -> str:
         height = _SIDE if len(grid.dims) == 2 else 60
         cells, left_out = _cells(grid, height, most_cells)
         notes += left_out
-        hatch = (
-            f'<div style="position:absolute;inset:0;pointer-events:none;background:{_HATCH}"></div>'
-        )
+        hatch = _HATCH if layout.partial_axes else ""
         picture = (
             f'<div style="position:relative"><svg viewBox="0 0 {_SIDE} {height}" role="img" '
             f'aria-label="The ranks that hold each block of {name}" '
             'style="display:block;width:100%" font-family="monospace" font-size="11" '
             f'text-anchor="middle" fill="#111">{cells}</svg>'
-            f"{hatch * bool(layout.partial_axes)}</div>"
+            f"{hatch}</div>"
         )
     remarks = html.escape("; ".join(notes))
     return (

@@ -56,16 +56,15 @@ def draw(grid: Grid, *, width: int = 80, colour: bool = False) -> str:
 
     def cell(row: int | None, column: int | None, size: int, labelled: bool) -> str:
         if row is None or column is None:
-            return ("..." * labelled).center(size)
+            return ("..." if labelled else "").center(size)
         holders = grid.holders(row, column)
-        text = (grid.label(holders, size) * labelled).center(size)
+        text = (grid.label(holders, size) if labelled else "").center(size)
         return _painted(text, grid.hue(holders[0][0])) if colour else text
 
     rule = "+" + "+".join("-" * size for size in widths) + "+"
     heads = itertools.zip_longest(starts(grid.columns, columns), widths, fillvalue=0)
-    lines = [" " * margin + "".join(f"{head:<{int(size) + 1}}" for head, size in heads)] * bool(
-        grid.dims
-    )
+    heading = " " * margin + "".join(f"{head:<{int(size) + 1}}" for head, size in heads)
+    lines = [heading] if grid.dims else []
     edges = [f"{start:>{margin - 1}} " if margin else "" for start in starts(grid.rows, rows)]
     for row, height, edge in zip(rows, heights, edges):
         lines.append(edge + rule)

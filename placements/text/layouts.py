@@ -10,7 +10,7 @@ from placements.mesh import ProcessMesh
 from placements.reading import check_mesh, read_shape
 from placements.text.description import Description
 from placements.text.meshes import parse_mesh
-from placements.text.notation import read_placements, read_suffixes, read_values
+from placements.text.notation import placements_from, read_suffixes, read_values
 from placements.text.tokens import Tokens, plain_text, unquoted
 
 ARROW = re.compile(r"--?>|\u2192")
@@ -70,7 +70,7 @@ def describe(text: str) -> Description:
     tokens = Tokens(text, label.end() if (label := _LABEL.match(syntax)) else 0)
     values = read_values(tokens)
     return Description(
-        lambda mesh, shape: (mesh, read_placements(values, mesh, shape)),
+        lambda mesh, shape: (mesh, placements_from(values, mesh, shape)),
         torch=bool(_TORCH_STRIDED.search(syntax)),
         suffixes=read_suffixes(tokens),
     )

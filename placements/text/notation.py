@@ -9,7 +9,7 @@ from placements.limits import MAX_AXES, MAX_BLOCKS
 from placements.mesh import ProcessMesh
 from placements.placement import Partial, Placement, Replicate, Shard, StridedShard
 from placements.reading import read_mapping
-from placements.reductions import OP_ALIASES, OPS, UNREDUCED_OPS
+from placements.reductions import BITWISE_OPS, OP_ALIASES, OPS, UNREDUCED_OPS
 from placements.text.layout_writing import BARE_PLACEMENTS
 from placements.text.tokens import Group, Tokens, Value, Word
 
@@ -67,32 +67,36 @@ def read_values(tokens: Tokens) -> list[Value]:
 def read_suffixes(tokens: Tokens) -> Suffixes:
     """Read any `; key=value` parts, up to the end."""
     found = Suffixes()
-    seen = set()
     while tokens.accept(";") and not tokens.done:
         if tokens.next.text.lower() not in ("partial", "split", "sizes"):
             raise tokens.error("partial=, split= or sizes=")
         key = tokens.take().text.lower()
         tokens.expect("=:")
         if key == "split":
-            if key in seen:
+            if found.split is not None:
                 raise PlacementError("split= is given twice")
             found.split = tokens.name().lower()
-        while key == "partial":
-            axis = tokens.number() if tokens.next.kind == "number" else tokens.name()
-            found.partial.append((axis, tokens.name() if tokens.accept(":") else "sum"))
-            if not tokens.accept(","):
-                break
-        while key == "sizes":
+        elif key == "partial":
+            found.partial.append(_read_partial(tokens))
+            while tokens.accept(","):
+                found.partial.append(_read_partial(tokens))
+        else:
             _read_sizes(tokens, found.sizes)
-            if not tokens.accept(","):
-                break
-        seen.add(key)
+            while tokens.accept(","):
+                _read_sizes(tokens, found.sizes)
     if not tokens.done:
         raise tokens.error("';' or the end")
     return found
 
 
+def _read_partial(tokens: Tokens) -> tuple[int | str, str]:
+    """Read `y:max`, or an axis alone for a sum."""
+    axis = tokens.number() if tokens.next.kind == "number" else tokens.name()
+    return axis, tokens.name() if tokens.accept(":") else "sum"
+
+
 def _read_sizes(tokens: Tokens, sizes: dict[int, list[int]]) -> None:
+    """Read one dim's `0:2/3/4/5` into `sizes`."""
     dim = tokens.number()
     if dim in sizes:
         raise PlacementError(f"sizes are given twice for dim {dim}")
@@ -109,7 +113,7 @@ def _read_sizes(tokens: Tokens, sizes: dict[int, list[int]]) -> None:
         found += [size] * count
 
 
-def read_placements(
+def placements_from(
     values: list[Value], mesh: ProcessMesh, shape: tuple[int, ...]
 ) -> list[Placement]:
     """Work out which notation the values are in, and read them."""
@@ -122,11 +126,16 @@ def read_placements(
         values = only.items
         _check_unambiguous(values, mesh, shape)
     values = [Word("R") if _is_broadcast(value, values, mesh) else value for value in values]
-    if values and not any(_is_placement(value) for value in values):
-        return read_mapping(mesh, [_entry(v, mesh) for v in values], shape, None, None, False)
-    if not all(_is_placement(v) for v in values) and all(_is_entry(v, mesh) for v in values):
-        return read_mapping(mesh, [_entry(v, mesh) for v in values], shape, None, None, False)
+    if _is_dims_mapping(values, mesh):
+        return read_mapping(mesh, [_entry(value, mesh) for value in values], shape)
     return placement_list(values)
+
+
+def _is_dims_mapping(values: list[Value], mesh: ProcessMesh) -> bool:
+    """Tell a dims_mapping from placements. In `[r, None]`, r can only be the name of an axis."""
+    if all(map(_is_placement, values)):
+        return False
+    return not any(map(_is_placement, values)) or all(_is_entry(value, mesh) for value in values)
 
 
 def placement_list(values: list[Value]) -> list[Placement]:
@@ -248,7 +257,7 @@ def _partition_spec(spec: Group, mesh: ProcessMesh, shape: tuple[int, ...]) -> l
         named = named.items[0] if named.items else Word("None")
     axes = _entry(named, mesh)
     unreduced = dict.fromkeys(axes, _unreduced_kind(spec, bool(axes)))
-    return read_mapping(mesh, entries, shape, unreduced, None, False)
+    return read_mapping(mesh, entries, shape, unreduced)
 
 
 def _unreduced_kind(spec: Group, has_axes: bool) -> str:
@@ -275,8 +284,9 @@ def _placement(value: Value) -> list[Placement]:
             return [_shard(_SHARDS[name], value)]
         if name in ("r", "replicate", "replicated") and not (value.items or value.options):
             return [Replicate()]
-        if name in ("p", "partial") and len(value.items) == 1 and value.items[0] in ("bor", "band"):
-            return [Partial("any" if value.items[0] == "bor" else "all")]  # PyTorch's, for bools
+        op = value.items[0] if len(value.items) == 1 else None
+        if name in ("p", "partial") and isinstance(op, str) and op in BITWISE_OPS:
+            return [Partial(BITWISE_OPS[op])]
         if name == "partial" or (name == "p" and not _is_partition_spec(value)):
             return [_partial(value)]
         if name == "p":

@@ -1,14 +1,16 @@
 """Pick single fields out of a printout, whatever surrounds them."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from placements.dtypes import as_dtype
 from placements.errors import PlacementError, brief
-from placements.limits import MAX_DIMS, MAX_RANKS
+from placements.limits import MAX_RANKS
 from placements.placement import Placement
+from placements.reading import check_ndim
 from placements.text.description import Lengths
 from placements.text.notation import placement_list
 from placements.text.tokens import Group, Tokens, Value, unquoted
@@ -73,8 +75,7 @@ def tensor_type(text: str) -> tuple[Lengths | None, np.dtype[Any] | None]:
     return checked_lengths(shape), printed_dtype(dtype)
 
 
-def checked_lengths(shape: list[int] | list[int | None] | list[None]) -> Lengths:
+def checked_lengths(shape: Sequence[int | None]) -> Lengths:
     """Refuse a shape of too many dims before anything is done for each."""
-    if len(shape) > MAX_DIMS:
-        raise PlacementError(f"a tensor has at most {MAX_DIMS} dims, not {len(shape)}")
+    check_ndim(len(shape))
     return tuple(shape)

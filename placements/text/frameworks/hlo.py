@@ -86,7 +86,7 @@ class Tiling:
             kept = [dim for dim, size in enumerate(self.grid.shape) if size > 1]
             fine = ProcessMesh(mesh.mesh.ravel()[self.grid].squeeze())
             axes = [[kept.index(dim)] if dim in kept else [] for dim in range(self.ndim + 1)]
-        return fine, read_mapping(fine, axes[:-1], shape, axes[-1], None, False)
+        return fine, read_mapping(fine, axes[:-1], shape, axes[-1])
 
 
 def _spans(line: Ints, devices: int) -> list[Span] | None:

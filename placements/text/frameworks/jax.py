@@ -10,7 +10,7 @@ from placements.reading import Shape, read_mapping
 from placements.text.description import Description, Placed, PrintedMesh
 from placements.text.frameworks import fields
 from placements.text.frameworks.meshes import find_mesh
-from placements.text.notation import read_placements
+from placements.text.notation import placements_from
 from placements.text.tokens import Group
 
 ARRAY_TYPE = r"\A\s*+(?:ShapedArray\()?(\w++)\[([^\[\]]*+)\]"
@@ -33,7 +33,7 @@ def read_named_sharding(text: str) -> Description:
             if sorted(positions) != list(range(mesh.size)):
                 raise PlacementError(f"logical_device_ids must list 0 to {mesh.size - 1} once each")
             mesh = ProcessMesh(mesh.mesh.ravel()[positions].reshape(mesh.shape), mesh.dim_names)
-        return mesh, read_placements(list(values), mesh, shape)
+        return mesh, placements_from(list(values), mesh, shape)
 
     return Description(place, mesh=printed, xla=True)
 
@@ -75,7 +75,7 @@ def read_array_type(text: str) -> Description:
         for axis in _names(axes)
     }
     return Description(
-        lambda mesh, shape: (mesh, read_mapping(mesh, mapping, shape, unreduced, None, False)),
+        lambda mesh, shape: (mesh, read_mapping(mesh, mapping, shape, unreduced)),
         shape=tuple(int(length) for length, _ in dims),
         dtype=fields.printed_dtype(match[1]),
         xla=True,
@@ -92,7 +92,7 @@ def read_tile_type(text: str) -> Description:
     mapping = [_names(axes) for _, axes, _ in dims]
 
     def place(mesh: ProcessMesh, shape: Shape) -> Placed:
-        placements = read_mapping(mesh, mapping, shape, None, None, False)
+        placements = read_mapping(mesh, mapping, shape)
         for (tile, _, _), axes, length in zip(dims, mapping, shape):
             count = math.prod(map(mesh.get_dim_size, axes))
             if tile and int(tile) * count != length:

@@ -38,6 +38,6 @@ def read(text: str) -> Description:
     def place(mesh: ProcessMesh, shape: Shape) -> Placed:
         if placements is not None:
             return mesh, placements
-        return mesh, read_mapping(mesh, mapping, shape, partial, factors, False)
+        return mesh, read_mapping(mesh, mapping, shape, partial, factors)
 
     return Description(place, mesh=find_mesh(text), shape=shape, dtype=dtype)

@@ -124,7 +124,7 @@ def read(text: str) -> Description:
             return axes_within(fine, [axis.span(mesh)])
 
         *mapping, unreduced = ([part for axis in axes for part in parts(axis)] for axes in lists)
-        return fine, read_mapping(fine, mapping, shape, dict.fromkeys(unreduced, op), None, False)
+        return fine, read_mapping(fine, mapping, shape, dict.fromkeys(unreduced, op))
 
     shape, dtype = fields.tensor_type(text)
     if shape is None and not on_one_device:
