@@ -137,10 +137,16 @@ def _busiest_seats(levels: Sequence[Ints], seating: Seating) -> Loads:
     links, each = [int(levels[0].max())], [int(levels[0].max())]
     for tier in range(len(levels) - 1):
         leaving = sum(levels[tier + 2 :], levels[tier + 1])
-        several = tier < len(seating.units)
-        links.append(int(seating.units[tier].totals(leaving).max() if several else leaving.sum()))
+        links.append(most_in_a_unit(leaving, seating, tier))
         each.append(int(leaving.max()))
     return Loads(links, each)
+
+
+def most_in_a_unit(by_rank: Ints, seating: Seating, tier: int) -> int:
+    """Return the largest total of a figure over the ranks of one unit, such as a node."""
+    if tier >= len(seating.units):  # one unit has all the ranks
+        return int(by_rank.sum())
+    return int(seating.units[tier].totals(by_rank).max())
 
 
 def spread_along(seating: Seating, spans: tuple[Span, ...]) -> Spread:

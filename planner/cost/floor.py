@@ -40,7 +40,7 @@ def _shards(src: Layout, dst: Layout) -> _Shards:
         return _Shards(pair.old_size, pair.new_size, np.arange(src.mesh.size), pair.shared())
     old, new = Holdings(src), Holdings(dst)
     here = positions_in(src.mesh, new.ranks)
-    kept = Overlaps(old, new)(here, np.arange(dst.mesh.size)) * (here >= 0)
+    kept = np.where(here >= 0, Overlaps(old, new)(here, np.arange(dst.mesh.size)), 0)
     return _Shards(old.size, new.size, here, kept)
 
 

@@ -90,8 +90,10 @@ class _Memory:
             reduced = max(reduced, computed)
         total = (need["even"] + need["odd"] + need["staging"]) * dtype.itemsize
         # Narrow floats are combined in a float32 copy, and numpy buffers a ufunc's three arrays.
-        wide = 4 * (working_dtype(dtype) != dtype)
-        return total + wide * reduced + 3 * min(reduced, _UFUNC_BUFFER) * (wide or dtype.itemsize)
+        working = working_dtype(dtype)
+        if working != dtype:
+            total += reduced * working.itemsize
+        return total + 3 * min(reduced, _UFUNC_BUFFER) * working.itemsize
 
 
 def _need(step: Step, before: int, after: int, shard: int) -> Need:

@@ -14,7 +14,7 @@ from placements import Layout
 from placements.holdings import addend_total
 from placements.mesh import Ints
 from placements.spans import axis_spans
-from planner.cost.estimate import rates
+from planner.cost.estimate import most_in_a_unit, rates
 from planner.cost.floor import first_holders, reduction_floor
 from planner.cost.link import LINK_KINDS
 from planner.cost.topology import Topology
@@ -100,8 +100,7 @@ def must_enter(src: Layout, dst: Layout, tiers: tuple[int, ...], tier: int) -> i
         missing = sum(outer[1:], outer[0])
     once = seating.cells(replica_spans(dst), tiers[tier]).index == 0
     lacking: Ints = -(-missing // addends) * once
-    several = tier < len(seating.units)
-    return int(seating.units[tier].totals(lacking).max() if several else lacking.sum())
+    return most_in_a_unit(lacking, seating, tier)
 
 
 def _joining(src: Layout, dst: Layout, unit: int, ranks: Ints) -> int:

@@ -102,8 +102,8 @@ class Topology:
 
         names = ", ".join(os.fspath(each) for each in (path, *more))
         texts = [read_text(each, "topology file") for each in (path, *more)]
-        for each, text in zip((path, *more), texts) if more else ():
-            if not is_tool_output(text):
+        for each, text in zip((path, *more), texts):
+            if more and not is_tool_output(text):
                 raise PlanError(
                     f"{os.fspath(each)} is not the output of nccl-tests or of nvidia-smi topo -m, "
                     "and only those can be read together"
@@ -178,12 +178,11 @@ def _inline(value: object) -> str:
 def _link(fields: dict[str, Any]) -> Link:
     """A kind of step takes the level's own figures for those that it leaves out."""
     common = {name: fields[name] for name in LINK_FIGURES if name in fields}
-    special = [
-        (kind, Link(**common | check_keys(table, kind, [], [*LINK_FIGURES, "algorithm"])))
-        for kind in LINK_KINDS
-        if kind in fields
-        for table in (
-            fields[kind] if fields[kind] and isinstance(fields[kind], list) else [fields[kind]]
-        )
-    ]
+    special = []
+    for kind in LINK_KINDS:
+        if kind in fields:
+            given = fields[kind]  # one protocol's table, or a list of them
+            for table in given if given and isinstance(given, list) else [given]:
+                own = check_keys(table, kind, [], [*LINK_FIGURES, "algorithm"])
+                special.append((kind, Link(**common | own)))
     return Link(**common, rank_bytes_per_s=fields.get("rank_bytes_per_s"), collectives=special)

@@ -34,7 +34,8 @@ def _major_cuts(dim: DimSplit, count: int) -> DimSplit:
         return dim
     fewer = DimSplit(dim.length, dim.cuts[:count], dim.rule)
     if any(blocks := dim.block_sizes[:count]):
-        return fewer._replace(block_sizes=blocks[: max(i for i, b in enumerate(blocks) if b) + 1])
+        last = max(index for index, block in enumerate(blocks) if block)
+        return fewer._replace(block_sizes=blocks[: last + 1])
     if not count or dim.cuts_in_turn:
         return fewer
     bounds = dim.cell_bounds()

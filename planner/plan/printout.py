@@ -95,7 +95,8 @@ def ratio_text(cost: float, best: float) -> str:
     """Return how many times dearer one cost is than another."""
     if not best:
         return "-" if cost else "1.0x"
-    return f"{cost / best:.{2 if cost != best and cost < 1.1 * best else 1}f}x"
+    places = 2 if cost != best and cost < 1.1 * best else 1
+    return f"{cost / best:.{places}f}x"
 
 
 def cost_of(plan: Plan) -> float:
@@ -125,19 +126,16 @@ def comparison_text(best: Plan, others: Mapping[str, Plan | None]) -> str:
 def comparison_rows(best: Plan, others: Mapping[str, Plan | None]) -> list[list[str]]:
     """Return a heading, and a row for each of some plans for one problem, all priced alike."""
     timed = best.topology is not None
-    rows = [["plan", "traffic", *["est. time"] * timed, "ratio", "largest shard", "collectives"]]
+    costs = ["traffic", "est. time"] if timed else ["traffic"]
+    rows = [["plan", *costs, "ratio", "largest shard", "collectives"]]
     for name, plan in {"this plan": best, **others}.items():
         if plan is None:
             rows.append([name, *["-"] * (len(rows[0]) - 2), "does not cover this case"])
             continue
-        rows.append(
-            [
-                name,
-                bytes_text(plan.traffic_bytes),
-                *[seconds_text(plan.estimated_seconds or 0)] * timed,
-                ratio_text(cost_of(plan), cost_of(best)),
-                bytes_text(plan.largest_shard_bytes),
-                ", ".join(step.kind for step in plan.steps if step.traffic_bytes) or "none",
-            ]
-        )
+        row = [name, bytes_text(plan.traffic_bytes)]
+        if timed:
+            row.append(seconds_text(plan.estimated_seconds or 0))
+        row += [ratio_text(cost_of(plan), cost_of(best)), bytes_text(plan.largest_shard_bytes)]
+        row.append(", ".join(step.kind for step in plan.steps if step.traffic_bytes) or "none")
+        rows.append(row)
     return rows

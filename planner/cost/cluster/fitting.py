@@ -19,14 +19,21 @@ from planner.cost.algorithms import Spread
 from planner.cost.link import Link
 
 Floats = NDArray[np.float64]
-Sample = tuple[Spread, int, float]  # where the group lay, its busiest rank's bytes, and seconds
 
 # Where a protocol may take over from the one before, in bytes of the busiest rank.
 _SWITCHES = (2**14, 2**17, 2**20, 2**23, 2**26)
 _LATENCY_BYTES = 2**20  # larger messages say more about bandwidth than about latency
 
 
-class Fit(NamedTuple):
+class Sample(NamedTuple):
+    """One measured call of a collective."""
+
+    spread: Spread  # where its group lay
+    traffic: int  # the bytes of its busiest rank
+    seconds: float
+
+
+class KindFit(NamedTuple):
     """The protocols of one kind of step on one level, and what its runs showed of them."""
 
     links: list[Link]
@@ -37,15 +44,15 @@ class Fit(NamedTuple):
 
 def fit_of(
     samples: Sequence[Sample], sizes: Sequence[int], level: int, guesses: Sequence[Link]
-) -> Fit:
+) -> KindFit:
     """Fit runs of messages of these sizes. The guesses fill in a figure that the runs do not show.
 
     Small messages show a bandwidth once their times rise, and large ones a latency while theirs
     stay level.
     """
     runs: dict[Spread, list[Sample]] = {}
-    for sample in sorted(samples, key=lambda sample: sample[1]):
-        runs.setdefault(sample[0], []).append(sample)
+    for sample in sorted(samples, key=lambda sample: sample.traffic):
+        runs.setdefault(sample.spread, []).append(sample)
     starts_level = any(map(_starts_level, runs.values()))
     shows_latency = starts_level or min(sizes) <= _LATENCY_BYTES
     shows_bandwidth = any(map(_rises, runs.values())) or (
@@ -56,7 +63,7 @@ def fit_of(
         links = _with_assumed_bandwidth(links, samples, guesses[-1])
     if not shows_latency:
         links = _with_assumed_latency(links, samples, level, guesses)
-    return Fit(links, list(runs), shows_latency, shows_bandwidth)
+    return KindFit(links, list(runs), shows_latency, shows_bandwidth)
 
 
 def wait_of(link: Link, group: Spread) -> float:
@@ -81,7 +88,7 @@ def rounded(figure: float) -> float:
 
 
 def _rises(run: Sequence[Sample]) -> bool:
-    return run[-1][2] > 1.5 * min(seconds for _, _, seconds in run)
+    return run[-1].seconds > 1.5 * min(sample.seconds for sample in run)
 
 
 def _starts_level(run: Sequence[Sample]) -> bool:
@@ -102,11 +109,11 @@ def _least_factor(runs: Sequence[Sequence[Sample]], level: int, guess: Link) -> 
     """
     factors = []
     for run in filter(_rises, runs):
-        earlier = [sample for sample in run if 4 * sample[1] <= run[-1][1]] or [run[0]]
+        earlier = [sample for sample in run if 4 * sample.traffic <= run[-1].traffic] or [run[0]]
         before, last = earlier[-1], run[-1]
         more = link_bytes(last, level, guess.algorithm) - link_bytes(before, level, guess.algorithm)
         if more > 0:
-            factors.append((last[2] - before[2]) / (more / guess.bytes_per_s))
+            factors.append((last.seconds - before.seconds) / (more / guess.bytes_per_s))
     return 0.95 * min(factors, default=0.0)  # the times are noisy
 
 
@@ -117,8 +124,8 @@ def _fitted(
 
     Where the samples cannot tell two figures apart, as with one size of group, the guess does.
     """
-    seconds = np.array([time for _, _, time in samples])
-    traffic = np.array([sent for _, sent, _ in samples])
+    seconds = np.array([sample.seconds for sample in samples])
+    traffic = np.array([sample.traffic for sample in samples])
     terms = [_terms(samples, level, guess) for guess in guesses]
     least = [np.array([0, 0, _least_factor(runs, level, guess)]) for guess in guesses]
     best: tuple[float, dict[int, Floats]] = (np.inf, {})
@@ -154,7 +161,7 @@ def _with_assumed_bandwidth(
 
     It waits as long as the slowest sample took, so it takes over only past the end of the run.
     """
-    longest = max(time for _, _, time in samples)
+    longest = max(sample.seconds for sample in samples)
     small = [link.faster(min(1.0, bulk.bytes_per_s / link.bytes_per_s)) for link in links]
     return [*small, replace(bulk, latency_s=max(bulk.latency_s, longest))]
 
@@ -167,7 +174,7 @@ def _with_assumed_latency(
     Such a run shows no latency: a line through 27 ms for 1 GiB and 51 ms for 2 GiB says that an
     empty message takes 4 ms. The guesses price the small messages in its place.
     """
-    seconds = np.array([time for _, _, time in samples])
+    seconds = np.array([sample.seconds for sample in samples])
     small = []
     for guess in guesses:
         terms = _terms(samples, level, guess)
@@ -191,10 +198,8 @@ def _terms(samples: Sequence[Sample], level: int, guess: Link) -> Floats:
     """Return, for each sample, the three parts of the time that the guess gives it."""
     rows = []
     for sample in samples:
-        further, nbytes = (
-            sample[0].hops(guess.algorithm) - 1,
-            link_bytes(sample, level, guess.algorithm),
-        )
+        further = sample.spread.hops(guess.algorithm) - 1
+        nbytes = link_bytes(sample, level, guess.algorithm)
         rows.append([guess.latency_s, guess.peer_latency_s * further, nbytes / guess.bytes_per_s])
     return np.array(rows)
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from planner.cost.algorithms import spread_of
 from planner.cost.cluster.fitting import (
-    Fit,
+    KindFit,
     Sample,
     fastest,
     fit_of,
@@ -54,7 +54,7 @@ def levels_of(node: Node | None, timings: Sequence[Timings]) -> Levels:
     node = node or _usual_node(timings)
     links = [*node.links, node.network]
     runs = _fullest_runs(timings, node.units)
-    fits: dict[int, dict[str, Fit]] = {}
+    fits: dict[int, dict[str, KindFit]] = {}
     for (level, kind), own in runs.items():
         fits.setdefault(level, {})[kind] = _fit(own, level, links[level], node.units)
     for level, guess in enumerate(links):
@@ -79,7 +79,7 @@ def _samples(runs: Sequence[Timings], units: Sequence[int]) -> list[Sample]:
         spread = spread_of(np.zeros_like(ranks), ranks, units)
         # The bytes that a rank sends for each byte of the size that nccl-tests prints.
         share = KINDS[kind].passes * (len(ranks) - 1) / len(ranks)
-        samples += [(spread, max(1, round(size * share)), seconds) for size, seconds in rows]
+        samples += [Sample(spread, max(1, round(size * share)), seconds) for size, seconds in rows]
     return samples
 
 
@@ -97,7 +97,10 @@ def _fullest_runs(
                 f"nccl-tests ran {max(run.per_host)} ranks on one host, and the matrix has "
                 f"{units[-1]} GPUs; they must be of the same kind of machine"
             )
-        level = len(units) if run.per_host[1:] else sum(run.per_host[0] > unit for unit in units)
+        if len(run.per_host) > 1:
+            level = len(units)
+        else:
+            level = sum(run.per_host[0] > unit for unit in units)
         own = found.setdefault((level, run.kind), [])
         if not level or not own or max(run.per_host) == max(own[0].per_host):
             own.append(run)
@@ -110,7 +113,7 @@ def _unused_cards(link: Link, run: Timings) -> float:
     return max(1.0, rounded(link.bytes_per_s / usable))
 
 
-def _fit(runs: Sequence[Timings], level: int, guess: Link, units: Sequence[int]) -> Fit:
+def _fit(runs: Sequence[Timings], level: int, guess: Link, units: Sequence[int]) -> KindFit:
     kind, scale = runs[0].kind, _unused_cards(guess, runs[0])
     guesses = [link.faster(1 / scale) for link in protocols_of(guess, kind)]
     if kind == "all_reduce" and level and len({len(run.per_host) for run in runs}) == 1:
@@ -124,7 +127,7 @@ def _fit(runs: Sequence[Timings], level: int, guess: Link, units: Sequence[int])
 
 
 def _say_what_is_assumed(
-    node: Node, runs: dict[tuple[int, str], list[Timings]], fits: dict[int, dict[str, Fit]]
+    node: Node, runs: dict[tuple[int, str], list[Timings]], fits: dict[int, dict[str, KindFit]]
 ) -> None:
     """Name each gap in the timings that another run would fill."""
     gaps = []
@@ -154,7 +157,7 @@ def _say_what_is_assumed(
 
 def _no_slower_than(link: Link, level: int, kind: str, algorithm: str, run: list[Sample]) -> Link:
     """Speed up an assumed inner link, if a run across it was quicker than it would allow."""
-    needed = max(link_bytes(sample, level, algorithm) / sample[2] for sample in run)
+    needed = max(link_bytes(sample, level, algorithm) / sample.seconds for sample in run)
     return link.faster(max(1.0, needed / fastest(link.protocols(kind))))
 
 
@@ -165,7 +168,7 @@ def _usual_node(timings: Sequence[Timings]) -> Node:
     taken to have had a card of its own, and the node to have no more.
     """
     gpus = max(max(run.per_host) for run in timings)
-    across = max((max(run.per_host) for run in timings if run.per_host[1:]), default=0)
+    across = max((max(run.per_host) for run in timings if len(run.per_host) > 1), default=0)
     gpu = timings[0].gpu.lower()
     for name, figures in INSIDE_A_NODE.items():
         # The presets are of boards with NVLink all round, which "H100 PCIe" and "H200 NVL" lack.

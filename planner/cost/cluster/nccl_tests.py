@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from placements.errors import brief
 from placements.limits import MAX_RANKS
-from planner.cost.cluster.hosts import Seat, ranks_on_hosts
+from planner.cost.cluster.hosts import RankLine, ranks_on_hosts
 from planner.errors import PlanError
 
 # A launcher may put anything before a line, and pasting into Markdown can lose the leading #.
@@ -69,7 +69,20 @@ class _Row(NamedTuple):
     cells: list[str]  # time, algbw, busbw and errors, out of place and then in place
 
     @property
+    def microseconds(self) -> float:
+        return float(self.cells[0])
+
+    @property
+    def algbw(self) -> float:
+        return float(self.cells[1])
+
+    @property
+    def busbw(self) -> float:
+        return float(self.cells[2])
+
+    @property
     def is_whole(self) -> bool:
+        """Whether the count is that of the whole buffer."""
         return self.counted == self.size
 
 
@@ -79,7 +92,7 @@ class _Run:
 
     stated: str = ""  # the program's name, as newer versions print it
     mentioned: str = ""  # the last name above the table, perhaps in a command line
-    seats: dict[int, Seat] = field(default_factory=dict)
+    rank_lines: dict[int, RankLine] = field(default_factory=dict)
     ends_in_dots: bool = False  # whether a mark such as "..." follows the last Rank line
     gpu: str = ""
     columns: list[str] = field(default_factory=list)
@@ -100,13 +113,13 @@ def read_timings(text: str, gpus: int | None = None) -> list[Timings]:
     for run in _runs(text):
         if not (rows := _rows(run)):
             unused.add("a run with no times")
-        elif not any(float(row.cells[2]) for row in rows) and list(run.seats) == [0]:
+        elif not any(row.busbw for row in rows) and list(run.rank_lines) == [0]:
             unused.add("a run on one GPU")
         elif (program := run.stated or _program(run, rows)) not in _KINDS:
             unused.add(f"a run of {program}")
         else:
-            per_host = ranks_on_hosts(run.seats, _counts(program, rows), run.ends_in_dots, gpus)
-            times = [(row.size, float(row.cells[0]) / 1e6) for row in rows]
+            per_host = ranks_on_hosts(run.rank_lines, _counts(program, rows), run.ends_in_dots, gpus)
+            times = [(row.size, row.microseconds / 1e6) for row in rows]
             if per_host == (1,):
                 unused.add("a run on one GPU")
             else:
@@ -124,7 +137,9 @@ def read_timings(text: str, gpus: int | None = None) -> list[Timings]:
 
 def _runs(text: str) -> Iterator[_Run]:
     """Cut a text into runs. One that failed before its table leaves nothing to the next."""
-    run, stated, mentioned, begun = _Run(), "", "", ""
+    run = _Run()
+    stated = mentioned = ""  # the names of programs seen since the last heading; see `_Run`
+    begun = ""  # the first part of a row that NCCL's log broke into
     for whole in text.splitlines():
         line = whole[:1000]
         log = _LOG.search(line)
@@ -149,7 +164,7 @@ def _runs(text: str) -> Iterator[_Run]:
                 yield run
             run, stated, mentioned = _Run(stated, mentioned), "", ""
         if rank:
-            _seat(run, rank)
+            _add_rank(run, rank)
         elif name := _STATED.search(line):
             stated = known[1] if (known := _PROGRAM.search(name[1])) else name[1]
         elif (name := _PROGRAM.search(line)) and "concluded" not in line:
@@ -173,24 +188,24 @@ def _without_host(start: str, run: _Run) -> str:
     """Cut the name of a host, with which a line of NCCL's log begins, off the end of a text."""
     if not _ROW.search(start) and not _TIMES.search(start):
         return ""
-    hosts = [seat.host for seat in run.seats.values() if start.endswith(seat.host)]
+    hosts = [line.host for line in run.rank_lines.values() if start.endswith(line.host)]
     if hosts:
         return start.removesuffix(max(hosts, key=len))
     return re.sub(r"(?:(?<=N/A)|(?<=[0-9 ])(?!N/A|e[+-][0-9]))[A-Za-z]\S*$", "", start)
 
 
-def _seat(run: _Run, rank: re.Match[str]) -> None:
+def _add_rank(run: _Run, rank: re.Match[str]) -> None:
     if _OTHER_GROUP.search(rank[0]):
         raise PlanError(
             "a run has several groups, whose times do not say what one link can do; "
             "run it without NCCL_TESTS_SPLIT"
         )
-    if int(rank["rank"]) in run.seats:
+    if int(rank["rank"]) in run.rank_lines:
         raise PlanError(
             f"a run has rank {rank['rank']} twice, so each process ran a test of its own; build "
             "nccl-tests with MPI=1, against the MPI that launches it"
         )
-    run.seats[int(rank["rank"])] = Seat(rank["host"], int(rank["device"]), rank["bus"] or "")
+    run.rank_lines[int(rank["rank"])] = RankLine(rank["host"], int(rank["device"]), rank["bus"] or "")
     run.gpu, run.ends_in_dots = rank["gpu"].strip(), False
 
 
@@ -207,7 +222,7 @@ def _counts(program: str, rows: list[_Row]) -> range:
             return unknown
         ranks = round(row.size / row.counted)
         return range(ranks, ranks + 1)
-    rates = [(float(row.cells[1]), float(row.cells[2])) for row in rows]
+    rates = [(row.algbw, row.busbw) for row in rows]
     low = max((bus - _ROUNDING) / (own + _ROUNDING) for own, bus in rates)
     high = min(((bus + _ROUNDING) / (own - _ROUNDING) for own, bus in rates if own), default=2)
     if low >= 2 or high < max(low, 0):
@@ -229,7 +244,7 @@ def _rows(run: _Run) -> list[_Row]:
             f"as {brief(damaged[0])}",
             stacklevel=2,
         )
-    return [row for row in rows if row and row.size and 0 < float(row.cells[0]) < 1e11]
+    return [row for row in rows if row and row.size and 0 < row.microseconds < 1e11]
 
 
 def _row(line: str, columns: list[str]) -> _Row | None:

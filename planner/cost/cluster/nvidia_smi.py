@@ -48,24 +48,28 @@ def is_topo_matrix(text: str) -> bool:
 
 
 def read_node(text: str) -> Node:
-    """Return the machine that the text describes."""
+    """Return the machine that the text describes.
+
+    GPUs are grouped at up to three sizes. In an `island`, NVLink joins each pair. Within `reach`,
+    it joins them by way of others. Those of a `socket` need no link between the processors.
+    """
     matrix, cards = _rows(text)
-    cure = _better_order(matrix)
+    advice = _better_order(matrix)
     matrix = _as_the_job_sees_it(matrix, text)
     count = len(matrix)
     island = _largest_block(matrix, "NV", 1)
-    mesh, between = _mesh(matrix, island)
-    socket = _largest_block(matrix, ("NV", *_ON_ONE_SOCKET), mesh)
-    _say_what_is_unequal(matrix, mesh, socket, cure)
+    reach, between = _nvlink_reach(matrix, island)
+    socket = _largest_block(matrix, ("NV", *_ON_ONE_SOCKET), reach)
+    _say_what_is_unequal(matrix, reach, socket, advice)
     lanes = 0 if island == 1 else _nvlinks(matrix, island)
     links = [pcie_link() if island == 1 else _nvlink(lanes)]
-    units = [island if island > 1 else socket if socket > 1 else count]
-    if mesh > island:
+    units = [next((size for size in (island, socket) if size > 1), count)]
+    if reach > island:
         shared = pcie_link(slots=island)  # NCCL's rings, at the speed of those NVLinks
         links.append(shared.faster(_nvlink(between).bytes_per_s / shared.bytes_per_s))
-        units.append(mesh)
+        units.append(reach)
     if units[-1] < socket:  # each GPU has a PCIe slot of its own
-        links.append(pcie_link(slots=mesh))
+        links.append(pcie_link(slots=reach))
         units.append(socket)
     if units[-1] < count:  # all that leaves a socket shares the link between the processors
         links.append(pcie_link(slots=1))
@@ -87,7 +91,8 @@ def _rows(text: str) -> tuple[Matrix, int]:
         if "X" not in links:
             continue
         if not re.fullmatch("GPU[0-9]{1,3}", name):
-            cards.update([name] if len(links) > 1 else [])  # "TITAN X" is no card
+            if len(links) > 1:  # "TITAN X" is no card
+                cards.add(name)
         elif gpus.setdefault(name, links) != links:
             raise PlanError(f"there are two different rows for {name}; give one machine's matrix")
     count = len(gpus)
@@ -123,19 +128,19 @@ def _largest_block(matrix: Matrix, kinds: str | tuple[str, ...], multiple_of: in
     return multiple_of
 
 
-def _say_what_is_unequal(matrix: Matrix, mesh: int, socket: int, cure: str) -> None:
+def _say_what_is_unequal(matrix: Matrix, reach: int, socket: int, advice: str) -> None:
     """Warn of links that equal units leave out: sockets of 6 and 2 GPUs become four pairs."""
 
     def between_blocks(size: int, kinds: str | tuple[str, ...]) -> bool:
         earlier = (link for gpu, row in enumerate(matrix) for link in row[: gpu - gpu % size])
         return any(link.startswith(kinds) for link in earlier)
 
-    if between_blocks(mesh, "NV"):
+    if between_blocks(reach, "NV"):
         taken = "all are taken to have PCIe alone"
-        if mesh > 1:
-            taken = f"only groups of {mesh} are taken to have it"
+        if reach > 1:
+            taken = f"only groups of {reach} are taken to have it"
         warnings.warn(
-            f"NVLink does not join neighbouring GPUs in equal groups, so {taken}{cure}",
+            f"NVLink does not join neighbouring GPUs in equal groups, so {taken}{advice}",
             stacklevel=2,
         )
     if between_blocks(socket, _ON_ONE_SOCKET):
@@ -147,11 +152,11 @@ def _say_what_is_unequal(matrix: Matrix, mesh: int, socket: int, cure: str) -> N
         )
 
 
-def _mesh(matrix: Matrix, island: int) -> tuple[int, int]:
+def _nvlink_reach(matrix: Matrix, island: int) -> tuple[int, int]:
     """Return how many GPUs NVLink joins by way of others, and the NVLinks out of an island of them.
 
     A DGX-1 has two islands of 4, and each GPU has NVLinks to one GPU of the other island: 6 in all.
-    That gives (8, 6). With no such mesh, the size is the island's.
+    That gives (8, 6). With no such links, the size is the island's.
     """
     count = len(matrix)
 

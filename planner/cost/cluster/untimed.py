@@ -12,11 +12,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from planner.cost.algorithms import Spread
-from planner.cost.cluster.fitting import Fit, fastest, protocols_of, rounded, wait_of
+from planner.cost.cluster.fitting import KindFit, fastest, protocols_of, rounded, wait_of
 from planner.cost.link import LINK_KINDS, Link
 
 
-def level_from(guess: Link, fits: dict[str, Fit]) -> Link:
+def level_from(guess: Link, fits: dict[str, KindFit]) -> Link:
     """Return a level's figures for every kind of step, given the fits of those that were timed."""
     fits = {kind: _completed(fit, list(fits.values())) for kind, fit in fits.items()}
     for kind, twin in (("all_gather", "reduce_scatter"), ("reduce_scatter", "all_gather")):
@@ -37,7 +37,7 @@ def level_from(guess: Link, fits: dict[str, Fit]) -> Link:
 
 def outside_of(inner: Link, guess: Link) -> Link:
     """Return an untimed level, on which a rank does no better than on a timed one inside it."""
-    wait = max(min(_least_wait(link) for link in inner.protocols(kind)) for kind in LINK_KINDS)
+    wait = max(min(_one_hop_wait(link) for link in inner.protocols(kind)) for kind in LINK_KINDS)
     rate = min(
         inner.rank_bytes_per_s or inner.bytes_per_s, guess.rank_bytes_per_s or guess.bytes_per_s
     )
@@ -45,21 +45,21 @@ def outside_of(inner: Link, guess: Link) -> Link:
     return replace(_waiting(guess, wait), rank_bytes_per_s=rate, collectives=special)
 
 
-def _least_wait(link: Link) -> float:
+def _one_hop_wait(link: Link) -> float:
     return max(link.latency_s, link.min_latency_s)
 
 
 def _waiting(link: Link, seconds: float) -> Link:
     """Return a protocol with which no step waits less than so long."""
-    return replace(link, min_latency_s=rounded(seconds)) if seconds > _least_wait(link) else link
+    return replace(link, min_latency_s=rounded(seconds)) if seconds > _one_hop_wait(link) else link
 
 
-def _latency(fit: Fit) -> float:
+def _latency(fit: KindFit) -> float:
     """Return how long the smallest message waited in the smallest group that was timed."""
     return min(wait_of(link, group) for link in fit.links for group in fit.groups)
 
 
-def _completed(fit: Fit, level: Sequence[Fit]) -> Fit:
+def _completed(fit: KindFit, level: Sequence[KindFit]) -> KindFit:
     """Bound a timed kind in the sizes of group and of message that its runs left out."""
     links = fit.links
     latencies = [_latency(other) for other in level if other.shows_latency]
@@ -75,7 +75,7 @@ def _completed(fit: Fit, level: Sequence[Fit]) -> Fit:
     return fit._replace(links=links)
 
 
-def _no_better_than(assumed: Sequence[Link], fits: Sequence[Fit]) -> list[Link]:
+def _no_better_than(assumed: Sequence[Link], fits: Sequence[KindFit]) -> list[Link]:
     """Return protocols that beat no timed kind, at any size of message.
 
     Say that all_reduce waits 60 us at 2 GB/s or 200 us at 40 GB/s, and all_gather 90 us at 30 GB/s.
