@@ -38,6 +38,12 @@ def divisors(number: int) -> tuple[int, ...]:
     return tuple(sorted({*small, *[number // d for d in small]}))
 
 
+@lru_cache(maxsize=4096)
+def largest_divisor(number: int, most: int) -> int:
+    """Return the largest divisor of `number` that is no more than `most`."""
+    return max([divisor for divisor in divisors(number) if divisor <= most])
+
+
 def edges_of(mesh: ProcessMesh) -> tuple[int, ...]:
     """Return where the axes meet: axis i is the span (edges[i], edges[i + 1])."""
     return _edges(mesh.shape)

@@ -9,7 +9,7 @@ from functools import cache, lru_cache
 from typing import NamedTuple
 
 from placements import Layout
-from planner.cost.estimate import TICKS_PER_SECOND, step_cost
+from planner.cost.estimate import TICKS_PER_SECOND
 from planner.errors import PlanError
 from planner.ops.bounds import least_cost
 from planner.ops.factors import OpFactors
@@ -159,7 +159,7 @@ class _Search:
         if pair not in self._plans:
             try:
                 plan = self._plans[pair] = self._checked(cached_plan(*pair, self._request, None))
-                self._costs[pair] = sum(step_cost(s, self._request.topology) for s in plan.steps)
+                self._costs[pair] = self._request.cost_of(plan.steps)
             except PlanError as error:  # regular collectives do not join every pair
                 self._plans[pair], self._refusal = None, error
         return self._plans[pair]

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from planner.cost.custom import CustomCollective, cheapest_form
+from planner.cost.estimate import step_cost
 from planner.cost.topology import Topology
 from planner.steps.kinds import KINDS, LOCAL_KINDS
 from planner.steps.step import Step
@@ -27,6 +28,10 @@ class Request(NamedTuple):
         if not (self.collectives and self.topology):
             return step
         return cheapest_form(step, self.topology, self.collectives)
+
+    def cost_of(self, steps: Iterable[Step]) -> int:
+        """Return the bytes of some steps, or their ticks on a topology."""
+        return sum([step_cost(step, self.topology) for step in steps])
 
     @property
     def tiers(self) -> tuple[int, ...]:

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 from placements import Layout
 from placements.kept import kept
-from planner.cost.estimate import step_cost
 from planner.cost.floor import floor_bytes
 from planner.search.even.pair_search import EvenSearches
 from planner.search.request import Request, Route, best_of
@@ -47,8 +46,8 @@ class Router:
         if route is None or plain is None:
             return route or plain
         steps = tuple(map(self.request.best_form, plain.steps))
-        cost = sum([step_cost(step, self.request.topology) for step in steps])
-        return best_of(route, Route(cost, steps, route.stopped_early or plain.stopped_early))
+        stopped_early = route.stopped_early or plain.stopped_early
+        return best_of(route, Route(self.request.cost_of(steps), steps, stopped_early))
 
     def alternatives(self, src: Layout, dst: Layout, count: int) -> Iterable[Route]:
         """Return the pair's routes, cheapest first, and enough of them for `count` plans."""

@@ -153,7 +153,7 @@ def test_the_search_page_shows_a_true_move_of_each_kind():
             roles = [names.get(held) or "({},{},{})".format(*space.digits[held]) for held in state]
             assert f"[{' '.join(roles)}]" == text
         priced = PricedSpace(space, Request(exchange=True))
-        moves = [move for move, *_ in Tables(priced).of(*states).offers(states[0], True).each]
+        moves = [move for move, *_ in Tables(priced).of(*states).moves_from(states[0], True).each]
         [move] = [move for move in moves if move[:2] == (kind, states[1])]
         assert priced.step(states[0], move, ends).traffic_bytes == int(traffic)
 

@@ -80,8 +80,8 @@ def test_digits_price_each_move_as_rank_by_rank_does(seed):
         real = [step for step in route.steps if not step.is_local]
         assert route.cost == sum(counted_ticks(step, topology) for step in real)
         for _ in range(3 if table.priced.pricing.is_exact else 0):
-            offers = table.offers(state, True).each
-            for move, cost, final, _, is_collective, _ in offers:
+            moves = table.moves_from(state, True).each
+            for move, cost, final, _, is_collective, _ in moves:
                 step = table.priced.step(state, move, (layout(state), layout(move.state)))
                 nests = tensor.space.lined_up(state, mask_of(move.state))
                 if is_collective and nests and (not move.factors or rng.random() < 0.2):
@@ -90,7 +90,7 @@ def test_digits_price_each_move_as_rank_by_rank_does(seed):
                     assert step.traffic_bytes == step.routing.busiest() * step.layout.dtype.itemsize
                     assert table.priced.exact_cost(state, move, False) == counted
                     exact[step.kind] += final
-            state = rng.choice(offers)[0].state if offers else state
+            state = rng.choice(moves)[0].state if moves else state
     assert exact["exchange"] > 5 and exact["permute"]
 
 

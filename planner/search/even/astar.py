@@ -65,9 +65,10 @@ class Pass:
         # The cost of the best way known, so that dearer paths are dropped.
         self._enough = self.rival[0] if self.rival else math.inf
         self._queue: list[tuple[tuple[int, ...], int, _Node]] = []
-        # The standings of the paths that went on from each kind of state, best first.
+        # The standings of the paths that went on from each state or summary, best first.
         self._seen: dict[Hashable, list[Standing]] = {}
-        self._kind_of = self.table.kinds.__getitem__ if self.table.kinds is not None else tuple
+        summaries = self.table.summaries
+        self._key_of = tuple if summaries is None else summaries.__getitem__
         self._is_plain = self.visits == 1 and self.table.priced.request.topology is None
         self._order, self._work = itertools.count(), 0
         # The bound on what remains counts for `1 + haste / 4` times its size. With no haste the
@@ -91,7 +92,7 @@ class Pass:
             elif move.state == target:
                 yield Path(standing, _moves(node)[1:])
             else:
-                bisect.insort(self._seen.setdefault(self._kind_of(move.state), []), standing)
+                bisect.insort(self._seen.setdefault(self._key_of(move.state), []), standing)
                 self._extend(node)
             if self._work >= min(self.patience, GIVE_UP):
                 self.stopped_early = True
@@ -104,7 +105,7 @@ class Pass:
 
     def _is_outdone(self, state: State, standing: Standing) -> bool:
         """Tell whether enough paths that are no worse have already gone on from a state."""
-        earlier = self._seen.get(self._kind_of(state), ())
+        earlier = self._seen.get(self._key_of(state), ())
         return len(earlier) >= self.visits and earlier[self.visits - 1] <= standing
 
     def _push(self, node: _Node) -> None:
@@ -141,15 +142,15 @@ class Pass:
                 self._push((standing, depth + 1, finishing_move, True, node))
                 return
         exchange = self._may_exchange(exchanged, depth)
-        offers, lacks_spares, finish = table.offers(last.state, exchange)
+        moves, lacks_spares, finish = table.moves_from(last.state, exchange)
         self.lacks_spares |= lacks_spares
-        self._work += (5 + len(offers)) * table.priced.pricing.effort
+        self._work += (5 + len(moves)) * table.priced.pricing.effort
         passed = {move.state for move in _moves(node)} if self.visits > 1 else ()
         customs = {own.kind for own in table.priced.request.collectives} if self.custom else ()
         if self.visits == 1 and not self.custom:
             self._enough = min(self._enough, spent + finish)
         room, largest = self._enough - spent, self._largest
-        for move, cost, final, is_exchange, is_collective, grown in offers:
+        for move, cost, final, is_exchange, is_collective, grown in moves:
             if customs and move.kind in customs:
                 cost, final = 0, False
             if cost <= room and grown <= largest and not (passed and move.state in passed):

@@ -16,7 +16,7 @@ from collections.abc import Iterable, Iterator
 
 from planner.search.even.digit_choice import Choice, DigitChooser, Option
 from planner.search.even.partial_moves import reducible
-from planner.search.even.states import REPLICATED, State, mask_of
+from planner.search.even.states import REPLICATED, State, has_mixed_ops, mask_of
 
 
 class Carriers:
@@ -50,7 +50,7 @@ class Carriers:
 
     def _due(self, state: State) -> list[int]:
         """Return the outer factors whose addends are still to be reduced, if all have one op."""
-        if min(state) >= 0 or len({held for held in state if held < 0}) > 1:
+        if min(state) >= 0 or has_mixed_ops(state):
             return []
         return [f for f in self._outside if self._target[f] != state[f] < 0]
 
@@ -146,11 +146,8 @@ class Carriers:
             factor: self._target[factor] for factor in factors if self._target[factor] in digits
         }
         for factor in factors:
-            if (
-                factor not in chosen
-                and state[factor] in digits
-                and state[factor] not in chosen.values()
-            ):
-                chosen[factor] = state[factor]
+            held = state[factor]
+            if factor not in chosen and held in digits and held not in chosen.values():
+                chosen[factor] = held
         free = [factor for factor in factors if factor not in chosen]
         return chosen | self._dealt(digits, free, mask_of(chosen.values()))

@@ -180,10 +180,8 @@ class ClassMoves:
                     unblocked = [f for f in some if f in own or target[f] <= 0]
                     yield "reduce_scatter", choose.spare(some, busy, own)
                     yield "reduce_scatter", choose.spare(unblocked, busy, own)
-                    yield (
-                        "reduce_scatter",
-                        choose.spare(some, busy, choose.filling(some, state, own)),
-                    )
+                    filled = choose.filling(some, state, own)
+                    yield "reduce_scatter", choose.spare(some, busy, filled)
                     yield "all_reduce", {f: REPLICATED for f in some if target[f] <= 0}
                     yield "all_reduce", {f: REPLICATED for f in some if f not in own}
                     yield "all_reduce", dict.fromkeys(some, REPLICATED)

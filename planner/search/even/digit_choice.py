@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Sequence
 from placements.kept import kept
 from placements.spans import prime_factors
 from planner.search.even.bounds import Goal
-from planner.search.even.states import REPLICATED, Digit, State, mask_of, nest
+from planner.search.even.states import REPLICATED, Digit, State, has_mixed_ops, mask_of, nest
 
 Choice = dict[int, int]  # a new entry for some factors of a state
 Option = tuple[str, Choice]  # a kind of step, and what it changes
@@ -160,7 +160,7 @@ class DigitChooser:
             if want > 0 and result[factor] is None and _carve(runs, space.digits[want]):
                 result[factor] = want
         slots = self._leftover_digits(runs)
-        mixed = len({held for held in state if held < 0}) > 1
+        mixed = has_mixed_ops(state)
         for factor, held in enumerate(state):
             if held < 0 and mixed:  # moving them could change the order of the ops
                 if result[factor] is not None:

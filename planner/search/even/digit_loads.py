@@ -45,7 +45,7 @@ class DigitLoads:
             spanned = members // near
             if ranks > self._unit_sizes[tier]:
                 near, spanned = self._in_runs(factors, tier) or (near, spanned)
-            crossings.append(Crossing(ranks // near * (near < members), near, spanned))
+            crossings.append(Crossing(ranks // near if near < members else 0, near, spanned))
         together = crossings[0].near if crossings else sizes[0]
         each = [together - 1, *[members - crossing.near for crossing in crossings]]
         links = [load * ranks for load, ranks in zip(each, [1, *self._units])]
@@ -157,13 +157,12 @@ class DigitLoads:
                         giving.append((taker, giver))
             found = piece * math.prod(sources[:level])
             served = -(-piece * math.prod(receivers[:level]) // sharing)
-            links.append(0)
-            each.append(0)
+            on_link = by_rank = 0
             for pairs, near in ((taking, found), (giving, served)):
-                links[-1] = max(
-                    links[-1], ranks * piece * peers - near * self._matching(pairs, level)
-                )
-                each[-1] = max(each[-1], piece * peers - (0 if pairs else near))
+                on_link = max(on_link, ranks * piece * peers - near * self._matching(pairs, level))
+                by_rank = max(by_rank, piece * peers - (0 if pairs else near))
+            links.append(on_link)
+            each.append(by_rank)
         # Replicas round their shares, and those in several racks do not share each tier alike.
         return Loads(links, each), peers, piece % replicas == 0 and math.prod(holders[2:]) == 1
 

@@ -21,7 +21,7 @@ from planner.search.even.partial_moves import (
     reducible,
     scalable,
 )
-from planner.search.even.states import REPLICATED, Digit, Space, State, mask_of
+from planner.search.even.states import REPLICATED, Digit, Space, State, has_mixed_ops, mask_of
 
 
 def _subsets(factors: Sequence[int]) -> Iterator[tuple[int, ...]]:
@@ -130,7 +130,7 @@ class EveryMove:
         mixed ops stay where they are, since moving them could change the order of the ops.
         """
         space = self.space
-        mixed = len({held for held in state if held < 0}) > 1
+        mixed = has_mixed_ops(state)
         movable = [f for f, held in enumerate(state) if held >= 0 or not mixed]
         others = sorted([(space.radices[f], state[f]) for f in movable if state[f] <= 0])
         order = sorted(movable, key=space.radices.__getitem__)

@@ -32,13 +32,13 @@ _GROWING = {name for name, kind in KINDS.items() if kind.gathers and not kind.sc
 
 # A safe move from some state; its cost; whether that is exact, and not only a lower bound; whether
 # it is an exchange; whether it communicates; and the elements in a shard after it, if it grows.
-Offer = tuple[Move, int, bool, bool, bool, int]
+PricedMove = tuple[Move, int, bool, bool, bool, int]
 
 
-class Offers(NamedTuple):
+class PricedMoves(NamedTuple):
     """The moves from one state."""
 
-    each: list[Offer]
+    each: list[PricedMove]
     lacks_spares: bool  # whether the tensor was too small for a spare
     finish: float  # the least exact cost of a move to the target, or infinity
 
@@ -79,16 +79,16 @@ class MoveTable:
 
     def __init__(self, priced: PricedSpace, goal: Goal, *, subsets: bool = False) -> None:
         self.goal, self.priced, self._subsets = goal, priced, subsets
-        self._offers: dict[tuple[State, bool], Offers] = {}
+        self._by_state: dict[tuple[State, bool], PricedMoves] = {}
         # Lower bounds on the cost to the goal, and on the collectives at that cost.
         self.remaining = OnDemand(priced.pricing.bounds_toward(goal))
         # On a large mesh, many states differ only in which spare, or which of some like factors,
-        # plays a part. A pass goes on from one state of each such kind.
-        self.kinds: OnDemand[State, Hashable] | None = None
+        # plays a part. They have one summary, and a pass goes on from only one of them.
+        self.summaries: OnDemand[State, Hashable] | None = None
         pricing, is_large = priced.pricing, len(goal.target) > FEW_FACTORS
         if isinstance(pricing, ByTime) and is_large and not (subsets or priced.request.collectives):
             summary = pricing.summary_toward(goal.target)
-            self.kinds = OnDemand(lambda state: summary(state) or state)
+            self.summaries = OnDemand(lambda state: summary(state) or state)
         self.answers: dict[Any, Any] = {}  # what searches have found, for `EvenSearch` to keep
 
     @kept
@@ -102,52 +102,52 @@ class MoveTable:
     def regular(self) -> MoveTable:
         """The table for a search with no exchanges. It shares the moves that this one has built."""
         table = MoveTable(self.priced, self.goal._replace(regular_only=True))
-        table._offers, table._moves = self._offers, self._moves
+        table._by_state, table._moves = self._by_state, self._moves
         if self.priced.request.topology:  # only a bound in bytes is higher without exchanges
-            table.remaining, table.kinds = self.remaining, self.kinds
+            table.remaining, table.summaries = self.remaining, self.summaries
         return table
 
-    def offers(self, state: State, exchange: bool) -> Offers:
+    def moves_from(self, state: State, exchange: bool) -> PricedMoves:
         """Return the moves from a state, with the exchanges if `exchange`."""
-        if (found := self._offers.get((state, exchange))) is None:
+        if (found := self._by_state.get((state, exchange))) is None:
             work_out = self._with_exchanges if exchange else self._without_exchanges
-            found = self._offers[state, exchange] = work_out(state)
+            found = self._by_state[state, exchange] = work_out(state)
         return found
 
-    def _without_exchanges(self, state: State) -> Offers:
+    def _without_exchanges(self, state: State) -> PricedMoves:
         with self.priced.lock:
             classes, regular = self._moves
             classes.choose.lacks_spares = False
             moves = list(itertools.islice(regular.regular(state), MOST_MOVES))
             lacks_spares = classes.choose.lacks_spares
         each, finish = self._priced(state, moves)
-        return Offers(each, lacks_spares, finish)
+        return PricedMoves(each, lacks_spares, finish)
 
-    def _with_exchanges(self, state: State) -> Offers:
-        regular, lacks_spares, least = self.offers(state, False)
-        exchanges = self._moves[0].exchanges(state, [offer[0] for offer in regular])
+    def _with_exchanges(self, state: State) -> PricedMoves:
+        regular, lacks_spares, least = self.moves_from(state, False)
+        exchanges = self._moves[0].exchanges(state, [priced[0] for priced in regular])
         each, finish = self._priced(state, exchanges)
-        return Offers(regular + each, lacks_spares, min(least, finish))
+        return PricedMoves(regular + each, lacks_spares, min(least, finish))
 
-    def _priced(self, state: State, moves: Iterable[Move]) -> tuple[list[Offer], float]:
+    def _priced(self, state: State, moves: Iterable[Move]) -> tuple[list[PricedMove], float]:
         space, target, price = self.goal.space, self.goal.target, self.priced.pricing.price
-        offers: list[Offer] = []
+        each: list[PricedMove] = []
         finish = math.inf
         for move in moves:
             kind, after, _ = move
             if kind in LOCAL_KINDS:
                 cost, final = 0, True
-                offers.append((move, cost, final, False, False, 0))
+                each.append((move, cost, final, False, False, 0))
             elif space.short_range and may_overflow(state, kind, after):
                 continue
             else:
                 cost, final = price(state, move)
                 grown = space.shard(after) if kind in _GROWING else 0
-                offers.append((move, cost, final, kind in EXCHANGES, True, grown))
+                each.append((move, cost, final, kind in EXCHANGES, True, grown))
             if final and cost < finish and after == target:
                 finish = cost
-        self.priced.weight += len(offers)
-        return offers, finish
+        self.priced.weight += len(each)
+        return each, finish
 
 
 class Tables:

@@ -9,13 +9,12 @@ from typing import NamedTuple, cast
 from placements import Layout, ProcessMesh
 from placements.kept import kept
 from placements.spans import Span
-from planner.cost.estimate import step_cost
 from planner.cost.floor import floor_bytes
 from planner.cost.time_floor import floor_ticks
 from planner.search.even.astar import BRIEF_BUDGET, BUDGET, Pass, Path
 from planner.search.even.move_table import FEW_FACTORS, PricedSpace, Tables
 from planner.search.even.renaming import Renaming
-from planner.search.even.states import Space, State, atoms_of, shared_factors
+from planner.search.even.states import Space, State, atoms_of, has_mixed_ops, shared_factors
 from planner.search.memory import OnDemand
 from planner.search.request import Request, Route
 from planner.steps.step import Step
@@ -123,14 +122,14 @@ class EvenSearch:
         early, or if the tensor is so small that an uneven cut might share the work better. Nor is
         it for a Partial target on a topology, which can be made in more ways than A* tries.
         """
-        if not (route.cost and self.has_exact_prices):
-            return not route.cost
-        request = self.priced.request
-        is_odd = not self.tensor.space.has_spares or (
-            request.topology and self.table.goal.is_partial
-        )
+        if not route.cost:
+            return True
+        if not self.has_exact_prices:
+            return False
+        is_partial_in_time = self.priced.request.topology and self.table.goal.is_partial
+        may_miss = is_partial_in_time or not self.tensor.space.has_spares
         in_doubt = route.stopped_early or self.answer().lacks_spares
-        return not (self._exchange and (in_doubt or (is_odd and route.cost > self.least_cost)))
+        return not (self._exchange and (in_doubt or (may_miss and route.cost > self.least_cost)))
 
     def best(self) -> Route | None:
         """Return the cheapest route."""
@@ -175,7 +174,7 @@ class EvenSearch:
 
     def _is_irregular(self, lacks_spares: bool) -> bool:
         """Tell whether class moves may miss the best plan of this pair."""
-        if len({held for held in self.start + self.target if held < 0}) > 1:
+        if has_mixed_ops(self.start + self.target):
             return True
         if self.priced.crosses_nodes:
             return len(self.start) <= FEW_FACTORS
@@ -202,6 +201,5 @@ class EvenSearch:
             steps = (Step("slice", layouts[0], layouts[1], request.tiers),)
         # Only the last pass counts custom collectives, and the path of any pass may use them.
         if request.collectives or not self.has_exact_prices:
-            cost = sum([step_cost(step, request.topology) for step in steps])
-            return Route(cost, steps, stopped_early)
+            return Route(request.cost_of(steps), steps, stopped_early)
         return Route(path.standing[0], steps, stopped_early)

@@ -100,9 +100,8 @@ class ByTime(ByTraffic):
         counts = [seating.unit_count(unit) for unit in seating.crossed]
         self.is_exact = all(count * ranks == seating.size for count, ranks in zip(counts, units))
         # Only ranks that come in order make runs of neighbours that are longer than those units.
-        real = (
-            seating.crossed if isinstance(seating.rank_ids, range) and not self.is_exact else units
-        )
+        has_longer_runs = isinstance(seating.rank_ids, range) and not self.is_exact
+        real = seating.crossed if has_longer_runs else units
         self._digits = DigitLoads(space, levels, real)
         self.bounds = TimeBounds(space, topology, levels, units, real[0] if real else 0)
         self.known = _known(seating.rank_ids, space.spans, space.elements, self.itemsize, topology)
@@ -187,8 +186,7 @@ def _pairing_is_free(topology: Topology, seating: Seating) -> Iterator[bool]:
 
     It does if a rank's own share of the way is its slowest part, as with one card for each GPU.
     """
-    for inner, outer, unit in zip(
-        *[rates(topology, "permute")[at:] for at in (0, 1)], seating.crossed
-    ):
+    levels = rates(topology, "permute")
+    for inner, outer, unit in zip(levels, levels[1:], seating.crossed):
         slowest = max(inner.per_byte, inner.per_rank_byte, outer.per_byte * unit)
         yield outer.per_rank_byte >= slowest and outer.latency >= inner.latency

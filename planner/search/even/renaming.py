@@ -28,13 +28,12 @@ from placements.mesh import ProcessMesh
 from placements.split import DimSplit
 from planner.search.even.move_table import PricedSpace, Tables
 from planner.search.even.situations import situations_toward
-from planner.search.even.states import OP_CODES, REPLICATED, Space, State
+from planner.search.even.states import NOT_DIGITS, Space, State, has_mixed_ops
 from planner.search.memory import WeighedCache
 from planner.search.request import Request
 
 MOST_MOVES_KEPT = 30_000  # in the tables of all models, which is about 20 MiB
 _AXES = tuple([f"factor{index}" for index in range(MAX_AXES)])
-_UNCHANGED = {held: held for held in (REPLICATED, *OP_CODES.values())}
 
 
 def _new_model(
@@ -96,10 +95,10 @@ class Renaming:
     def renamed(self, start: State, target: State) -> tuple[State, State, Sequence[int]]:
         """Return a pair as states of the model, and the real factor behind each of the model's."""
         order: Sequence[int] = range(len(start))
-        if self._groups and len({held for held in start + target if held < 0}) < 2:
+        if self._groups and not has_mixed_ops(start + target):
             situations = situations_toward(target, self._groups)(start)
             order = sorted(order, key=situations.__getitem__)
-        names = _UNCHANGED.copy()
+        names = NOT_DIGITS.copy()
         unnamed = len(names) - 1
         goal, begin = (
             tuple([names.setdefault(state[factor], len(names) - unnamed) for factor in order])
@@ -120,6 +119,6 @@ class Renaming:
                 if (digit := self._space.number(dim, lo, lo * prime)) not in real:
                     real.append(digit)
                 lo *= prime
-        names = _UNCHANGED | dict(enumerate(real, 1))
+        names = NOT_DIGITS | dict(enumerate(real, 1))
         places = sorted(range(len(order)), key=order.__getitem__)
         return [tuple([names[state[place]] for place in places]) for state in states]

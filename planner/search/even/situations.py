@@ -11,9 +11,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 
-from planner.search.even.states import OP_CODES, REPLICATED, Space, State, mask_of
+from planner.search.even.states import NOT_DIGITS, Space, State, mask_of
 
-_AS_HELD = {held: held for held in (REPLICATED, *OP_CODES.values())}
 _OWN, _UNWANTED, _WANTED = 1, 2, 3  # to the last is added the group of the factor that wants it
 _ROOM = 2**10  # more than the values that any part of a situation can take
 
@@ -24,7 +23,7 @@ def situations_toward(target: State, groups: Sequence[int]) -> Callable[[State],
     Sorted, the numbers run by group, then by what is wanted, and then by what is held.
     """
     wants = [(group * _ROOM + min(want, 1)) * _ROOM for group, want in zip(groups, target)]
-    roles = {want: _WANTED + group for want, group in zip(target, groups)} | _AS_HELD
+    roles = {want: _WANTED + group for want, group in zip(target, groups)} | NOT_DIGITS
     return lambda state: [
         base + (_OWN if held == want else roles.get(held, _UNWANTED))
         for base, held, want in zip(wants, state, target)

@@ -31,6 +31,8 @@ from placements.split import Cut, DimSplit
 State = tuple[int, ...]  # for each factor: 0 if replicated, a digit's number, or an op's code
 REPLICATED = 0
 OP_CODES = {op: -1 - index for index, op in enumerate(OPS)}
+NOT_DIGITS = {held: held for held in (REPLICATED, *OP_CODES.values())}  # no renaming changes these
+_ANY_OP = frozenset(OP_CODES.values())
 
 
 class Digit(NamedTuple):
@@ -314,6 +316,11 @@ class Space:
                 partials.append((axis, OPS[-1 - role]))
         dims = [DimSplit(length, digit_cuts(held)) for length, held in zip(self.shape, on_dim)]
         return Layout.from_splits(mesh, self.dtype, tuple(dims), tuple(partials))
+
+
+def has_mixed_ops(state: State) -> bool:
+    """Tell whether a state is Partial in more than one op."""
+    return len(_ANY_OP.intersection(state)) > 1
 
 
 def mask_of(state: Iterable[int]) -> int:

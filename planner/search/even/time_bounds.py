@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from functools import cache, lru_cache
 from typing import NamedTuple
 
-from placements.spans import divisors
+from placements.spans import divisors, largest_divisor
 from planner.cost.algorithms import CARRIES
 from planner.cost.estimate import protocols
 from planner.cost.link import LINK_KINDS
@@ -56,7 +56,7 @@ def least_wait(waits: Waits, inside: int, across: int, must_cross: bool) -> int:
     ]
     for members in divisors(inside * across) if must_cross or across > 1 else ():
         left = inside * across // members
-        near = max([part for part in divisors(left) if part <= waits.node])
+        near = largest_divisor(left, waits.node)
         if members > 1 or must_cross or near > inside:
             wait = waits.across + waits.across_peer * max(members - 2, 0)
             ways.append(wait + least_wait(waits, near, left // near, False))
@@ -160,7 +160,7 @@ class TimeBounds:
         if across > 1 and goal.is_partial:
             # A factor that ends as Partial may take a digit's place.
             left = inside * across // math.gcd(inside * across, sharing)
-            inside = max([part for part in divisors(left) if part <= self._node])
+            inside = largest_divisor(left, self._node)
             return inside, left // inside
         return inside // math.gcd(inside, sharing), across
 
@@ -194,7 +194,7 @@ class TimeBounds:
         times = []
         for members in divisors(addends):
             nodes, left = max(2, -(-members // self._real_node)), fan_in // members
-            near = max([part for part in divisors(left) if part <= self._node])
+            near = largest_divisor(left, self._node)
             rest = least_wait(self._waits[True], near, left // near, False)
             for latency, per_hop, per_byte, *_ in self._trees:
                 wait = latency + min(latency, per_hop) * ((nodes - 1).bit_length() - 1)

@@ -1,1 +1,1 @@
-"""The search for all other pairs: regular steps from each end, and one step to join them."""
+"""The search for all other pairs: the shortest path through waypoints, on real cut points."""

@@ -160,8 +160,9 @@ class Guesses:
         costs = np.full_like(self._met, np.inf)
         if topology:
             self._lower_to_times(costs, kinds, topology)
-        for kind, fits in () if topology else kinds.items():
-            costs[fits] = np.minimum(costs, self._bytes(kind, self._sends))[fits]
+        else:
+            for kind, fits in kinds.items():
+                costs[fits] = np.minimum(costs, self._bytes(kind, self._sends))[fits]
         return np.where(is_local & ~self._sends.any(axis=0), 0.0, costs)
 
     def _collectives(self) -> dict[str, Bools]:
@@ -214,7 +215,7 @@ class Guesses:
                 levels[row] *= (self._old[above] != REPLICATED).any(axis=0)
         return levels
 
-    def _seats(self, units: tuple[int, ...], level: int) -> Floats:
+    def _ranks_on_a_link(self, units: tuple[int, ...], level: int) -> Floats:
         """Return about how many of a step's ranks share one link of a level."""
         unit = (1, *units)[level]
         mean = {own: len(own) / seating_of(own, units).unit_count(unit) for own in set(self._ranks)}
@@ -232,7 +233,7 @@ class Guesses:
         cards = np.minimum(self._members(sends & near[:, None, None]), node)
         peers = {"permute": np.ones_like(members), "exchange": self._peers}
         for level in range(reach.max() + 1):
-            seats = self._seats(topology.units, level)
+            crowd = self._ranks_on_a_link(topology.units, level)
             usual = self._bytes("exchange", leaving := sends & (levels >= level))
             for kind, fits in kinds.items():
                 at = fits & (reach == level)
@@ -243,6 +244,6 @@ class Guesses:
                     sharing = 1.0 if rate.algorithm == "direct" else cards[at]
                     if rate.algorithm == "tree":  # the bit length of the nodes less one
                         hops = np.frexp(np.ceil(members[at] / sharing) - 1)[1]
-                    moving = nbytes[at] * np.maximum(per_byte * seats[at], per_rank_byte) / sharing
+                    moving = nbytes[at] * np.maximum(per_byte * crowd[at], per_rank_byte) / sharing
                     time = latency + per_peer * np.maximum(hops - 1, 0) + moving
                     costs[at] = np.minimum(costs[at], time)

@@ -9,7 +9,7 @@ import numpy as np
 
 from placements import Layout
 from placements.limits import MAX_BLOCKS
-from placements.spans import Span, edges_of, refined
+from placements.spans import Span, axis_spans, edges_of, refined
 from placements.split import Cut, DimSplit
 from planner.steps.routing import shares
 
@@ -122,10 +122,10 @@ def parked(layout: Layout, dims: Collection[int]) -> Layout:
 
     Parking dim 0 turns S(0),P(sum) into S(1),P(sum), so the shards stay about the same size.
     """
-    whole, lengths, edges = gathered(layout, dims), layout.largest_shape, edges_of(layout.mesh)
+    whole, lengths = gathered(layout, dims), layout.largest_shape
     axes = sorted(cut.axis for dim in dims for cut in layout.dim_splits[dim].cuts if cut.size > 1)
     others = [dim for dim in range(layout.ndim) if dim not in dims]
     if not (axes and others):
         return whole
-    spans = [(edges[axis], edges[axis + 1]) for axis in axes]
+    spans = axis_spans(layout.mesh, axes)
     return scattered(whole, spans, max(others, key=lengths.__getitem__)) or whole

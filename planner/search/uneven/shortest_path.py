@@ -31,8 +31,13 @@ Edge = tuple[int, int]  # two waypoints, by their places in the list
 def _cheapest_edges(costs: Floats) -> list[Edge]:
     """Return the cheapest path from the source to the target, or [], by Bellman and Ford's way."""
     rest = np.full(len(costs), np.inf)  # the cost from each waypoint to the target
-    onward, rest[TARGET] = np.zeros(len(costs), int), 0
-    while (better := (least := (through := costs + rest).min(axis=1)) < rest).any():
+    rest[TARGET] = 0
+    onward = np.zeros(len(costs), int)  # the next waypoint on that way
+    while True:
+        through = costs + rest
+        least = through.min(axis=1)
+        if not (better := least < rest).any():
+            break
         rest[better], onward[better] = least[better], through[better].argmin(axis=1)
     path = [SOURCE]
     while path[-1] != TARGET and rest[SOURCE] < np.inf:
@@ -64,7 +69,8 @@ class ShortestPath:
             if before in place and after in place:
                 edge = place[before], place[after]
                 guesses[edge] = 0 if guesses[edge] == np.inf else guesses[edge]
-        # Ties go to fewer exchanges, collectives and steps. So each adds a trifle to the cost.
+        # Ties go to fewer exchanges, collectives and steps. So a step adds a trifle to the cost,
+        # a collective 20 more, and an exchange 400 more again.
         self._trifle = 1e-10 * guesses[guesses > 0].min(initial=1e30)
         self._guesses = guesses + self._trifle * np.where(guesses > 0, 21, 1)
         self._costs = np.full_like(guesses, np.nan)  # the exact ones
@@ -86,7 +92,7 @@ class ShortestPath:
     def _price(self, edge: Edge) -> None:
         ends = self._waypoints[edge[0]], self._waypoints[edge[1]]
         step = self._steps.between(*ends, self._proposed.get(ends, ""), self._request.exchange)
-        self._work += 1 + ends[0].mesh.size / 1024 if step and step.cost else 0.5
+        self._work += (1 + ends[0].mesh.size / 1024) if step and step.cost else 0.5
         self._keep(edge, step)
 
     def _tried_shortcuts(self, edges: list[Edge]) -> bool:

@@ -6,7 +6,6 @@ import itertools
 from collections.abc import Sequence
 
 from placements import Layout
-from planner.cost.estimate import step_cost
 from planner.search.memory import OnDemand
 from planner.search.request import Request, Route, best_of
 from planner.steps.kinds import KINDS
@@ -31,8 +30,8 @@ class SingleSteps:
             step = None
         if step is None or step.may_overflow:
             return None
-        step = request.best_form(step)
-        return Route(step_cost(step, request.topology), (step,))
+        steps = (request.best_form(step),)
+        return Route(request.cost_of(steps), steps)
 
     def between(self, before: Layout, after: Layout, kind: str, exchange: bool) -> Route | None:
         """Return the cheapest step. `kind` is that of the stand-in's step here, if it has one."""
@@ -44,9 +43,9 @@ class SingleSteps:
             regular = best_of(regular, self._steps[before, after, kind])
         # An exchange may beat a collective in time, but not in bytes.
         may_lose = regular is None or (self._request.topology and regular.cost)
-        return best_of(
-            regular, self._steps[before, after, "exchange"] if exchange and may_lose else None
-        )
+        if exchange and may_lose:
+            return best_of(regular, self._steps[before, after, "exchange"])
+        return regular
 
     def along(self, layouts: Sequence[Layout], kinds: Sequence[str]) -> Route | None:
         """Return the route through some layouts, with an exchange only where `kinds` has one."""

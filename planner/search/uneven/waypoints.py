@@ -14,7 +14,7 @@ from functools import lru_cache
 from placements import Layout
 from placements.holdings import addend_total
 from placements.reductions import has_short_range
-from placements.spans import Span, edges_of, shared_spans
+from placements.spans import Span, edges_of, group_size, shared_spans
 from placements.split import Cut, DimSplit
 from planner.search.even.states import factors_at
 from planner.search.uneven.recutting import replicated, scattered
@@ -103,9 +103,7 @@ def _prime_by_prime(src: Layout, replicas: list[Span], addends: list[Span]) -> l
     layouts = _scatter_in_turn([src], [replicas], [None])
     for span in addends:
         cut = scattered(last := layouts[-1], [span], None)
-        shrinks = (
-            cut is not None and cut.largest_size * (span[1] // span[0]) < 2 * last.largest_size
-        )
+        shrinks = cut and cut.largest_size * group_size([span]) < 2 * last.largest_size
         layouts.append(cut if cut and shrinks else replicated(last, [span]))
     return layouts
 
