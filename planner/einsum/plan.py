@@ -9,7 +9,7 @@ from typing import Any
 from placements import Layout
 from planner.backends.numpy_arrays import Array
 from planner.ops.equation import read_equation
-from planner.ops.plan import Figures
+from planner.ops.plan import BaseOpPlan
 from planner.ops.rules.products import local_einsum
 from planner.plan.json_format import layout_table, plan_table
 from planner.plan.value import Plan
@@ -18,7 +18,7 @@ FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True, repr=False)
-class EinsumPlan(Figures):
+class EinsumPlan(BaseOpPlan):
     """A plan for each operand, and one from the computed result to the wanted one.
 
     `flops` and `compute_seconds` are the busiest rank's arithmetic. `stopped_early` is true if the

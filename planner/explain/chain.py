@@ -13,7 +13,7 @@ from placements.spans import axes_within, axis_spans, prime_factors, refined_for
 from planner.explain.counts import Counts, TooLarge, cheapest_counts, tiles
 from planner.explain.groups import tile_counts
 
-Mapping = tuple[tuple[int, ...], ...]  # the mesh axes on each dim, major first
+DimsMapping = tuple[tuple[int, ...], ...]  # the mesh axes on each dim, major first
 
 _WIDTH = 48  # shardings tried for each set of tile counts, from each end
 _WORTH_A_NEW_MESH = 0.8
@@ -43,7 +43,7 @@ def _in_primes(mesh: ProcessMesh) -> ProcessMesh:
     return refined_for(mesh, spans) or mesh
 
 
-def _mapping(layout: Layout, mesh: ProcessMesh) -> Mapping | None:
+def _mapping(layout: Layout, mesh: ProcessMesh) -> DimsMapping | None:
     """Return the axes of `mesh` on each dim of a layout, if whole axes cut it that way."""
     if layout.mesh.rank_ids != mesh.rank_ids:
         return None
@@ -55,7 +55,7 @@ def _mapping(layout: Layout, mesh: ProcessMesh) -> Mapping | None:
     return found if counts == tile_counts(layout) else None
 
 
-def _stand_in(layout: Layout, mesh: ProcessMesh) -> Mapping | None:
+def _stand_in(layout: Layout, mesh: ProcessMesh) -> DimsMapping | None:
     """Return axes that give the same tile counts, which XLA reaches with one permute."""
     free = [axis for axis in range(mesh.ndim) if mesh.shape[axis] > 1]
     found = []
@@ -78,7 +78,7 @@ class _Namer:
     def __init__(self, mesh: ProcessMesh, like: Layout) -> None:
         self.mesh, self.like = mesh, like
 
-    def stacks(self, mapping: Mapping) -> Mapping:
+    def stacks(self, mapping: DimsMapping) -> DimsMapping:
         """Add the replicated axes as a last entry."""
         used = {axis for axes in mapping for axis in axes}
         free = (a for a, size in enumerate(self.mesh.shape) if size > 1 and a not in used)
@@ -87,14 +87,14 @@ class _Namer:
     def sizes(self, axes: tuple[int, ...]) -> tuple[int, ...]:
         return tuple(sorted(self.mesh.shape[axis] for axis in axes))
 
-    def counts(self, mapping: Mapping) -> Counts:
+    def counts(self, mapping: DimsMapping) -> Counts:
         return tuple(map(self.sizes, self.stacks(mapping)))
 
-    def shard_bytes(self, mapping: Mapping) -> int:
+    def shard_bytes(self, mapping: DimsMapping) -> int:
         lengths = (-(-n // count) for n, count in zip(self.like.shape, tiles(self.counts(mapping))))
         return math.prod(lengths) * self.like.dtype.itemsize
 
-    def layout(self, mapping: Mapping) -> Layout:
+    def layout(self, mapping: DimsMapping) -> Layout:
         shape, dtype = self.like.shape, self.like.dtype
         return Layout.from_dims_mapping(self.mesh, mapping, shape=shape, dtype=dtype)
 
@@ -108,7 +108,7 @@ class _Namer:
                 for head in self._picks(rest, wanted - Counter([self.mesh.shape[axis]])):
                     yield (*head, axis)
 
-    def after(self, mapping: Mapping, counts: Counts) -> Iterator[Mapping]:
+    def after(self, mapping: DimsMapping, counts: Counts) -> Iterator[DimsMapping]:
         """Yield the shardings with these counts that are one move away."""
         stacks, now = self.stacks(mapping), self.counts(mapping)
         origin = next(at for at, sizes in enumerate(now) if len(sizes) > len(counts[at]))
@@ -120,7 +120,7 @@ class _Namer:
             found[target] += moved
             yield tuple(found[:-1])
 
-    def reachable(self, start: Mapping, path: list[Counts]) -> list[list[Mapping]]:
+    def reachable(self, start: DimsMapping, path: list[Counts]) -> list[list[DimsMapping]]:
         """Return, for each point of the path, some shardings that its moves lead to."""
         layers = [[start]]
         for counts in path[1:]:
@@ -129,7 +129,7 @@ class _Namer:
             layers.append(list(found)[:_WIDTH])
         return layers
 
-    def permute_bytes(self, a: Mapping, b: Mapping) -> int:
+    def permute_bytes(self, a: DimsMapping, b: DimsMapping) -> int:
         """Return the traffic of the permute that XLA must add to a move, at its smaller end."""
         lost = [x[len(y) :] for x, y in zip(a, b) if x[: len(y)] == y != x]
         gained = [y[len(x) :] for x, y in zip(a, b) if y[: len(x)] == x != y]
@@ -138,7 +138,7 @@ class _Namer:
             return 0
         return min(self.shard_bytes(a), self.shard_bytes(b))
 
-    def move_bytes(self, a: Mapping, b: Mapping) -> int:
+    def move_bytes(self, a: DimsMapping, b: DimsMapping) -> int:
         """Return the traffic of a slice, a gather or an all-to-all, and of any permute."""
         before, after = tiles(self.counts(a)), tiles(self.counts(b))
         factor = math.prod(x // y for x, y in zip(before, after) if x > y)
@@ -146,7 +146,7 @@ class _Namer:
         swaps = math.prod(before) == math.prod(after)
         return shard * (factor - 1) // (factor if swaps else 1) + self.permute_bytes(a, b)
 
-    def named(self, start: Mapping, goal: Mapping, path: list[Counts]) -> list[Mapping]:
+    def named(self, start: DimsMapping, goal: DimsMapping, path: list[Counts]) -> list[DimsMapping]:
         """Return a sharding for each point of the path."""
         forward = self.reachable(start, path)
         meets = self.counts(goal) == path[-1]
@@ -162,7 +162,7 @@ class _Namer:
             ]
         return routes[0][1]
 
-    def shortened(self, route: list[Mapping]) -> list[Mapping]:
+    def shortened(self, route: list[DimsMapping]) -> list[DimsMapping]:
         """Drop the stops inside a run of slices or of gathers, as XLA does either in one go."""
         totals = [math.prod(tiles(self.counts(mapping))) for mapping in route]
         inner = zip(route[1:], totals, totals[1:], totals[2:])

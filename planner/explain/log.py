@@ -48,7 +48,7 @@ class Reshard(NamedTuple):
 
 
 @dataclass
-class Sightings:
+class Occurrences:
     """Where one warning first occurs, how often, and a few operations that it names."""
 
     line: int
@@ -60,8 +60,8 @@ class Sightings:
 class Findings:
     """The distinct warnings in order, and counts of those that were not kept."""
 
-    warnings: dict[Reshard, Sightings] = field(default_factory=dict)
-    unreadable: Sightings | None = None
+    warnings: dict[Reshard, Occurrences] = field(default_factory=dict)
+    unreadable: Occurrences | None = None
     past_limit: int = 0
 
 
@@ -108,7 +108,8 @@ def _bare(sharding: str) -> str:
     if "\\" in sharding:  # a log of JSON records
         sharding = sharding.replace("\\u003c", "<").replace("\\u003d", "=")
     head, metadata, _ = sharding.partition("metadata=")
-    return " ".join(head.split()) + "}" * bool(metadata)
+    text = " ".join(head.split())
+    return text + "}" if metadata else text
 
 
 def _place(record: str, operation: re.Match[str] | None) -> str | None:
@@ -127,7 +128,7 @@ def scan(log: io.BufferedReader) -> Findings:
         warning = _WARNING.match(record)
         if not warning:
             if re.match(r"Involuntary full\s++remat", record):
-                found.unreadable = found.unreadable or Sightings(line)
+                found.unreadable = found.unreadable or Occurrences(line)
                 found.unreadable.count += 1
             continue
         operation = _OPERATION.match(record, warning.end())
@@ -138,7 +139,7 @@ def scan(log: io.BufferedReader) -> Findings:
                 found.past_limit += 1
                 continue
             kept += len(reshard.src) + len(reshard.dst)
-            seen = found.warnings[reshard] = Sightings(line)
+            seen = found.warnings[reshard] = Occurrences(line)
         seen.count += 1
         # Looking for names is most of the work, and a warning that floods a log has few.
         if len(seen.places) < _MAX_PLACES and seen.count <= 1000:

@@ -10,9 +10,10 @@ from planner.emit import spec_code
 from planner.explain.analysis import Analysis, Settings
 from planner.explain.chain import Chain
 from planner.explain.groups import uncut_dims
-from planner.explain.log import Findings, Reshard, Sightings
+from planner.explain.log import Findings, Reshard, Occurrences
 from planner.plan.json_format import plan_table
 from planner.plan.printout import ratio_text, steps_text, tensor_text
+from planner.plan.value import Plan
 from planner.units import bytes_text, printable, table_text
 
 FORMAT_VERSION = 1
@@ -78,7 +79,7 @@ def _assumptions(reshard: Reshard, found: Analysis, settings: Settings) -> list[
 def _costs(found: Analysis) -> str:
     best = found.plan.traffic_bytes
     rows = [["", "traffic a rank", "ratio", "largest shard"]]
-    advised = "the constraints" + ", at most" * (found.devices == "guessed groups")
+    advised = "the constraints, at most" if found.devices == "guessed groups" else "the constraints"
     ways = {"replicating": found.replicating, advised: found.chain}
     for name, way in (ways | {"the cheapest plan": found.plan}).items():
         if way is not None:
@@ -109,7 +110,7 @@ def _times(count: int) -> str:
 
 
 def warning_text(
-    number: int, reshard: Reshard, seen: Sightings, found: Analysis | str, settings: Settings
+    number: int, reshard: Reshard, seen: Occurrences, found: Analysis | str, settings: Settings
 ) -> str:
     """Return all that is said about one warning. `found` may be why it cannot be explained."""
     head = [f"warning {number}: seen {_times(seen.count)}, first at line {seen.line}"]
@@ -125,7 +126,7 @@ def warning_text(
         tensor += f", from the log's local shape {list(found.printed_shape or ())}"
     head.append(tensor)
     rows = [
-        [word, spec_code(end) + f" on mesh {end.mesh}" * (not one_mesh), sharding]
+        [word, spec_code(end) if one_mesh else f"{spec_code(end)} on mesh {end.mesh}", sharding]
         for word, end, sharding in zip(("from", "to"), (src, dst), shardings)
     ]
     head += [table_text(rows), *map(_paragraph, _assumptions(reshard, found, settings))]
@@ -149,7 +150,7 @@ def summary_text(findings: Findings) -> str:
 
 
 def warning_table(
-    reshard: Reshard, seen: Sightings, found: Analysis | str, settings: Settings
+    reshard: Reshard, seen: Occurrences, found: Analysis | str, settings: Settings
 ) -> dict[str, Any]:
     """Return one warning for JSON."""
     table: dict[str, Any] = {"line": seen.line, "count": seen.count, "operations": seen.places}
@@ -176,5 +177,5 @@ def warning_table(
     }
 
 
-def _figures(way: Any) -> dict[str, int]:
+def _figures(way: Plan | Chain) -> dict[str, int]:
     return {"traffic_bytes": way.traffic_bytes, "largest_shard_bytes": way.largest_shard_bytes}

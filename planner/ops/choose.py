@@ -91,7 +91,7 @@ class _Search:
     def cheapest(self, fits: list[Fit]) -> Choice:
         """Return the best of the fits."""
         ranked = sorted(
-            (self._arithmetic(fit), self._taste(fit), number) for number, fit in enumerate(fits)
+            (self._arithmetic(fit), self._tie_break(fit), number) for number, fit in enumerate(fits)
         )
         # Most ops need no traffic. Then the first such fit wins, and few floors are worked out.
         for arithmetic, _, number in ranked:
@@ -101,14 +101,14 @@ class _Search:
             if not any(map(self._floor, pairs)) and self._price(pairs, 0) == 0:
                 return self._choice(fits[number], early=False)
         ranked = sorted(
-            (arithmetic + sum(map(self._floor, self._pairs(fits[number]))), taste, number)
-            for arithmetic, taste, number in ranked
+            (arithmetic + sum(map(self._floor, self._pairs(fits[number]))), tie_break, number)
+            for arithmetic, tie_break, number in ranked
         )
         ranks = max(layout.mesh.size for layout in self._operands) if self._request.topology else 1
         budget = MAX_RESHARDS * MANY_RANKS // max(ranks, MANY_RANKS)
         best, chosen, early = None, fits[0], False
-        for floor, taste, number in ranked:
-            if best and (floor, taste) >= best:
+        for floor, tie_break, number in ranked:
+            if best and (floor, tie_break) >= best:
                 break
             if best and len(self._plans) >= budget:
                 early = True
@@ -116,8 +116,8 @@ class _Search:
             fit = fits[number]
             arithmetic = self._arithmetic(fit)
             cost = self._price(self._pairs(fit), best[0] - arithmetic if best else None)
-            if cost is not None and (not best or (arithmetic + cost, taste) < best):
-                best, chosen = (arithmetic + cost, taste), fit
+            if cost is not None and (not best or (arithmetic + cost, tie_break) < best):
+                best, chosen = (arithmetic + cost, tie_break), fit
         if not best:
             raise self._refusal
         early |= any(plan.stopped_early for plan in self._plans.values() if plan)
@@ -139,7 +139,7 @@ class _Search:
         outputs = [(result, dst or result) for result, dst in zip(fit.results, self._dsts)]
         return [*zip(self._operands, fit.operands), *outputs]
 
-    def _taste(self, fit: Fit) -> tuple[int, ...]:
+    def _tie_break(self, fit: Fit) -> tuple[int, ...]:
         """Order fits of equal cost. Unless the results' layouts are given, change little."""
         changed = sum(old != new for old, new in self._pairs(fit))
         if any(self._dsts):

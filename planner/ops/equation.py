@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from placements.errors import brief
 from planner.errors import PlanError
+from planner.ops.factors import Shape
 
 MAX_OPERANDS = 31  # what numpy.einsum takes in every version
 BROADCAST = "1"
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
-Shape = tuple[int, ...]
 
 
 class Equation(NamedTuple):
@@ -109,5 +109,6 @@ def matmul_subscripts(left: Shape, right: Shape) -> str:
             f"cannot multiply shapes {left} @ {right}: the first's last dim must equal the "
             "second's next to last, or its only one"
         )
-    row, column = "i" * (len(left) > 1), "k" * (len(right) > 1)
+    row = "i" if len(left) > 1 else ""
+    column = "k" if len(right) > 1 else ""
     return f"...{row}j,...j{column}->...{row}{column}"

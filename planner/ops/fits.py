@@ -20,6 +20,7 @@ import numpy as np
 
 from placements import Layout, PlacementError, ProcessMesh
 from placements.limits import MAX_BLOCKS
+from placements.reading import Partials
 from placements.reductions import OPS, check_op
 from placements.split import Cut, DimSplit
 from planner.ops import splits
@@ -157,11 +158,11 @@ class Fits:
 
         yield from extend({}, cut)
 
-    def _partials(self, roles: Sequence[Role]) -> list[splits.Partials] | None:
+    def _partials(self, roles: Sequence[Role]) -> list[Partials] | None:
         """Return the Partial axes of each operand and then each result, or None if they clash."""
         op = self._op
         tensors = range(len(op.operands) + len(op.results))
-        found: list[splits.Partials] = [() for _ in tensors]
+        found: list[Partials] = [() for _ in tensors]
         results, kinds = tensors[len(op.operands) :], set()
         for axis, role in enumerate(roles):
             if isinstance(role, Carry):
@@ -180,7 +181,7 @@ class Fits:
         # The maximum of sums is not the sum of maxima, so an op can rely on only one of the two.
         return found if len(kinds) < 2 or kinds <= _ADDITIONS else None
 
-    def _fit(self, cut: dict[int, DimSplit], partials: list[splits.Partials]) -> Fit | None:
+    def _fit(self, cut: dict[int, DimSplit], partials: list[Partials]) -> Fit | None:
         op, factors = self._op, []
         for at, factor in enumerate(self._op.factors):
             split: DimSplit | None = cut.get(at) or DimSplit(factor.length)
@@ -194,10 +195,9 @@ class Fits:
         dtypes = [*(operand.dtype for operand in self._operands), *self._dtypes]
         for dims, model, dtype, held in zip(op.operands + op.results, models, dtypes, partials):
             found = self._dim_splits(dims, factors, model)
-            layout = found is not None and splits.layout_of(
-                self._mesh, found, held, dtype, model.split
-            )
-            if not layout:
+            if found is None:
+                return None
+            if (layout := splits.layout_of(self._mesh, found, held, dtype, model.split)) is None:
                 return None
             layouts.append(layout)
         count, work = len(op.operands), work_of(op, [split.largest for split in factors])

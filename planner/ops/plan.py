@@ -22,8 +22,8 @@ Compute = Callable[..., Sequence[Any]]  # from a Place and the operands' shards 
 Results = tuple[Array, ...]
 
 
-class Figures:
-    """The costs and the printout that OpPlan and EinsumPlan share."""
+class BaseOpPlan:
+    """The costs, the printout and the local computation that OpPlan and EinsumPlan share."""
 
     inputs: tuple[Plan, ...]
     compute_seconds: float | None
@@ -54,7 +54,8 @@ class Figures:
     def _text(self, title: str) -> str:
         mesh, several = self._outputs[0].src.mesh, len(self._outputs) > 1
         named = {f"operand {number}": plan for number, plan in enumerate(self.inputs)}
-        named |= {"result" + f" {n}" * several: plan for n, plan in enumerate(self._outputs)}
+        for number, plan in enumerate(self._outputs):
+            named[f"result {number}" if several else "result"] = plan
         rows = [["", "tensor", "from", "to", "traffic"]]
         for name, plan in named.items():
             ends = [
@@ -82,8 +83,8 @@ class Figures:
             results = self._computed(function, rank, shards)
             if are_finite(results):
                 return results
-            tame = without_harmless_values([plan.dst for plan in self.inputs], shards, axes)
-            if are_finite(self._computed(function, rank, tame)):
+            cleaned = without_harmless_values([plan.dst for plan in self.inputs], shards, axes)
+            if are_finite(self._computed(function, rank, cleaned)):
                 return results
         raise AddendError(
             f"on rank {rank} the op makes an addend of its Partial result inf or NaN, so the "
@@ -109,7 +110,7 @@ class Figures:
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class OpPlan(Figures):
+class OpPlan(BaseOpPlan):
     """A plan for each operand, and one for each result from where it is computed to `dst`.
 
     `flops` and `compute_seconds` are the busiest rank's arithmetic. `stopped_early` is true if the

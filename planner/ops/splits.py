@@ -10,9 +10,8 @@ import numpy as np
 
 from placements import Layout, ProcessMesh
 from placements.limits import MAX_BLOCKS
+from placements.reading import Partials
 from placements.split import Cut, DimSplit
-
-Partials = tuple[tuple[int, str], ...]
 
 
 def _sized(like: DimSplit, sizes: Sequence[int]) -> DimSplit:

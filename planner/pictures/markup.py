@@ -24,9 +24,14 @@ def _asset(name: str) -> str:
     return resources.files("planner.pictures").joinpath(name).read_text(encoding="utf-8")
 
 
+def _plain(value: object, longest: int) -> str:
+    """Return any value as at most `longest` printable characters, not yet escaped."""
+    return cut_short(printable(str(value)[: longest + 1]), longest)
+
+
 def text(value: object, longest: int = 300) -> str:
     """Return any value as HTML text."""
-    return escape(cut_short(printable(str(value)[: longest + 1]), longest))
+    return escape(_plain(value, longest))
 
 
 def pieces(value: object, longest: int = 300) -> list[str]:
@@ -35,7 +40,7 @@ def pieces(value: object, longest: int = 300) -> list[str]:
     >>> pieces("see model.layers.0.mlp.up_proj")
     ['see model.', 'layers.', '0.', 'mlp.', 'up_proj']
     """
-    plain = cut_short(printable(str(value)[: longest + 1]), longest)
+    plain = _plain(value, longest)
     # A printable text has no line ends, so they can mark the places.
     return _LONG_STRETCH.sub(lambda long: "\n".join(_PIECE.findall(long[0])), plain).split("\n")
 
@@ -87,10 +92,11 @@ def table(head: Sequence[str], rows: Iterable[Sequence[object]], bars: Sequence[
 def bars(values: Sequence[float], own: int | None = None) -> list[str]:
     """Return a bar for each value, with that at index `own` picked out."""
     most = max(values, default=0) or 1
-    return [
-        f'<div class="bar{" own" * (index == own)}" style="width:{100 * value / most:.1f}%"></div>'
-        for index, value in enumerate(values)
-    ]
+    found = []
+    for index, value in enumerate(values):
+        classes = "bar own" if index == own else "bar"
+        found.append(f'<div class="{classes}" style="width:{100 * value / most:.1f}%"></div>')
+    return found
 
 
 def script(data: object, *files: str) -> str:

@@ -25,7 +25,8 @@ def _loads(plan: ModelPlan) -> str:
     ranks, busiest = plan.ranks, busiest_ranks(plan)
     together = -(-len(ranks) // _MOST_BARS)
     starts = range(0, len(ranks), together)
-    scale, wide = _HALF / plan.busiest_bytes, 0.8 if len(starts) <= 64 else 1.05  # or seams show
+    scale = _HALF / plan.busiest_bytes
+    wide = 0.8 if len(starts) <= 64 else 1.05  # thin bars overlap, or seams would show
     parts = []
     for word, loads, colour in (
         ("sends", plan.sent_bytes, "var(--own)"),
@@ -54,7 +55,8 @@ def _loads(plan: ModelPlan) -> str:
         f"Bytes sent point up and bytes received down, with one bar for each {each}. The frame "
         f"marks the busiest, {ranks_text(busiest)}, at {bytes_text(plan.busiest_bytes)}."
     )
-    note += f" The dashed line is the floor, {bytes_text(plan.floor_bytes)}." * bool(floor)
+    if floor:
+        note += f" The dashed line is the floor, {bytes_text(plan.floor_bytes)}."
     return (
         f'<svg viewBox="0 {-_HALF - 6} {count} {2 * _HALF + 12}" preserveAspectRatio="none" '
         'shape-rendering="crispEdges" '
@@ -74,12 +76,13 @@ def model_page(
 ) -> str:
     """Return one self-contained page. `given` names the model and the two sets of rules."""
     (head, *rows), left_out = rank_rows(plan, all_ranks)
+    named = [[f"ranks {ids}" if "-" in ids else f"rank {ids}", *rest] for ids, *rest in rows]
     parts = [
         tag("h1", headline(plan)),
         markup.facts([*given, *figure_rows(plan)]),
         tag("h2", "Load on each rank"),
         _loads(plan) if plan.busiest_bytes else "",
-        markup.table(head, [[f"rank{'s' * ('-' in own)} {own}", *rest] for own, *rest in rows]),
+        markup.table(head, named),
         tag("small", left_out),
     ]
     if top and plan.total_bytes:

@@ -146,6 +146,7 @@ def plan_fragment(plan: Plan) -> str:
         ends = {"before": step.before, "after": step.layout}
         dims = most_cut_dims(list(ends.values()))
         pictures = [figure(Grid(layout, dims), title, cells) for title, layout in ends.items()]
-        pictures += [] if step.is_local else [f"<div>{traffic_map(step, number)}</div>"]
+        if not step.is_local:
+            pictures.append(f"<div>{traffic_map(step, number)}</div>")
         parts += [_described(plan, step, number), f'<div class="row">{"".join(pictures)}</div>']
     return markup.fragment("".join(parts))

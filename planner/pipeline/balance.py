@@ -15,7 +15,7 @@ import random
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from planner.pipeline.chunks import stage_of_segment
+from planner.pipeline.chunks import even_shares, stage_of_segment
 
 ANNEALING_STEPS = 400_000
 SEARCH_STEPS = 1_500_000
@@ -48,7 +48,7 @@ def balanced(costs: list[int], pp: int, vpp: int, order: str = "loop") -> Balanc
     best = _least_segment(prefix, count)
     if vpp == 1 or pp == 1:
         return Balanced(best, heaviest(best))
-    dealt = [j * (len(costs) // count) + min(j, len(costs) % count) for j in range(count + 1)]
+    dealt = list(itertools.accumulate(even_shares(len(costs), count), initial=0))
     best, floor = min(best, dealt, key=heaviest), search.floor()
     for steps in (_QUICK_SEARCH_STEPS, SEARCH_STEPS):
         if steps == SEARCH_STEPS and floor < heaviest(best):
@@ -196,15 +196,17 @@ class _Search:
         """Tell whether the stages could take the rest: its cost, its count, and a layer a chunk."""
         pp, lightest = self._pp, self._lightest[start]
         laps = self._vpp - j // pp
-        room = seats = 0
+        room = layers = 0
         last, lap = self._stages[-1], j - j % pp
         for place, stage in enumerate(self._stages[lap : lap + pp]):
-            if chunks := laps - (place < j % pp):
+            chunks = laps - 1 if place < j % pp else laps  # those that it has yet to fill
+            if chunks:
                 load = loads[stage]
-                # The last layer, often the heaviest, is sure to be on the last stage.
-                spare = limit - load - (stage == last) * (self._costs[-1] - lightest)
+                spare = limit - load
+                if stage == last:  # it is sure to get the last layer, which is often the heaviest
+                    spare -= self._costs[-1] - lightest
                 if spare < chunks * lightest:
                     return False
                 room += limit - load
-                seats += spare // lightest if lightest else len(self._costs)
-        return room >= self.prefix[-1] - self.prefix[start] and seats >= len(self._costs) - start
+                layers += spare // lightest if lightest else len(self._costs)
+        return room >= self.prefix[-1] - self.prefix[start] and layers >= len(self._costs) - start

@@ -169,9 +169,11 @@ def as_indices(value: Any) -> Operand:
 def _rows(table: Sequence[int], indices: Sequence[int], dim: int) -> tuple[Any, dict[str, Any]]:
     """Return the shape that `take` gives, and where its dims come from."""
     count = len(indices)
+    before = {at: at for at in range(dim)}
+    after = {at + count - 1: at for at in range(dim + 1, len(table))}
     return (*table[:dim], *indices, *table[dim + 1 :]), {
         "indexed": [dim],
-        "from_table": {at + (count - 1) * (at > dim): at for at in range(len(table)) if at != dim},
+        "from_table": before | after,
         "from_indices": {dim + at: at for at in range(count)},
     }
 

@@ -38,7 +38,7 @@ def _concatenate(arrays: Any, axis: int | None = 0) -> Call:
         if len({(len(shape), shape[:dim], shape[dim + 1 :]) for shape in shapes}) > 1:
             raise PlanError(f"shapes {brief(shapes)} may differ only in dim {dim}")
         shape = (*first[:dim], sum(shape[dim] for shape in shapes), *first[dim + 1 :])
-        factors = families.along(shapes, [shape], [dim] * (len(shapes) > 1), linear)
+        factors = families.along(shapes, [shape], [dim] if len(shapes) > 1 else [], linear)
     return Call(operands, factors, lambda _, *own: np.concatenate(own, axis), dtypes)
 
 
@@ -70,5 +70,6 @@ def _pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values:
         return np.pad(own, widths, **options) if padded else own
 
     shape = tuple(length + int(width.sum()) for length, width in zip(x.shape, widths))
-    linear = [Linear((0,), passes_with(ANY_PARTIAL, [values[padded]] * (mode == "constant")))]
+    constants = [values[padded]] if mode == "constant" else []
+    linear = [Linear((0,), passes_with(ANY_PARTIAL, constants))]
     return Call([x], families.along([x.shape], [shape], padded, linear), compute)

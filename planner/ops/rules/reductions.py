@@ -45,7 +45,9 @@ def _reduce(
 
 
 for _op in ("sum", "prod", "max", "min", "any", "all"):
-    register(_op, *[f"a{_op}"] * (_op in ("max", "min")))(partial(_reduce, _op))
+    register(_op)(partial(_reduce, _op))
+register("amax")(partial(_reduce, "max"))
+register("amin")(partial(_reduce, "min"))
 
 
 @register("mean")
