@@ -10,7 +10,7 @@ from planner.emit import spec_code
 from planner.explain.analysis import Analysis, Settings
 from planner.explain.chain import Chain
 from planner.explain.groups import uncut_dims
-from planner.explain.log import Findings, Reshard, Occurrences
+from planner.explain.log import Findings, Occurrences, Reshard
 from planner.plan.json_format import plan_table
 from planner.plan.printout import ratio_text, steps_text, tensor_text
 from planner.plan.value import Plan

@@ -51,7 +51,7 @@ class Tiling:
 
     @cached_property
     def spans(self) -> list[list[Span]] | None:
-        """The spans of a mesh that number the tiles of each dim, and last the addends, if any do."""
+        """The mesh spans that number the tiles of each dim, and last the addends, if any do."""
         grid = np.sort(self.grid, axis=-1)
         found = []
         rebuilt = np.zeros([1] * grid.ndim, np.int64)

@@ -118,7 +118,9 @@ def read_timings(text: str, gpus: int | None = None) -> list[Timings]:
         elif (program := run.stated or _program(run, rows)) not in _KINDS:
             unused.add(f"a run of {program}")
         else:
-            per_host = ranks_on_hosts(run.rank_lines, _counts(program, rows), run.ends_in_dots, gpus)
+            per_host = ranks_on_hosts(
+                run.rank_lines, _counts(program, rows), run.ends_in_dots, gpus
+            )
             times = [(row.size, row.microseconds / 1e6) for row in rows]
             if per_host == (1,):
                 unused.add("a run on one GPU")
@@ -205,7 +207,9 @@ def _add_rank(run: _Run, rank: re.Match[str]) -> None:
             f"a run has rank {rank['rank']} twice, so each process ran a test of its own; build "
             "nccl-tests with MPI=1, against the MPI that launches it"
         )
-    run.rank_lines[int(rank["rank"])] = RankLine(rank["host"], int(rank["device"]), rank["bus"] or "")
+    run.rank_lines[int(rank["rank"])] = RankLine(
+        rank["host"], int(rank["device"]), rank["bus"] or ""
+    )
     run.gpu, run.ends_in_dots = rank["gpu"].strip(), False
 
 
