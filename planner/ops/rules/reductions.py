@@ -44,10 +44,10 @@ def _reduce(
     return Call([x], factors, lambda _, array: reduce(array), [kind])
 
 
-for _op in ("sum", "prod", "max", "min", "any", "all"):
+for _op in ("sum", "prod", "any", "all"):
     register(_op)(partial(_reduce, _op))
-register("amax")(partial(_reduce, "max"))
-register("amin")(partial(_reduce, "min"))
+register("max", "amax")(partial(_reduce, "max"))
+register("min", "amin")(partial(_reduce, "min"))
 
 
 @register("mean")
