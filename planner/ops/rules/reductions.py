@@ -44,8 +44,10 @@ def _reduce(
     return Call([x], factors, lambda _, array: reduce(array), [kind])
 
 
-for _op in ("sum", "prod", "max", "min", "any", "all"):
-    register(_op, *[f"a{_op}"] * (_op in ("max", "min")))(partial(_reduce, _op))
+for _op in ("sum", "prod", "any", "all"):
+    register(_op)(partial(_reduce, _op))
+register("max", "amax")(partial(_reduce, "max"))
+register("min", "amin")(partial(_reduce, "min"))
 
 
 @register("mean")
