@@ -10,13 +10,12 @@ from numpy.typing import NDArray
 
 from planner.checkpoint.chunks.contents import Contents
 from planner.checkpoint.chunks.laid_out import LaidOut
-from planner.checkpoint.chunks.strided import extent
+from planner.checkpoint.chunks.strided import MAX_REPEATED_BYTES, extent
 from planner.checkpoint.chunks.table import FIELDS, FILE, LENGTH, OFFSET, STRIDES, Chunk
 from planner.checkpoint.errors import CheckpointError, tensor_named
 from planner.checkpoint.formats.tensorfile import Shape, byte_count
 
 _MOST_CUT_DIMS = 8
-_MOST_REPEATED = 2**30  # bytes that a tensor may claim by strides that visit an element again
 
 
 def faults(contents: Contents) -> list[str]:
@@ -77,10 +76,10 @@ def check_in_file(contents: Contents, name: str, chunk: Chunk) -> None:
             f"{path} is truncated: it ends at byte {size}, and {tensor_named(name)} runs to "
             f"byte {chunk.offset + length}"
         )
-    if count > max(length, _MOST_REPEATED):
+    if count > max(length, MAX_REPEATED_BYTES):
         raise CheckpointError(
             f"{tensor_named(name)} in {path} makes {count} bytes out of {length}, by repeating "
-            f"them; the limit is {_MOST_REPEATED}"
+            f"them; the limit is {MAX_REPEATED_BYTES}"
         )
 
 

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from placements.regions import Region, box_shape
+from placements.regions import Region
+from planner.checkpoint.chunks.pieces import split_array
 from planner.checkpoint.chunks.reading import TensorReader
-from planner.checkpoint.chunks.slabs import slabs
+from planner.checkpoint.chunks.slabs import hull, region_of, slabs_of_box
 from planner.checkpoint.chunks.source import Source
-from planner.model.pieces import Boxes, Piece, StoredArray, pieces_within, place_of
+from planner.model.pieces import Piece, StoredArray, whole_piece
 
 Part = StoredArray | Piece | tuple[str, Region]  # the last is a tensor's name and a region of it
 _SLAB_BYTES = 2**23
@@ -27,7 +28,7 @@ def foresee(source: Source, parts: Iterable[Part], rank: int | None = None) -> N
 def whole_tensors(source: Source) -> Iterator[Piece]:
     """Yield each tensor as one piece."""
     for name, tensor in source.tensors.items():
-        yield Piece(name, tuple([(0, length) for length in tensor.layout.shape]), (), ())
+        yield whole_piece(name, tensor.layout.shape)
 
 
 def byte_ranges(
@@ -48,18 +49,12 @@ def byte_ranges(
 def _regions(source: Source, part: Part) -> Iterator[tuple[str, Region]]:
     """Cut a part into slabs. Its shards are read by turns, and so must be fetched by turns."""
     if isinstance(part, StoredArray):
-        boxes = Boxes([place_of(piece) for piece in part.pieces])
-        for slab in slabs(part.shape, _SLAB_BYTES // part.dtype.itemsize):
-            for number in boxes.meeting(slab):
-                yield from (
-                    (it.tensor, it.region) for it in pieces_within(part.pieces[number], slab)
-                )
-    elif isinstance(part, Piece):
-        most = _SLAB_BYTES // source.stored_dtype(part.tensor).itemsize
-        for slab in slabs(box_shape(part.box), most):
-            runs = [((at + low, at + high),) for (at, _), (low, high) in zip(part.box, slab)]
-            yield part.tensor, tuple(runs)
-    elif all(len(runs) == 1 for runs in part[1]):
-        yield from _regions(source, Piece(part[0], tuple([it[0] for it in part[1]]), (), ()))
+        for _, slab in split_array(part, _SLAB_BYTES // part.dtype.itemsize):
+            yield from ((piece.tensor, piece.region) for piece in slab.pieces)
+        return
+    name, region = (part.tensor, part.region) if isinstance(part, Piece) else part
+    if all(len(runs) == 1 for runs in region):
+        most = _SLAB_BYTES // source.stored_dtype(name).itemsize
+        yield from ((name, region_of(slab)) for slab in slabs_of_box(hull(region), most))
     else:
-        yield part
+        yield name, region

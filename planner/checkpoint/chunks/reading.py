@@ -21,7 +21,7 @@ from planner.checkpoint.chunks.addends import reduced
 from planner.checkpoint.chunks.contents import Contents
 from planner.checkpoint.chunks.coverage import check_in_file
 from planner.checkpoint.chunks.laid_out import LaidOut, Place
-from planner.checkpoint.chunks.slabs import Array, copy_spans, holdings, shaped, slabs
+from planner.checkpoint.chunks.slabs import Array, copy_spans, holdings, hull, shaped, slabs
 from planner.checkpoint.chunks.strided import extent, read_spans
 from planner.checkpoint.chunks.table import Chunk, c_strides, in_c_order
 from planner.checkpoint.errors import CheckpointError, tensor_named
@@ -88,7 +88,7 @@ class TensorReader:
             for shard in self._shards:
                 spread = shard.copies[rank % len(shard.copies)]
                 shard.copies = [rank if rank in shard.copies else spread]
-        self._hulls = Boxes([_hull(shard.region) for shard in self._shards])
+        self._hulls = Boxes([hull(shard.region) for shard in self._shards])
 
     def read(self, region: Region, out: Array) -> None:
         """Fill `out`, which has the region's shape and any strides, with the region's bits."""
@@ -103,7 +103,7 @@ class TensorReader:
             self._read_slab(part, out[box_index(slab)])
 
     def _read_slab(self, region: Region, out: Array) -> None:
-        near = [self._shards[number] for number in self._hulls.meeting(_hull(region))]
+        near = [self._shards[number] for number in self._hulls.meeting(hull(region))]
 
         def fetch(addend: tuple[int, ...]) -> Array:
             for shard in near:
@@ -218,12 +218,12 @@ class TensorReader:
     def only(self, numbers: Sequence[int]) -> TensorReader:
         """Forget all shards but some, which `finish` will then check."""
         self._shards = [self._shards[number] for number in numbers]
-        self._hulls = Boxes([_hull(shard.region) for shard in self._shards])
+        self._hulls = Boxes([hull(shard.region) for shard in self._shards])
         return self
 
     def byte_ranges(self, region: Region) -> Iterator[tuple[int, int, int]]:
         """Yield the file, start and stop of the bytes that hold a region, with the gaps in them."""
-        for number in self._hulls.meeting(_hull(region)):
+        for number in self._hulls.meeting(hull(region)):
             if all(spans := _shared_spans(shard := self._shards[number], region)):
                 box = [(on_dim[0][0], on_dim[-1][0] + on_dim[-1][2]) for on_dim in spans]
                 yield from self._ranges_of(shard, box)
@@ -259,10 +259,6 @@ def located(contents: Contents, name: str, chunk: Chunk) -> Chunk:
             chunk = chunk._replace(strides=None)
         check_in_file(contents, name, chunk)
     return chunk
-
-
-def _hull(region: Region) -> list[tuple[int, int]]:
-    return [(runs[0][0], runs[-1][1]) for runs in region]
 
 
 def _is_consecutive(box: Sequence[int], whole: Shape) -> bool:

@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from placements import Layout
-from placements.regions import Region, Run, Stretch, box_index, region_shape
+from placements.regions import Region, Run, Stretch, box_index, box_shape, region_shape
 from planner.checkpoint.formats.tensorfile import Shape
 
 Array = NDArray[Any]
@@ -62,6 +62,25 @@ def holdings(layout: Layout) -> list[Holding]:
     return list(found.values())
 
 
+def whole_box(shape: Shape) -> Slab:
+    """Return the box of all of an array."""
+    return tuple([(0, length) for length in shape])
+
+
+def region_of(box: Sequence[Run]) -> Region:
+    """Return a box as a region, which has a list of runs for each dim."""
+    return tuple([(run,) for run in box])
+
+
+def hull(region: Region) -> Slab:
+    """Return the smallest box around a region that is not empty.
+
+    >>> hull((((0, 2), (6, 8)), ((1, 3),)))
+    ((0, 8), (1, 3))
+    """
+    return tuple([(runs[0][0], runs[-1][1]) for runs in region])
+
+
 def slabs(shape: Shape, most: int) -> Iterator[Slab]:
     """Yield boxes of at most `most` elements that cover an array in its storage order.
 
@@ -70,7 +89,7 @@ def slabs(shape: Shape, most: int) -> Iterator[Slab]:
     """
     if 0 in shape:
         return
-    whole = tuple([(0, length) for length in shape])
+    whole = whole_box(shape)
     if math.prod(shape) <= most:
         yield whole
         return
@@ -82,12 +101,18 @@ def slabs(shape: Shape, most: int) -> Iterator[Slab]:
             yield (*above, (start, min(start + step, shape[dim])), *whole[dim + 1 :])
 
 
-def copy_spans(
-    out: Array, source: Array, spans: list[list[Stretch]], *, back: bool = False
-) -> None:
-    """Copy from each span's first position in `source` to its second in `out`, or the reverse."""
-    if back:
-        spans = [[(second, first, length) for first, second, length in dim] for dim in spans]
+def slabs_of_box(box: Slab, most: int) -> Iterator[Slab]:
+    """Do the same for a box of an array. The slabs keep the array's indices.
+
+    >>> list(slabs_of_box(((4, 6), (1, 3)), 2))
+    [((4, 5), (1, 3)), ((5, 6), (1, 3))]
+    """
+    for slab in slabs(box_shape(box), most):
+        yield tuple([(at + low, at + high) for (at, _), (low, high) in zip(box, slab)])
+
+
+def copy_spans(out: Array, source: Array, spans: list[list[Stretch]]) -> None:
+    """Copy from each span's first position in `source` to its second in `out`."""
     if math.prod(map(len, spans)) <= _FEW_BOXES:
         _copy_boxes(out, source, spans)
         return

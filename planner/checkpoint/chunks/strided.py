@@ -13,6 +13,9 @@ import numpy as np
 from placements.regions import Stretch, box_shape, run_indices
 from planner.checkpoint.chunks.slabs import Array, Slab, copy_spans
 
+# Strides may repeat elements, as torch's `expand` does. This limits the bytes made that way.
+MAX_REPEATED_BYTES = 2**30
+
 
 def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
     """Return how many elements there are from an array's first to its last, with both."""

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from placements.regions import flat_range, region_shape
+from planner.checkpoint.chunks.slabs import region_of, whole_box
 from planner.checkpoint.formats.tensorfile import Shape
 
 # A row has these fields, and then the box's start and its shape.
@@ -112,5 +113,5 @@ def boxes_of_stretch(shape: Shape, first: int, stop: int) -> Iterator[tuple[Shap
     >>> list(boxes_of_stretch((3, 4), 2, 9))
     [((0, 2), (1, 2)), ((1, 0), (1, 4)), ((2, 0), (1, 1))]
     """
-    for region in flat_range(tuple([((0, length),) for length in shape]), first, stop):
+    for region in flat_range(region_of(whole_box(shape)), first, stop):
         yield tuple([runs[0][0] for runs in region]), region_shape(region)

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from placements import Layout, Placement, ProcessMesh, Replicate, Shard, StridedShard
+from placements.regions import Region
 from placements.strided import as_order, check_one_meaning
 from planner.checkpoint.chunks.contents import Contents
+from planner.checkpoint.chunks.pieces import chunks_of_shard
 from planner.checkpoint.errors import CheckpointError, concerning, tensor_named
-from planner.checkpoint.formats.tensorfile import Shape, byte_count, written_shape
+from planner.checkpoint.formats.tensorfile import Shape, written_shape
 from planner.checkpoint.formats.unpickling.torch_file import TorchFile, View, code_named, unwrapped
 from planner.checkpoint.formats.unpickling.values import (
     count,
@@ -148,19 +149,12 @@ def _layout(sizes: Shape, placements: tuple[Placement, ...], shape: Shape, order
     return as_order(layout) if order else layout
 
 
-def _add_runs(contents: Contents, name: str, file: int, local: View, owned: Any) -> None:
+def _add_runs(contents: Contents, name: str, file: int, local: View, owned: Region) -> None:
     """Note a shard that holds, along each dim, some (start, stop) runs one after another."""
     if math.prod(map(len, owned)) > MAX_PIECES:
         raise CheckpointError(f"a shard of {tensor_named(name)} has over {MAX_PIECES} pieces")
-    dims = []
-    for runs, stride in zip(owned, local.strides):
-        lengths = [stop - start for start, stop in runs]
-        skipped = [stride * before for before in itertools.accumulate(lengths, initial=0)]
-        dims.append([(run[0], length, skip) for run, length, skip in zip(runs, lengths, skipped)])
-    for box in itertools.product(*dims):
-        offset = local.offset + byte_count(local.code, (sum(dim[2] for dim in box),))
-        start, shape = [dim[0] for dim in box], [dim[1] for dim in box]
-        contents.add_box(name, file, offset, start, shape, local.strides)
+    for chunk in chunks_of_shard(owned, local.code, file, local.offset, local.strides):
+        contents.add_box(name, *chunk)
 
 
 def _add_sharded_tensor(

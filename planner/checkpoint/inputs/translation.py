@@ -13,9 +13,9 @@ import numpy as np
 from placements.regions import box_shape
 from planner.checkpoint.chunks.contents import Contents
 from planner.checkpoint.chunks.laid_out import LaidOut
-from planner.checkpoint.chunks.pieces import add_pieces
+from planner.checkpoint.chunks.pieces import add_pieces, chunks_of_shard
 from planner.checkpoint.chunks.reading import located
-from planner.checkpoint.chunks.slabs import holdings, slabs
+from planner.checkpoint.chunks.slabs import holdings, slabs_of_box, whole_box
 from planner.checkpoint.chunks.source import PieceReader, Source, whole_tensor
 from planner.checkpoint.chunks.table import Chunk, c_strides
 from planner.checkpoint.errors import CheckpointError, tensor_named
@@ -24,7 +24,7 @@ from planner.checkpoint.inputs.selection import names_text, rename
 from planner.checkpoint.storage.checksums import Expected
 from planner.model.logical import Model
 from planner.model.names import is_optimizer_state, is_training_state
-from planner.model.pieces import Box, Piece, boxes_of
+from planner.model.pieces import Box, Piece
 
 if TYPE_CHECKING:
     from planner.model.rules.rules import Placing
@@ -81,9 +81,8 @@ def have_same_values(
         return False
     read = PieceReader(source, None if boxes is None else 0)
     dtype = min(one.dtype, other.dtype, key=lambda it: it.itemsize)
-    for box in [tuple([(0, n) for n in one.shape])] if boxes is None else boxes:
-        for slab in slabs(box_shape(box), source.buffers.size // 8):
-            part = tuple([(at + low, at + high) for (at, _), (low, high) in zip(box, slab)])
+    for box in [whole_box(one.shape)] if boxes is None else boxes:
+        for part in slabs_of_box(box, source.buffers.size // 8):
             both = np.empty((2, *box_shape(part)), dtype)
             for number, name in enumerate((first, second)):
                 read(Piece(name, part, (), ()), both[number, ...])
@@ -128,13 +127,12 @@ def _chunks_of(contents: Contents, name: str) -> Iterator[Chunk]:
     checksums = iter(tensor.checksums.split())
     for shard in holdings(tensor.layout):
         checksum, size = next(checksums, ""), byte_count(tensor.code, shard.shape)
-        for file, offset, strides in map(tensor.place, shard.ranks) if size else ():
+        if not size:
+            continue
+        for file, offset, strides in map(tensor.place, shard.ranks):
             if checksum:
                 contents.add_checksum(
                     file, Expected(name, offset, offset + size, int(checksum, 16))
                 )
             strides = strides or c_strides(shard.shape)
-            for box, at in boxes_of(shard.region):
-                skipped = byte_count(tensor.code, ()) * sum(a * b for a, b in zip(at, strides))
-                start = tuple([low for low, _ in box])
-                yield Chunk(file, offset + skipped, start, box_shape(box), strides)
+            yield from chunks_of_shard(shard.region, tensor.code, file, offset, strides)

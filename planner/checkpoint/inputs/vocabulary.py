@@ -8,10 +8,17 @@ from __future__ import annotations
 
 import numpy as np
 
-from placements.regions import Region, box_shape, region_shape
+from placements.regions import box_shape
 from planner.checkpoint.chunks.contents import Contents, Padded
 from planner.checkpoint.chunks.reading import TensorReader
-from planner.checkpoint.chunks.slabs import bits, slabs
+from planner.checkpoint.chunks.slabs import (
+    Slab,
+    bits,
+    hull,
+    region_of,
+    slabs_of_box,
+    whole_box,
+)
 from planner.checkpoint.chunks.source import Source, whole_tensor
 from planner.checkpoint.errors import CheckpointError, tensor_named
 from planner.checkpoint.formats.manifest import Tensor
@@ -44,20 +51,16 @@ def _is_zero_padding(source: Source, padded: Padded) -> bool:
     arrays = Contents(source.budget)
     arrays.inputs, arrays.tensors = source.inputs, {padded.tensor: padded.array}
     reader = TensorReader(arrays, padded.tensor, source.buffers, 0)
-    return all(_is_zero(reader, region) for region in padded.regions)
+    return all(_is_zero(reader, hull(region)) for region in padded.regions)
 
 
-def _is_zero(reader: TensorReader, box: Region) -> bool:
-    for slab in slabs(region_shape(box), _SLAB_ELEMENTS):
+def _is_zero(reader: TensorReader, box: Slab) -> bool:
+    for slab in slabs_of_box(box, _SLAB_ELEMENTS):
         values = np.empty(box_shape(slab), reader.dtype)
-        reader.read(_part_of(box, slab), bits(values))
+        reader.read(region_of(slab), bits(values))
         if values.any():
             return False
     return True
-
-
-def _part_of(box: Region, slab: tuple[tuple[int, int], ...]) -> Region:
-    return tuple([((at + low, at + high),) for ((at, _),), (low, high) in zip(box, slab)])
 
 
 def trim_vocabulary(source: Source, config: ModelConfig) -> str:
@@ -75,8 +78,8 @@ def trim_vocabulary(source: Source, config: ModelConfig) -> str:
 def trim_zero_rows(source: Source, config: ModelConfig) -> None:
     """Cut off the rows past the vocabulary where they are all zero, if the family has no more."""
     for name, shorter in _shortened(source, config, by_usual_names=False).items():
-        whole, *rest = source.tensors[name].layout.shape
-        surplus = (((shorter.layout.shape[0], whole),), *(((0, length),) for length in rest))
+        shape = source.tensors[name].layout.shape
+        surplus = ((shorter.layout.shape[0], shape[0]), *whole_box(shape[1:]))
         if _is_zero(source.reader(name, 0), surplus):
             source.tensors[name] = shorter
 

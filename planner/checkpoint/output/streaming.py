@@ -20,9 +20,12 @@ from planner.checkpoint.chunks.slabs import (
     copy_spans,
     extra_runs,
     holdings,
+    hull,
     part_of,
     shaped,
     slabs,
+    slabs_of_box,
+    whole_box,
 )
 from planner.checkpoint.chunks.source import PieceReader, Source
 from planner.checkpoint.errors import tensor_named
@@ -84,7 +87,7 @@ class Stream:
         self._source.reader(name).finish(untouched=True)
         self._advance(self._source.tensors[name].layout.nbytes)
 
-    def _slabs(self, array: StoredArray, read: PieceReader) -> Iterator[tuple[Slab, Array]]:
+    def _read_array(self, array: StoredArray, read: PieceReader) -> Iterator[tuple[Slab, Array]]:
         """Yield each slab of an array with its bits, which last until the next is asked for."""
         if self._source.rehearsed is not None:
             self._source.rehearsed.append(array)
@@ -98,19 +101,16 @@ class Stream:
 
     def values(self, array: StoredArray, read: PieceReader) -> Iterator[Array]:
         """Yield an array's bits in order. Each slab lasts until any other is asked for."""
-        return (values for _, values in self._slabs(array, read))
+        return (values for _, values in self._read_array(array, read))
 
-    def _slabs_of_box(
-        self, name: str, box: Slab, read: PieceReader
-    ) -> Iterator[tuple[Slab, Array]]:
-        """Do the same for a box of a tensor, whose every slab is one piece of it."""
+    def _read_box(self, name: str, box: Slab, read: PieceReader) -> Iterator[tuple[Slab, Array]]:
+        """Yield each slab of a box of a tensor with its bits, as `_read_array` does."""
         if self._source.rehearsed is not None:
             self._source.rehearsed.append(Piece(name, box, (), ()))
             return
         dtype = self._source.tensors[name].layout.dtype
         widest = max(dtype.itemsize, self._source.stored_dtype(name).itemsize)
-        for inside in slabs(box_shape(box), self._slab.size // widest):
-            slab = tuple([(at + low, at + high) for (at, _), (low, high) in zip(box, inside)])
+        for slab in slabs_of_box(box, self._slab.size // widest):
             values = np.ndarray(box_shape(slab), dtype, self._slab)
             read(Piece(name, slab, (), ()), values)
             yield slab, bits(values)
@@ -127,12 +127,12 @@ class Stream:
             for shard in every
             if (ranks := [rank for rank in shard.ranks if rank in files])
         ]
-        passes = [(tuple([(0, length) for length in layout.shape]), shards)]
+        passes = [(whole_box(layout.shape), shards)]
         if len(shards) < len(every):  # read each by itself, and so nothing of the others
-            passes = [(_hull(it[0].region), [it]) for it in shards if 0 not in it[0].shape]
+            passes = [(hull(it[0].region), [it]) for it in shards if 0 not in it[0].shape]
         read = PieceReader(self._source, None)
         for box, together in passes:
-            for slab, values in self._slabs_of_box(name, box, read):
+            for slab, values in self._read_box(name, box, read):
                 for shard, fill, checksum, ranks in together:
                     if (data := self._part(slab, values, shard.region, fill)) is not None:
                         checksum.update(data.data)
@@ -156,8 +156,8 @@ class Stream:
     def copy_whole(self, name: str, sink: Sink, file: str) -> None:
         """Append a whole tensor to a file."""
         read = PieceReader(self._source, None)
-        whole = tuple([(0, length) for length in self._source.tensors[name].layout.shape])
-        for _, values in self._slabs_of_box(name, whole, read):
+        whole = whole_box(self._source.tensors[name].layout.shape)
+        for _, values in self._read_box(name, whole, read):
             sink.append(file, values)
         read.finish()
 
@@ -169,14 +169,10 @@ class Stream:
         read, checksums = PieceReader(self._source, None), []
         for array, files in arrays:
             checksum = Checksum()
-            for _, values in self._slabs(array, read):
+            for _, values in self._read_array(array, read):
                 checksum.update(values.data)
                 for file in files:
                     sink.append(file, values)
             checksums.append(checksum.digest())
         read.finish()
         return checksums
-
-
-def _hull(region: Region) -> Slab:
-    return tuple([(runs[0][0], runs[-1][1]) for runs in region])

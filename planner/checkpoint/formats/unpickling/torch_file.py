@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from planner.checkpoint.budget import Budget
+from planner.checkpoint.chunks.strided import MAX_REPEATED_BYTES, extent
 from planner.checkpoint.errors import CheckpointError, tensor_named
 from planner.checkpoint.formats.tensorfile import CODES, Shape, byte_count, dtype_of
 from planner.checkpoint.formats.unpickling.archive import MAGIC, Archive
@@ -29,9 +30,6 @@ from planner.checkpoint.formats.unpickling.values import (
 )
 from planner.checkpoint.storage.checksums import Crc, Expected
 from planner.errors import PlanError
-
-# Strides may repeat elements, as `expand` does. A file may gain this many bytes that way.
-MAX_REPEATED_BYTES = 2**30
 
 CODE_OF_DTYPE = {name: code for code, (bits, name) in CODES.items() if bits >= 8}
 CODE_OF_DTYPE["float4_e2m1fn_x2"] = "F4"
@@ -206,11 +204,11 @@ class TorchFile:
             return View(code, shape, strides, 0)
         storage = self._find(stored_code, key, elements, what)
         size, item = storage.stop - storage.start, byte_count(code, ())
-        last = first + sum((length - 1) * stride for length, stride in zip(shape, strides))
-        if (last + 1) * item > size:
+        needed = first + extent(shape, strides)
+        if needed * item > size:
             raise CheckpointError(
                 f"{what} reaches outside its storage: with offset {first}, shape {list(shape)} and "
-                f"strides {list(strides)} it needs {last + 1} elements of {size // item}"
+                f"strides {list(strides)} it needs {needed} elements of {size // item}"
             )
         self._repeated += max(math.prod(shape) * item - size, 0)
         if self._repeated > MAX_REPEATED_BYTES:

@@ -11,9 +11,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
-from placements.regions import box_shape
 from planner.checkpoint.budget import PER_RUN, PER_TENSOR
-from planner.checkpoint.chunks.slabs import slabs
+from planner.checkpoint.chunks.pieces import split_array
 from planner.checkpoint.chunks.source import PieceReader, Source
 from planner.checkpoint.formats.tensorfile import Shape, byte_count, code_of
 from planner.checkpoint.formats.torch_distributed import KeyPath
@@ -28,7 +27,7 @@ from planner.checkpoint.output.torch_files.zips import (
     tensor_of,
     torch_dtype,
 )
-from planner.model.pieces import Boxes, StoredArray, pieces_within, place_of
+from planner.model.pieces import StoredArray
 
 METADATA = ".metadata"
 CHUNK_BYTES = 2**26
@@ -172,11 +171,7 @@ class DcpWriter(Writer):
 def _chunks_of(array: StoredArray) -> Iterator[tuple[Shape, StoredArray]]:
     """Yield the start of each chunk of an array, and the chunk as an array of its own."""
     most = CHUNK_BYTES // array.dtype.itemsize
-    if math.prod(array.shape) <= most:
+    if math.prod(array.shape) <= most:  # an empty array has no slab, and still needs a chunk
         yield (0,) * len(array.shape), array
-        return
-    boxes = Boxes([place_of(piece) for piece in array.pieces])
-    for box in slabs(array.shape, most):
-        pieces = (it for n in boxes.meeting(box) for it in pieces_within(array.pieces[n], box))
-        part = array._replace(shape=box_shape(box), pieces=tuple(pieces))
-        yield tuple([low for low, _ in box]), part
+    else:
+        yield from split_array(array, most)
