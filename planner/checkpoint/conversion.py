@@ -26,6 +26,7 @@ from planner.checkpoint.folders.names import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
     CONFIG,
+    INDEX,
     MERGED,
 )
 from planner.checkpoint.folders.run_folders import model_folder
@@ -318,7 +319,7 @@ def _for_transformers(
     code = huggingface.main_float(stored.tensors)
     small[CONFIG] = huggingface.with_dtype(document, code) if code else document
     if len(files := huggingface.deal_into_files(stored.tensors, most)) > 1:
-        small[huggingface.INDEX] = huggingface.index_document(stored.tensors, files)
+        small[INDEX] = huggingface.index_document(stored.tensors, files)
     return files
 
 

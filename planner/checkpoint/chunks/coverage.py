@@ -12,7 +12,7 @@ from planner.checkpoint.chunks.contents import Contents
 from planner.checkpoint.chunks.laid_out import LaidOut
 from planner.checkpoint.chunks.strided import MAX_REPEATED_BYTES, extent
 from planner.checkpoint.chunks.table import FIELDS, FILE, LENGTH, OFFSET, STRIDES, Chunk
-from planner.checkpoint.errors import CheckpointError, tensor_named
+from planner.checkpoint.errors import CheckpointError, tensor_named, truncated
 from planner.checkpoint.formats.tensorfile import Shape, byte_count
 
 _MOST_CUT_DIMS = 8
@@ -72,10 +72,7 @@ def check_in_file(contents: Contents, name: str, chunk: Chunk) -> None:
     if min(chunk.offset, length, *chunk.strides or ()) < 0:
         raise CheckpointError(f"{tensor_named(name)} in {path} has a negative offset or stride")
     if chunk.offset + length > size:
-        raise CheckpointError(
-            f"{path} is truncated: it ends at byte {size}, and {tensor_named(name)} runs to "
-            f"byte {chunk.offset + length}"
-        )
+        raise truncated(path, size, name, chunk.offset + length)
     if count > max(length, MAX_REPEATED_BYTES):
         raise CheckpointError(
             f"{tensor_named(name)} in {path} makes {count} bytes out of {length}, by repeating "

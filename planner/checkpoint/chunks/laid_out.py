@@ -7,7 +7,6 @@ these keep the Layout in place of a list of boxes.
 from __future__ import annotations
 
 from array import array
-from collections.abc import Iterable
 
 from placements import Layout
 from planner.checkpoint.budget import PER_SHARD
@@ -64,17 +63,6 @@ class LaidOut(Chunks):
 def type_text(code: str, shape: Shape) -> str:
     """Return a type and a shape as in BF16[4, 8]."""
     return f"{code}{written_shape(code, shape)}"
-
-
-def missing_file(path: str, names: Iterable[str]) -> str:
-    """Say that a file is not there, given the tensors that belong in it."""
-    name = next(iter(names), None)
-    return f"{path} is missing" + ("" if name is None else f", and {tensor_named(name)} needs it")
-
-
-def absent_shard(name: str, rank: int, path: str) -> CheckpointError:
-    """Return the error for a file that lacks a tensor."""
-    return CheckpointError(f"{tensor_named(name)} has a gap: rank {rank}'s shard is not in {path}")
 
 
 def wrong_shard(name: str, tensor: LaidOut, rank: int, path: str, found: str) -> CheckpointError:

@@ -21,16 +21,23 @@ from placements.errors import brief
 from planner.checkpoint.budget import Budget
 from planner.checkpoint.errors import CheckpointError, file_errors
 from planner.checkpoint.folders.file_notes import missing_numbered
-from planner.checkpoint.folders.names import MANIFEST, MERGED, SUFFIX, is_trainers_extra, read_index
+from planner.checkpoint.folders.names import (
+    INDEX,
+    INDEX_SUFFIX,
+    MANIFEST,
+    MERGED,
+    SUFFIX,
+    is_trainers_extra,
+    read_index,
+)
 from planner.checkpoint.folders.run_folders import inner_folders, last_step
 from planner.checkpoint.formats import FORMATS, Format
 from planner.checkpoint.storage.claims import check_finished
 from planner.checkpoint.storage.files import can_list, is_folder, listing, stamp_of
 from planner.errors import PlanError
 
-_INDEX = ".index.json"
 # What transformers looks for, in its order.
-_STANDARD = (MERGED, MERGED + _INDEX, "pytorch_model.bin", "pytorch_model.bin" + _INDEX)
+_STANDARD = (MERGED, INDEX, "pytorch_model.bin", "pytorch_model.bin" + INDEX_SUFFIX)
 _OF_ONE_RANK = re.compile(r"(?i)rank[-_.]?[0-9].*\.safetensors$")
 _ONE_OF_SEVERAL = re.compile(r"[0-9]-of-(?!0*1\.)[0-9].*\.safetensors$")
 _NUMBERED = re.compile(r"[0-9]-of-[0-9]")
@@ -146,19 +153,21 @@ def _among_whole(folder: str, files: list[_Candidate]) -> Found:
     if not files or has_parts or any(_OF_ONE_RANK.search(it.name) for it in files):
         return Found(folder, None, folder)  # perhaps a file for each rank, which --from describes
     first, *others = files
-    is_only_index = first.name.endswith(_INDEX) and not any(_INDEX in it.name for it in others)
+    is_only_index = first.name.endswith(INDEX_SUFFIX) and not any(
+        INDEX_SUFFIX in it.name for it in others
+    )
     stem = _stem(first)  # the others may be its variants, as model.fp16.bin is of model.safetensors
     same_name = all(f"{_stem(it)}.".startswith(f"{stem}.") for it in others)
     if first.name in _STANDARD or is_only_index or same_name:
         return Found(folder, first.format, first.path, tuple(it.path for it in others))
-    if all(it.format == first.format and _INDEX not in it.name for it in files):
+    if all(it.format == first.format and INDEX_SUFFIX not in it.name for it in files):
         return Found(folder, None, folder)
     raise _several(folder, files)
 
 
 def _stem(file: _Candidate) -> str:
     """Return what adapter_model.safetensors and adapter_model.bin have in common."""
-    return posixpath.splitext(file.name.removesuffix(_INDEX))[0].replace("pytorch_", "")
+    return posixpath.splitext(file.name.removesuffix(INDEX_SUFFIX))[0].replace("pytorch_", "")
 
 
 def _several(folder: str, rivals: list[_Candidate]) -> PlanError:
@@ -184,7 +193,7 @@ def _candidates(folder: str, names: list[str]) -> list[_Candidate]:
 
 def _whole_files(folder: str, names: list[str]) -> list[str]:
     """Return the indexes, and the files that are in none. Those with standard names go first."""
-    indexes = [name for name in names if name.endswith(_INDEX)]
+    indexes = [name for name in names if name.endswith(INDEX_SUFFIX)]
     listed: set[str] = set()
     for name in indexes:
         with contextlib.suppress(PlanError):  # if it is the one to read, its reader says why not
@@ -228,7 +237,7 @@ def unrecognised(path: str) -> PlanError:
         return PlanError(
             f"{path} has {brief(plain)} but no {MANIFEST} or index, so it is not a finished "
             "checkpoint; if these are another tool's per-rank files, describe them with --from, "
-            f"if they are the parts of one model, fetch its {MERGED}.index.json, and if each is "
+            f"if they are the parts of one model, fetch its {INDEX}, and if each is "
             "whole, give the one to read"
         )
     below = _folders_in(path)

@@ -19,7 +19,13 @@ from planner.checkpoint.folders.assets import (
 )
 from planner.checkpoint.folders.configs import config_document
 from planner.checkpoint.folders.finding import weights_among
-from planner.checkpoint.folders.names import ADAPTER_CONFIG, CONFIG
+from planner.checkpoint.folders.names import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    DCP_METADATA,
+    MEGATRON_BACKENDS,
+    MEGATRON_VALUES,
+)
 from planner.checkpoint.formats.manifest import Tensor
 from planner.checkpoint.formats.tensorfile import FLOATS
 from planner.checkpoint.headers import read_layouts
@@ -30,8 +36,6 @@ from planner.model.names import is_adapter
 
 # Keys that differ between two saves of one model.
 _INCIDENTAL = {"dtype", "torch_dtype", "transformers_version", "_name_or_path", "use_cache"}
-# Beside any .metadata, these say that it is Megatron's, and give it that run's arguments.
-_MEGATRONS = ("common.pt", "metadata.json")
 
 
 @recording_inputs()  # what is read here is not the command's input, and may be replaced
@@ -49,8 +53,9 @@ def check_leftovers(
     if not kept:
         return
     stale = weights_among(out, kept)
-    if _MEGATRONS[0] in kept and is_file(posixpath.join(out, ".metadata")):
-        stale += [name for name in _MEGATRONS if name in kept]
+    # Beside any .metadata, these two say that it is Megatron's, and give it that run's arguments.
+    if MEGATRON_VALUES in kept and is_file(posixpath.join(out, DCP_METADATA)):
+        stale += [name for name in (MEGATRON_VALUES, MEGATRON_BACKENDS) if name in kept]
     described = [name for name in kept if is_asset(name) or name in (CONFIG, *COMPANIONS)]
     if described and not _is_same_model(out, tensors, config):
         stale += described

@@ -23,6 +23,10 @@ from planner.files import parse_json
 
 MANIFEST = "manifest.json"
 MERGED = "model.safetensors"
+INDEX_SUFFIX = ".index.json"
+INDEX = MERGED + INDEX_SUFFIX
+DCP_METADATA = ".metadata"  # of torch.distributed.checkpoint
+MEGATRON_VALUES, MEGATRON_BACKENDS = "common.pt", "metadata.json"  # beside that, in torch_dist
 CONFIG = "config.json"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 SUFFIX = ".safetensors"

@@ -12,7 +12,7 @@ import re
 from typing import Any
 
 from planner.checkpoint.chunks.contents import Contents
-from planner.checkpoint.errors import CheckpointError, tensor_named
+from planner.checkpoint.errors import CheckpointError, missing_file, tensor_named
 from planner.checkpoint.folders.names import in_folder
 from planner.checkpoint.formats.deepspeed_states import (
     add_frozen_fragments,
@@ -86,7 +86,7 @@ def _add_parameter(folder: str, name: str, shape: Shape, contents: Contents) -> 
     """Note a parameter. `shape` is that of one rank's part, if it was cut over several."""
     path = in_folder(folder, posixpath.join(_PARAMETERS, name, "fp32.pt"))
     if not exists(path):
-        contents.missing.append(f"{path} is missing, and {tensor_named(name)} needs it")
+        contents.missing.append(missing_file(path, [name]))
         return
     file, saved = open_torch_file(path, contents)
     if not is_tensor(saved.value):

@@ -11,7 +11,7 @@ from placements.regions import Region
 from placements.strided import as_order, check_one_meaning
 from planner.checkpoint.chunks.contents import Contents
 from planner.checkpoint.chunks.pieces import chunks_of_shard
-from planner.checkpoint.errors import CheckpointError, concerning, tensor_named
+from planner.checkpoint.errors import CheckpointError, tensor_named
 from planner.checkpoint.formats.tensorfile import Shape, written_shape
 from planner.checkpoint.formats.unpickling.torch_file import TorchFile, View, code_named, unwrapped
 from planner.checkpoint.formats.unpickling.values import (
@@ -22,7 +22,7 @@ from planner.checkpoint.formats.unpickling.values import (
     is_a,
     sequence,
 )
-from planner.errors import PlanError
+from planner.errors import PlanError, within
 
 MAX_RANKS = 2**20
 MAX_PIECES = 2**16  # of one rank's shard, which a _StridedShard may scatter
@@ -68,8 +68,9 @@ def add_shards(contents: Contents, name: str, file: int, saved: TorchFile, leaf:
             raise CheckpointError(f"{what} is at {list(place)} in a mesh of {list(sizes)}")
         position = sum(at * math.prod(sizes[axis + 1 :]) for axis, at in enumerate(place))
         is_order = spec.get("use_strided_shard_as_shard_order") is not False
-        with concerning(what):
-            layout = _layout(sizes, _placements(spec, len(sizes), what), shape, is_order)
+        placements = _placements(spec, len(sizes), what)
+        with within(what):
+            layout = _layout(sizes, placements, shape, is_order)
         if layout.local_shape(position) != local.shape:
             raise CheckpointError(
                 f"{what} has a shard of {list(local.shape)}, but {list(shape)} as {layout} gives "
@@ -131,13 +132,14 @@ def _placements(spec: dict[Any, Any], axes: int, what: str) -> tuple[Placement, 
             )
         state = fields(placement, f"a placement of {what}")
         dim = count(state.get("dim"), f"the sharded dim of {what}")
-        with concerning(what):
-            if is_a(placement, "Shard"):
+        if is_a(placement, "Shard"):
+            with within(what):
                 ours.append(Shard(dim, shard_order=orders.get(axis)))
-                continue
-            factor = count(state.get("split_factor"), f"the split factor of {what}")
-            if factor > MAX_PIECES:
-                raise CheckpointError(f"{what} has the split factor {factor}, past {MAX_PIECES}")
+            continue
+        factor = count(state.get("split_factor"), f"the split factor of {what}")
+        if factor > MAX_PIECES:
+            raise CheckpointError(f"{what} has the split factor {factor}, past {MAX_PIECES}")
+        with within(what):
             ours.append(StridedShard(dim, shard_order=orders.get(axis), split_factor=factor))
     return tuple(ours)
 

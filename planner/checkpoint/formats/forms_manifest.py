@@ -11,10 +11,16 @@ from typing import Any, NamedTuple
 
 from placements.errors import brief
 from planner.checkpoint.chunks.contents import Contents
-from planner.checkpoint.chunks.laid_out import absent_shard, missing_file, type_text
+from planner.checkpoint.chunks.laid_out import type_text
 from planner.checkpoint.chunks.pieces import add_pieces
 from planner.checkpoint.chunks.table import Chunk
-from planner.checkpoint.errors import CheckpointError, tensor_named
+from planner.checkpoint.errors import (
+    CheckpointError,
+    absent_shard,
+    missing_file,
+    stray_tensor,
+    tensor_named,
+)
 from planner.checkpoint.folders.file_notes import shared_metadata
 from planner.checkpoint.folders.names import read_json_at
 from planner.checkpoint.formats.manifest import FORMS_VERSION, Tensor, are_checksums, section_lines
@@ -127,9 +133,7 @@ def _add_file(
         checksum = int(array.checksum, 16)
         contents.add_checksum(file, Expected(array.name, entry.start, entry.stop, checksum))
     if entries:
-        raise CheckpointError(
-            f"{path} has {tensor_named(min(entries))}, which the manifest does not put there"
-        )
+        raise stray_tensor(min(entries), path)
 
 
 def _array_fields(path: str, number: int, entry: Any, contents: Contents) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import posixpath
 import re
 
 from planner.checkpoint.chunks.contents import Contents
-from planner.checkpoint.errors import CheckpointError, tensor_named
+from planner.checkpoint.errors import CheckpointError, missing_rank_file, tensor_named
 from planner.checkpoint.folders.file_notes import missing_numbered, recorded_offsets
 from planner.checkpoint.folders.names import in_folder
 from planner.checkpoint.formats.tensorfile import Entry, Shape, read_header, written_shape
@@ -56,7 +56,7 @@ def read(path: str, contents: Contents) -> None:
     for number in sorted(numbers - {0, 1}):
         if number - 1 not in numbers:
             lost = posixpath.join(path, f"shard-{number - 1:05d}-{matches[0][2]}")
-            contents.missing.append(f"rank {number - 2}'s file, {lost}, is missing")
+            contents.missing.append(missing_rank_file(lost, number - 2))  # files count from 1
     if lacking := missing_numbered(files):
         contents.missing.append(lacking)
 

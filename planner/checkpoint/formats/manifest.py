@@ -11,7 +11,7 @@ from placements import Layout, parse_layout, parse_mesh
 from placements.errors import brief
 from placements.limits import MAX_RANK_ID
 from planner.checkpoint.budget import Budget
-from planner.checkpoint.errors import CheckpointError, concerning, tensor_named
+from planner.checkpoint.errors import CheckpointError, tensor_named
 from planner.checkpoint.folders.names import FORMAT, MAX_JSON_BYTES, inside, rank_file, read_json
 from planner.checkpoint.formats.tensorfile import (
     check_name,
@@ -20,7 +20,7 @@ from planner.checkpoint.formats.tensorfile import (
     held_type,
     written_shape,
 )
-from planner.errors import PlanError
+from planner.errors import PlanError, within
 from planner.files import check_keys, check_version
 
 FORMAT_VERSION = 1
@@ -147,7 +147,7 @@ def _layout(entry: object, what: str, files: dict[int, str]) -> tuple[Layout, st
     """Return a layout, its type, and its number of distinct shards."""
     fields = check_keys(entry, what, ["mesh", "layout", "dtype", "shape"])
     code, shape = held_type(fields["dtype"], fields["shape"], what)
-    with concerning(what):
+    with within(what):
         mesh = parse_mesh(fields["mesh"])
         layout = parse_layout(fields["layout"], mesh=mesh, shape=shape, dtype=dtype_of(code))
     if (absent := next((rank for rank in mesh.rank_ids if rank not in files), None)) is not None:

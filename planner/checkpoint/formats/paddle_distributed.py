@@ -13,7 +13,12 @@ from typing import Any, NamedTuple
 
 from planner.checkpoint.chunks.contents import Contents
 from planner.checkpoint.chunks.table import boxes_of_stretch, c_strides, in_c_order
-from planner.checkpoint.errors import CheckpointError, one_rank_alone, tensor_named
+from planner.checkpoint.errors import (
+    CheckpointError,
+    missing_rank_file,
+    one_rank_alone,
+    tensor_named,
+)
 from planner.checkpoint.folders.names import in_folder, inside
 from planner.checkpoint.formats.paddle_save import leaves
 from planner.checkpoint.formats.pickled import open_file
@@ -70,8 +75,7 @@ def read(path: str, contents: Contents) -> None:
         file, match = inside(metadata, name), _DATA_FILE.fullmatch(name)
         ranks = max(ranks, int(match[1]) + 1 if match else 1)
         if not exists(file):
-            whose = f"rank {int(match[1])}'s file, {file}," if match else file
-            contents.missing.append(f"{whose} is missing")
+            contents.missing.append(missing_rank_file(file, int(match[1]) if match else None))
             continue
         views = _views(file, contents)
         for shard in shards:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from planner.checkpoint.chunks.contents import Contents
+from planner.checkpoint.errors import missing_rank_file
 from planner.checkpoint.formats.tensorfile import written_shape
 from planner.checkpoint.formats.unpickling.torch_file import TorchFile, View, is_tensor
 from planner.checkpoint.formats.unpickling.trees import OPAQUE
@@ -64,6 +65,6 @@ def note_missing_ranks(contents: Contents, found: Iterable[int], ranks: int, pat
     lost = [rank for rank in range(min(ranks, len(present) + _MOST_NAMED)) if rank not in present]
     for rank in lost:
         path = pattern.replace("{rank}", str(rank))
-        contents.missing.append(f"rank {rank}'s file, {path}, is missing")
+        contents.missing.append(missing_rank_file(path, rank))
     if more := ranks - len(present) - len(lost):
         contents.missing.append(f"the files of {more} more of the {ranks} ranks are missing")

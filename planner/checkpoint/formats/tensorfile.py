@@ -18,7 +18,7 @@ from placements.dtypes import as_dtype
 from placements.errors import brief
 from placements.limits import MAX_BYTES, MAX_DIMS
 from planner.checkpoint.budget import Budget
-from planner.checkpoint.errors import CheckpointError, tensor_named
+from planner.checkpoint.errors import CheckpointError, lfs_pointer, tensor_named, truncated
 from planner.checkpoint.folders.names import PICKLE_STARTS
 from planner.checkpoint.storage.files import Stamp, read_range, stamp_of
 from planner.errors import PlanError
@@ -121,7 +121,7 @@ def _header_length(path: str, first: bytes, size: int) -> int:
             "name that ends in .pt"
         )
     if first == b"version h":
-        raise CheckpointError(f"{path} is a Git LFS pointer, not the weights; run git lfs pull")
+        raise lfs_pointer(path)
     if first[8:] == b"{":
         raise CheckpointError(
             f"the header of {path} claims {length} bytes, past the limit of {MAX_HEADER_BYTES}"
@@ -211,10 +211,7 @@ def _check_extent(path: str, entries: dict[str, Entry], end: int, size: int | No
             raise CheckpointError(f"{tensor_named(name)} in {path} {fault} the data before it")
         end = entry.stop
         if size is not None and end > size:
-            raise CheckpointError(
-                f"{path} is truncated: it ends at byte {size}, and {tensor_named(name)} runs to "
-                f"byte {end}"
-            )
+            raise truncated(path, size, name, end)
     if size is not None and size > end:
         raise CheckpointError(f"{path} has {size - end} bytes after its last tensor")
 

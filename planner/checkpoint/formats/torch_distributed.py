@@ -19,9 +19,14 @@ from typing import Any
 from planner.checkpoint.budget import PER_TENSOR
 from planner.checkpoint.chunks.contents import Contents
 from planner.checkpoint.chunks.table import Chunk
-from planner.checkpoint.errors import CheckpointError, one_rank_alone, tensor_named
+from planner.checkpoint.errors import (
+    CheckpointError,
+    missing_rank_file,
+    one_rank_alone,
+    tensor_named,
+)
 from planner.checkpoint.folders.file_notes import recorded_offsets
-from planner.checkpoint.folders.names import in_folder, inside
+from planner.checkpoint.folders.names import DCP_METADATA, MEGATRON_VALUES, in_folder, inside
 from planner.checkpoint.formats.megatron import saved_args
 from planner.checkpoint.formats.pickled import (
     add_other,
@@ -53,10 +58,8 @@ from planner.checkpoint.formats.unpickling.values import (
 from planner.checkpoint.storage.files import absolute, exists, is_folder, listing
 from planner.errors import PlanError
 
-_METADATA = ".metadata"
 _RANK_METADATA = re.compile(r"__([0-9]{1,9})\.metadata")
 _DATA_FILE = re.compile(r"__([0-9]{1,9})_[0-9]+\.distcp")
-_MEGATRON_VALUES = "common.pt"
 # A field that `--as megatron` adds to .metadata, since Megatron would give common.pt to the model.
 IS_INTERLEAVED = "reshard_rotary_interleaved"
 
@@ -73,7 +76,7 @@ def recognise(path: str) -> bool:
 
 def claim(folder: str, names: list[str]) -> list[str]:
     """Take the metadata, and the ranks' files."""
-    own = [name for name in names if name == _METADATA or _RANK_METADATA.fullmatch(name)]
+    own = [name for name in names if name == DCP_METADATA or _RANK_METADATA.fullmatch(name)]
     return own + list(filter(_DATA_FILE.fullmatch, names))
 
 
@@ -87,7 +90,7 @@ def read(path: str, contents: Contents) -> None:
     contents.locate = partial(_locate, contents, {})
     ranks = [_add_listed(it, contents) for it in _metadata_files(path, folder, contents)]
     contents.parallelism = f"{max(ranks)} ranks"
-    if exists(common := in_folder(folder, _MEGATRON_VALUES)):
+    if exists(common := in_folder(folder, MEGATRON_VALUES)):
         saved = open_torch_file(common, contents)[1]
         contents.args |= saved_args(saved)
         for name, leaf in saved.leaves(saved.value) if saved.value else ():
@@ -110,16 +113,16 @@ def key_paths(path: str, contents: Contents) -> dict[str, KeyPath]:
 
 def _metadata_files(path: str, folder: str, contents: Contents) -> list[str]:
     """Return the one .metadata, or else each rank's."""
-    names, common = listing(folder), in_folder(folder, _METADATA)
+    names, common = listing(folder), in_folder(folder, DCP_METADATA)
     matches = filter(None, map(_RANK_METADATA.fullmatch, names))
     own = {int(match[1]): in_folder(folder, match[0]) for match in matches}
-    if not own or posixpath.basename(path) == _METADATA:
-        if _METADATA not in names:
+    if not own or posixpath.basename(path) == DCP_METADATA:
+        if DCP_METADATA not in names:
             raise CheckpointError(
                 f"{common} is missing: the save never finished, or a copy left out hidden files"
             )
         return [common]
-    if _METADATA in names and path == folder:
+    if DCP_METADATA in names and path == folder:
         raise PlanError(
             f"{folder} has both {common} and {own[min(own)]}, which different saves wrote; give "
             "the path of the later one"
@@ -191,8 +194,7 @@ def _add_file(path: str, contents: Contents) -> _File:
         file, region = open_file(path, contents)
         return file, region.stop
     match = _DATA_FILE.fullmatch(posixpath.basename(path))
-    whose = f"rank {int(match[1])}'s file, {path}," if match else path
-    contents.missing.append(f"{whose} is missing")
+    contents.missing.append(missing_rank_file(path, int(match[1]) if match else None))
     return None
 
 

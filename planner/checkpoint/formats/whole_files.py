@@ -1,13 +1,13 @@
-"""What files of whole tensors share, whether torch.save or paddle.save wrote them."""
+"""What files of whole tensors share, whether they are safetensors, torch's or Paddle's."""
 
 from __future__ import annotations
 
 import posixpath
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from planner.checkpoint.chunks.contents import Contents
-from planner.checkpoint.errors import CheckpointError, tensor_named
+from planner.checkpoint.errors import CheckpointError, missing_file, tensor_named
 from planner.checkpoint.folders.names import read_index
 from planner.checkpoint.storage.files import absolute, exists
 from planner.errors import PlanError
@@ -17,11 +17,11 @@ _RANK_FOLDER = re.compile(r"(\w+_)?rank[-_.]?[0-9_]+")
 _ONLY_RANK = "world_size_1_rank_0."
 
 
-def read_indexed(index: str, contents: Contents, add_file: Callable[[str], list[str]]) -> None:
+def read_indexed(index: str, contents: Contents, add_file: Callable[[str], Iterable[str]]) -> None:
     """Describe the files that an index lists. `add_file` returns the names of a file's tensors."""
     for path, promised in read_index(index, contents.budget).items():
         if not exists(path):
-            contents.missing.append(f"{path} is missing, and {tensor_named(promised[0])} needs it")
+            contents.missing.append(missing_file(path, promised))
         elif absent := set(promised).difference(add_file(path)):
             raise CheckpointError(
                 f"{tensor_named(min(absent))} is not in {path}, as the index says"

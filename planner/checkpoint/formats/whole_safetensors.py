@@ -5,41 +5,42 @@ from __future__ import annotations
 import posixpath
 
 from planner.checkpoint.chunks.contents import Contents
-from planner.checkpoint.chunks.laid_out import missing_file, type_text
+from planner.checkpoint.chunks.laid_out import type_text
 from planner.checkpoint.chunks.table import Chunks
 from planner.checkpoint.errors import CheckpointError, tensor_named
 from planner.checkpoint.folders.file_notes import check_whole_tensors
-from planner.checkpoint.folders.names import SUFFIX, is_pickle, read_index
+from planner.checkpoint.folders.names import INDEX_SUFFIX, SUFFIX, is_pickle
 from planner.checkpoint.formats.tensorfile import Header, read_header
 from planner.checkpoint.formats.values import read_values
-from planner.checkpoint.storage.files import exists
+from planner.checkpoint.formats.whole_files import read_indexed
 
 
 def recognise(path: str) -> bool:
     """Accept any file that is not named as another format's."""
-    return not is_pickle(path.removesuffix(".index.json"))
+    return not is_pickle(path.removesuffix(INDEX_SUFFIX))
 
 
 def claim(folder: str, names: list[str]) -> list[str]:
     """Take the files and their indexes."""
-    return [name for name in names if name.removesuffix(".index.json").endswith(SUFFIX)]
+    return [name for name in names if name.removesuffix(INDEX_SUFFIX).endswith(SUFFIX)]
 
 
 def read(path: str, contents: Contents) -> None:
     """Describe a file, or those of an index. A tensor that is in several of them has copies."""
-    files = read_index(path, contents.budget) if path.endswith(".json") else {path: []}
     contents.parallelism = "whole tensors"
     read_values(posixpath.dirname(path), contents)
-    for file, promised in files.items():
-        if not exists(file):
-            contents.missing.append(missing_file(file, promised))
-            continue
-        header = read_header(file, contents.budget, need_data=contents.need_data)
-        check_whole_tensors(file, header.metadata)
-        for name in promised:
-            if name not in header.entries:
-                raise CheckpointError(f"{tensor_named(name)} is not in {file}, as the index says")
-        _add(file, header, contents)
+    if path.endswith(".json"):
+        read_indexed(path, contents, lambda file: _add_whole_tensors(file, contents))
+    else:
+        _add_whole_tensors(path, contents)
+
+
+def _add_whole_tensors(path: str, contents: Contents) -> list[str]:
+    """Note a file's tensors, unless it says that they are shards. Return their names."""
+    header = read_header(path, contents.budget, need_data=contents.need_data)
+    check_whole_tensors(path, header.metadata)
+    _add(path, header, contents)
+    return list(header.entries)
 
 
 def read_file(path: str, contents: Contents) -> None:

@@ -8,14 +8,14 @@ from collections.abc import Iterable
 from functools import cache, partial
 
 from planner.checkpoint.chunks.contents import Contents
-from planner.checkpoint.chunks.laid_out import (
-    LaidOut,
+from planner.checkpoint.chunks.laid_out import LaidOut, type_text, wrong_shard
+from planner.checkpoint.errors import (
+    CheckpointError,
     absent_shard,
     missing_file,
-    type_text,
-    wrong_shard,
+    one_rank_alone,
+    stray_tensor,
 )
-from planner.checkpoint.errors import CheckpointError, one_rank_alone, tensor_named
 from planner.checkpoint.folders.file_notes import shared_metadata
 from planner.checkpoint.folders.names import MANIFEST, RANK_FILE, has_manifest
 from planner.checkpoint.formats.manifest import Manifest, manifest_document, read_manifest
@@ -86,9 +86,7 @@ class _RankFiles:
         for name, entry in header.entries.items():
             tensor = self._tensors.get(name)
             if tensor is None or rank not in tensor.layout.mesh:
-                raise CheckpointError(
-                    f"{path} has {tensor_named(name)}, which the manifest does not put there"
-                )
+                raise stray_tensor(name, path)
             if (entry.code, entry.shape) != (tensor.code, expected(tensor.layout)):
                 raise wrong_shard(name, tensor, rank, path, type_text(entry.code, entry.shape))
             tensor.put(rank, file, entry.start)

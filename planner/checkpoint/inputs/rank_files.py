@@ -14,11 +14,11 @@ from placements import Layout
 from planner.checkpoint.budget import PER_SHARD, PER_TENSOR, Budget
 from planner.checkpoint.chunks.contents import Contents
 from planner.checkpoint.chunks.coverage import check_complete
-from planner.checkpoint.chunks.laid_out import LaidOut, absent_shard, type_text, wrong_shard
+from planner.checkpoint.chunks.laid_out import LaidOut, type_text, wrong_shard
 from planner.checkpoint.chunks.reading import located
 from planner.checkpoint.chunks.source import note_steps
 from planner.checkpoint.chunks.table import Chunk
-from planner.checkpoint.errors import CheckpointError, file_errors, tensor_named
+from planner.checkpoint.errors import CheckpointError, absent_shard, file_errors, tensor_named
 from planner.checkpoint.folders.file_notes import check_offset, recorded_offsets
 from planner.checkpoint.folders.names import SUFFIX, is_pickle
 from planner.checkpoint.folders.rank_names import files_by_rank

@@ -9,10 +9,10 @@ from typing import Any
 from placements.dtypes import as_dtype
 from placements.errors import brief
 from planner.checkpoint.chunks.source import Source, whole_tensor
-from planner.checkpoint.errors import concerning, tensor_named
+from planner.checkpoint.errors import tensor_named
 from planner.checkpoint.formats.manifest import Tensor
 from planner.checkpoint.formats.tensorfile import FLOATS, check_name, dtype_of
-from planner.errors import PlanError
+from planner.errors import PlanError, within
 from planner.model.families import kept_wide
 from planner.model.names import is_training_state
 from planner.model.rules.scales import weight_of
@@ -83,7 +83,7 @@ def _matching(names: Collection[str], patterns: Patterns, flag: str) -> set[str]
 
 def float_code(dtype: Any) -> str:
     """Return the safetensors type for --dtype."""
-    with concerning("--dtype"):
+    with within("--dtype"):
         wanted = as_dtype(dtype)
     if (code := next((code for code in FLOATS if dtype_of(code) == wanted), None)) is None:
         raise PlanError(

@@ -24,7 +24,6 @@ from planner.model.logical import logical
 from planner.model.names import HEAD, is_training_state
 
 DEFAULT_SHARD_BYTES = 5 * 10**9
-INDEX = f"{MERGED}.index.json"
 _IN_ROPE_ITSELF = {"rope_theta", "partial_rotary_factor"}
 
 

@@ -14,11 +14,10 @@ from planner.checkpoint.chunks.slabs import holdings
 from planner.checkpoint.chunks.source import Source
 from planner.checkpoint.chunks.table import chunk_bytes
 from planner.checkpoint.errors import tensor_named
-from planner.checkpoint.folders.names import MANIFEST, rank_file
+from planner.checkpoint.folders.names import INDEX, MANIFEST, rank_file
 from planner.checkpoint.formats.manifest import Tensor, manifest_lines
 from planner.checkpoint.formats.save_id import id_of_rank, save_digest, with_room_for_id
 from planner.checkpoint.formats.tensorfile import Shape, byte_count, code_of, header_bytes
-from planner.checkpoint.output.huggingface import INDEX
 from planner.checkpoint.output.interface import Receipts, Sink, Writer
 from planner.checkpoint.output.streaming import Progress, Stream
 from planner.checkpoint.output.targets import held_by, in_file_order, layouts_for

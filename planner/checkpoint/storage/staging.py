@@ -15,6 +15,7 @@ from pathlib import Path
 
 from planner.checkpoint.folders.names import (
     ADAPTER_WEIGHTS,
+    INDEX,
     MANIFEST,
     MERGED,
     RANK_FILE,
@@ -25,9 +26,8 @@ from planner.checkpoint.storage.files import have_same_bytes, is_url, listing, r
 from planner.errors import PlanError
 from planner.files import inputs_read
 
-_INDEX = MERGED + ".index.json"
 _INDEXED_FILE = re.compile(r"model-[0-9]+-of-[0-9]+\.safetensors")
-_FINISHED = (MANIFEST, MERGED, _INDEX)  # a folder passes for a checkpoint once it has one of these
+_FINISHED = (MANIFEST, MERGED, INDEX)  # a folder passes for a checkpoint once it has one of these
 MARK, _PREVIOUS, _LOCK = ".reshard-unfinished-", ".reshard-previous", ".lock"
 _MARK_ROOM, _PREVIOUS_ROOM = 40, 50  # how many characters of the output's name go before each
 _AT_FDCWD, _RENAME_EXCHANGE, _RENAME_SWAP = -100, 2, 2
@@ -259,8 +259,8 @@ def checkpoint_files(folder: str, names: list[str]) -> set[str]:
     found = set(filter(RANK_FILE.fullmatch, names))
     if found or has_manifest(folder):  # beside anything else, manifest.json is another tool's
         found.add(MANIFEST)
-    if _INDEX in names:  # if these stayed, transformers would go on loading the old weights
-        found.update([_INDEX, *filter(_INDEXED_FILE.fullmatch, names)])
+    if INDEX in names:  # if these stayed, transformers would go on loading the old weights
+        found.update([INDEX, *filter(_INDEXED_FILE.fullmatch, names)])
     adapter, merged = (os.path.join(folder, name) for name in (ADAPTER_WEIGHTS, MERGED))
     if {ADAPTER_WEIGHTS, MERGED} <= set(names) and have_same_bytes(adapter, merged):
         found.add(ADAPTER_WEIGHTS)  # a second name for the merged file

@@ -102,7 +102,7 @@ class View:
                 system.invalidate_cache(path)
                 return _described(system.info(path))
             except PermissionError as error:
-                return PermissionError(errno.EACCES, f"the store denies access ({error})")
+                return _denied(error)
             except (FileNotFoundError, NotADirectoryError) as error:
                 if is_hidden_failure(error):
                     raise
@@ -125,7 +125,7 @@ def _listed(folder: str) -> dict[str, Mapping[str, Any]] | OSError:
         except (FileNotFoundError, NotADirectoryError):
             return {}
         except PermissionError as error:
-            return PermissionError(errno.EACCES, f"the store denies access ({error})")
+            return _denied(error)
     # A folder's own marker is left out, and a folder wins over an object of the same name.
     inner = [it for it in infos if it["name"].strip("/") != path.strip("/")]
     inner.sort(key=lambda it: it["type"] == "directory")
@@ -134,6 +134,10 @@ def _listed(folder: str) -> dict[str, Mapping[str, Any]] | OSError:
 
 def _absent(url: str) -> OSError:
     return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), url)
+
+
+def _denied(error: PermissionError) -> OSError:
+    return PermissionError(errno.EACCES, f"the store denies access ({error})")
 
 
 def _described(info: Mapping[str, Any]) -> Entry:

@@ -10,7 +10,7 @@ import numpy as np
 
 from planner.checkpoint.budget import Budget
 from planner.checkpoint.chunks.strided import MAX_REPEATED_BYTES, extent
-from planner.checkpoint.errors import CheckpointError, tensor_named
+from planner.checkpoint.errors import CheckpointError, lfs_pointer, tensor_named
 from planner.checkpoint.formats.tensorfile import CODES, Shape, byte_count, dtype_of
 from planner.checkpoint.formats.unpickling.archive import MAGIC, Archive
 from planner.checkpoint.formats.unpickling.exact import ExactMachine
@@ -120,9 +120,7 @@ class TorchFile:
             machine = kind(archive.find_checked("data.pkl"), budget)
             self.value = machine.load()
         elif first.startswith(b"version http"):
-            raise CheckpointError(
-                f"{self.what} is a Git LFS pointer, not the weights; run git lfs pull"
-            )
+            raise lfs_pointer(self.what)
         elif first.startswith(b"\x80"):
             machine = kind(region, budget)
             self.value = self._load_old_format(machine)

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from planner.checkpoint.budget import PER_RUN, PER_TENSOR
 from planner.checkpoint.chunks.pieces import split_array
 from planner.checkpoint.chunks.source import PieceReader, Source
+from planner.checkpoint.folders.names import DCP_METADATA
 from planner.checkpoint.formats.tensorfile import Shape, byte_count, code_of
 from planner.checkpoint.formats.torch_distributed import KeyPath
 from planner.checkpoint.formats.unpickling.exact import Size
@@ -29,7 +30,6 @@ from planner.checkpoint.output.torch_files.zips import (
 )
 from planner.model.pieces import StoredArray
 
-METADATA = ".metadata"
 CHUNK_BYTES = 2**26
 FILE_BYTES = 2**30  # files are dealt to the ranks that share a conversion, so none is very large
 PACKAGE = "torch.distributed.checkpoint"
@@ -52,7 +52,7 @@ class DcpWriter(Writer):
     where a name lies in a nested state dict, for torch's tools that build one from the files alone.
     """
 
-    last = METADATA
+    last = DCP_METADATA
 
     def __init__(
         self,
@@ -148,7 +148,7 @@ class DcpWriter(Writer):
         fields = {"state_dict_metadata": entries, "storage_data": places, "version": "1.0.0"}
         paths = {name: self._key_paths.get(name, (name,)) for name in entries}
         metadata = fields | {"planner_data": paths} | self.more_fields
-        return {METADATA: [pickled(instance(f"{PACKAGE}.metadata.Metadata", metadata))]}
+        return {DCP_METADATA: [pickled(instance(f"{PACKAGE}.metadata.Metadata", metadata))]}
 
     def _entry(self, name: str, chunks: list[_Chunk]) -> Any:
         if name not in self._tensors:

@@ -11,6 +11,7 @@ import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
+from planner.checkpoint.folders.names import MEGATRON_BACKENDS, MEGATRON_VALUES
 from planner.checkpoint.formats.tensorfile import FLOATS
 from planner.checkpoint.formats.torch_distributed import IS_INTERLEAVED
 from planner.checkpoint.inputs.selection import names_text, rename
@@ -37,7 +38,7 @@ _FUSED_NORM = "layer_norm_weight"
 class MegatronWriter(DcpWriter):
     """Adds the files by which Megatron knows the format."""
 
-    small = ("common.pt", "metadata.json")
+    small = (MEGATRON_VALUES, MEGATRON_BACKENDS)
 
     def describe(self, receipts: Receipts) -> dict[str, Iterable[bytes]]:
         # Whatever common.pt holds is added to the loaded state dict, where a model would refuse it.
