@@ -13,11 +13,8 @@ from typing import Any, NamedTuple
 
 from planner.checkpoint.chunks.contents import Contents
 from planner.checkpoint.errors import CheckpointError
-from planner.checkpoint.formats.deepspeed_states import (
-    Flat,
-    add_part,
-    add_share,
-)
+from planner.checkpoint.formats.deepspeed_states import add_share
+from planner.checkpoint.formats.flat_buffers import Flat, ZeroGroup, add_part
 from planner.checkpoint.formats.tensorfile import Shape
 from planner.checkpoint.formats.unpickling.values import count, sequence
 
@@ -57,25 +54,28 @@ def _add_cut_groups(
         if parts[0].paddings is not None:
             recorded = sequence(parts[0].paddings, what, len(groups))[number]
             gaps = [count(gap, what) for gap in sequence(recorded, what, len(group))]
-        needed = sum(map(math.prod, group.values())) + sum(gaps)
-        held, unit = sum(flat.length for flat in flats), 2 * len(parts)
-        share = -(-needed // unit) * 2  # a group is padded to a multiple of twice the ranks
+        laid_out = ZeroGroup(group, gaps, len(parts))
+        needed, share = laid_out.used, laid_out.share
+        held = sum(flat.length for flat in flats)
+        last_gap = gaps[-1] if gaps else 0
         for rank, flat in enumerate(flats):
-            least = min(max(needed - (gaps or [0])[-1] - rank * share, 0), share)
+            # A rank's share may be saved without the padding at its end.
+            least = min(max(needed - last_gap - rank * share, 0), share)
             if not least <= flat.length <= share:
                 raise CheckpointError(
                     f"{contents.inputs.paths[flat.file]} has {flat.length} elements of group "
                     f"{number}, whose parameters have {needed} in all, and the ranks {held}"
                 )
-        start = 0
-        for (name, shape), gap in zip(group.items(), gaps):
+        for name, start in laid_out.starts():
+            shape = group[name]
             stop = start + math.prod(shape)
             contents.add_tensor(name, flats[0].code, shape)
-            for rank in range(start // share, -(-stop // share)) if stop > start else ():
+            if stop == start:
+                continue
+            for rank in range(start // share, -(-stop // share)):
                 low, high = max(start, rank * share), min(stop, (rank + 1) * share)
-                contents.add_tensor(name, flats[rank].code, shape)
+                contents.add_tensor(name, flats[rank].code, shape)  # which refuses another type
                 add_part(contents, name, flats[rank], low - rank * share, low - start, high - low)
-            start = stop + gap
 
 
 def _add_cut_parameters(

@@ -1,38 +1,34 @@
-"""What the readers of DeepSpeed's formats share: its files of model states, and flat buffers."""
+"""What the readers of DeepSpeed's formats share: the ranks' files, and their model states."""
 
 from __future__ import annotations
 
 import math
 import re
-from typing import Any, NamedTuple
+from typing import Any
 
 from planner.checkpoint.chunks.contents import Contents
-from planner.checkpoint.chunks.table import in_c_order
 from planner.checkpoint.errors import CheckpointError, tensor_named
+from planner.checkpoint.formats.flat_buffers import Flat, add_part, flat_buffer, share_of
 from planner.checkpoint.formats.pickled import (
     add_other,
+    add_values,
     add_view,
     open_torch_file,
 )
-from planner.checkpoint.formats.tensorfile import Shape, byte_count
+from planner.checkpoint.formats.tensorfile import Shape
 from planner.checkpoint.formats.unpickling.torch_file import TorchFile, is_tensor
 from planner.checkpoint.formats.unpickling.trees import OPAQUE
 from planner.checkpoint.formats.unpickling.values import count, counts, fields, sequence, text
 
 OPTIMIZER_FILE = re.compile(r"(?:bf16_)?zero_pp_rank_([0-9]{1,9})_?mp_rank_00_optim_states\.pt")
 MODEL_FILE = re.compile(r"(?:zero_pp_rank_([0-9]{1,9})_?)?mp_rank_00_model_states\.pt")
+# Keys of a file of optimizer states, in stages 1 and 2 and in stage 3: the master weights, and the
+# state of the optimizer that ZeRO wraps.
+MASTERS, MASTERS_OF_3 = "single_partition_of_fp32_groups", "fp32_flat_groups"
+INNER_OPTIMIZERS = ("base_optimizer_state", "optimizer_state_dict")
 # The entries of a file of model states that describe the weights. The others are kept as values.
 _STRUCTURE = ("module", "buffer_names", "param_shapes", "shared_params")
 _STRUCTURE_OF_FROZEN = ("frozen_param_shapes", "frozen_param_fragments")
-
-
-class Flat(NamedTuple):
-    """Consecutive elements in a file."""
-
-    file: int
-    offset: int
-    code: str
-    length: int
 
 
 def open_rank(path: str, rank: int, contents: Contents) -> tuple[int, TorchFile]:
@@ -45,12 +41,9 @@ def open_rank(path: str, rank: int, contents: Contents) -> tuple[int, TorchFile]
     return file, saved
 
 
-def flat_buffer(file: int, saved: TorchFile, value: Any, name: str) -> Flat:
-    """Return where a tensor is whose elements must be consecutive."""
-    view = saved.view(value, name)
-    if 0 not in view.shape and not in_c_order(view.shape, view.strides):
-        raise CheckpointError(f"{tensor_named(name)} in {saved.what} is not a flat buffer")
-    return Flat(file, view.offset, view.code, math.prod(view.shape))
+def zero_state(value: Any, path: str) -> dict[Any, Any]:
+    """Return what ZeRO's optimizer saved, given all of a rank's file."""
+    return fields(fields(value, path).get("optimizer_state_dict"), f"the state in {path}")
 
 
 def _shapes(table: Any, what: str) -> dict[str, Shape]:
@@ -68,19 +61,11 @@ def parameter_groups(tables: Any, path: str) -> list[dict[str, Shape]]:
     return groups
 
 
-def add_part(contents: Contents, name: str, flat: Flat, at: int, first: int, size: int) -> None:
-    """Note that `size` elements of a buffer, from `at` on, are a tensor's from `first` on."""
-    if size > 0:
-        contents.add_stretch(
-            name, flat.file, flat.offset + byte_count(flat.code, (at,)), first, size
-        )
-
-
 def add_share(
     contents: Contents, name: str, shape: Shape, flat: Flat, at: int, rank: int, ranks: int
 ) -> int:
     """Note a rank's equal share of a parameter, less any padding. Return where the share ends."""
-    share = -(-math.prod(shape) // ranks)
+    share = share_of([shape], ranks)
     if at + share > flat.length:
         raise CheckpointError(
             f"{contents.inputs.paths[flat.file]} lacks its part of {tensor_named(name)}"
@@ -143,5 +128,4 @@ def add_the_rest(contents: Contents, file: int, saved: TorchFile, stage: int) ->
         elif alias not in contents.tensors:
             add_other(contents, alias, OPAQUE)
     rest = {key: it for key, it in state.items() if key not in _STRUCTURE + _STRUCTURE_OF_FROZEN}
-    for name, leaf in saved.leaves(rest) if rest else ():
-        add_other(contents, name, leaf)
+    add_values(contents, saved, rest)

@@ -17,10 +17,10 @@ from planner.checkpoint.folders.names import in_folder
 from planner.checkpoint.formats.deepspeed_states import (
     add_frozen_fragments,
     add_the_rest,
-    flat_buffer,
     parameter_groups,
     ties_in,
 )
+from planner.checkpoint.formats.flat_buffers import flat_buffer
 from planner.checkpoint.formats.pickled import add_view, open_torch_file
 from planner.checkpoint.formats.tensorfile import Shape
 from planner.checkpoint.formats.unpickling.torch_file import is_tensor

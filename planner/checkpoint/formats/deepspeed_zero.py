@@ -12,14 +12,18 @@ from planner.checkpoint.errors import CheckpointError
 from planner.checkpoint.folders.names import in_folder
 from planner.checkpoint.formats.deepspeed_buffers import Partition, add_buffers
 from planner.checkpoint.formats.deepspeed_states import (
+    INNER_OPTIMIZERS,
+    MASTERS,
+    MASTERS_OF_3,
     MODEL_FILE,
     OPTIMIZER_FILE,
     add_frozen_fragments,
     add_the_rest,
-    flat_buffer,
     open_rank,
     parameter_groups,
+    zero_state,
 )
+from planner.checkpoint.formats.flat_buffers import flat_buffer
 from planner.checkpoint.formats.optimizers.deepspeed import add_moments
 from planner.checkpoint.formats.pickled import (
     add_other,
@@ -121,7 +125,7 @@ def rank_files(folder: str) -> tuple[dict[int, str], dict[int, str]]:
 
 def _partition(path: str, rank: int, contents: Contents) -> Partition:
     file, saved = open_rank(path, rank, contents)
-    state = fields(fields(saved.value, path).get("optimizer_state_dict"), f"the state in {path}")
+    state = zero_state(saved.value, path)
     stage = state.get("zero_stage", 1)  # the optimizer for bfloat16 cuts as stage 1 does
     stage = count(sequence(stage.args, path, 1)[0] if hasattr(stage, "args") else stage, path)
     if stage not in (1, 2, 3):
@@ -130,12 +134,12 @@ def _partition(path: str, rank: int, contents: Contents) -> Partition:
     degrees = {count(it, what) for it in (ranks if isinstance(ranks, list) else [ranks])}
     if len(degrees) != 1:
         raise PlanError(_NOT_DATA_PARALLEL.format(f"the groups of {path} differ in their ranks"))
-    key = "fp32_flat_groups" if stage == 3 else "single_partition_of_fp32_groups"
+    key = MASTERS_OF_3 if stage == 3 else MASTERS
     buffers = [
         flat_buffer(file, saved, it, key) for it in sequence(state.get(key), f"{key} in {path}")
     ]
-    for other in ("base_optimizer_state", "optimizer_state_dict"):
-        for name, leaf in saved.leaves(state.get(other), other) if state.get(other) else ():
+    for inner in filter(state.get, INNER_OPTIMIZERS):
+        for name, leaf in saved.leaves(state[inner], inner):
             add_other(contents, name, leaf, path)  # moments are named, and the learning rate kept
             if is_tensor(leaf) and is_step(name):
                 contents.add_step(name, saved.number(leaf, name), path)

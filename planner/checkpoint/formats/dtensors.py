@@ -40,9 +40,25 @@ def is_sharded(leaf: Any, saved: TorchFile) -> bool:
     return is_a(unwrapped(leaf, f"a tensor in {saved.what}"), "DTensor", "ShardedTensor")
 
 
+def spec_of(leaf: Any, what: str) -> dict[Any, Any]:
+    """Return the fields of a DTensor's spec, which has its mesh, placements and whole shape."""
+    return fields(fields(unwrapped(leaf, what), what).get("_spec"), f"the spec of {what}")
+
+
+def mesh_of(leaf: Any, what: str) -> dict[Any, Any]:
+    """Return the fields of a DTensor's DeviceMesh."""
+    return fields(spec_of(leaf, what).get("mesh"), f"the mesh of {what}")
+
+
+def axis_names(mesh: dict[Any, Any]) -> tuple[str, ...] | None:
+    """Return the names of a DeviceMesh's axes, if it has any."""
+    names = mesh.get("_mesh_dim_names", mesh.get("mesh_dim_names"))
+    return names if type(names) is tuple and all(type(name) is str for name in names) else None
+
+
 def whole_shape(leaf: Any, what: str) -> Shape:
     """Return the shape of the whole of a DTensor."""
-    spec = fields(fields(unwrapped(leaf, what), what).get("_spec"), f"the spec of {what}")
+    spec = spec_of(leaf, what)
     meta = sequence(getattr(spec.get("tensor_meta"), "args", None), f"the shape of {what}", 1)
     return counts(meta[0], f"the shape of {what}")
 
@@ -53,11 +69,8 @@ def add_shards(contents: Contents, name: str, file: int, saved: TorchFile, leaf:
     tensor = unwrapped(leaf, what)
     if is_a(tensor, "ShardedTensor"):
         return _add_sharded_tensor(contents, name, file, saved, tensor, what)
-    state = fields(tensor, what)
-    local = saved.view(state.get("_local_tensor"), name)
-    spec = fields(state.get("_spec"), f"the spec of {what}")
-    shape = whole_shape(leaf, what)
-    mesh = fields(spec.get("mesh"), f"the mesh of {what}")
+    local = saved.view(fields(tensor, what).get("_local_tensor"), name)
+    spec, shape, mesh = spec_of(leaf, what), whole_shape(leaf, what), mesh_of(leaf, what)
     sizes = mesh_shape(mesh, saved, name, f"the mesh of {what}")
     if len(shape) != len(local.shape):
         raise CheckpointError(f"{what} is {list(shape)}, and its shard is {list(local.shape)}")
@@ -104,9 +117,8 @@ def mesh_shape(mesh: dict[Any, Any], saved: TorchFile, name: str, what: str) -> 
 
 
 def _mesh_text(mesh: dict[Any, Any], sizes: Shape) -> str:
-    names = mesh.get("_mesh_dim_names", mesh.get("mesh_dim_names"))
-    names = names if type(names) is tuple and len(names) == len(sizes) else ("",)
-    if all(type(name) is str and len(name) < 40 and name.isidentifier() for name in names):
+    names = axis_names(mesh) or ()
+    if len(names) == len(sizes) and all(len(name) < 40 and name.isidentifier() for name in names):
         return ",".join(f"{name}={size}" for name, size in zip(names, sizes))
     return "x".join(map(str, sizes))
 

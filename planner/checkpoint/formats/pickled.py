@@ -20,11 +20,7 @@ _MOST_NAMED = 8
 
 def stretch_of(contents: Contents, file: int, start: int, stop: int) -> Region:
     """Return a stretch of one of the checkpoint's files."""
-
-    def read(offset: int, length: int) -> bytes:
-        contents.inputs.read(file, offset, buffer := bytearray(length))
-        return bytes(buffer)
-
+    read = partial(contents.inputs.read_bytes, file)
     return Region(read, start, stop, contents.inputs.paths[file])
 
 
@@ -57,6 +53,13 @@ def add_view(contents: Contents, name: str, file: int, view: View) -> None:
 def add_other(contents: Contents, name: str, leaf: Any, path: str = "") -> None:
     """Keep a leaf that is plain data, and name any other. `path` is as in `add_value`."""
     contents.add_value(name, OPAQUE if is_tensor(leaf) else leaf, path)
+
+
+def add_values(contents: Contents, saved: TorchFile, value: Any) -> None:
+    """Give `add_other` each leaf of a part of a file that has none of the model's tensors."""
+    if value:
+        for name, leaf in saved.leaves(value):
+            add_other(contents, name, leaf)
 
 
 def note_missing_ranks(contents: Contents, found: Iterable[int], ranks: int, pattern: str) -> None:

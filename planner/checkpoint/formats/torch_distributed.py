@@ -30,6 +30,7 @@ from planner.checkpoint.folders.names import DCP_METADATA, MEGATRON_VALUES, in_f
 from planner.checkpoint.formats.megatron import saved_args
 from planner.checkpoint.formats.pickled import (
     add_other,
+    add_values,
     note_missing_ranks,
     open_file,
     open_torch_file,
@@ -82,7 +83,7 @@ def claim(folder: str, names: list[str]) -> list[str]:
 
 def read(path: str, contents: Contents) -> None:
     """Describe the checkpoint from its metadata, and read the values that are not tensors."""
-    folder = path if is_folder(path) else posixpath.dirname(path) or "."
+    folder = _folder_of(path)
     if _DATA_FILE.fullmatch(posixpath.basename(path)):
         raise one_rank_alone(path)
     if posixpath.basename(absolute(folder)).startswith("pytorch_model_fsdp"):
@@ -93,13 +94,12 @@ def read(path: str, contents: Contents) -> None:
     if exists(common := in_folder(folder, MEGATRON_VALUES)):
         saved = open_torch_file(common, contents)[1]
         contents.args |= saved_args(saved)
-        for name, leaf in saved.leaves(saved.value) if saved.value else ():
-            add_other(contents, name, leaf)
+        add_values(contents, saved, saved.value)
 
 
 def key_paths(path: str, contents: Contents) -> dict[str, KeyPath]:
     """Return the keys that each name was joined from. Few need them, so they are read anew."""
-    folder = path if is_folder(path) else posixpath.dirname(path) or "."
+    folder = _folder_of(path)
     found: dict[str, KeyPath] = {}
     for file in _metadata_files(path, folder, contents):
         machine = MetadataMachine(open_file(file, contents)[1], contents.budget)
@@ -109,6 +109,12 @@ def key_paths(path: str, contents: Contents) -> dict[str, KeyPath]:
                 found[name] = keys
     contents.budget.keep(PER_TENSOR * len(found), f"the keys in {path}")
     return found
+
+
+def _folder_of(path: str) -> str:
+    if is_folder(path):
+        return path
+    return posixpath.dirname(path) or "."
 
 
 def _metadata_files(path: str, folder: str, contents: Contents) -> list[str]:

@@ -124,6 +124,11 @@ class Inputs:
             if self._is_postponing:
                 checksums.note_touched(offset, len(data))
 
+    def read_bytes(self, number: int, offset: int, length: int) -> bytes:
+        """Return some bytes of a file."""
+        self.read(number, offset, buffer := bytearray(length))
+        return bytes(buffer)
+
     def postpone(self) -> None:
         """Leave the checksums that reads do not finish by themselves to `owed` and `check`."""
         self.thorough, self._is_postponing = False, True

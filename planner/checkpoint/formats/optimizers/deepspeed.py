@@ -8,7 +8,8 @@ from typing import Any
 from planner.checkpoint.chunks.contents import Contents
 from planner.checkpoint.errors import CheckpointError, UnknownState
 from planner.checkpoint.formats.deepspeed_buffers import Partition, add_buffers
-from planner.checkpoint.formats.deepspeed_states import flat_buffer, open_rank
+from planner.checkpoint.formats.deepspeed_states import INNER_OPTIMIZERS, open_rank, zero_state
+from planner.checkpoint.formats.flat_buffers import flat_buffer
 from planner.checkpoint.formats.optimizers.state_dicts import (
     add_groups,
     add_scalars,
@@ -20,17 +21,10 @@ from planner.checkpoint.formats.tensorfile import Shape
 from planner.checkpoint.formats.unpickling.values import fields
 from planner.model.optimizer_state import state_name
 
-_INNER = ("base_optimizer_state", "optimizer_state_dict")  # in stages 1 and 2, and in stage 3
-
-
-def zero_state(value: Any, path: str) -> dict[Any, Any]:
-    """Return what ZeRO's optimizer saved, given all of a rank's file."""
-    return fields(fields(value, path).get("optimizer_state_dict"), f"the state in {path}")
-
 
 def inner_optimizer(state: Mapping[Any, Any]) -> Any:
     """Return the state of the optimizer that ZeRO wraps. An elastic checkpoint has just a list."""
-    return next((state[key] for key in _INNER if key in state), None)
+    return next((state[key] for key in INNER_OPTIMIZERS if key in state), None)
 
 
 def buffer_states(state: Mapping[Any, Any], path: str) -> list[dict[str, Any]]:
@@ -84,4 +78,4 @@ def add_moments(
         add_scalars(contents, file, saved, each, group)
     if not isinstance(inner, list):
         add_groups(contents, saved, inner, [list(group) for group in groups])
-    contents.unkept = [name for name in contents.unkept if not name.startswith(_INNER)]
+    contents.unkept = [name for name in contents.unkept if not name.startswith(INNER_OPTIMIZERS)]

@@ -15,8 +15,14 @@ from typing import Any, NamedTuple
 
 from planner.checkpoint.chunks.contents import Contents
 from planner.checkpoint.errors import CheckpointError, UnknownState
-from planner.checkpoint.formats.deepspeed_states import Flat, add_part, flat_buffer
-from planner.checkpoint.formats.dtensors import add_shards, is_sharded, mesh_shape, whole_shape
+from planner.checkpoint.formats.dtensors import (
+    add_shards,
+    is_sharded,
+    mesh_of,
+    mesh_shape,
+    whole_shape,
+)
+from planner.checkpoint.formats.flat_buffers import Flat, add_part, flat_buffer, share_of
 from planner.checkpoint.formats.optimizers.state_dicts import (
     add_groups,
     add_scalars,
@@ -81,7 +87,7 @@ def numbering(model: TorchFile, optimizer: TorchFile, contents: Contents) -> Num
     shards = _shards_of(fields(model.value, model.what)[every[0]], model)
     lengths = [{optimizer.view(it, "a moment").shape for it in each} for each in moments]
     for units in map(_units, choices):
-        shares = [(-(-sum(math.prod(shapes[n]) for n in unit) // shards),) for unit in units]
+        shares = [(share_of([shapes[name] for name in unit], shards),) for unit in units]
         if len(units) == len(lengths) and all(it <= {n} for n, it in zip(shares, lengths)):
             return Numbering(units, shards)
     raise UnknownState(
@@ -107,9 +113,7 @@ def _units(names: list[str]) -> list[list[str]]:
 
 def _shards_of(leaf: Any, model: TorchFile) -> int:
     """Return how many ranks share a parameter: the length of the last axis of its mesh."""
-    spec = fields(fields(unwrapped(leaf, model.what), model.what).get("_spec"), model.what)
-    mesh = fields(spec.get("mesh"), model.what)
-    return mesh_shape(mesh, model, "the mesh", model.what)[-1]
+    return mesh_shape(mesh_of(leaf, model.what), model, "the mesh", model.what)[-1]
 
 
 def add_state(
@@ -143,13 +147,14 @@ def _add_unit(
     contents: Contents, names: list[str], key: str, flat: Flat, shard: int, shards: int
 ) -> None:
     """Note one rank's part of a moment of a unit."""
-    sizes = [math.prod(contents.tensors[name].shape) for name in names]
-    if flat.length != -(-sum(sizes) // shards):
+    shapes = [contents.tensors[name].shape for name in names]
+    if flat.length != share_of(shapes, shards):
         path = contents.inputs.paths[flat.file]
         raise CheckpointError(f"{path} has {flat.length} elements of {key}, unlike rank 0")
     start, low = 0, shard * flat.length
-    for name, size in zip(names, sizes):
-        contents.add_tensor(own := state_name(name, key), flat.code, contents.tensors[name].shape)
+    for name, shape in zip(names, shapes):
+        own, size = state_name(name, key), math.prod(shape)
+        contents.add_tensor(own, flat.code, shape)
         first, stop = max(start, low), min(start + size, low + flat.length)
         add_part(contents, own, flat, first - low, first - start, stop - first)
         start += size

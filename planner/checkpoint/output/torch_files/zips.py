@@ -85,8 +85,7 @@ class Original:
     def text(self, span: Span) -> bytes:
         """Return a long text that was left in the file."""
         self._contents.budget.borrow(3 * span.length, f"an object in {self.path}")
-        self._contents.inputs.read(self._file, span.start, raw := bytearray(span.length))
-        return bytes(raw)
+        return self._contents.inputs.read_bytes(self._file, span.start, span.length)
 
     def apart(self, value: Any) -> Any:
         """Return a value again, with memory of its own if it is a tensor of one element."""

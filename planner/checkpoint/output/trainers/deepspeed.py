@@ -18,13 +18,18 @@ from planner.checkpoint.folders.assets import assets_in
 from planner.checkpoint.folders.finding import find
 from planner.checkpoint.folders.names import files_beside
 from planner.checkpoint.folders.run_folders import last_step
-from planner.checkpoint.formats.deepspeed_states import parameter_groups
+from planner.checkpoint.formats.deepspeed_states import (
+    MASTERS,
+    MASTERS_OF_3,
+    parameter_groups,
+    zero_state,
+)
 from planner.checkpoint.formats.deepspeed_zero import rank_files
+from planner.checkpoint.formats.flat_buffers import ZeroGroup, share_of
 from planner.checkpoint.formats.optimizers.deepspeed import (
     buffer_states,
     inner_optimizer,
     moment_keys,
-    zero_state,
 )
 from planner.checkpoint.formats.optimizers.state_dicts import numbers_by_group
 from planner.checkpoint.formats.tensorfile import Shape, byte_count
@@ -40,13 +45,7 @@ from planner.checkpoint.output.trainers.rank_saves import (
     flat_part,
     note_left_behind,
 )
-from planner.checkpoint.output.trainers.zero_buffers import (
-    Group,
-    aligned_gaps,
-    round_robin,
-    share_of,
-    sub_groups,
-)
+from planner.checkpoint.output.trainers.zero_buffers import aligned_gaps, round_robin, sub_groups
 from planner.checkpoint.storage.files import absolute, listing
 from planner.errors import PlanError
 from planner.model.optimizer_state import state_name
@@ -56,7 +55,6 @@ VERSIONS = (0, 14), (0, 20)  # the oldest and the newest whose loaders were trie
 _DEFAULT_SUB_GROUP = 10**9
 _LATEST = "latest"
 _ADDRESS = "deepspeed.utils.tensor_fragment.fragment_address"
-_MASTERS_OF_3, _MASTERS = "fp32_flat_groups", "single_partition_of_fp32_groups"
 # What DeepSpeed, transformers' Trainer and accelerate keep beside a step's folder.
 _BESIDE = re.compile(
     r"zero_to_\w+\.py|trainer_state\.json|training_args\.bin|scaler\.pt|rng_state\.pth|"
@@ -100,7 +98,7 @@ class ZeroWriter(RankSavesWriter):
         self._check(state, model.path, optimizer.path)
         self._moments = moment_keys(buffer_states(state, optimizer.path), optimizer.path)
         self._old = parameter_groups(self._model.get("param_shapes"), model.path)
-        self._is_stage_3 = _MASTERS_OF_3 in state
+        self._is_stage_3 = MASTERS_OF_3 in state
         if self._is_stage_3:
             self._sub_groups = self._new_sub_groups(model, state)
             self._buffers = [buffer for group in self._sub_groups for buffer in group]
@@ -159,7 +157,7 @@ class ZeroWriter(RankSavesWriter):
         tensors = {name: it for name, it in module.items() if plain_shape(it) is not None}
         return {name: model.saved.code_of(tensor) for name, tensor in tensors.items()}
 
-    def _new_groups(self, model: Original, state: dict[Any, Any]) -> list[Group]:
+    def _new_groups(self, model: Original, state: dict[Any, Any]) -> list[ZeroGroup]:
         """Stages 1 and 2: undo the old order of each group, and give it the new one."""
         # The optimizer for bfloat16 records no stage, and has neither of these settings.
         takes_turns = "zero_stage" in state and self._takes_turns(model)
@@ -178,7 +176,9 @@ class ZeroWriter(RankSavesWriter):
             if aligned_gaps(list(old.values()), multiple) != list(gaps):
                 raise PlanError(f"the parameters in {model.path} are padded in an unknown way")
             shapes = {name: old[name] for name in names}
-            groups.append(Group(shapes, aligned_gaps(list(shapes.values()), multiple), self._ranks))
+            groups.append(
+                ZeroGroup(shapes, aligned_gaps(list(shapes.values()), multiple), self._ranks)
+            )
             self._in_model_order.append(first)
         return groups
 
@@ -236,7 +236,7 @@ class ZeroWriter(RankSavesWriter):
 
     def _share(self, name: str, rank: int) -> StoredArray:
         """Stage 3: return a rank's part of a tensor."""
-        share = share_of(self.source.tensors[name].layout.shape, self._ranks)
+        share = share_of([self.source.tensors[name].layout.shape], self._ranks)
         return flat_part(self.source, [(name, 0)], rank * share, share)
 
     def _edit_optimizer(self, original: Original, rank: int) -> None:
@@ -261,13 +261,13 @@ class ZeroWriter(RankSavesWriter):
         is_elastic = isinstance(state["base_optimizer_state"], list)
         keeps_padding = "zero_stage" not in state  # the optimizer for bfloat16
 
-        def buffer(group: Group, key: str, is_padded: bool) -> Any:
+        def buffer(group: ZeroGroup, key: str, is_padded: bool) -> Any:
             starts = [(state_name(name, key) if key else name, at) for name, at in group.starts()]
             length = group.share - (0 if is_padded else group.padding(rank))
             array = flat_part(self.source, starts, rank * group.share, length)
             return tensor_of(array, self.source.tensors[starts[0][0]].code)
 
-        state[_MASTERS] = [buffer(group, "", keeps_padding) for group in self._groups]
+        state[MASTERS] = [buffer(group, "", keeps_padding) for group in self._groups]
         for group, each in zip(self._groups, buffer_states(state, original.path)):
             each.update({key: buffer(group, key, not is_elastic) for key in self._moments})
         paddings = [group.padding(rank) for group in self._groups]
@@ -281,19 +281,19 @@ class ZeroWriter(RankSavesWriter):
             ordered(dict(_addresses(group, order, rank)))
             for group, order in zip(self._groups, self._in_model_order)
         ]
-        return {_MASTERS, "base_optimizer_state"}
+        return {MASTERS, "base_optimizer_state"}
 
     def _edit_stage_3(self, original: Original, state: dict[Any, Any], rank: int) -> set[str]:
         """Return the keys that have the new buffers."""
 
         def buffer(shapes: dict[str, Shape], key: str) -> Any:
             names = [state_name(name, key) if key else name for name in shapes]
-            length = sum(share_of(shape, self._ranks) for shape in shapes.values())
+            length = sum(share_of([shape], self._ranks) for shape in shapes.values())
             code = self.source.tensors[names[0]].code
             storage = Storage(code, length, lambda: (self._share(name, rank) for name in names))
             return tensor_in(storage, (length,))
 
-        state[_MASTERS_OF_3] = [buffer(shapes, "") for shapes in self._buffers]
+        state[MASTERS_OF_3] = [buffer(shapes, "") for shapes in self._buffers]
         inner = fields(state["optimizer_state_dict"], "the optimizer")
         was_in = {name: number for number, shapes in enumerate(self._old) for name in shapes}
         old, inner["state"] = buffer_states(state, original.path), {}
@@ -305,7 +305,7 @@ class ZeroWriter(RankSavesWriter):
         numbers = iter(range(len(self._buffers)))
         for group, buffers in zip(sequence(inner["param_groups"], "the groups"), self._sub_groups):
             fields(group, "a group")["params"] = [next(numbers) for _ in buffers]
-        return {_MASTERS_OF_3, "optimizer_state_dict"}
+        return {MASTERS_OF_3, "optimizer_state_dict"}
 
     def _files_beside(self, run: str) -> dict[str, str]:
         """Return the small files of the run's folder, with a random state for each new rank."""
@@ -325,7 +325,7 @@ def _trainers_rng(rank: int, ranks: int) -> str:
     return f"rng_state_{rank}.pth" if ranks > 1 else "rng_state.pth"
 
 
-def _addresses(group: Group, order: list[str], rank: int) -> Iterator[tuple[str, Any]]:
+def _addresses(group: ZeroGroup, order: list[str], rank: int) -> Iterator[tuple[str, Any]]:
     """Yield where a rank's share has a part of each parameter, which ds_to_universal.py reads."""
     starts, low = dict(group.starts()), rank * group.share
     for name in order:

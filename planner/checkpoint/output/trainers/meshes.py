@@ -12,6 +12,7 @@ import struct
 from typing import Any
 
 from planner.checkpoint.chunks.table import c_strides
+from planner.checkpoint.formats.dtensors import axis_names
 from planner.checkpoint.formats.tensorfile import Shape
 from planner.checkpoint.formats.unpickling.values import Record, described, fields, sequence
 from planner.checkpoint.output.torch_files.pickling import instance
@@ -31,9 +32,7 @@ class NewMesh:
 
     def __init__(self, shape: Shape, first: dict[Any, Any], old: Shape, what: str) -> None:
         self.shape, self._done = shape, dict[int, Record]()
-        names = first.get("_mesh_dim_names", first.get("mesh_dim_names"))
-        if type(names) is not tuple or not all(type(name) is str for name in names):
-            names = None
+        names = axis_names(first)
         old_groups = sequence(first.get("_dim_group_names", first.get("_dim_group_infos")), what, 1)
         is_alike = len(old_groups) == len(shape)
         if not is_alike and names != _AXES.get(len(old_groups)):

@@ -6,6 +6,7 @@ mesh, and one of FSDP1's flat moments gets the new rank's part. All the rest is 
 
 from __future__ import annotations
 
+import itertools
 import math
 import posixpath
 import re
@@ -15,7 +16,8 @@ from planner.checkpoint.errors import CheckpointError, tensor_named
 from planner.checkpoint.folders.assets import assets_in
 from planner.checkpoint.folders.finding import find
 from planner.checkpoint.folders.names import CONFIG, files_beside, read_json
-from planner.checkpoint.formats.dtensors import is_sharded, mesh_shape
+from planner.checkpoint.formats.dtensors import is_sharded, mesh_of, mesh_shape, spec_of
+from planner.checkpoint.formats.flat_buffers import share_of
 from planner.checkpoint.formats.optimizers.state_dicts import is_moment, states_in_order
 from planner.checkpoint.formats.optimizers.verl import numbering, tied_parameters
 from planner.checkpoint.formats.unpickling.torch_file import is_tensor, unwrapped
@@ -97,9 +99,7 @@ class VerlWriter(RankSavesWriter):
     def _new_mesh(self, model: Original, ranks: int, fsdp_size: int | None) -> NewMesh:
         """Return the mesh that verl would make. A run with replicas keeps its `fsdp_size`."""
         leaf = fields(model.value, model.path)[next(iter(self._ties))]
-        what = f"the mesh in {model.path}"
-        spec = fields(fields(unwrapped(leaf, what), what).get("_spec"), what)
-        mesh = fields(spec.get("mesh"), what)
+        what, mesh = f"the mesh in {model.path}", mesh_of(leaf, f"a DTensor in {model.path}")
         old = mesh_shape(mesh, model.saved, "the mesh", what)
         if fsdp_size is None:
             fsdp_size = old[1] if len(old) == 2 else ranks
@@ -138,20 +138,18 @@ class VerlWriter(RankSavesWriter):
                     self._cut(state[key], own[0], rank, original)
 
     def _part_of_unit(self, names: list[str], rank: int) -> Any:
-        starts, end = [], 0
-        for name in names:
-            starts.append((name, end))
-            end += math.prod(self.source.tensors[name].layout.shape)
+        """FSDP1: return a rank's share of some tensors that lie end to end."""
+        shapes = [self.source.tensors[name].layout.shape for name in names]
+        starts = list(zip(names, itertools.accumulate(map(math.prod, shapes), initial=0)))
         shards = self._mesh.shape[-1]
-        share = -(-end // shards)
+        share = share_of(shapes, shards)
         array = flat_part(self.source, starts, rank % shards * share, share)
         return tensor_of(array, self.source.tensors[names[0]].code)
 
     def _cut(self, leaf: Any, name: str, rank: int, original: Original, shard: Any = None) -> Any:
         """Make a DTensor a new rank's, and return its shard. A tied one is given its `shard`."""
         what = f"{tensor_named(name)} in {original.path}"
-        state = fields(unwrapped(leaf, what), what)
-        spec = fields(state["_spec"], what)
+        state, spec = fields(unwrapped(leaf, what), what), spec_of(leaf, what)
         *above, last = sequence(spec["placements"], what, 1)
         if not is_a(last, "Shard") or not all(is_a(it, "Replicate") for it in above):
             placements = ", ".join(described(it).rpartition(".")[2] for it in (*above, last)[:8])

@@ -7,39 +7,10 @@ A writer has to work the order out, since two settings make it depend on the num
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
 
+from planner.checkpoint.formats.flat_buffers import share_of
 from planner.checkpoint.formats.tensorfile import Shape
-
-
-class Group(NamedTuple):
-    """Stages 1 and 2: a group's parameters end to end, with `gaps` elements after each."""
-
-    shapes: dict[str, Shape]
-    gaps: list[int]
-    ranks: int
-
-    def starts(self) -> Iterator[tuple[str, int]]:
-        """Yield each parameter with its place in the whole buffer."""
-        at = 0
-        for (name, shape), gap in zip(self.shapes.items(), self.gaps):
-            yield name, at
-            at += math.prod(shape) + gap
-
-    @property
-    def used(self) -> int:
-        """The buffer's length before it is padded."""
-        return sum(map(math.prod, self.shapes.values())) + sum(self.gaps)
-
-    @property
-    def share(self) -> int:
-        """How many elements each rank has, which is even."""
-        return -(-self.used // (2 * self.ranks)) * 2
-
-    def padding(self, rank: int) -> int:
-        """Return how much of a rank's share is past the last parameter."""
-        return min(max((rank + 1) * self.share - self.used, 0), self.share)
 
 
 def round_robin(count: int, ranks: int) -> list[int]:
@@ -60,11 +31,6 @@ def aligned_gaps(shapes: Sequence[Shape], multiple: int) -> list[int]:
     return [-math.prod(shape) % multiple for shape in shapes[:-1]] + [0]
 
 
-def share_of(shape: Shape, ranks: int) -> int:
-    """Stage 3: return how many elements of a parameter each rank has, with any padding."""
-    return -(-math.prod(shape) // ranks)
-
-
 def sub_groups(
     shapes: Mapping[str, Shape], dtypes: Mapping[str, str], ranks: int, size: int
 ) -> list[dict[str, Shape]]:
@@ -80,5 +46,5 @@ def sub_groups(
             found.append({})
             held, dtype = 0, dtypes.get(name)
         found[-1][name] = shape
-        held += share_of(shape, ranks)
+        held += share_of([shape], ranks)
     return found
