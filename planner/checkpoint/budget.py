@@ -1,5 +1,7 @@
 """Share a memory limit between a checkpoint's tables and the buffers that stream its data."""
 
+from collections.abc import Mapping
+
 from planner.errors import PlanError
 from planner.units import byte_count, bytes_text
 
@@ -62,3 +64,20 @@ class Budget:
         Slabs grow with the number of shards, which keeps each read and write large.
         """
         return min(max(_BEST_SLAB, shards * 2**17), _LARGEST_SLAB, self._limit // 8 // buffers)
+
+
+def batches_within(sizes: Mapping[str, int], most: int) -> list[list[str]]:
+    """Group names, in order, into batches of at most `most` bytes. A larger one is by itself.
+
+    >>> batches_within({"a": 2, "b": 3, "c": 9, "d": 1}, 5)
+    [['a', 'b'], ['c'], ['d']]
+    """
+    batches: list[list[str]] = [[]]
+    taken = 0
+    for name, size in sizes.items():
+        if batches[-1] and taken + size > most:
+            batches.append([])
+            taken = 0
+        batches[-1].append(name)
+        taken += size
+    return batches

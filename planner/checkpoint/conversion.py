@@ -39,10 +39,9 @@ from planner.checkpoint.inputs.selection import (
     cast,
     float_code,
     names_text,
-    rename,
     select,
 )
-from planner.checkpoint.inputs.translation import store_tied_once, translate_for
+from planner.checkpoint.inputs.translation import fit_to_forms, translate_for
 from planner.checkpoint.inputs.vocabulary import check_padding, trim_vocabulary, trim_zero_rows
 from planner.checkpoint.output import huggingface
 from planner.checkpoint.output.interface import Writer
@@ -290,13 +289,8 @@ def _rank_writer(
 ) -> Writer:
     if isinstance(wanted, Mapping) or not wanted.has_forms:
         return ShardWriter(stored, wanted, path, progress)
-    from planner.model.stored.both_ways import stored_model
-
-    model = stored_model(stored.specs(), wanted, allow_partial=True)
-    store_tied_once(stored, {it: to for it, to in model.aliases.items() if to in model.specs})
-    dropped = [n for n in stored.tensors if n not in model.specs and n not in model.aliases]
+    model, dropped = fit_to_forms(stored, wanted)
     notes.append(_dropped_note("--to", dropped))
-    rename(stored, {name: name for name in model.specs})
     return FormsWriter(stored, model, wanted.mesh, progress)
 
 

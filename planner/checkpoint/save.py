@@ -14,10 +14,10 @@ from placements import Layout
 from placements.dtypes import as_dtype
 from placements.regions import box_index
 from planner.backends.numpy_arrays import checked_shard
-from planner.checkpoint.chunks.slabs import Array, bits, holdings, slabs
+from planner.checkpoint.chunks.slabs import Array, bits, slabs
 from planner.checkpoint.delivery.ranks import Ranks
 from planner.checkpoint.delivery.steps import Delivery
-from planner.checkpoint.errors import CheckpointError, tensor_named
+from planner.checkpoint.errors import tensor_named
 from planner.checkpoint.folders.leftovers import check_leftovers
 from planner.checkpoint.folders.names import MANIFEST, rank_file
 from planner.checkpoint.formats.manifest import Tensor, manifest_lines
@@ -26,7 +26,7 @@ from planner.checkpoint.formats.tensorfile import check_name, checked_metadata, 
 from planner.checkpoint.live_shards import LiveShards, has_dtensors
 from planner.checkpoint.output.interface import Receipts, Sink, Writer
 from planner.checkpoint.output.targets import checked_layouts, held_by, in_file_order
-from planner.checkpoint.output.writers import size_of, start_file
+from planner.checkpoint.output.writers import shard_checksums, size_of, start_file
 from planner.checkpoint.storage.checksums import Checksum
 from planner.checkpoint.storage.files import PathLike, absolute, is_url, one_view, path_text
 from planner.errors import PlanError
@@ -56,7 +56,7 @@ def save_sharded(
         comm = importlib.import_module("torch.distributed").group.WORLD
     ranks = Ranks(comm, "save")
     with one_view(), ranks.together():
-        if type(comm).__module__.startswith("torch"):
+        if ranks.are_torch:
             state = LiveShards(comm)
             state.settle(ranks.exchange(state.describe(shards, layouts)))
             shards, layouts = state.shards, state.layouts
@@ -150,20 +150,10 @@ class _ArraysWriter(Writer):
 
     def amendments(self, receipts: Receipts) -> Mapping[str, tuple[int, bytes]]:
         """Check that replicas agree, and return the ids of this process's files."""
-        unread = {rank: memoryview(receipts[rank_file(rank)]) for rank in self._holders}
-        for name, tensor in self.tensors.items():
-            found = []
-            for shard in holdings(tensor.layout):
-                found.append(unread[shard.ranks[0]][:8].hex())
-                for rank in shard.ranks:
-                    if unread[rank][:8].hex() != found[-1]:
-                        raise CheckpointError(
-                            f"the replicas of {tensor_named(name)} disagree: it differs between "
-                            f"ranks {shard.ranks[0]} and {rank}, so nothing was saved"
-                        )
-                    unread[rank] = unread[rank][8:]
-            self.tensors[name] = tensor._replace(checksums=" ".join(found))
-        digest = save_digest(tensor.checksums for tensor in self.tensors.values())
+        checksums = list(shard_checksums(self.tensors, self._holders, receipts))
+        for (name, tensor), of_shards in zip(self.tensors.items(), checksums):
+            self.tensors[name] = tensor._replace(checksums=of_shards)
+        digest = save_digest(checksums)
         return {file: id_of_rank(digest, rank) for file, rank in self.own.items()}
 
     def describe(self, receipts: Receipts) -> dict[str, Iterable[bytes]]:

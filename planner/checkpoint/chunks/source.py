@@ -22,7 +22,7 @@ from planner.checkpoint.errors import CheckpointError, file_errors
 from planner.checkpoint.folders.finding import Found, find, unrecognised
 from planner.checkpoint.folders.same_model import check_same_model
 from planner.checkpoint.formats.manifest import Tensor
-from planner.checkpoint.formats.tensorfile import Shape, dtype_of
+from planner.checkpoint.formats.tensorfile import Shape, code_of, dtype_of
 from planner.checkpoint.storage.files import is_url
 from planner.errors import PlanError
 from planner.model.casts import cast_into
@@ -55,9 +55,24 @@ class Source:
         """Return each tensor's whole shape and dtype."""
         return {name: (it.layout.shape, it.layout.dtype) for name, it in self.tensors.items()}
 
+    def origin(self, name: str) -> str:
+        """Return a tensor's name in `contents`, from before it was renamed or tied."""
+        return self.origins.get(name, name)
+
+    def array_code(self, array: StoredArray) -> str:
+        """Return the safetensors type of an array that is made of these tensors.
+
+        Types of under 8 bits share one numpy dtype, so only a tensor can tell them apart.
+        """
+        if array.pieces:
+            tensor = self.tensors[array.pieces[0].tensor]
+            if tensor.layout.dtype == array.dtype:
+                return tensor.code
+        return code_of(array.dtype, array.name)
+
     def stored_dtype(self, name: str) -> np.dtype[Any]:
         """Return a tensor's type in the files, before any cast."""
-        return dtype_of(self.contents.tensors[self.origins.get(name, name)].code)
+        return dtype_of(self.contents.tensors[self.origin(name)].code)
 
     def attach_all(self) -> None:
         """Read and check every header that was left until it is needed."""
@@ -66,7 +81,7 @@ class Source:
 
     def reader(self, name: str, rank: int | None = None) -> TensorReader:
         """Return a reader, of any region of one tensor. `rank` is as for a PieceReader."""
-        return TensorReader(self.contents, self.origins.get(name, name), self.buffers, rank)
+        return TensorReader(self.contents, self.origin(name), self.buffers, rank)
 
     def stored_reader(self, name: str) -> TensorReader:
         """Return a reader of all copies of a tensor, by its name in `contents`."""

@@ -30,7 +30,8 @@ class Ranks:
         self.rank, self.size, self._verb = 0, 1, verb
         self._has_failed = False
         self._allgather: Callable[[Any], list[Any]] = lambda value: [value]
-        if type(comm).__module__.startswith("torch"):
+        self.are_torch = type(comm).__module__.startswith("torch")
+        if self.are_torch:
             dist = importlib.import_module("torch.distributed")
             self.rank, self.size = dist.get_rank(comm), dist.get_world_size(comm)
 

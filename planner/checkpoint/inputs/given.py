@@ -26,7 +26,6 @@ from planner.errors import PlanError
 from planner.model.families import read_config
 from planner.model.families.family import Expected, Family
 from planner.model.names import HEAD
-from planner.units import parse_bytes
 
 if TYPE_CHECKING:
     from planner.model.rules.rules import Placing, Rules
@@ -109,7 +108,7 @@ class Input:
 
     def contents(self, max_memory: int | str = 2**62) -> Contents:
         """Describe the logical tensors, whether or not they are complete."""
-        budget = Budget(parse_bytes(max_memory) if isinstance(max_memory, str) else max_memory)
+        budget = Budget(max_memory)
         rules = self.described_by
         if rules is None:
             return read_contents(find(self.path), budget)

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Mapping
 
 from planner.checkpoint.chunks.source import Source
-from planner.checkpoint.inputs.selection import rename
+from planner.checkpoint.inputs.selection import keep_only
 from planner.checkpoint.inputs.translation import CANNOT_RESUME
 from planner.checkpoint.storage.files import is_folder, listing
 from planner.errors import PlanError
@@ -44,14 +44,12 @@ class OptimizerState:
             or any(map(_BESIDE.fullmatch, beside))
         )
         if asked is False:
-            names = [name for name in source.tensors if not is_optimizer_state(name)]
-            rename(source, {name: name for name in names})
+            keep_only(source, [name for name in source.tensors if not is_optimizer_state(name)])
 
     def _tensors(self) -> int:
         """Count the optimizer's tensors. --strip-prefix may have taken "optimizer." off a name."""
-        origins = self._source.origins
         return sum(
-            is_optimizer_state(name) or is_optimizer_state(origins.get(name, ""))
+            is_optimizer_state(name) or is_optimizer_state(self._source.origin(name))
             for name in self._source.tensors
         )
 

@@ -37,7 +37,12 @@ def rename(source: Source, names: Mapping[str, str]) -> None:
                 f"{new!r}; leave one out with --drop"
             )
     source.tensors = {new: source.tensors[old] for new, old in old_names.items()}
-    source.origins = {new: source.origins.get(old, old) for new, old in old_names.items()}
+    source.origins = {new: source.origin(old) for new, old in old_names.items()}
+
+
+def keep_only(source: Source, names: Iterable[str]) -> None:
+    """Leave out every tensor but these."""
+    rename(source, {name: name for name in names})
 
 
 def select(source: Source, only: Patterns, drop: Patterns, strip_prefix: str | None) -> bool:
@@ -105,7 +110,7 @@ def cast(source: Source, code: str, config: Mapping[str, Any], asked: Patterns) 
         scales += [name for name in tensors if name.endswith((".k_scale", ".v_scale", ".q_scale"))]
     is_kept, named = kept_wide(config, dtype_of(code)), _matching(tensors, asked, "--also-cast")
     # --strip-prefix may have taken "optimizer." off a name.
-    state = {n for n in floats if any(map(is_training_state, (n, source.origins.get(n, n))))}
+    state = {n for n in floats if any(map(is_training_state, (n, source.origin(n))))}
     wide = [name for name in floats if is_kept(name) and name not in state and name not in named]
     if floats and state.issuperset(floats) and not named:
         raise PlanError(

@@ -20,14 +20,15 @@ from planner.checkpoint.chunks.source import PieceReader, Source, whole_tensor
 from planner.checkpoint.chunks.table import Chunk, c_strides
 from planner.checkpoint.errors import CheckpointError, tensor_named
 from planner.checkpoint.formats.tensorfile import byte_count
-from planner.checkpoint.inputs.selection import names_text, rename
+from planner.checkpoint.inputs.selection import keep_only, names_text, rename
 from planner.checkpoint.storage.checksums import Expected
 from planner.model.logical import Model
 from planner.model.names import is_optimizer_state, is_training_state
 from planner.model.pieces import Box, Piece
 
 if TYPE_CHECKING:
-    from planner.model.rules.rules import Placing
+    from planner.model.rules.rules import Placing, Rules
+    from planner.model.stored.both_ways import StoredModel
 
 CANNOT_RESUME = "left out the optimizer's state, so training cannot resume from the output"
 
@@ -39,7 +40,7 @@ def translate(source: Source, model: Model) -> None:
     if model.pieces:
         source.attach_all()
     for held, pieces in model.pieces.items():
-        stored, code = source.origins.get(held, held), source.tensors[held].code
+        stored, code = source.origin(held), source.tensors[held].code
         kept = [piece for piece in pieces if piece.tensor in model.tensors]
         for name in {piece.tensor: None for piece in kept}:
             own, shape = f"logical/{name}", model.tensors[name][0]  # apart from the files' names
@@ -74,7 +75,7 @@ def have_same_values(
     source: Source, first: str, second: str, boxes: list[Box] | None = None
 ) -> bool:
     """Compare two tensors, or some boxes of them, in the narrower of their types."""
-    if source.origins.get(first, first) == source.origins.get(second, second):
+    if source.origin(first) == source.origin(second):
         return True
     one, other = source.tensors[first].layout, source.tensors[second].layout
     if one.shape != other.shape:
@@ -107,13 +108,27 @@ def store_tied_once(source: Source, ties: Mapping[str, str], *, may_differ: bool
         elif have_same_values(source, name, kept[origin]):
             del names[name]
         elif not may_differ:
-            held = source.origins.get(name, name)
+            held = source.origin(name)
             raise CheckpointError(
                 f"the config ties {tensor_named(name)} to {tensor_named(origin)}, and they differ; "
                 'give a --config with "tie_word_embeddings": false, or keep the second '
                 f"alone with --drop {held!r}"
             )
     rename(source, names)
+
+
+def fit_to_forms(source: Source, rules: Rules) -> tuple[StoredModel, list[str]]:
+    """Keep only the tensors that rules with stored forms put in their arrays.
+
+    Return those arrays as a model, and the names that the rules drop.
+    """
+    from planner.model.stored.both_ways import stored_model
+
+    model = stored_model(source.specs(), rules, allow_partial=True)
+    store_tied_once(source, {it: to for it, to in model.aliases.items() if to in model.specs})
+    dropped = [it for it in source.tensors if it not in model.specs and it not in model.aliases]
+    keep_only(source, model.specs)
+    return model, dropped
 
 
 def _chunks_of(contents: Contents, name: str) -> Iterator[Chunk]:

@@ -33,7 +33,7 @@ _SLAB_ELEMENTS = 2**16
 
 def check_padding(source: Source) -> None:
     """Refuse to leave out trained rows as padding, of the tensors that are to be read."""
-    contents, kept = source.contents, {source.origins.get(name, name) for name in source.tensors}
+    contents, kept = source.contents, {source.origin(name) for name in source.tensors}
     for padded in contents.padded:
         if padded.tensor not in kept:
             continue

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from importlib import resources
 from typing import Any
 
+from planner.checkpoint.budget import batches_within
 from planner.checkpoint.chunks.source import Source
 from planner.checkpoint.errors import CheckpointError
 from planner.checkpoint.folders.names import MERGED
@@ -130,14 +131,7 @@ def _with_older_keys(document: Mapping[str, Any], moved: Mapping[str, Any]) -> d
 
 def deal_into_files(tensors: Mapping[str, Tensor], most: int) -> dict[str, list[str]]:
     """Return the tensors of each file. One of over `most` bytes has a file to itself."""
-    groups: list[list[str]] = [[]]
-    size = 0
-    for name, tensor in tensors.items():
-        if groups[-1] and size + tensor.layout.nbytes > most:
-            groups.append([])
-            size = 0
-        groups[-1].append(name)
-        size += tensor.layout.nbytes
+    groups = batches_within({name: it.layout.nbytes for name, it in tensors.items()}, most)
     if len(groups) == 1:
         return {MERGED: groups[0]}
     return {f"model-{n:05d}-of-{len(groups):05d}.safetensors": it for n, it in enumerate(groups, 1)}

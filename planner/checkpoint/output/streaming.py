@@ -36,18 +36,22 @@ from planner.model.pieces import Piece, StoredArray
 
 Progress = Callable[[int, int], object]
 _GAP = 2**14  # copying this many unwanted bytes from the page cache takes about as long as a call
-_TURNING_SHARDS = 128  # slabs that are transposed are as large as if there were this many shards
+_TRANSPOSED_SHARDS = 128  # a transposed slab is as large as if there were this many shards
 
 
 class Stream:
     """The buffers that one conversion or check uses for all its tensors.
 
-    `turning` says that some tensor is transposed on its way out. A slab then takes a few columns
-    from every row, and only a large slab makes those reads long.
+    `arrays` are those that will be built from pieces. If one of them transposes a tensor, a slab
+    takes a few columns from every row, and only a large slab makes those reads long.
     """
 
     def __init__(
-        self, source: Source, ranks: int, progress: Progress | None, *, turning: bool = False
+        self,
+        source: Source,
+        ranks: int,
+        progress: Progress | None,
+        arrays: Iterable[StoredArray] = (),
     ) -> None:
         stored = {
             n: it.layout for n, it in source.contents.tensors.items() if isinstance(it, LaidOut)
@@ -56,8 +60,9 @@ class Stream:
         depth = max((len(layout.partial_status) for layout in layouts), default=0)
         shards = max([ranks, *(layout.mesh.size for layout in layouts)])
         shards = max([shards, *map(len, source.contents.tensors.values())])
-        if turning or any(it.is_transposed() for it in source.contents.tensors.values()):
-            shards = max(shards, _TURNING_SHARDS)
+        is_read_transposed = any(it.is_transposed() for it in source.contents.tensors.values())
+        if is_read_transposed or any(map(_transposes, arrays)):
+            shards = max(shards, _TRANSPOSED_SHARDS)
         # Each Partial axis has a running total, up to 4 times as wide as the data.
         source.buffers = Buffers(source.budget.slab_bytes(4 + 6 * depth, shards), _GAP)
         self._slab = np.empty(source.buffers.size, np.uint8)
@@ -176,3 +181,7 @@ class Stream:
             checksums.append(checksum.digest())
         read.finish()
         return checksums
+
+
+def _transposes(array: StoredArray) -> bool:
+    return any(piece.dims and list(piece.dims) != sorted(piece.dims) for piece in array.pieces)

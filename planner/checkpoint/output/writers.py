@@ -13,11 +13,11 @@ from planner.checkpoint.budget import PER_ENTRY, PER_RUN, PER_SHARD, PER_TENSOR
 from planner.checkpoint.chunks.slabs import holdings
 from planner.checkpoint.chunks.source import Source
 from planner.checkpoint.chunks.table import chunk_bytes
-from planner.checkpoint.errors import tensor_named
+from planner.checkpoint.errors import CheckpointError, tensor_named
 from planner.checkpoint.folders.names import INDEX, MANIFEST, rank_file
 from planner.checkpoint.formats.manifest import Tensor, manifest_lines
 from planner.checkpoint.formats.save_id import id_of_rank, save_digest, with_room_for_id
-from planner.checkpoint.formats.tensorfile import Shape, byte_count, code_of, header_bytes
+from planner.checkpoint.formats.tensorfile import Shape, byte_count, header_bytes
 from planner.checkpoint.output.interface import Receipts, Sink, Writer
 from planner.checkpoint.output.streaming import Progress, Stream
 from planner.checkpoint.output.targets import held_by, in_file_order, layouts_for
@@ -103,14 +103,6 @@ class _RankWriter(Writer):
         digest = save_digest(self._checksums(receipts))
         return {rank_file(rank): id_of_rank(digest, rank) for rank in self._ranks}
 
-    def _of_replicas(self, receipts: Receipts, holders: Iterable[list[int]]) -> Iterator[str]:
-        """Yield each array's checksum, given the ranks of each in the order of the files."""
-        sums, at = {r: receipts[rank_file(r)] for r in self._ranks}, dict.fromkeys(self._ranks, 0)
-        for ranks in holders:
-            yield sums[ranks[0]][at[ranks[0]] : at[ranks[0]] + 8].hex()
-            for rank in ranks:
-                at[rank] += 8
-
 
 class ShardWriter(_RankWriter):
     """Writes each rank's shard of each tensor, under the tensor's name."""
@@ -147,9 +139,7 @@ class ShardWriter(_RankWriter):
             yield from self._stream.copy(name, tensor.layout, sink, files).items()
 
     def _checksums(self, receipts: Receipts) -> Iterable[str]:
-        layouts = [tensor.layout for tensor in self._tensors.values()]
-        each = self._of_replicas(receipts, (it.ranks for of in layouts for it in holdings(of)))
-        return (" ".join([next(each) for _ in holdings(layout)]) for layout in layouts)
+        return shard_checksums(self._tensors, self._ranks, receipts)
 
     def describe(self, receipts: Receipts) -> dict[str, Iterable[bytes]]:
         for (name, tensor), checksums in zip(self._tensors.items(), self._checksums(receipts)):
@@ -181,10 +171,10 @@ class FormsWriter(_RankWriter):
             for array, ranks in group.items()
         )
         _check_readable(source, [name for _, name in named], tables)
-        pieces = (piece for array in arrays for piece in array.pieces)
-        turning = any(it.dims and list(it.dims) != sorted(it.dims) for it in pieces)
-        self._stream = Stream(source, 1, progress, turning=turning)
-        self._stream.total = sum(byte_count(self._code(array), array.shape) for array in arrays)
+        self._stream = Stream(source, 1, progress, arrays)
+        self._stream.total = sum(
+            byte_count(source.array_code(array), array.shape) for array in arrays
+        )
         self._arrays: dict[int, list[StoredArray]] = {rank: [] for rank in self._ranks}
         for array, ranks in self._listed():
             for rank in ranks:
@@ -194,15 +184,8 @@ class FormsWriter(_RankWriter):
     def _listed(self) -> Iterator[tuple[StoredArray, list[int]]]:
         return (item for group in self._groups for item in group.items())
 
-    def _code(self, array: StoredArray) -> str:
-        """Return an array's type. Those of under 8 bits share a numpy dtype, so ask a tensor."""
-        for piece in array.pieces[:1]:
-            if (tensor := self._source.tensors[piece.tensor]).layout.dtype == array.dtype:
-                return tensor.code
-        return code_of(array.dtype, array.name)
-
     def _held(self, rank: int) -> Held:
-        return ((array.name, self._code(array), array.shape) for array in self._arrays[rank])
+        return ((it.name, self._source.array_code(it), it.shape) for it in self._arrays[rank])
 
     def _append(self, files: Mapping[int, str], sink: Sink) -> Iterable[tuple[int, bytes]]:
         for group in self._groups:
@@ -216,17 +199,53 @@ class FormsWriter(_RankWriter):
                 yield from ((rank, checksum) for rank in ranks)
 
     def _checksums(self, receipts: Receipts) -> Iterable[str]:
-        return self._of_replicas(receipts, (ranks for _, ranks in self._listed()))
+        holders = ((array.name, ranks) for array, ranks in self._listed())
+        return _array_checksums(holders, self._ranks, receipts)
 
     def describe(self, receipts: Receipts) -> dict[str, Iterable[bytes]]:
         from planner.checkpoint.formats.forms_manifest import Listed, forms_manifest_lines
 
         listed = [
-            Listed(array.name, self._code(array), array.shape, array.pieces, ranks, checksum)
-            for (array, ranks), checksum in zip(self._listed(), self._checksums(receipts))
+            Listed(it.name, self._source.array_code(it), it.shape, it.pieces, ranks, checksum)
+            for (it, ranks), checksum in zip(self._listed(), self._checksums(receipts))
         ]
         tensors, metadata = self._source.tensors, self._source.metadata
         return {MANIFEST: forms_manifest_lines(tensors, listed, self._ranks, metadata)}
+
+
+def shard_checksums(
+    tensors: Mapping[str, Tensor], ranks: Iterable[int], receipts: Receipts
+) -> Iterator[str]:
+    """Yield each tensor's checksums as a manifest has them: one for each distinct shard."""
+    holders = (
+        (name, shard.ranks) for name, tensor in tensors.items() for shard in holdings(tensor.layout)
+    )
+    checksums = _array_checksums(holders, ranks, receipts)
+    for tensor in tensors.values():
+        yield " ".join([next(checksums) for _ in holdings(tensor.layout)])
+
+
+def _array_checksums(
+    holders: Iterable[tuple[str, list[int]]], ranks: Iterable[int], receipts: Receipts
+) -> Iterator[str]:
+    """Yield each array's checksum, and refuse replicas that differ.
+
+    `holders` has each array's name and the ranks that hold it, in the order of their files. A
+    file's receipt has 8 bytes for each of its arrays.
+    """
+    of_rank = {rank: receipts[rank_file(rank)] for rank in ranks}
+    at = dict.fromkeys(of_rank, 0)
+    for name, (first, *others) in holders:
+        checksum = of_rank[first][at[first] : at[first] + 8]
+        at[first] += 8
+        for rank in others:
+            if not of_rank[rank].startswith(checksum, at[rank]):
+                raise CheckpointError(
+                    f"the replicas of {tensor_named(name)} disagree: it differs between "
+                    f"ranks {first} and {rank}, so nothing was saved"
+                )
+            at[rank] += 8
+        yield checksum.hex()
 
 
 def size_of(held: Held) -> int:

@@ -16,6 +16,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
+from planner.checkpoint.budget import batches_within
 from planner.checkpoint.storage.urls import StoreFailure, driver, store_errors
 from planner.errors import PlanError
 
@@ -133,17 +134,9 @@ class Uploads:
 
     def batches(self) -> list[list[str]]:
         """Return the files in groups that there is room to have open together."""
-        groups: list[list[str]] = [[]]
-        taken = 0
-        for name, size in self._sizes.items():
-            # fsspec's files have a buffer of their own.
-            cost = min(size, self._part_of(size) * (1 if self._is_s3 else 2))
-            if groups[-1] and taken + cost > self._room:
-                groups.append([])
-                taken = 0
-            groups[-1].append(name)
-            taken += cost
-        return groups
+        buffers = 1 if self._is_s3 else 2  # fsspec's files have one of their own
+        costs = {name: min(it, buffers * self._part_of(it)) for name, it in self._sizes.items()}
+        return batches_within(costs, self._room)
 
     def create(self, name: str, size: int) -> None:
         """Start a file of about `size` bytes."""

@@ -14,7 +14,7 @@ from planner.checkpoint.chunks.source import Source
 from planner.checkpoint.folders.finding import find
 from planner.checkpoint.formats.tensorfile import Shape
 from planner.checkpoint.formats.torch_distributed import KeyPath, key_paths
-from planner.checkpoint.inputs.selection import names_text, rename
+from planner.checkpoint.inputs.selection import keep_only, names_text
 from planner.checkpoint.inputs.translation import left_out_notes, store_tied_once, translate
 from planner.checkpoint.output.interface import Writer
 from planner.checkpoint.output.torch_files.zips import (
@@ -65,7 +65,7 @@ def _key_paths(job: Job, names: list[str]) -> dict[str, KeyPath]:
     saved = key_paths(find(job.given.path).start, source.contents)
     found: dict[str, KeyPath] = {}
     for name in names:
-        keys = saved.get(source.origins.get(name, name), ())
+        keys = saved.get(source.origin(name), ())
         while keys and (type(keys[0]) is int or _name_of(keys) != name):
             keys = keys[1:]  # which --strip-prefix took off
         if keys:
@@ -120,7 +120,7 @@ def _state_dict(job: Job, model: Model) -> tuple[list[StoredArray], dict[str, st
             it: None for it in source.tensors if family.is_spare(it) and it not in family.unsaved
         }
         job.notes.extend(left_out_notes(spare))
-        rename(source, {name: name for name in source.tensors if name not in spare})
+        keep_only(source, [name for name in source.tensors if name not in spare])
     store_tied_once(source, family.ties, may_differ=True)
     ties = {
         it: to

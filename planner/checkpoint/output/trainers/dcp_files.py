@@ -15,7 +15,7 @@ from planner.checkpoint.budget import PER_RUN, PER_TENSOR
 from planner.checkpoint.chunks.pieces import split_array
 from planner.checkpoint.chunks.source import PieceReader, Source
 from planner.checkpoint.folders.names import DCP_METADATA
-from planner.checkpoint.formats.tensorfile import Shape, byte_count, code_of
+from planner.checkpoint.formats.tensorfile import Shape, byte_count
 from planner.checkpoint.formats.torch_distributed import KeyPath
 from planner.checkpoint.formats.unpickling.exact import Size
 from planner.checkpoint.output.interface import Receipts, Sink, Writer
@@ -57,7 +57,7 @@ class DcpWriter(Writer):
     def __init__(
         self,
         source: Source,
-        arrays: Iterable[StoredArray],
+        arrays: Collection[StoredArray],
         aliases: Mapping[str, str],
         values: Mapping[str, Any],
         progress: Progress | None,
@@ -74,11 +74,9 @@ class DcpWriter(Writer):
                 TorchZip(tensor_in(Storage(code, math.prod(shape), list), shape)).size
             )
         )
-        turning = False
         for array in arrays:
-            code = self._code(array)
+            code = source.array_code(array)
             self._tensors[array.name] = code, array.shape
-            turning |= any(it.dims and list(it.dims) != sorted(it.dims) for it in array.pieces)
             for start, part in _chunks_of(array):
                 source.budget.keep(
                     3 * PER_TENSOR + PER_RUN * len(part.pieces), "the table of chunks"
@@ -87,16 +85,10 @@ class DcpWriter(Writer):
         for name, value in values.items():
             is_copy = isinstance(value, StoredArray)
             self._add(name, None, value, value.shape[0] if is_copy else TorchZip(value).size)
-        self._stream = Stream(source, 1, progress, turning=turning)
+        self._stream = Stream(source, 1, progress, arrays)
         self._stream.total = sum(byte_count(*it) for it in self._tensors.values()) + sum(
             it.shape[0] for it in values.values() if isinstance(it, StoredArray)
         )
-
-    def _code(self, array: StoredArray) -> str:
-        for piece in array.pieces[:1]:
-            if (tensor := self._source.tensors[piece.tensor]).layout.dtype == array.dtype:
-                return tensor.code
-        return code_of(array.dtype, array.name)
 
     def _add(self, name: str, start: Shape | None, content: Any, length: int) -> None:
         if not self._file or self.files[self._file] + length > FILE_BYTES:

@@ -14,8 +14,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from planner.checkpoint.folders.names import MEGATRON_BACKENDS, MEGATRON_VALUES
 from planner.checkpoint.formats.tensorfile import FLOATS
 from planner.checkpoint.formats.torch_distributed import IS_INTERLEAVED
-from planner.checkpoint.inputs.selection import names_text, rename
-from planner.checkpoint.inputs.translation import store_tied_once, translate_for
+from planner.checkpoint.inputs.selection import names_text
+from planner.checkpoint.inputs.translation import fit_to_forms, translate_for
 from planner.checkpoint.output.interface import Receipts, Writer
 from planner.checkpoint.output.torch_files.zips import TorchZip
 from planner.checkpoint.output.trainers import Job
@@ -23,7 +23,6 @@ from planner.checkpoint.output.trainers.dcp_files import DcpWriter
 from planner.errors import PlanError
 from planner.model.pieces import StoredArray
 from planner.model.rules.rules import Rules
-from planner.model.stored.both_ways import stored_model
 
 _BACKENDS = {
     "sharded_backend": "torch_dist",
@@ -67,9 +66,7 @@ def writer_for(job: Job) -> Writer:
         )
     if "numbered_layers" not in job.settings and _has_unlike_layers(source.tensors, rules):
         rules = _rules(job, {**job.settings, "numbered_layers": 1})
-    stored = stored_model(source.specs(), rules, allow_partial=True)
-    store_tied_once(source, {it: to for it, to in stored.aliases.items() if to in stored.specs})
-    rename(source, {name: name for name in stored.specs})
+    stored, _ = fit_to_forms(source, rules)
     arrays = stored.arrays(rules.mesh.rank_ids[0])
     aliases = {other: name for name in arrays for other in _other_names(name, rules)}
     stacked = {name: _stacked_dims(array) for name, array in arrays.items()}
