@@ -13,7 +13,7 @@ from planner import PlanError
 from planner.checkpoint.budget import Budget
 from planner.checkpoint.formats.unpickling.machine import Machine
 from planner.checkpoint.formats.unpickling.trees import OPAQUE, Tree
-from planner.checkpoint.formats.unpickling.values import Region
+from planner.checkpoint.formats.unpickling.values import FileRange
 
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text()
 VALUES = st.recursive(
@@ -29,7 +29,7 @@ def load(raw, limit=2**30, reads=None):
             reads.append(length)
         return raw[offset : offset + length]
 
-    return Machine(Region(read, 0, len(raw), "the file"), Budget(limit)).load()
+    return Machine(FileRange(read, 0, len(raw), "the file"), Budget(limit)).load()
 
 
 def leaves(value):

@@ -24,7 +24,7 @@ from planner.checkpoint.chunks.table import Chunk, Chunks, boxes_of_stretch, chu
 from planner.checkpoint.errors import CheckpointError, tensor_named
 from planner.checkpoint.folders.file_notes import shared_metadata
 from planner.checkpoint.formats.tensorfile import byte_count, check_name, held_type, written_shape
-from planner.checkpoint.storage.checksums import PER_STRETCH, Expected
+from planner.checkpoint.storage.checksums import PER_STRETCH, RangeChecksum
 from planner.checkpoint.storage.descriptors import Inputs
 from planner.checkpoint.storage.files import Stamp, stamp_of
 from planner.model.names import is_step
@@ -171,7 +171,7 @@ class Contents:
             ) from None
         self._charge(chunk_bytes(len(shape)))
 
-    def add_checksum(self, file: int, expected: Expected) -> None:
+    def add_checksum(self, file: int, expected: RangeChecksum) -> None:
         """Note that a stretch of a file has a checksum."""
         self.inputs.expect(file, expected)
         self._charge(PER_STRETCH)

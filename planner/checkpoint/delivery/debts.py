@@ -12,14 +12,14 @@ from typing import NamedTuple
 from planner.checkpoint.chunks.source import Source
 from planner.checkpoint.delivery.dealing import deal
 from planner.checkpoint.delivery.ranks import Ranks
-from planner.checkpoint.storage.checksums import Expected
+from planner.checkpoint.storage.checksums import RangeChecksum
 
 _PAGE = 2**12
 
 
 class _Stretch(NamedTuple):
     path: str
-    expected: Expected
+    expected: RangeChecksum
 
 
 def postpone_checks(source: Source) -> None:

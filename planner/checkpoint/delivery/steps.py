@@ -98,15 +98,19 @@ class Delivery:
 
     def _write(self, sink: FolderSink | Uploads, own: Sequence[str]) -> Receipts:
         """Write this rank's files, check the input, and return the receipts of all ranks' files."""
-        batches, is_twice = [list(own)], False
+        batches, needs_two_passes = [list(own)], False
         if isinstance(sink, Uploads) and not sink.holds_starts:
             # A file's id depends on all the data, and is near its start. If the start cannot wait,
             # a first pass works the ids out.
-            batches, is_twice = sink.batches(), self.writer.has_amendments and not sink.parks_starts
+            batches = sink.batches()
+            needs_two_passes = self.writer.has_amendments and not sink.parks_starts
         is_in_parts = self.ranks.size > 1 or len(batches) > 1
         if self.source and is_in_parts:
             postpone_checks(self.source)
-        first = self._pass([list(own)], Nowhere()) if is_twice else self._pass(batches, sink)
+        if needs_two_passes:
+            first = self._pass([list(own)], Nowhere())
+        else:
+            first = self._pass(batches, sink)
         receipts: Receipts = {}
         for each in self.ranks.exchange(first):
             receipts |= each
@@ -118,7 +122,7 @@ class Delivery:
                 sink.amend(name, *amendments[name])
         if self.source:
             self.source.inputs.finish()
-        if is_twice:
+        if needs_two_passes:
             if self.source:  # the first pass made the checks, and its receipts vouch for this one
                 postpone_checks(self.source)
             if self._pass(batches, sink) != first:

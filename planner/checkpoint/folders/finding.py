@@ -43,7 +43,7 @@ _ONE_OF_SEVERAL = re.compile(r"[0-9]-of-(?!0*1\.)[0-9].*\.safetensors$")
 _NUMBERED = re.compile(r"[0-9]-of-[0-9]")
 _SAYS_WEIGHTS = re.compile(r"(^|[-_])model[-_.]|\.json$")
 # Trainer puts its last model above its checkpoints, and torch its joined files above their shards.
-_BY_DESIGN = re.compile(r"checkpoint-[0-9]+|last-checkpoint|sharded")
+_EXPECTED_BELOW = re.compile(r"checkpoint-[0-9]+|last-checkpoint|sharded")
 _OF_ORBAX = {"_CHECKPOINT_METADATA", "_METADATA", "manifest.ocdbt"}
 _MOST_NAMED = 4
 
@@ -105,7 +105,7 @@ def _in_folder(folder: str) -> Found:
     if not sharded:
         return _among_whole(folder, whole)
     first = sharded[0]
-    if len(sharded) == 1 and whole and "trainer_state.json" in names and _is_deepspeeds(first):
+    if len(sharded) == 1 and whole and "trainer_state.json" in names and _is_deepspeed_step(first):
         return _of_trainer(folder, first.path, whole)
     if len(rivals) > 1:
         raise _several(folder, sharded + whole)
@@ -118,13 +118,13 @@ def _rivals(folder: str, names: list[str]) -> list[_Candidate]:
     if len(found) > 1:
         found = list(filter(_has_weights, found)) or found
     if found and all(it.is_whole for it in found):  # which must not hide a trainer's folder either
-        found += [_Candidate(path, None) for path in _folders_in(folder) if _is_trainers(path)]
+        found += [_Candidate(path, None) for path in _folders_in(folder) if _has_rival_shards(path)]
     return found
 
 
-def _is_trainers(folder: str) -> bool:
+def _has_rival_shards(folder: str) -> bool:
     """Tell whether a folder below some whole weights has a sharded checkpoint that rivals them."""
-    if _BY_DESIGN.fullmatch(posixpath.basename(folder)):
+    if _EXPECTED_BELOW.fullmatch(posixpath.basename(folder)):
         return False
     with contextlib.suppress(PlanError):
         inside = _candidates(folder, listing(folder))
@@ -132,7 +132,7 @@ def _is_trainers(folder: str) -> bool:
     return False
 
 
-def _is_deepspeeds(step: _Candidate) -> bool:
+def _is_deepspeed_step(step: _Candidate) -> bool:
     return step.format is None and any("_model_states." in name for name in listing(step.path))
 
 

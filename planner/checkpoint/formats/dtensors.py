@@ -13,7 +13,12 @@ from planner.checkpoint.chunks.contents import Contents
 from planner.checkpoint.chunks.pieces import chunks_of_shard
 from planner.checkpoint.errors import CheckpointError, tensor_named
 from planner.checkpoint.formats.tensorfile import Shape, written_shape
-from planner.checkpoint.formats.unpickling.torch_file import TorchFile, View, code_named, unwrapped
+from planner.checkpoint.formats.unpickling.torch_file import (
+    TorchFile,
+    View,
+    code_named,
+    inner_tensor,
+)
 from planner.checkpoint.formats.unpickling.values import (
     count,
     counts,
@@ -37,12 +42,12 @@ class Spread(NamedTuple):
 
 def is_sharded(leaf: Any, saved: TorchFile) -> bool:
     """Tell whether a tensor is one rank's part, and records which."""
-    return is_a(unwrapped(leaf, f"a tensor in {saved.what}"), "DTensor", "ShardedTensor")
+    return is_a(inner_tensor(leaf, f"a tensor in {saved.what}"), "DTensor", "ShardedTensor")
 
 
 def spec_of(leaf: Any, what: str) -> dict[Any, Any]:
     """Return the fields of a DTensor's spec, which has its mesh, placements and whole shape."""
-    return fields(fields(unwrapped(leaf, what), what).get("_spec"), f"the spec of {what}")
+    return fields(fields(inner_tensor(leaf, what), what).get("_spec"), f"the spec of {what}")
 
 
 def mesh_of(leaf: Any, what: str) -> dict[Any, Any]:
@@ -66,7 +71,7 @@ def whole_shape(leaf: Any, what: str) -> Shape:
 def add_shards(contents: Contents, name: str, file: int, saved: TorchFile, leaf: Any) -> Spread:
     """Note the boxes that a file holds of a tensor for which `is_sharded` is true."""
     what = f"{tensor_named(name)} in {saved.what}"
-    tensor = unwrapped(leaf, what)
+    tensor = inner_tensor(leaf, what)
     if is_a(tensor, "ShardedTensor"):
         return _add_sharded_tensor(contents, name, file, saved, tensor, what)
     local = saved.view(fields(tensor, what).get("_local_tensor"), name)

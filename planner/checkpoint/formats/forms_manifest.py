@@ -32,7 +32,7 @@ from planner.checkpoint.formats.tensorfile import (
     read_header,
     written_shape,
 )
-from planner.checkpoint.storage.checksums import Expected
+from planner.checkpoint.storage.checksums import RangeChecksum
 from planner.checkpoint.storage.files import exists
 from planner.files import check_keys
 from planner.model.pieces import Piece, place_of, without_steps
@@ -131,7 +131,7 @@ def _add_file(
             )
         add_pieces(contents, array.pieces, [_whole(file, entry.start, array)])
         checksum = int(array.checksum, 16)
-        contents.add_checksum(file, Expected(array.name, entry.start, entry.stop, checksum))
+        contents.add_checksum(file, RangeChecksum(array.name, entry.start, entry.stop, checksum))
     if entries:
         raise stray_tensor(min(entries), path)
 

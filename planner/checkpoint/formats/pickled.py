@@ -11,21 +11,21 @@ from planner.checkpoint.errors import missing_rank_file
 from planner.checkpoint.formats.tensorfile import written_shape
 from planner.checkpoint.formats.unpickling.torch_file import TorchFile, View, is_tensor
 from planner.checkpoint.formats.unpickling.trees import OPAQUE
-from planner.checkpoint.formats.unpickling.values import Region
+from planner.checkpoint.formats.unpickling.values import FileRange
 from planner.checkpoint.storage.files import is_file
 from planner.errors import PlanError
 
 _MOST_NAMED = 8
 
 
-def stretch_of(contents: Contents, file: int, start: int, stop: int) -> Region:
+def stretch_of(contents: Contents, file: int, start: int, stop: int) -> FileRange:
     """Return a stretch of one of the checkpoint's files."""
     read = partial(contents.inputs.read_bytes, file)
-    return Region(read, start, stop, contents.inputs.paths[file])
+    return FileRange(read, start, stop, contents.inputs.paths[file])
 
 
-def open_file(path: str, contents: Contents) -> tuple[int, Region]:
-    """Return a file's number, and all of it as a region."""
+def open_file(path: str, contents: Contents) -> tuple[int, FileRange]:
+    """Return a file's number, and the range of all its bytes."""
     file = contents.add_file(path)
     if not is_file(path):
         raise PlanError(f"{path} is not a regular file")

@@ -44,7 +44,7 @@ from planner.checkpoint.formats.tensorfile import (
     written_shape,
 )
 from planner.checkpoint.formats.unpickling.archive import MAGIC
-from planner.checkpoint.formats.unpickling.chunk_lists import Boxes, MetadataMachine, Places
+from planner.checkpoint.formats.unpickling.chunk_lists import ChunkRun, MetadataMachine, Places
 from planner.checkpoint.formats.unpickling.torch_file import TorchFile, code_named
 from planner.checkpoint.formats.unpickling.trees import OPAQUE
 from planner.checkpoint.formats.unpickling.values import (
@@ -206,7 +206,7 @@ def _add_file(path: str, contents: Contents) -> _File:
 
 def _boxes(chunks: Any, what: str) -> Iterator[tuple[Shape, Shape]]:
     for chunk in sequence(chunks, f"the chunks of {what}"):
-        if type(chunk) is Boxes:
+        if type(chunk) is ChunkRun:
             yield from zip(chunk[::2], chunk[1::2])
         else:
             box = fields(chunk, f"a chunk of {what}")

@@ -33,12 +33,14 @@ def recognise(path: str) -> bool:
 
 def claim(folder: str, names: list[str]) -> list[str]:
     """Take the files that have a rank in their names, the model's first."""
-    return sorted(filter(_RANK_FILE.fullmatch, names), key=_unlikeness)
+    return sorted(filter(_RANK_FILE.fullmatch, names), key=_preference)
 
 
-def _unlikeness(name: str) -> int:
-    """Return how unlikely a name is to be that of the model's weights, from 0 to 2."""
-    return 0 if "model" in name else 2 if is_trainers_extra(name) else 1
+def _preference(name: str) -> int:
+    """Return 0 for a name of a model's file, 2 for a trainer's extra one, and 1 for any other."""
+    if "model" in name:
+        return 0
+    return 2 if is_trainers_extra(name) else 1
 
 
 def read(path: str, contents: Contents) -> None:
@@ -48,7 +50,7 @@ def read(path: str, contents: Contents) -> None:
         files = sets.setdefault(f"{match[1]}{{rank}}{match[3]}", {})
         if (other := files.setdefault(int(match[2]), match[0])) != match[0]:
             raise CheckpointError(f"{path} has two files for one rank, {other} and {match[0]}")
-    chosen = [it for it in sets if _unlikeness(it) == min(map(_unlikeness, sets))]
+    chosen = [it for it in sets if _preference(it) == min(map(_preference, sets))]
     if len(chosen) > 1:
         raise PlanError(
             f"{path} has several sets of per-rank files, such as {chosen[0]} and {chosen[1]}; keep "

@@ -22,7 +22,7 @@ from planner.checkpoint.formats.manifest import Manifest, manifest_document, rea
 from planner.checkpoint.formats.save_id import check_id, save_digest
 from planner.checkpoint.formats.tensorfile import read_header
 from planner.checkpoint.formats.values import read_values
-from planner.checkpoint.storage.checksums import Expected
+from planner.checkpoint.storage.checksums import RangeChecksum
 from planner.checkpoint.storage.files import exists, is_folder
 
 
@@ -98,4 +98,6 @@ class _RankFiles:
             self._contents.inputs.doubted.add(file)
             for name, entry in header.entries.items():
                 checksum = self._tensors[name].checksum_of(rank)
-                self._contents.add_checksum(file, Expected(name, entry.start, entry.stop, checksum))
+                self._contents.add_checksum(
+                    file, RangeChecksum(name, entry.start, entry.stop, checksum)
+                )

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from planner.model.pieces import StoredArray
     from planner.model.rules.rules import Rules
 
-Arrays = Mapping[int, Mapping[str, tuple[str, list[Chunk]]]]
+ArraysByRank = Mapping[int, Mapping[str, tuple[str, list[Chunk]]]]
 _Value = TypeVar("_Value")
 
 
@@ -104,7 +104,7 @@ def _records_layout(found: Found, rules: Rules) -> bool:
 
 
 def _logical(
-    contents: Contents, held: Arrays, shapes: Mapping[int, Mapping[str, Shape]], rules: Rules
+    contents: Contents, held: ArraysByRank, shapes: Mapping[int, Mapping[str, Shape]], rules: Rules
 ) -> Contents:
     """Replace the stored arrays in `contents` by the logical tensors that they are made from."""
     from planner.model.plans.holders import padding

@@ -21,7 +21,7 @@ from planner.checkpoint.chunks.table import Chunk, c_strides
 from planner.checkpoint.errors import CheckpointError, tensor_named
 from planner.checkpoint.formats.tensorfile import byte_count
 from planner.checkpoint.inputs.selection import keep_only, names_text, rename
-from planner.checkpoint.storage.checksums import Expected
+from planner.checkpoint.storage.checksums import RangeChecksum
 from planner.model.logical import Model
 from planner.model.names import is_optimizer_state, is_training_state
 from planner.model.pieces import Box, Piece
@@ -147,7 +147,7 @@ def _chunks_of(contents: Contents, name: str) -> Iterator[Chunk]:
         for file, offset, strides in map(tensor.place, shard.ranks):
             if checksum:
                 contents.add_checksum(
-                    file, Expected(name, offset, offset + size, int(checksum, 16))
+                    file, RangeChecksum(name, offset, offset + size, int(checksum, 16))
                 )
             strides = strides or c_strides(shard.shape)
             yield from chunks_of_shard(shard.region, tensor.code, file, offset, strides)

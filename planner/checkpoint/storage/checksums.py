@@ -48,7 +48,7 @@ class Crc:
         return self._value
 
 
-class Expected(NamedTuple):
+class RangeChecksum(NamedTuple):
     """The checksum that bytes `start` to `stop` of a file must have. `name` is a tensor there."""
 
     name: str
@@ -75,7 +75,7 @@ class FileChecksums:
         self._running: dict[int, _Running] = {}  # by the stretch's start
         self._touched: set[int] = set()  # the starts of those that `note_touched` was told of
 
-    def add(self, expected: Expected) -> None:
+    def add(self, expected: RangeChecksum) -> None:
         """Note a stretch. Views of one storage may each note it."""
         at = bisect_left(self._starts, expected.start)
         is_known = at < len(self._starts) and self._starts[at] == expected.start
@@ -107,11 +107,11 @@ class FileChecksums:
         first, stop = bisect_right(self._stops, offset), bisect_left(self._starts, offset + length)
         self._touched.update(self._starts[first:stop])
 
-    def unfinished(self) -> Iterator[Expected]:
+    def unfinished(self) -> Iterator[RangeChecksum]:
         """Yield the stretches that were begun or touched, and are yet to be checked."""
         for fields in zip(self._names, self._starts, self._stops, self._checksums):
             if fields[1] in self._touched or fields[1] in self._running:
-                yield Expected(*fields, self._kind)
+                yield RangeChecksum(*fields, self._kind)
 
     def finish(self, read: Read, *, untouched: bool) -> None:
         """Read the rest of each stretch that was begun, or with `untouched` of every one."""

@@ -48,12 +48,13 @@ def _claims(folder: str, names: Iterable[str]) -> dict[str, _Claimed]:
         text = read_range(posixpath.join(folder, name), 0, _MOST_BYTES)
         with contextlib.suppress(ValueError, TypeError, RecursionError):
             last, files = _Claimed(**json.loads(text))
-            if isinstance(files, list) and all(map(_leads_down, [last, *files])):
+            if isinstance(files, list) and all(map(_is_plain_path, [last, *files])):
                 found[name] = _Claimed(last, files)
     return found
 
 
-def _leads_down(name: object) -> bool:
+def _is_plain_path(name: object) -> bool:
+    """Tell whether a name has no empty, "." or ".." part, and so stays below its folder."""
     return isinstance(name, str) and not {"", ".", ".."} & set(name.split("/"))
 
 
@@ -62,7 +63,8 @@ def _is_finished(folder: str, claims: Iterable[_Claimed]) -> bool:
     return any(it.last and exists(posixpath.join(folder, it.last)) for it in claims)
 
 
-def _tops(names: Iterable[str]) -> set[str]:
+def _top_names(names: Iterable[str]) -> set[str]:
+    """Return the names as a listing of their folder shows them: "step/rank0.pt" is "step"."""
     return {name.partition("/")[0] for name in names}
 
 
@@ -85,7 +87,7 @@ class Claim:
         self.mark = posixpath.join(out, MARK + secrets.token_hex(6))
         self._own: list[str] = []  # the names that go again if this run fails
         self._is_open = False
-        if not _leads_down(out.partition("://")[2].lstrip("/")):
+        if not _is_plain_path(out.partition("://")[2].lstrip("/")):
             raise PlanError(
                 f"{out} has //, /./ or /../ in it, which a store takes as a part of the name and "
                 "other tools do not; give the folder's plain path"
@@ -103,9 +105,9 @@ class Claim:
                 "use --force (force=True) to remove what it left"
             )
         self._left = [name for it in self._others.values() for name in it.files]
-        gone = _tops([*self._others, *self._left])
+        gone = _top_names([*self._others, *self._left])
         self._staying = [name for name in self._names if name not in gone]
-        if checkpoint_files(out, self._staying) or _tops([*large, last]) & set(self._staying):
+        if checkpoint_files(out, self._staying) or _top_names([*large, last]) & set(self._staying):
             raise self._taken()
         if self._staying and not force:
             raise not_empty(out)
@@ -121,7 +123,7 @@ class Claim:
 
     def kept_beside(self, new: Iterable[str]) -> list[str]:
         """Return the names in the folder that will stay beside the checkpoint and `new`."""
-        if VALUES in (written := _tops(new)) and VALUES in self._staying:
+        if VALUES in (written := _top_names(new)) and VALUES in self._staying:
             raise PlanError(f"{self.path} has another tool's {VALUES}, which is never replaced")
         return [name for name in self._staying if name not in written]
 
@@ -132,7 +134,7 @@ class Claim:
         remove(self._urls(self._others))  # a run that is still alive adds no file after this
         # Of two runs that start together, at least one sees the other's claim here.
         look_again()
-        expected = {*self._names, *_tops(self._left), posixpath.basename(self.mark)}
+        expected = {*self._names, *_top_names(self._left), posixpath.basename(self.mark)}
         if set(listing(self.path)) - expected or _is_finished(self.path, self._others.values()):
             raise PlanError(f"another run wrote to {self.path} at the same time; try again")
         self._own = names

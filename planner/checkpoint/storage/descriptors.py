@@ -14,7 +14,7 @@ from typing import Any
 
 from planner.checkpoint.budget import Budget
 from planner.checkpoint.errors import CheckpointError
-from planner.checkpoint.storage.checksums import Expected, FileChecksums
+from planner.checkpoint.storage.checksums import FileChecksums, RangeChecksum
 from planner.checkpoint.storage.files import (
     Stamp,
     exists,
@@ -90,7 +90,7 @@ class Inputs:
         """Return the size of every file."""
         return [stamp.size for stamp in self._stamps]
 
-    def expect(self, number: int, expected: Expected) -> None:
+    def expect(self, number: int, expected: RangeChecksum) -> None:
         """Note that a stretch of a file has a checksum, which reads will be held to."""
         if number not in self.checksums:
             self.checksums[number] = FileChecksums(self.paths[number], expected.kind)
@@ -133,12 +133,12 @@ class Inputs:
         """Leave the checksums that reads do not finish by themselves to `owed` and `check`."""
         self.thorough, self._is_postponing = False, True
 
-    def owed(self) -> Iterator[tuple[int, Expected]]:
+    def owed(self) -> Iterator[tuple[int, RangeChecksum]]:
         """Yield each stretch that was read only in part, with its file's number."""
         for number, checksums in self.checksums.items():
             yield from ((number, expected) for expected in checksums.unfinished())
 
-    def check(self, stretches: list[tuple[int, Expected]]) -> None:
+    def check(self, stretches: list[tuple[int, RangeChecksum]]) -> None:
         """Read some stretches, and compare each with its checksum."""
         if self.is_remote:
             self.foresee((number, it.start, it.stop) for number, it in stretches)

@@ -36,7 +36,7 @@ class Entry(NamedTuple):
     version: int = 0
 
 
-class View:
+class StoreView:
     """The stores, as they were when each folder was first looked at."""
 
     def __init__(self) -> None:
@@ -150,12 +150,12 @@ def _described(info: Mapping[str, Any]) -> Entry:
     return Entry(False, int(info.get("size") or 0), digest)
 
 
-_current: ContextVar[View | None] = ContextVar("view", default=None)
+_current: ContextVar[StoreView | None] = ContextVar("view", default=None)
 
 
-def view() -> View:
+def view() -> StoreView:
     """Return the running command's view, or outside of any a new one."""
-    return _current.get() or View()
+    return _current.get() or StoreView()
 
 
 @contextlib.contextmanager
@@ -164,7 +164,7 @@ def one_view() -> Iterator[None]:
     if _current.get() is not None:
         yield
         return
-    token = _current.set(own := View())
+    token = _current.set(own := StoreView())
     try:
         yield
     except StoreFailure as error:

@@ -30,7 +30,7 @@ from planner.checkpoint.formats.optimizers.state_dicts import (
     states_in_order,
 )
 from planner.checkpoint.formats.pickled import note_missing_ranks, open_torch_file
-from planner.checkpoint.formats.unpickling.torch_file import TorchFile, is_tensor, unwrapped
+from planner.checkpoint.formats.unpickling.torch_file import TorchFile, inner_tensor, is_tensor
 from planner.checkpoint.formats.unpickling.values import fields, is_a
 from planner.model.names import HEAD
 from planner.model.optimizer_state import state_name
@@ -53,7 +53,7 @@ def tied_parameters(model: TorchFile) -> dict[str, str]:
     first: dict[object, str] = {}
     found = {}
     for name, leaf in fields(model.value, model.what).items():
-        if is_tensor(leaf) and is_a(tensor := unwrapped(leaf, model.what), "DTensor"):
+        if is_tensor(leaf) and is_a(tensor := inner_tensor(leaf, model.what), "DTensor"):
             place = model.place_of(fields(tensor, model.what).get("_local_tensor"))
             found[name] = first.setdefault(place, name)
     return found

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from placements.errors import brief
 from planner.checkpoint.budget import Budget
 from planner.checkpoint.errors import CheckpointError
-from planner.checkpoint.formats.unpickling.values import Region
+from planner.checkpoint.formats.unpickling.values import FileRange
 from planner.checkpoint.storage.checksums import Crc
 
 MAGIC = b"PK\x03\x04"
@@ -28,7 +28,7 @@ _IN_EXTRA = 0xFFFFFFFF  # a number that is too large for its field
 class Archive:
     """A zip's directory. Names lack the one folder that torch puts everything in."""
 
-    def __init__(self, region: Region, budget: Budget) -> None:
+    def __init__(self, region: FileRange, budget: Budget) -> None:
         self.region = region
         self.folder = ""  # the name that the file was saved under, without its suffix
         # For each name: its header's offset, its size, its CRC, and whether it lies there as it is.
@@ -88,7 +88,7 @@ class Archive:
                 raise self._damaged(f"it has {brief(name)} twice")
             self.members[name] = offset, size, crc, not (method or flags & 1) and size == packed
 
-    def find(self, name: str) -> Region:
+    def find(self, name: str) -> FileRange:
         """Return where a member's bytes are in the file."""
         read, start, _, what = self.region
         if name not in self.members:
@@ -107,7 +107,7 @@ class Archive:
         offset += _LOCAL.size + sum(_LOCAL.unpack(header)[1:])
         if offset + size > self._data_end:
             raise self._damaged(f"{brief(name)} runs into the directory")
-        return Region(read, start + offset, start + offset + size, what)
+        return FileRange(read, start + offset, start + offset + size, what)
 
     def headers(self) -> Iterator[tuple[int, int]]:
         """Yield the start and stop of each member's header, which `find` reads."""
@@ -118,7 +118,7 @@ class Archive:
         """Return a member's CRC, or None if torch was told to skip it and so wrote 0."""
         return self.members[name][2] or None
 
-    def find_checked(self, name: str) -> Region:
+    def find_checked(self, name: str) -> FileRange:
         """Find a member and compare it with its CRC."""
         region, crc = self.find(name), Crc()
         for at in range(region.start, region.stop, 2**20):

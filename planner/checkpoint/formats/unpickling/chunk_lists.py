@@ -18,7 +18,7 @@ from planner.checkpoint.budget import Budget
 from planner.checkpoint.errors import CheckpointError
 from planner.checkpoint.formats.tensorfile import Shape
 from planner.checkpoint.formats.unpickling.machine import LOOKAHEAD, Machine
-from planner.checkpoint.formats.unpickling.values import Record, Region, counts, is_a
+from planner.checkpoint.formats.unpickling.values import FileRange, Record, counts, is_a
 
 # 0x94 is MEMOIZE. An operand is either spelt out, or fetched from the memo.
 _GET = rb"(?:h.|j....)"
@@ -47,7 +47,7 @@ _T = TypeVar("_T")
 _PER_RECORD = 48  # bytes of memory, in the tables here
 
 
-class Boxes(list[Shape]):
+class ChunkRun(list[Shape]):
     """A run of chunks in a tensor's list: the first's start, its shape, the second's start..."""
 
 
@@ -62,9 +62,9 @@ class Places:
 
 
 class MetadataMachine(Machine):
-    """Leaves `Boxes` in the lists of chunks, and puts entries of `storage_data` in `places`."""
+    """Leaves `ChunkRun` in the lists of chunks, and puts entries of `storage_data` in `places`."""
 
-    def __init__(self, region: Region, budget: Budget) -> None:
+    def __init__(self, region: FileRange, budget: Budget) -> None:
         super().__init__(region, budget)
         self.places: dict[str, Places] = {}
         self.files: dict[str, int] = {}
@@ -97,7 +97,7 @@ class MetadataMachine(Machine):
         return at
 
     def _take_chunks(self, window: bytes, at: int, base: int, stack: list[Any]) -> int:
-        boxes, sizes = Boxes(), self._sizes
+        boxes, sizes = ChunkRun(), self._sizes
         while match := _CHUNK.match(window, at):
             kind, key1, raw_start, key2, raw_shape = match.groups()
             words: tuple[bytes, ...] = kind, key1, key2

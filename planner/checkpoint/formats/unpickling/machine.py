@@ -13,7 +13,7 @@ from typing import Any
 
 from planner.checkpoint.budget import Budget
 from planner.checkpoint.errors import CheckpointError
-from planner.checkpoint.formats.unpickling.values import STORED, Record, Region, Span, described
+from planner.checkpoint.formats.unpickling.values import STORED, FileRange, Record, Span, described
 
 MAX_OPCODES = 2**27
 MAX_MEMO = 2**26
@@ -45,7 +45,7 @@ class Machine:
     that it passed over in `recall`.
     """
 
-    def __init__(self, region: Region, budget: Budget) -> None:
+    def __init__(self, region: FileRange, budget: Budget) -> None:
         self.region, self.budget = region, budget
         self.memo: dict[int, Any] = {}
         self.memoized = 0  # the index that the next MEMOIZE takes

@@ -18,8 +18,8 @@ from planner.checkpoint.formats.unpickling.machine import Machine
 from planner.checkpoint.formats.unpickling.trees import Tree
 from planner.checkpoint.formats.unpickling.values import (
     STORED,
+    FileRange,
     Record,
-    Region,
     count,
     counts,
     described,
@@ -28,7 +28,7 @@ from planner.checkpoint.formats.unpickling.values import (
     sequence,
     text,
 )
-from planner.checkpoint.storage.checksums import Crc, Expected
+from planner.checkpoint.storage.checksums import Crc, RangeChecksum
 from planner.errors import PlanError
 
 CODE_OF_DTYPE = {name: code for code, (bits, name) in CODES.items() if bits >= 8}
@@ -65,7 +65,7 @@ def is_tensor(value: object) -> bool:
     )
 
 
-def unwrapped(value: Any, what: str) -> Any:
+def inner_tensor(value: Any, what: str) -> Any:
     """Return the tensor inside a Parameter, or inside a tensor that has Python attributes."""
     for _ in range(4):
         if is_a(value, "_rebuild_parameter", "_rebuild_parameter_with_state"):
@@ -84,7 +84,7 @@ def unwrapped(value: Any, what: str) -> Any:
 
 def plain_shape(value: Any) -> Shape | None:
     """Return the shape of a plain tensor, and None for any other value."""
-    if not is_a(tensor := unwrapped(value, "a tensor"), *_PLAIN):
+    if not is_a(tensor := inner_tensor(value, "a tensor"), *_PLAIN):
         return None
     return counts(sequence(tensor.args, "a tensor", 4)[2], "a tensor's shape")
 
@@ -98,9 +98,9 @@ class TorchFile:
 
     def __init__(
         self,
-        region: Region,
+        region: FileRange,
         budget: Budget,
-        expect: Callable[[Expected], None],
+        expect: Callable[[RangeChecksum], None],
         *,
         exactly: bool = False,
     ) -> None:
@@ -108,7 +108,7 @@ class TorchFile:
         self.what, self._read, self._expect = region.what, region.read, expect
         self.saved_as = ""  # the file's name when it was written, if it recorded one
         self._archive: Archive | None = None
-        self._storages: dict[str, Region] = {}
+        self._storages: dict[str, FileRange] = {}
         self._repeated = 0
         first = region.read(region.start, min(region.stop - region.start, 16))
         if first.startswith(MAGIC):
@@ -151,7 +151,7 @@ class TorchFile:
             start, at = at + 8, at + 8 + byte_count(codes[key], (elements,))
             if at > stop:
                 raise CheckpointError(f"{what} is truncated: it ends at byte {stop}, in a storage")
-            self._storages[key] = Region(read, start, at, what)
+            self._storages[key] = FileRange(read, start, at, what)
         return value
 
     def member_headers(self) -> Iterator[tuple[int, int]]:
@@ -178,7 +178,7 @@ class TorchFile:
     def view(self, value: Any, name: str) -> View:
         """Return where a plain tensor's elements are, having checked that its storage has them."""
         what = f"{tensor_named(name)} in {self.what}"
-        tensor = unwrapped(value, what)
+        tensor = inner_tensor(value, what)
         if not is_a(tensor, *_PLAIN):
             raise PlanError(
                 f"{what} is made by {described(tensor)}, which is never run; save it as a plain, "
@@ -216,7 +216,7 @@ class TorchFile:
         self._expect_crc(name, key, storage)
         return View(code, shape, strides, storage.start + first * item)
 
-    def _find(self, code: str, key: str, elements: int, what: str) -> Region:
+    def _find(self, code: str, key: str, elements: int, what: str) -> FileRange:
         storage = self._archive.find(f"data/{key}") if self._archive else self._storages.get(key)
         size = storage.stop - storage.start if storage else 0
         if storage is None or size != byte_count(code, (elements,)):
@@ -225,11 +225,11 @@ class TorchFile:
             )
         return storage
 
-    def _expect_crc(self, name: str, key: str, storage: Region) -> None:
+    def _expect_crc(self, name: str, key: str, storage: FileRange) -> None:
         if self._archive and (crc := self._archive.crc_of(f"data/{key}")):
-            self._expect(Expected(name, storage.start, storage.stop, crc, Crc))
+            self._expect(RangeChecksum(name, storage.start, storage.stop, crc, Crc))
 
-    def storage(self, reference: Record) -> tuple[str, str, int, Region]:
+    def storage(self, reference: Record) -> tuple[str, str, int, FileRange]:
         """Return the type, the key and the length of a storage, and where its bytes are."""
         code, key, elements = self._storage_id(reference)
         storage = self._find(code, key, elements, f"a tensor in {self.what}")
@@ -238,19 +238,19 @@ class TorchFile:
 
     def code_of(self, value: Any) -> str:
         """Return a plain tensor's type, and look no further."""
-        tensor = unwrapped(value, self.what)
+        tensor = inner_tensor(value, self.what)
         if tensor.name.endswith("v3"):
             return code_named(sequence(tensor.args, self.what, 7)[6], self.what)
         return self._storage_id(tensor.args[0])[0]
 
     def place_of(self, value: Any) -> tuple[str, int, Shape | None]:
         """Return a plain tensor's storage, offset and shape, which tied tensors have in common."""
-        args = sequence(getattr(unwrapped(value, self.what), "args", None), self.what, 4)
+        args = sequence(getattr(inner_tensor(value, self.what), "args", None), self.what, 4)
         return self._storage_id(args[0])[1], count(args[1], self.what), plain_shape(value)
 
     def number(self, value: Any, name: str) -> Any:
         """Return the value of a plain tensor that has one element, and None for any other."""
-        if not is_a(unwrapped(value, self.what), *_PLAIN):
+        if not is_a(inner_tensor(value, self.what), *_PLAIN):
             return None
         code, shape, _, offset = self.view(value, name)
         if math.prod(shape) != 1:

@@ -39,7 +39,7 @@ class Span:
         self.start, self.length = start, length
 
 
-class Region(NamedTuple):
+class FileRange(NamedTuple):
     """A stretch of a file. `read` takes a file offset and a length; `what` is for errors."""
 
     read: Callable[[int, int], bytes]

@@ -82,12 +82,12 @@ class Original:
         self.value = self.saved.value
         self._copies: dict[int | str, Storage] = {}
 
-    def text(self, span: Span) -> bytes:
+    def long_text(self, span: Span) -> bytes:
         """Return a long text that was left in the file."""
         self._contents.budget.borrow(3 * span.length, f"an object in {self.path}")
         return self._contents.inputs.read_bytes(self._file, span.start, span.length)
 
-    def apart(self, value: Any) -> Any:
+    def unshared(self, value: Any) -> Any:
         """Return a value again, with memory of its own if it is a tensor of one element."""
         if (shape := plain_shape(value)) is None or math.prod(shape) != 1:
             return value
@@ -126,7 +126,7 @@ class TorchZip:
 
         def outside(it: Any) -> Any:
             if original is not None and isinstance(it, Span):
-                return original.text(it)
+                return original.long_text(it)
             if original is not None and isinstance(it, Record):
                 copy, (_, kind, *_) = original.copy_of(it), (it.args or ())[0]
                 return "storage", kind, keys.setdefault(copy, str(len(keys))), "cpu", copy.count

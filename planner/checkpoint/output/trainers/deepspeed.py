@@ -160,7 +160,7 @@ class ZeroWriter(RankSavesWriter):
     def _new_groups(self, model: Original, state: dict[Any, Any]) -> list[ZeroGroup]:
         """Stages 1 and 2: undo the old order of each group, and give it the new one."""
         # The optimizer for bfloat16 records no stage, and has neither of these settings.
-        takes_turns = "zero_stage" in state and self._takes_turns(model)
+        is_round_robin = "zero_stage" in state and self._is_round_robin(model)
         old_gaps = state.get("param_alignment_paddings") or [[0] * len(it) for it in self._old]
         is_aligned = "param_alignment_paddings" in state and (
             self._setting("parameter_alignment") or any(map(any, old_gaps))
@@ -169,7 +169,7 @@ class ZeroWriter(RankSavesWriter):
         self._in_model_order: list[list[str]] = []
         for old, gaps in zip(self._old, old_gaps):
             names = first = list(old)
-            if takes_turns:
+            if is_round_robin:
                 first = [it for _, it in sorted(zip(round_robin(len(old), self._old_ranks), old))]
                 names = [first[number] for number in round_robin(len(old), self._ranks)]
             multiple = 16 // byte_count(dtypes.get(first[0], "F32"), ()) if is_aligned else 1
@@ -182,7 +182,7 @@ class ZeroWriter(RankSavesWriter):
             self._in_model_order.append(first)
         return groups
 
-    def _takes_turns(self, model: Original) -> bool:
+    def _is_round_robin(self, model: Original) -> bool:
         """Tell whether the run has `round_robin_gradients`."""
         if (setting := self._setting("round_robin_gradients")) is not None:
             saved = self._saved_setting("round_robin_gradients")
@@ -300,7 +300,7 @@ class ZeroWriter(RankSavesWriter):
         for number, shapes in enumerate(self._buffers):
             if scalars := old[was_in[next(iter(shapes))]]:
                 # An optimizer counts its steps in place, so two buffers must not share one counter.
-                own = {key: original.apart(value) for key, value in scalars.items()}
+                own = {key: original.unshared(value) for key, value in scalars.items()}
                 inner["state"][number] = own | {key: buffer(shapes, key) for key in self._moments}
         numbers = iter(range(len(self._buffers)))
         for group, buffers in zip(sequence(inner["param_groups"], "the groups"), self._sub_groups):

@@ -20,7 +20,7 @@ from planner.checkpoint.formats.dtensors import is_sharded, mesh_of, mesh_shape,
 from planner.checkpoint.formats.flat_buffers import share_of
 from planner.checkpoint.formats.optimizers.state_dicts import is_moment, states_in_order
 from planner.checkpoint.formats.optimizers.verl import numbering, tied_parameters
-from planner.checkpoint.formats.unpickling.torch_file import is_tensor, unwrapped
+from planner.checkpoint.formats.unpickling.torch_file import inner_tensor, is_tensor
 from planner.checkpoint.formats.unpickling.values import count, described, fields, is_a, sequence
 from planner.checkpoint.output.interface import Writer
 from planner.checkpoint.output.torch_files.pickling import call, instance
@@ -149,7 +149,7 @@ class VerlWriter(RankSavesWriter):
     def _cut(self, leaf: Any, name: str, rank: int, original: Original, shard: Any = None) -> Any:
         """Make a DTensor a new rank's, and return its shard. A tied one is given its `shard`."""
         what = f"{tensor_named(name)} in {original.path}"
-        state, spec = fields(unwrapped(leaf, what), what), spec_of(leaf, what)
+        state, spec = fields(inner_tensor(leaf, what), what), spec_of(leaf, what)
         *above, last = sequence(spec["placements"], what, 1)
         if not is_a(last, "Shard") or not all(is_a(it, "Replicate") for it in above):
             placements = ", ".join(described(it).rpartition(".")[2] for it in (*above, last)[:8])
