@@ -143,6 +143,7 @@ def convert(
     if also_cast and dtype is None:
         raise PlanError("--also-cast goes with --dtype")
     code = None if dtype is None else float_code(dtype)
+
     given = Input(path, source, source_files, config, assets)
     wanted = to if to is None or isinstance(to, Mapping) else as_rules(to, given.config)
     # These outputs have just the arrays of a model, with as many rows as its config says.
@@ -150,19 +151,21 @@ def convert(
     is_read = reads_optimizer(optimizer, wanted, by_default=not (merge or any(choices)))
     stored = given.open(max_memory, optimizer=is_read and not is_model)
     with closing(stored.inputs):
+        # Check the input against its model, and choose from it.
         state = OptimizerState(stored, path, optimizer)
         notes = [trim_vocabulary(stored, given.config)] if trim_vocab else []
         if is_model:
             trim_zero_rows(stored, given.config)
         not_compared = doubt = "nothing was compared with the model, as --unchecked asks"
-        if is_recut:  # which gives no name a meaning
+        if is_recut:  # every tensor is copied whatever its name, so no model is needed
             not_compared, doubt = "only the number of ranks was changed", ""
         elif unchecked:
             select(stored, *choices)
         else:
-            checked = _chosen(given, stored, wanted, choices, allow_partial)
-            model, not_compared, doubt = checked
+            model, not_compared, doubt = _chosen(given, stored, wanted, choices, allow_partial)
         check_padding(stored)
+
+        # Decide on the small files and the types, and make the writer.
         folders = [model_folder(path), *([assets] if assets else [])]
         small: SmallFiles = {CONFIG: given.config_file} if given.config_file else {}
         small |= companions_in(folders[0], stored.tensors)
@@ -185,7 +188,8 @@ def convert(
             writer = WholeWriter(stored, {MERGED: list(stored.tensors)}, progress)
         if not stored.tensors:
             raise CheckpointError(f"no tensor of {path} is left to write")
-        notes = state.added_to(notes, has_room=not is_model)
+        notes = state.with_note(notes, has_room=not is_model)
+
         # PEFT looks for an adapter's weights under a name of its own.
         is_adapter = merge and ADAPTER_CONFIG in small and is_as_peft_saves(stored.tensors)
         other_names = [ADAPTER_WEIGHTS] if is_adapter else []

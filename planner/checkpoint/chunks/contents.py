@@ -85,6 +85,7 @@ class Contents:
         self.missing: list[str] = []
         self.metadata: dict[str, str] = {}
         self.steps: dict[str, tuple[object, str]] = {}  # each with the first file that has it
+        self.args: dict[str, Any] = {}
         self.notes: list[str] = []
         self.outer_prefix = ""
         self.transposed = False
@@ -97,10 +98,11 @@ class Contents:
         # that reads it, given the tensor that needs it; and how many ranks hold each stored array.
         self.unread: dict[int, Callable[[str | None], None]] = {}
         self.array_counts: Counter[str] = Counter()
-        self.ignored: dict[str, None] = {}  # the names of arrays that --from drops
+        # Only `--from RULES` fills in these two.
+        self.ignored: dict[str, None] = {}  # the names of the arrays that the rules drop
         self.padded: list[Padded] = []
-        self.args: dict[str, Any] = {}
-        # While checks are postponed: for each tensor, a bit for each shard that was read in part.
+        # While delivery/debts.py postpones checks: for each tensor, bit n is set if its shard n was
+        # read only in part.
         self.owed: dict[str, int] | None = None
         self._numbers: dict[str, int] = {}
         self._uncharged = 0

@@ -22,7 +22,8 @@ def faults(contents: Contents) -> list[str]:
     """Return a sentence for each missing file, and for each tensor that cannot be read whole."""
     found = list(contents.missing)
     sizes = np.array(contents.inputs.sizes(), np.int64)
-    last: tuple[Shape, bytes, str] | None = None  # neighbours are often cut alike
+    last_cut: tuple[Shape, bytes] | None = None  # neighbours are often cut alike
+    cover_fault = ""
     for name, chunks in contents.tensors.items():
         if isinstance(chunks, LaidOut):
             continue  # a layout covers its tensor, and each shard is compared with it
@@ -33,10 +34,11 @@ def faults(contents: Contents) -> list[str]:
                     continue
             table = chunks.table()
             boxes = table[:, FIELDS:]
-            if last is None or last[:2] != (chunks.shape, boxes.tobytes()):
-                last = chunks.shape, boxes.tobytes(), _cover_fault(chunks.shape, boxes)
-            if last[2]:
-                raise CheckpointError(f"{tensor_named(name)} {last[2]}")
+            if (cut := (chunks.shape, boxes.tobytes())) != last_cut:
+                last_cut, cover_fault = cut, _cover_fault(chunks.shape, boxes)
+            if cover_fault:
+                raise CheckpointError(f"{tensor_named(name)} {cover_fault}")
+            # All rows are screened at once. Only a tensor with a doubtful one is gone through.
             lengths = boxes[:, len(chunks.shape) :].prod(axis=1) * byte_count(chunks.code, ())
             lengths = np.where(table[:, LENGTH], table[:, LENGTH], lengths)
             outside = (table[:, OFFSET] > sizes[table[:, FILE]] - lengths) | (lengths < 0)
@@ -56,8 +58,11 @@ def faults(contents: Contents) -> list[str]:
 def check_complete(contents: Contents) -> None:
     """Refuse a checkpoint with the first of its faults."""
     if found := faults(contents):
-        lost = found[len(contents.missing) :] if contents.missing else []
-        raise CheckpointError("; ".join([found[0], *lost[:1]]))
+        # A missing file is named together with the first tensor that it leaves incomplete.
+        of_tensors = found[len(contents.missing) :]
+        if contents.missing and of_tensors:
+            raise CheckpointError(f"{found[0]}; {of_tensors[0]}")
+        raise CheckpointError(found[0])
 
 
 def check_in_file(contents: Contents, name: str, chunk: Chunk) -> None:

@@ -117,6 +117,12 @@ class TensorReader:
             out[...] = reduced(self._partial, fetch)
 
     def _read_shard(self, shard: _Shard, spans: list[list[Stretch]], out: Array) -> None:
+        """Copy some spans of a shard to `out`.
+
+        If they are consecutive in the shard, they take one read, which the checksums can follow.
+        It goes straight into `out` where that is consecutive too, and otherwise through a buffer.
+        Spans that are scattered in the shard are gathered, and left for `finish` to check.
+        """
         places = shard.places or self._locate(shard)
         first, shape, is_one_box = 0, [], True
         for on_dim, length in zip(spans, shard.shape):
@@ -200,7 +206,7 @@ class TensorReader:
         for number, shard in enumerate(self._shards):
             if shard.checked == math.prod(shard.shape) or not (shard.sums or untouched):
                 continue
-            if (owed := self._contents.owed) is not None:
+            if (owed := self._contents.owed) is not None:  # see delivery/debts.py
                 owed[self._name] = owed.get(self._name, 0) | 1 << number
                 continue
             if not shard.places:
@@ -229,7 +235,7 @@ class TensorReader:
                 yield from self._ranges_of(shard, box)
 
     def all_byte_ranges(self) -> Iterator[tuple[int, int, int]]:
-        """Do the same for all that `finish` would read."""
+        """Yield what `byte_ranges` does, for all that `finish` would read."""
         for shard in self._shards:
             for slab in slabs(shard.shape, _FORESEEN_BYTES // self.dtype.itemsize):
                 yield from self._ranges_of(shard, slab)

@@ -102,7 +102,7 @@ def slabs(shape: Shape, most: int) -> Iterator[Slab]:
 
 
 def slabs_of_box(box: Slab, most: int) -> Iterator[Slab]:
-    """Do the same for a box of an array. The slabs keep the array's indices.
+    """Yield the `slabs` of a box of an array, with the array's own indices.
 
     >>> list(slabs_of_box(((4, 6), (1, 3)), 2))
     [((4, 5), (1, 3)), ((5, 6), (1, 3))]
@@ -160,7 +160,13 @@ class SlabPart(NamedTuple):
 
 
 def part_of(slab: Slab, region: Region) -> SlabPart | None:
-    """Return the part of a slab that is in a region, if there is any."""
+    """Return the part of a slab that is in a region, if there is any.
+
+    Of rows 4 to 8, a shard with rows 0 to 5 and 7 to 9 has the first and the last:
+
+    >>> part_of(((4, 8),), (((0, 5), (7, 9)),))
+    SlabPart(spans=[[(0, 0, 1), (3, 1, 1)]], shape=(2,))
+    """
     found, shape = [], []
     for (low, high), runs in zip(slab, region):
         if len(runs) == 1:  # the usual case, which a checkpoint of small tensors meets very often

@@ -76,7 +76,8 @@ class Chunks:
         number = 0
         if strides is not None and not in_c_order(shape, strides):
             self._strides = self._strides or []
-            if [kept := tuple(array("q", strides))] != self._strides[-1:]:  # most are alike
+            kept = tuple(array("q", strides))  # which refuses a stride of over 64 bits
+            if not self._strides or self._strides[-1] != kept:  # most are like the last
                 self._strides.append(kept)
             number = len(self._strides)
         self._rows.fromlist([file, offset, length, number, *start, *shape])

@@ -91,8 +91,9 @@ def check_offset(name: str, layout: Layout, rank: int, path: str, start: list[in
     by_rules = [runs[0][0] for runs in owned]
     in_pieces = any(len(runs) > 1 for runs in owned)
     if by_rules != start or in_pieces:
+        more = " and on, in pieces" if in_pieces else ""
         raise CheckpointError(
             f"{tensor_named(name)} in {path} is one block that starts at {start}, by the file's "
             f"{_OFFSETS}, and --from ({layout} on mesh {layout.mesh}) puts it at {by_rules}"
-            f"{' and on, in pieces' * in_pieces}; these are not the rules that it was saved by"
+            f"{more}; these are not the rules that it was saved by"
         )

@@ -97,6 +97,12 @@ def _labelled(names: list[str], label: str) -> list[int]:
 
 
 def _guessed(folder: str, names: list[str], mesh: ProcessMesh) -> list[int]:
+    """Return each file's rank, by the first of these that all the names have:
+
+    a number after each axis' name      model-tp1-pp0.safetensors
+    a number after "rank"               model-rank-3-part-0.safetensors
+    just one number that varies         consolidated.03.pth
+    """
     if mesh.size == 1 == len(names):
         return [mesh.rank_ids[0]]
     # A number that never varies, as in model-tp4-rank0, is a size and no coordinate.
@@ -113,11 +119,13 @@ def _guessed(folder: str, names: list[str], mesh: ProcessMesh) -> list[int]:
     if ranks and (len(varying) < 2 or all("part" in name for name in names)):
         return ranks
     if alike and len(varying) == 1:
-        from_one = mesh.rank_ids == range(mesh.size) and set(varying[0]) == {
-            *range(1, mesh.size + 1)
-        }
-        from_one |= all("-of-" in name for name in names) and 0 not in varying[0]
-        return [number - from_one for number in varying[0]]
+        found = list(varying[0])
+        one_to_size = set(range(1, mesh.size + 1))
+        is_one_to_size = mesh.rank_ids == range(mesh.size) and set(found) == one_to_size
+        is_one_of_n = all("-of-" in name for name in names) and 0 not in found
+        if is_one_to_size or is_one_of_n:  # the files count from 1, and ranks from 0
+            return [number - 1 for number in found]
+        return found
     raise PlanError(
         f"cannot tell the rank of each of {brief(names)} in {folder}; give the names with "
         "--from-files, as in 'model-{rank}.safetensors' or 'mp_{tp}_{pp}/*.safetensors'"

@@ -107,7 +107,7 @@ def ties_in(state: dict[Any, Any], path: str) -> dict[str, str]:
     return {text(alias, path): text(source, path) for alias, source in fields(ties, path).items()}
 
 
-def add_the_rest(contents: Contents, file: int, saved: TorchFile, stage: int) -> None:
+def add_model_states(contents: Contents, file: int, saved: TorchFile, stage: int) -> None:
     """Note what rank 0's model states have whole: buffers, frozen parameters, ties and values."""
     state, path = fields(saved.value, saved.what), saved.what
     ties = ties_in(state, path)

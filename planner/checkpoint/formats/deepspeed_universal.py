@@ -16,7 +16,7 @@ from planner.checkpoint.errors import CheckpointError, missing_file, tensor_name
 from planner.checkpoint.folders.names import in_folder
 from planner.checkpoint.formats.deepspeed_states import (
     add_frozen_fragments,
-    add_the_rest,
+    add_model_states,
     parameter_groups,
     ties_in,
 )
@@ -79,7 +79,7 @@ def read(folder: str, contents: Contents) -> None:
         ranks = count(first.get("dp_world_size"), f"dp_world_size in {what}")
         add_frozen_fragments(contents, first, what, parts[min(parts)], ranks)
     for file, saved in opened:
-        add_the_rest(contents, file, saved, 3 if is_stage_3 else 2)
+        add_model_states(contents, file, saved, 3 if is_stage_3 else 2)
 
 
 def _add_parameter(folder: str, name: str, shape: Shape, contents: Contents) -> None:

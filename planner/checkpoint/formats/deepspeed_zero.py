@@ -18,7 +18,7 @@ from planner.checkpoint.formats.deepspeed_states import (
     MODEL_FILE,
     OPTIMIZER_FILE,
     add_frozen_fragments,
-    add_the_rest,
+    add_model_states,
     open_rank,
     parameter_groups,
     zero_state,
@@ -64,7 +64,8 @@ def read(folder: str, contents: Contents) -> None:
     parts = {rank: _partition(file, rank, contents) for rank, file in optimizers.items()}
     first = parts[min(parts)]
     for rank, part in parts.items():
-        if part[:2] != first[:2] or len(part.buffers) != len(first.buffers) or rank >= first.ranks:
+        is_alike = (part.stage, part.ranks) == (first.stage, first.ranks)
+        if not is_alike or len(part.buffers) != len(first.buffers) or rank >= first.ranks:
             raise CheckpointError(
                 f"{optimizers[rank]} does not belong with {optimizers[min(parts)]}, which is of "
                 f"stage {first.stage} on {first.ranks} ranks, in {len(first.buffers)} buffers"
@@ -72,7 +73,8 @@ def read(folder: str, contents: Contents) -> None:
     contents.parallelism = f"ZeRO stage {first.stage} on {first.ranks} ranks"
     pattern = re.sub("zero_pp_rank_[0-9]+(?=[^/]*$)", "zero_pp_rank_{rank}", optimizers[min(parts)])
     note_missing_ranks(contents, parts, first.ranks, pattern)
-    prefix = "zero_pp_rank_{rank}_" * (first.stage == 3)
+    # In stage 3 each rank has a file of model states. In the others there is just one.
+    prefix = "zero_pp_rank_{rank}_" if first.stage == 3 else ""
     pattern = posixpath.join(folder, f"{prefix}mp_rank_00_model_states.pt")
     note_missing_ranks(contents, models, first.ranks if prefix else 1, pattern)
     if not models:
@@ -90,7 +92,7 @@ def read(folder: str, contents: Contents) -> None:
         add_buffers(contents, groups, parts, saved.what)
     if first.stage == 3:
         add_frozen_fragments(contents, state, saved.what, models, first.ranks)
-    add_the_rest(contents, file, saved, first.stage)
+    add_model_states(contents, file, saved, first.stage)
     contents.add_optimizer = partial(add_moments, contents, optimizers, parts, groups)
 
 
@@ -105,7 +107,7 @@ def _read_without_zero(folder: str, models: dict[int, str], contents: Contents) 
     if state.get("param_shapes"):  # only ZeRO lists them
         raise CheckpointError(lost)
     contents.format, contents.parallelism = "DeepSpeed", "whole tensors, with no ZeRO"
-    add_the_rest(contents, file, saved, 0)
+    add_model_states(contents, file, saved, 0)
 
 
 def rank_files(folder: str) -> tuple[dict[int, str], dict[int, str]]:
@@ -127,7 +129,9 @@ def _partition(path: str, rank: int, contents: Contents) -> Partition:
     file, saved = open_rank(path, rank, contents)
     state = zero_state(saved.value, path)
     stage = state.get("zero_stage", 1)  # the optimizer for bfloat16 cuts as stage 1 does
-    stage = count(sequence(stage.args, path, 1)[0] if hasattr(stage, "args") else stage, path)
+    if hasattr(stage, "args"):  # a member of an enum, which is pickled as a call with its value
+        stage = sequence(stage.args, path, 1)[0]
+    stage = count(stage, path)
     if stage not in (1, 2, 3):
         raise PlanError(f"{path} is of ZeRO stage {stage}, and only stages 1 to 3 are read")
     ranks, what = state.get("partition_count"), f"partition_count in {path}"

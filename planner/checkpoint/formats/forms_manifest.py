@@ -81,7 +81,7 @@ def read_forms_manifest(path: str, document: dict[str, Any], contents: Contents)
     """Describe the logical tensors, given the `manifest_document`."""
     files = document["files"]
     contents.metadata = shared_metadata(document["metadata"])
-    contents.parallelism = f"stored forms on {len(files)} rank{'s' * (len(files) != 1)}"
+    contents.parallelism = f"stored forms on {len(files)} {'rank' if len(files) == 1 else 'ranks'}"
     for name, entry in document["tensors"].items():
         fields = check_keys(entry, what := f"{tensor_named(name)} in {path}", ["dtype", "shape"])
         held_type(fields["dtype"], fields["shape"], what)
@@ -179,5 +179,7 @@ def _piece(item: Any, code: str, shape: Shape, contents: Contents) -> Piece | No
         placed = len(shape) == 1
     else:
         placed = len(piece.dims) == len(set(piece.dims) & {*range(len(shape))}) == len(runs)
-    ends = zip((*runs, *place_of(piece)), (*tensor.shape, *shape)) if placed else ()
-    return piece if placed and all(low < high <= length for (low, high), length in ends) else None
+    if not placed:
+        return None
+    ends = zip((*runs, *place_of(piece)), (*tensor.shape, *shape))
+    return piece if all(low < high <= length for (low, high), length in ends) else None

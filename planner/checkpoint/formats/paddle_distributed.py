@@ -110,7 +110,8 @@ def _add_tensors(table: Any, path: str, contents: Contents) -> dict[_Shard, Shap
     """Note every tensor, and return the shape of each shard's box."""
     shapes: dict[_Shard, Shape] = {}
     for key, entries in fields(table, f"state_dict_metadata in {path}").items():
-        what = f"{tensor_named(name := text(key, f'a name in {path}'))} in {path}"
+        name = text(key, f"a name in {path}")
+        what = f"{tensor_named(name)} in {path}"
         contents.budget.borrow(300 * (len(shapes) + len(sequence(entries, what, 1))), what)
         reach: Shape = ()
         for entry in (fields(it, what) for it in entries):
@@ -120,7 +121,9 @@ def _add_tensors(table: Any, path: str, contents: Contents) -> dict[_Shard, Shap
             ends = [at + length for at, length in zip(shard.start, shape)]
             reach = tuple(map(max, reach or ends, ends))
         for entry in (fields(it, what) for it in entries):
-            if (code := CODE_OF_DTYPE.get(dtype := text(entry.get("dtype"), what), "F4")) == "F4":
+            dtype = text(entry.get("dtype"), what)
+            code = CODE_OF_DTYPE.get(dtype)
+            if code is None or code == "F4":
                 raise PlanError(f"{what} is {described(dtype)}, which safetensors cannot store")
             whole = entry.get("global_shape")  # older versions of Paddle do not record it
             contents.add_tensor(name, code, reach if whole is None else counts(whole, what))
@@ -151,9 +154,10 @@ def _add_shard(contents: Contents, shard: _Shard, shape: Shape, path: str, view:
         fits = stop - first == math.prod(view.shape) and stop <= math.prod(shape)
         fits = fits and in_c_order(view.shape, view.strides) and len(shape) == len(shard.start)
     if not fits or not (view.code == code or stand_in):
+        elements = f", elements {shard.stretch}" if shard.stretch else ""
         raise CheckpointError(
             f"{tensor_named(name)} in {path} is {view.code}{list(view.shape)}, and the metadata "
-            f"says {code}{list(shape)}" + f", elements {shard.stretch}" * bool(shard.stretch)
+            f"says {code}{list(shape)}{elements}"
         )
     if shard.stretch is None:
         contents.add_box(name, file, view.offset, shard.start, shape, view.strides)

@@ -104,7 +104,9 @@ def key_paths(path: str, contents: Contents) -> dict[str, KeyPath]:
     for file in _metadata_files(path, folder, contents):
         machine = MetadataMachine(open_file(file, contents)[1], contents.budget)
         table = fields(machine.load(), file).get("planner_data")
-        for name, keys in table.items() if isinstance(table, dict) else ():
+        if not isinstance(table, dict):
+            continue
+        for name, keys in table.items():
             if type(keys) is tuple and all(type(key) in (str, int) for key in keys):
                 found[name] = keys
     contents.budget.keep(PER_TENSOR * len(found), f"the keys in {path}")

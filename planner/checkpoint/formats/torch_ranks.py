@@ -45,7 +45,7 @@ def _preference(name: str) -> int:
 
 def read(path: str, contents: Contents) -> None:
     """Describe the model's files. verl's files of optimizer state are read only on demand."""
-    sets: dict[str, dict[int, str]] = {}
+    sets: dict[str, dict[int, str]] = {}  # by a pattern like "model_rank_{rank}.pt", and the rank
     for match in filter(None, map(_RANK_FILE.fullmatch, listing(path))):
         files = sets.setdefault(f"{match[1]}{{rank}}{match[3]}", {})
         if (other := files.setdefault(int(match[2]), match[0])) != match[0]:
@@ -58,9 +58,10 @@ def read(path: str, contents: Contents) -> None:
         )
     pattern, files = chosen[0], sets.pop(chosen[0])
     contents.unkept += [f"the files {other}" for other in sets]
-    for other in sets if contents.need_data else ():
-        for name in sets[other].values():
-            _add_steps(in_folder(path, name), other, contents)
+    if contents.need_data:
+        for other, of_ranks in sets.items():
+            for name in of_ranks.values():
+                _add_steps(in_folder(path, name), other, contents)
     named = _WORLD.search(pattern)
     ranks, widest = int(named[1]) if named else max(files) + 1, Spread(0, "")
     for rank in sorted(files):
@@ -74,7 +75,9 @@ def read(path: str, contents: Contents) -> None:
     if max(files) >= ranks:
         raise CheckpointError(f"{path} has {files[max(files)]}, in a checkpoint of {ranks} ranks")
     note_missing_ranks(contents, files, ranks, posixpath.join(path, pattern))
-    contents.parallelism = f"{ranks} ranks" + f", mesh {widest.mesh}" * bool(widest.ranks)
+    contents.parallelism = (
+        f"{ranks} ranks, mesh {widest.mesh}" if widest.ranks else f"{ranks} ranks"
+    )
     if (of_optimizer := pattern.replace("model", "optim", 1)) in sets:
 
         def add_optimizer() -> None:

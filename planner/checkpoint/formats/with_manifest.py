@@ -70,7 +70,9 @@ class _RankFiles:
 
     def parallelism(self) -> str:
         meshes = [str(mesh) for mesh, _ in self._tensors_on.most_common(4)]
-        return "mesh " + " and ".join(meshes[:3] + ["others"] * (len(meshes) > 3)) if meshes else ""
+        if len(meshes) > 3:
+            meshes[3] = "others"
+        return "mesh " + " and ".join(meshes) if meshes else ""
 
     def _held_by(self, rank: int) -> Iterable[str]:
         return (name for name, tensor in self._tensors.items() if rank in tensor.layout.mesh)

@@ -24,7 +24,10 @@ _LAYER = re.compile(r"(?:^|\.)(?:layers?|h|blocks?)\.([0-9]{1,9})\.")
 
 
 class Checked(NamedTuple):
-    """A checkpoint's model, what could not be checked, and that again if it is cause for doubt."""
+    """A checkpoint's model, and a sentence on what could not be checked, if anything.
+
+    `doubt` is that sentence if the user should be shown it, and otherwise "".
+    """
 
     model: Model
     unchecked: str = ""
@@ -86,7 +89,9 @@ def _check_weights(path: str, specs: Mapping[str, Spec], allow_partial: bool) ->
     """Refuse files that hold no weights, or what a trainer has in place of them."""
     if not specs:
         raise CheckpointError(f"{path} holds no tensors")
-    for name, (shape, _) in () if allow_partial else specs.items():
+    if allow_partial:
+        return
+    for name, (shape, _) in specs.items():
         if _FLAT_PARAMETER.search(name) and not is_optimizer_state(name):
             raise CheckpointError(
                 f"{tensor_named(name)} in {path} is a flat parameter of FSDP1, which does not say "

@@ -86,7 +86,9 @@ def _unwrapped(arrays: Mapping[str, _Value], rules: Rules) -> Mapping[str, _Valu
     votes: Counter[str] = Counter()
     for name in {numbers_apart(unwrapped(it))[0] for it in arrays if not is_training_state(it)}:
         starts = [0, *(at + 1 for at, mark in enumerate(name) if mark == ".")]
-        votes.update([name[:at] for at in starts if forms.slot_of_stored(name[at:])][:1])
+        # A name votes for the shortest prefix without which the rules know it.
+        if known := [name[:at] for at in starts if forms.slot_of_stored(name[at:])]:
+            votes[known[0]] += 1
     prefix = min(votes, key=lambda it: (-votes[it], it), default="")
     plain = {unwrapped(name): value for name, value in arrays.items()}
     kept = [it for it in plain if it.startswith(prefix) or not is_training_state(it)]

@@ -35,7 +35,7 @@ class OptimizerState:
     def __init__(self, source: Source, path: str, asked: bool | None) -> None:
         contents = source.contents
         self._source, self._asked = source, asked
-        self._count = self._tensors()
+        self._count = self._count_tensors()
         self._is_unread = contents.add_optimizer is not None
         beside = listing(path) if is_folder(path) and not self._count else []
         self._is_elsewhere = (
@@ -46,21 +46,21 @@ class OptimizerState:
         if asked is False:
             keep_only(source, [name for name in source.tensors if not is_optimizer_state(name)])
 
-    def _tensors(self) -> int:
+    def _count_tensors(self) -> int:
         """Count the optimizer's tensors. --strip-prefix may have taken "optimizer." off a name."""
         return sum(
             is_optimizer_state(name) or is_optimizer_state(self._source.origin(name))
             for name in self._source.tensors
         )
 
-    def added_to(self, notes: Iterable[str], *, has_room: bool) -> list[str]:
+    def with_note(self, notes: Iterable[str], *, has_room: bool) -> list[str]:
         """Return the notes, and one more if the tensors that are now left lack some of the state.
 
         If it was asked for, that is an error. `has_room` says that the output could hold it.
         """
         others = [note for note in notes if note != CANNOT_RESUME]
         why = self._source.contents.unknown_optimizer
-        if not (self._is_unread or self._is_elsewhere or self._tensors() < self._count):
+        if not (self._is_unread or self._is_elsewhere or self._count_tensors() < self._count):
             if self._asked and not self._count:
                 raise PlanError("--optimizer was given, and the input has no optimizer's tensors")
             return others

@@ -39,9 +39,13 @@ Kind = tuple[str, Shape, Shape | None]
 class RankArrays:
     """The arrays in each rank's files, whatever their format.
 
-    `shards` has the fields of each name's arrays end to end, and `kinds` the type, shape and
-    strides of each kind. `with_offsets` has the rank and the number of each file that records
-    where its shards belong.
+    There can be millions, so `shards` has just four integers for each array of a name: its rank,
+    its file's number, its offset, and an index into `kinds`, which has each distinct type, shape
+    and strides. A matrix at byte 128 of the files of two ranks gives:
+
+        shards = {"w": [0, 0, 128, 0,  1, 1, 128, 0]}      kinds = [("F32", (2, 6), None)]
+
+    `with_offsets` has the rank and the number of each file that records where its shards belong.
     """
 
     def __init__(self, path: str, rules: Rules, pattern: str | None, budget: Budget) -> None:
@@ -79,9 +83,10 @@ class RankArrays:
             for name, stored in (dict(zip(held.tensors, held.tensors)) | held.aliases).items():
                 found, chunks = self.shards.setdefault(name, array("q")), held.tensors[stored]
                 if found and found[-_FIELDS] == rank:
+                    other = contents.inputs.paths[found[-_FIELDS + 1]]
                     raise PlanError(
-                        f"{tensor_named(name)} is in both {contents.inputs.paths[found[-3]]} and "
-                        f"{path}, which are taken for rank {rank}'s; choose with --from-files"
+                        f"{tensor_named(name)} is in both {other} and {path}, which are taken for "
+                        f"rank {rank}'s; choose with --from-files"
                     )
                 chunk = located(held, stored, next(iter(chunks), Chunk(0, 0, (), ())))
                 kind = chunks.code, chunks.shape, chunk.strides
@@ -133,9 +138,8 @@ def _read_file(path: str, budget: Budget) -> Contents:
 
 def _check_ranks(path: str, rules: Rules, arrays: RankArrays) -> None:
     files, shards, source = arrays.files, arrays.shards, arrays.contents
-    if absent := [
-        rank for rank in itertools.islice(rules.mesh.rank_ids, 2**20) if rank not in files
-    ]:
+    ranks = itertools.islice(rules.mesh.rank_ids, 2**20)
+    if absent := [rank for rank in ranks if rank not in files]:
         lost = _needed_by(rules, absent[0], shards) if not rules.has_forms else ""
         raise CheckpointError(
             f"rank {absent[0]}'s file is missing from {path}{lost}: the mesh of --from is "

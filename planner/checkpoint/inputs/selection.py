@@ -47,10 +47,8 @@ def keep_only(source: Source, names: Iterable[str]) -> None:
 
 def select(source: Source, only: Patterns, drop: Patterns, strip_prefix: str | None) -> bool:
     """Apply --only and --drop to the input's names, then --strip-prefix. Tell if any was given."""
-    kept, dropped = (
-        _matching(source.tensors, only, "--only"),
-        _matching(source.tensors, drop, "--drop"),
-    )
+    kept = _matching(source.tensors, only, "--only")
+    dropped = _matching(source.tensors, drop, "--drop")
     if not (kept or dropped or strip_prefix):
         return False
     names = [name for name in source.tensors if (not kept or name in kept) and name not in dropped]
@@ -62,19 +60,17 @@ def select(source: Source, only: Patterns, drop: Patterns, strip_prefix: str | N
             f"no name starts with --strip-prefix {brief(prefix)}; they are {names_text(names)}"
         )
     # "model" stands for "model.", as no name should be left with a dot in front.
-    dotted = prefix + "." * bool(prefix and not prefix.endswith("."))
-    prefix = dotted if any(name.startswith(dotted) for name in names) else prefix
+    if prefix and not prefix.endswith(".") and any(it.startswith(f"{prefix}.") for it in names):
+        prefix += "."
     rename(source, {name: name.removeprefix(prefix) for name in names})
     return True
 
 
 def _matching(names: Collection[str], patterns: Patterns, flag: str) -> set[str]:
+    if patterns is None:
+        return set()
     found: set[str] = set()
-    for pattern in (
-        patterns
-        if isinstance(patterns, list | tuple | set)
-        else [patterns] * (patterns is not None)
-    ):
+    for pattern in patterns if isinstance(patterns, list | tuple | set) else [patterns]:
         if not isinstance(pattern, str):
             raise PlanError(f"{flag} takes patterns such as 'model.*', not {brief(pattern)}")
         if not (matched := [name for name in names if fnmatch.fnmatchcase(name, pattern)]):

@@ -93,10 +93,14 @@ def _shortened(source: Source, config: ModelConfig, *, by_usual_names: bool) -> 
     if type(rows) is not int:
         return {}
     long = {name: it for name, it in source.tensors.items() if it.layout.shape[:1] > (rows,)}
-    model, found = logical(source.specs(), config) if long else None, {}
+    if not long:
+        return {}
+    model, found = logical(source.specs(), config), {}
     for name, (layout, code, _) in long.items():
-        expected = model and model.family.tensors.get(model.renamed.get(name, ""))
-        is_usual = by_usual_names and has_row_for_each_token(name)
-        if expected.dims[:1] == ("vocab",) if expected else is_usual:
+        if expected := model.family.tensors.get(model.renamed.get(name, "")):
+            has_tokens = expected.dims[:1] == ("vocab",)
+        else:
+            has_tokens = by_usual_names and has_row_for_each_token(name)
+        if has_tokens:
             found[name] = whole_tensor(code, (rows, *layout.shape[1:]))
     return found

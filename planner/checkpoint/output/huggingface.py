@@ -45,9 +45,8 @@ def fit_to_transformers(
     if file := model_types().get(document["model_type"]):
         # transformers takes its defaults for the sizes that are left out.
         defaults = {} if "text_config" in document else tables(file)["nested_defaults"]
-        config = (
-            config if defaults.keys() <= document.keys() else read_config({**defaults, **document})
-        )
+        if not defaults.keys() <= document.keys():
+            config = read_config({**defaults, **document})
     model = logical(source.specs(), config, last_resort=given.in_assets)
     if model.family.unknown and not unchecked:
         raise PlanError(

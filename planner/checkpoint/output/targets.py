@@ -49,7 +49,7 @@ def layouts_for(
 ) -> dict[str, Layout]:
     """Return the layouts that rules give a checkpoint's tensors, or check those given.
 
-    Whether the checkpoint is a whole model is for `check_source` to say.
+    Whether the checkpoint is a whole model is for `check_files` to say.
     """
     if not isinstance(wanted, Mapping):
         found = wanted.layouts({name: it.layout for name, it in stored.items()}, allow_partial=True)

@@ -200,7 +200,8 @@ class Fetcher:
 
     def _go_on_after(self, block: _Block) -> None:
         """Keep a few requests ahead of an unforeseen read that has gone on for long."""
-        streak, block.streak, at = block.streak, 2 * self._block_bytes, block.stop
+        streak, at = block.streak, block.stop
+        block.streak = 2 * self._block_bytes  # so that its next read does not come here again
         for _ in range(_AT_ONCE // 2):
             if at < self._size_of(block.url) and not self._at(block.url, at):
                 self._speculate(block.url, at, at + self._block_bytes, streak)

@@ -49,7 +49,9 @@ def exists(path: str) -> bool:
 
 def is_file(path: str) -> bool:
     """Tell whether a path leads to a regular file."""
-    return exists(path) and not is_folder(path) if is_url(path) else os.path.isfile(path)
+    if is_url(path):
+        return exists(path) and not is_folder(path)
+    return os.path.isfile(path)
 
 
 def is_folder(path: str) -> bool:
@@ -125,8 +127,10 @@ def names_below(folder: str) -> Iterator[str]:
 
 def can_list(path: str) -> bool:
     """Tell whether a path is a folder that this user may look into."""
-    if not is_url(path) or not is_folder(path):
-        return is_folder(path) and os.access(path, os.R_OK | os.X_OK)
+    if not is_folder(path):
+        return False
+    if not is_url(path):
+        return os.access(path, os.R_OK | os.X_OK)
     try:
         view().names(path)
     except PermissionError:

@@ -77,9 +77,10 @@ def numbering(model: TorchFile, optimizer: TorchFile, contents: Contents) -> Num
     if all(is_sharded(it, optimizer) for each in moments for it in each):
         held = [{whole_shape(it, path) for it in each} for each in moments]
         is_one_group = len(fields(optimizer.value, path)["param_groups"]) == 1
-        for names in choices if is_one_group else ():
-            if len(names) == len(held) and all(it <= {shapes[n]} for n, it in zip(names, held)):
-                return Numbering([[name] for name in names])
+        if is_one_group:
+            for names in choices:
+                if len(names) == len(held) and all(it <= {shapes[n]} for n, it in zip(names, held)):
+                    return Numbering([[name] for name in names])
         # With several groups, nothing says which parameter is in which, so they keep their numbers.
         return Numbering([[str(number)] for number in range(len(states))])
     if any(is_sharded(it, optimizer) for each in moments for it in each):

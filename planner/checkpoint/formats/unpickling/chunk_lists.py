@@ -147,7 +147,8 @@ class MetadataMachine(Machine):
     def _spells(self, gets: tuple[bytes, ...], words: list[str]) -> bool:
         """Tell whether GETs fetch the names of the expected classes and fields."""
         for value, word in zip(map(self._get, gets), words):
-            if not (is_a(value, word) if word[0] == "_" or word[0].isupper() else value == word):
+            is_class = word[0] == "_" or word[0].isupper()
+            if not (is_a(value, word) if is_class else value == word):
                 return False
         if len(self._spellings) < _MOST_CACHED:
             self._spellings.add(gets)

@@ -89,9 +89,9 @@ def read_target(text: object) -> Target:
         if not (value.isascii() and value.isdecimal() and len(value) < 19) or key in settings:
             raise PlanError(f"--as takes each setting once, as in dp=4, and not {brief(item)}")
         if key not in entry.settings:
-            known = " and ".join(entry.settings) + (
-                "" if entry.recuts else ", and needs no degrees"
-            )
+            known = " and ".join(entry.settings)
+            if not entry.recuts:
+                known += ", and needs no degrees"
             raise PlanError(f"--as {name} has no setting {brief(key)}; it has {known}")
         settings[key] = int(value)
     if entry.recuts and not 0 < settings.get("dp", 0) <= _MOST_RANKS:

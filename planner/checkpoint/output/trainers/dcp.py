@@ -129,7 +129,8 @@ def _state_dict(job: Job, model: Model) -> tuple[list[StoredArray], dict[str, st
     }
     arrays, names = [], {name: name for name in [*source.tensors, *ties]}
     joined: set[str] = set()
-    for name, form in ({} if family.unknown else family.arrays_in_memory()).items():
+    forms = {} if family.unknown else family.arrays_in_memory()
+    for name, form in forms.items():
         tensors = {piece.tensor for piece in form.pieces}
         if form.obstacle:
             raise PlanError(

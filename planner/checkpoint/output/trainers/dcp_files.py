@@ -69,11 +69,7 @@ class DcpWriter(Writer):
         self._tensors: dict[str, tuple[str, Shape]] = {}
         self._chunks: dict[str, list[_Chunk]] = {}
         self._file = ""
-        zip_size = cache(
-            lambda code, shape: (
-                TorchZip(tensor_in(Storage(code, math.prod(shape), list), shape)).size
-            )
-        )
+        zip_size = cache(_zip_size)
         for array in arrays:
             code = source.array_code(array)
             self._tensors[array.name] = code, array.shape
@@ -158,6 +154,11 @@ class DcpWriter(Writer):
             "chunks": [instance(f"{PACKAGE}.metadata.ChunkStorageMetadata", box) for box in boxes],
         }
         return instance(f"{PACKAGE}.metadata.TensorStorageMetadata", fields)
+
+
+def _zip_size(code: str, shape: Shape) -> int:
+    """Return how many bytes torch.save makes of a tensor, which its values do not change."""
+    return TorchZip(tensor_in(Storage(code, math.prod(shape), lambda: ()), shape)).size
 
 
 def _chunks_of(array: StoredArray) -> Iterator[tuple[Shape, StoredArray]]:

@@ -1,7 +1,7 @@
 """What the writers of DeepSpeed's and verl's files share: each file is one rank's torch.save.
 
 A new rank's file is an old rank's, with the tensors that were cut replaced by its own share. Rank
-r takes after old rank `r % old_ranks`, from which it so has its random state and its buffers.
+r starts from the file of old rank `r % old_ranks`, and so gets its random state and its buffers.
 """
 
 from __future__ import annotations
@@ -74,7 +74,7 @@ class RankSavesWriter(Writer):
         while unfinished:
             for name, parts in list(unfinished.items()):
                 for part in parts:
-                    if part is None:
+                    if part is None:  # the end of an array, and of this file's turn
                         break
                     sink.append(name, part)
                 else:

@@ -103,7 +103,7 @@ class VerlWriter(RankSavesWriter):
         old = mesh_shape(mesh, model.saved, "the mesh", what)
         if fsdp_size is None:
             fsdp_size = old[1] if len(old) == 2 else ranks
-        if not 0 < fsdp_size < ranks:
+        if not 0 < fsdp_size < ranks:  # no replicas
             return NewMesh((ranks,), mesh, old, what)
         if ranks % fsdp_size:
             raise PlanError(
@@ -156,10 +156,12 @@ class VerlWriter(RankSavesWriter):
             raise PlanError(f"{what} is placed as {placements}, and --as verl writes only for FSDP")
         dim = count(fields(last, what)["dim"], what)
         state["_local_tensor"] = shard = shard or self._shard(name, dim, rank)
-        replicas = [instance(f"{last.name.removesuffix('Shard')}Replicate", None)]
-        if above:
-            replicas = above[:1]
-        spec["placements"] = (*replicas, last)[-len(self._mesh.shape) :]
+        if len(self._mesh.shape) == 1:
+            spec["placements"] = (last,)
+        elif above:
+            spec["placements"] = above[0], last
+        else:  # the old run had no replicas, so take that class from the module of Shard
+            spec["placements"] = instance(f"{last.name.removesuffix('Shard')}Replicate", None), last
         if spec.get("shard_order"):
             entry = sequence(spec["shard_order"], what, 1)[0]
             entry.args = dim, (len(self._mesh.shape) - 1,)
