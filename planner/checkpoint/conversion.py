@@ -169,7 +169,10 @@ def convert(
         folders = [model_folder(path), *([assets] if assets else [])]
         small: SmallFiles = {CONFIG: given.config_file} if given.config_file else {}
         small |= companions_in(folders[0], stored.tensors)
-        notes += stored.contents.notes if target else _keep_values(stored, small, hf=hf)
+        notes += stored.contents.notes
+        if target is None:  # a trainer's format has its own place for values
+            notes.append(_keep_values(stored, small, hf=hf))
+        notes.append(_dropped_note("--from", stored.contents.ignored))
         if code is not None:
             notes.append(cast(stored, code, given.config, also_cast or None))
             if given.config_file:
@@ -264,18 +267,14 @@ def _chosen(
     return checked
 
 
-def _keep_values(stored: Source, small: SmallFiles, *, hf: bool) -> list[str]:
-    """Add the values that are not tensors to the output. Return notes on all that is not kept."""
+def _keep_values(stored: Source, small: SmallFiles, *, hf: bool) -> str:
+    """Add the values that are not tensors to the output. Return a note on any that are lost."""
     contents = stored.contents
-    notes = list(contents.notes)
     if document := values_document(contents):
         small[VALUES] = document
-    if contents.unkept and not hf:  # which asks for the model alone
-        notes.append(
-            f"{VALUES} names the values that cannot be kept: {names_text(contents.unkept)}"
-        )
-    notes.append(_dropped_note("--from", contents.ignored))
-    return notes
+    if hf or not contents.unkept:  # --hf asks for the model alone
+        return ""
+    return f"{VALUES} names the values that cannot be kept: {names_text(contents.unkept)}"
 
 
 def _dropped_note(flag: str, names: Iterable[str]) -> str:

@@ -135,6 +135,16 @@ def test_a_head_that_is_not_its_embedding_is_never_dropped_as_tied(tmp_path):
         convert(tmp_path / "whole.safetensors", tmp_path / "out", to=rules)
 
 
+@pytest.mark.parametrize("output", [{"merge": True}, {"format": "dcp"}])
+def test_what_the_rules_of_the_input_drop_is_named(tmp_path, output):
+    for rank, held in TURNED_RANKS.items():
+        write(tmp_path / f"in/rank{rank}.safetensors", held | {"draft": A})
+    rules = Rules(TURNED | {"drop": ["draft"]})
+    summary = convert(tmp_path / "in", tmp_path / "out", source=rules, **output)
+    assert read_shapes(tmp_path / "out").keys() == MODEL.keys()
+    assert "left out what the rules of --from drop: 'draft'" in summary.notes
+
+
 def test_only_our_errors_come_from_a_mangled_manifest(tmp_path):
     folder, rng = shutil.copytree(SAMPLE, tmp_path / "in"), random.Random(0)
     document, refused = json.loads((SAMPLE / "manifest.json").read_text()), 0
