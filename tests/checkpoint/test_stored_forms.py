@@ -1,6 +1,7 @@
 """`convert` follows stored forms both ways, as vLLM, Megatron and plain numpy have them."""
 
 import json
+import os
 import random
 import shutil
 
@@ -143,6 +144,14 @@ def test_what_the_rules_of_the_input_drop_is_named(tmp_path, output):
     summary = convert(tmp_path / "in", tmp_path / "out", source=rules, **output)
     assert read_shapes(tmp_path / "out").keys() == MODEL.keys()
     assert "left out what the rules of --from drop: 'draft'" in summary.notes
+
+
+def test_a_rank_file_that_is_refused_is_not_left_open(tmp_path):
+    (tmp_path / "rank0.pt").write_bytes(b"not a pickle")
+    rules, before = Rules(TURNED), set(os.listdir("/dev/fd"))
+    with pytest.raises(CheckpointError, match="not a file of torch"):
+        verify(tmp_path, source=rules)
+    assert set(os.listdir("/dev/fd")) <= before
 
 
 def test_only_our_errors_come_from_a_mangled_manifest(tmp_path):

@@ -124,7 +124,7 @@ def _read_file(path: str, budget: Budget) -> Contents:
     """Describe one file. Its table is soon freed, so it is charged to a copy of the budget."""
     readable = [entry for entry in FORMATS if entry.suffixes]
     held = Contents(copy.copy(budget))
-    with file_errors(f"read {path}"):
+    with contextlib.closing(held.inputs), file_errors(f"read {path}"):
         # --from-files may name files with any suffix, or none.
         usual = (it for it in readable if (".pt" if is_pickle(path) else SUFFIX) in it.suffixes)
         named = (it for it in readable if path.endswith(it.suffixes))
