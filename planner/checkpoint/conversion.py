@@ -26,6 +26,7 @@ from planner.checkpoint.folders.names import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
     CONFIG,
+    INDEX,
     MERGED,
 )
 from planner.checkpoint.folders.run_folders import model_folder
@@ -38,10 +39,9 @@ from planner.checkpoint.inputs.selection import (
     cast,
     float_code,
     names_text,
-    rename,
     select,
 )
-from planner.checkpoint.inputs.translation import store_tied_once, translate_for
+from planner.checkpoint.inputs.translation import fit_to_forms, translate_for
 from planner.checkpoint.inputs.vocabulary import check_padding, trim_vocabulary, trim_zero_rows
 from planner.checkpoint.output import huggingface
 from planner.checkpoint.output.interface import Writer
@@ -143,6 +143,7 @@ def convert(
     if also_cast and dtype is None:
         raise PlanError("--also-cast goes with --dtype")
     code = None if dtype is None else float_code(dtype)
+
     given = Input(path, source, source_files, config, assets)
     wanted = to if to is None or isinstance(to, Mapping) else as_rules(to, given.config)
     # These outputs have just the arrays of a model, with as many rows as its config says.
@@ -150,23 +151,28 @@ def convert(
     is_read = reads_optimizer(optimizer, wanted, by_default=not (merge or any(choices)))
     stored = given.open(max_memory, optimizer=is_read and not is_model)
     with closing(stored.inputs):
+        # Check the input against its model, and choose from it.
         state = OptimizerState(stored, path, optimizer)
         notes = [trim_vocabulary(stored, given.config)] if trim_vocab else []
         if is_model:
             trim_zero_rows(stored, given.config)
         not_compared = doubt = "nothing was compared with the model, as --unchecked asks"
-        if is_recut:  # which gives no name a meaning
+        if is_recut:  # every tensor is copied whatever its name, so no model is needed
             not_compared, doubt = "only the number of ranks was changed", ""
         elif unchecked:
             select(stored, *choices)
         else:
-            checked = _chosen(given, stored, wanted, choices, allow_partial)
-            model, not_compared, doubt = checked
+            model, not_compared, doubt = _chosen(given, stored, wanted, choices, allow_partial)
         check_padding(stored)
+
+        # Decide on the small files and the types, and make the writer.
         folders = [model_folder(path), *([assets] if assets else [])]
         small: SmallFiles = {CONFIG: given.config_file} if given.config_file else {}
         small |= companions_in(folders[0], stored.tensors)
-        notes += stored.contents.notes if target else _keep_values(stored, small, hf=hf)
+        notes += stored.contents.notes
+        if target is None:  # a trainer's format has its own place for values
+            notes.append(_keep_values(stored, small, hf=hf))
+        notes.append(_dropped_note("--from", stored.contents.ignored))
         if code is not None:
             notes.append(cast(stored, code, given.config, also_cast or None))
             if given.config_file:
@@ -185,7 +191,8 @@ def convert(
             writer = WholeWriter(stored, {MERGED: list(stored.tensors)}, progress)
         if not stored.tensors:
             raise CheckpointError(f"no tensor of {path} is left to write")
-        notes = state.added_to(notes, has_room=not is_model)
+        notes = state.with_note(notes, has_room=not is_model)
+
         # PEFT looks for an adapter's weights under a name of its own.
         is_adapter = merge and ADAPTER_CONFIG in small and is_as_peft_saves(stored.tensors)
         other_names = [ADAPTER_WEIGHTS] if is_adapter else []
@@ -260,18 +267,14 @@ def _chosen(
     return checked
 
 
-def _keep_values(stored: Source, small: SmallFiles, *, hf: bool) -> list[str]:
-    """Add the values that are not tensors to the output. Return notes on all that is not kept."""
+def _keep_values(stored: Source, small: SmallFiles, *, hf: bool) -> str:
+    """Add the values that are not tensors to the output. Return a note on any that are lost."""
     contents = stored.contents
-    notes = list(contents.notes)
     if document := values_document(contents):
         small[VALUES] = document
-    if contents.unkept and not hf:  # which asks for the model alone
-        notes.append(
-            f"{VALUES} names the values that cannot be kept: {names_text(contents.unkept)}"
-        )
-    notes.append(_dropped_note("--from", contents.ignored))
-    return notes
+    if hf or not contents.unkept:  # --hf asks for the model alone
+        return ""
+    return f"{VALUES} names the values that cannot be kept: {names_text(contents.unkept)}"
 
 
 def _dropped_note(flag: str, names: Iterable[str]) -> str:
@@ -289,13 +292,8 @@ def _rank_writer(
 ) -> Writer:
     if isinstance(wanted, Mapping) or not wanted.has_forms:
         return ShardWriter(stored, wanted, path, progress)
-    from planner.model.stored.both_ways import stored_model
-
-    model = stored_model(stored.specs(), wanted, allow_partial=True)
-    store_tied_once(stored, {it: to for it, to in model.aliases.items() if to in model.specs})
-    dropped = [n for n in stored.tensors if n not in model.specs and n not in model.aliases]
+    model, dropped = fit_to_forms(stored, wanted)
     notes.append(_dropped_note("--to", dropped))
-    rename(stored, {name: name for name in model.specs})
     return FormsWriter(stored, model, wanted.mesh, progress)
 
 
@@ -318,7 +316,7 @@ def _for_transformers(
     code = huggingface.main_float(stored.tensors)
     small[CONFIG] = huggingface.with_dtype(document, code) if code else document
     if len(files := huggingface.deal_into_files(stored.tensors, most)) > 1:
-        small[huggingface.INDEX] = huggingface.index_document(stored.tensors, files)
+        small[INDEX] = huggingface.index_document(stored.tensors, files)
     return files
 
 

@@ -24,7 +24,7 @@ from planner.checkpoint.chunks.table import Chunk, Chunks, boxes_of_stretch, chu
 from planner.checkpoint.errors import CheckpointError, tensor_named
 from planner.checkpoint.folders.file_notes import shared_metadata
 from planner.checkpoint.formats.tensorfile import byte_count, check_name, held_type, written_shape
-from planner.checkpoint.storage.checksums import PER_STRETCH, Expected
+from planner.checkpoint.storage.checksums import PER_STRETCH, RangeChecksum
 from planner.checkpoint.storage.descriptors import Inputs
 from planner.checkpoint.storage.files import Stamp, stamp_of
 from planner.model.names import is_step
@@ -85,6 +85,7 @@ class Contents:
         self.missing: list[str] = []
         self.metadata: dict[str, str] = {}
         self.steps: dict[str, tuple[object, str]] = {}  # each with the first file that has it
+        self.args: dict[str, Any] = {}
         self.notes: list[str] = []
         self.outer_prefix = ""
         self.transposed = False
@@ -97,10 +98,11 @@ class Contents:
         # that reads it, given the tensor that needs it; and how many ranks hold each stored array.
         self.unread: dict[int, Callable[[str | None], None]] = {}
         self.array_counts: Counter[str] = Counter()
-        self.ignored: dict[str, None] = {}  # the names of arrays that --from drops
+        # Only `--from RULES` fills in these two.
+        self.ignored: dict[str, None] = {}  # the names of the arrays that the rules drop
         self.padded: list[Padded] = []
-        self.args: dict[str, Any] = {}
-        # While checks are postponed: for each tensor, a bit for each shard that was read in part.
+        # While delivery/debts.py postpones checks: for each tensor, bit n is set if its shard n was
+        # read only in part.
         self.owed: dict[str, int] | None = None
         self._numbers: dict[str, int] = {}
         self._uncharged = 0
@@ -171,7 +173,7 @@ class Contents:
             ) from None
         self._charge(chunk_bytes(len(shape)))
 
-    def add_checksum(self, file: int, expected: Expected) -> None:
+    def add_checksum(self, file: int, expected: RangeChecksum) -> None:
         """Note that a stretch of a file has a checksum."""
         self.inputs.expect(file, expected)
         self._charge(PER_STRETCH)

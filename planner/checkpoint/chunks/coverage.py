@@ -10,20 +10,20 @@ from numpy.typing import NDArray
 
 from planner.checkpoint.chunks.contents import Contents
 from planner.checkpoint.chunks.laid_out import LaidOut
-from planner.checkpoint.chunks.strided import extent
+from planner.checkpoint.chunks.strided import MAX_REPEATED_BYTES, extent
 from planner.checkpoint.chunks.table import FIELDS, FILE, LENGTH, OFFSET, STRIDES, Chunk
-from planner.checkpoint.errors import CheckpointError, tensor_named
+from planner.checkpoint.errors import CheckpointError, tensor_named, truncated
 from planner.checkpoint.formats.tensorfile import Shape, byte_count
 
 _MOST_CUT_DIMS = 8
-_MOST_REPEATED = 2**30  # bytes that a tensor may claim by strides that visit an element again
 
 
 def faults(contents: Contents) -> list[str]:
     """Return a sentence for each missing file, and for each tensor that cannot be read whole."""
     found = list(contents.missing)
     sizes = np.array(contents.inputs.sizes(), np.int64)
-    last: tuple[Shape, bytes, str] | None = None  # neighbours are often cut alike
+    last_cut: tuple[Shape, bytes] | None = None  # neighbours are often cut alike
+    cover_fault = ""
     for name, chunks in contents.tensors.items():
         if isinstance(chunks, LaidOut):
             continue  # a layout covers its tensor, and each shard is compared with it
@@ -34,10 +34,11 @@ def faults(contents: Contents) -> list[str]:
                     continue
             table = chunks.table()
             boxes = table[:, FIELDS:]
-            if last is None or last[:2] != (chunks.shape, boxes.tobytes()):
-                last = chunks.shape, boxes.tobytes(), _cover_fault(chunks.shape, boxes)
-            if last[2]:
-                raise CheckpointError(f"{tensor_named(name)} {last[2]}")
+            if (cut := (chunks.shape, boxes.tobytes())) != last_cut:
+                last_cut, cover_fault = cut, _cover_fault(chunks.shape, boxes)
+            if cover_fault:
+                raise CheckpointError(f"{tensor_named(name)} {cover_fault}")
+            # All rows are screened at once. Only a tensor with a doubtful one is gone through.
             lengths = boxes[:, len(chunks.shape) :].prod(axis=1) * byte_count(chunks.code, ())
             lengths = np.where(table[:, LENGTH], table[:, LENGTH], lengths)
             outside = (table[:, OFFSET] > sizes[table[:, FILE]] - lengths) | (lengths < 0)
@@ -57,8 +58,11 @@ def faults(contents: Contents) -> list[str]:
 def check_complete(contents: Contents) -> None:
     """Refuse a checkpoint with the first of its faults."""
     if found := faults(contents):
-        lost = found[len(contents.missing) :] if contents.missing else []
-        raise CheckpointError("; ".join([found[0], *lost[:1]]))
+        # A missing file is named together with the first tensor that it leaves incomplete.
+        of_tensors = found[len(contents.missing) :]
+        if contents.missing and of_tensors:
+            raise CheckpointError(f"{found[0]}; {of_tensors[0]}")
+        raise CheckpointError(found[0])
 
 
 def check_in_file(contents: Contents, name: str, chunk: Chunk) -> None:
@@ -73,14 +77,11 @@ def check_in_file(contents: Contents, name: str, chunk: Chunk) -> None:
     if min(chunk.offset, length, *chunk.strides or ()) < 0:
         raise CheckpointError(f"{tensor_named(name)} in {path} has a negative offset or stride")
     if chunk.offset + length > size:
-        raise CheckpointError(
-            f"{path} is truncated: it ends at byte {size}, and {tensor_named(name)} runs to "
-            f"byte {chunk.offset + length}"
-        )
-    if count > max(length, _MOST_REPEATED):
+        raise truncated(path, size, name, chunk.offset + length)
+    if count > max(length, MAX_REPEATED_BYTES):
         raise CheckpointError(
             f"{tensor_named(name)} in {path} makes {count} bytes out of {length}, by repeating "
-            f"them; the limit is {_MOST_REPEATED}"
+            f"them; the limit is {MAX_REPEATED_BYTES}"
         )
 
 

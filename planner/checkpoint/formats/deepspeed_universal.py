@@ -12,15 +12,15 @@ import re
 from typing import Any
 
 from planner.checkpoint.chunks.contents import Contents
-from planner.checkpoint.errors import CheckpointError, tensor_named
+from planner.checkpoint.errors import CheckpointError, missing_file, tensor_named
 from planner.checkpoint.folders.names import in_folder
 from planner.checkpoint.formats.deepspeed_states import (
     add_frozen_fragments,
-    add_the_rest,
-    flat_buffer,
+    add_model_states,
     parameter_groups,
     ties_in,
 )
+from planner.checkpoint.formats.flat_buffers import flat_buffer
 from planner.checkpoint.formats.pickled import add_view, open_torch_file
 from planner.checkpoint.formats.tensorfile import Shape
 from planner.checkpoint.formats.unpickling.torch_file import is_tensor
@@ -79,14 +79,14 @@ def read(folder: str, contents: Contents) -> None:
         ranks = count(first.get("dp_world_size"), f"dp_world_size in {what}")
         add_frozen_fragments(contents, first, what, parts[min(parts)], ranks)
     for file, saved in opened:
-        add_the_rest(contents, file, saved, 3 if is_stage_3 else 2)
+        add_model_states(contents, file, saved, 3 if is_stage_3 else 2)
 
 
 def _add_parameter(folder: str, name: str, shape: Shape, contents: Contents) -> None:
     """Note a parameter. `shape` is that of one rank's part, if it was cut over several."""
     path = in_folder(folder, posixpath.join(_PARAMETERS, name, "fp32.pt"))
     if not exists(path):
-        contents.missing.append(f"{path} is missing, and {tensor_named(name)} needs it")
+        contents.missing.append(missing_file(path, [name]))
         return
     file, saved = open_torch_file(path, contents)
     if not is_tensor(saved.value):

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from placements import Layout, Placement, ProcessMesh, Replicate, Shard, StridedShard
+from placements.regions import Region
 from placements.strided import as_order, check_one_meaning
 from planner.checkpoint.chunks.contents import Contents
-from planner.checkpoint.errors import CheckpointError, concerning, tensor_named
-from planner.checkpoint.formats.tensorfile import Shape, byte_count, written_shape
-from planner.checkpoint.formats.unpickling.torch_file import TorchFile, View, code_named, unwrapped
+from planner.checkpoint.chunks.pieces import chunks_of_shard
+from planner.checkpoint.errors import CheckpointError, tensor_named
+from planner.checkpoint.formats.tensorfile import Shape, written_shape
+from planner.checkpoint.formats.unpickling.torch_file import (
+    TorchFile,
+    View,
+    code_named,
+    inner_tensor,
+)
 from planner.checkpoint.formats.unpickling.values import (
     count,
     counts,
@@ -21,7 +27,7 @@ from planner.checkpoint.formats.unpickling.values import (
     is_a,
     sequence,
 )
-from planner.errors import PlanError
+from planner.errors import PlanError, within
 
 MAX_RANKS = 2**20
 MAX_PIECES = 2**16  # of one rank's shard, which a _StridedShard may scatter
@@ -36,12 +42,28 @@ class Spread(NamedTuple):
 
 def is_sharded(leaf: Any, saved: TorchFile) -> bool:
     """Tell whether a tensor is one rank's part, and records which."""
-    return is_a(unwrapped(leaf, f"a tensor in {saved.what}"), "DTensor", "ShardedTensor")
+    return is_a(inner_tensor(leaf, f"a tensor in {saved.what}"), "DTensor", "ShardedTensor")
+
+
+def spec_of(leaf: Any, what: str) -> dict[Any, Any]:
+    """Return the fields of a DTensor's spec, which has its mesh, placements and whole shape."""
+    return fields(fields(inner_tensor(leaf, what), what).get("_spec"), f"the spec of {what}")
+
+
+def mesh_of(leaf: Any, what: str) -> dict[Any, Any]:
+    """Return the fields of a DTensor's DeviceMesh."""
+    return fields(spec_of(leaf, what).get("mesh"), f"the mesh of {what}")
+
+
+def axis_names(mesh: dict[Any, Any]) -> tuple[str, ...] | None:
+    """Return the names of a DeviceMesh's axes, if it has any."""
+    names = mesh.get("_mesh_dim_names", mesh.get("mesh_dim_names"))
+    return names if type(names) is tuple and all(type(name) is str for name in names) else None
 
 
 def whole_shape(leaf: Any, what: str) -> Shape:
     """Return the shape of the whole of a DTensor."""
-    spec = fields(fields(unwrapped(leaf, what), what).get("_spec"), f"the spec of {what}")
+    spec = spec_of(leaf, what)
     meta = sequence(getattr(spec.get("tensor_meta"), "args", None), f"the shape of {what}", 1)
     return counts(meta[0], f"the shape of {what}")
 
@@ -49,14 +71,11 @@ def whole_shape(leaf: Any, what: str) -> Shape:
 def add_shards(contents: Contents, name: str, file: int, saved: TorchFile, leaf: Any) -> Spread:
     """Note the boxes that a file holds of a tensor for which `is_sharded` is true."""
     what = f"{tensor_named(name)} in {saved.what}"
-    tensor = unwrapped(leaf, what)
+    tensor = inner_tensor(leaf, what)
     if is_a(tensor, "ShardedTensor"):
         return _add_sharded_tensor(contents, name, file, saved, tensor, what)
-    state = fields(tensor, what)
-    local = saved.view(state.get("_local_tensor"), name)
-    spec = fields(state.get("_spec"), f"the spec of {what}")
-    shape = whole_shape(leaf, what)
-    mesh = fields(spec.get("mesh"), f"the mesh of {what}")
+    local = saved.view(fields(tensor, what).get("_local_tensor"), name)
+    spec, shape, mesh = spec_of(leaf, what), whole_shape(leaf, what), mesh_of(leaf, what)
     sizes = mesh_shape(mesh, saved, name, f"the mesh of {what}")
     if len(shape) != len(local.shape):
         raise CheckpointError(f"{what} is {list(shape)}, and its shard is {list(local.shape)}")
@@ -67,8 +86,9 @@ def add_shards(contents: Contents, name: str, file: int, saved: TorchFile, leaf:
             raise CheckpointError(f"{what} is at {list(place)} in a mesh of {list(sizes)}")
         position = sum(at * math.prod(sizes[axis + 1 :]) for axis, at in enumerate(place))
         is_order = spec.get("use_strided_shard_as_shard_order") is not False
-        with concerning(what):
-            layout = _layout(sizes, _placements(spec, len(sizes), what), shape, is_order)
+        placements = _placements(spec, len(sizes), what)
+        with within(what):
+            layout = _layout(sizes, placements, shape, is_order)
         if layout.local_shape(position) != local.shape:
             raise CheckpointError(
                 f"{what} has a shard of {list(local.shape)}, but {list(shape)} as {layout} gives "
@@ -102,9 +122,8 @@ def mesh_shape(mesh: dict[Any, Any], saved: TorchFile, name: str, what: str) -> 
 
 
 def _mesh_text(mesh: dict[Any, Any], sizes: Shape) -> str:
-    names = mesh.get("_mesh_dim_names", mesh.get("mesh_dim_names"))
-    names = names if type(names) is tuple and len(names) == len(sizes) else ("",)
-    if all(type(name) is str and len(name) < 40 and name.isidentifier() for name in names):
+    names = axis_names(mesh) or ()
+    if len(names) == len(sizes) and all(len(name) < 40 and name.isidentifier() for name in names):
         return ",".join(f"{name}={size}" for name, size in zip(names, sizes))
     return "x".join(map(str, sizes))
 
@@ -130,13 +149,14 @@ def _placements(spec: dict[Any, Any], axes: int, what: str) -> tuple[Placement, 
             )
         state = fields(placement, f"a placement of {what}")
         dim = count(state.get("dim"), f"the sharded dim of {what}")
-        with concerning(what):
-            if is_a(placement, "Shard"):
+        if is_a(placement, "Shard"):
+            with within(what):
                 ours.append(Shard(dim, shard_order=orders.get(axis)))
-                continue
-            factor = count(state.get("split_factor"), f"the split factor of {what}")
-            if factor > MAX_PIECES:
-                raise CheckpointError(f"{what} has the split factor {factor}, past {MAX_PIECES}")
+            continue
+        factor = count(state.get("split_factor"), f"the split factor of {what}")
+        if factor > MAX_PIECES:
+            raise CheckpointError(f"{what} has the split factor {factor}, past {MAX_PIECES}")
+        with within(what):
             ours.append(StridedShard(dim, shard_order=orders.get(axis), split_factor=factor))
     return tuple(ours)
 
@@ -148,19 +168,12 @@ def _layout(sizes: Shape, placements: tuple[Placement, ...], shape: Shape, order
     return as_order(layout) if order else layout
 
 
-def _add_runs(contents: Contents, name: str, file: int, local: View, owned: Any) -> None:
+def _add_runs(contents: Contents, name: str, file: int, local: View, owned: Region) -> None:
     """Note a shard that holds, along each dim, some (start, stop) runs one after another."""
     if math.prod(map(len, owned)) > MAX_PIECES:
         raise CheckpointError(f"a shard of {tensor_named(name)} has over {MAX_PIECES} pieces")
-    dims = []
-    for runs, stride in zip(owned, local.strides):
-        lengths = [stop - start for start, stop in runs]
-        skipped = [stride * before for before in itertools.accumulate(lengths, initial=0)]
-        dims.append([(run[0], length, skip) for run, length, skip in zip(runs, lengths, skipped)])
-    for box in itertools.product(*dims):
-        offset = local.offset + byte_count(local.code, (sum(dim[2] for dim in box),))
-        start, shape = [dim[0] for dim in box], [dim[1] for dim in box]
-        contents.add_box(name, file, offset, start, shape, local.strides)
+    for chunk in chunks_of_shard(owned, local.code, file, local.offset, local.strides):
+        contents.add_box(name, *chunk)
 
 
 def _add_sharded_tensor(

@@ -11,10 +11,16 @@ from typing import Any, NamedTuple
 
 from placements.errors import brief
 from planner.checkpoint.chunks.contents import Contents
-from planner.checkpoint.chunks.laid_out import absent_shard, missing_file, type_text
+from planner.checkpoint.chunks.laid_out import type_text
 from planner.checkpoint.chunks.pieces import add_pieces
 from planner.checkpoint.chunks.table import Chunk
-from planner.checkpoint.errors import CheckpointError, tensor_named
+from planner.checkpoint.errors import (
+    CheckpointError,
+    absent_shard,
+    missing_file,
+    stray_tensor,
+    tensor_named,
+)
 from planner.checkpoint.folders.file_notes import shared_metadata
 from planner.checkpoint.folders.names import read_json_at
 from planner.checkpoint.formats.manifest import FORMS_VERSION, Tensor, are_checksums, section_lines
@@ -26,7 +32,7 @@ from planner.checkpoint.formats.tensorfile import (
     read_header,
     written_shape,
 )
-from planner.checkpoint.storage.checksums import Expected
+from planner.checkpoint.storage.checksums import RangeChecksum
 from planner.checkpoint.storage.files import exists
 from planner.files import check_keys
 from planner.model.pieces import Piece, place_of, without_steps
@@ -75,7 +81,7 @@ def read_forms_manifest(path: str, document: dict[str, Any], contents: Contents)
     """Describe the logical tensors, given the `manifest_document`."""
     files = document["files"]
     contents.metadata = shared_metadata(document["metadata"])
-    contents.parallelism = f"stored forms on {len(files)} rank{'s' * (len(files) != 1)}"
+    contents.parallelism = f"stored forms on {len(files)} {'rank' if len(files) == 1 else 'ranks'}"
     for name, entry in document["tensors"].items():
         fields = check_keys(entry, what := f"{tensor_named(name)} in {path}", ["dtype", "shape"])
         held_type(fields["dtype"], fields["shape"], what)
@@ -125,11 +131,9 @@ def _add_file(
             )
         add_pieces(contents, array.pieces, [_whole(file, entry.start, array)])
         checksum = int(array.checksum, 16)
-        contents.add_checksum(file, Expected(array.name, entry.start, entry.stop, checksum))
+        contents.add_checksum(file, RangeChecksum(array.name, entry.start, entry.stop, checksum))
     if entries:
-        raise CheckpointError(
-            f"{path} has {tensor_named(min(entries))}, which the manifest does not put there"
-        )
+        raise stray_tensor(min(entries), path)
 
 
 def _array_fields(path: str, number: int, entry: Any, contents: Contents) -> dict[str, Any]:
@@ -175,5 +179,7 @@ def _piece(item: Any, code: str, shape: Shape, contents: Contents) -> Piece | No
         placed = len(shape) == 1
     else:
         placed = len(piece.dims) == len(set(piece.dims) & {*range(len(shape))}) == len(runs)
-    ends = zip((*runs, *place_of(piece)), (*tensor.shape, *shape)) if placed else ()
-    return piece if placed and all(low < high <= length for (low, high), length in ends) else None
+    if not placed:
+        return None
+    ends = zip((*runs, *place_of(piece)), (*tensor.shape, *shape))
+    return piece if all(low < high <= length for (low, high), length in ends) else None

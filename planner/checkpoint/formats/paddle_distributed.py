@@ -13,7 +13,12 @@ from typing import Any, NamedTuple
 
 from planner.checkpoint.chunks.contents import Contents
 from planner.checkpoint.chunks.table import boxes_of_stretch, c_strides, in_c_order
-from planner.checkpoint.errors import CheckpointError, one_rank_alone, tensor_named
+from planner.checkpoint.errors import (
+    CheckpointError,
+    missing_rank_file,
+    one_rank_alone,
+    tensor_named,
+)
 from planner.checkpoint.folders.names import in_folder, inside
 from planner.checkpoint.formats.paddle_save import leaves
 from planner.checkpoint.formats.pickled import open_file
@@ -70,8 +75,7 @@ def read(path: str, contents: Contents) -> None:
         file, match = inside(metadata, name), _DATA_FILE.fullmatch(name)
         ranks = max(ranks, int(match[1]) + 1 if match else 1)
         if not exists(file):
-            whose = f"rank {int(match[1])}'s file, {file}," if match else file
-            contents.missing.append(f"{whose} is missing")
+            contents.missing.append(missing_rank_file(file, int(match[1]) if match else None))
             continue
         views = _views(file, contents)
         for shard in shards:
@@ -106,7 +110,8 @@ def _add_tensors(table: Any, path: str, contents: Contents) -> dict[_Shard, Shap
     """Note every tensor, and return the shape of each shard's box."""
     shapes: dict[_Shard, Shape] = {}
     for key, entries in fields(table, f"state_dict_metadata in {path}").items():
-        what = f"{tensor_named(name := text(key, f'a name in {path}'))} in {path}"
+        name = text(key, f"a name in {path}")
+        what = f"{tensor_named(name)} in {path}"
         contents.budget.borrow(300 * (len(shapes) + len(sequence(entries, what, 1))), what)
         reach: Shape = ()
         for entry in (fields(it, what) for it in entries):
@@ -116,7 +121,9 @@ def _add_tensors(table: Any, path: str, contents: Contents) -> dict[_Shard, Shap
             ends = [at + length for at, length in zip(shard.start, shape)]
             reach = tuple(map(max, reach or ends, ends))
         for entry in (fields(it, what) for it in entries):
-            if (code := CODE_OF_DTYPE.get(dtype := text(entry.get("dtype"), what), "F4")) == "F4":
+            dtype = text(entry.get("dtype"), what)
+            code = CODE_OF_DTYPE.get(dtype)
+            if code is None or code == "F4":
                 raise PlanError(f"{what} is {described(dtype)}, which safetensors cannot store")
             whole = entry.get("global_shape")  # older versions of Paddle do not record it
             contents.add_tensor(name, code, reach if whole is None else counts(whole, what))
@@ -147,9 +154,10 @@ def _add_shard(contents: Contents, shard: _Shard, shape: Shape, path: str, view:
         fits = stop - first == math.prod(view.shape) and stop <= math.prod(shape)
         fits = fits and in_c_order(view.shape, view.strides) and len(shape) == len(shard.start)
     if not fits or not (view.code == code or stand_in):
+        elements = f", elements {shard.stretch}" if shard.stretch else ""
         raise CheckpointError(
             f"{tensor_named(name)} in {path} is {view.code}{list(view.shape)}, and the metadata "
-            f"says {code}{list(shape)}" + f", elements {shard.stretch}" * bool(shard.stretch)
+            f"says {code}{list(shape)}{elements}"
         )
     if shard.stretch is None:
         contents.add_box(name, file, view.offset, shard.start, shape, view.strides)

@@ -7,28 +7,25 @@ from functools import partial
 from typing import Any
 
 from planner.checkpoint.chunks.contents import Contents
+from planner.checkpoint.errors import missing_rank_file
 from planner.checkpoint.formats.tensorfile import written_shape
 from planner.checkpoint.formats.unpickling.torch_file import TorchFile, View, is_tensor
 from planner.checkpoint.formats.unpickling.trees import OPAQUE
-from planner.checkpoint.formats.unpickling.values import Region
+from planner.checkpoint.formats.unpickling.values import FileRange
 from planner.checkpoint.storage.files import is_file
 from planner.errors import PlanError
 
 _MOST_NAMED = 8
 
 
-def stretch_of(contents: Contents, file: int, start: int, stop: int) -> Region:
+def stretch_of(contents: Contents, file: int, start: int, stop: int) -> FileRange:
     """Return a stretch of one of the checkpoint's files."""
-
-    def read(offset: int, length: int) -> bytes:
-        contents.inputs.read(file, offset, buffer := bytearray(length))
-        return bytes(buffer)
-
-    return Region(read, start, stop, contents.inputs.paths[file])
+    read = partial(contents.inputs.read_bytes, file)
+    return FileRange(read, start, stop, contents.inputs.paths[file])
 
 
-def open_file(path: str, contents: Contents) -> tuple[int, Region]:
-    """Return a file's number, and all of it as a region."""
+def open_file(path: str, contents: Contents) -> tuple[int, FileRange]:
+    """Return a file's number, and the range of all its bytes."""
     file = contents.add_file(path)
     if not is_file(path):
         raise PlanError(f"{path} is not a regular file")
@@ -58,12 +55,19 @@ def add_other(contents: Contents, name: str, leaf: Any, path: str = "") -> None:
     contents.add_value(name, OPAQUE if is_tensor(leaf) else leaf, path)
 
 
+def add_values(contents: Contents, saved: TorchFile, value: Any) -> None:
+    """Give `add_other` each leaf of a part of a file that has none of the model's tensors."""
+    if value:
+        for name, leaf in saved.leaves(value):
+            add_other(contents, name, leaf)
+
+
 def note_missing_ranks(contents: Contents, found: Iterable[int], ranks: int, pattern: str) -> None:
     """Note the ranks below `ranks` that have no file. `pattern` is a path with {rank} in it."""
     present = {rank for rank in found if rank < ranks}
     lost = [rank for rank in range(min(ranks, len(present) + _MOST_NAMED)) if rank not in present]
     for rank in lost:
         path = pattern.replace("{rank}", str(rank))
-        contents.missing.append(f"rank {rank}'s file, {path}, is missing")
+        contents.missing.append(missing_rank_file(path, rank))
     if more := ranks - len(present) - len(lost):
         contents.missing.append(f"the files of {more} more of the {ranks} ranks are missing")

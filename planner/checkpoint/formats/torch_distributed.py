@@ -19,12 +19,18 @@ from typing import Any
 from planner.checkpoint.budget import PER_TENSOR
 from planner.checkpoint.chunks.contents import Contents
 from planner.checkpoint.chunks.table import Chunk
-from planner.checkpoint.errors import CheckpointError, one_rank_alone, tensor_named
+from planner.checkpoint.errors import (
+    CheckpointError,
+    missing_rank_file,
+    one_rank_alone,
+    tensor_named,
+)
 from planner.checkpoint.folders.file_notes import recorded_offsets
-from planner.checkpoint.folders.names import in_folder, inside
+from planner.checkpoint.folders.names import DCP_METADATA, MEGATRON_VALUES, in_folder, inside
 from planner.checkpoint.formats.megatron import saved_args
 from planner.checkpoint.formats.pickled import (
     add_other,
+    add_values,
     note_missing_ranks,
     open_file,
     open_torch_file,
@@ -38,7 +44,7 @@ from planner.checkpoint.formats.tensorfile import (
     written_shape,
 )
 from planner.checkpoint.formats.unpickling.archive import MAGIC
-from planner.checkpoint.formats.unpickling.chunk_lists import Boxes, MetadataMachine, Places
+from planner.checkpoint.formats.unpickling.chunk_lists import ChunkRun, MetadataMachine, Places
 from planner.checkpoint.formats.unpickling.torch_file import TorchFile, code_named
 from planner.checkpoint.formats.unpickling.trees import OPAQUE
 from planner.checkpoint.formats.unpickling.values import (
@@ -53,10 +59,8 @@ from planner.checkpoint.formats.unpickling.values import (
 from planner.checkpoint.storage.files import absolute, exists, is_folder, listing
 from planner.errors import PlanError
 
-_METADATA = ".metadata"
 _RANK_METADATA = re.compile(r"__([0-9]{1,9})\.metadata")
 _DATA_FILE = re.compile(r"__([0-9]{1,9})_[0-9]+\.distcp")
-_MEGATRON_VALUES = "common.pt"
 # A field that `--as megatron` adds to .metadata, since Megatron would give common.pt to the model.
 IS_INTERLEAVED = "reshard_rotary_interleaved"
 
@@ -73,13 +77,13 @@ def recognise(path: str) -> bool:
 
 def claim(folder: str, names: list[str]) -> list[str]:
     """Take the metadata, and the ranks' files."""
-    own = [name for name in names if name == _METADATA or _RANK_METADATA.fullmatch(name)]
+    own = [name for name in names if name == DCP_METADATA or _RANK_METADATA.fullmatch(name)]
     return own + list(filter(_DATA_FILE.fullmatch, names))
 
 
 def read(path: str, contents: Contents) -> None:
     """Describe the checkpoint from its metadata, and read the values that are not tensors."""
-    folder = path if is_folder(path) else posixpath.dirname(path) or "."
+    folder = _folder_of(path)
     if _DATA_FILE.fullmatch(posixpath.basename(path)):
         raise one_rank_alone(path)
     if posixpath.basename(absolute(folder)).startswith("pytorch_model_fsdp"):
@@ -87,39 +91,46 @@ def read(path: str, contents: Contents) -> None:
     contents.locate = partial(_locate, contents, {})
     ranks = [_add_listed(it, contents) for it in _metadata_files(path, folder, contents)]
     contents.parallelism = f"{max(ranks)} ranks"
-    if exists(common := in_folder(folder, _MEGATRON_VALUES)):
+    if exists(common := in_folder(folder, MEGATRON_VALUES)):
         saved = open_torch_file(common, contents)[1]
         contents.args |= saved_args(saved)
-        for name, leaf in saved.leaves(saved.value) if saved.value else ():
-            add_other(contents, name, leaf)
+        add_values(contents, saved, saved.value)
 
 
 def key_paths(path: str, contents: Contents) -> dict[str, KeyPath]:
     """Return the keys that each name was joined from. Few need them, so they are read anew."""
-    folder = path if is_folder(path) else posixpath.dirname(path) or "."
+    folder = _folder_of(path)
     found: dict[str, KeyPath] = {}
     for file in _metadata_files(path, folder, contents):
         machine = MetadataMachine(open_file(file, contents)[1], contents.budget)
         table = fields(machine.load(), file).get("planner_data")
-        for name, keys in table.items() if isinstance(table, dict) else ():
+        if not isinstance(table, dict):
+            continue
+        for name, keys in table.items():
             if type(keys) is tuple and all(type(key) in (str, int) for key in keys):
                 found[name] = keys
     contents.budget.keep(PER_TENSOR * len(found), f"the keys in {path}")
     return found
 
 
+def _folder_of(path: str) -> str:
+    if is_folder(path):
+        return path
+    return posixpath.dirname(path) or "."
+
+
 def _metadata_files(path: str, folder: str, contents: Contents) -> list[str]:
     """Return the one .metadata, or else each rank's."""
-    names, common = listing(folder), in_folder(folder, _METADATA)
+    names, common = listing(folder), in_folder(folder, DCP_METADATA)
     matches = filter(None, map(_RANK_METADATA.fullmatch, names))
     own = {int(match[1]): in_folder(folder, match[0]) for match in matches}
-    if not own or posixpath.basename(path) == _METADATA:
-        if _METADATA not in names:
+    if not own or posixpath.basename(path) == DCP_METADATA:
+        if DCP_METADATA not in names:
             raise CheckpointError(
                 f"{common} is missing: the save never finished, or a copy left out hidden files"
             )
         return [common]
-    if _METADATA in names and path == folder:
+    if DCP_METADATA in names and path == folder:
         raise PlanError(
             f"{folder} has both {common} and {own[min(own)]}, which different saves wrote; give "
             "the path of the later one"
@@ -191,14 +202,13 @@ def _add_file(path: str, contents: Contents) -> _File:
         file, region = open_file(path, contents)
         return file, region.stop
     match = _DATA_FILE.fullmatch(posixpath.basename(path))
-    whose = f"rank {int(match[1])}'s file, {path}," if match else path
-    contents.missing.append(f"{whose} is missing")
+    contents.missing.append(missing_rank_file(path, int(match[1]) if match else None))
     return None
 
 
 def _boxes(chunks: Any, what: str) -> Iterator[tuple[Shape, Shape]]:
     for chunk in sequence(chunks, f"the chunks of {what}"):
-        if type(chunk) is Boxes:
+        if type(chunk) is ChunkRun:
             yield from zip(chunk[::2], chunk[1::2])
         else:
             box = fields(chunk, f"a chunk of {what}")

@@ -33,22 +33,24 @@ def recognise(path: str) -> bool:
 
 def claim(folder: str, names: list[str]) -> list[str]:
     """Take the files that have a rank in their names, the model's first."""
-    return sorted(filter(_RANK_FILE.fullmatch, names), key=_unlikeness)
+    return sorted(filter(_RANK_FILE.fullmatch, names), key=_preference)
 
 
-def _unlikeness(name: str) -> int:
-    """Return how unlikely a name is to be that of the model's weights, from 0 to 2."""
-    return 0 if "model" in name else 2 if is_trainers_extra(name) else 1
+def _preference(name: str) -> int:
+    """Return 0 for a name of a model's file, 2 for a trainer's extra one, and 1 for any other."""
+    if "model" in name:
+        return 0
+    return 2 if is_trainers_extra(name) else 1
 
 
 def read(path: str, contents: Contents) -> None:
     """Describe the model's files. verl's files of optimizer state are read only on demand."""
-    sets: dict[str, dict[int, str]] = {}
+    sets: dict[str, dict[int, str]] = {}  # by a pattern like "model_rank_{rank}.pt", and the rank
     for match in filter(None, map(_RANK_FILE.fullmatch, listing(path))):
         files = sets.setdefault(f"{match[1]}{{rank}}{match[3]}", {})
         if (other := files.setdefault(int(match[2]), match[0])) != match[0]:
             raise CheckpointError(f"{path} has two files for one rank, {other} and {match[0]}")
-    chosen = [it for it in sets if _unlikeness(it) == min(map(_unlikeness, sets))]
+    chosen = [it for it in sets if _preference(it) == min(map(_preference, sets))]
     if len(chosen) > 1:
         raise PlanError(
             f"{path} has several sets of per-rank files, such as {chosen[0]} and {chosen[1]}; keep "
@@ -56,9 +58,10 @@ def read(path: str, contents: Contents) -> None:
         )
     pattern, files = chosen[0], sets.pop(chosen[0])
     contents.unkept += [f"the files {other}" for other in sets]
-    for other in sets if contents.need_data else ():
-        for name in sets[other].values():
-            _add_steps(in_folder(path, name), other, contents)
+    if contents.need_data:
+        for other, of_ranks in sets.items():
+            for name in of_ranks.values():
+                _add_steps(in_folder(path, name), other, contents)
     named = _WORLD.search(pattern)
     ranks, widest = int(named[1]) if named else max(files) + 1, Spread(0, "")
     for rank in sorted(files):
@@ -72,7 +75,9 @@ def read(path: str, contents: Contents) -> None:
     if max(files) >= ranks:
         raise CheckpointError(f"{path} has {files[max(files)]}, in a checkpoint of {ranks} ranks")
     note_missing_ranks(contents, files, ranks, posixpath.join(path, pattern))
-    contents.parallelism = f"{ranks} ranks" + f", mesh {widest.mesh}" * bool(widest.ranks)
+    contents.parallelism = (
+        f"{ranks} ranks, mesh {widest.mesh}" if widest.ranks else f"{ranks} ranks"
+    )
     if (of_optimizer := pattern.replace("model", "optim", 1)) in sets:
 
         def add_optimizer() -> None:

@@ -8,21 +8,21 @@ from collections.abc import Iterable
 from functools import cache, partial
 
 from planner.checkpoint.chunks.contents import Contents
-from planner.checkpoint.chunks.laid_out import (
-    LaidOut,
+from planner.checkpoint.chunks.laid_out import LaidOut, type_text, wrong_shard
+from planner.checkpoint.errors import (
+    CheckpointError,
     absent_shard,
     missing_file,
-    type_text,
-    wrong_shard,
+    one_rank_alone,
+    stray_tensor,
 )
-from planner.checkpoint.errors import CheckpointError, one_rank_alone, tensor_named
 from planner.checkpoint.folders.file_notes import shared_metadata
 from planner.checkpoint.folders.names import MANIFEST, RANK_FILE, has_manifest
 from planner.checkpoint.formats.manifest import Manifest, manifest_document, read_manifest
 from planner.checkpoint.formats.save_id import check_id, save_digest
 from planner.checkpoint.formats.tensorfile import read_header
 from planner.checkpoint.formats.values import read_values
-from planner.checkpoint.storage.checksums import Expected
+from planner.checkpoint.storage.checksums import RangeChecksum
 from planner.checkpoint.storage.files import exists, is_folder
 
 
@@ -70,7 +70,9 @@ class _RankFiles:
 
     def parallelism(self) -> str:
         meshes = [str(mesh) for mesh, _ in self._tensors_on.most_common(4)]
-        return "mesh " + " and ".join(meshes[:3] + ["others"] * (len(meshes) > 3)) if meshes else ""
+        if len(meshes) > 3:
+            meshes[3] = "others"
+        return "mesh " + " and ".join(meshes) if meshes else ""
 
     def _held_by(self, rank: int) -> Iterable[str]:
         return (name for name, tensor in self._tensors.items() if rank in tensor.layout.mesh)
@@ -86,9 +88,7 @@ class _RankFiles:
         for name, entry in header.entries.items():
             tensor = self._tensors.get(name)
             if tensor is None or rank not in tensor.layout.mesh:
-                raise CheckpointError(
-                    f"{path} has {tensor_named(name)}, which the manifest does not put there"
-                )
+                raise stray_tensor(name, path)
             if (entry.code, entry.shape) != (tensor.code, expected(tensor.layout)):
                 raise wrong_shard(name, tensor, rank, path, type_text(entry.code, entry.shape))
             tensor.put(rank, file, entry.start)
@@ -100,4 +100,6 @@ class _RankFiles:
             self._contents.inputs.doubted.add(file)
             for name, entry in header.entries.items():
                 checksum = self._tensors[name].checksum_of(rank)
-                self._contents.add_checksum(file, Expected(name, entry.start, entry.stop, checksum))
+                self._contents.add_checksum(
+                    file, RangeChecksum(name, entry.start, entry.stop, checksum)
+                )

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from planner.model.pieces import StoredArray
     from planner.model.rules.rules import Rules
 
-Arrays = Mapping[int, Mapping[str, tuple[str, list[Chunk]]]]
+ArraysByRank = Mapping[int, Mapping[str, tuple[str, list[Chunk]]]]
 _Value = TypeVar("_Value")
 
 
@@ -86,7 +86,9 @@ def _unwrapped(arrays: Mapping[str, _Value], rules: Rules) -> Mapping[str, _Valu
     votes: Counter[str] = Counter()
     for name in {numbers_apart(unwrapped(it))[0] for it in arrays if not is_training_state(it)}:
         starts = [0, *(at + 1 for at, mark in enumerate(name) if mark == ".")]
-        votes.update([name[:at] for at in starts if forms.slot_of_stored(name[at:])][:1])
+        # A name votes for the shortest prefix without which the rules know it.
+        if known := [name[:at] for at in starts if forms.slot_of_stored(name[at:])]:
+            votes[known[0]] += 1
     prefix = min(votes, key=lambda it: (-votes[it], it), default="")
     plain = {unwrapped(name): value for name, value in arrays.items()}
     kept = [it for it in plain if it.startswith(prefix) or not is_training_state(it)]
@@ -104,7 +106,7 @@ def _records_layout(found: Found, rules: Rules) -> bool:
 
 
 def _logical(
-    contents: Contents, held: Arrays, shapes: Mapping[int, Mapping[str, Shape]], rules: Rules
+    contents: Contents, held: ArraysByRank, shapes: Mapping[int, Mapping[str, Shape]], rules: Rules
 ) -> Contents:
     """Replace the stored arrays in `contents` by the logical tensors that they are made from."""
     from planner.model.plans.holders import padding

@@ -9,10 +9,10 @@ from typing import Any
 from placements.dtypes import as_dtype
 from placements.errors import brief
 from planner.checkpoint.chunks.source import Source, whole_tensor
-from planner.checkpoint.errors import concerning, tensor_named
+from planner.checkpoint.errors import tensor_named
 from planner.checkpoint.formats.manifest import Tensor
 from planner.checkpoint.formats.tensorfile import FLOATS, check_name, dtype_of
-from planner.errors import PlanError
+from planner.errors import PlanError, within
 from planner.model.families import kept_wide
 from planner.model.names import is_training_state
 from planner.model.rules.scales import weight_of
@@ -37,15 +37,18 @@ def rename(source: Source, names: Mapping[str, str]) -> None:
                 f"{new!r}; leave one out with --drop"
             )
     source.tensors = {new: source.tensors[old] for new, old in old_names.items()}
-    source.origins = {new: source.origins.get(old, old) for new, old in old_names.items()}
+    source.origins = {new: source.origin(old) for new, old in old_names.items()}
+
+
+def keep_only(source: Source, names: Iterable[str]) -> None:
+    """Leave out every tensor but these."""
+    rename(source, {name: name for name in names})
 
 
 def select(source: Source, only: Patterns, drop: Patterns, strip_prefix: str | None) -> bool:
     """Apply --only and --drop to the input's names, then --strip-prefix. Tell if any was given."""
-    kept, dropped = (
-        _matching(source.tensors, only, "--only"),
-        _matching(source.tensors, drop, "--drop"),
-    )
+    kept = _matching(source.tensors, only, "--only")
+    dropped = _matching(source.tensors, drop, "--drop")
     if not (kept or dropped or strip_prefix):
         return False
     names = [name for name in source.tensors if (not kept or name in kept) and name not in dropped]
@@ -57,19 +60,17 @@ def select(source: Source, only: Patterns, drop: Patterns, strip_prefix: str | N
             f"no name starts with --strip-prefix {brief(prefix)}; they are {names_text(names)}"
         )
     # "model" stands for "model.", as no name should be left with a dot in front.
-    dotted = prefix + "." * bool(prefix and not prefix.endswith("."))
-    prefix = dotted if any(name.startswith(dotted) for name in names) else prefix
+    if prefix and not prefix.endswith(".") and any(it.startswith(f"{prefix}.") for it in names):
+        prefix += "."
     rename(source, {name: name.removeprefix(prefix) for name in names})
     return True
 
 
 def _matching(names: Collection[str], patterns: Patterns, flag: str) -> set[str]:
+    if patterns is None:
+        return set()
     found: set[str] = set()
-    for pattern in (
-        patterns
-        if isinstance(patterns, list | tuple | set)
-        else [patterns] * (patterns is not None)
-    ):
+    for pattern in patterns if isinstance(patterns, list | tuple | set) else [patterns]:
         if not isinstance(pattern, str):
             raise PlanError(f"{flag} takes patterns such as 'model.*', not {brief(pattern)}")
         if not (matched := [name for name in names if fnmatch.fnmatchcase(name, pattern)]):
@@ -83,7 +84,7 @@ def _matching(names: Collection[str], patterns: Patterns, flag: str) -> set[str]
 
 def float_code(dtype: Any) -> str:
     """Return the safetensors type for --dtype."""
-    with concerning("--dtype"):
+    with within("--dtype"):
         wanted = as_dtype(dtype)
     if (code := next((code for code in FLOATS if dtype_of(code) == wanted), None)) is None:
         raise PlanError(
@@ -105,7 +106,7 @@ def cast(source: Source, code: str, config: Mapping[str, Any], asked: Patterns) 
         scales += [name for name in tensors if name.endswith((".k_scale", ".v_scale", ".q_scale"))]
     is_kept, named = kept_wide(config, dtype_of(code)), _matching(tensors, asked, "--also-cast")
     # --strip-prefix may have taken "optimizer." off a name.
-    state = {n for n in floats if any(map(is_training_state, (n, source.origins.get(n, n))))}
+    state = {n for n in floats if any(map(is_training_state, (n, source.origin(n))))}
     wide = [name for name in floats if is_kept(name) and name not in state and name not in named]
     if floats and state.issuperset(floats) and not named:
         raise PlanError(

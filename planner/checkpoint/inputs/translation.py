@@ -13,21 +13,22 @@ import numpy as np
 from placements.regions import box_shape
 from planner.checkpoint.chunks.contents import Contents
 from planner.checkpoint.chunks.laid_out import LaidOut
-from planner.checkpoint.chunks.pieces import add_pieces
+from planner.checkpoint.chunks.pieces import add_pieces, chunks_of_shard
 from planner.checkpoint.chunks.reading import located
-from planner.checkpoint.chunks.slabs import holdings, slabs
+from planner.checkpoint.chunks.slabs import holdings, slabs_of_box, whole_box
 from planner.checkpoint.chunks.source import PieceReader, Source, whole_tensor
 from planner.checkpoint.chunks.table import Chunk, c_strides
 from planner.checkpoint.errors import CheckpointError, tensor_named
 from planner.checkpoint.formats.tensorfile import byte_count
-from planner.checkpoint.inputs.selection import names_text, rename
-from planner.checkpoint.storage.checksums import Expected
+from planner.checkpoint.inputs.selection import keep_only, names_text, rename
+from planner.checkpoint.storage.checksums import RangeChecksum
 from planner.model.logical import Model
 from planner.model.names import is_optimizer_state, is_training_state
-from planner.model.pieces import Box, Piece, boxes_of
+from planner.model.pieces import Box, Piece
 
 if TYPE_CHECKING:
-    from planner.model.rules.rules import Placing
+    from planner.model.rules.rules import Placing, Rules
+    from planner.model.stored.both_ways import StoredModel
 
 CANNOT_RESUME = "left out the optimizer's state, so training cannot resume from the output"
 
@@ -39,7 +40,7 @@ def translate(source: Source, model: Model) -> None:
     if model.pieces:
         source.attach_all()
     for held, pieces in model.pieces.items():
-        stored, code = source.origins.get(held, held), source.tensors[held].code
+        stored, code = source.origin(held), source.tensors[held].code
         kept = [piece for piece in pieces if piece.tensor in model.tensors]
         for name in {piece.tensor: None for piece in kept}:
             own, shape = f"logical/{name}", model.tensors[name][0]  # apart from the files' names
@@ -74,16 +75,15 @@ def have_same_values(
     source: Source, first: str, second: str, boxes: list[Box] | None = None
 ) -> bool:
     """Compare two tensors, or some boxes of them, in the narrower of their types."""
-    if source.origins.get(first, first) == source.origins.get(second, second):
+    if source.origin(first) == source.origin(second):
         return True
     one, other = source.tensors[first].layout, source.tensors[second].layout
     if one.shape != other.shape:
         return False
     read = PieceReader(source, None if boxes is None else 0)
     dtype = min(one.dtype, other.dtype, key=lambda it: it.itemsize)
-    for box in [tuple([(0, n) for n in one.shape])] if boxes is None else boxes:
-        for slab in slabs(box_shape(box), source.buffers.size // 8):
-            part = tuple([(at + low, at + high) for (at, _), (low, high) in zip(box, slab)])
+    for box in [whole_box(one.shape)] if boxes is None else boxes:
+        for part in slabs_of_box(box, source.buffers.size // 8):
             both = np.empty((2, *box_shape(part)), dtype)
             for number, name in enumerate((first, second)):
                 read(Piece(name, part, (), ()), both[number, ...])
@@ -108,13 +108,27 @@ def store_tied_once(source: Source, ties: Mapping[str, str], *, may_differ: bool
         elif have_same_values(source, name, kept[origin]):
             del names[name]
         elif not may_differ:
-            held = source.origins.get(name, name)
+            held = source.origin(name)
             raise CheckpointError(
                 f"the config ties {tensor_named(name)} to {tensor_named(origin)}, and they differ; "
                 'give a --config with "tie_word_embeddings": false, or keep the second '
                 f"alone with --drop {held!r}"
             )
     rename(source, names)
+
+
+def fit_to_forms(source: Source, rules: Rules) -> tuple[StoredModel, list[str]]:
+    """Keep only the tensors that rules with stored forms put in their arrays.
+
+    Return those arrays as a model, and the names that the rules drop.
+    """
+    from planner.model.stored.both_ways import stored_model
+
+    model = stored_model(source.specs(), rules, allow_partial=True)
+    store_tied_once(source, {it: to for it, to in model.aliases.items() if to in model.specs})
+    dropped = [it for it in source.tensors if it not in model.specs and it not in model.aliases]
+    keep_only(source, model.specs)
+    return model, dropped
 
 
 def _chunks_of(contents: Contents, name: str) -> Iterator[Chunk]:
@@ -128,13 +142,12 @@ def _chunks_of(contents: Contents, name: str) -> Iterator[Chunk]:
     checksums = iter(tensor.checksums.split())
     for shard in holdings(tensor.layout):
         checksum, size = next(checksums, ""), byte_count(tensor.code, shard.shape)
-        for file, offset, strides in map(tensor.place, shard.ranks) if size else ():
+        if not size:
+            continue
+        for file, offset, strides in map(tensor.place, shard.ranks):
             if checksum:
                 contents.add_checksum(
-                    file, Expected(name, offset, offset + size, int(checksum, 16))
+                    file, RangeChecksum(name, offset, offset + size, int(checksum, 16))
                 )
             strides = strides or c_strides(shard.shape)
-            for box, at in boxes_of(shard.region):
-                skipped = byte_count(tensor.code, ()) * sum(a * b for a, b in zip(at, strides))
-                start = tuple([low for low, _ in box])
-                yield Chunk(file, offset + skipped, start, box_shape(box), strides)
+            yield from chunks_of_shard(shard.region, tensor.code, file, offset, strides)

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from importlib import resources
 from typing import Any
 
+from planner.checkpoint.budget import batches_within
 from planner.checkpoint.chunks.source import Source
 from planner.checkpoint.errors import CheckpointError
 from planner.checkpoint.folders.names import MERGED
@@ -24,7 +25,6 @@ from planner.model.logical import logical
 from planner.model.names import HEAD, is_training_state
 
 DEFAULT_SHARD_BYTES = 5 * 10**9
-INDEX = f"{MERGED}.index.json"
 _IN_ROPE_ITSELF = {"rope_theta", "partial_rotary_factor"}
 
 
@@ -45,9 +45,8 @@ def fit_to_transformers(
     if file := model_types().get(document["model_type"]):
         # transformers takes its defaults for the sizes that are left out.
         defaults = {} if "text_config" in document else tables(file)["nested_defaults"]
-        config = (
-            config if defaults.keys() <= document.keys() else read_config({**defaults, **document})
-        )
+        if not defaults.keys() <= document.keys():
+            config = read_config({**defaults, **document})
     model = logical(source.specs(), config, last_resort=given.in_assets)
     if model.family.unknown and not unchecked:
         raise PlanError(
@@ -131,14 +130,7 @@ def _with_older_keys(document: Mapping[str, Any], moved: Mapping[str, Any]) -> d
 
 def deal_into_files(tensors: Mapping[str, Tensor], most: int) -> dict[str, list[str]]:
     """Return the tensors of each file. One of over `most` bytes has a file to itself."""
-    groups: list[list[str]] = [[]]
-    size = 0
-    for name, tensor in tensors.items():
-        if groups[-1] and size + tensor.layout.nbytes > most:
-            groups.append([])
-            size = 0
-        groups[-1].append(name)
-        size += tensor.layout.nbytes
+    groups = batches_within({name: it.layout.nbytes for name, it in tensors.items()}, most)
     if len(groups) == 1:
         return {MERGED: groups[0]}
     return {f"model-{n:05d}-of-{len(groups):05d}.safetensors": it for n, it in enumerate(groups, 1)}

@@ -20,9 +20,12 @@ from planner.checkpoint.chunks.slabs import (
     copy_spans,
     extra_runs,
     holdings,
+    hull,
     part_of,
     shaped,
     slabs,
+    slabs_of_box,
+    whole_box,
 )
 from planner.checkpoint.chunks.source import PieceReader, Source
 from planner.checkpoint.errors import tensor_named
@@ -33,18 +36,22 @@ from planner.model.pieces import Piece, StoredArray
 
 Progress = Callable[[int, int], object]
 _GAP = 2**14  # copying this many unwanted bytes from the page cache takes about as long as a call
-_TURNING_SHARDS = 128  # slabs that are transposed are as large as if there were this many shards
+_TRANSPOSED_SHARDS = 128  # a transposed slab is as large as if there were this many shards
 
 
 class Stream:
     """The buffers that one conversion or check uses for all its tensors.
 
-    `turning` says that some tensor is transposed on its way out. A slab then takes a few columns
-    from every row, and only a large slab makes those reads long.
+    `arrays` are those that will be built from pieces. If one of them transposes a tensor, a slab
+    takes a few columns from every row, and only a large slab makes those reads long.
     """
 
     def __init__(
-        self, source: Source, ranks: int, progress: Progress | None, *, turning: bool = False
+        self,
+        source: Source,
+        ranks: int,
+        progress: Progress | None,
+        arrays: Iterable[StoredArray] = (),
     ) -> None:
         stored = {
             n: it.layout for n, it in source.contents.tensors.items() if isinstance(it, LaidOut)
@@ -53,8 +60,9 @@ class Stream:
         depth = max((len(layout.partial_status) for layout in layouts), default=0)
         shards = max([ranks, *(layout.mesh.size for layout in layouts)])
         shards = max([shards, *map(len, source.contents.tensors.values())])
-        if turning or any(it.is_transposed() for it in source.contents.tensors.values()):
-            shards = max(shards, _TURNING_SHARDS)
+        is_read_transposed = any(it.is_transposed() for it in source.contents.tensors.values())
+        if is_read_transposed or any(map(_transposes, arrays)):
+            shards = max(shards, _TRANSPOSED_SHARDS)
         # Each Partial axis has a running total, up to 4 times as wide as the data.
         source.buffers = Buffers(source.budget.slab_bytes(4 + 6 * depth, shards), _GAP)
         self._slab = np.empty(source.buffers.size, np.uint8)
@@ -84,7 +92,7 @@ class Stream:
         self._source.reader(name).finish(untouched=True)
         self._advance(self._source.tensors[name].layout.nbytes)
 
-    def _slabs(self, array: StoredArray, read: PieceReader) -> Iterator[tuple[Slab, Array]]:
+    def _read_array(self, array: StoredArray, read: PieceReader) -> Iterator[tuple[Slab, Array]]:
         """Yield each slab of an array with its bits, which last until the next is asked for."""
         if self._source.rehearsed is not None:
             self._source.rehearsed.append(array)
@@ -98,19 +106,16 @@ class Stream:
 
     def values(self, array: StoredArray, read: PieceReader) -> Iterator[Array]:
         """Yield an array's bits in order. Each slab lasts until any other is asked for."""
-        return (values for _, values in self._slabs(array, read))
+        return (values for _, values in self._read_array(array, read))
 
-    def _slabs_of_box(
-        self, name: str, box: Slab, read: PieceReader
-    ) -> Iterator[tuple[Slab, Array]]:
-        """Do the same for a box of a tensor, whose every slab is one piece of it."""
+    def _read_box(self, name: str, box: Slab, read: PieceReader) -> Iterator[tuple[Slab, Array]]:
+        """Yield each slab of a box of a tensor with its bits, as `_read_array` does."""
         if self._source.rehearsed is not None:
             self._source.rehearsed.append(Piece(name, box, (), ()))
             return
         dtype = self._source.tensors[name].layout.dtype
         widest = max(dtype.itemsize, self._source.stored_dtype(name).itemsize)
-        for inside in slabs(box_shape(box), self._slab.size // widest):
-            slab = tuple([(at + low, at + high) for (at, _), (low, high) in zip(box, inside)])
+        for slab in slabs_of_box(box, self._slab.size // widest):
             values = np.ndarray(box_shape(slab), dtype, self._slab)
             read(Piece(name, slab, (), ()), values)
             yield slab, bits(values)
@@ -127,12 +132,12 @@ class Stream:
             for shard in every
             if (ranks := [rank for rank in shard.ranks if rank in files])
         ]
-        passes = [(tuple([(0, length) for length in layout.shape]), shards)]
+        passes = [(whole_box(layout.shape), shards)]
         if len(shards) < len(every):  # read each by itself, and so nothing of the others
-            passes = [(_hull(it[0].region), [it]) for it in shards if 0 not in it[0].shape]
+            passes = [(hull(it[0].region), [it]) for it in shards if 0 not in it[0].shape]
         read = PieceReader(self._source, None)
         for box, together in passes:
-            for slab, values in self._slabs_of_box(name, box, read):
+            for slab, values in self._read_box(name, box, read):
                 for shard, fill, checksum, ranks in together:
                     if (data := self._part(slab, values, shard.region, fill)) is not None:
                         checksum.update(data.data)
@@ -156,8 +161,8 @@ class Stream:
     def copy_whole(self, name: str, sink: Sink, file: str) -> None:
         """Append a whole tensor to a file."""
         read = PieceReader(self._source, None)
-        whole = tuple([(0, length) for length in self._source.tensors[name].layout.shape])
-        for _, values in self._slabs_of_box(name, whole, read):
+        whole = whole_box(self._source.tensors[name].layout.shape)
+        for _, values in self._read_box(name, whole, read):
             sink.append(file, values)
         read.finish()
 
@@ -169,7 +174,7 @@ class Stream:
         read, checksums = PieceReader(self._source, None), []
         for array, files in arrays:
             checksum = Checksum()
-            for _, values in self._slabs(array, read):
+            for _, values in self._read_array(array, read):
                 checksum.update(values.data)
                 for file in files:
                     sink.append(file, values)
@@ -178,5 +183,5 @@ class Stream:
         return checksums
 
 
-def _hull(region: Region) -> Slab:
-    return tuple([(runs[0][0], runs[-1][1]) for runs in region])
+def _transposes(array: StoredArray) -> bool:
+    return any(piece.dims and list(piece.dims) != sorted(piece.dims) for piece in array.pieces)

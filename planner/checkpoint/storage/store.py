@@ -36,7 +36,7 @@ class Entry(NamedTuple):
     version: int = 0
 
 
-class View:
+class StoreView:
     """The stores, as they were when each folder was first looked at."""
 
     def __init__(self) -> None:
@@ -102,7 +102,7 @@ class View:
                 system.invalidate_cache(path)
                 return _described(system.info(path))
             except PermissionError as error:
-                return PermissionError(errno.EACCES, f"the store denies access ({error})")
+                return _denied(error)
             except (FileNotFoundError, NotADirectoryError) as error:
                 if is_hidden_failure(error):
                     raise
@@ -125,7 +125,7 @@ def _listed(folder: str) -> dict[str, Mapping[str, Any]] | OSError:
         except (FileNotFoundError, NotADirectoryError):
             return {}
         except PermissionError as error:
-            return PermissionError(errno.EACCES, f"the store denies access ({error})")
+            return _denied(error)
     # A folder's own marker is left out, and a folder wins over an object of the same name.
     inner = [it for it in infos if it["name"].strip("/") != path.strip("/")]
     inner.sort(key=lambda it: it["type"] == "directory")
@@ -134,6 +134,10 @@ def _listed(folder: str) -> dict[str, Mapping[str, Any]] | OSError:
 
 def _absent(url: str) -> OSError:
     return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), url)
+
+
+def _denied(error: PermissionError) -> OSError:
+    return PermissionError(errno.EACCES, f"the store denies access ({error})")
 
 
 def _described(info: Mapping[str, Any]) -> Entry:
@@ -146,12 +150,12 @@ def _described(info: Mapping[str, Any]) -> Entry:
     return Entry(False, int(info.get("size") or 0), digest)
 
 
-_current: ContextVar[View | None] = ContextVar("view", default=None)
+_current: ContextVar[StoreView | None] = ContextVar("view", default=None)
 
 
-def view() -> View:
+def view() -> StoreView:
     """Return the running command's view, or outside of any a new one."""
-    return _current.get() or View()
+    return _current.get() or StoreView()
 
 
 @contextlib.contextmanager
@@ -160,7 +164,7 @@ def one_view() -> Iterator[None]:
     if _current.get() is not None:
         yield
         return
-    token = _current.set(own := View())
+    token = _current.set(own := StoreView())
     try:
         yield
     except StoreFailure as error:

@@ -15,8 +15,14 @@ from typing import Any, NamedTuple
 
 from planner.checkpoint.chunks.contents import Contents
 from planner.checkpoint.errors import CheckpointError, UnknownState
-from planner.checkpoint.formats.deepspeed_states import Flat, add_part, flat_buffer
-from planner.checkpoint.formats.dtensors import add_shards, is_sharded, mesh_shape, whole_shape
+from planner.checkpoint.formats.dtensors import (
+    add_shards,
+    is_sharded,
+    mesh_of,
+    mesh_shape,
+    whole_shape,
+)
+from planner.checkpoint.formats.flat_buffers import Flat, add_part, flat_buffer, share_of
 from planner.checkpoint.formats.optimizers.state_dicts import (
     add_groups,
     add_scalars,
@@ -24,7 +30,7 @@ from planner.checkpoint.formats.optimizers.state_dicts import (
     states_in_order,
 )
 from planner.checkpoint.formats.pickled import note_missing_ranks, open_torch_file
-from planner.checkpoint.formats.unpickling.torch_file import TorchFile, is_tensor, unwrapped
+from planner.checkpoint.formats.unpickling.torch_file import TorchFile, inner_tensor, is_tensor
 from planner.checkpoint.formats.unpickling.values import fields, is_a
 from planner.model.names import HEAD
 from planner.model.optimizer_state import state_name
@@ -47,7 +53,7 @@ def tied_parameters(model: TorchFile) -> dict[str, str]:
     first: dict[object, str] = {}
     found = {}
     for name, leaf in fields(model.value, model.what).items():
-        if is_tensor(leaf) and is_a(tensor := unwrapped(leaf, model.what), "DTensor"):
+        if is_tensor(leaf) and is_a(tensor := inner_tensor(leaf, model.what), "DTensor"):
             place = model.place_of(fields(tensor, model.what).get("_local_tensor"))
             found[name] = first.setdefault(place, name)
     return found
@@ -71,9 +77,10 @@ def numbering(model: TorchFile, optimizer: TorchFile, contents: Contents) -> Num
     if all(is_sharded(it, optimizer) for each in moments for it in each):
         held = [{whole_shape(it, path) for it in each} for each in moments]
         is_one_group = len(fields(optimizer.value, path)["param_groups"]) == 1
-        for names in choices if is_one_group else ():
-            if len(names) == len(held) and all(it <= {shapes[n]} for n, it in zip(names, held)):
-                return Numbering([[name] for name in names])
+        if is_one_group:
+            for names in choices:
+                if len(names) == len(held) and all(it <= {shapes[n]} for n, it in zip(names, held)):
+                    return Numbering([[name] for name in names])
         # With several groups, nothing says which parameter is in which, so they keep their numbers.
         return Numbering([[str(number)] for number in range(len(states))])
     if any(is_sharded(it, optimizer) for each in moments for it in each):
@@ -81,7 +88,7 @@ def numbering(model: TorchFile, optimizer: TorchFile, contents: Contents) -> Num
     shards = _shards_of(fields(model.value, model.what)[every[0]], model)
     lengths = [{optimizer.view(it, "a moment").shape for it in each} for each in moments]
     for units in map(_units, choices):
-        shares = [(-(-sum(math.prod(shapes[n]) for n in unit) // shards),) for unit in units]
+        shares = [(share_of([shapes[name] for name in unit], shards),) for unit in units]
         if len(units) == len(lengths) and all(it <= {n} for n, it in zip(shares, lengths)):
             return Numbering(units, shards)
     raise UnknownState(
@@ -107,9 +114,7 @@ def _units(names: list[str]) -> list[list[str]]:
 
 def _shards_of(leaf: Any, model: TorchFile) -> int:
     """Return how many ranks share a parameter: the length of the last axis of its mesh."""
-    spec = fields(fields(unwrapped(leaf, model.what), model.what).get("_spec"), model.what)
-    mesh = fields(spec.get("mesh"), model.what)
-    return mesh_shape(mesh, model, "the mesh", model.what)[-1]
+    return mesh_shape(mesh_of(leaf, model.what), model, "the mesh", model.what)[-1]
 
 
 def add_state(
@@ -143,13 +148,14 @@ def _add_unit(
     contents: Contents, names: list[str], key: str, flat: Flat, shard: int, shards: int
 ) -> None:
     """Note one rank's part of a moment of a unit."""
-    sizes = [math.prod(contents.tensors[name].shape) for name in names]
-    if flat.length != -(-sum(sizes) // shards):
+    shapes = [contents.tensors[name].shape for name in names]
+    if flat.length != share_of(shapes, shards):
         path = contents.inputs.paths[flat.file]
         raise CheckpointError(f"{path} has {flat.length} elements of {key}, unlike rank 0")
     start, low = 0, shard * flat.length
-    for name, size in zip(names, sizes):
-        contents.add_tensor(own := state_name(name, key), flat.code, contents.tensors[name].shape)
+    for name, shape in zip(names, shapes):
+        own, size = state_name(name, key), math.prod(shape)
+        contents.add_tensor(own, flat.code, shape)
         first, stop = max(start, low), min(start + size, low + flat.length)
         add_part(contents, own, flat, first - low, first - start, stop - first)
         start += size

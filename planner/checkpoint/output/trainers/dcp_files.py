@@ -11,11 +11,11 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
-from placements.regions import box_shape
 from planner.checkpoint.budget import PER_RUN, PER_TENSOR
-from planner.checkpoint.chunks.slabs import slabs
+from planner.checkpoint.chunks.pieces import split_array
 from planner.checkpoint.chunks.source import PieceReader, Source
-from planner.checkpoint.formats.tensorfile import Shape, byte_count, code_of
+from planner.checkpoint.folders.names import DCP_METADATA
+from planner.checkpoint.formats.tensorfile import Shape, byte_count
 from planner.checkpoint.formats.torch_distributed import KeyPath
 from planner.checkpoint.formats.unpickling.exact import Size
 from planner.checkpoint.output.interface import Receipts, Sink, Writer
@@ -28,9 +28,8 @@ from planner.checkpoint.output.torch_files.zips import (
     tensor_of,
     torch_dtype,
 )
-from planner.model.pieces import Boxes, StoredArray, pieces_within, place_of
+from planner.model.pieces import StoredArray
 
-METADATA = ".metadata"
 CHUNK_BYTES = 2**26
 FILE_BYTES = 2**30  # files are dealt to the ranks that share a conversion, so none is very large
 PACKAGE = "torch.distributed.checkpoint"
@@ -53,12 +52,12 @@ class DcpWriter(Writer):
     where a name lies in a nested state dict, for torch's tools that build one from the files alone.
     """
 
-    last = METADATA
+    last = DCP_METADATA
 
     def __init__(
         self,
         source: Source,
-        arrays: Iterable[StoredArray],
+        arrays: Collection[StoredArray],
         aliases: Mapping[str, str],
         values: Mapping[str, Any],
         progress: Progress | None,
@@ -70,16 +69,10 @@ class DcpWriter(Writer):
         self._tensors: dict[str, tuple[str, Shape]] = {}
         self._chunks: dict[str, list[_Chunk]] = {}
         self._file = ""
-        zip_size = cache(
-            lambda code, shape: (
-                TorchZip(tensor_in(Storage(code, math.prod(shape), list), shape)).size
-            )
-        )
-        turning = False
+        zip_size = cache(_zip_size)
         for array in arrays:
-            code = self._code(array)
+            code = source.array_code(array)
             self._tensors[array.name] = code, array.shape
-            turning |= any(it.dims and list(it.dims) != sorted(it.dims) for it in array.pieces)
             for start, part in _chunks_of(array):
                 source.budget.keep(
                     3 * PER_TENSOR + PER_RUN * len(part.pieces), "the table of chunks"
@@ -88,16 +81,10 @@ class DcpWriter(Writer):
         for name, value in values.items():
             is_copy = isinstance(value, StoredArray)
             self._add(name, None, value, value.shape[0] if is_copy else TorchZip(value).size)
-        self._stream = Stream(source, 1, progress, turning=turning)
+        self._stream = Stream(source, 1, progress, arrays)
         self._stream.total = sum(byte_count(*it) for it in self._tensors.values()) + sum(
             it.shape[0] for it in values.values() if isinstance(it, StoredArray)
         )
-
-    def _code(self, array: StoredArray) -> str:
-        for piece in array.pieces[:1]:
-            if (tensor := self._source.tensors[piece.tensor]).layout.dtype == array.dtype:
-                return tensor.code
-        return code_of(array.dtype, array.name)
 
     def _add(self, name: str, start: Shape | None, content: Any, length: int) -> None:
         if not self._file or self.files[self._file] + length > FILE_BYTES:
@@ -149,7 +136,7 @@ class DcpWriter(Writer):
         fields = {"state_dict_metadata": entries, "storage_data": places, "version": "1.0.0"}
         paths = {name: self._key_paths.get(name, (name,)) for name in entries}
         metadata = fields | {"planner_data": paths} | self.more_fields
-        return {METADATA: [pickled(instance(f"{PACKAGE}.metadata.Metadata", metadata))]}
+        return {DCP_METADATA: [pickled(instance(f"{PACKAGE}.metadata.Metadata", metadata))]}
 
     def _entry(self, name: str, chunks: list[_Chunk]) -> Any:
         if name not in self._tensors:
@@ -169,14 +156,15 @@ class DcpWriter(Writer):
         return instance(f"{PACKAGE}.metadata.TensorStorageMetadata", fields)
 
 
+def _zip_size(code: str, shape: Shape) -> int:
+    """Return how many bytes torch.save makes of a tensor, which its values do not change."""
+    return TorchZip(tensor_in(Storage(code, math.prod(shape), lambda: ()), shape)).size
+
+
 def _chunks_of(array: StoredArray) -> Iterator[tuple[Shape, StoredArray]]:
     """Yield the start of each chunk of an array, and the chunk as an array of its own."""
     most = CHUNK_BYTES // array.dtype.itemsize
-    if math.prod(array.shape) <= most:
+    if math.prod(array.shape) <= most:  # an empty array has no slab, and still needs a chunk
         yield (0,) * len(array.shape), array
-        return
-    boxes = Boxes([place_of(piece) for piece in array.pieces])
-    for box in slabs(array.shape, most):
-        pieces = (it for n in boxes.meeting(box) for it in pieces_within(array.pieces[n], box))
-        part = array._replace(shape=box_shape(box), pieces=tuple(pieces))
-        yield tuple([low for low, _ in box]), part
+    else:
+        yield from split_array(array, most)
