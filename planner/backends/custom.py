@@ -12,9 +12,9 @@ from planner.backends.interpreter import Calling
 from planner.backends.transport import Messages
 from planner.cost.custom import CustomCollective
 from planner.errors import PlanError
-from planner.program.instructions import Call
+from planner.program.instructions import BYTE, Call
 
-Move = Callable[[Messages, Messages], None]
+MoveMessages = Callable[[Messages, Messages], None]  # given the sends, and then the receives
 
 
 def functions_for(
@@ -32,7 +32,12 @@ def functions_for(
     return {name: function for (name, _), function in known.items()}
 
 
-def misfit(rank: int, peer: int, sent: str, expected: int) -> PlanError:
+def nonempty_bytes(messages: Messages) -> Messages:
+    """Return a custom function's numpy arrays as bytes, without the empty ones."""
+    return [(peer, data.view(BYTE)) for peer, data in messages if data.size]
+
+
+def wrong_size(rank: int, peer: int, sent: str, expected: int) -> PlanError:
     """Return the error for a message of a custom function that is not as long as its place."""
     return PlanError(
         f"in a custom collective, rank {rank} expects {expected} bytes from rank {peer}, "
@@ -43,7 +48,7 @@ def misfit(rank: int, peer: int, sent: str, expected: int) -> PlanError:
 class Group:
     """What a custom function is told: `ranks` in coordinate order, its own `index`, and `op`."""
 
-    def __init__(self, call: Call, rank: int, move: Move) -> None:
+    def __init__(self, call: Call, rank: int, move: MoveMessages) -> None:
         self.ranks, self.index, self.op = call.ranks, call.ranks.index(rank), call.op
         self._move = move
 
@@ -64,7 +69,7 @@ class Group:
         return [(self.ranks[index], array.reshape(-1)) for index, array in arrays.items()]
 
 
-def run_custom(calling: Calling, rank: int, function: Any, move: Move) -> None:
+def run_custom(calling: Calling, rank: int, function: Any, move: MoveMessages) -> None:
     """Call a custom function with a row for each member, where its kind has one."""
     call, send, out = calling
     send = send.reshape(len(call.ranks), -1) if call.sent else send

@@ -25,10 +25,16 @@ VOTE_ONCE_BYTES, VOTE_ALWAYS_BYTES = 2**14, 2**23
 
 
 class Backend:
-    """Runs plans over a transport. The backends of real ranks differ only in that."""
+    """Runs plans over a transport. A backend may also have its own subclass of `Prepared`."""
 
-    def __init__(self, transport: Transport, collectives: tuple[CustomCollective, ...]) -> None:
+    def __init__(
+        self,
+        transport: Transport,
+        collectives: tuple[CustomCollective, ...],
+        prepared_class: Callable[..., Prepared] | None = None,
+    ) -> None:
         self.transport, self._collectives = transport, collectives
+        self._prepared_class = prepared_class or Prepared
         self.rank: int = transport.rank
         self.size: int = transport.size
 
@@ -65,7 +71,7 @@ class Backend:
     def prepared(self, job: Job, check: bool, order: str = "C") -> Prepared:
         """Return the function that runs any job. This sends nothing."""
         self.transport.check_open()
-        return Prepared(self.transport, job, self._collectives, check, order)
+        return self._prepared_class(self.transport, job, self._collectives, check, order)
 
     def run_job(self, job: Job, given: Any, out: Any) -> Any:
         """Check, agree on and run any job."""

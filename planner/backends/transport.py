@@ -29,6 +29,19 @@ def in_parts(messages: Messages, most: int) -> Messages:
     return messages
 
 
+def doubling_hops(ranks: Sequence[int], rank: int) -> list[tuple[int, int]]:
+    """Return whom a rank tells, and whom it hears from, at 1, 2, 4, ... places round a ring.
+
+    If each rank passes on all that it has heard, then after the last hop each has heard of all.
+
+    >>> doubling_hops(range(5), 0)
+    [(1, 4), (2, 3), (4, 1)]
+    """
+    me, count = ranks.index(rank), len(ranks)
+    hops = [2**power for power in range((count - 1).bit_length())]
+    return [(ranks[(me + hop) % count], ranks[me - hop]) for hop in hops]
+
+
 class Arrays(Protocol):
     """A kind of array, such as numpy's or torch's. `like` is another array of the run, or None."""
 

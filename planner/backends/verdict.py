@@ -1,13 +1,21 @@
-"""Word the one error that all ranks raise when they cannot start a job together."""
+"""What ranks compare before a job, and the one error that all raise if they cannot start it."""
 
+import hashlib
 import struct
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from placements.ranks import ranks_text
 
+LIBRARY_OPTION = " with reductions='library'"  # see `option` in Channel.agree
+
 _MOST_SHOWN = 3
 _PACKED = struct.Struct("32s768s768s")
+
+
+def short_ticket(digest: bytes, option: str) -> bytes:
+    """Return 16 bytes that are equal on ranks which run the same job with the same option."""
+    return hashlib.blake2b(digest + option.encode(), digest_size=16).digest()
 
 
 class Report(NamedTuple):

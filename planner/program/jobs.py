@@ -212,6 +212,12 @@ def checked_plan(plan: object) -> Plan:
 job_of = lru_cache(maxsize=CACHED_PLANS)(PlanJob)
 
 
+@lru_cache(maxsize=256)
+def layout_text(layout: Layout) -> str:
+    """Return text that differs for any two layouts."""
+    return f"{layout.dtype.name}{list(layout.shape)} as {layout} on {layout.mesh}"
+
+
 def _plan_text(plan: Plan) -> str:
     src, dst = plan.src, plan.dst
     ends = [f"{layout} on {layout.mesh}" for layout in (src, dst)]

@@ -16,7 +16,8 @@ from contextlib import suppress
 from typing import Any
 
 from planner.spmd import world
-from planner.spmd.hub_link import RAISED, RETURNED, HubLink, flush_output
+from planner.spmd.hub_link import RAISED, RETURNED, HubLink
+from planner.spmd.link import flush_output
 
 
 def _watch(launcher: int) -> None:

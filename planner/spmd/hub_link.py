@@ -6,27 +6,18 @@ import pickle
 import selectors
 import socket
 import struct
-import sys
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import suppress
 from typing import Any
 
 from planner.backends.numpy_arrays import Array
 from planner.spmd.errors import DeadlockError
-from planner.spmd.link import Link, Message, Queues
+from planner.spmd.link import Link, Message, Queues, flush_output
 
 HEADER = struct.Struct("<iiQ")  # the other rank, a tag, and the bytes that follow
 HUB = -1
 NOTES = 0
 BLOCKED, RETURNED, RAISED = 1, 2, 3  # tags of what a rank tells the hub
 _PATIENCE_SECONDS = 0.02  # most waits are shorter, and the hub need not hear of them
-
-
-def flush_output() -> None:
-    """Write out what was printed, since the launcher may end this process at any time."""
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(OSError, ValueError, AttributeError):
-            stream.flush()
 
 
 class HubLink(Link):

@@ -17,12 +17,12 @@ from typing import Any, NamedTuple
 from placements.errors import brief, listed, whole
 from planner.errors import PlanError
 from planner.files import check_local
-from planner.outputs import Outputs
+from planner.outputs import Outputs, PathLike
 from planner.spmd import world
 from planner.spmd.agreement import share
 from planner.spmd.emulated_rank import run_function
 from planner.spmd.hub import Hub, Line
-from planner.spmd.hub_link import flush_output
+from planner.spmd.link import flush_output
 
 MAX_RANKS = 1024
 _STOP_SECONDS = 2.0
@@ -31,7 +31,6 @@ _BOOT = (
     f"import sys; sys.path.append({_ROOT!r}); from planner.spmd.emulated_rank import run_script; "
     "sys.path.pop(); run_script()"
 )
-PathLike = str | os.PathLike[str]
 
 
 class _Process(NamedTuple):

@@ -6,15 +6,24 @@ can have many calls under way.
 
 from __future__ import annotations
 
+import sys
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 from planner.backends.numpy_arrays import Array
 
 Message = tuple[int, int, Array]  # peer, the receiver's tag, flat bytes
 T = TypeVar("T")
+
+
+def flush_output() -> None:
+    """Write out what was printed, since the launcher may end this process at any time."""
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError, AttributeError):
+            stream.flush()
 
 
 class Queues(Generic[T]):

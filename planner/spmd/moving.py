@@ -14,7 +14,7 @@ from planner.cost.custom import CustomCollective
 from planner.errors import PlanError
 from planner.plan.value import Plan
 from planner.program.instructions import Style
-from planner.program.jobs import CACHED_PLANS, job_of
+from planner.program.jobs import CACHED_PLANS, job_of, layout_text
 from planner.spmd import world
 from planner.spmd.agreement import Side, submit
 from planner.spmd.tasks import Work
@@ -28,12 +28,6 @@ def own_shard(layout: Layout, rank: int, local: object) -> Array | None:
     if local is not None:
         raise PlanError(f"rank {rank} is outside the mesh {layout.mesh}, so its shard must be None")
     return None
-
-
-@lru_cache(maxsize=256)
-def layout_text(layout: Layout) -> str:
-    """Return text that differs for any two layouts."""
-    return f"{layout.dtype.name}{list(layout.shape)} as {layout} on {layout.mesh}"
 
 
 def among(meshes: Sequence[ProcessMesh], name: str, prepare: Callable[[], Side]) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import os
 import sys
 import time
@@ -12,6 +11,7 @@ from functools import cache
 from types import TracebackType
 from typing import Any
 
+from planner.backends.mpi.finalizing import call_before_finalize
 from planner.backends.mpi.style import MAX_MESSAGE_BYTES
 from planner.backends.mpi.wire import (
     RANK_VARIABLES,
@@ -22,7 +22,7 @@ from planner.backends.mpi.wire import (
     yield_cpu,
 )
 from planner.errors import PlanError
-from planner.spmd.link import Link, Message
+from planner.spmd.link import Link, Message, flush_output
 
 _NOTES = 0  # the tag of notes; each running call has another for its messages
 _GRACE_SECONDS = 0.5  # a rank that left because it is failing gets to print its own error first
@@ -125,9 +125,7 @@ def _guard_exit(finish: Callable[[], None]) -> None:
     mpi, process, previous = load_mpi(), os.getpid(), sys.excepthook
 
     def abort() -> None:
-        for stream in (sys.stdout, sys.stderr):
-            if not stream.closed:
-                stream.flush()
+        flush_output()
         if mpi.COMM_WORLD.Get_size() > 1:
             time.sleep(0.1)  # the launcher drops output that it has not yet passed on
             mpi.COMM_WORLD.Abort(1)
@@ -144,7 +142,7 @@ def _guard_exit(finish: Callable[[], None]) -> None:
             print(f"rank {mpi.COMM_WORLD.Get_rank()} failed, which ends the run", file=sys.stderr)
             abort()
 
-    def on_exit(*_: object) -> None:
+    def on_exit() -> None:
         if not running():
             return
         try:
@@ -159,6 +157,4 @@ def _guard_exit(finish: Callable[[], None]) -> None:
             time.sleep(0.001)
 
     sys.excepthook = on_error
-    atexit.register(on_exit)
-    # MPI deletes COMM_SELF's attributes first, which covers a script that calls Finalize itself.
-    mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=on_exit), None)
+    call_before_finalize(mpi, on_exit)

@@ -18,11 +18,12 @@ from planner.ops.inference import described, planned
 from planner.ops.plan import OpPlan
 from planner.ops.rule import Call, Operand
 from planner.plan.value import Plan
+from planner.program.jobs import layout_text
 from planner.search.reshard import Ops, plan_reshard
 from planner.spmd import world
 from planner.spmd.agreement import Side
 from planner.spmd.arguments import checksum_of
-from planner.spmd.moving import among, layout_text, own_shard, plan_side, plan_text
+from planner.spmd.moving import among, own_shard, plan_side, plan_text
 from planner.spmd.targets import own_placements
 from planner.spmd.tasks import Work
 from planner.spmd.team import Team

@@ -6,12 +6,10 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-from planner.backends.custom import run_custom
+from planner.backends.custom import nonempty_bytes, run_custom, wrong_size
 from planner.backends.interpreter import SCRATCH, Batch, Program
 from planner.backends.numpy_arrays import ARRAYS
 from planner.backends.transport import Messages, in_parts
-from planner.errors import PlanError
-from planner.program.instructions import BYTE
 from planner.spmd.errors import MismatchError, by_rank
 from planner.spmd.tasks import Blocking, Moving, NoteFrom, Pending, Work, abandoned
 from planner.spmd.world import Members
@@ -96,9 +94,7 @@ class Team:
 
     def _exchange(self, sends: Messages, receives: Messages) -> None:
         """Move a custom function's arrays. It chose their sizes, so notes compare them first."""
-        sends, receives = (
-            [(p, a.view(BYTE)) for p, a in side if a.size] for side in (sends, receives)
-        )
+        sends, receives = nonempty_bytes(sends), nonempty_bytes(receives)
         own = self._claims[self.me]
 
         def work() -> Work:
@@ -107,10 +103,7 @@ class Team:
             abandoned.append(moving := self._start(sends, receives, self.index))
             for peer, data in receives:
                 if (sent := (yield NoteFrom(peer, own.tag))) != len(data):
-                    raise PlanError(
-                        f"in a custom collective, rank {self._link.rank} expects {len(data)} "
-                        f"bytes from rank {peer}, which sends {sent}"
-                    )
+                    raise wrong_size(self._link.rank, peer, str(sent), len(data))
             abandoned.pop()
             yield moving
 

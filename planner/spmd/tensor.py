@@ -18,11 +18,12 @@ from planner.cost.topology import Topology
 from planner.errors import PlanError
 from planner.ops.inference import Op, name_of, with_operands
 from planner.ops.rule import Call, NoRuleError, Operand
+from planner.program.jobs import layout_text
 from planner.search.reshard import Ops, plan_reshard
 from planner.spmd import views, world
 from planner.spmd.agreement import Side
 from planner.spmd.arguments import writable
-from planner.spmd.moving import among, layout_text, own_shard, plan_side
+from planner.spmd.moving import among, own_shard, plan_side
 from planner.spmd.operators import Operators
 from planner.spmd.running_ops import OpRun, Options
 from planner.spmd.targets import (

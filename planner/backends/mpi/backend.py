@@ -11,11 +11,11 @@ from planner.backends.mpi.prepared import MPIPrepared
 from planner.backends.mpi.shared import SharedMemory
 from planner.backends.mpi.wire import Wire
 from planner.backends.numpy_arrays import NumpyArrays
-from planner.backends.running import Backend, Prepared, checked_options
+from planner.backends.running import Backend, checked_options
 from planner.backends.transport import Arrays
 from planner.cost.custom import CustomCollective
 from planner.errors import PlanError
-from planner.program.jobs import Job, Subject
+from planner.program.jobs import Subject
 
 
 class MPIBackend(Backend):
@@ -37,7 +37,7 @@ class MPIBackend(Backend):
         customs, library_reductions = checked_options(collectives, reductions)
         transport = MPITransport(Wire(comm, timeout), library_reductions)
         self._shared = transport.shared
-        super().__init__(transport, customs)
+        super().__init__(transport, customs, MPIPrepared)
 
     def empty(self, layout: Layout | Mapping[str, Any], *, order: str = "C") -> Any:
         """Return this rank's shard of a layout, not yet filled, in memory that its host shares.
@@ -54,10 +54,6 @@ class MPIBackend(Backend):
         """
         self.transport.check_open()
         return self._shared.empty(layout, order)
-
-    def prepared(self, job: Job, check: bool, order: str = "C") -> Prepared:
-        self.transport.check_open()
-        return MPIPrepared(self.transport, job, self._collectives, check, order)
 
 
 class MPITransport:

@@ -15,6 +15,7 @@ from planner.backends.mpi.wire import Wire
 from planner.backends.numpy_arrays import Array
 from planner.backends.replay import Action
 from planner.backends.transport import Messages
+from planner.backends.verdict import LIBRARY_OPTION
 from planner.program.instructions import BYTE, Call, Slots
 from planner.program.jobs import Subject
 
@@ -31,7 +32,7 @@ class MPIChannel:
         self._agreement = Agreement(wire, subject)
         self._neighbours: Neighbours | None = None
         self._tag = 1 + int.from_bytes(subject.digest) % _LAST_TAG
-        self._option = " with reductions='library'" if library_reductions else ""
+        self._option = LIBRARY_OPTION if library_reductions else ""
         one_host = len({wire.hosts[rank] for rank in subject.ranks}) == 1
         self.style = mpi_style(one_host=one_host, library_reductions=library_reductions)
 

@@ -6,10 +6,11 @@ one that is left at the end. The garbage collector may run on any thread, so it 
 
 from __future__ import annotations
 
-import atexit
 import threading
 import weakref
 from typing import Any
+
+from planner.backends.mpi.finalizing import call_before_finalize
 
 MOST_REQUESTS = 2**13  # in a process. An MPI library that runs out of them ends the job
 
@@ -35,11 +36,7 @@ class _Requests:
             self._count += len(requests)
             weakref.finalize(user, self._dropped.append, id(requests)).atexit = False
             if not self._is_hooked:
-                # MPI.Finalize starts by deleting COMM_SELF's attributes. If the program never
-                # calls it, mpi4py does, but only once Python can no longer run.
-                key = mpi.Comm.Create_keyval(delete_fn=lambda *_: self.free())
-                mpi.COMM_SELF.Set_attr(key, None)
-                atexit.register(self.free)
+                call_before_finalize(mpi, self.free)
                 self._is_hooked = True
 
     def free_dropped(self) -> None:

@@ -23,7 +23,7 @@ from planner.backends.numpy_arrays import Array
 from planner.backends.part import checked_order, keep
 from planner.errors import PlanError
 from planner.program.instructions import Sizes
-from planner.program.jobs import Subject
+from planner.program.jobs import Subject, layout_text
 from planner.units import bytes_text
 
 KEPT_SCRATCH_BYTES = 2**25  # a block up to this size is kept, as new pages are slow to share
@@ -120,11 +120,8 @@ class _Stages:
 
     def __init__(self, wire: Wire, what: Any) -> None:
         items = what.items() if isinstance(what, Mapping) else [("", what)]
-        texts = sorted(
-            f"{name} {it.dtype.name}{list(it.shape)} as {it} on {it.mesh}".strip()
-            for name, it in items
-            if isinstance(it, Layout)
-        )
+        layouts = [(name, it) for name, it in items if isinstance(it, Layout)]
+        texts = sorted(f"{name} {layout_text(layout)}".strip() for name, layout in layouts)
         digest = hashlib.blake2b(repr(texts).encode(), digest_size=16).digest()
         shown = texts[0][:200] if len(texts) == 1 else f"{len(texts)} layouts"
         if not isinstance(what, Layout | Mapping):

@@ -13,11 +13,11 @@ from typing import Any
 
 from placements.errors import brief
 from placements.ranks import ranks_text
-from planner.backends.custom import misfit
+from planner.backends.custom import nonempty_bytes, wrong_size
 from planner.backends.mpi import groups, style
 from planner.backends.mpi.persistent import REQUESTS
 from planner.backends.numpy_arrays import address_of, bytes_at
-from planner.backends.transport import Messages, in_parts
+from planner.backends.transport import Messages, doubling_hops, in_parts
 from planner.errors import PlanError
 
 SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE")  # set by launchers
@@ -176,10 +176,7 @@ class Wire:
     def move_exactly(self, tag: int, sends: Messages, receives: Messages) -> None:
         """Move messages whose sizes a user chose. MPI itself lets a short one pass in silence."""
         mpi, most = self.mpi, style.MAX_MESSAGE_BYTES
-        sends, receives = (
-            in_parts([(peer, data.view("u1")) for peer, data in side if data.size], most)
-            for side in (sends, receives)
-        )
+        sends, receives = (in_parts(nonempty_bytes(side), most) for side in (sends, receives))
         statuses = [mpi.Status() for _ in (*sends, *receives)]
         arrivals = list(zip(receives, statuses[len(sends) :]))
         try:
@@ -187,12 +184,12 @@ class Wire:
         except mpi.Exception:
             for (peer, data), status in arrivals:
                 if mpi.Get_error_class(status.Get_error()) == mpi.ERR_TRUNCATE:
-                    raise misfit(self.rank, peer, "more", data.nbytes) from None
+                    raise wrong_size(self.rank, peer, "more", data.nbytes) from None
             raise
         for (peer, data), status in arrivals:
             if (count := status.Get_count()) != data.nbytes:
                 self.abandon(())
-                raise misfit(self.rank, peer, str(count), data.nbytes)
+                raise wrong_size(self.rank, peer, str(count), data.nbytes)
 
     def collective(self, tag: int, ranks: tuple[int, ...], start: Callable[[Any], Any]) -> None:
         """Do one of MPI's collectives. `start` begins it on a communicator of `ranks`.
@@ -200,15 +197,15 @@ class Wire:
         A collective has no tag, so it would match that of a plan which is called out of turn. Each
         member therefore first hears from the one before it, under the plan's own tag.
         """
-        kept = self._comms.kept
+        kept, me = self._comms.kept, ranks.index(self.rank)
         if (comm := kept.get(ranks)) is not None:
-            self._pass_on(tag, ranks, 1, True)
+            self._pass_on(tag, ranks[(me + 1) % len(ranks)], ranks[me - 1], True)
         else:
-            # Making a communicator has no timeout, so first learn that all members have come.
-            # After hops of 1, 2, 4, ... places, each has heard of all, and whether they have room.
+            # Making a communicator has no timeout, so first learn that all members have come,
+            # and whether they all have room to keep it.
             has_room = groups.has_room()
-            for power in range((len(ranks) - 1).bit_length()):
-                has_room = self._pass_on(tag, ranks, 2**power, has_room)
+            for above, below in doubling_hops(ranks, self.rank):
+                has_room = self._pass_on(tag, above, below, has_room)
             comm = self._comms.make(ranks, tag)
             if has_room:
                 kept[ranks] = comm
@@ -222,12 +219,10 @@ class Wire:
         if ranks not in kept:
             comm.Free()
 
-    def _pass_on(self, tag: int, ranks: tuple[int, ...], hop: int, flag: bool) -> bool:
-        """Send a flag `hop` places round the ring. Return whether it and the one heard are set."""
-        me, heard = ranks.index(self.rank), bytearray(1)
-        self.move(
-            tag, [(ranks[(me + hop) % len(ranks)], bytes([flag]))], [(ranks[me - hop], heard)]
-        )
+    def _pass_on(self, tag: int, above: int, below: int, flag: bool) -> bool:
+        """Send a flag to `above`. Return whether it and the one from `below` are both set."""
+        heard = bytearray(1)
+        self.move(tag, [(above, bytes([flag]))], [(below, heard)])
         return flag and bool(heard[0])
 
     def wait(self, requests: list[Any], statuses: list[Any] | None = None) -> bool:

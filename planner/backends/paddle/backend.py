@@ -9,11 +9,11 @@ from planner.backends.paddle.arrays import PaddleArrays
 from planner.backends.paddle.channel import PaddleChannel
 from planner.backends.paddle.prepared import PaddlePrepared
 from planner.backends.paddle.wire import Wire
-from planner.backends.running import Backend, Prepared
+from planner.backends.running import Backend
 from planner.backends.transport import Arrays
 from planner.cost.custom import CustomCollective, declared
 from planner.errors import PlanError
-from planner.program.jobs import Job, Subject
+from planner.program.jobs import Subject
 
 
 class PaddleBackend(Backend):
@@ -24,11 +24,7 @@ class PaddleBackend(Backend):
     """
 
     def __init__(self, group: Any = None, *, collectives: Iterable[CustomCollective] = ()) -> None:
-        super().__init__(PaddleTransport(Wire(group)), declared(collectives))
-
-    def prepared(self, job: Job, check: bool, order: str = "C") -> Prepared:
-        self.transport.check_open()
-        return PaddlePrepared(self.transport, job, self._collectives, check, order)
+        super().__init__(PaddleTransport(Wire(group)), declared(collectives), PaddlePrepared)
 
 
 class PaddleTransport:

@@ -10,8 +10,8 @@ from planner.backends.interpreter import Batch, Traffic
 from planner.backends.numpy_arrays import Array
 from planner.backends.paddle.wire import LABEL_BYTES, Wire
 from planner.backends.replay import Action
-from planner.backends.transport import Messages
-from planner.backends.verdict import Report, verdict
+from planner.backends.transport import Messages, doubling_hops
+from planner.backends.verdict import Report, short_ticket, verdict
 from planner.errors import PlanError
 from planner.program.instructions import BYTE, Call, Style
 from planner.program.jobs import Subject
@@ -29,15 +29,13 @@ class PaddleChannel:
         self._label = hashlib.blake2b(subject.digest, digest_size=LABEL_BYTES).digest()
 
     def agree(self, complaint: str | None, option: str, wish: bool) -> bool:
-        """Pass on what is known 1, 2, 4, ... places, after which each rank has heard of all."""
-        (digest, text, ranks), rank = self._subject, self.wire.rank
-        ticket = hashlib.blake2b(digest + option.encode(), digest_size=16).digest()
-        me, agreed = ranks.index(rank), complaint is None
+        """Pass tickets round the ring of ranks. Reports follow only if something is wrong."""
+        digest, text, ranks = self._subject
+        ticket, agreed = short_ticket(digest, option), complaint is None
         try:
-            for hop in [2**power for power in range((len(ranks) - 1).bit_length())]:
+            for above, below in doubling_hops(ranks, self.wire.rank):
                 told = np.array([agreed, wish, *ticket], BYTE)
                 heard = np.empty_like(told)
-                above, below = ranks[(me + hop) % len(ranks)], ranks[me - hop]
                 self.wire.mover(_AGREEMENT, [(above, told)], [(below, heard)])()
                 agreed = agreed and bool(heard[0]) and heard[2:].tobytes() == ticket
                 wish = wish and bool(heard[1])

@@ -14,6 +14,7 @@ from planner.extras import load
 
 FIRST_GROUP_ID = 2**30  # Paddle counts its own groups up from 0, and an id is a C int
 MOST_RANKS = 2**15
+PADDLE_ERRORS = (RuntimeError, OSError, ValueError)  # what its C++ errors become in Python
 _PORT_TRIES = 5
 
 
@@ -46,7 +47,7 @@ def _new_store(core: Any) -> tuple[Any, int]:
             port = probe.getsockname()[1]
         try:
             return core.TCPStore("127.0.0.1", port, True, 0), port
-        except (RuntimeError, OSError, ValueError):  # another process took it in between
+        except PADDLE_ERRORS:  # another process took it in between
             if not tries_left:
                 raise
     raise AssertionError("the last try returns or raises")

@@ -23,9 +23,9 @@ from typing import Any
 import numpy as np
 
 from placements.errors import brief
-from planner.backends.custom import misfit
+from planner.backends.custom import nonempty_bytes, wrong_size
 from planner.backends.numpy_arrays import Array
-from planner.backends.paddle.pairs import MOST_RANKS, pair_group
+from planner.backends.paddle.pairs import MOST_RANKS, PADDLE_ERRORS, pair_group
 from planner.backends.transport import Messages, in_parts
 from planner.errors import PlanError
 from planner.extras import load
@@ -34,7 +34,6 @@ from planner.program.instructions import BYTE
 MOST_BYTES = 2**30  # in one message
 LABEL_BYTES = 16
 ENVELOPE_BYTES = 2**16  # up to this size, two copies are quicker than a second message
-_FAILURES = (RuntimeError, OSError, ValueError)  # as which Paddle raises its C++ errors
 
 # Paddle cannot free a group, so all backends use the same ones. The key is the other global rank,
 # and whether this is the pair's second group, which only `move_freely` uses.
@@ -148,14 +147,13 @@ class Wire:
             for _, part in in_parts([(rank, data if fits else np.empty(size, BYTE))], MOST_BYTES):
                 call(self._tensor(part))
             if not fits:
-                raise misfit(self.rank, rank, str(size[0]), len(data))
+                raise wrong_size(self.rank, rank, str(size[0]), len(data))
 
         with ThreadPoolExecutor(max(1, len(sends) + len(receives))) as threads:
             started = [
-                threads.submit(carry, rank, data.view(BYTE), is_send)
+                threads.submit(carry, rank, data, is_send)
                 for is_send, messages in ((True, sends), (False, receives))
-                for rank, data in messages
-                if data.size
+                for rank, data in nonempty_bytes(messages)
             ]
         for each in started:
             each.result()
@@ -172,7 +170,7 @@ class Wire:
         if (peer, is_second) not in _pairs:
             try:
                 _pairs[peer, is_second] = pair_group(self._own, peer, self._world, is_second)
-            except _FAILURES as error:
+            except PADDLE_ERRORS as error:
                 raise self._lost(peer, error) from None
         return _pairs[peer, is_second]
 
@@ -180,7 +178,7 @@ class Wire:
         group = self._group(peer, is_second)
         try:
             (group.send if is_send else group.recv)(tensor, int(peer > self._own), True)
-        except _FAILURES as error:
+        except PADDLE_ERRORS as error:
             raise self._lost(peer, error) from None
 
     def _lost(self, peer: int, error: Exception) -> PlanError:

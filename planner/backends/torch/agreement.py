@@ -5,7 +5,6 @@ Only if something is wrong does an all-gather follow, with what each rank has to
 have one size, since NCCL cannot ask how long a message is.
 """
 
-import hashlib
 import struct
 from datetime import timedelta
 from typing import Any
@@ -14,7 +13,7 @@ from planner.backends.torch.arrays import Tensor
 from planner.backends.torch.collectives import all_gather
 from planner.backends.torch.groups import real_cause
 from planner.backends.torch.wire import Wire
-from planner.backends.verdict import Report, verdict
+from planner.backends.verdict import Report, short_ticket, verdict
 from planner.errors import PlanError
 from planner.extras import load
 from planner.program.instructions import Sizes
@@ -26,8 +25,9 @@ def agree(
 ) -> list[int]:
     """Agree among the subject's ranks, on `device`. Return the largest of each vote."""
     torch, ranks = load("torch"), tuple(subject.ranks)
-    ticket = hashlib.blake2b(subject.digest + option.encode(), digest_size=16).digest()
+    ticket = short_ticket(subject.digest, option)
     first, second = struct.unpack("<2q", ticket)
+    # The largest of the complements is the complement of the smallest.
     own = [first, second, ~first, ~second, int(complaint is not None), *votes]
     largest = _largest(wire, ranks, torch.tensor(own, dtype=torch.int64, device=device)).tolist()
     (first, second, not_first, not_second, complained), results = largest[:5], largest[5:]

@@ -21,6 +21,7 @@ from planner.backends.torch.collectives import (
 from planner.backends.torch.groups import real_cause
 from planner.backends.torch.wire import Wire
 from planner.backends.transport import Arrays, Messages
+from planner.backends.verdict import LIBRARY_OPTION
 from planner.cost.custom import CustomCollective
 from planner.errors import PlanError
 from planner.extras import load
@@ -53,17 +54,13 @@ class TorchBackend(Backend):
             raise PlanError(f"{brief(device)} is not a device, such as 'cpu' or 'cuda:0'") from None
         wire.check(self.device)
         style = Style(library_reduces=can_reduce_keeping_nans) if library_reductions else Style()
-        self._torch_transport = transport = TorchTransport(wire, self.device, style)
-        super().__init__(transport, customs)
+        transport = TorchTransport(wire, self.device, style)
+        super().__init__(transport, customs, TorchPrepared)
         if wire.has_two_libraries:
             channel = transport.channel(Subject(b"", "a new TorchBackend", range(wire.size)))
             channel.device_types = {self.device.type}
             channel.agree(None, "", False)
         wire.connect(self.device)
-
-    def prepared(self, job: Job, check: bool, order: str = "C") -> Prepared:
-        self.transport.check_open()
-        return TorchPrepared(self._torch_transport, job, self._collectives, check, order)
 
 
 class TorchPrepared(Prepared):
@@ -105,7 +102,7 @@ class TorchTransport:
         self.arrays: Arrays = TorchArrays(device, wire.check)
         self.device = wire.default_device() if device.type == "meta" else device
         self.style = torch_style(wire.collective_library(self.device), wanted)
-        self.option = " with reductions='library'" * (wanted != Style())
+        self.option = "" if wanted == Style() else LIBRARY_OPTION
         self.preferred = {} if preferred is None else preferred
 
     def channel(self, subject: Subject) -> TorchChannel:
