@@ -40,7 +40,7 @@ class Sample:
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
-        shape, dtype = _addend_shape(layout), layout.dtype
+        shape, dtype = (*addend_shape(layout), *layout.shape), layout.dtype
         ops = set(layout.partial_status.values())
         random = np.random.default_rng(0)
         if dtype.kind == "b":
@@ -48,11 +48,13 @@ class Sample:
             values = ~rare if ops & {"all", "min", "prod"} else rare
         elif "prod" in ops:
             values = random.integers(0, 2, shape, np.int8) * 2 - 1
+        elif ops:
+            high = largest_addend(dtype)
+            values = random.integers(-high, high, shape, np.int8, endpoint=True)
         else:
-            high = 2 if ops and dtype.itemsize == 1 else 9 if ops else 127
-            values = random.integers(-high if ops else 1, high, shape, np.int8, endpoint=True)
+            values = random.integers(1, 127, shape, np.int8, endpoint=True)
         self._addends = np.asarray(values).astype(dtype)
-        self.whole = _reduced(layout, self._addends)
+        self.whole = reduced(layout, self._addends)
 
     def shard(self, rank: int) -> Array:
         """Return a rank's array."""
@@ -60,34 +62,46 @@ class Sample:
 
     def fault(self, dst: Layout, shards: Mapping[int, Array], steps: int) -> str | None:
         """Say what is wrong with the result of a reshard in `steps` steps, if anything is."""
-        addends = np.zeros(_addend_shape(dst), dst.dtype)
+        addends = np.zeros((*addend_shape(dst), *dst.shape), dst.dtype)
         for rank, shard in shards.items():
             if shard.shape != dst.local_shape(rank) or shard.dtype != dst.dtype:
                 return f"rank {rank} has {shard.dtype}{list(shard.shape)}"
             addends[_index(dst, rank)] = shard
         for rank, shard in shards.items():
-            if not _close(shard, addends[_index(dst, rank)], 0):
+            if not are_close(shard, addends[_index(dst, rank)], 0):
                 return f"rank {rank} differs from its replicas"
-        if not _close(_reduced(dst, addends), self.whole, self._tolerance(steps)):
+        allowed = rounding_error(self.layout, steps, self.whole)
+        if not are_close(reduced(dst, addends), self.whole, allowed):
             return "the values differ from plain slices of the whole tensor"
         return None
 
-    def _tolerance(self, steps: int) -> float:
-        """Only a float reduction rounds, and then once in each step."""
-        dtype = self.layout.dtype
-        if not self.layout.partial_axes or not (is_float(dtype) or dtype.kind == "c"):
-            return 0
-        largest = max(float(np.abs(self.whole).max(initial=0)), 9 if dtype.itemsize > 1 else 2)
-        return float(float_limits(dtype).eps) * (steps + 1) * largest
+
+def largest_addend(dtype: np.dtype[Any]) -> int:
+    """Return a bound on test values, small enough that their sums stay in a dtype's range."""
+    return 2 if dtype.itemsize == 1 else 9
 
 
-def _close(a: Array, b: Array, tolerance: float) -> bool:
+def rounding_error(src: Layout, steps: int, expected: Array) -> float:
+    """Return how far a right result may be from `expected`.
+
+    Only a float reduction rounds, and then once in each step.
+    """
+    dtype = src.dtype
+    if not src.partial_axes or not (is_float(dtype) or dtype.kind == "c"):
+        return 0
+    largest = max(float(np.abs(expected).max(initial=0)), largest_addend(dtype))
+    return float(float_limits(dtype).eps) * (steps + 1) * largest
+
+
+def are_close(a: Array, b: Array, tolerance: float) -> bool:
+    """Tell whether two arrays differ by no more than `tolerance`. A NaN equals a NaN."""
     same = (a == b) | ((a != a) & (b != b))
     return bool(same.all() or (tolerance and (same | (abs(a - b) <= tolerance)).all()))
 
 
-def _addend_shape(layout: Layout) -> tuple[int, ...]:
-    return (*(layout.mesh.shape[axis] for axis in layout.partial_status), *layout.shape)
+def addend_shape(layout: Layout) -> tuple[int, ...]:
+    """Return the sizes of the Partial axes."""
+    return tuple(layout.mesh.shape[axis] for axis in layout.partial_status)
 
 
 def _index(layout: Layout, rank: int) -> tuple[Any, ...]:
@@ -95,7 +109,8 @@ def _index(layout: Layout, rank: int) -> tuple[Any, ...]:
     return (*[coords[axis] for axis in layout.partial_status], *region_index(layout.owned(rank)))
 
 
-def _reduced(layout: Layout, addends: Array) -> Array:
+def reduced(layout: Layout, addends: Array) -> Array:
+    """Reduce an array whose first dims are `addend_shape(layout)` over those dims."""
     narrow = is_float(layout.dtype) and layout.dtype.itemsize < 4
     total = addends.astype(np.float32) if narrow else addends
     for op in layout.partial_status.values():

@@ -10,10 +10,9 @@ from typing import Any
 import numpy as np
 
 from placements import Layout
-from placements.dtypes import float_limits, is_float
 from planner.backends.numpy_arrays import Array
 from planner.plan.value import Plan
-from planner.verify import _close, _reduced
+from planner.verify import addend_shape, are_close, largest_addend, reduced, rounding_error
 
 _AT_ONCE = 2**17  # elements, over all addends
 
@@ -24,10 +23,6 @@ def _mixed(keys: Array) -> Array:
     keys ^= keys >> np.uint64(31)
     keys *= np.uint64(0xD1342543DE82EF95)
     return (keys >> np.uint64(48)).astype(np.int32)
-
-
-def _addend_shape(layout: Layout) -> tuple[int, ...]:
-    return tuple(layout.mesh.shape[axis] for axis in layout.partial_status)
 
 
 def _addend(layout: Layout, rank: int) -> int:
@@ -60,11 +55,8 @@ class Pattern:
 
     def __init__(self, plan: Plan) -> None:
         self._plan, self._ops = plan, set(plan.src.partial_status.values())
-        self._addends = math.prod(_addend_shape(plan.src))
-        dtype = plan.src.dtype
-        self._high = 2 if dtype.itemsize == 1 else 9
-        rounds = self._ops and (is_float(dtype) or dtype.kind == "c")
-        self._rounding = float(float_limits(dtype).eps) * (len(plan.steps) + 1) if rounds else 0
+        self._addends = math.prod(addend_shape(plan.src))
+        self._high = largest_addend(plan.src.dtype)
 
     def _values(self, numbers: Array, addend: Any) -> Array:
         bits, dtype = _mixed(numbers * np.uint64(self._addends) + addend), self._plan.src.dtype
@@ -116,13 +108,13 @@ class Pattern:
 
     def _matches(self, holders: Any, rank: int, flat: Array) -> bool:
         src, dst = self._plan.src, self._plan.dst
-        addends = np.arange(self._addends, dtype=np.uint64).reshape((*_addend_shape(src), 1))
+        addends = np.arange(self._addends, dtype=np.uint64).reshape((*addend_shape(src), 1))
         length, right = max(1, _AT_ONCE // max(self._addends, holders.Get_size())), True
         for part, numbers in _slabs(dst, rank, length):
             pieces = holders.gather(flat[part]) if dst.partial_status else [flat[part]]
             if pieces is not None:
-                found = _reduced(dst, np.stack(pieces).reshape((*_addend_shape(dst), -1)))
-                wanted = _reduced(src, self._values(numbers, addends))
-                scale = max(float(np.abs(wanted).max()), self._high) if self._rounding else 0
-                right &= _close(found, wanted, self._rounding * scale)
+                found = reduced(dst, np.stack(pieces).reshape((*addend_shape(dst), -1)))
+                wanted = reduced(src, self._values(numbers, addends))
+                allowed = rounding_error(src, len(self._plan.steps), wanted)
+                right &= are_close(found, wanted, allowed)
         return right
