@@ -11,13 +11,13 @@ LEAST_MESSAGE_BYTES = 2**18
 MOST_ROUNDS = 256
 
 
-def in_chunks(plan: Plan, is_read: bool = False) -> Plan:
+def in_chunks(plan: Plan, reads_sources: bool = False) -> Plan:
     """Return the plan in such rounds, if that pays. Results keep their bits, and scratch shrinks.
 
     Only the leading dim is cut, so contiguous messages stay so. Split factors would make each
     round's index work long, and the senders of an exchange would take turns where they now share.
     """
-    round_bytes = READ_ROUND_BYTES if is_read else ROUND_BYTES
+    round_bytes = READ_ROUND_BYTES if reads_sources else ROUND_BYTES
     if plan.rounds > 1 or plan.traffic_bytes < 2 * round_bytes or plan.is_custom:
         return plan
     layouts, parts = plan.layouts, 1

@@ -56,19 +56,29 @@ def with_gathers(moves: Sequence[Move], idle: View) -> list[Gather | Move]:
     `idle` is flat scratch that holds nothing for now. The Gathers work there, so they need no
     scratch that strided copies would not.
     """
-    if all(len(piece) < 2 or len(piece[-1]) < 2 for piece, _, _ in moves):
+    if not have_gaps_in_rows(moves):
         return list(moves)
     moves = [move for move in moves if move.out is not move.source and region_size(move.piece)]
     # One Gather for a whole shard writes its rows in order, and so straight into their places.
     if len(moves) <= FEW_PIECES and not _are_packing(moves) and (whole := _gather(moves, idle)):
         return [whole]
-    by_rows: dict[Region, list[Move]] = {}
-    for move in moves:
-        by_rows.setdefault(move.piece[:-1], []).append(move)
     found: list[Gather | Move] = []
-    for group in by_rows.values():
+    for group in grouped_by_rows(moves).values():
         found += [gather] if (gather := _gather(group, idle)) else group
     return found
+
+
+def have_gaps_in_rows(moves: Sequence[Move]) -> bool:
+    """Tell whether any piece has two dims or more, and several runs on its last."""
+    return any(len(piece) > 1 and len(piece[-1]) > 1 for piece, _, _ in moves)
+
+
+def grouped_by_rows(moves: Sequence[Move]) -> dict[Region, list[Move]]:
+    """Group the moves whose pieces differ only on the last dim, under their other dims."""
+    groups: dict[Region, list[Move]] = {}
+    for move in moves:
+        groups.setdefault(move.piece[:-1], []).append(move)
+    return groups
 
 
 def _are_packing(moves: Sequence[Move]) -> bool:
@@ -169,10 +179,8 @@ def _unpacking(
         if not out.has_together(as_index(rows)):
             spare = height * out.width
         if height * widest + spare <= idle.size:
-            work, rest = (
-                idle.part(0, height * widest),
-                idle.part(height * widest, height * widest + spare),
-            )
+            work = idle.part(0, height * widest)
+            rest = idle.part(work.size, work.size + spare)
             return _unpacked_in_bands(out, rows, cuts, arrivals, laid, work, rest)
         most = height * 7 // 8
     return None

@@ -17,14 +17,20 @@ from collections.abc import Sequence
 import numpy as np
 
 from placements.regions import Region, Runs, flat_range, intersect, region_size
-from planner.program.gathers import MOST_RUN_UNITS, Move, have_short_runs
+from planner.program.gathers import (
+    MOST_RUN_UNITS,
+    Move,
+    grouped_by_rows,
+    have_gaps_in_rows,
+    have_short_runs,
+)
 from planner.program.instructions import View
 from planner.program.matrices import Columns, Matrix, Picks, places
 from planner.program.views import Holder
 from planner.program.writer import Writer
 
 TABLE_BYTES = 2**20  # a smaller one suits the cache better, and takes more calls to fill
-MOST_READ = 8  # columns of the table, for each one that is wanted
+MOST_TABLE_COLUMNS = 8  # for each column that is wanted
 LEAST_BAND_BYTES = 2**13  # with less room than this, a band is not worth its calls
 
 
@@ -33,15 +39,12 @@ def interleave(writer: Writer, moves: Sequence[Move], room: int) -> list[Move]:
 
     The table may take `room` elements of staging.
     """
-    if all(len(piece) < 2 or len(piece[-1]) < 2 for piece, _, _ in moves):
+    if not have_gaps_in_rows(moves):
         return list(moves)
     if _through_a_table(writer, moves, moves[0].out.region[:-1], room):
         return []
-    by_rows: dict[Region, list[Move]] = {}
-    for move in moves:
-        by_rows.setdefault(move.piece[:-1], []).append(move)
     left = []
-    for rows, group in by_rows.items():
+    for rows, group in grouped_by_rows(moves).items():
         if not _through_a_table(writer, group, rows, room):
             left += group
     return left
@@ -54,15 +57,15 @@ def _through_a_table(writer: Writer, moves: Sequence[Move], rows: Region, room: 
     # For each set of columns that is wanted, all the columns of the shards that have them.
     held = {piece[-1]: source.region[-1] for piece, _, source in moves}
     *starts, table_width = itertools.accumulate(map(_length, held.values()), initial=0)
-    if (
-        sum([region_size(move.piece) for move in moves]) != region_size(rows) * width
-        or sum(map(_length, held)) != width
-        or table_width > MOST_READ * width
-        or any(held[piece[-1]] != source.region[-1] for piece, _, source in moves)
-        or any(it.strides[-1] != itemsize for _, *holders in moves for it in holders)
-        or not have_short_runs(moves, itemsize)
-    ):
-        return False
+    moved = sum([region_size(move.piece) for move in moves])
+    if moved != region_size(rows) * width or sum(map(_length, held)) != width:
+        return False  # the pieces do not fill whole rows
+    if any(held[piece[-1]] != source.region[-1] for piece, _, source in moves):
+        return False  # pieces with the same columns lie in shards with different ones
+    if any(holder.strides[-1] != itemsize for _, *holders in moves for holder in holders):
+        return False  # a row is not contiguous
+    if table_width > MOST_TABLE_COLUMNS * width or not have_short_runs(moves, itemsize):
+        return False  # strided copies are as fast
     order = np.empty(width, np.int64)
     for (wanted, whole), start in zip(held.items(), starts):
         order[places(wanted, out.region[-1])] = start + places(wanted, whole)
@@ -82,8 +85,8 @@ def _through_a_table(writer: Writer, moves: Sequence[Move], rows: Region, room: 
         for band in flat_range(rows, first, min(count, first + height)):
             for piece, _, source in moves:
                 slot = table.part(start_of[piece[-1]], table.size)
-                _lay(writer, band, piece, source, slot, table_width)
-            _take(writer, band, out, Matrix.within(table, height, table_width), columns, spare)
+                _copy_to_table(writer, band, piece, source, slot, table_width)
+            _take_from_table(writer, band, out, Matrix.within(table, height, table_width), columns, spare)
     writer.staged = mark
     return True
 
@@ -92,7 +95,7 @@ def _length(runs: Runs) -> int:
     return region_size((runs,))
 
 
-def _lay(
+def _copy_to_table(
     writer: Writer, band: Region, piece: Region, source: Holder, slot: View, table_width: int
 ) -> None:
     """Copy the whole rows that a source has of a band into the table, from `slot` on."""
@@ -105,7 +108,7 @@ def _lay(
     )
 
 
-def _take(
+def _take_from_table(
     writer: Writer, band: Region, out: Holder, table: Matrix, columns: Columns, spare: View | None
 ) -> None:
     """Fill a band from the table. If its rows have gaps between them, they pass through `spare`."""

@@ -162,18 +162,22 @@ class PlanJob(Job):
     def rounds_on_host(
         self, rank: int, strides: Strides, style: Style, host: Host
     ) -> Iterator[Round]:
-        peers = Peers(host, lambda peer: self._ends(peer, host.strides(peer)))
-        # With more steps there is shared scratch, whose size was fixed before the host was known.
         plan, source = self.plan, Buffer("source", self.plan.src.dtype)
-        is_read = len(plan.steps) == 1 and host.has_all(plan.rank_ids)
-        is_read = is_read and all(host.shares(it, source) for it in plan.src.mesh.rank_ids)
+        peers = Peers(host, lambda peer: self._ends(peer, host.strides(peer)))
+        # If all is read from the sources, smaller chunks pay. A plan of more steps keeps its
+        # chunks, as its shared scratch was sized for them before the host was known.
+        reads_sources = (
+            len(plan.steps) == 1
+            and host.has_all(plan.rank_ids)
+            and all(host.shares(owner, source) for owner in plan.src.mesh.rank_ids)
+        )
         ends = self._ends(rank, strides)
-        return lowered(self._plan_in(style, is_read), rank, *ends, style, peers=peers)
+        return lowered(self._plan_in(style, reads_sources), rank, *ends, style, peers=peers)
 
-    def _plan_in(self, style: Style, is_read: bool = False) -> Plan:
-        if (style, is_read) not in self._styled:
-            self._styled[style, is_read] = styled(self.plan, style, is_read)
-        return self._styled[style, is_read]
+    def _plan_in(self, style: Style, reads_sources: bool = False) -> Plan:
+        if (style, reads_sources) not in self._styled:
+            self._styled[style, reads_sources] = styled(self.plan, style, reads_sources)
+        return self._styled[style, reads_sources]
 
     def _ends(self, rank: int, strides: Strides) -> Ends:
         source, target = (

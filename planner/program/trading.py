@@ -46,6 +46,20 @@ class Sharing(NamedTuple):
     stays: bool = False  # whether the rest of the run leaves alone what is read of it
 
 
+class Turn(NamedTuple):
+    """One step in one round, for a rank that is in the meshes both before and after it."""
+
+    writer: Writer
+    trader: Trader
+    old: Holder  # the rank's array before the step
+    new: Holder  # and after it
+    had: Region  # what the rank owns of the tile before the step
+    has: Region  # and after it
+    tile: Region | None  # the round's part of the tensor, or None for all of it
+    old_shared: Sharing | None  # how the host's other ranks have `old`
+    new_shared: Sharing | None
+
+
 class Trader:
     """Writes one step. `group` lists the ranks of its collective, or is None for plain messages."""
 

@@ -40,6 +40,11 @@ class Holder(NamedTuple):
         )
 
     @staticmethod
+    def line(flat: View) -> Holder:
+        """Return a flat view as the holder of a whole 1-d tensor."""
+        return Holder.packed(flat.buffer, (((0, flat.size),),), flat.offset)
+
+    @staticmethod
     def strided(buffer: Buffer, region: Region, strides: Sizes | None) -> Holder:
         """Return the holder for a caller's array. Its buffer starts at its lowest address."""
         if strides is None:

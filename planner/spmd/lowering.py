@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 from placements.regions import Region
 from planner.backends.interpreter import Program
 from planner.backends.numpy_arrays import ARRAYS, Array, overlap
+from planner.program.all_reduce import all_reduce
 from planner.program.instructions import Buffer, Sizes, Style, View
-from planner.program.lowering import all_reduce
 from planner.program.trading import Segment, Trader
 from planner.program.views import Holder
 from planner.program.writer import Writer
@@ -131,7 +131,7 @@ def reduce(team: Team, array: Array, op: str, root: int | None) -> Work:
 def _write_reduce(writer: Writer, array: _Operand, count: int, op: str, root: int | None) -> None:
     """Each member combines one share of the array, and passes the result on."""
     me, flat, trader = writer.rank, array.flat(writer), Trader(writer, Style(), 0, None)
-    line, mark, step = _line(flat), writer.staged, _batch(writer, count)
+    line, mark, step = Holder.line(flat), writer.staged, _batch(writer, count)
     share = max(-(-flat.size // count), LEAST_SHARE_BYTES // writer.dtype.itemsize)
     for start in range(0, min(share, flat.size), step):
         writer.staged, stop = mark, min(start + step, share)
@@ -181,14 +181,10 @@ def _write_scatter(writer: Writer, pieces: Sequence[_Operand], out: _Operand, op
 def _combine(trader: Trader, parts: Sequence[View], result: View, op: str) -> None:
     """Send each other member its part, and combine all that are this member's, in member order."""
     me = trader.writer.rank
-    new = _line(result)
-    old = new if parts[me] == result else _line(parts[me])
+    new = Holder.line(result)
+    old = new if parts[me] == result else Holder.line(parts[me])
     incoming = [Segment.whole(at, new.region, at) for at in range(len(parts)) if result.size]
     trader.trade(old, new, [], incoming, op, [item for item in enumerate(parts) if item[0] != me])
-
-
-def _line(flat: View) -> Holder:
-    return Holder.packed(flat.buffer, (((0, flat.size),),), flat.offset)
 
 
 def _batch(writer: Writer, count: int) -> int:
