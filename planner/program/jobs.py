@@ -62,9 +62,12 @@ class Job(ABC):
 
     steps: int  # instructions that communicate are numbered below this
     customs: frozenset[tuple[str, str]] = frozenset()  # (name, kind) of its custom collectives
-    order_bytes: int = 0  # the traffic that is faster if messages follow the arrays' memory order
-    shared_bytes: int = 0  # the traffic that `rounds_on_host` can spare
-    replays: bool = False  # whether a backend may keep every view of a run, to use them again
+    # The traffic that can go in column-major order, which is faster between Fortran's arrays.
+    order_bytes: int = 0
+    # The traffic that `rounds_on_host` could read from shared memory, in place of messages.
+    shared_bytes: int = 0
+    # Whether a backend may keep every view of a run, to use them again: see backends/replay.py.
+    can_replay: bool = False
 
     def __init__(self) -> None:
         # Backends keep their index work here, so that it goes when the job or the transport does.
@@ -120,7 +123,7 @@ class PlanJob(Job):
             self.order_bytes = plan.traffic_bytes
         # Such a function may also run other plans, which would use the same shared scratch.
         self.shared_bytes = 0 if self.customs else plan.traffic_bytes
-        self.replays = plan.rounds == 1 and not self.customs  # in rounds, memory is short
+        self.can_replay = plan.rounds == 1 and not self.customs  # in rounds, memory is short
         self._styled: dict[tuple[Style, bool], Plan] = {}
 
     @cached_property

@@ -79,15 +79,22 @@ class Trader:
         """Send segments of `old`, and fill `new` from those that arrive, combining them by `op`.
 
         `new` may be `old` itself, as when a shard is reduced in place. Without a group,
-        `more_sends`, which may lie in any buffers, join the same batch.
+        `more_sends`, which may lie in any buffers, join the same batch. The order of work is:
+
+            pack what leaves and is not contiguous
+            send and receive, with the signals that shared buffers are ready
+            unpack or reduce: from staging, from `old`, and from the peers' shared buffers
+            signal that those buffers have been read
         """
         writer, rank = self.writer, self.writer.rank
         kept = [segment for segment in incoming if segment.peer == rank]
         outgoing, incoming = sorted(outgoing), sorted(p for p in incoming if p.peer != rank)
-        readers, theirs = self._read_in_place(old, outgoing, incoming, sharing)
+        readers = self._readers(old, outgoing, sharing)
+        theirs, unready = _readable_arrays(incoming, sharing)
         reads = [segment for segment in incoming if segment.peer in theirs]
         outgoing = [segment for segment in outgoing if segment.peer not in readers]
         incoming = [segment for segment in incoming if segment.peer not in theirs]
+        # Whether messages may leave straight from `old`, and arrive straight in `new`.
         from_place, to_place = True, old is not new or op is None
         if self._group is not None:
             # One collective has one array on each side, so all its pieces lie there or none does.
@@ -113,14 +120,14 @@ class Trader:
             addends.setdefault(piece, {})[operand] = own
         # Whoever reads anything but a source must hear that it is ready, and say when it is done.
         told = writer.signals(() if is_source(old.buffer) else readers)
-        heard = writer.signals([peer for peer, (_, is_ready) in theirs.items() if not is_ready])
+        heard = writer.signals(unready)
         if self._group is None:
             writer.communicate(self._step, [*sends, *more_sends, *told], [*receives, *heard])
         else:
             writer.communicate(self._step, told, heard)
             self._all_to_all(self._group, sends, receives)
         for segment in reads:
-            self._read(segment, theirs[segment.peer][0], addends, None if op else new)
+            self._read(segment, theirs[segment.peer], addends, None if op else new)
         unpacking = []
         for piece, by_operand in addends.items():
             holders = [by_operand[operand] for operand in sorted(by_operand)]
@@ -134,25 +141,13 @@ class Trader:
         if sharing is not None and not sharing.stays:
             writer.communicate(self._step, heard, told)
 
-    def _read_in_place(
-        self,
-        old: Holder,
-        outgoing: Sequence[Segment],
-        incoming: Sequence[Segment],
-        sharing: Sharing | None,
-    ) -> tuple[set[int], dict[int, tuple[Holder, bool]]]:
-        """Return the ranks that read `old` for themselves, and the arrays that this rank reads.
-
-        With each of those comes whether it is a source, and so is ready from the start.
-        """
-        if sharing is None:
-            return set(), {}
-        host, theirs = sharing.host, {}
-        for peer in {segment.peer for segment in incoming if segment.peer in host}:
-            if (own := sharing.array_of(peer)) and (remote := host.remote(peer, own)):
-                theirs[peer] = remote, is_source(own.buffer)
-        is_shared = host.shares(self.writer.rank, old.buffer)
-        return {segment.peer for segment in outgoing if is_shared and segment.peer in host}, theirs
+    def _readers(
+        self, old: Holder, outgoing: Sequence[Segment], sharing: Sharing | None
+    ) -> set[int]:
+        """Return the ranks that read their segments of `old` from shared memory."""
+        if sharing is None or not sharing.host.shares(self.writer.rank, old.buffer):
+            return set()
+        return {segment.peer for segment in outgoing if segment.peer in sharing.host}
 
     def _read(
         self,
@@ -267,24 +262,32 @@ class Trader:
         self, old: Holder, new: Holder, pieces: dict[int, Region], sharing: Sharing | None = None
     ) -> None:
         """Give every member each member's piece. `old` may be `new`, with its own piece filled."""
-        writer, rank, group = self.writer, self.writer.rank, self._group
-        own = pieces[rank]
         if not any(map(region_size, pieces.values())):
             return
-        if group is None or sharing is not None:
-            outgoing = [Segment.whole(to, own) for to in pieces if to != rank and region_size(own)]
-            incoming = [Segment.whole(*item) for item in pieces.items() if region_size(item[1])]
-            if sharing is not None:
-                self.trade(old, new, outgoing, incoming, sharing=sharing)
-                return
-            sends, packing = self._packed(old, outgoing, True)
-            self._copy_all(packing)
-            receives, landed = self._landings(new, [p for p in incoming if p.peer != rank], True)
-            writer.communicate(self._step, sends, receives)
-            writer.copy(own, new, old)
-            for piece, by_operand in landed.items():
-                writer.copy(piece, new, by_operand[0])
+        if self._group is not None and sharing is None:
+            self._library_gather(old, new, pieces, self._group)
             return
+        writer, rank = self.writer, self.writer.rank
+        own = pieces[rank]
+        outgoing = [Segment.whole(to, own) for to in pieces if to != rank and region_size(own)]
+        incoming = [Segment.whole(*item) for item in pieces.items() if region_size(item[1])]
+        if sharing is not None:
+            self.trade(old, new, outgoing, incoming, sharing=sharing)
+            return
+        sends, packing = self._packed(old, outgoing, True)
+        self._copy_all(packing)
+        receives, landed = self._landings(new, [p for p in incoming if p.peer != rank], True)
+        writer.communicate(self._step, sends, receives)
+        writer.copy(own, new, old)
+        for piece, by_operand in landed.items():
+            writer.copy(piece, new, by_operand[0])
+
+    def _library_gather(
+        self, old: Holder, new: Holder, pieces: dict[int, Region], group: Sizes
+    ) -> None:
+        """Do `gather` by the library's all_gather."""
+        writer, rank = self.writer, self.writer.rank
+        own = pieces[rank]
         listed = [pieces[member] for member in group]
         receive, slots, holders = self._in_slots(new, listed, equal=self._style.dense)
         me = group.index(rank)
@@ -342,6 +345,24 @@ class Trader:
         strip = self.writer.stage(total)
         offsets = [strip.part(start, start).offset for start in starts]
         return strip, slots, [Holder.packed(strip.buffer, *item) for item in zip(pieces, offsets)]
+
+
+def _readable_arrays(
+    incoming: Sequence[Segment], sharing: Sharing | None
+) -> tuple[dict[int, Holder], list[int]]:
+    """Return the senders' arrays that lie in shared memory, and the senders to wait for.
+
+    Those are the ones whose array is not a source, and so is not ready from the start.
+    """
+    if sharing is None:
+        return {}, []
+    arrays, unready = {}, []
+    for peer in {segment.peer for segment in incoming if segment.peer in sharing.host}:
+        if (own := sharing.array_of(peer)) and (remote := sharing.host.remote(peer, own)):
+            arrays[peer] = remote
+            if not is_source(own.buffer):
+                unready.append(peer)
+    return arrays, unready
 
 
 def _back_to_back(views: Sequence[View]) -> bool:

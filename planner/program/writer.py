@@ -22,8 +22,7 @@ from planner.program.instructions import (
 )
 from planner.program.views import Holder, aligned, row_major
 
-Messages = Sequence[tuple[int, View]]
-
+Messages = Sequence[tuple[int, View]]  # (peer rank, a flat view)
 
 # Scratch that holds nothing from one step to the next, so that no other rank has cause to read it.
 PASSING_BUFFERS = ("staging", "wide")

@@ -86,7 +86,7 @@ class MPIPrepared(Prepared):
         return out
 
     def _remember(self, local: Any, out: Any) -> None:
-        if self._job.replays and all(self._part.ports):
+        if self._job.can_replay and all(self._part.ports):
             assert self._channel is not None
             references = weakref.ref(local), weakref.ref(out)
             pair = _SeenPair(*references, _state(local, out), self._channel.shared.arena)

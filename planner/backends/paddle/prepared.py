@@ -50,7 +50,7 @@ class PaddlePrepared(Prepared):
         super()._run_custom(channel, calling)
 
     def _is_small(self) -> bool:
-        if self._agrees or self._order != "C" or not self._job.replays:
+        if self._agrees or self._order != "C" or not self._job.can_replay:
             return False
         ports = [port for side in self._part.ports for port in side]
         sizes = [math.prod(port.shape) * port.buffer.dtype.itemsize for port in ports]
