@@ -64,7 +64,8 @@ class Program:
         self.buffer_bytes: dict[str, int] = {}  # the most that each buffer in the scratch takes
         self._offsets = array("q")
         stored: list[tuple[Operation, ...]] | None = []
-        compiler, seen = _Compiler(arrays, self._offsets), {}  # type: ignore[var-annotated]
+        seen: dict[tuple[Operation, ...], tuple[Operation, ...]] = {}  # equal rounds share a tuple
+        compiler = _Compiler(arrays, self._offsets)
         for one in rounds():
             if one.scratch:
                 self.scratch_bytes = max(_laid_out(one)[1], self.scratch_bytes or 0)
@@ -77,7 +78,7 @@ class Program:
                 stored = None
                 del self._offsets[:]
         self._rounds = stored
-        self._instructions: dict[Operation, Instruction] | None = None
+        self._instructions: dict[Operation, Instruction] | None = None  # for `listed`
         if stored is not None and sum(map(len, stored)) <= MAX_LISTED_OPERATIONS:
             self._instructions = {made: _outline(key[1]) for key, made in compiler.made.items()}
 
@@ -93,12 +94,14 @@ class Program:
 
     def run(self, memory: Memory) -> Iterator[Traffic]:
         """Do the local instructions, and yield the others for the caller to finish in turn."""
-        offset = iter(self._offsets).__next__
-        for operations in self._rounds or ():
-            for operation in operations:
-                if (traffic := operation(memory, offset)) is not None:
-                    yield traffic
-        for one in self._lower() if self._rounds is None else ():
+        if self._rounds is not None:
+            offset = iter(self._offsets).__next__
+            for operations in self._rounds:
+                for operation in operations:
+                    if (traffic := operation(memory, offset)) is not None:
+                        yield traffic
+            return
+        for one in self._lower():
             offsets = array("q")
             operations = _Compiler(self._arrays, offsets).operations(one)
             offset = iter(offsets).__next__

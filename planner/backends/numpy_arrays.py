@@ -23,7 +23,7 @@ Array = NDArray[Any]
 _OVERLAP_WORK: Any = 10**6  # candidates that numpy may try: the exact question is NP-complete
 _IN_ROWS = (None, None)  # the strides of two C-contiguous arrays
 HUGE_PAGE = 2**21
-_LEAST_SHARED_BYTES = 2**14  # a smaller block of scratch is quicker to make than to look up
+_LEAST_POOLED_BYTES = 2**14  # a smaller block of scratch is quicker to make than to look up
 
 
 def checked_shard(layout: Layout, rank: int, array: object, what: str = "shard") -> Array:
@@ -148,7 +148,7 @@ class NumpyArrays:
 
     def scratch(self, nbytes: int, like: Any, spare: int) -> Array:
         """MPI pins a large message page by page, so scratch on huge pages is faster."""
-        pool = None if spare == UNSHARED or nbytes < _LEAST_SHARED_BYTES else self._pool
+        pool = None if spare == UNSHARED or nbytes < _LEAST_POOLED_BYTES else self._pool
         if pool is not None and (block := pool.get(nbytes)) is not None:
             return block
         padded = max(nbytes, HUGE_PAGE) + HUGE_PAGE  # numpy asks for them from 4 MiB on

@@ -70,9 +70,9 @@ class Part:
                 memory[port.buffer.name], steps = arrays.memory_of(like)
                 strides.append(steps)
         except PlanError as error:
-            raise (
-                PlanError(f"tensor {brief(port.tensor)}: {error}") if port.tensor else error
-            ) from None
+            if port.tensor:
+                raise PlanError(f"tensor {brief(port.tensor)}: {error}") from None
+            raise error from None
         self.job.check_values(self.rank, sources, arrays.overflows)
         return Bound(memory, tuple(strides), targets, like)
 
@@ -85,10 +85,8 @@ class Part:
     ) -> Program:
         """Return the program for arrays with these strides."""
         if (program := self._programs.get(key := (strides, style, column_major, host))) is None:
-            style, by_name = (
-                style._replace(column_major=column_major),
-                dict(zip(self.names, strides)),
-            )
+            style = style._replace(column_major=column_major)
+            by_name = dict(zip(self.names, strides))
             rounds = functools.partial(program_of, self.job, self.rank, by_name, style, host)
             program = keep(self._programs, key, Program(rounds, self.arrays), _CACHED_PROGRAMS)
         return program

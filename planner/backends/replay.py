@@ -18,23 +18,25 @@ from planner.backends.numpy_arrays import ARRAYS, by_rows
 from planner.backends.transport import Memory
 from planner.program.instructions import Copy, Fill, Gather, Instruction, Reduce
 
-# An action takes about 600 bytes, so those of a large plan add 4% to its traffic at most.
-FEW_ACTIONS, BYTES_AN_ACTION = 256, 2**14
+# A program may always have FEW_ACTIONS, and more if its traffic is large. An action takes about
+# 600 bytes, so they then take at most 4% as much memory as the plan moves.
+FEW_ACTIONS = 256
+TRAFFIC_BYTES_PER_ACTION = 2**14
 
 Action = Callable[[], object]
 
 
 def actions(
-    program: Program, memory: Memory, carry: Callable[[Traffic], Action], traffic: int
+    program: Program, memory: Memory, carry: Callable[[Traffic], Action], traffic_bytes: int
 ) -> list[Action] | None:
-    """Return what does a program on this memory, or None if that is too long for its traffic.
+    """Return the calls that run a program on this memory, or None if they would be too many.
 
-    `carry` returns what sends a batch, or makes a collective.
+    Given a batch or a collective, `carry` returns the call that does it.
     """
     if (listed := program.listed()) is None:
         return None
     pairs, offset = listed
-    if len(pairs) > max(FEW_ACTIONS, traffic // BYTES_AN_ACTION):
+    if len(pairs) > max(FEW_ACTIONS, traffic_bytes // TRAFFIC_BYTES_PER_ACTION):
         return None
     return [_action(*pair, memory, offset, carry) for pair in pairs]
 
@@ -46,6 +48,10 @@ def _action(
     offset: Offset,
     carry: Callable[[Traffic], Action],
 ) -> Action:
+    """A plain copy, or a reduction of two operands, becomes one call of numpy on ready views.
+
+    Any other local instruction runs as in the interpreter, with its views' offsets kept.
+    """
     match instruction:
         case Copy(out, source) if out.buffer.dtype == source.buffer.dtype:
             there, here = (ARRAYS.viewer(view)(memory, offset()) for view in by_rows(instruction))
@@ -56,16 +62,16 @@ def _action(
             quiet.run(np.seterr, all="ignore")
             return partial(quiet.run, REDUCTIONS[op].ufunc, a, b, out=total)
         case Copy():
-            count = 2
+            view_count = 2
         case Fill():
-            count = 1
+            view_count = 1
         case Gather(views):
-            count = len(views)
+            view_count = len(views)
         case Reduce(_, operands, _, _, wide):
-            count = 1 + len(operands) + (wide is not None)
+            view_count = 1 + len(operands) + (wide is not None)
         case _:
             traffic = operation(memory, offset)
             assert traffic is not None
             return carry(traffic)
-    offsets = [offset() for _ in range(count)]
+    offsets = [offset() for _ in range(view_count)]
     return lambda: operation(memory, iter(offsets).__next__)

@@ -19,8 +19,8 @@ from planner.program.host import Host
 from planner.program.jobs import Job, checked_plan, job_of
 
 # Messages are in column-major order if all ranks' arrays are, which takes an agreement to find out.
-# A plain prepared call makes one at its first call from the first size up, and always from
-# the second, where it no longer shows in the time.
+# Without `check`, a prepared job of VOTE_ONCE_BYTES or more has that vote at its first call. From
+# VOTE_ALWAYS_BYTES on it votes at every call, as the vote no longer shows in the time.
 VOTE_ONCE_BYTES, VOTE_ALWAYS_BYTES = 2**14, 2**23
 
 
@@ -87,7 +87,7 @@ def checked_options(
     return declared(collectives), reductions == "library"
 
 
-def _joined(transport: Transport, job: Job) -> tuple[Part, Channel | None, str | None]:
+def _part_and_channel(transport: Transport, job: Job) -> tuple[Part, Channel | None, str | None]:
     """Return a rank's part, its channel unless it has no part, and why the job cannot run."""
     known = job.by_transport
     if (found := known.get(transport)) is None:
@@ -133,9 +133,10 @@ class Prepared:
         order: str,
     ) -> None:
         self._transport, self._job, self._order = transport, job, order
-        self._part, self._channel, self._fault = _joined(transport, job)
-        self._agrees = check or bool(job.customs)
-        self._votes = transport.on_host and job.order_bytes >= VOTE_ONCE_BYTES
+        self._part, self._channel, self._fault = _part_and_channel(transport, job)
+        # Whether every call starts with an agreement, and whether the next one must in any case.
+        self._always_agrees = check or bool(job.customs)
+        self._must_vote = transport.on_host and job.order_bytes >= VOTE_ONCE_BYTES
         self._column_major = False  # the order of the messages, as the ranks last agreed
         self._scratch: Any = None
         self._last: tuple[Any, bool, Program] | None = None  # strides, order, and their program
@@ -153,12 +154,12 @@ class Prepared:
         try:
             if not (complaint or wish):
                 if self._transport.on_host:
-                    self._fitted(channel, self._part.contiguous, False, None)
+                    self._ready_program(channel, self._part.contiguous, False, None)
                 else:  # the device of the scratch is not known yet
                     self._part.program(self._part.contiguous, channel.style)
         except Exception as error:
             complaint = self._complaint(error)
-        option = " with check=True" if self._agrees else ""
+        option = " with check=True" if self._always_agrees else ""
         self._column_major = channel.agree(complaint, option, wish)
 
     def __call__(self, local: Any, *, out: Any = None) -> Any:
@@ -167,7 +168,7 @@ class Prepared:
         part, channel = self._part, self._channel
         if channel is None:
             return self._job.result([], [])
-        if self._agrees or self._votes or self._fault:
+        if self._always_agrees or self._must_vote or self._fault:
             bound, program = self._agreed(channel, local, out)
         else:
             bound = part.bind(local, out, self._order)
@@ -175,7 +176,7 @@ class Prepared:
             if last and last[0] == bound.strides and last[1] == self._column_major:
                 program = last[2]
             else:
-                program = self._fitted(channel, bound.strides, self._column_major, bound.like)
+                program = self._ready_program(channel, bound.strides, self._column_major, bound.like)
                 if self._transport.on_host:  # where the scratch is kept too
                     self._last = bound.strides, self._column_major, program
         try:
@@ -206,10 +207,11 @@ class Prepared:
                 raise PlanError(self._fault)
             bound = self._part.bind(local, out, self._order)
             wish = self._wishes_columns(bound)
-            by_rows = self._fitted(channel, bound.strides, False, bound.like)
-            by_columns = self._fitted(channel, bound.strides, True, bound.like) if wish else by_rows
+            by_rows = by_columns = self._ready_program(channel, bound.strides, False, bound.like)
+            if wish:
+                by_columns = self._ready_program(channel, bound.strides, True, bound.like)
         except Exception as error:
-            if self._agrees:
+            if self._always_agrees:
                 channel.agree(self._complaint(error), "", False)
             raise
         self._before_agreeing(bound)
@@ -220,13 +222,16 @@ class Prepared:
         return self._job.order_bytes > 0 and self._part.suits_column_major(bound.strides)
 
     def _vote(self, channel: Channel, wish: bool) -> None:
-        self._column_major = channel.agree(None, "" if self._agrees else " once prepared", wish)
-        self._votes &= self._job.order_bytes >= VOTE_ALWAYS_BYTES
+        """Agree on a call, and on whether its messages are column-major."""
+        option = "" if self._always_agrees else " once prepared"
+        self._column_major = channel.agree(None, option, wish)
+        if self._job.order_bytes < VOTE_ALWAYS_BYTES:
+            self._must_vote = False
 
     def _before_agreeing(self, bound: Bound) -> None:
         """A backend may look at a call's arrays here, to agree on more than the job."""
 
-    def _fitted(
+    def _ready_program(
         self,
         channel: Channel,
         strides: Any,
@@ -247,7 +252,6 @@ class Prepared:
     def _complaint(self, error: Exception) -> str:
         if isinstance(error, PlanError):
             return str(error)
-        cause = (
-            "ran out of memory" if isinstance(error, MemoryError) else "could not start the plan"
-        )
+        is_memory = isinstance(error, MemoryError)
+        cause = "ran out of memory" if is_memory else "could not start the plan"
         return f"rank {self._part.rank} {cause}: {type(error).__name__}: {error}"

@@ -94,6 +94,9 @@ class Channel(Protocol):
         """Return whether all ranks have this `wish`, if they have one subject and one `option`.
 
         Otherwise, or if any has a complaint, all raise the PlanError that `verdict` words.
+
+        `complaint` says why this rank cannot run the job. `option` is text for a setting that all
+        ranks must share, such as " with check=True". `wish` asks for column-major messages.
         """
 
     def move(self, sends: Messages, receives: Messages, *, exactly: bool = False) -> None:

@@ -100,7 +100,7 @@ def lowered(
             writer.staged = 0
             before = after = None
             if peers is not None:
-                # Nothing writes the target after the last step, so its readers send no signal.
+                # Nothing writes the target after the last step, so no rank waits for its readers.
                 new_stays = at == len(steps) - 1 and peers.target_stays
                 old_stays = new_stays and places[at].buffer == "target"
                 before = Sharing(peers.host, functools.partial(array_of, tile, at), old_stays)

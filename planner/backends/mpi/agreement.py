@@ -21,7 +21,7 @@ from planner.errors import PlanError
 from planner.program.jobs import Subject
 
 TAG = 0
-RADIX = 32  # a stage has at most this many ranks, less one, to tell and to hear from
+RADIX = 32  # in one stage, a rank tells up to RADIX - 1 others, and hears from as many
 GRACE_S = 5.0  # for reports, once it is known that the plans do not even name the same ranks
 
 _TICKET, _REPORT = b"T", b"R"

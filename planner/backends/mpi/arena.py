@@ -42,7 +42,7 @@ class Arena:
         self._own: list[FileMap] = []  # of this rank's region, each longer than the one before
         self._others: dict[int, FileMap] = {}
         self._taken: dict[int, int] = {}  # where each block in use starts and ends
-        self._gap = (0, 0)  # where the next blocks go
+        self._gap = (0, 0)  # the start and end of the free stretch where the next blocks go
 
     def close(self) -> None:
         """Let go of the file. Blocks that are in use stay valid."""
@@ -53,11 +53,11 @@ class Arena:
         """Return the ranks that have opened this file. Two machines may have one name."""
         return [rank for rank, index in self._indices.items() if self._rows["is_here"][index]]
 
-    def want(self, nbytes: int) -> None:
+    def set_wanted(self, nbytes: int) -> None:
         """Tell the host how much this rank is about to take."""
         self._rows["wants"][self._indices[self.rank]] = min(nbytes, 2**62)
 
-    def wanted(self) -> int:
+    def total_wanted(self) -> int:
         """Return how much all the host's ranks are about to take."""
         return sum(self._rows["wants"].tolist())
 
@@ -66,8 +66,8 @@ class Arena:
         self._gave_up[self._indices[self.rank]] = True
 
     def gave_up(self) -> list[int]:
-        """Return the ranks that have done so."""
-        if 1 not in self._gave_up.tobytes():
+        """Return the ranks that have called `give_up`."""
+        if 1 not in self._gave_up.tobytes():  # every run asks, and this is the quick way
             return []
         return [rank for rank, index in self._indices.items() if self._gave_up[index]]
 

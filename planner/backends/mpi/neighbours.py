@@ -41,8 +41,8 @@ class Note(NamedTuple):
     """What one rank shares in a run. Its blocks must be held until the run ends."""
 
     receipt: bytes
-    text: Array | None
-    scratch: Memory
+    text: Array | None  # the block that holds its JSON
+    scratch: Memory  # the scratch buffers that other ranks may read, by name
 
 
 NOTHING_SHARED = Note(bytes(_RECEIPT.size), None, {})
@@ -66,7 +66,7 @@ class Neighbours:
         self._receipts = np.zeros((len(self.ranks), _RECEIPT.size), BYTE)
         slots = dict(zip(self.ranks, self._receipts))
         own = slots.pop(wire.rank)
-        self._own = own.data
+        self._own_receipt = own.data
         self._swap = wire.mover(tag, [(rank, own) for rank in slots], list(slots.items()))
         self._by_receipts: dict[bytes, HostMemory] = {}
 
@@ -88,9 +88,10 @@ class Neighbours:
         except OSError:
             blocks = {}
         places = {name: (find(it), len(it)) for name, it in (buffers | blocks).items()}
-        text = json.dumps([places, [it for it in strides.items() if it[1] is not None]]).encode()
+        strided = [(name, steps) for name, steps in strides.items() if steps is not None]
+        text = json.dumps([places, strided]).encode()
         try:
-            posted = self._shared.posted(text)
+            posted = self._shared.note_block(text)
         except OSError:
             return NOTHING_SHARED
         digest = hashlib.blake2b(text, digest_size=16).digest()
@@ -98,7 +99,7 @@ class Neighbours:
 
     def swap(self, note: Note) -> bytes:
         """Say that this rank's sources are ready, and wait for the others. Return all receipts."""
-        self._own[:] = note.receipt
+        self._own_receipt[:] = note.receipt
         self._swap()
         return self._receipts.tobytes()
 
@@ -118,8 +119,9 @@ class Neighbours:
             places, strides = json.loads(text)
             listed = tuple([(name, tuple(steps)) for name, steps in strides])
             shared_by.append((rank, SharedBuffers(frozenset(places), listed)))
-            for name, place in places.items() if rank != self._rank else ():
-                memory[remote_name(rank, name)] = read(rank, *place)
+            if rank != self._rank:
+                for name, place in places.items():
+                    memory[remote_name(rank, name)] = read(rank, *place)
         return HostMemory(Host(tuple(shared_by)), memory)
 
     def check(self) -> None:

@@ -20,9 +20,11 @@ class _Requests:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()  # each thread may have a backend
-        self._batches: dict[int, tuple[bytes, list[Any], int]] = {}  # (backend, requests, count)
-        self._dropped: list[int] = []
-        self._count, self._is_hooked = 0, False
+        # By the id of each list of requests: its backend, the list, and its length when it came.
+        self._batches: dict[int, tuple[bytes, list[Any], int]] = {}
+        self._dropped: list[int] = []  # the keys of the batches whose user has gone
+        self._count = 0
+        self._is_hooked = False  # whether the end of MPI will call `free`
 
     def has_room(self, count: int) -> bool:
         """Tell whether this many more may be made."""

@@ -32,7 +32,8 @@ class _SeenPair:
     out: weakref.ref[Any]
     state: tuple[Any, ...]  # all that the checks found and that can change, as in `a.shape = ...`
     arena: Arena | None
-    # The rest is filled in when the pair comes a second time. The memory is only borrowed.
+    # The rest is filled in when the pair comes a second time. `bound` has views by address, which
+    # do not keep the caller's arrays alive.
     bound: Bound | None = None
     column_major: bool | None = None
     neighbours: Neighbours | None = None
@@ -46,6 +47,10 @@ def _state(local: Any, out: Any) -> tuple[Any, ...]:
 
 class MPIPrepared(Prepared):
     """Arrays that come a second time skip the checks, and replay a list of ready calls.
+
+        first call     checked and run by `Prepared`; the pair of arrays is remembered
+        second call    the list of calls is made for them, and run
+        later calls    that list is run, unless a neighbour has brought other shared arrays
 
     That sends just what `Prepared` does, so one rank may replay while another does not.
     """
@@ -72,13 +77,14 @@ class MPIPrepared(Prepared):
             if type(local) is type(out) is np.ndarray:
                 self._remember(local, out)
             return result
-        if self._agrees or self._votes:
+        if self._always_agrees or self._must_vote:
             self._vote(channel, self._wishes_columns(pair.bound or self._part.bind(local, out)))
         try:
             if pair.column_major is not self._column_major:
-                self._borrow(channel, pair, self._part.bind(local, out))
+                self._set_up(channel, pair, self._part.bind(local, out))
             receipts = b"" if pair.neighbours is None else pair.neighbours.swap(pair.note)
-            for action in pair.replays.get(receipts) or self._replay(channel, pair, receipts):
+            replay = pair.replays.get(receipts) or self._new_replay(channel, pair, receipts)
+            for action in replay:
                 action()
         except BaseException:
             channel.abandon(local, out)
@@ -92,25 +98,25 @@ class MPIPrepared(Prepared):
             pair = _SeenPair(*references, _state(local, out), self._channel.shared.arena)
             keep(self._pairs, (id(local), id(out)), pair, KEPT_PAIRS)
 
-    def _borrow(self, channel: MPIChannel, pair: _SeenPair, bound: Bound) -> None:
+    def _set_up(self, channel: MPIChannel, pair: _SeenPair, bound: Bound) -> None:
         """Make ready all that does not depend on the other ranks' arrays."""
         pair.column_major, pair.replays = self._column_major, {}
         pair.neighbours = self._neighbours()
         if pair.neighbours is not None:
-            program = self._fitted(channel, bound.strides, self._column_major, None)
+            program = self._ready_program(channel, bound.strides, self._column_major, None)
             pair.note = self._post_note(pair.neighbours, program, bound)
         memory = {name: bytes_at(address_of(own), len(own)) for name, own in bound.memory.items()}
         pair.bound = Bound(memory, bound.strides, [], None)
 
-    def _replay(self, channel: MPIChannel, pair: _SeenPair, receipts: bytes) -> list[Action]:
+    def _new_replay(self, channel: MPIChannel, pair: _SeenPair, receipts: bytes) -> list[Action]:
         """Return the calls for a pair, given what the other ranks of the host have brought."""
         bound, neighbours = pair.bound, pair.neighbours
         assert bound is not None
         host, theirs = (None, {}) if neighbours is None else neighbours.host_memory(receipts)
-        program = self._fitted(channel, bound.strides, self._column_major, None, host)
+        program = self._ready_program(channel, bound.strides, self._column_major, None, host)
         memory = {**bound.memory, **pair.note.scratch, **theirs, SCRATCH: self._scratch}
         found = actions(program, memory, channel.carrier, self._job.shared_bytes)
-        if found is None:
+        if found is None:  # the program is too long to list, so the interpreter runs it
             found = [partial(carry_out, channel, program, memory)]
         if neighbours is not None and host is not None:
             found.append(neighbours.check)
@@ -129,13 +135,13 @@ class MPIPrepared(Prepared):
         return self._note
 
     def _run(self, channel: Channel, program: Program, bound: Bound) -> None:
-        """`program` sends everything. Once it is known what the host shares, another may do."""
+        """`program` uses messages alone. If the host shares arrays, run one that reads those."""
         if (neighbours := self._neighbours()) is None:
             super()._run(channel, program, bound)
             return
         note = self._post_note(neighbours, program, bound)
         host, theirs = neighbours.host_memory(neighbours.swap(note))
-        program = self._fitted(channel, bound.strides, self._column_major, None, host)
+        program = self._ready_program(channel, bound.strides, self._column_major, None, host)
         bound.memory.update(note.scratch)
         bound.memory.update(theirs)
         super()._run(channel, program, bound)

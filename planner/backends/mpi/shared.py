@@ -27,7 +27,7 @@ from planner.program.jobs import Subject, layout_text
 from planner.units import bytes_text
 
 KEPT_SCRATCH_BYTES = 2**25  # a block up to this size is kept, as new pages are slow to share
-KEPT_TEXTS = 64
+KEPT_NOTES = 64
 
 _Result = TypeVar("_Result")
 _Wanted = dict[Any, tuple[Sizes, np.dtype[Any]]]  # this rank's arrays; a lone one is under None
@@ -43,39 +43,44 @@ class SharedMemory:
         self._wire, self._openings = wire, 0
         self.arena: Arena | None = None
         self._scratch = weakref.WeakValueDictionary[str, Array]()
-        self._kept: dict[str, Array] = {}
-        self._texts: dict[bytes, Array] = {}
+        self._kept_scratch: dict[str, Array] = {}
+        self._notes: dict[bytes, Array] = {}
 
     def close(self) -> None:
         """Free all but the arrays that the caller still has."""
-        self._kept, self._texts = {}, {}
+        self._kept_scratch, self._notes = {}, {}
         if self.arena is not None:
             self.arena.close()
 
     def empty(self, what: Any, order: Any) -> Any:
-        """Do `MPIBackend.empty`."""
-        wire, wanted = self._wire, _Wanted()
+        """Do `MPIBackend.empty`. The ranks wait for one another after each stage.
+
+        They check their arguments, open the arena if this is the first call, say how much they
+        want, and then take it if the host has that much.
+        """
+        wire = self._wire
         stages = _Stages(wire, what)
 
-        def check() -> None:
+        def check() -> _Wanted:
             checked_order(order)
-            wanted.update(_arrays_wanted(what, wire.rank, wire.size))
+            return _arrays_wanted(what, wire.rank, wire.size)
 
-        stages.do(check)
-        shared = self.arena = self.arena or self._opened(stages)
+        wanted = stages.do(check)
+        opened = self.arena = self.arena or self._open_arena(stages)
         sizes = {key: math.prod(shape) * dtype.itemsize for key, (shape, dtype) in wanted.items()}
-        shared.want(sum(map(in_pages, sizes.values())))
-        free, made = stages.do(arena.free_bytes), {}
+        opened.set_wanted(sum(map(in_pages, sizes.values())))
+        free = stages.do(arena.free_bytes)
+        made = {}
 
         def take() -> None:
-            if (needed := shared.wanted()) > free:
+            if (needed := opened.total_wanted()) > free:
                 raise PlanError(
                     f"too little shared memory: the ranks on {wire.hosts[wire.rank]} need "
                     f"{bytes_text(needed)}, and {bytes_text(free)} is free in {arena.FOLDER}; "
                     "make that larger (in Docker, with --shm-size), or use ordinary arrays"
                 )
             for key, (shape, dtype) in wanted.items():
-                made[key] = np.ndarray(shape, dtype, shared.take(sizes[key]), order=order)
+                made[key] = np.ndarray(shape, dtype, opened.take(sizes[key]), order=order)
 
         try:
             stages.do(take)
@@ -84,7 +89,7 @@ class SharedMemory:
             raise
         return made if isinstance(what, Mapping) else made.get(None)
 
-    def _opened(self, stages: _Stages) -> Arena:
+    def _open_arena(self, stages: _Stages) -> Arena:
         """Open one file on each host. It has a name only until all the ranks have it."""
         wire, host = self._wire, self._wire.hosts[self._wire.rank]
         self._openings += 1
@@ -103,14 +108,14 @@ class SharedMemory:
         if (block := self._scratch.get(name)) is None or len(block) < nbytes:
             block = self._scratch[name] = self.arena.take(nbytes)
             if nbytes <= KEPT_SCRATCH_BYTES:
-                self._kept[name] = block
+                self._kept_scratch[name] = block
         return block
 
-    def posted(self, text: bytes) -> Array:
-        """Return a block that holds this text, for other ranks to read."""
+    def note_block(self, text: bytes) -> Array:
+        """Return a block that holds the text of a note, for other ranks to read."""
         assert self.arena is not None
-        if (block := self._texts.get(text)) is None:
-            block = keep(self._texts, text, self.arena.take(len(text)), KEPT_TEXTS)
+        if (block := self._notes.get(text)) is None:
+            block = keep(self._notes, text, self.arena.take(len(text)), KEPT_NOTES)
             block.data[:] = text
         return block
 

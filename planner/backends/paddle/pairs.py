@@ -19,18 +19,22 @@ _PORT_TRIES = 5
 
 
 def pair_group(own: int, peer: int, world: int, is_second: bool) -> Any:
-    """Return a new group, in which the lower of two global ranks is 0. The peer does the same."""
-    core, (low, high) = load("paddle.base.core"), sorted((own, peer))
+    """Return a new group, in which the lower of two global ranks is 0. The peer does the same.
+
+    A pair may have two groups, and `is_second` tells them apart.
+    """
+    core = load("paddle.base.core")
+    low, high = sorted((own, peer))
     number = FIRST_GROUP_ID + (high * world + low if is_second else low * world + high)
-    jobs, key = core.create_or_get_global_tcp_store(), f"reshard-planner/{number}"
+    global_store, key = core.create_or_get_global_tcp_store(), f"reshard-planner/{number}"
     if own == low:
-        jobs.wait(f"{key}/waiting")
+        global_store.wait(f"{key}/waiting")
         server, port = _new_store(core)
         host = load("paddle.distributed").ParallelEnv().current_endpoint.rpartition(":")[0]
-        jobs.set(key, f"{host or socket.gethostname()}:{port}")
+        global_store.set(key, f"{host or socket.gethostname()}:{port}")
     else:
-        jobs.set(f"{key}/waiting", "yes")
-    host, _, port_text = jobs.get(key).decode().rpartition(":")
+        global_store.set(f"{key}/waiting", "yes")
+    host, _, port_text = global_store.get(key).decode().rpartition(":")
     store = core.TCPStore(host, int(port_text), False, 0)
     group = core.ProcessGroupGloo.create(store, int(own == high), 2, number)
     group.barrier().wait()

@@ -22,7 +22,10 @@ SMALL_BYTES = 2**15  # of a rank's two shards together
 
 
 class PaddlePrepared(Prepared):
-    """A `_SmallPlan` sends just what `Prepared` does, so each rank may use one or not."""
+    """Keeps track of each call's tensors. From its second call on, a small plan has a short cut.
+
+    That sends just what `Prepared` does, so one rank may take it while another does not.
+    """
 
     _channel: PaddleChannel | None
     _small: _SmallPlan | None = None
@@ -50,7 +53,7 @@ class PaddlePrepared(Prepared):
         super()._run_custom(channel, calling)
 
     def _is_small(self) -> bool:
-        if self._agrees or self._order != "C" or not self._job.can_replay:
+        if self._always_agrees or self._order != "C" or not self._job.can_replay:
             return False
         ports = [port for side in self._part.ports for port in side]
         sizes = [math.prod(port.shape) * port.buffer.dtype.itemsize for port in ports]
@@ -64,27 +67,30 @@ class _SmallPlan:
     """
 
     def __init__(self, part: Part, channel: PaddleChannel) -> None:
-        paddle, ((source,), (target,)) = load("paddle"), part.ports
-        self._channel, self._kind, self._host = channel, paddle.Tensor, paddle.CPUPlace()
-        self._shapes, self._dtype = (source.shape, target.shape), paddle_dtype(source.buffer.dtype)
+        paddle = load("paddle")
+        [source], [target] = part.ports
+        self._channel, self._tensor_class, self._cpu = channel, paddle.Tensor, paddle.CPUPlace()
+        self._source_shape, self._target_shape = source.shape, target.shape
+        self._dtype = paddle_dtype(source.buffer.dtype)
         self._empty = paddle._C_ops.empty  # noqa: SLF001 (paddle.empty takes three times as long)
         program = part.program(part.contiguous, channel.style)
         self._memory = {
             port.buffer.name: np.empty(port.shape, port.buffer.dtype).reshape(-1).view(BYTE)
             for port in (source, target)
         }
+        # Each array's address and length in bytes.
         self._source, self._target = [(it.ctypes.data, len(it)) for it in self._memory.values()]
         self._memory[SCRATCH] = np.empty(program.scratch_bytes or 0, BYTE)
-        self._actions = actions(program, self._memory, channel.carrier, 0)
+        self._actions = actions(program, self._memory, channel.carrier, traffic_bytes=0)
 
     def takes(self, local: Any) -> bool:
         """Tell whether this is a shard that can be copied in as it lies."""
         return (
             self._actions is not None
-            and type(local) is self._kind
+            and type(local) is self._tensor_class
             and local.is_dense()
             and local._is_initialized()  # noqa: SLF001
-            and (tuple(local.shape), local.dtype) == (self._shapes[0], self._dtype)
+            and (tuple(local.shape), local.dtype) == (self._source_shape, self._dtype)
             and local.is_contiguous()
             and local.place.is_cpu_place()
         )
@@ -92,7 +98,7 @@ class _SmallPlan:
     def run(self, local: Tensor) -> Tensor:
         """Return a new tensor with the result."""
         (source, source_bytes), (target, target_bytes) = self._source, self._target
-        result = self._empty(self._shapes[1], self._dtype, self._host)
+        result = self._empty(self._target_shape, self._dtype, self._cpu)
         ctypes.memmove(source, local.data_ptr(), source_bytes)
         try:
             for action in self._actions or ():

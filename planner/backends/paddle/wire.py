@@ -42,7 +42,10 @@ _broken: set[int] = set()  # the global ranks with which a failed run left calls
 
 
 class Wire:
-    """The ranks of one of Paddle's groups, by default the world. Making one sends nothing."""
+    """The ranks of one of Paddle's groups, by default the world. Making one sends nothing.
+
+    Here a `rank` is a rank of that group, and a `peer` is a global rank.
+    """
 
     def __init__(self, group: Any = None) -> None:
         dist, self._core = load("paddle.distributed"), load("paddle.base.core")
@@ -61,7 +64,7 @@ class Wire:
             raise PlanError(f"{self._world} ranks are past the limit on Paddle, {MOST_RANKS}")
         self._ranks: Sequence[int] = range(self._world) if group is None else list(group.ranks)
         self.rank, self.size = self._ranks.index(self._own), len(self._ranks)
-        self._host = self._core.CPUPlace()
+        self._cpu = self._core.CPUPlace()
         self._envelope = np.empty(LABEL_BYTES + ENVELOPE_BYTES, BYTE)  # calls block, so one will do
         self._whole_envelope = self._tensor(self._envelope)
 
@@ -69,7 +72,8 @@ class Wire:
         """Return what sends and receives these flat arrays of bytes, any number of times.
 
         All ranks take their pairs in one order, and the lower rank of a pair sends first, so none
-        waits in a circle. In that order, by `a ^ b`, each rank of 4 is busy at each of 3 turns.
+        waits in a circle. The order is by `a ^ b`, which leaves no rank idle. Of four ranks, 0-1
+        and 2-3 go first, then 0-2 and 1-3, and then 0-3 and 1-2.
         """
         calls, own = [], self._own
         for is_send, messages in ((True, sends), (False, receives)):
@@ -127,15 +131,16 @@ class Wire:
     def connect(self, ranks: Sequence[int]) -> None:
         """Make ready for `move_freely` among these ranks, which all call this."""
         peers = [self._ranks[rank] for rank in ranks if rank != self.rank]
-        for peer in sorted(peers, key=self._own.__xor__):
+        for peer in sorted(peers, key=lambda other: other ^ self._own):
             for is_second in (False, True):
                 self._group(peer, is_second)
 
     def move_freely(self, sends: Messages, receives: Messages) -> None:
         """Move a custom function's messages, which one rank may batch unlike another.
 
-        No order of blocking calls suits all such, so each gets a thread, and each way a group.
-        The ranks have just agreed on the plan, so only a message's size goes ahead of it.
+        Blocking calls could then deadlock in any order. So each message gets a thread, and each
+        direction of a pair its own group. The ranks have just agreed on the plan, so a message
+        needs no label. Its size goes ahead of it, and one of a wrong size is read and thrown away.
         """
 
         def carry(rank: int, data: Array, is_send: bool) -> None:
@@ -144,7 +149,8 @@ class Wire:
             call = partial(self._call, peer, is_send=is_send, is_second=goes_down)
             call(self._tensor(size.view(BYTE)))
             fits = size[0] == len(data)
-            for _, part in in_parts([(rank, data if fits else np.empty(size, BYTE))], MOST_BYTES):
+            place = data if fits else np.empty(size, BYTE)
+            for _, part in in_parts([(rank, place)], MOST_BYTES):
                 call(self._tensor(part))
             if not fits:
                 raise wrong_size(self.rank, rank, str(size[0]), len(data))
@@ -159,7 +165,7 @@ class Wire:
             each.result()
 
     def _tensor(self, data: Array) -> Any:
-        return self._core.eager.Tensor(value=data, place=self._host, zero_copy=True)
+        return self._core.eager.Tensor(value=data, place=self._cpu, zero_copy=True)
 
     def _group(self, peer: int, is_second: bool) -> Any:
         if peer in _broken:

@@ -76,13 +76,13 @@ class TorchPrepared(Prepared):
     ) -> None:
         super().__init__(transport, job, collectives, check, order)
         # Ranks could post to different libraries, so even an unchecked job agrees once.
-        self._votes = transport.wire.has_two_libraries
+        self._must_vote = transport.wire.has_two_libraries
 
     def _before_agreeing(self, bound: Bound) -> None:
         assert isinstance(self._channel, TorchChannel)
         devices = {tensor.device for tensor in bound.memory.values()}
         self._channel.device_types = {device.type for device in devices}
-        self._votes = False
+        self._must_vote = False
 
 
 class TorchTransport:
@@ -130,15 +130,17 @@ class TorchChannel:
     def agree(self, complaint: str | None, option: str, wish: bool) -> bool:
         """The ranks must also have one type of device, or each would wait in another library."""
         own = ",".join(sorted(self.device_types)).encode()
-        code = zlib.crc32(own)
+        code = zlib.crc32(own)  # all ranks' are equal if the highest is the lowest
         granted, (highest, minus_lowest) = self._vote(complaint, option, wish, [code, -code])
         if highest == -minus_lowest:
             return granted
-        camps: dict[str, list[int]] = {}
+        by_device_type: dict[str, list[int]] = {}
         ranks = tuple(self._subject.ranks)
         for rank, kind in swap(self._wire, ranks, self._device, own.ljust(32)).items():
-            camps.setdefault(kind.decode().strip(), []).append(rank)
-        found = ", and ".join(f"{kind} on {ranks_text(some)}" for kind, some in camps.items())
+            by_device_type.setdefault(kind.decode().strip(), []).append(rank)
+        found = ", and ".join(
+            f"{kind} on {ranks_text(some)}" for kind, some in by_device_type.items()
+        )
         raise PlanError(
             f"the ranks need one type of device, and have {found}; move the tensors, or give "
             "TorchBackend that device, which is where a rank with no shard gets its result"
@@ -148,7 +150,8 @@ class TorchChannel:
         self, complaint: str | None, option: str, wish: bool, votes: list[int]
     ) -> tuple[bool, list[int]]:
         """Agree. Return whether all have the wish, and the largest of each further vote."""
-        self.device_types, option = (), option + self._option
+        self.device_types = ()
+        option += self._option
         declined, *largest = agree(
             self._wire, self._device, self._subject, complaint, option, [not wish, *votes]
         )

@@ -29,14 +29,15 @@ class StagingTransport(TorchTransport):
 class _StagingChannel(TorchChannel):
     def __init__(self, transport: TorchTransport, subject: Subject) -> None:
         super().__init__(transport, subject)
-        self._best = self._carrier = transport.device
+        self._default = transport.device  # the accelerator, if this rank can send from one
+        self._carrier = self._default  # where the messages of this run leave from and arrive
 
     def agree(self, complaint: str | None, option: str, wish: bool) -> bool:
         """Also choose the device: the accelerator, if all ranks have one and any uses it."""
-        lacks, uses = self._best.type == "cpu", self._best.type in self.device_types
+        lacks, uses = self._default.type == "cpu", self._default.type in self.device_types
         granted, (any_lacks, any_uses) = self._vote(complaint, option, wish, [lacks, uses])
         on_cpu = "cpu" in self._wire.libraries and (any_lacks or not any_uses)
-        self._carrier = load("torch").device("cpu") if on_cpu else self._best
+        self._carrier = load("torch").device("cpu") if on_cpu else self._default
         self._wire.connect(self._carrier)
         return granted
 

@@ -37,7 +37,8 @@ class Wire:
         self.groups = Groups(group)
         self._is_registered = self.groups.is_alive(group) or was_registered(group)
         self.group = weakref.ref(group)  # so that destroy_process_group can free it
-        self._kept = None if self._is_registered else group  # nothing else need hold such a one
+        # The registry keeps its own groups alive. For any other, the caller may have no reference.
+        self._kept = None if self._is_registered else group
         self.rank: int = self.live_group().rank()
         self.size: int = group.size()
         if self._is_registered:
@@ -48,7 +49,7 @@ class Wire:
         # gloo claims CUDA, but only for collectives: its send would read the pointer as the host's.
         self.libraries = {kind: name for kind, name in pairs if kind == "cpu" or name != "gloo"}
         self.has_two_libraries = len(set(self.libraries.values())) > 1
-        self._connected = {"cpu"}
+        self._connected = {"cpu"}  # the types of device that need no `connect` any more
         if (bound := getattr(group, "bound_device_id", None)) is not None:
             self._connected.add(bound.type)
 
@@ -117,24 +118,24 @@ class Wire:
         if not (sends or receives) or (kind := (sends or receives)[0][1].device.type) == "meta":
             return
         dist, group = self._dist, self.live_group()
-        calls = [(dist.irecv, peer, as_bytes(tensor)) for peer, tensor in receives]
-        calls += [(dist.isend, peer, as_bytes(tensor)) for peer, tensor in sends]
-        if kind in self._connected and self._is_registered:  # a batch looks its peers up there
-            works = dist.batch_isend_irecv(
-                [
-                    dist.P2POp(call, data, group=group, tag=TAG, group_peer=peer)
-                    for call, peer, data in calls
-                ]
-            )
+        # (peer, whether it is a send, its bytes)
+        calls = [(peer, False, as_bytes(tensor)) for peer, tensor in receives]
+        calls += [(peer, True, as_bytes(tensor)) for peer, tensor in sends]
+        if kind in self._connected and self._is_registered:  # a batch needs torch's registry
+            batch = []
+            for peer, is_send, data in calls:
+                function = dist.isend if is_send else dist.irecv
+                batch.append(dist.P2POp(function, data, group=group, tag=TAG, group_peer=peer))
+            works = dist.batch_isend_irecv(batch)
         else:
             # Single calls connect just their two ranks, and may block. Every rank takes its pairs
             # in one global order, and the lower rank sends first, so none waits in a circle.
-            calls.sort(key=lambda c: (c[1], (c[0] is dist.isend) != (self.rank < c[1])))
+            calls.sort(key=lambda call: (call[0], call[1] != (self.rank < call[0])))
             works = [
                 dist.isend(data, group=group, tag=TAG, group_dst=peer)
-                if call is dist.isend
+                if is_send
                 else dist.irecv(data, group=group, tag=TAG, group_src=peer)
-                for call, peer, data in calls
+                for peer, is_send, data in calls
             ]
         for work in works:
             work.wait()
