@@ -38,8 +38,10 @@ def _paddle_placement(placement: Placement) -> str:
 
 
 def _paddle_header(layouts: Sequence[Layout]) -> str:
-    numpy = any("np." in _ids(layout.mesh, "np") for layout in layouts)
-    return "import numpy as np\n" * numpy + "import paddle.distributed as dist\n"
+    header = "import paddle.distributed as dist\n"
+    if any("np." in _ids(layout.mesh, "np") for layout in layouts):
+        header = "import numpy as np\n" + header
+    return header
 
 
 def _for_dtensor(layout: Layout, mesh: ProcessMesh | None) -> Layout:
@@ -62,18 +64,16 @@ def _torch_placement(placement: Placement) -> str:
 def _torch_header(layouts: Sequence[Layout]) -> str:
     used = {type(placement).__name__ for layout in layouts for placement in layout.placements}
     names = ", ".join(sorted(used - {"StridedShard"} | {"DeviceMesh"}))
-    private = "from torch.distributed.tensor.placement_types import _StridedShard\n"
-    return (
-        f"import torch\nfrom torch.distributed.tensor import {names}\n"
-        f"{private * ('StridedShard' in used)}\n"
-        "device = 'cuda' if torch.cuda.is_available() else 'cpu'"
-    )
+    header = f"import torch\nfrom torch.distributed.tensor import {names}\n"
+    if "StridedShard" in used:
+        header += "from torch.distributed.tensor.placement_types import _StridedShard\n"
+    return header + "\ndevice = 'cuda' if torch.cuda.is_available() else 'cpu'"
 
 
 def _jax_mesh(mesh: ProcessMesh, layouts: Sequence[Layout]) -> str:
-    # Only an Explicit axis may be unreduced.
-    explicit = any(layout.partial_status for layout in layouts)
-    kinds = f", axis_types=(jax.sharding.AxisType.Explicit,) * {mesh.ndim}" * explicit
+    kinds = ""
+    if any(layout.partial_status for layout in layouts):  # only an Explicit axis may be unreduced
+        kinds = f", axis_types=(jax.sharding.AxisType.Explicit,) * {mesh.ndim}"
     return f"Mesh(devices[np.array({_ids(mesh, 'np')})], {mesh.dim_names!r}{kinds})"
 
 

@@ -87,33 +87,34 @@ def fitted_link(points: dict[str, tuple[Point, Point]], peers: int) -> Link:
 def with_one_ranks_share(link: Link, alone: tuple[Point, Point], ranks: int) -> Link:
     """Limit each of the ranks that share a link to what one of them sent alone.
 
-    Eight ranks that fill eight cards do not show that one of them could. A rank is never held
-    under its part of what they sent together.
+    Eight ranks together may fill eight network cards, where one alone can fill only its own. The
+    limit is never less than an equal share of what they sent together.
     """
     together = max(own.bytes_per_s for _, own in link.collectives)
     return replace(link, rank_bytes_per_s=max(rounded(max(_rate(*alone), together / ranks)), 1))
 
 
 def _rate(small: Point, large: Point) -> float:
+    """Return bytes a second, less the latency, which counts for at most half of the time."""
     return large.link_bytes / max(large.seconds - small.seconds, large.seconds / 2)
 
 
 def _plan(kind: str, groups: Ints, elements: int, units: tuple[int, ...]) -> Plan:
     """Return one collective in every row of `groups` at once, on about `elements` a rank."""
-    members, free = groups.shape[1], KINDS[kind].is_free
-    whole = elements * members if all(end.is_shard() for end in _ENDS[kind]) else elements
-    shape = (members, members * max(1, whole // members**2))
-    ids = (groups, np.roll(groups, 1, axis=1) if free else groups)
-    src, dst = (
-        Layout(ProcessMesh(ranks), [Replicate(), placement], shape=shape)
-        for ranks, placement in zip(ids, _ENDS[kind])
-    )
-    if not free:
-        return Plan(src, dst, (Step(kind, src, dst, units),))
-    # Were the rows replicas, a rank could fetch its shard from a nearer one.
-    src, dst = (
-        Layout(end.mesh, [Shard(0), Shard(0)], shape=(groups.size, elements)) for end in (src, dst)
-    )
+    members = groups.shape[1]
+    if KINDS[kind].is_free:
+        # Each rank has a shard of its own. Were the rows replicas, it could fetch a nearer one.
+        src, dst = (
+            Layout(ProcessMesh(ranks), [Shard(0), Shard(0)], shape=(groups.size, elements))
+            for ranks in (groups, np.roll(groups, 1, axis=1))
+        )
+    else:
+        whole = elements * members if all(end.is_shard() for end in _ENDS[kind]) else elements
+        shape = (members, members * max(1, whole // members**2))
+        src, dst = (
+            Layout(ProcessMesh(groups), [Replicate(), placement], shape=shape)
+            for placement in _ENDS[kind]
+        )
     return Plan(src, dst, (Step(kind, src, dst, units),))
 
 
@@ -162,7 +163,7 @@ def calibrate(
                 progress(f"{name}: {kind}")
                 points[kind] = both_ends(kind, level, groups)
             link = fitted_link(points, groups.shape[1] - 1)
-            if level:
+            if level == 1:  # the links between nodes, which the ranks of a node share
                 progress(f"{name}: one rank a node")
                 alone = both_ends("permute", level, groups[:1])
                 link = with_one_ranks_share(link, alone, len(groups))

@@ -81,7 +81,9 @@ def submit(
     except Exception as error:  # a fault in one rank's arguments is kept, to be raised on all
         side, fault = Side("", lambda team: None), error
     ours = isinstance(fault, PlanError | PlacementError)
-    text = None if fault is None else str(fault) if ours else f"{type(fault).__name__}: {fault}"
+    text = None
+    if fault is not None:
+        text = str(fault) if ours else f"{type(fault).__name__}: {fault}"
     claim = Claim(name, side.terms, group.order, text, side.detail, site)
     ranks, me = group.ranks, group.me
     if peer is not None:
@@ -93,10 +95,11 @@ def submit(
             claims = yield from (
                 _gather_claims(group, own) if peer is None else _swap_claims(group, own, peer, me)
             )
-            first = 0 if peer is None else 1  # a send meets a recv
+            first = 0 if peer is None else 1  # a send meets a recv, so their names differ
             if len({other[first:4] for other in claims}) > 1:
-                orders = len({other.order for other in claims}) > 1
-                why = ": they put the group's ranks in different orders" * orders
+                why = ""
+                if len({other.order for other in claims}) > 1:
+                    why = ": they put the group's ranks in different orders"
                 raise mismatch(ranks, claims, why) from fault
             if fault is not None:
                 if ours:

@@ -91,7 +91,7 @@ def _reduce(tensor: Array, op: object, dst: int | None, members: Members) -> Sid
     name = _op_name(op, array.dtype)
     terms = array_text(array) + ("" if dst is None else f", dst={dst}") + f", op={name}"
     body = partial(lowering.reduce, array=array, op=name, root=root)
-    return Side(terms, body, None, [array], [array] * gets)
+    return Side(terms, body, None, [array], [array] if gets else [])
 
 
 def all_reduce(
@@ -296,7 +296,7 @@ def _copy(tensor: Array, gets: bool, route: str, order: Sequence[int]) -> Side:
     """Return a rank's side of copying the tensor of member `order[0]` to the others."""
     array = (writable if gets else readable)(tensor, "tensor")
     body = partial(lowering.broadcast, array=array, members=order)
-    return Side(f"{array_text(array)}, {route}", body, None, [array], [array] * gets)
+    return Side(f"{array_text(array)}, {route}", body, None, [array], [array] if gets else [])
 
 
 def broadcast(tensor: Array, src: int, group: Group | None = None, sync_op: bool = True) -> Task:

@@ -131,7 +131,7 @@ class Hub:
             line.outbox.clear()
         if line.open and line.writing != bool(line.outbox):
             line.writing = bool(line.outbox)
-            events = selectors.EVENT_READ | selectors.EVENT_WRITE * line.writing
+            events = selectors.EVENT_READ | (selectors.EVENT_WRITE if line.writing else 0)
             self._selector.modify(line.socket, events, line)
 
 

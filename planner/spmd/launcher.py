@@ -75,7 +75,8 @@ def spawn(
     context: Any = multiprocessing.get_context(method)
 
     def start(rank: int, end: socket.socket, ours: list[Any], log: str | None) -> _Process:
-        details = ((rank, count, os.getpid()), end, ours * (method == "fork"), log, func, args)
+        inherited = list(ours) if method == "fork" else []  # sockets for the child to close
+        details = ((rank, count, os.getpid()), end, inherited, log, func, args)
         process = context.Process(target=run_function, args=details)
         try:
             process.start()

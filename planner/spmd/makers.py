@@ -24,7 +24,7 @@ from planner.spmd.moving import among, plan_side
 from planner.spmd.targets import (
     DistAttr,
     Placements,
-    Sizes,
+    BlockSizes,
     Where,
     layout_for,
     mesh_of,
@@ -69,7 +69,7 @@ def shard_tensor(
     *,
     dist_attr: DistAttr | None = None,
     split: str = "chunk",
-    sizes: Sizes = None,
+    sizes: BlockSizes = None,
     check: bool = True,
 ) -> DistTensor:
     """Copy out this rank's shard of `data`, the whole tensor, which every rank has.

@@ -63,7 +63,7 @@ class MPILink(Link):
         self.allows_threads = mpi.Query_thread() == mpi.THREAD_MULTIPLE
         self._posted: list[Any] = []
         self._left: dict[int, float] = {}
-        self._moving = 0
+        self._large_under_way = 0  # batches that have a large message
         self.clean = True
         _closing[:] = [old for old in _closing if not old.release()]
         _guard_exit(finish)
@@ -76,11 +76,13 @@ class MPILink(Link):
         requests = [comm.Irecv((data, byte), peer, tag) for peer, tag, data in receives]
         requests += [comm.Isend((data, byte), peer, tag) for peer, tag, data in sends]
         large = any(len(data) > _SMALL_BYTES for _, _, data in (*sends, *receives))
-        self._moving += large
+        if large:
+            self._large_under_way += 1
 
         def finished() -> bool:
             done: bool = self._mpi.Request.Testall(requests)
-            self._moving -= done and large
+            if done and large:
+                self._large_under_way -= 1
             return done
 
         return finished
@@ -96,7 +98,8 @@ class MPILink(Link):
             self._posted = [request for request in self._posted if not request.Test()]
 
     def idle(self, seconds: float, waiting_for: Callable[[], str]) -> None:
-        if seconds < _SPIN_SECONDS or self._moving:  # MPI moves bytes only while it is called
+        # MPI moves bytes only while it is called, so a large message allows no sleep.
+        if seconds < _SPIN_SECONDS or self._large_under_way:
             yield_cpu()
         else:
             time.sleep(min(seconds / 20, 0.002))

@@ -44,12 +44,14 @@ def _in_place(op: str) -> Callable[[Any, Any], Any]:
 
 
 class Operators:
-    """The base of DistTensor."""
+    """The base of DistTensor, which supplies `_apply` and `_update`."""
 
     def _apply(self, op: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Return the result of an op."""
         raise NotImplementedError
 
     def _update(self, op: str, other: Any) -> Any:
+        """Do an operator in place, as in `self += other`."""
         raise NotImplementedError
 
     __add__, __radd__ = _both_ways("add")
@@ -100,9 +102,8 @@ class Operators:
 
     def transpose(self, *axes: Any, **options: Any) -> Any:
         """Return the tensor with its dims in this order, or reversed."""
-        return self._apply(
-            "transpose", self, axes[0] if len(axes) == 1 else axes or None, **options
-        )
+        order = axes[0] if len(axes) == 1 else (axes or None)
+        return self._apply("transpose", self, order, **options)
 
     @property
     def T(self) -> Any:

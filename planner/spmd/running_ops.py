@@ -95,7 +95,8 @@ class OpRun:
         try:
             shards = self._attempt(lambda: self.plan)
         except AddendError:
-            # The layouts stay as planned, since a rank outside the meshes has gone on with them.
+            # Try again with the Partial operands reduced first. The results' layouts stay as
+            # planned, since a rank outside the meshes has gone on with them.
             safe = self.call._replace(factors=on_totals(self.call.factors))
             shards = self._attempt(cache(lambda: self._planned(safe, self.plan.layouts)))
         return shards or [None] * len(self.plan.outputs)
@@ -106,38 +107,37 @@ class OpRun:
 
     def _attempt(self, plan_of: Callable[[], OpPlan]) -> Any:
         """Return the results' shards. If one rank's addend cannot be used, all raise that."""
-        rank = self._rank
+        operands = among(self._meshes, self._name, lambda: self._move_operands(plan_of()))
+        return among(self._meshes, self._name, lambda: self._compute(plan_of(), operands))
 
-        def before() -> Side:
-            plan, kwargs = plan_of(), self._kwargs
-            shards = [
-                own_shard(move.src, rank, operand.data) if rank in move.src.mesh else None
-                for operand, move in zip(self.call.operands, plan.inputs)
-            ]
-            given = [*map(_text, self._args), *(f"{k}={_text(kwargs[k])}" for k in sorted(kwargs))]
-            terms = f"{'; '.join(given)} to {'; '.join(map(layout_text, plan.layouts))}"
-            return self._moving(terms, plan.inputs, shards)
+    def _move_operands(self, plan: OpPlan) -> Side:
+        """Return this rank's side of the first agreement, whose body reshards the operands."""
+        rank, kwargs = self._rank, self._kwargs
+        shards = [
+            own_shard(move.src, rank, operand.data) if rank in move.src.mesh else None
+            for operand, move in zip(self.call.operands, plan.inputs)
+        ]
+        given = [*map(_text, self._args), *(f"{k}={_text(kwargs[k])}" for k in sorted(kwargs))]
+        terms = f"{'; '.join(given)} to {'; '.join(map(layout_text, plan.layouts))}"
+        return self._moving(terms, plan.inputs, shards)
 
-        def after() -> Side:
-            plan = plan_of()
-            results: Shards = [None] * len(plan.outputs)
-            fault = None
-            if rank in plan.outputs[0].src.mesh:
-                try:
-                    results = plan.compute(rank, *fitted)
-                except AddendError as error:
-                    fault = str(error)
-            side = self._moving("the results", plan.outputs, results)
+    def _compute(self, plan: OpPlan, operands: Shards) -> Side:
+        """Compute, and return this rank's side of the second, whose body reshards the results."""
+        results: Shards = [None] * len(plan.outputs)
+        fault = None
+        if self._rank in plan.outputs[0].src.mesh:
+            try:
+                results = plan.compute(self._rank, *operands)
+            except AddendError as error:
+                fault = str(error)
+        side = self._moving("the results", plan.outputs, results)
 
-            def body(team: Team) -> Any:
-                if faults := [detail for detail in team.details if detail]:
-                    raise AddendError(faults[0])
-                return side.body(team)
+        def body(team: Team) -> Any:
+            if faults := [detail for detail in team.details if detail]:
+                raise AddendError(faults[0])
+            return side.body(team)
 
-            return side._replace(body=body, detail=fault)
-
-        fitted = among(self._meshes, self._name, before)
-        return among(self._meshes, self._name, after)
+        return side._replace(body=body, detail=fault)
 
     def _moving(self, terms: str, moves: Sequence[Plan], shards: Shards) -> Side:
         """Return this rank's side of some reshards, which run one after another."""

@@ -43,7 +43,7 @@ class DistAttr:
 
 Where = ProcessMesh | Layout | DistAttr
 Placements = Sequence[Placement] | Placement | str | None
-Sizes = dict[int, Sequence[int]] | None
+BlockSizes = dict[int, Sequence[int]] | None
 
 
 def _is_paddles(value: object) -> bool:
@@ -84,7 +84,7 @@ def layout_for(
     shape: Sequence[int],
     dtype: np.dtype[Any],
     split: str = "chunk",
-    sizes: Sizes = None,
+    sizes: BlockSizes = None,
 ) -> Layout:
     """Return the layout that a call's arguments describe, for a tensor of this shape and dtype."""
     mesh = mesh_of(where)

@@ -29,7 +29,7 @@ from planner.spmd.running_ops import OpRun, Options
 from planner.spmd.targets import (
     DistAttr,
     Placements,
-    Sizes,
+    BlockSizes,
     Where,
     layout_for,
     mesh_of,
@@ -107,13 +107,13 @@ class DistTensor(Operators):
     def __complex__(self) -> complex:
         return complex(self.item())
 
+    def __int__(self) -> int:
+        return int(self.item())
+
     def __copy__(self) -> DistTensor:
         """Copy the values, as `copy.copy` does for an array."""
         views.check_readable(self)
         return DistTensor(None if self.local is None else self.local.copy(), self.layout)
-
-    def __int__(self) -> int:
-        return int(self.item())
 
     def __len__(self) -> int:
         if not self.shape:
@@ -130,7 +130,7 @@ class DistTensor(Operators):
         return found
 
     def _update(self, op: str, other: Any) -> Any:
-        if views.is_scalar(self):
+        if views.is_scalar(self):  # as in numpy, `total += 1` makes a new scalar
             return self._apply(op, self, other)
         return _apply_into(self, op, (self, other), {})
 
@@ -169,7 +169,7 @@ class DistTensor(Operators):
         return f"<DistTensor {layout_text(self.layout)}, local={local}>"
 
 
-def checked_tensor(value: object) -> DistTensor:
+def _checked_tensor(value: object) -> DistTensor:
     """Return an argument that must be a DistTensor."""
     if not isinstance(value, DistTensor):
         raise PlanError(
@@ -179,8 +179,10 @@ def checked_tensor(value: object) -> DistTensor:
 
 
 def _without_values(value: Any) -> Any:
-    is_ours = isinstance(value, DistTensor)
-    return np.broadcast_to(np.zeros((), value.dtype), value.shape) if is_ours else value
+    """Replace a DistTensor by an array of its shape and dtype that takes no memory."""
+    if not isinstance(value, DistTensor):
+        return value
+    return np.broadcast_to(np.zeros((), value.dtype), value.shape)
 
 
 def apply(
@@ -325,7 +327,7 @@ def reshard(
     *,
     dist_attr: DistAttr | None = None,
     split: str = "chunk",
-    sizes: Sizes = None,
+    sizes: BlockSizes = None,
     out: Array | None = None,
     ops: Ops = "any",
     topology: Topology | None = None,
@@ -336,7 +338,7 @@ def reshard(
 
     The new shard is `out`, if given. The last four options are those of `plan_reshard`.
     """
-    src, where = checked_tensor(dist_tensor).layout, with_dist_attr(mesh, dist_attr)
+    src, where = _checked_tensor(dist_tensor).layout, with_dist_attr(mesh, dist_attr)
     return _move(
         "reshard",
         dist_tensor,
@@ -357,7 +359,7 @@ def unshard_dtensor(
     collectives: Iterable[CustomCollective] = (),
 ) -> Array | None:
     """Return the whole tensor as a new array on each rank of its mesh, and None on any other."""
-    src = checked_tensor(dist_tensor).layout
+    src = _checked_tensor(dist_tensor).layout
     whole = Layout(src.mesh, shape=src.shape, dtype=src.dtype)
     return _move(
         "unshard_dtensor",

@@ -1,7 +1,7 @@
 """Keep track of the results that numpy would give as views or as scalars.
 
 Here each result is a new array, since it may lie on other ranks than its source. Only a write in
-place can show the difference, and then the call that would part from numpy is refused:
+place can show the difference, and then the call that would differ from numpy is refused:
 
     row = t[0]
     row += 1     refused, since numpy would change t too
@@ -32,20 +32,20 @@ _VIEW_OPS = frozenset(
 @dataclass
 class _Record:
     kind: Literal["array", "view", "stale view", "scalar"]
-    family: set[int]  # the ids of the living tensors that would share their memory, with its own
+    aliases: set[int]  # ids of the living tensors that would share its memory, with its own id
 
 
 _records: dict[int, _Record] = {}  # by the tensor's id. One with no record is an array by itself
 
 
 def _add(tensor: object, record: _Record) -> None:
-    record.family.add(id(tensor))
+    record.aliases.add(id(tensor))
     _records[id(tensor)] = record
     weakref.finalize(tensor, _forget, id(tensor))
 
 
 def _forget(key: int) -> None:
-    _records.pop(key).family.discard(key)
+    _records.pop(key).aliases.discard(key)
 
 
 def _kind(tensor: object) -> str:
@@ -74,7 +74,7 @@ def record_result(
     if _is_view(result, name, args, kwargs) and not is_scalar(source):
         if id(source) not in _records:
             _add(source, _Record("array", set()))
-        _add(result, _Record("view", _records[id(source)].family))
+        _add(result, _Record("view", _records[id(source)].aliases))
     elif not result.ndim and (is_scalar(source) or name not in ("copy", "astype", "where")):
         _add(result, _Record("scalar", set()))
 
@@ -82,11 +82,11 @@ def record_result(
 def record_write(tensor: object) -> None:
     """Mark the views of a tensor as out of date."""
     if id(tensor) in _records:
-        family = _records[id(tensor)].family
-        for key in family - {id(tensor)}:
+        aliases = _records[id(tensor)].aliases
+        for key in aliases - {id(tensor)}:
             if (view := _records.get(key)) is not None:  # it may have just been collected
                 view.kind = "stale view"
-        family.intersection_update({id(tensor)})
+        aliases.intersection_update({id(tensor)})
 
 
 def is_scalar(tensor: object) -> bool:
@@ -107,7 +107,7 @@ def check_readable(tensor: object) -> None:
 def check_writable(tensor: object) -> None:
     """Refuse a write that numpy would pass on to another tensor that is still in use."""
     check_readable(tensor)
-    if _kind(tensor) == "view" and len(_records[id(tensor)].family) > 1:
+    if _kind(tensor) == "view" and len(_records[id(tensor)].aliases) > 1:
         raise PlanError(
             "this tensor is a slice, transpose or reshape of another, which in numpy may be a "
             "view, and it cannot pass a change on; write `a = a + b` for a new tensor, or change "

@@ -33,7 +33,7 @@ class Direct(Routing):
         members = group_size(action.over)
         self._overlap = Overlaps(self.old, self.new)
         self._operands = members if action.op else 1
-        self._operand = member * (action.op is not None)
+        self._operand = np.zeros_like(member) if action.op is None else member
         self._members = members
         self._old_family, self._new_family, self._source, self._copies = self._families(group)
         self._holders = Grouping(self._source, self.old.ranks)

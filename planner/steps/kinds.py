@@ -74,7 +74,7 @@ class Kind:
     @property
     def passes(self) -> int:
         """How many times the bytes of the routing's messages travel."""
-        return 1 + self.returns
+        return 2 if self.returns else 1
 
     def action(self, before: Layout, after: Layout) -> Action | None:
         """Return what a step of this kind does between two layouts, or None if it is not valid."""
