@@ -176,9 +176,10 @@ class Prepared:
             if last and last[0] == bound.strides and last[1] == self._column_major:
                 program = last[2]
             else:
-                program = self._ready_program(channel, bound.strides, self._column_major, bound.like)
+                strides, column_major = bound.strides, self._column_major
+                program = self._ready_program(channel, strides, column_major, bound.like)
                 if self._transport.on_host:  # where the scratch is kept too
-                    self._last = bound.strides, self._column_major, program
+                    self._last = strides, column_major, program
         try:
             self._run(channel, program, bound)
         except BaseException:

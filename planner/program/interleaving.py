@@ -80,13 +80,14 @@ def _through_a_table(writer: Writer, moves: Sequence[Move], rows: Region, room: 
 
     mark, count = writer.staged, region_size(rows)
     table, start_of = writer.stage(height * table_width), dict(zip(held, starts))
+    matrix = Matrix.within(table, height, table_width)
     spare = None if is_in_place else writer.stage(height * width)
     for first in range(0, count, height):
         for band in flat_range(rows, first, min(count, first + height)):
             for piece, _, source in moves:
                 slot = table.part(start_of[piece[-1]], table.size)
                 _copy_to_table(writer, band, piece, source, slot, table_width)
-            _take_from_table(writer, band, out, Matrix.within(table, height, table_width), columns, spare)
+            _take_from_table(writer, band, out, matrix, columns, spare)
     writer.staged = mark
     return True
 

@@ -220,8 +220,8 @@ job_of = lru_cache(maxsize=CACHED_PLANS)(PlanJob)
 
 
 @lru_cache(maxsize=256)
-def layout_text(layout: Layout) -> str:
-    """Return text that differs for any two layouts."""
+def full_layout_text(layout: Layout) -> str:
+    """Return a tensor's dtype, shape, placements and mesh, which differ for any two layouts."""
     return f"{layout.dtype.name}{list(layout.shape)} as {layout} on {layout.mesh}"
 
 

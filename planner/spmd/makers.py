@@ -14,7 +14,7 @@ from placements.reading import read_shape
 from placements.regions import cut_out, run_indices
 from planner.backends.numpy_arrays import Array, checked_shard
 from planner.errors import PlanError
-from planner.program.jobs import layout_text
+from planner.program.jobs import full_layout_text
 from planner.search.reshard import plan_reshard
 from planner.spmd import lowering, world
 from planner.spmd.agreement import Side
@@ -22,9 +22,9 @@ from planner.spmd.arguments import DType, Shape, checksum_of, dtype_name, readab
 from planner.spmd.from_function import TensorFunction
 from planner.spmd.moving import among, plan_side
 from planner.spmd.targets import (
+    BlockSizes,
     DistAttr,
     Placements,
-    BlockSizes,
     Where,
     layout_for,
     mesh_of,
@@ -100,7 +100,7 @@ def shard_tensor(
         world.current().scheduler.settle(array)
         local = cut_out(array, layout.owned(rank)).astype(layout.dtype, copy=False)
         compares = check and layout.mesh.size > 1
-        return Side(layout_text(layout), body, checksum_of(array) if compares else None)
+        return Side(full_layout_text(layout), body, checksum_of(array) if compares else None)
 
     made: DistTensor | None = among([mesh_of(where)], "shard_tensor", prepare)
     return DistTensor(None, read()[1]) if made is None else made
@@ -169,10 +169,10 @@ def dtensor_from_fn(
             return (yield from _as_addend(team, layout, cut_out(whole, layout.owned(rank))))
 
         if not is_whole:
-            return Side(layout_text(layout), from_shard)
+            return Side(full_layout_text(layout), from_shard)
         world.current().scheduler.settle(array)
         checksum = checksum_of(array) if grid.size > 1 else None
-        return Side(f"{layout_text(layout)}, made whole", from_whole, checksum)
+        return Side(f"{full_layout_text(layout)}, made whole", from_whole, checksum)
 
     made: DistTensor | None = among([grid], "dtensor_from_fn", prepare)
     return DistTensor(None, make()[1]) if made is None else made
@@ -248,9 +248,10 @@ def dtensor_from_local(
         def body(team: Team) -> DistTensor:
             shapes = {peer: detail[0] for peer, detail in zip(team.ranks, team.details)}
             layout = given or _inferred(mesh, placements, shapes, local.dtype, split)
+            text = full_layout_text(layout)
             team.refuse(
                 {
-                    team.index[peer]: f"has shape {has}, where {layout_text(layout)} needs {needs}"
+                    team.index[peer]: f"has shape {has}, where {text} needs {needs}"
                     for peer, has in shapes.items()
                     if has != (needs := layout.local_shape(peer))
                 }
@@ -271,7 +272,7 @@ def dtensor_from_local(
         world.current().scheduler.settle(local)
         terms = f"{local.ndim}-d {dtype_name(local.dtype)} as {cuts} on {grid}"
         checksum = checksum_of(local) if check and len(rows[0]) > 1 else None
-        return Side(layout_text(given) if given else terms, body, (local.shape, checksum))
+        return Side(full_layout_text(given) if given else terms, body, (local.shape, checksum))
 
     if rank in grid:
         result: DistTensor = among([grid], "dtensor_from_local", prepare)

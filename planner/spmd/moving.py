@@ -14,7 +14,7 @@ from planner.cost.custom import CustomCollective
 from planner.errors import PlanError
 from planner.plan.value import Plan
 from planner.program.instructions import Style
-from planner.program.jobs import CACHED_PLANS, job_of, layout_text
+from planner.program.jobs import CACHED_PLANS, full_layout_text, job_of
 from planner.spmd import world
 from planner.spmd.agreement import Side, submit
 from planner.spmd.tasks import Work
@@ -46,7 +46,7 @@ def plan_text(plan: Plan) -> str:
 
 @lru_cache(maxsize=CACHED_PLANS)
 def _part(plan: Plan, rank: int) -> tuple[Part, str]:
-    terms = f"{layout_text(plan.src)} to {plan.dst} on {plan.dst.mesh}, {plan_text(plan)}"
+    terms = f"{full_layout_text(plan.src)} to {plan.dst} on {plan.dst.mesh}, {plan_text(plan)}"
     return Part(job_of(plan), rank, ARRAYS), terms
 
 

@@ -18,7 +18,7 @@ from planner.ops.inference import described, planned
 from planner.ops.plan import OpPlan
 from planner.ops.rule import Call, Operand
 from planner.plan.value import Plan
-from planner.program.jobs import layout_text
+from planner.program.jobs import full_layout_text
 from planner.search.reshard import Ops, plan_reshard
 from planner.spmd import world
 from planner.spmd.agreement import Side
@@ -34,7 +34,7 @@ Shards = Sequence[Array | None]
 def _text(value: Any) -> str:
     """Return text for an argument, which must be the same on every rank."""
     if isinstance(value, Operand) and value.layout:
-        return layout_text(value.layout)
+        return full_layout_text(value.layout)
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(_text, value))}]"
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
@@ -118,10 +118,10 @@ class OpRun:
             for operand, move in zip(self.call.operands, plan.inputs)
         ]
         given = [*map(_text, self._args), *(f"{k}={_text(kwargs[k])}" for k in sorted(kwargs))]
-        terms = f"{'; '.join(given)} to {'; '.join(map(layout_text, plan.layouts))}"
+        terms = f"{'; '.join(given)} to {'; '.join(map(full_layout_text, plan.layouts))}"
         return self._moving(terms, plan.inputs, shards)
 
-    def _compute(self, plan: OpPlan, operands: Shards) -> Side:
+    def _compute(self, plan: OpPlan, operands: Sequence[Array]) -> Side:
         """Compute, and return this rank's side of the second, whose body reshards the results."""
         results: Shards = [None] * len(plan.outputs)
         fault = None

@@ -18,7 +18,7 @@ from planner.cost.topology import Topology
 from planner.errors import PlanError
 from planner.ops.inference import Op, name_of, with_operands
 from planner.ops.rule import Call, NoRuleError, Operand
-from planner.program.jobs import layout_text
+from planner.program.jobs import full_layout_text
 from planner.search.reshard import Ops, plan_reshard
 from planner.spmd import views, world
 from planner.spmd.agreement import Side
@@ -27,9 +27,9 @@ from planner.spmd.moving import among, own_shard, plan_side
 from planner.spmd.operators import Operators
 from planner.spmd.running_ops import OpRun, Options
 from planner.spmd.targets import (
+    BlockSizes,
     DistAttr,
     Placements,
-    BlockSizes,
     Where,
     layout_for,
     mesh_of,
@@ -166,7 +166,7 @@ class DistTensor(Operators):
 
     def __repr__(self) -> str:
         local = None if self.local is None else list(self.local.shape)
-        return f"<DistTensor {layout_text(self.layout)}, local={local}>"
+        return f"<DistTensor {full_layout_text(self.layout)}, local={local}>"
 
 
 def _checked_tensor(value: object) -> DistTensor:

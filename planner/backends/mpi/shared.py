@@ -23,7 +23,7 @@ from planner.backends.numpy_arrays import Array
 from planner.backends.part import checked_order, keep
 from planner.errors import PlanError
 from planner.program.instructions import Sizes
-from planner.program.jobs import Subject, layout_text
+from planner.program.jobs import Subject, full_layout_text
 from planner.units import bytes_text
 
 KEPT_SCRATCH_BYTES = 2**25  # a block up to this size is kept, as new pages are slow to share
@@ -126,7 +126,7 @@ class _Stages:
     def __init__(self, wire: Wire, what: Any) -> None:
         items = what.items() if isinstance(what, Mapping) else [("", what)]
         layouts = [(name, it) for name, it in items if isinstance(it, Layout)]
-        texts = sorted(f"{name} {layout_text(layout)}".strip() for name, layout in layouts)
+        texts = sorted(f"{name} {full_layout_text(layout)}".strip() for name, layout in layouts)
         digest = hashlib.blake2b(repr(texts).encode(), digest_size=16).digest()
         shown = texts[0][:200] if len(texts) == 1 else f"{len(texts)} layouts"
         if not isinstance(what, Layout | Mapping):
