@@ -62,9 +62,12 @@ class Job(ABC):
 
     steps: int  # instructions that communicate are numbered below this
     customs: frozenset[tuple[str, str]] = frozenset()  # (name, kind) of its custom collectives
-    order_bytes: int = 0  # the traffic that is faster if messages follow the arrays' memory order
-    shared_bytes: int = 0  # the traffic that `rounds_on_host` can spare
-    replays: bool = False  # whether a backend may keep every view of a run, to use them again
+    # The traffic that can go in column-major order, which is faster between Fortran's arrays.
+    order_bytes: int = 0
+    # The traffic that `rounds_on_host` could read from shared memory, in place of messages.
+    shared_bytes: int = 0
+    # Whether a backend may keep every view of a run, to use them again: see backends/replay.py.
+    can_replay: bool = False
 
     def __init__(self) -> None:
         # Backends keep their index work here, so that it goes when the job or the transport does.
@@ -120,7 +123,7 @@ class PlanJob(Job):
             self.order_bytes = plan.traffic_bytes
         # Such a function may also run other plans, which would use the same shared scratch.
         self.shared_bytes = 0 if self.customs else plan.traffic_bytes
-        self.replays = plan.rounds == 1 and not self.customs  # in rounds, memory is short
+        self.can_replay = plan.rounds == 1 and not self.customs  # in rounds, memory is short
         self._styled: dict[tuple[Style, bool], Plan] = {}
 
     @cached_property
@@ -162,18 +165,22 @@ class PlanJob(Job):
     def rounds_on_host(
         self, rank: int, strides: Strides, style: Style, host: Host
     ) -> Iterator[Round]:
-        peers = Peers(host, lambda peer: self._ends(peer, host.strides(peer)))
-        # With more steps there is shared scratch, whose size was fixed before the host was known.
         plan, source = self.plan, Buffer("source", self.plan.src.dtype)
-        is_read = len(plan.steps) == 1 and host.has_all(plan.rank_ids)
-        is_read = is_read and all(host.shares(it, source) for it in plan.src.mesh.rank_ids)
+        peers = Peers(host, lambda peer: self._ends(peer, host.strides(peer)))
+        # If all is read from the sources, smaller chunks pay. A plan of more steps keeps its
+        # chunks, as its shared scratch was sized for them before the host was known.
+        reads_sources = (
+            len(plan.steps) == 1
+            and host.has_all(plan.rank_ids)
+            and all(host.shares(owner, source) for owner in plan.src.mesh.rank_ids)
+        )
         ends = self._ends(rank, strides)
-        return lowered(self._plan_in(style, is_read), rank, *ends, style, peers=peers)
+        return lowered(self._plan_in(style, reads_sources), rank, *ends, style, peers=peers)
 
-    def _plan_in(self, style: Style, is_read: bool = False) -> Plan:
-        if (style, is_read) not in self._styled:
-            self._styled[style, is_read] = styled(self.plan, style, is_read)
-        return self._styled[style, is_read]
+    def _plan_in(self, style: Style, reads_sources: bool = False) -> Plan:
+        if (style, reads_sources) not in self._styled:
+            self._styled[style, reads_sources] = styled(self.plan, style, reads_sources)
+        return self._styled[style, reads_sources]
 
     def _ends(self, rank: int, strides: Strides) -> Ends:
         source, target = (
@@ -210,6 +217,12 @@ def checked_plan(plan: object) -> Plan:
 
 
 job_of = lru_cache(maxsize=CACHED_PLANS)(PlanJob)
+
+
+@lru_cache(maxsize=256)
+def full_layout_text(layout: Layout) -> str:
+    """Return a tensor's dtype, shape, placements and mesh, which differ for any two layouts."""
+    return f"{layout.dtype.name}{list(layout.shape)} as {layout} on {layout.mesh}"
 
 
 def _plan_text(plan: Plan) -> str:

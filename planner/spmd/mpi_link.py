@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import os
 import sys
 import time
@@ -12,6 +11,7 @@ from functools import cache
 from types import TracebackType
 from typing import Any
 
+from planner.backends.mpi.finalizing import call_before_finalize
 from planner.backends.mpi.style import MAX_MESSAGE_BYTES
 from planner.backends.mpi.wire import (
     RANK_VARIABLES,
@@ -22,7 +22,7 @@ from planner.backends.mpi.wire import (
     yield_cpu,
 )
 from planner.errors import PlanError
-from planner.spmd.link import Link, Message
+from planner.spmd.link import Link, Message, flush_output
 
 _NOTES = 0  # the tag of notes; each running call has another for its messages
 _GRACE_SECONDS = 0.5  # a rank that left because it is failing gets to print its own error first
@@ -63,7 +63,7 @@ class MPILink(Link):
         self.allows_threads = mpi.Query_thread() == mpi.THREAD_MULTIPLE
         self._posted: list[Any] = []
         self._left: dict[int, float] = {}
-        self._moving = 0
+        self._large_under_way = 0  # batches that have a large message
         self.clean = True
         _closing[:] = [old for old in _closing if not old.release()]
         _guard_exit(finish)
@@ -76,11 +76,13 @@ class MPILink(Link):
         requests = [comm.Irecv((data, byte), peer, tag) for peer, tag, data in receives]
         requests += [comm.Isend((data, byte), peer, tag) for peer, tag, data in sends]
         large = any(len(data) > _SMALL_BYTES for _, _, data in (*sends, *receives))
-        self._moving += large
+        if large:
+            self._large_under_way += 1
 
         def finished() -> bool:
             done: bool = self._mpi.Request.Testall(requests)
-            self._moving -= done and large
+            if done and large:
+                self._large_under_way -= 1
             return done
 
         return finished
@@ -96,7 +98,8 @@ class MPILink(Link):
             self._posted = [request for request in self._posted if not request.Test()]
 
     def idle(self, seconds: float, waiting_for: Callable[[], str]) -> None:
-        if seconds < _SPIN_SECONDS or self._moving:  # MPI moves bytes only while it is called
+        # MPI moves bytes only while it is called, so a large message allows no sleep.
+        if seconds < _SPIN_SECONDS or self._large_under_way:
             yield_cpu()
         else:
             time.sleep(min(seconds / 20, 0.002))
@@ -125,9 +128,7 @@ def _guard_exit(finish: Callable[[], None]) -> None:
     mpi, process, previous = load_mpi(), os.getpid(), sys.excepthook
 
     def abort() -> None:
-        for stream in (sys.stdout, sys.stderr):
-            if not stream.closed:
-                stream.flush()
+        flush_output()
         if mpi.COMM_WORLD.Get_size() > 1:
             time.sleep(0.1)  # the launcher drops output that it has not yet passed on
             mpi.COMM_WORLD.Abort(1)
@@ -144,7 +145,7 @@ def _guard_exit(finish: Callable[[], None]) -> None:
             print(f"rank {mpi.COMM_WORLD.Get_rank()} failed, which ends the run", file=sys.stderr)
             abort()
 
-    def on_exit(*_: object) -> None:
+    def on_exit() -> None:
         if not running():
             return
         try:
@@ -159,6 +160,4 @@ def _guard_exit(finish: Callable[[], None]) -> None:
             time.sleep(0.001)
 
     sys.excepthook = on_error
-    atexit.register(on_exit)
-    # MPI deletes COMM_SELF's attributes first, which covers a script that calls Finalize itself.
-    mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=on_exit), None)
+    call_before_finalize(mpi, on_exit)

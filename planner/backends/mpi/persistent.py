@@ -6,10 +6,11 @@ one that is left at the end. The garbage collector may run on any thread, so it 
 
 from __future__ import annotations
 
-import atexit
 import threading
 import weakref
 from typing import Any
+
+from planner.backends.mpi.finalizing import call_before_finalize
 
 MOST_REQUESTS = 2**13  # in a process. An MPI library that runs out of them ends the job
 
@@ -19,9 +20,11 @@ class _Requests:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()  # each thread may have a backend
-        self._batches: dict[int, tuple[bytes, list[Any], int]] = {}  # (backend, requests, count)
-        self._dropped: list[int] = []
-        self._count, self._is_hooked = 0, False
+        # By the id of each list of requests: its backend, the list, and its length when it came.
+        self._batches: dict[int, tuple[bytes, list[Any], int]] = {}
+        self._dropped: list[int] = []  # the keys of the batches whose user has gone
+        self._count = 0
+        self._is_hooked = False  # whether the end of MPI will call `free`
 
     def has_room(self, count: int) -> bool:
         """Tell whether this many more may be made."""
@@ -35,11 +38,7 @@ class _Requests:
             self._count += len(requests)
             weakref.finalize(user, self._dropped.append, id(requests)).atexit = False
             if not self._is_hooked:
-                # MPI.Finalize starts by deleting COMM_SELF's attributes. If the program never
-                # calls it, mpi4py does, but only once Python can no longer run.
-                key = mpi.Comm.Create_keyval(delete_fn=lambda *_: self.free())
-                mpi.COMM_SELF.Set_attr(key, None)
-                atexit.register(self.free)
+                call_before_finalize(mpi, self.free)
                 self._is_hooked = True
 
     def free_dropped(self) -> None:

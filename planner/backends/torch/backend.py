@@ -21,6 +21,7 @@ from planner.backends.torch.collectives import (
 from planner.backends.torch.groups import real_cause
 from planner.backends.torch.wire import Wire
 from planner.backends.transport import Arrays, Messages
+from planner.backends.verdict import LIBRARY_OPTION
 from planner.cost.custom import CustomCollective
 from planner.errors import PlanError
 from planner.extras import load
@@ -53,17 +54,13 @@ class TorchBackend(Backend):
             raise PlanError(f"{brief(device)} is not a device, such as 'cpu' or 'cuda:0'") from None
         wire.check(self.device)
         style = Style(library_reduces=can_reduce_keeping_nans) if library_reductions else Style()
-        self._torch_transport = transport = TorchTransport(wire, self.device, style)
-        super().__init__(transport, customs)
+        transport = TorchTransport(wire, self.device, style)
+        super().__init__(transport, customs, TorchPrepared)
         if wire.has_two_libraries:
             channel = transport.channel(Subject(b"", "a new TorchBackend", range(wire.size)))
             channel.device_types = {self.device.type}
             channel.agree(None, "", False)
         wire.connect(self.device)
-
-    def prepared(self, job: Job, check: bool, order: str = "C") -> Prepared:
-        self.transport.check_open()
-        return TorchPrepared(self._torch_transport, job, self._collectives, check, order)
 
 
 class TorchPrepared(Prepared):
@@ -79,13 +76,13 @@ class TorchPrepared(Prepared):
     ) -> None:
         super().__init__(transport, job, collectives, check, order)
         # Ranks could post to different libraries, so even an unchecked job agrees once.
-        self._votes = transport.wire.has_two_libraries
+        self._must_vote = transport.wire.has_two_libraries
 
     def _before_agreeing(self, bound: Bound) -> None:
         assert isinstance(self._channel, TorchChannel)
         devices = {tensor.device for tensor in bound.memory.values()}
         self._channel.device_types = {device.type for device in devices}
-        self._votes = False
+        self._must_vote = False
 
 
 class TorchTransport:
@@ -105,7 +102,7 @@ class TorchTransport:
         self.arrays: Arrays = TorchArrays(device, wire.check)
         self.device = wire.default_device() if device.type == "meta" else device
         self.style = torch_style(wire.collective_library(self.device), wanted)
-        self.option = " with reductions='library'" * (wanted != Style())
+        self.option = "" if wanted == Style() else LIBRARY_OPTION
         self.preferred = {} if preferred is None else preferred
 
     def channel(self, subject: Subject) -> TorchChannel:
@@ -133,15 +130,17 @@ class TorchChannel:
     def agree(self, complaint: str | None, option: str, wish: bool) -> bool:
         """The ranks must also have one type of device, or each would wait in another library."""
         own = ",".join(sorted(self.device_types)).encode()
-        code = zlib.crc32(own)
+        code = zlib.crc32(own)  # all ranks' are equal if the highest is the lowest
         granted, (highest, minus_lowest) = self._vote(complaint, option, wish, [code, -code])
         if highest == -minus_lowest:
             return granted
-        camps: dict[str, list[int]] = {}
+        by_device_type: dict[str, list[int]] = {}
         ranks = tuple(self._subject.ranks)
         for rank, kind in swap(self._wire, ranks, self._device, own.ljust(32)).items():
-            camps.setdefault(kind.decode().strip(), []).append(rank)
-        found = ", and ".join(f"{kind} on {ranks_text(some)}" for kind, some in camps.items())
+            by_device_type.setdefault(kind.decode().strip(), []).append(rank)
+        found = ", and ".join(
+            f"{kind} on {ranks_text(some)}" for kind, some in by_device_type.items()
+        )
         raise PlanError(
             f"the ranks need one type of device, and have {found}; move the tensors, or give "
             "TorchBackend that device, which is where a rank with no shard gets its result"
@@ -151,7 +150,8 @@ class TorchChannel:
         self, complaint: str | None, option: str, wish: bool, votes: list[int]
     ) -> tuple[bool, list[int]]:
         """Agree. Return whether all have the wish, and the largest of each further vote."""
-        self.device_types, option = (), option + self._option
+        self.device_types = ()
+        option += self._option
         declined, *largest = agree(
             self._wire, self._device, self._subject, complaint, option, [not wish, *votes]
         )
