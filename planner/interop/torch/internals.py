@@ -8,7 +8,7 @@ from __future__ import annotations
 import gc
 import sys
 import weakref
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import SimpleNamespace
@@ -229,9 +229,10 @@ def share_a_version(tensors: Collection[Any], others: Collection[Any]) -> bool:
         return before != [it._version for it in others]
 
 
-def submodules_of(state: Any) -> list[str]:
-    """Return the names of the modules behind a `state_dict()`. Any other dict has none."""
-    return list(getattr(state, "_metadata", None) or ())
+def submodules_of(state: Mapping[Any, Any]) -> list[str]:
+    """Return the names of the modules behind a dict, if it or a dict in it is a `state_dict()`."""
+    parts = [state, *(it for it in state.values() if isinstance(it, dict))]
+    return [name for part in parts for name in getattr(part, "_metadata", None) or ()]
 
 
 def is_fsdp1_copy(tensor: Any) -> bool:

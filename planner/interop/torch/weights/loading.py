@@ -22,7 +22,14 @@ from planner.checkpoint.inputs.vocabulary import check_padding
 from planner.checkpoint.output.targets import RulesLike
 from planner.checkpoint.storage.files import one_view
 from planner.errors import PlanError
-from planner.interop.torch.weights.state import State, bare_names, config_as_dict, rules_from
+from planner.interop.torch.weights.arguments import (
+    config_as_dict,
+    config_of,
+    rules_for_module,
+    rules_from,
+    settings_of,
+)
+from planner.interop.torch.weights.state import State, bare_names
 from planner.model.casts import barely_narrows, check_cast, may_overflow
 from planner.model.fill import filled_parts
 from planner.model.live.source import naming_of
@@ -55,18 +62,20 @@ def load(
     dist = extras.load("torch.distributed")
     rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
     state = State(state_dict, "state_dict", written=True)
-    given = Input(path, config=config_as_dict(config))
-    config = given.config or state.own_config() or given.config
+    config = Input(path, config=config_as_dict(config)).config  # given, or beside the files
+    if not config:
+        config = config_of(state_dict) or config
     given = Input(path, rules_from(source, config, "source"), config=config)
-    side, rules = {rank: state.held}, rules_from(rules, config, "rules")
-    rules = rules and rules.for_args(state.own_args())
+    rules = rules_for_module(rules, config, settings_of(state_dict), "rules")
+    side = {rank: state.held}
     stored = given.open(lazily=True)
     with closing(stored.inputs):
         if not trim_vocab:
             check_padding(stored)
         _keep_under(stored, prefix)
         naming = naming_of(config, stored.specs(), side, rules)
-        translate(stored, model := naming.read(stored.specs(), given.path))
+        model = naming.read(stored.specs(), given.path)
+        translate(stored, model)
         # A trainer saves tied weights under both names, and need not say that they are one.
         names = naming.read(_whole(state), "the state", are_shards=True).renamed
         for name, held in state.held.items():

@@ -8,14 +8,13 @@ look through this process's modules for those that hold the same memory, and wat
 from __future__ import annotations
 
 import gc
-import sys
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from planner.errors import PlanError
+from planner.backends.torch.arrays import Tensor
 from planner.extras import load
 from planner.interop.torch.internals import (
     holders_of,
@@ -23,8 +22,6 @@ from planner.interop.torch.internals import (
     share_a_version,
     storage_of,
 )
-
-Tensor = Any
 
 
 @dataclass(slots=True)
@@ -80,22 +77,6 @@ class Owners:
             if name in tensors and storage_of(tensors[name]) is storage()
         }
         return next(iter(_unshared(hidden)), None)
-
-
-def refuse_running_engine(given: Any, tensors: Iterable[Tensor], what: str) -> None:
-    """Refuse to write the memory of a model that vLLM has finished loading.
-
-    vLLM keeps a list of its layers, which `gc.freeze()` does not hide. It puts them in eval mode
-    once it has repacked their weights, so a loader of one's own may still fill them before that.
-    """
-    reload = sys.modules.get("vllm.model_executor.model_loader.reload.layerwise")
-    running = [it for it in getattr(reload, "LAYERWISE_INFO", ()) if not it.training]
-    memory = {storage_of(it) for layer in running for it in layer.parameters(recurse=False)}
-    if any(given is it for it in running) or (memory - {None}) & set(map(storage_of, tensors)):
-        raise PlanError(
-            f"{what} has the parameters of a running vLLM, which has repacked them for its "
-            "kernels, so writing them would give wrong tokens; use planner.interop.vllm.EngineSync"
-        )
 
 
 def _unshared(tensors: Mapping[str, Tensor]) -> list[str]:

@@ -2,26 +2,19 @@
 
 from __future__ import annotations
 
-import dataclasses
-import itertools
-import os
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from placements import ProcessMesh
 from placements.dtypes import as_dtype
-from placements.errors import brief
 from placements.regions import Region
-from planner.checkpoint.folders.configs import config_at
-from planner.checkpoint.storage.files import exists, is_url, one_view, path_text
+from planner.backends.torch.arrays import Tensor
 from planner.errors import PlanError, within
 from planner.extras import load
 from planner.interop.torch.internals import (
     FlatShard,
     drop_gathered_copies,
     flat_state_of,
-    gathered_parameters,
-    is_fsdp1_copy,
     parts_of,
     reading_of,
     state_of,
@@ -39,29 +32,30 @@ from planner.interop.torch.weights.adapters import (
     term_within,
     without_peft,
 )
-from planner.interop.torch.weights.owners import Owners, refuse_running_engine
-from planner.model.families import ModelConfig, checked_config, read_config
-from planner.model.live.held import Held
-from planner.model.names import HEAD, unwrapped
-from planner.model.pieces import Piece
-from planner.model.rules.rules import Rules
-
-Tensor = Any
-
-_DEEPEST_WRAPPER = 8  # how many modules may come before the model, such as DDP's, FSDP's and PEFT's
-_FILL_A_COPY = (
-    "fill {name: it.clone() for name, it in model.state_dict().items()}, and give that to "
-    "model.load_state_dict"
+from planner.interop.torch.weights.owners import Owners
+from planner.interop.torch.weights.refusals import (
+    FILL_A_COPY,
+    refuse_gathered,
+    refuse_hidden_tensors,
+    refuse_running_engine,
 )
+from planner.model.live.held import Held
+from planner.model.names import HEAD, is_training_state, unwrapped
+from planner.model.pieces import Piece
 
 
 class State:
     """One rank's tensors, under the names that they have without wrappers.
 
-    `given` is a module, or a dict, which may have dicts and modules in it. It is read anew at each
-    use. `what` is the argument's name, for errors. `ranks` has the group's rank for each global
-    rank. A target is `written`. A source that `merges` reads a PEFT module as the plain model. With
-    `as_shards`, it reads FSDP1's flat shards where they lie, and not the copy that FSDP1 gathers.
+    A tensor's *key* is what it has in the state dict, such as "module.fc.weight" under DDP. Its
+    *name* is then "fc.weight", and `held` describes it under that.
+
+    given      a module, or a dict, which may have dicts and modules in it. Each use reads it anew
+    what       the argument's name, for errors
+    ranks      the group's rank for each global rank
+    written    whether it is a target
+    merges     whether a source that is a PEFT module is read as the plain model
+    as_shards  whether FSDP1's flat shards are read where they lie, and not the copy that it gathers
     """
 
     def __init__(
@@ -87,11 +81,11 @@ class State:
         entries = self._entries()
         keys = [key for key, value in entries.items() if isinstance(value, self._torch.Tensor)]
         self._keys = bare_names(keys, what)
-        self._refuse_hidden_tensors(entries)
+        refuse_hidden_tensors(entries, what)
         if not self._is_module:
-            self._refuse_gathered({key: entries[key] for key in keys})
-        # The keys of other values, but for what torch's modules keep beside their weights.
-        self.others = [
+            refuse_gathered(given, {key: entries[key] for key in keys}, what, written=written)
+        # Torch's modules keep an `_extra_state` beside their weights, which is left alone.
+        self._other_keys = [
             key
             for key in sorted(entries.keys() - keys)
             if entries[key] is not None and not key.endswith("_extra_state")
@@ -110,36 +104,14 @@ class State:
         self._copied = self._copies_among(local) if written else set()
         self._owners: Owners | None = None
         if not self._is_module:
-            self._owners = Owners(local, from_model=bool(self._submodules()))
+            self._owners = Owners(local, from_model=bool(submodules_of(given)))
             self._refuse_left(self._owners.left_before)
 
-    def own_config(self) -> ModelConfig | None:
-        """Return the config of the model of transformers that was given, if one was."""
-        configs = (it for it in self._configs() if getattr(it, "model_type", None))
-        return config_as_dict(next(configs, None))
-
-    def own_args(self) -> dict[str, Any]:
-        """Return the settings of the trainer's module that was given, as Megatron's has them."""
-        config = next((it for it in self._configs() if dataclasses.is_dataclass(it)), None)
-        if config is None or hasattr(config, "model_type"):
-            return {}
-        return {
-            key: value if isinstance(value, int | float | str) else type(value).__name__
-            for key, value in vars(config).items()
-            if value is not None
-        }
-
-    def _configs(self) -> Iterator[Any]:
-        """Yield the `config` of each module that was given, and of those that it may wrap."""
-        for module in self._given.values() if isinstance(self._given, Mapping) else [self._given]:
-            if isinstance(module, self._torch.nn.Module):
-                outermost = itertools.islice(module.modules(), _DEEPEST_WRAPPER)
-                yield from (vars(it).get("config") for it in outermost)
-
-    def _submodules(self) -> list[str]:
-        """Return the names of the modules behind a dict, if it or a dict in it is a state dict."""
-        parts = [self._given, *(it for it in self._given.values() if isinstance(it, dict))]
-        return [name for part in parts for name in submodules_of(part)]
+    def refuse_other_values(self) -> None:
+        """Refuse a value that is no tensor. A source may have a trainer's own, such as the step."""
+        for key in self._other_keys:
+            if self._written or not is_training_state(key):
+                raise PlanError(f"{self._what}[{key!r}] is not a torch tensor")
 
     def _copies_among(self, tensors: Mapping[str, Tensor]) -> set[str]:
         """Return the names under which a module's `state_dict()` gives new memory each time."""
@@ -150,35 +122,6 @@ class State:
             if storage_of(tensor) is not storage_of(again[self._keys[name]])
         }
 
-    def _refuse_hidden_tensors(self, entries: Mapping[str, Any]) -> None:
-        """Refuse an optimizer or a list of tensors, which would pass for a value to leave alone."""
-        for key, value in entries.items():
-            items = value if isinstance(value, list | tuple) else ()
-            has_tensors = any(isinstance(it, self._torch.Tensor) for it in items)
-            is_optimizer = isinstance(value, self._torch.optim.Optimizer)
-            if (has_tensors or is_optimizer) and "_extra_state" not in key:
-                raise PlanError(
-                    f"{self._what}[{key!r}] is a {type(value).__name__} that has tensors in it; "
-                    "give them as a dict, or leave it out"
-                )
-
-    def _refuse_gathered(self, tensors: Mapping[str, Tensor]) -> None:
-        """Refuse what FSDP has gathered from its shards. Only the shards are the model's state."""
-        is_wrapped = any("_fsdp_wrapped_module" in name for name in self._submodules())
-        if is_wrapped or any(map(is_fsdp1_copy, tensors.values())):
-            advice = _FILL_A_COPY if self._written else "pass the module itself"
-            raise PlanError(
-                f"{self._what} is a state dict of FullyShardedDataParallel, which is a copy of the "
-                f"weights and not the model's own memory; {advice}"
-            )
-        gathered = set(map(storage_of, gathered_parameters())) - {None}
-        for key, tensor in tensors.items():
-            if storage_of(tensor) in gathered:
-                raise PlanError(
-                    f"{self._what}[{key!r}] is the whole copy that fully_shard made for a forward; "
-                    "pass the module itself"
-                )
-
     def _refuse_left(self, name: str | None) -> None:
         if name is not None:
             raise PlanError(
@@ -188,6 +131,7 @@ class State:
             )
 
     def _entries(self) -> dict[str, Any]:
+        """Return all the values as they are now, by key. Nested dicts give dotted keys."""
         given = self._given
         if self._is_module:
             given, _ = self._module_state()
@@ -207,9 +151,10 @@ class State:
         if not self._merges:
             return state, {}
         keys, adapters = without_peft(module, list(state))
-        return {name: state[key] for name, key in keys.items()}, {
+        with_matrices = {
             name: [(it, state[it.a], state[it.b]) for it in own] for name, own in adapters.items()
         }
+        return {name: state[key] for name, key in keys.items()}, with_matrices
 
     def gather_adapters(self) -> None:
         """Get what this rank's shards need of their adapters. It is collective if those are cut."""
@@ -275,13 +220,12 @@ class State:
         for name in sorted(self.held, key=lambda name: (name.endswith(HEAD), name)):
             held, local = self.held[name], self._local(name, entries[self._keys[name]])
             if local.numel() and local.layout == self._torch.strided and local.data_ptr():
-                twin = first.setdefault(
-                    (local.device, local.data_ptr(), local.stride(), held), name
-                )
-                if twin != name:
+                memory = local.device, local.data_ptr(), local.stride(), held
+                if (twin := first.setdefault(memory, name)) != name:
                     self.held[name] = held._replace(twin=twin)
 
     def _local(self, name: str, tensor: Any) -> Any:
+        """Return a DTensor's shard, if it is still laid out as it was. Other values pass."""
         if not isinstance(tensor, self._dtensor):
             return tensor
         (spec, local), known = parts_of(tensor), self._specs.get(name)
@@ -301,7 +245,7 @@ class State:
             if name in self._copied:
                 raise PlanError(
                     f"{self._what} is a module that gives a copy of {self._keys[name]!r} when "
-                    f"asked for its state, so writing to that would not change it; {_FILL_A_COPY}"
+                    f"asked for its state, so writing to that would not change it; {FILL_A_COPY}"
                 )
             found[name] = self._local(name, tensor)
         # The two names of a tie are read or written as one, and either may have been left.
@@ -378,24 +322,3 @@ def _flattened(state: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any
             yield from _flattened(state_of(value), f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
-
-
-def config_as_dict(config: Any) -> ModelConfig | None:
-    """Return the keys of a config argument, or None if there is none."""
-    if not isinstance(config := checked_config(config), str | os.PathLike):
-        return None if config is None else read_config(config)
-    with one_view():
-        read = config_at if is_url(path := path_text(config)) else read_config
-        if not exists(path) or not (found := read(path)):
-            raise PlanError(f"there is no config.json at {brief(path)}")
-    return found
-
-
-def rules_from(rules: Any, config: Any, what: str) -> Rules | None:
-    """Return a rules argument as Rules: from a name, a path or a document, with the config."""
-    if rules is None or isinstance(rules, Rules):
-        return rules
-    with within(what):
-        if isinstance(rules, Mapping):
-            return Rules(rules, config=config)
-        return Rules.load(rules, config=config)

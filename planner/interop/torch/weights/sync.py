@@ -15,21 +15,25 @@ from planner.cost.topology import Topology
 from planner.errors import PlanError
 from planner.interop.torch.internals import storage_of
 from planner.interop.torch.weights.adapters import BARE_ADAPTERS, MergingArrays
-from planner.interop.torch.weights.state import State, config_as_dict, rules_from
-from planner.interop.torch.weights.together import (
-    checksums,
+from planner.interop.torch.weights.arguments import (
+    config_as_dict,
     config_in,
+    config_of,
     config_text,
-    on_every_rank,
+    first_given,
+    rules_for_module,
     rules_in,
     rules_text,
+    settings_of,
 )
+from planner.interop.torch.weights.state import State
+from planner.interop.torch.weights.together import checksums, on_every_rank
 from planner.model.casts import barely_narrows
 from planner.model.live.copies import Checksum, check_equal
 from planner.model.live.held import names_in
 from planner.model.live.messages import document_text, with_repeats, without_repeats
 from planner.model.live.pairing import LiveEnds, paired
-from planner.model.names import is_adapter, is_training_state
+from planner.model.names import is_adapter
 from planner.model.plans.lowering import ModelJob, Narrowing
 from planner.model.plans.plan import scratch_limit
 from planner.model.plans.value import ModelPlan
@@ -48,7 +52,8 @@ class _Report(NamedTuple):
     topology: str | None
     config: str | None
     own_config: str | None  # that of its module
-    args: list[dict[str, Any]]  # the settings of each side's module
+    src_settings: dict[str, Any]  # those of a trainer's own module
+    dst_settings: dict[str, Any]
 
 
 class WeightSync:
@@ -74,37 +79,36 @@ class WeightSync:
         max_scratch: int | str = "1GiB",
     ) -> None:
         wire = Wire(group)
-        states: dict[str, State] = {}
+        self._src: State | None = None
+        self._dst: State | None = None
 
-        def read(given: Any, what: str, *, merges: bool = False) -> bool:
-            """Read one side, and tell whether it has PEFT's adapters in it."""
-            if given is None:
+        def read_target() -> bool:
+            """Tell whether this rank's target has PEFT's adapters in it."""
+            if dst is None:
                 return False
-            state = State(given, what, wire.world_ranks(), written=what == "dst", merges=merges)
-            for key in state.others:
-                if what == "dst" or not is_training_state(key):
-                    raise PlanError(f"{what}[{key!r}] is not a torch tensor")
-            states[what] = state
-            return is_adapter(state.held)
+            self._dst = State(dst, "dst", wire.world_ranks(), written=True)
+            self._dst.refuse_other_values()
+            return is_adapter(self._dst.held)
 
         # A target with adapters of its own takes the source's as they are.
-        keeps_adapters = any(on_every_rank(wire, lambda: read(dst, "dst")))
+        merges = not any(on_every_rank(wire, read_target))
 
         def report() -> _Report:
             scratch_limit(topology, max_scratch)
-            read(src, "src", merges=not keeps_adapters)
-            sides = [states.get(what) for what in ("src", "dst")]
-            configs = (state.own_config() for state in sides if state and config is None)
-            old, new = (state and without_repeats(state.held) for state in sides)
+            if src is not None:
+                self._src = State(src, "src", wire.world_ranks(), written=False, merges=merges)
+                self._src.refuse_other_values()
+            own_config = first_given(map(config_of, (src, dst))) if config is None else None
             return _Report(
-                old,
-                new,
+                None if self._src is None else without_repeats(self._src.held),
+                None if self._dst is None else without_repeats(self._dst.held),
                 rules_text(src_rules),
                 rules_text(dst_rules),
                 None if topology is None else document_text(topology.as_table()),
                 config_text(config_as_dict(config)),
-                config_text(next(filter(None, configs), None)),
-                [state.own_args() if state else {} for state in sides],
+                config_text(own_config),
+                settings_of(src),
+                settings_of(dst),
             )
 
         reports = [_Report(*it) for it in on_every_rank(wire, report)]
@@ -122,7 +126,6 @@ class WeightSync:
         ends = self.plan.ends
         assert isinstance(ends, LiveEnds)
         self._wire, self._copies = wire, ends.copies
-        self._src, self._dst = states.get("src"), states.get("dst")
         self._compare(ends.copies.names)
         self._loose_ties = ends.copies.loose_ties()
         self._job = _LiveJob(self.plan, wire.size)
@@ -153,27 +156,25 @@ class WeightSync:
 
 def _planned(reports: list[_Report], rank: int, max_scratch: int | str) -> ModelPlan:
     """Make the plan. A rank that left an option out takes that of the first rank that has it."""
-    in_turn = [reports[rank], *reports]
-
-    def first(option: str) -> str | None:
-        return next(filter(None, (getattr(it, option) for it in in_turn)), None)
-
-    table = first("topology")
+    own_first = [reports[rank], *reports]
+    table = first_given(it.topology for it in own_first)
     topology = None if table is None else Topology.from_table(json.loads(table))
-    given = [rules_in(first(key)) for key in ("src_rules", "dst_rules")]
+    src_rules = rules_in(first_given(it.src_rules for it in own_first))
+    dst_rules = rules_in(first_given(it.dst_rules for it in own_first))
+
     # Rules that were loaded with a config know the model too, and so does a module of transformers.
-    configs = [it.named_sizes.config for it in given if isinstance(it, Rules)]
-    own_config = next(filter(None, (it.own_config for it in reports)), None)
-    config = next(filter(None, [config_in(first("config")), *configs]), None)
-    config = config or config_in(own_config)
-    rules = [rules_from(it, config, key) for it, key in zip(given, ("src_rules", "dst_rules"))]
-    for side, own in enumerate(rules):
-        args = next(filter(None, (it.args[side] for it in reports)), {})
-        rules[side] = own and own.for_args(args)
+    configs = [config_in(first_given(it.config for it in own_first))]
+    configs += [it.named_sizes.config for it in (src_rules, dst_rules) if isinstance(it, Rules)]
+    config = first_given(configs) or config_in(first_given(it.own_config for it in reports))
+
+    src_settings = first_given(it.src_settings for it in reports)
+    dst_settings = first_given(it.dst_settings for it in reports)
+    src_rules = rules_for_module(src_rules, config, src_settings, "src_rules")
+    dst_rules = rules_for_module(dst_rules, config, dst_settings, "dst_rules")
     src = {rank: with_repeats(*it.src) for rank, it in enumerate(reports) if it.src is not None}
     dst = {rank: with_repeats(*it.dst) for rank, it in enumerate(reports) if it.dst is not None}
     try:
-        ends = paired(src, dst, rules[0], rules[1], config)
+        ends = paired(src, dst, src_rules, dst_rules, config)
     except PlanError:
         if is_adapter(names_in(src)) and not is_adapter(names_in(dst)):
             raise PlanError(BARE_ADAPTERS) from None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -15,10 +14,8 @@ from planner.backends.torch.wire import Wire
 from planner.errors import PlanError
 from planner.extras import load
 from planner.interop.torch.weights.state import piece_of
-from planner.model.families import ModelConfig, read_config
 from planner.model.live.copies import Cell, Checksum
-from planner.model.live.messages import decoded, document_text, encoded
-from planner.model.rules.rules import Rules
+from planner.model.live.messages import decoded, encoded
 
 
 class Alone:
@@ -66,30 +63,3 @@ def checksums(cells: Sequence[Cell], tensors: Mapping[str, Tensor]) -> list[Chec
         digest = checksum(values, torch_dtype(cell.dtype))
         found.append(Checksum(cell.tensor, cell.box, cell.array, digest))
     return found
-
-
-def rules_text(rules: Any) -> str | None:
-    """Return a rules argument as JSON, for the ranks that were given none."""
-    if isinstance(rules, Rules):
-        return document_text({"made_of": rules.arguments(), "origin": rules.origin})
-    return None if rules is None else document_text({"given": rules})
-
-
-def rules_in(text: str | None) -> Any:
-    """Return the argument that `rules_text` was given."""
-    table = json.loads(text or "{}")
-    if "made_of" not in table:
-        return table.get("given")
-    rules = Rules(**table["made_of"])
-    rules.origin = table["origin"]
-    return rules
-
-
-def config_text(config: ModelConfig | None) -> str | None:
-    """Return a config as JSON."""
-    return document_text(config.document) if config else None
-
-
-def config_in(text: str | None) -> ModelConfig | None:
-    """Return the config that `config_text` was given."""
-    return None if text is None else read_config(json.loads(text))

@@ -12,16 +12,19 @@ from planner.backends.torch.wire import Wire
 from planner.errors import PlanError
 from planner.extras import load
 from planner.interop.torch.weights.adapters import BARE_ADAPTERS
-from planner.interop.torch.weights.state import State, config_as_dict, rules_from
-from planner.interop.torch.weights.together import (
-    Alone,
-    checksums,
+from planner.interop.torch.weights.arguments import (
+    config_as_dict,
     config_in,
+    config_of,
     config_text,
-    on_every_rank,
+    first_given,
+    rules_for_module,
     rules_in,
     rules_text,
+    settings_of,
 )
+from planner.interop.torch.weights.state import State
+from planner.interop.torch.weights.together import Alone, checksums, on_every_rank
 from planner.model.families import read_config
 from planner.model.live.copies import Checksum, Copies, check_equal, tie_error
 from planner.model.live.held import Held, Side
@@ -59,25 +62,23 @@ class TrainerWeights:
         if model is not None:
             self._state = State(model, "model", wire.world_ranks(), written=False, as_shards=True)
             held = self._state.held
-            if odd := [key for key in self._state.others if not is_training_state(key)]:
-                raise PlanError(f"model[{odd[0]!r}] is not a torch tensor")
+            self._state.refuse_other_values()
             if is_adapter(held):
                 raise PlanError(BARE_ADAPTERS)
         if not config and isinstance(rules, Rules):
             config = rules.named_sizes.config
-        if not config and self._state is not None:
-            config = self._state.own_config()
-        args = self._state.own_args() if self._state else {}
-        return without_repeats(held), rules_text(rules), config_text(config), args
+        config = config or config_of(model)
+        return without_repeats(held), rules_text(rules), config_text(config), settings_of(model)
 
     def _describe(self, reports: list[Any]) -> None:
-        helds, rules, configs, args = zip(*reports)
+        helds, rules, configs, settings = zip(*reports)
         side = {rank: with_repeats(*it) for rank, it in enumerate(helds) if it[1]}
         if not side:
             raise PlanError("no rank has a tensor in model")
-        self.config = config_in(next(filter(None, configs), None)) or read_config(None)
-        given = rules_from(rules_in(next(filter(None, rules), None)), self.config, "src_rules")
-        given = given and given.for_args(next(filter(None, args), {}))
+        self.config = config_in(first_given(configs)) or read_config(None)
+        given = rules_for_module(
+            rules_in(first_given(rules)), self.config, first_given(settings), "src_rules"
+        )
         tables, model, _ = read_source(side, given, {}, None, self.config)
         self.is_known, self.ties = not model.family.unknown, model.ties
         self.family_names = model.family.tensors.keys()
