@@ -36,7 +36,7 @@ from planner.interop.vllm.meeting import LEADER, Failed, Follower, cause_of
 from planner.interop.vllm.needs import Needs, needs_of
 from planner.interop.vllm.reloading import check_awake, check_reloadable, reloading
 from planner.interop.vllm.routing import size_of
-from planner.interop.vllm.transfer import Transfer
+from planner.interop.vllm.transfer import Transfer, peers_of, transfers_of
 from planner.model.live.messages import decoded, document_text
 from planner.model.pieces import StoredArray
 
@@ -104,12 +104,9 @@ class ReshardBackend(load("vllm.distributed.weight_transfer.base").WeightTransfe
         member.report((socket.gethostname(), _free_memory()))
         plan = member.hear()
         if plan is not None:
-            self._transfers = [
-                Transfer(share, member.rank, plan["size"], plan["max_scratch"])
-                for share in plan["shares"]
-            ]
+            self._transfers = transfers_of(plan, member.rank)
             self._plan_id = plan["id"]
-        peers = {peer for it in self._transfers for peer in it.peers}
+        peers = peers_of(self._transfers)
         member.report((member.listen(peers), [it.plan.digest for it in self._transfers]))
         addresses, is_staged = member.hear()
         member.connect(peers, addresses)
@@ -165,7 +162,7 @@ class ReshardBackend(load("vllm.distributed.weight_transfer.base").WeightTransfe
             update.member.report()
         except Exception as error:
             update.member.fail(error)
-            _log.error("The weight sync failed: %s", cause_of(error), exc_info=_is_odd(error))
+            _log_failure(error)
         finally:
             update.member.close()
             update.staged = None
@@ -213,7 +210,7 @@ class ReshardBackend(load("vllm.distributed.weight_transfer.base").WeightTransfe
             update.member.close()
 
     def _give_up(self, member: Follower | None, error: Exception) -> None:
-        _log.error("The weight sync failed: %s", cause_of(error), exc_info=_is_odd(error))
+        _log_failure(error)
         if member is not None and LEADER in member.links:
             member.fail(error)
             member.close()
@@ -227,8 +224,9 @@ def _may_raise(parallel: Any) -> bool:
     return bool(is_alone or parallel.rank == parallel.world_size - 1)
 
 
-def _is_odd(error: Exception) -> bool:
-    return not isinstance(error, Failed | Lost | PlanError)
+def _log_failure(error: Exception) -> None:
+    is_unforeseen = not isinstance(error, Failed | Lost | PlanError)
+    _log.error("The weight sync failed: %s", cause_of(error), exc_info=is_unforeseen)
 
 
 def _opened(init_info: dict[str, Any]) -> tuple[bytes, dict[str, Any]]:

@@ -7,16 +7,14 @@ from typing import Any
 
 from planner.backends.running import Prepared
 from planner.backends.torch.arrays import Tensor
-from planner.backends.torch.values import overflows
 from planner.backends.transport import Arrays, Messages
 from planner.errors import PlanError
 from planner.extras import load
 from planner.interop.torch.weights.adapters import MergingArrays
+from planner.interop.torch.weights.repeated import RepeatedJob
 from planner.interop.vllm.links import exchange
 from planner.interop.vllm.meeting import Member
-from planner.model.casts import barely_narrows, overflow_error
 from planner.model.live.shares import Share
-from planner.model.plans.lowering import ModelJob
 from planner.model.plans.value import ModelPlan
 from planner.program.instructions import Call, Style
 from planner.program.jobs import Overflows, Port, Subject
@@ -31,27 +29,32 @@ class Transfer:
         self._job, self._transport = _Job(plan), _LinkTransport(rank, size)
         messages = plan.messages(rank) if rank in plan.ranks else ()
         self.peers = {end for it in messages for end in (it.sender, it.receiver)} - {rank}
-        self._has_run = False
 
     def check_casts(self, sources: Mapping[str, Tensor]) -> None:
         """Refuse finite values that would arrive as infinite ones, before any batch moves."""
-        for cast in self._job.narrowings(self._rank):
-            if self._has_run and barely_narrows(cast.old, cast.new):
-                continue  # as in WeightSync, that to bfloat16 is left to the first call
-            if overflows(sources[cast.array][cast.index], getattr(load("torch"), cast.new.name)):
-                raise overflow_error(cast.tensor, cast.new)
+        self._job.check_casts(self._rank, sources, self._transport.arrays.overflows)
 
     def run(self, member: Member, tensors: Mapping[str, Tensor]) -> None:
         """Send a trainer rank's `tensors`, or fill a worker's."""
-        self._transport.line.member = member
+        self._transport.link_channel.member = member
         try:
             Prepared(self._transport, self._job, (), False, "C")(tensors, out=tensors)
         finally:
-            self._transport.line.member = None
-        self._has_run = True
+            self._transport.link_channel.member = None
+        self._job.has_run = True
 
 
-class _Job(ModelJob):
+def transfers_of(plan: Mapping[str, Any], rank: int) -> list[Transfer]:
+    """Return a rank's Transfer for each batch, from the plan that the leader sent it."""
+    return [Transfer(share, rank, plan["size"], plan["max_scratch"]) for share in plan["shares"]]
+
+
+def peers_of(transfers: Sequence[Transfer]) -> set[int]:
+    """Return the ranks that a rank sends to or receives from in any of its transfers."""
+    return {peer for transfer in transfers for peer in transfer.peers}
+
+
+class _Job(RepeatedJob):
     """A model plan that picks its arrays out of all that a rank has."""
 
     def arrays(
@@ -59,8 +62,12 @@ class _Job(ModelJob):
     ) -> tuple[Sequence[Any], Sequence[Any] | None]:
         return [given[it.tensor] for it in ports[0]], [out[it.tensor] for it in ports[1]]
 
+    def check_casts(self, rank: int, sources: Mapping[str, Any], overflows: Overflows) -> None:
+        """Do the check with which a run would begin."""
+        super().check_values(rank, sources, overflows)
+
     def check_values(self, rank: int, sources: Mapping[str, Any], overflows: Overflows) -> None:
-        """`check_casts` has done that."""
+        """`check_casts` has done that, for all batches before the first one moved."""
 
 
 class _LinkChannel:
@@ -95,11 +102,11 @@ class _LinkTransport:
     on_host = False  # so that the scratch is freed after each run
 
     def __init__(self, rank: int, size: int) -> None:
-        self.rank, self.size, self.line = rank, size, _LinkChannel()
+        self.rank, self.size, self.link_channel = rank, size, _LinkChannel()
         self.arrays: Arrays = MergingArrays(load("torch").device("cpu"))
 
     def channel(self, subject: Subject) -> _LinkChannel:
-        return self.line
+        return self.link_channel
 
     def check_open(self) -> None:
         """It has nothing to close."""

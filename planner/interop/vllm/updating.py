@@ -35,7 +35,7 @@ from planner.interop.vllm.links import Address, Listener, Lost, Patience, proof,
 from planner.interop.vllm.meeting import LEADER, Follower, Leader, Member
 from planner.interop.vllm.needs import Needs
 from planner.interop.vllm.routing import check_needs, round_bytes, shares_of, size_of
-from planner.interop.vllm.transfer import Transfer
+from planner.interop.vllm.transfer import Transfer, peers_of, transfers_of
 from planner.model.families import read_config
 from planner.model.live.copies import check_equal
 from planner.model.live.messages import encoded
@@ -170,20 +170,16 @@ class Steps:
         engine, member = self._engine, self._member
         if plan is not None:
             engine.plan_id = ""
-            engine.transfers = [
-                Transfer(share, member.rank, plan["size"], plan["max_scratch"])
-                for share in plan["shares"]
-            ]
+            engine.transfers = transfers_of(plan, member.rank)
             engine.plan_id = plan["id"]
         for transfer in engine.transfers:
             transfer.check_casts(self._tensors)
-        return member.listen(self._peers()), [it.plan.digest for it in engine.transfers]
-
-    def _peers(self) -> set[int]:
-        return {peer for transfer in self._engine.transfers for peer in transfer.peers}
+        return member.listen(peers_of(engine.transfers)), [
+            it.plan.digest for it in engine.transfers
+        ]
 
     def connect(self, addresses: Sequence[Any], is_staged: bool) -> None:
-        self._member.connect(self._peers(), addresses)
+        self._member.connect(peers_of(self._engine.transfers), addresses)
         if is_staged:
             self.move()
 

@@ -26,15 +26,14 @@ from planner.interop.torch.weights.arguments import (
     rules_text,
     settings_of,
 )
+from planner.interop.torch.weights.repeated import RepeatedJob
 from planner.interop.torch.weights.state import State
 from planner.interop.torch.weights.together import checksums, on_every_rank
-from planner.model.casts import barely_narrows
 from planner.model.live.copies import Checksum, check_equal
 from planner.model.live.held import names_in
 from planner.model.live.messages import document_text, with_repeats, without_repeats
 from planner.model.live.pairing import LiveEnds, paired
 from planner.model.names import is_adapter
-from planner.model.plans.lowering import ModelJob, Narrowing
 from planner.model.plans.plan import scratch_limit
 from planner.model.plans.value import ModelPlan
 from planner.model.rules.rules import Rules
@@ -194,12 +193,12 @@ def _refuse_overlap(sources: dict[str, Any], targets: dict[str, Any]) -> None:
                 raise PlanError(f"dst's {name!r} overlaps src's {other!r} in memory; clone one")
 
 
-class _LiveJob(ModelJob):
+class _LiveJob(RepeatedJob):
     """A model plan whose arrays are looked up at each run, where a fault reaches every rank."""
 
     def __init__(self, plan: ModelPlan, size: int) -> None:
         super().__init__(plan)
-        self._size, self.has_run = size, False
+        self._size = size
 
     @cached_property
     def subject(self) -> Subject:
@@ -218,11 +217,6 @@ class _LiveJob(ModelJob):
         if not self.has_run:
             _refuse_overlap(dict(zip(sources, old)), dict(zip(targets, new)))
         return [given.merged(name, shard) for name, shard in zip(sources, old)], new
-
-    def narrowings(self, rank: int) -> list[Narrowing]:
-        """A check costs half as much as the cast, so that to bfloat16 is left to the first call."""
-        casts = super().narrowings(rank)
-        return [it for it in casts if not (self.has_run and barely_narrows(it.old, it.new))]
 
     def rounds(self, rank: int, strides: Strides, style: Style) -> Iterator[Round]:
         return super().rounds(rank, strides, style) if rank in self.plan.sent_bytes else iter(())
