@@ -33,16 +33,16 @@ from planner.search.reshard import checked_limit, checked_request
 DTensor = Any
 
 
-class _Pass(NamedTuple):
-    """One trip of a tensor or a gradient: the dtypes it travels in, arrives in, and returns in."""
+class _Trip(NamedTuple):
+    """One move of a tensor or of a gradient."""
 
-    sent: Any
-    result: Any
-    sent_back: Any
+    sent: Any  # the dtype that it travels in
+    result: Any  # the dtype that it is given when it has arrived
+    sent_back: Any  # the dtype that its own gradient will travel in
     is_gradient: bool
     options: Options
     reading: Reading = Reading()  # of the placements that it arrives in
-    home: Any = None  # the device that a gradient arrives on, which is its tensor's
+    device: Any = None  # the one that a gradient arrives on, which is its tensor's
 
 
 def redistribute_now(
@@ -86,7 +86,7 @@ def redistribute_now(
         dtensor = reduce_axes(dtensor, special)
 
     sent = forward_dtype or dtype
-    trip = _Pass(sent, sent, backward_dtype or dtype, False, Options(topology, limit))
+    trip = _Trip(sent, sent, backward_dtype or dtype, False, Options(topology, limit))
     return (_function().apply if differentiates else _moved)(dtensor, mesh, placements, trip)
 
 
@@ -111,6 +111,7 @@ def _checked_placements(given: Any, ndim: int) -> Placements:
 
 
 def _is_special(placement: Any, is_bool: bool) -> bool:
+    """Tell whether a placement is a Partial that no Layout has, such as a masked embedding's."""
     return isinstance(placement, types().Partial) and partial_op(placement, is_bool) is None
 
 
@@ -119,11 +120,11 @@ def _function() -> Any:
     """Return the autograd Function. It is made late, as its base class needs torch."""
 
     def forward(
-        ctx: Any, dtensor: DTensor, mesh: Any, placements: Placements, trip: _Pass
+        ctx: Any, dtensor: DTensor, mesh: Any, placements: Placements, trip: _Trip
     ) -> DTensor:
         ctx.source, ctx.placements = parts_of(dtensor)[0], placements
         back, reading = trip.sent_back, reading_of(ctx.source)
-        ctx.trip = _Pass(back, dtensor.dtype, back, True, trip.options, reading, dtensor.device)
+        ctx.trip = _Trip(back, dtensor.dtype, back, True, trip.options, reading, dtensor.device)
         return _moved(dtensor, mesh, placements, trip)
 
     def backward(ctx: Any, grad: DTensor) -> tuple[Any, ...]:
@@ -135,23 +136,30 @@ def _function() -> Any:
         apply, source, replicate = _function().apply, ctx.source, types().Replicate()
         if grad.device_mesh == source.mesh:
             pairs = zip(source.placements, grad.placements)
-            home = tuple(replicate if p.is_partial() and p != g else p for p, g in pairs)
+            wanted = tuple(replicate if p.is_partial() and p != g else p for p, g in pairs)
         else:
-            home = _whole(source.placements)
-            start, end = (Routes.get().mesh(m).slice for m in (source.mesh, grad.device_mesh))
-            if common_mesh(start, end) is None and not set(start.own.rank_ids) <= set(
-                end.own.rank_ids
-            ):
-                # A rank that did not compute the gradient cannot know its placements.
-                first = ctx.trip._replace(result=ctx.trip.sent, reading=Reading(), home=None)
-                grad = apply(grad, grad.device_mesh, _whole(ctx.placements), first)
-        return apply(grad, source.mesh, home, ctx.trip), None, None, None
+            wanted = _reduced(source.placements)
+            if _has_ranks_outside(source.mesh, grad.device_mesh):
+                # A rank that did not compute the gradient cannot know its placements, so those
+                # that did first give it the ones that all expect.
+                first = ctx.trip._replace(result=ctx.trip.sent, reading=Reading(), device=None)
+                grad = apply(grad, grad.device_mesh, _reduced(ctx.placements), first)
+        return apply(grad, source.mesh, wanted, ctx.trip), None, None, None
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     return type("PlannedRedistribute", (load("torch").autograd.Function,), methods)
 
 
-def _whole(placements: Placements) -> Placements:
+def _has_ranks_outside(mesh: Any, other: Any) -> bool:
+    """Tell whether a move between two DeviceMeshes has ranks of `mesh` that `other` lacks."""
+    start, end = (Routes.get().mesh(it).slice for it in (mesh, other))
+    if common_mesh(start, end) is not None:
+        return False
+    return not set(start.own.rank_ids) <= set(end.own.rank_ids)
+
+
+def _reduced(placements: Placements) -> Placements:
+    """Return the same with a Replicate for each Partial."""
     return tuple(types().Replicate() if p.is_partial() else p for p in placements)
 
 
@@ -160,6 +168,7 @@ def _kinds(placements: Placements) -> tuple[type, ...]:
 
 
 def _is_there(spec: Any, mesh: Any, placements: Placements) -> bool:
+    """Tell whether a DTensor of this spec has these placements on this mesh already."""
     return bool(
         placements == spec.placements
         and _kinds(placements) == _kinds(spec.placements)
@@ -167,9 +176,9 @@ def _is_there(spec: Any, mesh: Any, placements: Placements) -> bool:
     )
 
 
-def _moved(dtensor: DTensor, mesh: Any, placements: Placements, trip: _Pass) -> DTensor:
+def _moved(dtensor: DTensor, mesh: Any, placements: Placements, trip: _Trip) -> DTensor:
     """Move a DTensor, outside autograd."""
-    sent, result, _, is_gradient, options, reading, home = trip
+    sent, result, _, is_gradient, options, reading, device = trip
     spec, local = parts_of(dtensor)
     make, read_as = load("torch.distributed.tensor").DTensor, reading_of(spec)
     is_cut_alike = not is_gradient or reading == read_as  # a gradient must be cut as its tensor is
@@ -201,8 +210,8 @@ def _moved(dtensor: DTensor, mesh: Any, placements: Placements, trip: _Pass) -> 
     carrier = local.device
     if carrier.type != mesh.device_type and not local.is_meta:
         carrier = mesh.device_type
-    if home is None:
-        home = carrier if route.source_shape is None else local.device
+    if device is None:
+        device = carrier if route.source_shape is None else local.device
     if route.in_place and not (traced and route.slices):
         route.compare_slices(moved)
         moved, stride = moved.detach(), spec.stride
@@ -216,10 +225,10 @@ def _moved(dtensor: DTensor, mesh: Any, placements: Placements, trip: _Pass) -> 
         # Outside the mesh, the backward pass of from_local needs torch's own empty(0), and that of
         # to_local needs every dim.
         shape = [0] * (1 if is_gradient else len(spec.shape) or 1)
-        moved = local.new_empty(shape, dtype=result, device=home)
+        moved = local.new_empty(shape, dtype=result, device=device)
     elif sent != result:
         moved = moved.to(result)
-    if moved.device != home and not moved.is_meta:
-        moved = moved.to(home)
+    if moved.device != device and not moved.is_meta:
+        moved = moved.to(device)
     arrived = make_spec(mesh, placements, reading, (spec.shape, stride, result))
     return make(moved, arrived, requires_grad=False)

@@ -120,6 +120,7 @@ class Route:
             return
         ranks, device = tuple(self.plan.rank_ids), self._wire.agreeing_device(local.device)
         own = checksum(local)
+        # One more byte, at the end, says whether this rank's shard is not constant.
         checksums = swap(self._wire, ranks, device, own + bytes([varies(local, own)]))
         for first, *others in zip(*self.slices):
             if odd := [rank for rank in others if checksums[rank] != checksums[first]]:

@@ -27,6 +27,7 @@ BARE_ADAPTERS = (
     "the source has the tensors of a PEFT adapter, and a dict does not say how to merge them; "
     "pass the PEFT module itself"
 )
+_MERGEABLE = ("Linear", "Embedding", "ParamWrapper")  # the classes of PEFT's LoRA layers
 _SLAB_ELEMENTS = 2**17
 
 
@@ -100,8 +101,10 @@ def _plain_name(name: str, inner: Mapping[str, str], *, is_inside: bool = True) 
     """
     plain = walked = ""
     while "." in name or (walked in inner and is_inside):
-        if (step := inner.get(walked)) is None:
-            plain += (step := name[: name.index(".") + 1])
+        step = inner.get(walked)
+        if step is None:
+            step = name[: name.index(".") + 1]
+            plain += step
         elif not name.startswith(step):
             return ""
         walked, name = walked + step, name.removeprefix(step)
@@ -118,8 +121,10 @@ def _adapters_of(layer: Any, at: str) -> list[Lora]:
         raise _unmergeable(at, f"a {kind.__module__}.{kind.__name__}")
     if layer.merged and layer.disable_adapters:
         raise PlanError(f"{at[:-1]!r} is both merged and disabled; call unmerge_adapter() first")
+    if layer.merged or layer.disable_adapters:
+        return []
     found = []
-    for name in () if layer.merged or layer.disable_adapters else layer.active_adapters:
+    for name in layer.active_adapters:
         if name in getattr(layer, "lora_variant", ()) or layer.use_dora.get(name):
             raise _unmergeable(at, "DoRA or another variant of LoRA")
         if layer.lora_bias.get(name):
@@ -136,9 +141,6 @@ def _adapters_of(layer: Any, at: str) -> list[Lora]:
             else:
                 found.append(Lora(a, b, layer.scaling[name], bool(layer.fan_in_fan_out)))
     return found
-
-
-_MERGEABLE = ("Linear", "Embedding", "ParamWrapper")
 
 
 def _unmergeable(at: str, what: str) -> PlanError:
@@ -165,13 +167,10 @@ def gathered(matrix: Any) -> Tensor:
 
 def term_of(lora: Lora, a: Tensor, b: Tensor, dtype: Any) -> Term:
     """Return an adapter's term, given its two whole matrices and the type of its weight."""
-    if (
-        lora.experts
-    ):  # PEFT has the experts outermost in the rows of A, and innermost in B's columns
-        a, b = (
-            a.unflatten(0, (lora.experts, -1)),
-            b.unflatten(1, (-1, lora.experts)).permute(2, 0, 1),
-        )
+    if lora.experts:
+        # PEFT has the experts outermost in the rows of A, and innermost in the columns of B.
+        a = a.unflatten(0, (lora.experts, -1))
+        b = b.unflatten(1, (-1, lora.experts)).permute(2, 0, 1)
     else:
         a, b, dtype = a[None], b[None], b.dtype
     left, right = (a.mT, b.mT) if lora.is_transposed else (b, a)
@@ -219,7 +218,11 @@ class Merged:
         return values
 
     def _fill(self, out: Tensor, strides: Sequence[int], offset: int) -> None:
-        """Merge the block of rows and columns that a view lies in, and pick the view from it."""
+        """Merge the block of rows and columns that a view lies in, and pick the view from it.
+
+        In a shard of 8 columns, the view of shape (2, 3), strides (8, 1) and offset 12 lies in
+        rows 1 and 2, and columns 4 to 6. A view whose block is large is done in two halves.
+        """
         width = self._stack.shape[2]
         reaches = [(length - 1) * stride for length, stride in zip(out.shape, strides)]
         first_row, first_column = divmod(offset, width)

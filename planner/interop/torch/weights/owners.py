@@ -34,6 +34,7 @@ class Owners:
     """The modules whose memory the plain `tensors` of a dict share. It keeps none of them alive.
 
     `from_model` tells that the dict is the very one that a module's `state_dict()` returned.
+    `left_before` is a name whose memory its model had left already, or None.
     """
 
     def __init__(self, tensors: Mapping[str, Tensor], from_model: bool) -> None:
@@ -50,11 +51,11 @@ class Owners:
                 owned.add(id(storage))
             elif issubclass(type(tensor), parameter):
                 others.append(tensor)
-        strays = {name: tensors[name] for name, it in storages.items() if id(it) not in owned}
-        self.left_before = _first_left_behind(strays, others)
+        unowned = {name: tensors[name] for name, it in storages.items() if id(it) not in owned}
+        self.left_before = _first_left_behind(unowned, others)
         # gc.freeze() hides modules from the search. Then all that shows is that something other
         # than the dict holds the memory.
-        shared = strays.keys() - _unshared(strays) if from_model else ()
+        shared = unowned.keys() - _unshared(unowned) if from_model else ()
         self._hidden = {name: weakref.ref(storages[name]) for name in shared}
 
     def first_left(self, tensors: Mapping[str, Tensor]) -> str | None:
@@ -91,7 +92,7 @@ def _storages(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
     return {name: found for name, it in tensors.items() if (found := storage_of(it)) is not None}
 
 
-def _first_left_behind(strays: Mapping[str, Tensor], in_models: list[Tensor]) -> str | None:
+def _first_left_behind(unowned: Mapping[str, Tensor], in_models: list[Tensor]) -> str | None:
     """Return a name whose tensor was detached from a parameter that has other memory by now.
 
     `model.to(...)` keeps each Parameter and changes its memory. The two still count their in-place
@@ -99,7 +100,7 @@ def _first_left_behind(strays: Mapping[str, Tensor], in_models: list[Tensor]) ->
     """
     # Inference tensors count nothing.
     in_models = [tensor for tensor in in_models if not tensor.is_inference()]
-    strays = {name: tensor for name, tensor in strays.items() if not tensor.is_inference()}
-    if not share_a_version(strays.values(), in_models):
+    unowned = {name: tensor for name, tensor in unowned.items() if not tensor.is_inference()}
+    if not share_a_version(unowned.values(), in_models):
         return None
-    return next((name for name, it in strays.items() if share_a_version([it], in_models)), None)
+    return next((name for name, it in unowned.items() if share_a_version([it], in_models)), None)
