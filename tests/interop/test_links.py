@@ -9,7 +9,7 @@ import pytest
 from planner import PlanError
 from planner.interop.vllm import EngineSync
 from planner.interop.vllm.control import Server, checked_url
-from planner.interop.vllm.links import Listener, Lost, Patience, dial, exchange
+from planner.interop.vllm.links import Deadline, Listener, Lost, dial, exchange
 
 SECRET = b"shared"
 
@@ -23,7 +23,7 @@ def listener():
 @pytest.fixture
 def ends(listener):
     near = dial(listener.address, SECRET, "worker", "the listener", 30)
-    label, far = listener.accept(Patience(30), "a worker")
+    label, far = listener.accept(Deadline(30), "a worker")
     assert label == "worker"
     with contextlib.closing(near), contextlib.closing(far):
         yield near, far
@@ -32,7 +32,7 @@ def ends(listener):
 def test_both_ends_send_more_than_a_socket_holds_at_once(ends):
     def swap(link, byte):
         sent, received = memoryview(byte * 2**23), bytearray(2**23)
-        exchange([(link, sent)], [(link, memoryview(received))], Patience(30))
+        exchange([(link, sent)], [(link, memoryview(received))], Deadline(30))
         return received
 
     with ThreadPoolExecutor() as threads:
@@ -41,10 +41,10 @@ def test_both_ends_send_more_than_a_socket_holds_at_once(ends):
 
 def test_a_wait_ends_with_its_timeout_or_its_peer(ends):
     with pytest.raises(Lost, match=r"timed out after 0\.05 s of waiting for the listener"):
-        ends[0].receive(Patience(0.05))
+        ends[0].receive(Deadline(0.05))
     ends[1].close()
     with pytest.raises(Lost, match="lost the connection to the listener"):
-        ends[0].receive(Patience(30))
+        ends[0].receive(Deadline(30))
 
 
 def test_peers_without_the_secret_are_turned_away_and_hold_up_nobody(listener):
@@ -52,11 +52,11 @@ def test_peers_without_the_secret_are_turned_away_and_hold_up_nobody(listener):
         with pytest.raises(Lost):
             dial(listener.address, b"another", "stranger", "the listener", 30)
         with contextlib.closing(dial(listener.address, SECRET, "worker", "the listener", 30)):
-            label, link = listener.accept(Patience(30), "a worker")
+            label, link = listener.accept(Deadline(30), "a worker")
             link.close()
     assert label == "worker"
     with pytest.raises(Lost, match="timed out"):
-        listener.accept(Patience(0.05), "another")
+        listener.accept(Deadline(0.05), "another")
 
 
 def test_a_listener_without_the_secret_is_not_believed():

@@ -31,7 +31,7 @@ from planner.backends.torch.arrays import Tensor, torch_dtype
 from planner.errors import PlanError
 from planner.extras import load
 from planner.interop.vllm.configs import overridden_keys
-from planner.interop.vllm.links import TOKEN_VARIABLE, Lost, proof, token, with_news
+from planner.interop.vllm.links import TOKEN_VARIABLE, Lost, proof, readable, token
 from planner.interop.vllm.meeting import LEADER, Failed, Follower, cause_of
 from planner.interop.vllm.needs import Needs, needs_of
 from planner.interop.vllm.reloading import check_awake, check_reloadable, reloading
@@ -81,7 +81,7 @@ class ReshardBackend(load("vllm.distributed.weight_transfer.base").WeightTransfe
     def init_transfer_engine(self, init_info: dict[str, Any]) -> None:
         member = None
         try:
-            secret, invitation = _opened(init_info)
+            secret, invitation = _checked_invitation(init_info)
             trainers = invitation["trainers"]
             member = Follower(trainers, trainers, secret, invitation["timeout"])
             member.join(invitation["address"], f"worker {invitation['update']}")
@@ -93,14 +93,15 @@ class ReshardBackend(load("vllm.distributed.weight_transfer.base").WeightTransfe
             self._give_up(member, error)
 
     def _prepare(self, update: _Update) -> None:
+        """Go through an update as far as the staging. `Leading._plan` is the other end of this."""
         member, parallel = update.member, self.parallel_config
         place = [parallel.data_parallel_index, parallel.rank]
         member.report({"place": place, "plan": self._plan_id, "is_started": self._is_started})
-        member.rank, must_plan = member.hear()
+        member.rank, is_asked_for_needs = member.hear()
         self.shutdown()
         check_awake()
-        if must_plan:
-            self._plan(member)
+        if is_asked_for_needs:
+            self._report_needs(member)
         member.report((socket.gethostname(), _free_memory()))
         plan = member.hear()
         if plan is not None:
@@ -119,7 +120,7 @@ class ReshardBackend(load("vllm.distributed.weight_transfer.base").WeightTransfe
         self._update = update
         threading.Thread(target=self._watch, args=(update,), daemon=True).start()
 
-    def _plan(self, member: Follower) -> None:
+    def _report_needs(self, member: Follower) -> None:
         """Tell the trainer what this worker needs of its tensors."""
         self._plan_id = ""
         config = document_text(self.model_config.hf_config.to_dict())
@@ -133,17 +134,17 @@ class ReshardBackend(load("vllm.distributed.weight_transfer.base").WeightTransfe
     def _watch(self, update: _Update) -> None:
         """Free what was staged, if the trainer goes away or says no more before the commit."""
         with contextlib.suppress(Lost, KeyError, ValueError):  # the last two if it is closed
-            patience = update.member.patience(_STEPS_TO_COMMIT)
+            deadline = update.member.deadline(_STEPS_TO_COMMIT)
             while self._update is update:
-                if with_news([update.member.links[LEADER]], patience.tick("the commit")):
+                if readable([update.member.links[LEADER]], deadline.next_wait("the commit")):
                     break
-        if self._taken(update):
+        if self._take(update):
             update.member.close()
 
-    def _taken(self, update: _Update | None) -> bool:
-        """Tell whether an update was still waiting. From now on, only the caller has it."""
+    def _take(self, update: _Update) -> bool:
+        """Take an update for the caller alone. Return False if another thread has taken it."""
         with self._lock:
-            is_waiting = update is not None and self._update is update
+            is_waiting = self._update is update
             if is_waiting:
                 self._update = None
         return is_waiting
@@ -154,7 +155,7 @@ class ReshardBackend(load("vllm.distributed.weight_transfer.base").WeightTransfe
     def update_weights(self, update_info: dict[str, Any]) -> None:
         update, shown = self._update, str(update_info.get("proof")).encode(errors="replace")
         is_proved = update and hmac.compare_digest(shown, update.commit_proof.hex().encode())
-        if not (update and is_proved and self._taken(update)):
+        if not (update and is_proved and self._take(update)):
             _log.warning("Ignored update_weights, which is not that of a waiting EngineSync")
             return
         try:
@@ -177,7 +178,7 @@ class ReshardBackend(load("vllm.distributed.weight_transfer.base").WeightTransfe
             torch.accelerator.set_device_index(self.device)
         with reloading(self.model, self.vllm_config, self.device, self._needs) as reload:
             # No bytes travel for an array that only the loader fills.
-            reload.take(_new([it for it in self._needs.arrays if not it.pieces]))
+            reload.take(_zeros_for([it for it in self._needs.arrays if not it.pieces]))
             if update.staged is not None:
                 reload.take(update.staged)
             else:
@@ -206,7 +207,8 @@ class ReshardBackend(load("vllm.distributed.weight_transfer.base").WeightTransfe
 
     def shutdown(self) -> None:
         """Drop an update that is waiting."""
-        if self._taken(update := self._update) and update:
+        update = self._update
+        if update is not None and self._take(update):
             update.member.close()
 
     def _give_up(self, member: Follower | None, error: Exception) -> None:
@@ -229,7 +231,7 @@ def _log_failure(error: Exception) -> None:
     _log.error("The weight sync failed: %s", cause_of(error), exc_info=is_unforeseen)
 
 
-def _opened(init_info: dict[str, Any]) -> tuple[bytes, dict[str, Any]]:
+def _checked_invitation(init_info: dict[str, Any]) -> tuple[bytes, dict[str, Any]]:
     """Return the secret and the invitation, if that was signed with it."""
     # Only the program that owns an LLM can pass bytes. A server's requests are JSON.
     secret = init_info["secret"] if isinstance(init_info.get("secret"), bytes) else token()
@@ -249,12 +251,12 @@ def _opened(init_info: dict[str, Any]) -> tuple[bytes, dict[str, Any]]:
 
 
 def _received(transfer: Transfer, member: Follower) -> dict[str, Tensor]:
-    arrays = _new(transfer.targets)
+    arrays = _zeros_for(transfer.targets)
     transfer.run(member, arrays)
     return arrays
 
 
-def _new(arrays: Sequence[StoredArray]) -> dict[str, Tensor]:
+def _zeros_for(arrays: Sequence[StoredArray]) -> dict[str, Tensor]:
     """Return host memory for some arrays, all zero.
 
     It is one block of numpy's, which asks for huge pages. Small ones cost more than the transfer.

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 from placements.errors import brief
 from planner.errors import PlanError
-from planner.interop.vllm.links import Patience
+from planner.interop.vllm.links import Deadline
 from planner.interop.vllm.plugin import BACKEND
 from planner.units import printable
 
@@ -70,10 +70,10 @@ class Background:
         if self._error is not None:
             raise self._error
 
-    def result(self, patience: Patience | None = None, awaited: str = "") -> Any:
-        """Wait for the call. Without `patience`, it must be one that has timeouts of its own."""
+    def result(self, deadline: Deadline | None = None, awaited: str = "") -> Any:
+        """Wait for the call. Without `deadline`, it must be one that has timeouts of its own."""
         while self._thread.is_alive():
-            self._thread.join(patience.tick(awaited) if patience else None)
+            self._thread.join(deadline.next_wait(awaited) if deadline else None)
         self.check()
         return self._result
 

@@ -39,18 +39,23 @@ class Slot(NamedTuple):
 
     def share(self, tensor: Tensor) -> Tensor:
         """Give the layer the very tensor that `put` made for a slot that is tied to this one."""
-        (self.layer._buffers if self.is_buffer else self.layer._parameters)[self.key] = tensor
+        self._table()[self.key] = tensor
         return tensor
 
     def present(self) -> Tensor | None:
         """Return what the layer has here now."""
-        return (self.layer._buffers if self.is_buffer else self.layer._parameters).get(self.key)
+        return self._table().get(self.key)
+
+    def _table(self) -> dict[str, Tensor]:
+        table: dict[str, Tensor] = self.layer._buffers if self.is_buffer else self.layer._parameters
+        return table
 
 
 def slots_of(model: Module) -> list[Slot]:
     """Return the slots of all the layers, in the model's order."""
     layerwise, meta = load(f"{RELOAD}.layerwise"), load(f"{RELOAD}.meta")
-    found, first_names = [], {}  # type: ignore[var-annotated]
+    found = []
+    first_names: dict[int, str] = {}  # by the id of a running tensor
     for prefix, layer in model.named_modules():
         parameters, buffers = layerwise.get_layerwise_info(layer).restore_metadata
         live = {**layer._parameters, **layer._buffers}

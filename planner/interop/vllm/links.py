@@ -51,17 +51,17 @@ def proof(secret: bytes, *parts: Any) -> bytes:
     return hmac.digest(secret, encoded(parts), "sha256")
 
 
-class Patience:
-    """How long one wait may take. `check` is called meanwhile, and may end the wait by raising."""
+class Deadline:
+    """When one wait must end. `check` is called meanwhile, and may end the wait by raising."""
 
     def __init__(self, seconds: float, check: Callable[[], None] = lambda: None) -> None:
         self._seconds, self._check = seconds, check
-        self._deadline = time.monotonic() + seconds
+        self._end = time.monotonic() + seconds
 
-    def tick(self, awaited: str) -> float:
+    def next_wait(self, awaited: str) -> float:
         """Return for how many seconds to go on waiting for `awaited`, before asking again."""
         self._check()
-        if (left := self._deadline - time.monotonic()) <= 0:
+        if (left := self._end - time.monotonic()) <= 0:
             raise Lost(f"timed out after {self._seconds:g} s of waiting for {awaited}")
         return min(left, _TICK_SECONDS)
 
@@ -79,25 +79,25 @@ class Link:
         """The address at which the peer sees this machine."""
         return str(self.socket.getsockname()[0])
 
-    def write(self, data: bytes, patience: Patience) -> None:
+    def write(self, data: bytes, deadline: Deadline) -> None:
         """Send some bytes."""
-        exchange([(self, memoryview(data))], [], patience)
+        exchange([(self, memoryview(data))], [], deadline)
 
-    def read(self, count: int, patience: Patience) -> bytes:
+    def read(self, count: int, deadline: Deadline) -> bytes:
         """Receive just so many bytes."""
-        exchange([], [(self, memoryview(data := bytearray(count)))], patience)
+        exchange([], [(self, memoryview(data := bytearray(count)))], deadline)
         return bytes(data)
 
-    def send(self, value: Any, patience: Patience) -> None:
+    def send(self, value: Any, deadline: Deadline) -> None:
         """Send a value, as JSON."""
         data = encoded(value)
-        self.write(len(data).to_bytes(_LENGTH_BYTES) + data, patience)
+        self.write(len(data).to_bytes(_LENGTH_BYTES) + data, deadline)
 
-    def receive(self, patience: Patience) -> Any:
+    def receive(self, deadline: Deadline) -> Any:
         """Receive what the peer gave to `send`."""
-        if (length := int.from_bytes(self.read(_LENGTH_BYTES, patience))) > _LONGEST_MESSAGE:
+        if (length := int.from_bytes(self.read(_LENGTH_BYTES, deadline))) > _LONGEST_MESSAGE:
             raise Lost(f"{self.peer} sent something that is no message")
-        return decoded(self.read(length, patience))
+        return decoded(self.read(length, deadline))
 
     def close(self) -> None:
         """Hang up, even if a forked process, such as a data loader's, has the socket too."""
@@ -106,7 +106,7 @@ class Link:
         self.socket.close()
 
 
-def with_news(links: Iterable[Link], seconds: float = 0) -> list[Link]:
+def readable(links: Iterable[Link], seconds: float = 0) -> list[Link]:
     """Return the links that have something to read, or have ended. Wait so long for the first."""
     return _ready(dict.fromkeys(links, select.POLLIN), seconds)
 
@@ -121,7 +121,7 @@ def _ready(events: Mapping[Link, int], seconds: float) -> list[Link]:
 def exchange(
     sends: Sequence[tuple[Link, memoryview]],
     receives: Sequence[tuple[Link, memoryview]],
-    patience: Patience,
+    deadline: Deadline,
 ) -> None:
     """Send and receive all these bytes, on all the links at once and in order on each."""
     waiting: dict[tuple[Link, int], deque[memoryview]] = {}
@@ -139,7 +139,7 @@ def exchange(
                 events[link] = events.get(link, 0) | event
         if not events:
             return
-        ready = set(_ready(events, patience.tick(next(iter(events)).peer)))
+        ready = set(_ready(events, deadline.next_wait(next(iter(events)).peer)))
 
 
 def _advance(link: Link, views: deque[memoryview], *, is_sending: bool) -> None:
@@ -162,18 +162,18 @@ def _advance(link: Link, views: deque[memoryview], *, is_sending: bool) -> None:
 
 def dial(address: Address, secret: bytes, label: str, peer: str, seconds: float) -> Link:
     """Connect to a `Listener` that has the same secret."""
-    patience = Patience(seconds)
+    deadline = Deadline(seconds)
     try:
         link = Link(socket.create_connection(address, seconds), peer)
     except OSError as error:
         raise Lost(f"cannot reach {peer} at {address[0]} port {address[1]}: {error}") from None
     try:
         opening = secrets.token_bytes(_NUMBER_BYTES) + label.encode().ljust(_LABEL_BYTES)
-        link.write(opening, patience)
-        answer = link.read(_NUMBER_BYTES, patience)
-        link.write(proof(secret, "dialer", opening, answer), patience)
+        link.write(opening, deadline)
+        answer = link.read(_NUMBER_BYTES, deadline)
+        link.write(proof(secret, "dialer", opening, answer), deadline)
         right = proof(secret, "listener", opening, answer)
-        if not hmac.compare_digest(link.read(_PROOF_BYTES, patience), right):
+        if not hmac.compare_digest(link.read(_PROOF_BYTES, deadline), right):
             raise Lost(f"what answered for {peer} does not have the secret")
     except BaseException:
         link.close()
@@ -194,14 +194,14 @@ class Listener:
         self._lock, self._is_closed = threading.Lock(), False
         threading.Thread(target=self._listen, daemon=True).start()
 
-    def accept(self, patience: Patience, awaited: str) -> tuple[str, Link]:
+    def accept(self, deadline: Deadline, awaited: str) -> tuple[str, Link]:
         """Return the next peer's label, and the link to it."""
         seconds = 0.0
         while True:
             try:
                 return self._proved.get(timeout=seconds)
             except queue.Empty:
-                seconds = patience.tick(awaited)
+                seconds = deadline.next_wait(awaited)
 
     def close(self) -> None:
         """Stop listening, and hang up on all who were not accepted."""
@@ -242,11 +242,11 @@ class Listener:
                 self._proved.put((label, link))
 
     def _proved_label(self, link: Link) -> str | None:
-        patience = Patience(self._seconds)
-        opening = link.read(_NUMBER_BYTES + _LABEL_BYTES, patience)
-        link.write(answer := secrets.token_bytes(_NUMBER_BYTES), patience)
+        deadline = Deadline(self._seconds)
+        opening = link.read(_NUMBER_BYTES + _LABEL_BYTES, deadline)
+        link.write(answer := secrets.token_bytes(_NUMBER_BYTES), deadline)
         right = proof(self._secret, "dialer", opening, answer)
-        if not hmac.compare_digest(link.read(_PROOF_BYTES, patience), right):
+        if not hmac.compare_digest(link.read(_PROOF_BYTES, deadline), right):
             return None
-        link.write(proof(self._secret, "listener", opening, answer), patience)
+        link.write(proof(self._secret, "listener", opening, answer), deadline)
         return opening[_NUMBER_BYTES:].decode(errors="replace").strip()

@@ -15,10 +15,10 @@ from typing import Any
 
 from placements import PlacementError
 from planner.errors import PlanError
-from planner.interop.vllm.links import Link, Listener, Lost, Patience, dial, with_news
+from planner.interop.vllm.links import Deadline, Link, Listener, Lost, dial, readable
 
 LEADER = 0
-_LAST_WORDS_SECONDS = 1.0  # how long to try to send or to read the cause of a failure
+_FAILURE_SECONDS = 1.0  # how long to try to send or to read the cause of a failure
 
 
 class Failed(Exception):
@@ -46,20 +46,21 @@ class Member:
         """Return what errors call a member."""
         return f"trainer rank {rank}" if rank < self.trainers else f"worker {rank - self.trainers}"
 
-    def patience(self, steps: int = 1) -> Patience:
-        """Start a wait that has the timeout for each of so many steps."""
-        return Patience(self.timeout * steps, self.check)
+    def deadline(self, steps: int = 1) -> Deadline:
+        """Return the deadline of a wait that begins now, with the timeout for each of `steps`."""
+        return Deadline(self.timeout * steps, self.check)
 
-    def watchful_patience(self) -> Patience:
-        """Start a wait for tensor bytes, which ends as soon as some member is known to fail."""
+    def data_deadline(self) -> Deadline:
+        """Return the deadline of a wait for tensor bytes. It also ends if some member fails."""
 
         def check() -> None:
             self.check()
             self._look_for_failures()
 
-        return Patience(self.timeout, check)
+        return Deadline(self.timeout, check)
 
     def _look_for_failures(self) -> None:
+        """Raise if another member has said that it failed, or has hung up. This does not wait."""
         raise NotImplementedError
 
     def listen(self, peers: Collection[int]) -> tuple[str, int] | None:
@@ -74,9 +75,9 @@ class Member:
             where, label = addresses[peer], f"data {self.rank}"
             self.data_links[peer] = dial(where, self._secret, label, self.name(peer), self.timeout)
         awaited = {f"data {peer}": peer for peer in peers if peer > self.rank}
-        patience = self.watchful_patience()
+        deadline = self.data_deadline()
         while awaited and self._listener:
-            label, link = self._listener.accept(patience, self.name(min(awaited.values())))
+            label, link = self._listener.accept(deadline, self.name(min(awaited.values())))
             if label in awaited:
                 peer = awaited.pop(label)
                 link.peer, self.data_links[peer] = self.name(peer), link
@@ -112,15 +113,15 @@ class Follower(Member):
 
     def report(self, value: Any = None) -> None:
         """Give the leader's `gather` this member's value."""
-        self.links[LEADER].send({"value": value}, self.patience())
+        self.links[LEADER].send({"value": value}, self.deadline())
 
     def hear(self) -> Any:
         """Return what the leader says next. Before it does, it may itself wait for someone."""
-        return _value(self.links[LEADER].receive(self.patience(steps=2)))
+        return _value(self.links[LEADER].receive(self.deadline(steps=2)))
 
     def _look_for_failures(self) -> None:
         # The leader says nothing else while bytes move, since it waits for this member's report.
-        if with_news(self.links.values()):
+        if readable(self.links.values()):
             self.hear()
 
     def fail(self, error: Exception) -> None:
@@ -129,7 +130,7 @@ class Follower(Member):
             cause = f"{self.name(self.rank)}: {cause_of(error)}"
             message = {"failure": cause, "is_lost": isinstance(error, Lost)}
             with contextlib.suppress(Lost):
-                self.links[LEADER].send(message, Patience(_LAST_WORDS_SECONDS))
+                self.links[LEADER].send(message, Deadline(_FAILURE_SECONDS))
         self.close_data_links()
 
     def verdict(self, error: Exception) -> str:
@@ -139,9 +140,9 @@ class Follower(Member):
         if isinstance(error, Failed) or LEADER not in self.links:
             return cause_of(error)
         try:
-            patience = Patience(_LAST_WORDS_SECONDS if _is_about_leader(error) else self.timeout)
+            deadline = Deadline(_FAILURE_SECONDS if _is_about_leader(error) else self.timeout)
             while True:
-                _value(self.links[LEADER].receive(patience))
+                _value(self.links[LEADER].receive(deadline))
         except Failed as told:
             return str(told)
         except (Lost, PlanError):
@@ -166,22 +167,22 @@ class Leader(Member):
 
     def tell_each(self, values: Mapping[int, Any]) -> None:
         """Give some members a value each."""
-        patience = self.patience()
+        deadline = self.deadline()
         for rank, value in values.items():
-            self.links[rank].send({"value": value}, patience)
+            self.links[rank].send({"value": value}, deadline)
 
     def gather(self, ranks: Iterable[int]) -> dict[int, Any]:
         """Return what some members report next, by rank."""
-        ranks, patience = list(ranks), self.patience()
+        ranks, deadline = list(ranks), self.deadline()
         while awaited := {self.links[it]: it for it in ranks if it not in self._early}:
-            for link in with_news(awaited, patience.tick(next(iter(awaited)).peer)):
-                self._early[awaited[link]] = _value(link.receive(patience))
+            for link in readable(awaited, deadline.next_wait(next(iter(awaited)).peer)):
+                self._early[awaited[link]] = _value(link.receive(deadline))
         return {rank: self._early.pop(rank) for rank in ranks}
 
     def _look_for_failures(self) -> None:
         ranks = {link: rank for rank, link in self.links.items() if rank not in self._early}
-        for link in with_news(ranks):
-            self._early[ranks[link]] = _value(link.receive(self.patience()))
+        for link in readable(ranks):
+            self._early[ranks[link]] = _value(link.receive(self.deadline()))
 
     def cause(self, error: Exception) -> str:
         """Return the first cause of a failure. A lost connection is mostly only an effect."""
@@ -190,9 +191,9 @@ class Leader(Member):
         if not isinstance(error, Failed | Lost):
             return cause_of(error)
         gone = []
-        for link in with_news(it for rank, it in self.links.items() if rank not in self._early):
+        for link in readable(it for rank, it in self.links.items() if rank not in self._early):
             try:
-                _value(link.receive(Patience(_LAST_WORDS_SECONDS)))
+                _value(link.receive(Deadline(_FAILURE_SECONDS)))
             except _Reported as reported:
                 if not reported.is_lost:
                     return str(reported)
@@ -202,13 +203,15 @@ class Leader(Member):
 
     def fail(self, cause: str, ranks: Iterable[int]) -> None:
         """Tell those of some members who still listen that the update has failed."""
-        patience = Patience(_LAST_WORDS_SECONDS)
+        deadline = Deadline(_FAILURE_SECONDS)
         for link in (self.links[rank] for rank in ranks if rank in self.links):
             with contextlib.suppress(Lost):
-                link.send({"failure": cause, "is_lost": False}, patience)
+                link.send({"failure": cause, "is_lost": False}, deadline)
 
 
 class _Reported(Failed):
+    """`is_lost` tells that the member only lost a connection, which some other failure explains."""
+
     def __init__(self, cause: str, is_lost: bool) -> None:
         super().__init__(cause)
         self.is_lost = is_lost

@@ -50,7 +50,7 @@ class Needs(NamedTuple):
     is_traced: bool = True
 
 
-class _TooClever(Exception):
+class _NeedsRealTensors(Exception):
     """A loader does something that a trace cannot follow, and that may concern any tensor."""
 
 
@@ -64,8 +64,10 @@ def needs_of(model: Module, specs: Mapping[str, Spec], ties: Mapping[str, str]) 
 
 
 def _needs(model: Module, slots: list[Slot], specs: Mapping[str, Spec]) -> Needs:
-    first = {slot.name: slot for slot in reversed(slots)}
-    forms = {slot.name: first[slot.name] for slot in slots}
+    """Return the needs that a trace shows, or else that the loader needs every tensor whole."""
+    forms: dict[str, Slot] = {}  # of the slots that are tied, the first
+    for slot in slots:
+        forms.setdefault(slot.name, slot)
     try:
         needs = _traced_needs(model, slots, forms, specs)
         wholes = {name: spec for name, spec in specs.items() if WHOLE + name in needs.for_loader}
@@ -73,8 +75,8 @@ def _needs(model: Module, slots: list[Slot], specs: Mapping[str, Spec]) -> Needs
             try:
                 _trace(model, slots, forms, wholes)
             except PlanError:  # it takes all of a checkpoint or nothing
-                raise _TooClever from None
-    except _TooClever:
+                raise _NeedsRealTensors from None
+    except _NeedsRealTensors:
         arrays = [_whole(name, spec) for name, spec in specs.items()]
         arrays += [_array(slot, ()) for slot in forms.values() if _is_required(slot)]
         return Needs(tuple(arrays), tuple([it.name for it in arrays]), is_traced=False)
@@ -90,11 +92,13 @@ def _trace(
         name: trace.tensor(shape, torch_dtype(dtype)) for name, (shape, dtype) in specs.items()
     }
     filled = {name: trace.array(name, it.form.shape, it.dtype) for name, it in forms.items()}
-    reached = [""]
+    reached = ""  # the last name that the loader has taken
 
     def one_by_one() -> Any:
-        for reached[0], tensor in given.items():
-            yield reached[0], tensor
+        nonlocal reached
+        for name, tensor in given.items():
+            reached = name
+            yield name, tensor
 
     with left_as_it_was(model) as kept:
         put_all(slots, filled)
@@ -103,15 +107,15 @@ def _trace(
                 model.load_weights(one_by_one())
         except Exception as error:
             if isinstance(error, RuntimeError | TypeError) and "meta" in str(error).lower():
-                raise _TooClever from None  # it wants real values
-            raise _rejection(reached[0], error) from None
+                raise _NeedsRealTensors from None  # it wants real values
+            raise _rejection(reached, error) from None
         is_replaced = any(
             (now := it.present()) is None
             or now.untyped_storage() is not filled[it.name].untyped_storage()
             for it in slots
         )
     if kept or is_replaced:
-        raise _TooClever
+        raise _NeedsRealTensors
     return trace, given, filled
 
 
@@ -131,6 +135,7 @@ def _rejection(reached: str, error: Exception) -> PlanError:
 def _traced_needs(
     model: Module, slots: list[Slot], forms: Mapping[str, Slot], specs: Mapping[str, Spec]
 ) -> Needs:
+    """Sort the worker's parameters into those that pieces fill, and those left to the loader."""
     trace, given, filled = _trace(model, slots, forms, specs)
     pieces: dict[str, list[Piece]] = {name: [] for name in forms}
     wholes = set()
@@ -146,10 +151,12 @@ def _traced_needs(
     for name, slot in forms.items():
         try:
             parts = [*pieces[name], *trace.zeroed(filled[name])]
-        except Untraceable:
-            parts = pieces[name] * 2
+            may_overlap = _overlap(parts, slot.form.shape)
+        except Untraceable:  # something is set to zero, and it may be part of any piece
+            parts = pieces[name]
+            may_overlap = bool(parts)
         is_late = bool(parts) and is_attention(slot.layer)
-        if trace.is_computed(filled[name]) or is_late or _overlap(parts, slot.form.shape):
+        if trace.is_computed(filled[name]) or is_late or may_overlap:
             for_loader.add(name)
             wholes.update(piece.tensor for piece in pieces[name])
         elif parts and sum(math.prod(it.shape) for it in parts) < slot.form.numel():

@@ -182,9 +182,8 @@ class _LayerByLayer(Reload):
     def _with_strides_of(self, form: Tensor, values: Tensor) -> Tensor:
         if form.is_contiguous():
             return values.to(self._device)
-        return values.new_empty_strided(form.shape, form.stride(), device=self._device).copy_(
-            values
-        )
+        strided = values.new_empty_strided(form.shape, form.stride(), device=self._device)
+        return strided.copy_(values)
 
     def _prepare(self, layer: Module, filled: set[str]) -> None:
         info = self._vllm.get_layerwise_info(layer)

@@ -95,6 +95,7 @@ class EngineSync:
             raise PlanError(f"timeout must be a positive number of seconds, not {brief(timeout)}")
         self._wire, self._timeout = wire_or_alone(group), float(timeout)
         self._in_flight, self._address = in_flight, address
+        self._max_staging: int | None = None
         self._engines: list[Engine] = []
         self._added = 0  # with those that were removed, so that no name is given twice
         self._version, self._is_closed = 0, False
@@ -104,12 +105,13 @@ class EngineSync:
             if in_flight not in _IN_FLIGHT:
                 raise PlanError(f"in_flight is 'wait', 'abort' or 'keep', not {brief(in_flight)}")
             self._max_scratch = scratch_limit(None, max_scratch)
-            is_set = max_staging is not None
-            self._max_staging = byte_count(max_staging, "max_staging") if is_set else None
+            if max_staging is not None:
+                self._max_staging = byte_count(max_staging, "max_staging")
             return socket.gethostname(), secrets.token_bytes(32)
 
-        hosts, randoms = zip(*self._on_every_rank(introduce))
-        self._is_on_one_host, self._random = len(set(hosts)) == 1, randoms[0]
+        # Rank 0's random bytes go into the secret of each LLM, for which no token need be set.
+        hosts, salts = zip(*self._on_every_rank(introduce))
+        self._is_on_one_host, self._salt = len(set(hosts)) == 1, salts[0]
         self._trainer = TrainerWeights(self._wire, model, src_rules, config, self._timeout)
         is_several = isinstance(engines, Iterable) and not isinstance(engines, str | bytes)
         self._add(list(engines) if is_several else [engines])
@@ -205,7 +207,7 @@ class EngineSync:
                 if engine is not None and engine not in [*self.engines, *given[:at]]:
                     control, name = self._control(engine, len(own))
                     own[name] = engine, control
-            return list(own), proof(token(), "same token", self._random)
+            return list(own), proof(token(), "same token", self._salt)
 
         names, proofs = zip(*self._on_every_rank(describe))
         if len(set(proofs)) > 1:
@@ -215,7 +217,7 @@ class EngineSync:
             key, control = own.get(name, (name, None))
             if "://" not in name:
                 drivers = tuple([rank for rank, some in enumerate(names) if name in some])
-                new.append(Engine(key, proof(token(), "LLM", self._random), drivers, control))
+                new.append(Engine(key, proof(token(), "LLM", self._salt), drivers, control))
             elif not token():
                 raise SyncError({name: f"set {TOKEN_VARIABLE} to the secret that the server has"})
             else:

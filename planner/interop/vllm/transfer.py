@@ -89,7 +89,7 @@ class _LinkChannel:
         links = self.member.data_links
         outgoing = [(links[peer], memoryview(data.cpu().numpy())) for peer, data in sends]
         incoming = [(links[peer], memoryview(data.numpy())) for peer, data in receives]
-        exchange(outgoing, incoming, self.member.watchful_patience())
+        exchange(outgoing, incoming, self.member.data_deadline())
 
     def call(self, call: Call, send: Any, receive: Any) -> None:
         raise AssertionError("this style has no collectives")

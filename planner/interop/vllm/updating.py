@@ -31,7 +31,7 @@ from planner.interop.torch.weights.adapters import Merged
 from planner.interop.torch.weights.trainer import TrainerWeights
 from planner.interop.vllm.configs import check_same_model
 from planner.interop.vllm.control import Background, Control
-from planner.interop.vllm.links import Address, Listener, Lost, Patience, proof, with_news
+from planner.interop.vllm.links import Address, Deadline, Listener, Lost, proof, readable
 from planner.interop.vllm.meeting import LEADER, Follower, Leader, Member
 from planner.interop.vllm.needs import Needs
 from planner.interop.vllm.routing import check_needs, round_bytes, shares_of, size_of
@@ -115,7 +115,7 @@ def update(engine: Engine, settings: Settings) -> str | None:
 
 
 class Steps:
-    """What a trainer rank does when the leader asks it to."""
+    """What a trainer rank does when the leader asks it to. A step's result goes to the leader."""
 
     def __init__(self, member: Member, engine: Engine, settings: Settings) -> None:
         self._member, self._engine, self._settings = member, engine, settings
@@ -140,33 +140,38 @@ class Steps:
         return self._engine.control
 
     def _start(self, call: Callable[[], Any]) -> None:
+        """Begin one of vLLM's calls. If it fails, so does whatever this member then waits for."""
         self._call = Background(call)
         self._member.check = self._call.check
 
     def _wait(self, awaited: str, call: Callable[[], Any] | None = None) -> Any:
-        """Wait for the call that is under way, and then for another."""
-        patience = Patience(self._settings.timeout)
+        """Wait for the call that is under way. Then make `call`, if given, and wait for that."""
+        deadline = Deadline(self._settings.timeout)
         if self._call is not None and call is not None:
-            self._call.result(patience, awaited)
+            self._call.result(deadline, awaited)
         if call is not None:
             self._start(call)
-        return self._call and self._call.result(patience, awaited)
+        return self._call and self._call.result(deadline, awaited)
 
     def check(self) -> Any:
+        """Return this rank's plan id, its checksums of ties, and whether it has adapters."""
         has_adapters = any(isinstance(it, Merged) for it in self._tensors.values())
         ties = self._settings.trainer.checksums_of_ties(self._tensors)
         return self._engine.plan_id, ties, has_adapters
 
     def count(self) -> Any:
+        """Return how many workers the engine has, and whether they are several replicas."""
         control = self._control
         return self._wait(
             "the engine to answer", lambda: (control.count_workers(), control.has_replicas())
         )
 
     def invite(self, invitation: dict[str, Any]) -> None:
+        """Have the workers join. The call goes on until they have staged the weights."""
         self._start(functools.partial(self._control.invite, invitation, self._engine.secret))
 
     def plan(self, plan: dict[str, Any] | None) -> Any:
+        """Take a new plan, or with None keep the last. Return where to dial, and its digests."""
         engine, member = self._engine, self._member
         if plan is not None:
             engine.plan_id = ""
@@ -179,15 +184,19 @@ class Steps:
         ]
 
     def connect(self, addresses: Sequence[Any], is_staged: bool) -> None:
+        """Link this rank to its peers, and send the weights now if the workers stage them."""
         self._member.connect(peers_of(self._engine.transfers), addresses)
         if is_staged:
             self.move()
 
     def move(self) -> None:
+        """Send this rank's share of the weights."""
         for transfer in self._engine.transfers:
             transfer.run(self._member, self._tensors)
 
     def pause(self) -> None:
+        """Pause the engine, and note whether a failure before the commit must resume it."""
+
         def pause() -> None:
             # An engine that was paused before may be so because it is half written.
             self._owes_resume = not self._control.is_paused()
@@ -195,14 +204,17 @@ class Steps:
 
         self._wait("the engine to pause", pause)
 
-    def commit(self, shown: str, is_started: bool, is_staged: bool) -> None:
+    def commit(self, commit_proof: str, is_started: bool, is_staged: bool) -> None:
+        """Have the workers write their model, and send the weights now unless they are staged."""
         self._owes_resume = False
         if self._engine.control is not None:
-            self._start(functools.partial(self._control.commit, shown, is_started=is_started))
+            commit = functools.partial(self._control.commit, commit_proof, is_started=is_started)
+            self._start(commit)
         if not is_staged:
             self.move()
 
     def finish(self, version: int) -> None:
+        """Have the engine drop its caches and resume."""
         self._wait("the engine to finish", functools.partial(self._control.finish, version))
         self._wait("the engine to resume", self._control.resume)
 
@@ -214,7 +226,7 @@ class Steps:
                 self._wait("the LLM")
         if control is not None and self._owes_resume:
             with contextlib.suppress(Exception):
-                Background(control.resume).result(Patience(self._settings.timeout), "the engine")
+                Background(control.resume).result(Deadline(self._settings.timeout), "the engine")
 
 
 class Leading:
@@ -256,14 +268,15 @@ class Leading:
         # a step when another stopped for the invitation, each would wait for the other.
         if pauses_early := any(has_replicas):
             self._ask(drivers, "pause")
-        hellos = self._invite_workers(sum(counts))
-        is_staged = self._plan([*plan_ids, *(it["plan"] for it in hellos)], any(has_adapters))
+        greetings = self._invite_workers(sum(counts))
+        is_staged = self._plan([*plan_ids, *(it["plan"] for it in greetings)], any(has_adapters))
         if not pauses_early:
             self._ask(drivers, "pause")
         self._is_committing = True
-        shown = proof(self._engine.secret, "commit", self._id).hex()
-        is_started = all(it["is_started"] for it in hellos)
-        self._ask(drivers if is_staged else self._trainers, "commit", shown, is_started, is_staged)
+        commit_proof = proof(self._engine.secret, "commit", self._id).hex()
+        is_started = all(it["is_started"] for it in greetings)
+        needed = drivers if is_staged else self._trainers  # all, if the weights have yet to move
+        self._ask(needed, "commit", commit_proof, is_started, is_staged)
         member.gather(self._workers)
         self._ask(drivers, "finish", self._settings.version)
 
@@ -276,20 +289,21 @@ class Leading:
         return [*own, *self._member.gather(followers).values()]
 
     def _tell_any(self, ranks: Sequence[int], value: Any) -> None:
-        """Tell something to ranks that the update can do without."""
+        """Tell some ranks something, and pass over those that are gone."""
         for rank in ranks:
             with contextlib.suppress(Lost, KeyError):
-                self._member.links[rank].send({"value": value}, Patience(self._settings.timeout))
+                self._member.links[rank].send({"value": value}, Deadline(self._settings.timeout))
 
     def _admit_trainers(self) -> None:
+        """Wait until every other trainer rank has a link to this one."""
         member, listener = self._member, self._engine.listener
         assert listener is not None
         labels = {f"trainer {rank}": rank for rank in self._trainers[1:]}
-        patience = member.patience()
+        deadline = member.deadline()
         while absent := [rank for rank in labels.values() if rank not in member.links]:
-            label, link = listener.accept(patience, f"{member.name(absent[0])} to call the sync")
-            # A rank says nothing until it is asked, so one with news has given up waiting.
-            if label not in labels or with_news([link]):
+            label, link = listener.accept(deadline, f"{member.name(absent[0])} to call the sync")
+            # A rank says nothing until it is asked, so one that is readable has given up waiting.
+            if label not in labels or readable([link]):
                 link.close()
                 continue
             if (earlier := member.links.get(labels[label])) is not None:
@@ -307,31 +321,30 @@ class Leading:
         text = encoded(table).decode()
         signed = {"invitation": text, "proof": proof(engine.secret, "invitation", text).hex()}
         self._ask(engine.drivers, "invite", signed)
-        patience = member.watchful_patience()
+        deadline = member.data_deadline()
         for rank in workers:
             awaited = f"{workers.stop - rank} of {count} workers to reach {engine.address[0]}"
-            while (found := engine.listener.accept(patience, awaited))[0] != f"worker {self._id}":
-                found[1].close()  # it is late for an earlier update
-            member.links[rank], found[1].peer = found[1], "a worker"
-        hellos = member.gather(workers)
-        in_order = sorted(workers, key=lambda rank: hellos[rank]["place"])
+            label, link = engine.listener.accept(deadline, awaited)
+            while label != f"worker {self._id}":
+                link.close()  # it is late for an earlier update
+                label, link = engine.listener.accept(deadline, awaited)
+            member.links[rank], link.peer = link, "a worker"
+        greetings = member.gather(workers)
+        # They came in any order, and are numbered by their places in the engine.
+        in_order = sorted(workers, key=lambda rank: greetings[rank]["place"])
         member.links |= {rank: member.links[first] for rank, first in zip(workers, in_order)}
         for rank in workers:
             member.links[rank].peer = member.name(rank)
-        return [hellos[rank] for rank in in_order]
+        return [greetings[rank] for rank in in_order]
 
     def _plan(self, plan_ids: Sequence[str], has_adapters: bool) -> bool:
         """Plan if need be, link the peers, and stage the weights. Return whether they fitted."""
-        member, engine, settings, workers = (
-            self._member,
-            self._engine,
-            self._settings,
-            self._workers,
-        )
-        must_ask = set(plan_ids) != {engine.plan_id} or list(engine.needs) != list(workers)
-        for rank in workers:
-            member.tell([rank], (rank, must_ask or not engine.plan_id))
-        if must_ask or not engine.plan_id:
+        member, engine, settings = self._member, self._engine, self._settings
+        workers = self._workers
+        all_have_plan = bool(engine.plan_id) and set(plan_ids) == {engine.plan_id}
+        must_ask = not all_have_plan or list(engine.needs) != list(workers)
+        member.tell_each({rank: (rank, must_ask) for rank in workers})
+        if must_ask:
             self._ask_needs()
         sizes = [
             (host, free, size_of(engine.needs[rank].arrays))
@@ -356,6 +369,7 @@ class Leading:
         return is_staged
 
     def _ask_needs(self) -> None:
+        """Compare the engine's config with the trainer's, and learn what each worker needs."""
         engine, trainer = self._engine, self._settings.trainer
         engine.needs, engine.planned_for = {}, None
         self._tell_any(self._trainers[1:], None)
@@ -371,10 +385,15 @@ class Leading:
         """Return what each member needs to make its own part of a new plan."""
         engine, settings, size = self._engine, self._settings, self._workers.stop
         engine.planned_for = None
-        most = settings.staging.max_staging
-        batch_bytes = None if is_staged else settings.max_scratch if most is None else most
+        if is_staged:
+            batch_bytes = None
+        elif settings.staging.max_staging is None:
+            batch_bytes = settings.max_scratch
+        else:
+            batch_bytes = settings.staging.max_staging
         batches = shares_of(settings.trainer, engine.needs, batch_bytes)
         limit = round_bytes(engine.needs, settings.trainers, scratch)
+        # A rank that has no part in a batch still makes that batch's plan, to compare digests.
         idle = [next(iter(it.values()))._replace(sources=(), targets=()) for it in batches]
         common = {"id": self._id, "size": size, "max_scratch": limit}
         return [
