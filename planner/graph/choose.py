@@ -54,7 +54,7 @@ def plans_with_less_work(cheapest_plan: GraphPlan) -> Iterator[GraphPlan]:
     for share in HOLDING_SHARES:
         space = Space(cheapest_plan.graph, cheapest_plan.topology, holding_share=share)
         choice, _ = cheapest(space.problem)
-        plan = _beside(cheapest_plan, space, Memory(space), choice, False)
+        plan = _other_plan(cheapest_plan, space, Memory(space), choice, is_limited=False)
         if plan.strategies not in seen:
             seen.append(plan.strategies)
             yield plan
@@ -65,12 +65,15 @@ def plans_with_less_memory(cheapest_plan: GraphPlan) -> Iterator[GraphPlan]:
     space = Space(cheapest_plan.graph, cheapest_plan.topology, keep_all=True)
     memory = Memory(space)
     least = int(memory.least(space.problem).max())
-    for share in MEMORY_SHARES if cheapest_plan.peak_bytes > least else ():
+    if cheapest_plan.peak_bytes <= least:
+        return
+    for share in MEMORY_SHARES:
         limit = least + int(share * (cheapest_plan.peak_bytes - least))
-        yield _beside(cheapest_plan, space, memory, cheapest_within(space, memory, limit)[0], True)
+        choice, _ = cheapest_within(space, memory, limit)
+        yield _other_plan(cheapest_plan, space, memory, choice, is_limited=True)
 
 
-def _beside(
+def _other_plan(
     cheapest_plan: GraphPlan, space: Space, memory: Memory, choice: Choice, is_limited: bool
 ) -> GraphPlan:
     """Return a plan whose `gap` says how far it is from the cheapest of all."""

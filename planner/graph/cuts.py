@@ -75,7 +75,7 @@ def cut_of(layout: Layout, mesh: ProcessMesh, name: str) -> Cut:
     return cut
 
 
-class Room(NamedTuple):
+class CutDomain(NamedTuple):
     """All that decides which Cuts a tensor can have. Tensors of many shapes share one."""
 
     sizes: tuple[int, ...]  # of the mesh

@@ -40,9 +40,15 @@ class Memory:
         graph = space.graph
         self.moments = end = len(graph.ops)
         self.holdings: list[Holding] = []
-        for at, (op, node, menu) in enumerate(zip(graph.ops, space.op_nodes, space.menus)):
-            start, stop = (at, at + 1) if op.pin is None else (0 if op.results else at, end)
-            self.holdings.append(Holding(node, menu.working_bytes, start, stop))
+        for at, op in enumerate(graph.ops):
+            node, candidates = space.op_nodes[at], space.candidates[at]
+            if op.pin is None:
+                start, stop = at, at + 1
+            elif op.results:  # an input
+                start, stop = 0, end
+            else:  # an output
+                start, stop = at, end
+            self.holdings.append(Holding(node, candidates.working_bytes, start, stop))
             for slot, value in enumerate(op.results):
                 if not (readers := space.readers[value.index]):
                     continue
@@ -54,9 +60,9 @@ class Memory:
                     if (at in loop and stop > loop.stop) or (at < loop.start and start in loop):
                         start = loop.start  # filled by the loop, or first read in it
                 kept = space.kept_nodes.get(value.index)
-                sizes = (
-                    tensor.shard_bytes[menu.writes[slot]] if kept is None else tensor.shard_bytes
-                )
+                sizes = tensor.shard_bytes
+                if kept is None:  # it stays in the Cut that the op's strategy makes it in
+                    sizes = sizes[candidates.writes[slot]]
                 if op.pin is not None:  # kept as it came, an input needs no copy
                     sizes = sizes.copy()
                     sizes[0 if kept is None else tensor.number[op.pin]] = 0

@@ -40,7 +40,8 @@ class GraphPlan:
         graph, sizes = space.graph, space.sizes
         self.graph, self.topology, self.peak_bytes = graph, space.topology, peak_bytes
         self.strategies = [
-            menu.strategies[choice[node]] for menu, node in zip(space.menus, space.op_nodes)
+            candidates.strategies[choice[node]]
+            for candidates, node in zip(space.candidates, space.op_nodes)
         ]
         self.shared: list[list[Move]] = []
         self.private: dict[tuple[int, int], list[Move]] = {}
@@ -64,11 +65,17 @@ class GraphPlan:
         )
         self.estimated_seconds: float | None = None
         if space.topology is not None:
-            times = [v.repeats * space.tariff.of_move(m, v.nbytes) for v, m in self._collectives]
+            price = space.mesh_prices.of_move
+            times = [value.repeats * price(move, value.nbytes) for value, move in self._collectives]
             times += [runs_of(op) * space.arithmetic_seconds(op, way) for op, way in ways]
             self.estimated_seconds = sum(times)
 
     def _route(self, space: Space, choice: Choice, value: Value, is_limited: bool) -> None:
+        """Find the moves from the Cut in which a value is made to those in which it is read.
+
+        Each starts from the cheapest Cut that is held by then. Under a limit on memory only the
+        kept Cut is held, and each reader's moves are its own.
+        """
         tensor, made = space.tensors[value.index], self.cut_of(value)
         table, number = tensor.prices.table, tensor.number
         held = [number[made]]

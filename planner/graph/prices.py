@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from placements import ProcessMesh
 from planner.cost.estimate import TICKS_PER_SECOND, step_ticks
 from planner.cost.topology import Topology
-from planner.graph.cuts import Cut, Move, Room, ranks_along
+from planner.graph.cuts import Cut, CutDomain, Move, ranks_along
 from planner.steps.kinds import KINDS
 from planner.steps.step import Step
 
@@ -74,19 +74,19 @@ def _stand_in_seconds(
 
 
 class Moves:
-    """The Cuts of a Room, numbered, and the moves between them."""
+    """The Cuts of a CutDomain, numbered, and the moves between them."""
 
-    def __init__(self, room: Room) -> None:
-        self.cuts = room.cuts()
+    def __init__(self, domain: CutDomain) -> None:
+        self.cuts = domain.cuts()
         self.number = {cut: at for at, cut in enumerate(self.cuts)}
-        self.shares = 1 / np.array([cut.tiles(room.sizes) for cut in self.cuts], float)
+        self.shares = 1 / np.array([cut.tiles(domain.sizes) for cut in self.cuts], float)
         self.between = {
-            (self.number[move.before], self.number[move.after]): move for move in room.moves()
+            (self.number[move.before], self.number[move.after]): move for move in domain.moves()
         }
 
 
 class Prices:
-    """The cheapest routes between all the Cuts of a Room, given each move's cost."""
+    """The cheapest routes between all the Cuts of a CutDomain, given each move's cost."""
 
     def __init__(self, moves: Moves, costs: list[float]) -> None:
         self.moves = moves
@@ -113,13 +113,13 @@ _moves_of = lru_cache(maxsize=128)(Moves)
 
 
 @lru_cache(maxsize=128)
-def _prices_per_byte(room: Room) -> Prices:
-    moves = _moves_of(room)
-    costs = [move_bytes(move, 1, room.sizes) + STEP_SHARE for move in moves.between.values()]
+def _prices_per_byte(domain: CutDomain) -> Prices:
+    moves = _moves_of(domain)
+    costs = [move_bytes(move, 1, domain.sizes) + STEP_SHARE for move in moves.between.values()]
     return Prices(moves, costs)
 
 
-class Tariff:
+class MeshPrices:
     """Prices on one mesh: in bytes, or in seconds on a topology."""
 
     def __init__(self, mesh: ProcessMesh, topology: Topology | None) -> None:
@@ -133,13 +133,13 @@ class Tariff:
             return move_bytes(move, nbytes, self.mesh.shape)
         return move_seconds(move, nbytes, self.mesh, self.topology)
 
-    def of_tensor(self, room: Room, nbytes: int) -> tuple[Prices, float]:
+    def of_tensor(self, domain: CutDomain, nbytes: int) -> tuple[Prices, float]:
         """Return a tensor's prices, and what to multiply them by."""
         if self.topology is None or not nbytes:
-            return _prices_per_byte(room), nbytes
-        if (room, nbytes) not in self._timed:
-            moves = _moves_of(room)
+            return _prices_per_byte(domain), nbytes
+        if (domain, nbytes) not in self._timed:
+            moves = _moves_of(domain)
             costs = [self.of_move(move, nbytes) for move in moves.between.values()]
             least = STEP_SHARE * max(costs, default=0.0)
-            self._timed[room, nbytes] = Prices(moves, [cost + least for cost in costs])
-        return self._timed[room, nbytes], 1.0
+            self._timed[domain, nbytes] = Prices(moves, [cost + least for cost in costs])
+        return self._timed[domain, nbytes], 1.0

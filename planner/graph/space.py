@@ -16,9 +16,9 @@ import numpy as np
 
 from planner.cost.topology import Topology
 from planner.graph import structure
-from planner.graph.cuts import Axes, Cut, Move, Room, ranks_along
+from planner.graph.cuts import Axes, Cut, CutDomain, Move, ranks_along
 from planner.graph.description import Graph, Op, Value
-from planner.graph.prices import MOST_FOR_LOCAL_MOVES, Floats, Prices, Tariff
+from planner.graph.prices import MOST_FOR_LOCAL_MOVES, Floats, MeshPrices, Prices
 from planner.graph.problem import Problem
 from planner.graph.strategies import Strategy, strategies_of
 
@@ -33,21 +33,21 @@ MAX_UNTIED_OPS = 700
 MAX_FREE_AXES = 3
 
 
-class Tensor:
+class TensorCuts:
     """What all values of one shape and dtype share: their Cuts, with sizes and prices."""
 
-    def __init__(self, room: Room, nbytes: int, tariff: Tariff) -> None:
+    def __init__(self, domain: CutDomain, nbytes: int, mesh_prices: MeshPrices) -> None:
         self.prices: Prices
-        self.prices, self.scale = tariff.of_tensor(room, nbytes)
+        self.prices, self.scale = mesh_prices.of_tensor(domain, nbytes)
         self.cuts, self.number = self.prices.moves.cuts, self.prices.moves.number
         self.shard_bytes: Floats = np.rint(nbytes * self.prices.moves.shares)
 
 
-class Menu:
+class Candidates:
     """The strategies of an op. `reads[k]` has operand k's Cut in each, by its number."""
 
     def __init__(
-        self, strategies: list[Strategy], operands: list[Tensor], results: list[Tensor]
+        self, strategies: list[Strategy], operands: list[TensorCuts], results: list[TensorCuts]
     ) -> None:
         self.strategies = strategies
         self.reads = [
@@ -80,16 +80,19 @@ class Space:
         holding_share: float = HOLDING_SHARE,
     ) -> None:
         self.graph, self.topology = graph, topology
-        self.tariff = Tariff(graph.mesh, topology)
-        self._holding = holding_share * self.tariff.per_byte
+        self.mesh_prices = MeshPrices(graph.mesh, topology)
+        self._holding = holding_share * self.mesh_prices.per_byte
         self.sizes = graph.mesh.shape
         self._live = tuple(axis for axis, size in enumerate(self.sizes) if size > 1)
         self._known: dict[Hashable, Any] = {}
         by_factor, by_dim = structure.reach(graph)
         self.tensors = [self._tensor(*pair) for pair in zip(graph.values, by_dim)]
-        self.menus: list[Menu] = []
+        self.candidates: list[Candidates] = []
         for op, reached in zip(graph.ops, by_factor):
-            self.menus.append(self._menu(op, reached) if op.like is None else self.menus[op.like])
+            if op.like is None:
+                self.candidates.append(self._candidates(op, reached))
+            else:
+                self.candidates.append(self.candidates[op.like])
         self.readers = graph.readers()
         self.is_tied = len(graph.ops) > MAX_UNTIED_OPS
         self._number_nodes(keep_all)
@@ -98,34 +101,37 @@ class Space:
     def _allowed(self, reached: tuple[Axes, ...]) -> tuple[Axes, ...]:
         return reached if len(self._live) > MAX_FREE_AXES else (self._live,) * len(reached)
 
-    def _tensor(self, value: Value, reached: tuple[Axes, ...]) -> Tensor:
+    def _tensor(self, value: Value, reached: tuple[Axes, ...]) -> TensorCuts:
         key = (value.shape, value.dtype, self._allowed(reached))
         if key not in self._known:
             most = tuple([math.gcd(length, self.graph.mesh.size) for length in value.shape])
-            room = Room(self.sizes, most, key[2], value.dtype != np.bool_)
-            self._known[key] = Tensor(room, value.nbytes, self.tariff)
-        found: Tensor = self._known[key]
+            domain = CutDomain(self.sizes, most, key[2], value.dtype != np.bool_)
+            self._known[key] = TensorCuts(domain, value.nbytes, self.mesh_prices)
+        found: TensorCuts = self._known[key]
         return found
 
-    def _menu(self, op: Op, reached: tuple[Axes, ...]) -> Menu:
+    def _candidates(self, op: Op, reached: tuple[Axes, ...]) -> Candidates:
         operands = [self.tensors[value.index] for value in op.operands]
         results = [self.tensors[value.index] for value in op.results]
         key = (op.factors, op.pin, op.only, op.sends, reached, *operands, *results)
         if key not in self._known:
-            menu = Menu(self._strategies(op, reached, operands + results), operands, results)
+            strategies = self._strategies(op, reached, operands + results)
+            candidates = Candidates(strategies, operands, results)
             if op.factors.scratch:
-                elements = np.array([way.scratch for way in menu.strategies])
-                menu.working_bytes += elements * op.operands[0].dtype.itemsize
-            menu.costs = menu.working_bytes * self._holding
-            for at, way in enumerate(menu.strategies):
-                menu.costs[at] += self.arithmetic_seconds(op, way)
+                elements = np.array([way.scratch for way in candidates.strategies])
+                candidates.working_bytes += elements * op.operands[0].dtype.itemsize
+            candidates.costs = candidates.working_bytes * self._holding
+            for at, way in enumerate(candidates.strategies):
+                candidates.costs[at] += self.arithmetic_seconds(op, way)
                 for value, move in own_moves(op, way):
-                    menu.costs[at] += self.tariff.of_move(move, value.nbytes)
-            self._known[key] = menu
-        found: Menu = self._known[key]
+                    candidates.costs[at] += self.mesh_prices.of_move(move, value.nbytes)
+            self._known[key] = candidates
+        found: Candidates = self._known[key]
         return found
 
-    def _strategies(self, op: Op, reached: tuple[Axes, ...], sides: list[Tensor]) -> list[Strategy]:
+    def _strategies(
+        self, op: Op, reached: tuple[Axes, ...], sides: list[TensorCuts]
+    ) -> list[Strategy]:
         if op.pin is not None:
             return [Strategy((op.pin,) * len(op.operands), (op.pin,) * len(op.results))]
         if op.only is not None:
@@ -159,7 +165,7 @@ class Space:
         kinds = list(range(len(graph.ops)))
         if self.is_tied:
             looks = [(op.name if op.pin is None else "", op.site) for op in graph.ops]
-            kinds = structure.alike_across_layers(graph, list(zip(self.menus, looks)))
+            kinds = structure.alike_across_layers(graph, list(zip(self.candidates, looks)))
         # Nodes are numbered in the order of the ops, which is the order that the solver sweeps in.
         nodes: dict[tuple[int, int], int] = {}
         self.op_nodes: list[int] = []
@@ -176,28 +182,31 @@ class Space:
         found = self.readers[value.index]
         if len(found) < 2:
             return found
-        return list({(at, self.menus[at].reads[n].tobytes()): (at, n) for at, n in found}.values())
+        distinct = {(at, self.candidates[at].reads[n].tobytes()): (at, n) for at, n in found}
+        return list(distinct.values())
 
     def _problem(self) -> Problem:
         graph, problem = self.graph, Problem()
-        own: Counter[tuple[int, Menu | Tensor]] = Counter()
-        # A conversion: its tensor, and for each end the node, its menu and the slot in that.
+        own: Counter[tuple[int, Candidates | TensorCuts]] = Counter()
+        # A conversion: its tensor, and for each end the node, its candidates and the slot in that.
         pairs: Counter[Any] = Counter()
-        for op, node, menu in zip(graph.ops, self.op_nodes, self.menus):
-            own[node, menu] += runs_of(op)
+        for op, node, candidates in zip(graph.ops, self.op_nodes, self.candidates):
+            own[node, candidates] += runs_of(op)
             for slot, value in enumerate(op.results):
-                tensor, start = self.tensors[value.index], (node, menu, slot)
+                tensor, start = self.tensors[value.index], (node, candidates, slot)
                 pinned = None
                 if (kept := self.kept_nodes.get(value.index)) is not None:
                     own[kept, tensor] += value.repeats
                     pairs[tensor, start, (kept, None, 0), None] += value.repeats
                     start, pinned = (kept, None, 0), op.pin  # type: ignore[assignment]
                 for at, place in self.distinct_readers(value):
-                    end = (self.op_nodes[at], self.menus[at], place)
+                    end = (self.op_nodes[at], self.candidates[at], place)
                     pairs[tensor, start, end, pinned] += value.repeats
         for (node, owner), count in own.items():
-            costs = owner.costs if isinstance(owner, Menu) else owner.shard_bytes * self._holding
-            problem.add_node(node, costs * count)
+            if isinstance(owner, Candidates):
+                problem.add_node(node, owner.costs * count)
+            else:
+                problem.add_node(node, owner.shard_bytes * self._holding * count)
         for (tensor, (a, maker, slot), (b, reader, place), pinned), count in pairs.items():
             table = tensor.prices.table
             if pinned is not None:  # an input stays as it came, so readers may start from that

@@ -7,17 +7,17 @@ import math
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 
-from planner.graph.cuts import Axes
-from planner.graph.description import Graph, Value
+from planner.graph.cuts import Axes, Cut
+from planner.graph.description import Graph, Op, Value
 
 # Two ops are repeats if they look alike for this many ops in every direction.
 NEIGHBOURHOOD = 3
 
-Link = tuple[Value, int, Value, int]  # a dim of one value, and a dim of another
+DimPair = tuple[Value, int, Value, int]  # a dim of one value, and a dim of another
 
 
 def reach(
-    graph: Graph, links: Iterable[Link] = ()
+    graph: Graph, links: Iterable[DimPair] = ()
 ) -> tuple[list[tuple[Axes, ...]], list[tuple[Axes, ...]]]:
     """Return the axes that reach each factor of each op, and each dim of each value.
 
@@ -51,13 +51,19 @@ def reach(
         parent[root(starts[first.index] + first_dim)] = root(starts[second.index] + second_dim)
     reached: dict[int, Axes] = {}
     for op in graph.ops:
-        pins = op.only.operands + op.only.results if op.only else [op.pin] if op.pin else []
-        for value, pin in zip(op.operands + op.results, pins):
+        for value, pin in zip(op.operands + op.results, _pinned_cuts(op)):
             for at, axes in enumerate(pin.dims, starts[value.index]):
                 reached[root(at)] = tuple(sorted({*reached.get(root(at), ()), *axes}))
     flat = [reached.get(root(at), ()) for at in range(len(parent))]
     parts = [tuple(flat[start:stop]) for start, stop in itertools.pairwise(starts)]
     return parts[len(graph.values) :], parts[: len(graph.values)]
+
+
+def _pinned_cuts(op: Op) -> tuple[Cut, ...]:
+    """Return the Cuts of an op's operands and results, if they are not ours to choose."""
+    if op.only is not None:
+        return op.only.operands + op.only.results
+    return () if op.pin is None else (op.pin,)
 
 
 def wanted_split(graph: Graph) -> tuple[int, int] | None:

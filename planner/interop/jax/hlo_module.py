@@ -14,17 +14,17 @@ _COPIED = ("add", "bitcast", "convert", "copy", "dynamic-slice", "reshape", "tra
 
 
 @dataclass(eq=False)
-class Instruction:
+class HloOp:
     """An op with one array as its result. A collective of several arrays is one for each."""
 
     opcode: str
     dtype: str
     bits: int
     shape: tuple[int, ...]
-    operands: list[Instruction]
+    operands: list[HloOp]
     attributes: str
     repeats: int  # the trips of the loops around it, where XLA knows them
-    users: list[Instruction] = field(default_factory=list)
+    users: list[HloOp] = field(default_factory=list)
 
     @property
     def elements(self) -> int:
@@ -37,26 +37,26 @@ class Instruction:
 
 
 @dataclass
-class Region:
+class Scope:
     """Instructions that run whenever any of them does: a module, a branch, or a trip of a loop.
 
-    `flows` has each `conditional` in it with a Region for each branch, and each `while` whose trips
-    XLA cannot count with the Region of one trip. A loop of known length is part of its Region.
+    `flows` has each `conditional` in it with a Scope for each branch, and each `while` whose trips
+    XLA cannot count with the Scope of one trip. A loop of known length is part of its Scope.
     """
 
-    instructions: list[Instruction] = field(default_factory=list)
-    flows: list[tuple[Instruction, list[Region]]] = field(default_factory=list)
+    instructions: list[HloOp] = field(default_factory=list)
+    flows: list[tuple[HloOp, list[Scope]]] = field(default_factory=list)
 
 
 class Module:
     """The instructions of a module, and where each came from in the user's source."""
 
     def __init__(self, text: str) -> None:
-        self.instructions: list[Instruction] = []
-        self.entry = Region()
-        self._regions = [self.entry]  # those that the instructions now being read belong to
+        self.instructions: list[HloOp] = []
+        self.entry = Scope()
+        self._scopes = [self.entry]  # those that the instructions now being read belong to
         self._bodies: dict[str, list[re.Match[str]]] = {}
-        self._known: dict[tuple[object, ...], Instruction] = {}
+        self._known: dict[tuple[object, ...], HloOp] = {}
         self._tables: dict[str, dict[int, str]] = {}
         found = re.search(r"num_partitions=(\d+)", text)
         self.ranks = int(found[1]) if found else 1
@@ -73,10 +73,10 @@ class Module:
                 table[int(match[1])] = match[2]
         self._use("output", self._read(entry, None, 1), 1)
 
-    def _use(self, opcode: str, operands: list[Instruction], repeats: int) -> None:
-        self._add(Instruction(opcode, "", 0, (), operands, "", repeats))
+    def _use(self, opcode: str, operands: list[HloOp], repeats: int) -> None:
+        self._add(HloOp(opcode, "", 0, (), operands, "", repeats))
 
-    def _add(self, instruction: Instruction) -> Instruction:
+    def _add(self, instruction: HloOp) -> HloOp:
         if instruction.opcode in _COPIED:
             # Each copy of a slice works out its offsets anew, so those are not compared.
             read = instruction.operands[: 1 if instruction.opcode == "dynamic-slice" else None]
@@ -87,16 +87,16 @@ class Module:
         for operand in instruction.operands:
             operand.users.append(instruction)
         self.instructions.append(instruction)
-        for region in self._regions:
-            region.instructions.append(instruction)
+        for scope in self._scopes:
+            scope.instructions.append(instruction)
         return instruction
 
     def _read(
-        self, computation: str, arguments: list[list[Instruction]] | None, repeats: int
-    ) -> list[Instruction]:
+        self, computation: str, arguments: list[list[HloOp]] | None, repeats: int
+    ) -> list[HloOp]:
         """Add a computation's instructions, and return the arrays of its result."""
-        values: dict[str, list[Instruction]] = {}
-        result: list[Instruction] = []
+        values: dict[str, list[HloOp]] = {}
+        result: list[HloOp] = []
         for match in self._bodies[computation]:
             name, types, opcode, listed, attributes = match.groups("")
             given = [values[own] for own in re.findall(r"%([\w.-]+)", listed) if own in values]
@@ -122,7 +122,7 @@ class Module:
                 one_each = len(arrays) == len(flat) and opcode != "while"
                 made = [
                     self._add(
-                        Instruction(
+                        HloOp(
                             opcode,
                             dtype,
                             int(bits or 8),
@@ -143,28 +143,26 @@ class Module:
         if opcode not in ("while", "conditional"):
             return
         listed = re.findall(r"%([\w.-]+)", attributes.partition("metadata=")[0])
-        names, outer = [name for name in listed if name in self._bodies], self._regions
-        inner: list[Region] = []
+        names, outer = [name for name in listed if name in self._bodies], self._scopes
+        inner: list[Scope] = []
         if trips := re.search(r'"known_trip_count":\{"n":"(\d+)"', attributes):
             repeats *= int(trips[1])
             belongs_to = [outer] * len(names)
         elif opcode == "while":
-            inner = [Region()]
+            inner = [Scope()]
             belongs_to = [outer + inner, inner]  # the condition runs once more than the body
         else:
-            inner = [Region() for _ in names]
+            inner = [Scope() for _ in names]
             belongs_to = [[branch] for branch in inner]
-        for name, regions in zip(names, belongs_to, strict=True):
-            self._regions = regions
+        for name, scopes in zip(names, belongs_to, strict=True):
+            self._scopes = scopes
             self._use("output", self._read(name, None, repeats), repeats)
-        self._regions = outer
+        self._scopes = outer
         if inner:
-            for region in outer:
-                region.flows.append(
-                    (Instruction(opcode, "", 0, (), [], attributes, repeats), inner)
-                )
+            for scope in outer:
+                scope.flows.append((HloOp(opcode, "", 0, (), [], attributes, repeats), inner))
 
-    def frames(self, instruction: Instruction) -> list[tuple[str, int, int, int, int]]:
+    def frames(self, instruction: HloOp) -> list[tuple[str, int, int, int, int]]:
         """Return the file, line, column, end line and end column of each call, innermost first."""
 
         def fields(table: str, number: int) -> dict[str, int]:

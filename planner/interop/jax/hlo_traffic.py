@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from planner.errors import PlanError
 from planner.graph.prices import shards_sent
-from planner.interop.jax.hlo_module import Instruction, Module, Region
+from planner.interop.jax.hlo_module import HloOp, Module, Scope
 from planner.interop.jax.places import Place, innermost
 
 _KINDS = {
@@ -68,7 +68,7 @@ class Traffic:
 
     def __init__(self, text: str) -> None:
         self._module = module = Module(text)
-        self._sums: set[tuple[Instruction, str]] = set()
+        self._sums: set[tuple[HloOp, str]] = set()
         self._sent = {op: self._priced(op) for op in module.instructions if op.opcode in _KINDS}
         self.collectives = list(self._sent.values())
         self.nbytes = round(sum(collective.nbytes for collective in self.collectives))
@@ -82,23 +82,23 @@ class Traffic:
         """Return the figures apart for each loop of unknown length and each branch."""
         return self._work_in(self._module.entry)
 
-    def _work_in(self, region: Region) -> Work:
-        ops = region.instructions
+    def _work_in(self, scope: Scope) -> Work:
+        ops = scope.instructions
         return Work(
             round(sum(self._sent[op].nbytes for op in ops if op in self._sent)),
             sum(op.repeats * _matmul_flops(op) for op in ops),
             sum(op.repeats * _flops(op) for op in ops),
             tuple(
                 Flow(op.opcode == "while", self._place(op), tuple(map(self._work_in, bodies)))
-                for op, bodies in region.flows
+                for op, bodies in scope.flows
             ),
         )
 
-    def _place(self, op: Instruction) -> Place | None:
+    def _place(self, op: HloOp) -> Place | None:
         frames = [Place(*frame) for frame in self._module.frames(op)]
         return None if (at := innermost(frame.file for frame in frames)) is None else frames[at]
 
-    def _priced(self, op: Instruction) -> Collective:
+    def _priced(self, op: HloOp) -> Collective:
         kind, members = _KINDS[op.opcode], self._members(op)
         shard = float(op.operands[0].elements) * op.repeats * _bits_as_written(op) / 8
         nbytes = shard * shards_sent(kind, members) if members > 1 else 0.0
@@ -111,10 +111,11 @@ class Traffic:
             self._sums.add(key)
         return Collective(kind, members, f"{op.dtype}{list(op.shape)}", nbytes, self._place(op))
 
-    def _members(self, op: Instruction) -> int:
+    def _members(self, op: HloOp) -> int:
         """Return the size of a group. For a permute it is 2, or 1 if every rank keeps its own."""
         if op.opcode == "collective-permute":
-            return 1 + any(a != b for a, b in re.findall(r"\{(\d+),(\d+)\}", op.attributes))
+            pairs = re.findall(r"\{(\d+),(\d+)\}", op.attributes)
+            return 2 if any(sender != receiver for sender, receiver in pairs) else 1
         groups = _groups(op)
         if match := re.match(r"\[\d+,(\d+)\]<=", groups):
             return int(match[1])
@@ -129,12 +130,12 @@ class Traffic:
         raise PlanError(f"cannot read the groups of XLA's {op.opcode}{op.attributes[:200]}")
 
 
-def _groups(op: Instruction) -> str:
+def _groups(op: HloOp) -> str:
     found = re.search(r"replica_groups=(mesh\[.*?\}|\S+?(?=, |$))", op.attributes)
     return found[1] if found else ""
 
 
-def _real_users(op: Instruction) -> Iterator[Instruction]:
+def _real_users(op: HloOp) -> Iterator[HloOp]:
     for user in dict.fromkeys(op.users):
         if user.opcode in (*_REARRANGING, "convert"):
             yield from _real_users(user)
@@ -142,14 +143,14 @@ def _real_users(op: Instruction) -> Iterator[Instruction]:
             yield user
 
 
-def _is_only_sliced(op: Instruction) -> bool:
+def _is_only_sliced(op: HloOp) -> bool:
     users = list(_real_users(op))
     return bool(users) and all(
         user.opcode == "dynamic-slice" and user.elements < op.elements for user in users
     )
 
 
-def _sum_it_ends_in(op: Instruction) -> Instruction:
+def _sum_it_ends_in(op: HloOp) -> HloOp:
     """Follow a value for as long as its only use is to be sliced, or added to something."""
     total = op
     while len(users := list(_real_users(op))) == 1 and users[0].opcode in ("add", "dynamic-slice"):
@@ -158,7 +159,7 @@ def _sum_it_ends_in(op: Instruction) -> Instruction:
     return total
 
 
-def _bits_as_written(op: Instruction) -> int:
+def _bits_as_written(op: HloOp) -> int:
     """Return an element's bits, before the CPU put a conversion on each side of the collective."""
     source = op.operands[0]
     while source.opcode in (*_REARRANGING, "slice"):
@@ -168,7 +169,7 @@ def _bits_as_written(op: Instruction) -> int:
     return op.bits
 
 
-def _matmul_flops(op: Instruction) -> int:
+def _matmul_flops(op: HloOp) -> int:
     if op.opcode == "dot":
         summed = [op.operands[0].shape[at] for at in op.numbers("lhs_contracting_dims")]
     elif op.opcode == "convolution" and (labels := re.search(r"_(\w+)->", op.attributes)):
@@ -178,7 +179,7 @@ def _matmul_flops(op: Instruction) -> int:
     return 2 * op.elements * math.prod(summed)
 
 
-def _flops(op: Instruction) -> int:
+def _flops(op: HloOp) -> int:
     if op.opcode in ("dot", "convolution"):
         return _matmul_flops(op)
     if op.opcode in ("reduce", "reduce-window"):

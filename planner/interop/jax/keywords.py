@@ -25,8 +25,10 @@ class Marked(NamedTuple):
         """Read options such as `static_argnums` and `static_argnames`."""
         found = []
         for option, given, kind in (("argnums", numbers, int), ("argnames", names, str)):
-            is_several = isinstance(given, Iterable) and not isinstance(given, str)
-            listed = tuple(given) if is_several else () if given is None else (given,)
+            if isinstance(given, Iterable) and not isinstance(given, str):
+                listed = tuple(given)
+            else:
+                listed = () if given is None else (given,)
             if not all(isinstance(own, kind) for own in listed):
                 raise PlanError(
                     f"{what}_{option} must be one {kind.__name__} or several, not {brief(given)}"
@@ -60,12 +62,21 @@ class Signature:
             if unknown and inspect.Parameter.VAR_KEYWORD not in kinds:
                 raise PlanError(f"{what}_argnames has {min(unknown)!r}, which the function lacks")
 
+    def _name_at(self, place: int) -> str:
+        """Return the name of a positional parameter. One of `*args` has none."""
+        return self._names[place] if place < len(self._names) else ""
+
     def form(self, count: int, keywords: Sequence[str], in_specs: Any) -> Form:
-        """Describe a call with `count` arguments by position, and then some keywords."""
+        """Describe a call with `count` arguments by position, and then some keywords.
+
+        Take `f(x, y, n, *, z)` with `n` static and `in_specs=(A, B)`. The call
+        `f(x, n=2, y=y, z=z)` has its arguments in the order x, n, y, z, and so gives
+        `Form(static=(1,), donated=(), pinned={0: A, 2: B}, loose=(3,))`.
+        """
+        # Each argument's place among the function's positional parameters, and its name.
         places: list[int | None] = [*range(count)]
         places += [self._names.index(name) if name in self._names else None for name in keywords]
-        names = [self._names[at] if at < len(self._names) else "" for at in range(count)]
-        names += keywords
+        names = [*map(self._name_at, range(count)), *keywords]
 
         def has(marked: Marked, place: int | None, name: str) -> bool:
             numbers = [number + count if number < 0 else number for number in marked.numbers]
@@ -84,7 +95,7 @@ class Signature:
         listed = [
             place
             for place in range(max(count, len(self._names)))
-            if not has(self._static, place, (*self._names[place : place + 1], "")[0])
+            if not has(self._static, place, self._name_at(place))
         ]
         if type(in_specs) in (list, tuple):
             by_place = dict(zip(listed, in_specs))

@@ -71,7 +71,11 @@ class Program:
         return specs.sharding_of_each(self._out_specs, results, self.mesh, "out_specs")
 
     def _trace(self) -> tuple[FlatFunction, Any]:
-        """Return the function as jit runs it, and its jaxpr."""
+        """Return the function as jit runs it, and its jaxpr.
+
+        On Explicit axes, the first of three ways that JAX can trace is taken: with the arguments'
+        shardings in their types, with the axes made Auto, or with every argument replicated.
+        """
         jax, function, traces = load("jax"), self._flat, []
 
         def flat(*leaves: Any) -> Any:
@@ -118,18 +122,22 @@ class Program:
         return pinned.lower(*self.shapes)
 
     def described(self) -> Described:
-        """Return the program as a graph."""
+        """Return the program as a graph.
+
+        It is built again if halos pay, and once more if an axis is better split in two.
+        """
         mesh, names = from_mesh(self.mesh), list(self.mesh.axis_names)
-        tracer, body = self._traced(mesh, names, None)
-        survey = tracer.surveyed()
-        if halos := survey if survey.has_halos else None:
-            tracer, body = self._traced(mesh, names, halos)
+        tracer, body = self._build_graph(mesh, names, None)
+        first_survey = tracer.surveyed()
+        survey = first_survey if first_survey.has_halos else None
+        if survey:
+            tracer, body = self._build_graph(mesh, names, survey)
         if split := wanted_split(tracer.graph):
             axis, major = split
             name, size = mesh.dim_names[axis], mesh.shape[axis]
             mesh = mesh.split_axis(axis, {f"{name}_major": major, f"{name}_minor": size // major})
             names.insert(axis, names[axis])
-            tracer, body = self._traced(mesh, names, halos)
+            tracer, body = self._build_graph(mesh, names, survey)
         listed = [f"{name} ({n} times)" if n > 1 else name for name, n in tracer.no_rule.items()]
         notes = [f"These have no rule, and run replicated: {', '.join(listed)}"] if listed else []
         obstacles = tracer.obstacles
@@ -138,9 +146,10 @@ class Program:
         values = {var: own for var, own in tracer.values.items() if isinstance(own, Value)}
         return Described(tracer.graph, body, names, values, notes, obstacles)
 
-    def _traced(
+    def _build_graph(
         self, mesh: ProcessMesh, names: list[Any], survey: Survey | None
     ) -> tuple[Tracer, Body]:
+        """Build a graph on `mesh`. `names` has JAX's name for each axis, twice if it is split."""
         parts = [[at for at, own in enumerate(names) if own == n] for n in self.mesh.axis_names]
 
         def placed(like: Any, dims: Sequence[Sequence[int]]) -> Layout:

@@ -154,12 +154,12 @@ class PositionalStep:
                     f"static argument {at} must be hashable, not {brief(arg)}"
                 ) from None
         with load("jax").disable_jit(False):
-            found: Chosen = self._cache.eval_shape(
-                (*specs.shapes_of(self._dynamic(args)), static)
-            )()
+            shapes, tree = specs.shapes_of(self._dynamic(args))
+            found: Chosen = self._cache.eval_shape((shapes, tree, static))()
         return found
 
     def _choose(self, request: tuple[Any, ...]) -> Any:
+        """Plan for new shapes or static arguments. Calling the result gives the Chosen."""
         jax, options = load("jax"), self._options
         shapes, tree, static = request
 
@@ -169,7 +169,10 @@ class PositionalStep:
                 args.insert(at, arg)
             return self._fn(*args)
 
-        program = Program(with_static, tree.unflatten(shapes), *options[:3])
+        program = Program(
+            with_static, tree.unflatten(shapes), options.mesh, options.in_specs, options.out_specs
+        )
+        # Whole arguments are marked as donated, and the program needs the numbers of their leaves.
         numbers = tree.unflatten(range(len(shapes)))
         places = self._dynamic(range(len(numbers) + len(static)))
         donated = jax.tree.leaves(
@@ -180,6 +183,7 @@ class PositionalStep:
         return jax.tree_util.Partial(lambda: chosen)
 
     def _traced(self, *args: Any) -> Any:
+        """Run the chosen program. This is the function that the jit traces."""
         jax = load("jax")
         leaves = jax.tree.leaves(self._dynamic(args))
         if leaves and not any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):

@@ -82,6 +82,7 @@ class Sites:
         }
 
     def _find(self, jaxpr: Any, inside_backward: bool) -> None:
+        """Add the sites of a jaxpr, and those of the user's own bodies in it."""
         if (id(jaxpr), inside_backward) in self._runs:
             return
         runs = self._runs[id(jaxpr), inside_backward] = _runs(jaxpr, inside_backward)
@@ -139,6 +140,11 @@ class Sites:
         return self._rewritten(self._jaxpr, False, shardings)
 
     def _rewritten(self, jaxpr: Any, inside_backward: bool, shardings: Mapping[Place, Any]) -> Any:
+        """Return a jaxpr with an equation added for each value and gradient that is constrained.
+
+        forward    y = f(x)       becomes   y = f(x); z = constrain(y), and all readers take z
+        backward   dx = df(dy)    becomes   dz = constrain(dy); dx = df(dz)
+        """
         eqns: list[Any] = []
         renamed: dict[Any, Any] = {}
         made_backward: set[Any] = set()
@@ -199,5 +205,4 @@ def _constraint(aval: Any, sharding: Any) -> Any:
     """Return a new equation that constrains a value."""
     jax = load("jax")
     trace = jax.make_jaxpr(lambda value: jax.lax.with_sharding_constraint(value, sharding))
-    shape = jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
-    return jaxprs.opened(trace(shape))[0].eqns[-1]
+    return jaxprs.opened(trace(jaxprs.bare(aval)))[0].eqns[-1]

@@ -8,6 +8,7 @@ from placements import PlacementError
 from placements.errors import brief
 from planner.errors import PlanError, within
 from planner.extras import load
+from planner.interop.jax import jaxprs
 
 
 def mesh_of(mesh: Any, *specs: Any, may_be_abstract: bool = False) -> Any:
@@ -38,7 +39,7 @@ def shapes_of(args: Any) -> tuple[tuple[Any, ...], Any]:
         raise PlanError(
             f"arguments must be plain arrays, not {others[0]}; use jax.jit for this step"
         )
-    return tuple(jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type) for a in avals), tree
+    return tuple(map(jaxprs.bare, avals)), tree
 
 
 def shaped_like(specs: Any, tree: Any) -> Any:
@@ -89,7 +90,8 @@ def sharding_of_each(specs: Any, tree: Any, mesh: Any, what: str) -> dict[str, A
         for rest, _ in jax.tree.leaves_with_path(subtree):
             found[what + jax.tree_util.keystr(path + rest)] = spec
 
-    side, specs = "arguments" if what == "in_specs" else "results", shaped_like(specs, tree)
+    specs = shaped_like(specs, tree)
+    side = "arguments" if what == "in_specs" else "results"
     mismatch = f"{what} does not match the function's {side}"
     if type(specs) is type(tree) and type(tree) in (list, tuple) and len(specs) != len(tree):
         static = " that are not static" if what == "in_specs" else ""

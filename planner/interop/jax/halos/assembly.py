@@ -212,11 +212,11 @@ class Assembly:
         if not any(all(map(overlap, first.box, second.box)) for first, second in pairs):
             # The order is free, and the lowest layer needs no mask.
             layers.sort(key=lambda pair: -math.prod(map(len, pair[0].box)))
-        is_even = True
+        is_constant = True  # whether all the layers so far are scalars
         for layer, array in layers:
             edges = [] if made is None else self._edges(layer, way, rank, fill is not None)
-            made = painted(made, array, edges, is_even)
-            is_even &= not arrays[layer.slot].ndim
+            made = painted(made, array, edges, is_constant)
+            is_constant &= not arrays[layer.slot].ndim
         return made
 
     def _is_plain_join(self, way: Strategy) -> bool:

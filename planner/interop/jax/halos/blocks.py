@@ -75,8 +75,8 @@ class Edge(NamedTuple):
         return [self._replace(inside=rows) for rows in ends if rows]
 
 
-def painted(below: Any, layer: Any, edges: Sequence[Edge], is_below_even: bool) -> Any:
-    """Return a shard with a layer on top. `is_below_even` says that it was one number throughout.
+def painted(below: Any, layer: Any, edges: Sequence[Edge], is_below_constant: bool) -> Any:
+    """Return a shard with a layer on top. `is_below_constant` says that it was one number.
 
     Choosing between the two at every element is the last resort. A thin layer is written as a
     block. One that leaves only a thin border, as in `u.at[1:-1].set(v)`, gets that written back.
@@ -93,9 +93,9 @@ def painted(below: Any, layer: Any, edges: Sequence[Edge], is_below_even: bool) 
         shape = [lengths.get(dim, length) for dim, length in enumerate(layer.shape)]
         old, new = (read(array, starts, shape) for array in (below, layer))
         rest = [edge for edge in edges if not is_thin(edge)]
-        return written(below, starts, painted(old, new, rest, is_below_even))
+        return written(below, starts, painted(old, new, rest, is_below_constant))
     border = [side for edge in edges for side in edge.outside()]
-    if not is_below_even and all(map(is_thin, border)):
+    if not is_below_constant and all(map(is_thin, border)):
         for side in border:
             layer = painted(layer, below, [side], False)
         return layer

@@ -34,7 +34,7 @@ class Windows(NamedTuple):
     needed: tuple[range, ...]
 
 
-class Transfer(NamedTuple):
+class RowCopy(NamedTuple):
     """The rows from `start` in the sender's shard go to `place` in the receiver's window."""
 
     sender: int
@@ -45,57 +45,57 @@ class Transfer(NamedTuple):
 
 
 class Round(NamedTuple):
-    """Transfers of one length, in which no rank sends or receives twice."""
+    """Copies of one length, in which no rank sends or receives twice."""
 
     length: int
-    transfers: tuple[Transfer, ...]
+    copies: tuple[RowCopy, ...]
 
     @property
     def is_local(self) -> bool:
         """Whether each rank only takes from its own shard."""
-        return self.transfers[0].sender == self.transfers[0].receiver
+        return self.copies[0].sender == self.copies[0].receiver
 
 
-def _transfers(windows: Windows, block: int) -> Iterator[Transfer]:
+def _copies(windows: Windows, block: int) -> Iterator[RowCopy]:
     ranks = len(windows.needed)
     for rank, needed in enumerate(windows.needed):
         origin = windows.first + rank * windows.advance
         for holder in range(needed.start // block, -(-needed.stop // block)) if needed else ():
             rows = overlap(needed, range(holder * block, (holder + 1) * block))
-            yield Transfer(holder % ranks, rank, rows.start % block, rows.start - origin, len(rows))
+            yield RowCopy(holder % ranks, rank, rows.start % block, rows.start - origin, len(rows))
 
 
-def _by_neighbour(windows: Windows, block: int) -> list[list[Transfer]]:
+def _by_neighbour(windows: Windows, block: int) -> list[list[RowCopy]]:
     """Make a round for each neighbour, in which all ranks send the same rows of their shards."""
-    groups: dict[int, list[Transfer]] = {}
-    for transfer in _transfers(windows, block):
-        groups.setdefault(transfer.place - transfer.start, []).append(transfer)
+    groups: dict[int, list[RowCopy]] = {}
+    for copy in _copies(windows, block):
+        groups.setdefault(copy.place - copy.start, []).append(copy)
     found = []
     for shift, group in sorted(groups.items()):
         start = min(own.start for own in group)
         length = max(own.start + own.length for own in group) - start
-        found.append([Transfer(*own[:2], start, start + shift, length) for own in group])
+        found.append([RowCopy(*own[:2], start, start + shift, length) for own in group])
     return found
 
 
-def _packed(windows: Windows, block: int) -> list[list[Transfer]]:
-    """Put each transfer, longest first, in the first round in which both its ranks are free."""
-    groups: list[list[Transfer]] = []
+def _packed(windows: Windows, block: int) -> list[list[RowCopy]]:
+    """Put each copy, longest first, in the first round in which both its ranks are free."""
+    groups: list[list[RowCopy]] = []
     busy: list[tuple[bool, set[int], set[int]]] = []
-    for transfer in sorted(_transfers(windows, block), key=lambda own: -own.length):
-        sender, receiver = transfer[:2]
+    for copy in sorted(_copies(windows, block), key=lambda own: -own.length):
+        sender, receiver = copy[:2]
         for group, (is_local, senders, receivers) in zip(groups, busy):
             is_free = sender not in senders and receiver not in receivers
             if is_free and is_local == (sender == receiver):
                 # It is lengthened to match the round, by rows that are as true as the others.
-                start = min(transfer.start, block - group[0].length)
-                place = transfer.place - (transfer.start - start)
-                group.append(Transfer(sender, receiver, start, place, group[0].length))
+                start = min(copy.start, block - group[0].length)
+                place = copy.place - (copy.start - start)
+                group.append(RowCopy(sender, receiver, start, place, group[0].length))
                 senders.add(sender)
                 receivers.add(receiver)
                 break
         else:
-            groups.append([transfer])
+            groups.append([copy])
             busy.append((sender == receiver, {sender}, {receiver}))
     return groups
 
@@ -115,7 +115,7 @@ class Exchange(NamedTuple):
 def exchange_of(windows: Windows, block: int) -> Exchange:
     """Return how to fill the windows, where each rank holds `block` rows."""
 
-    def as_rounds(groups: list[list[Transfer]]) -> tuple[Round, ...]:
+    def as_rounds(groups: list[list[RowCopy]]) -> tuple[Round, ...]:
         return tuple(Round(group[0].length, tuple(group)) for group in groups)
 
     def sent(exchange: Exchange) -> int:
@@ -140,7 +140,7 @@ def window_of_shards(shard: Any, dim: int, windows: Windows, rank: Rank, axes: A
         return lax.full((*shard.shape[:dim], length, *shard.shape[dim + 1 :]), 0, shard.dtype)
 
     def swapped(rows: Any, one: Round) -> Any:
-        return rows if one.is_local else rank.send(rows, axes, [own[:2] for own in one.transfers])
+        return rows if one.is_local else rank.send(rows, axes, [own[:2] for own in one.copies])
 
     def own_number(numbers: dict[int, int]) -> Any:
         table = np.array([numbers.get(at, 0) for at in range(len(windows.needed))], "int32")
@@ -150,7 +150,7 @@ def window_of_shards(shard: Any, dim: int, windows: Windows, rank: Rank, axes: A
     if widened:
         parts, end = [], 0
         for one in rounds:
-            _, _, start, place, length = one.transfers[0]
+            _, _, start, place, length = one.copies[0]
             rows = lax.slice_in_dim(shard, start, start + length, axis=dim)
             parts += [zeros(place - end), swapped(rows, one)]
             end = place + length
@@ -164,8 +164,8 @@ def window_of_shards(shard: Any, dim: int, windows: Windows, rank: Rank, axes: A
     spare = max([one.length for one in rounds], default=0)
     window = zeros(windows.size + 2 * spare)
     for one in rounds:
-        start = own_number({own.sender: own.start for own in one.transfers})
-        place = own_number({own.receiver: own.place + spare for own in one.transfers})
+        start = own_number({own.sender: own.start for own in one.copies})
+        place = own_number({own.receiver: own.place + spare for own in one.copies})
         rows = swapped(lax.dynamic_slice_in_dim(shard, start, one.length, dim), one)
         window = lax.dynamic_update_slice_in_dim(window, rows, place, dim)
     return lax.slice_in_dim(window, spare, spare + windows.size, axis=dim)

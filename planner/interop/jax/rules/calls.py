@@ -82,8 +82,12 @@ def linear_in_product(call: Call) -> list[Linear]:
     """
     if not any(is_a(dtype, "inexact") for dtype in call.dtypes[:2]):
         return [Linear((0,)), Linear((1,))]
-    others = enumerate(call.constants[1::-1])
-    return [Linear((at,)) for at, other in others if other and all(abs(n) <= 1 for n in other)]
+    left, right = call.constants[:2]
+    return [
+        Linear((at,))
+        for at, other in ((0, right), (1, left))
+        if other and all(abs(n) <= 1 for n in other)
+    ]
 
 
 def identity(op: str, dtype: Any) -> Any:

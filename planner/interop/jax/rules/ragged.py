@@ -44,20 +44,18 @@ def _describe(call: Call) -> OpFactors | None:
     if (ragged := _ragged(call)) is None or not all(map(math.prod, call.shapes)):
         return None
     made, (left_shape, right_shape, sizes) = families.FactorList(), call.shapes
-    numbers = call.params["ragged_dot_dimension_numbers"].dot_dimension_numbers
-    (summed, right_summed), (batch, right_batch) = numbers
+    (summed, _), _ = _dot_numbers(call)
     left = [
         made.new(length, "sum" if dim in summed else None, positional=dim == ragged.rows)
         for dim, length in enumerate(left_shape)
     ]
     groups = made.new(sizes[-1], None if ragged.groups is None else "sum", positional=True)
-    known = {own: left[dim] for own, dim in zip((*right_summed, *right_batch), (*summed, *batch))}
+    known = {own: left[dim] for dim, own in _on_the_right(call).items()}
     if ragged.groups is not None:
         known[ragged.groups] = groups
     right = [known.get(dim) or made.new(length) for dim, length in enumerate(right_shape)]
     result = [groups] if ragged.groups is None else []
-    result += [left[dim] for dim in batch]
-    result += [own for dim, own in enumerate(left) if dim not in (*summed, *batch)]
+    result += [left[dim] for dim in _kept(call)]
     result += [own for dim, own in enumerate(right) if dim not in known]
     of_sizes = [*[left[dim] for dim in ragged.leading], made.whole(sizes[-1])]
     flops = 2 * math.prod(left_shape)
@@ -93,15 +91,15 @@ def _run(shards: Shards) -> Any:
     # to the first group and the last.
     left = _only_rows(left, bounds, ragged.rows, ragged.leading)
     if ragged.right_rows is not None:
-        leading = _on_the_right(shards.call, ragged.leading)
+        leading = [_on_the_right(shards.call)[dim] for dim in ragged.leading]
         right = _only_rows(right, bounds, ragged.right_rows, leading)
     widened = bounds.at[..., 0].set(0).at[..., -1].set(rows)
     made = shards.bind(left, right, jnp.diff(widened).astype(sizes.dtype))
     if ragged.groups is None or _is_dense():
         return made
     # Those zeros times an expert's inf are NaN, which only JAX's dense form spreads to other rows.
-    dim, *leading = _in_the_result(shards.call, [ragged.rows, *ragged.leading])
-    return _only_rows(made, bounds, dim, leading)
+    kept = _kept(shards.call)
+    return _only_rows(made, bounds, kept.index(ragged.rows), [*map(kept.index, ragged.leading)])
 
 
 def _only_rows(array: Any, bounds: Any, dim: int, leading: list[int]) -> Any:
@@ -116,18 +114,21 @@ def _only_rows(array: Any, bounds: Any, dim: int, leading: list[int]) -> Any:
     return jnp.where((first <= indices) & (indices < last), array, jnp.zeros_like(array))
 
 
-def _in_the_result(call: Call, dims: list[int]) -> list[int]:
-    """Return the result's dim for each of some dims of the left operand that are not summed."""
-    (summed, _), (batch, _) = call.params["ragged_dot_dimension_numbers"].dot_dimension_numbers
-    kept = [*batch, *[dim for dim in range(len(call.shapes[0])) if dim not in (*summed, *batch)]]
-    return [kept.index(dim) for dim in dims]
+def _dot_numbers(call: Call) -> Any:
+    """Return the summed dims of the two operands, and then their batch dims."""
+    return call.params["ragged_dot_dimension_numbers"].dot_dimension_numbers
 
 
-def _on_the_right(call: Call, dims: list[int]) -> list[int]:
-    """Return the right operand's dim for each of some summed or batch dims of the left."""
-    summed, batch = call.params["ragged_dot_dimension_numbers"].dot_dimension_numbers
-    paired = dict(zip((*summed[0], *batch[0]), (*summed[1], *batch[1])))
-    return [paired[dim] for dim in dims]
+def _kept(call: Call) -> list[int]:
+    """Return the left operand's dims that are not summed, in the order that the result has them."""
+    (summed, _), (batch, _) = _dot_numbers(call)
+    return [*batch, *[dim for dim in range(len(call.shapes[0])) if dim not in (*summed, *batch)]]
+
+
+def _on_the_right(call: Call) -> dict[int, int]:
+    """Return the right operand's dim for each summed or batch dim of the left."""
+    (summed, right_summed), (batch, right_batch) = _dot_numbers(call)
+    return dict(zip((*summed, *batch), (*right_summed, *right_batch)))
 
 
 RULES = {"ragged_dot_general": Rule(_describe, _run)}

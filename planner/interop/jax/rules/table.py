@@ -25,7 +25,8 @@ _ON_MATRICES = """cholesky eig eigh geqp3 geqrf hessenberg householder_product l
 _FIRST, _BOTH = Linear((0,)), Linear((0, 1))
 
 
-def _each(*linear: Linear) -> Rule:
+def _elementwise(*linear: Linear) -> Rule:
+    """Make the rule of an elementwise op."""
     return Rule(lambda call: families.elementwise(call.shapes, linear, len(call.result_shapes)))
 
 
@@ -76,7 +77,10 @@ def _along(
     linear: int | None = 0,
     run: Callable[[Shards], Any] = Shards.bind,
 ) -> Rule:
-    """Make the rule of an op that is linear in its first few operands, or with None in all."""
+    """Make the rule of an op that works along the dims that `whole` gives, which are not cut.
+
+    The op is linear in its first `linear` operands together, or with None in all of them.
+    """
 
     def describe(call: Call) -> OpFactors:
         group = tuple(range(len(call.shapes) if linear is None else linear))
@@ -86,7 +90,8 @@ def _along(
     return Rule(describe, run)
 
 
-def _named(name: str) -> Callable[[Call], list[int]]:
+def _dim_in(name: str) -> Callable[[Call], list[int]]:
+    """Return a function that reads a dim from a call's parameter. Without that, it is the last."""
     return lambda call: [call.params.get(name, len(call.shapes[0]) - 1)]
 
 
@@ -105,8 +110,8 @@ def _stacking(call: Call) -> OpFactors:
     made, axis = families.FactorList(), call.params["axis"]
     count = max(len(call.shapes), len(call.result_shapes))
     dims = [made.new(length) for length in min(call.shapes[0], call.result_shapes[0], key=len)]
-    sides = [[dims] * count, [[*dims[:axis], made.whole(count), *dims[axis:]]]]
-    operands, results = sides if call.primitive.name == "stack" else sides[::-1]
+    rows, stack = [dims] * count, [[*dims[:axis], made.whole(count), *dims[axis:]]]
+    operands, results = (rows, stack) if call.primitive.name == "stack" else (stack, rows)
     return made.op(operands, results, [Linear(tuple(range(len(operands))))])
 
 
@@ -165,9 +170,9 @@ def _run_once(shards: Shards) -> Any:
 
 
 _TABLE = {
-    _ELEMENTWISE: _each(),
-    "add add_any sub": _each(_BOTH),
-    "conj imag neg real": _each(_FIRST),
+    _ELEMENTWISE: _elementwise(),
+    "add add_any sub": _elementwise(_BOTH),
+    "conj imag neg real": _elementwise(_FIRST),
     "mul": Rule(lambda call: families.elementwise(call.shapes, linear_in_product(call))),
     "div": Rule(_divide),
     "convert_element_type": Rule(_convert),
@@ -180,12 +185,12 @@ _TABLE = {
     "reduce_or": _reduce("any"),
     "reduce_and": _reduce("all"),
     "reduce_prod reduce_xor": _reduce(None),
-    "cumsum": _along(_named("axis"), linear=1),
-    "cumlogsumexp cummax cummin cumprod top_k": _along(_named("axis")),
-    "sort": _along(_named("dimension")),
+    "cumsum": _along(_dim_in("axis"), linear=1),
+    "cumlogsumexp cummax cummin cumprod top_k": _along(_dim_in("axis")),
+    "sort": _along(_dim_in("dimension")),
     "rev": _along(lambda call: call.params["dimensions"], linear=1),
-    "concatenate": _along(_named("dimension"), linear=None),
-    "split": _along(_named("axis"), linear=1),
+    "concatenate": _along(_dim_in("dimension"), linear=None),
+    "split": _along(_dim_in("axis"), linear=1),
     "tile": _along(_resized, linear=1),
     "pad": _along(_padded, linear=2),
     "slice": _along(_resized, linear=1, run=windows.run_slice),

@@ -18,7 +18,7 @@ from planner.ops.factors import Dim, Linear, OpFactors
 Paddings = dict[int, tuple[int, int]]  # what takes the place of the op's own padding, in some dims
 
 
-class Window(NamedTuple):
+class WindowRule(NamedTuple):
     """How an op's window moves, what lies beyond the array, and how a rank runs it on its part."""
 
     slides: Callable[[Call], list[Slide]]
@@ -143,11 +143,11 @@ RULES = {
     **dict.fromkeys(_POOLS.split(), Rule(_pooling)),
 }
 WINDOWS = {
-    "conv_general_dilated": Window(_convolution_slides, _filled_for("sum"), _run_convolution),
-    "slice": Window(_slice_slides, lambda shards: None, run_slice),
-    "pad": Window(_pad_slides, lambda shards: shards.arrays[0], _run_pad),
+    "conv_general_dilated": WindowRule(_convolution_slides, _filled_for("sum"), _run_convolution),
+    "slice": WindowRule(_slice_slides, lambda shards: None, run_slice),
+    "pad": WindowRule(_pad_slides, lambda shards: shards.arrays[0], _run_pad),
     **{
-        f"reduce_window_{op}": Window(pooling_slides, _filled_for(op), _run_pooling)
+        f"reduce_window_{op}": WindowRule(pooling_slides, _filled_for(op), _run_pooling)
         for op in ("sum", "max", "min")
     },
 }

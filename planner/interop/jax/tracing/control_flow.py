@@ -21,11 +21,19 @@ from planner.ops.factors import OpFactors, Shape
 
 
 @functools.lru_cache(maxsize=1024)
-def _unchanged(shape: Shape, stacked: int | None = None) -> OpFactors:
-    """Describe a value at a border. Operand (0) or result (1) may be a stack of the other."""
+def _unchanged(shape: Shape) -> OpFactors:
+    """Describe a value at a border."""
     made = families.FactorList()
-    dims = [made.new(n, whole=stacked is not None and not at) for at, n in enumerate(shape)]
-    operand, result = (dims if stacked in (None, side) else dims[1:] for side in (0, 1))
+    dims = [made.new(length) for length in shape]
+    return made.op([dims], [dims], families.MOVES)
+
+
+@functools.lru_cache(maxsize=1024)
+def _row_of(stack: Shape, *, is_read: bool) -> OpFactors:
+    """Describe reading one row of a stack at a scan's border, or else writing one."""
+    made = families.FactorList()
+    dims = [made.new(length, whole=dim == 0) for dim, length in enumerate(stack)]
+    operand, result = (dims, dims[1:]) if is_read else (dims[1:], dims)
     return made.op([operand], [result], families.MOVES)
 
 
@@ -106,13 +114,13 @@ class ControlFlow:
         start = len(self._graph.ops)
         entries = [self._cross(*pair, inner) for pair in zip(values[:first_stack], operands)]
         for value, stack in zip(values[first_stack:], operands[first_stack:]):
-            row = self._border(value, _unchanged(value.shape, 0), inner, None)
+            row = self._border(value, _row_of(value.shape, is_read=True), inner, None)
             entries.append(Crossing(row, stack.shape[1:], _ranks(stack)[1:]))
         carried = entries[constants:first_stack]
         instructions, made, values = self._body(eqn, eqn.params["jaxpr"], entries, inner, carried)
         exits = [self._cross_like(value, like, outer) for value, like in zip(values, carried)]
         for value, traced in zip(values[carries:], made[carries:]):
-            rows = self._border(value, _unchanged((length, *value.shape), 1), outer, None)
+            rows = self._border(value, _row_of((length, *value.shape), is_read=False), outer, None)
             exits.append(Crossing(rows, (length, *traced.shape), (1, *_ranks(traced))))
         body = Body(self._ops(entries), instructions, self._ops(exits))
         options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}

@@ -16,7 +16,7 @@ from typing import Any
 from planner.extras import load
 from planner.graph.cuts import ranks_along
 from planner.graph.description import Graph, Value
-from planner.graph.structure import Link, reach
+from planner.graph.structure import DimPair, reach
 from planner.interop.jax import jaxprs
 from planner.interop.jax.halos.blocks import mask_along
 from planner.interop.jax.halos.patchwork import margin, shifted
@@ -29,7 +29,7 @@ MOST_SPARE = 0.25  # the share of a frame that may hold nothing
 class Survey:
     """What the first trace found. `uses` has the operands and results of each primitive in turn."""
 
-    def __init__(self, graph: Graph, uses: Sequence[Sequence[Value]], links: list[Link]) -> None:
+    def __init__(self, graph: Graph, uses: Sequence[Sequence[Value]], links: list[DimPair]) -> None:
         sizes, (_, reached) = graph.mesh.shape, reach(graph, links)
         of_value = [tuple(ranks_along(axes, sizes) for axes in dims) for dims in reached]
         self.ranks = [[of_value[value.index] for value in values] for values in uses]

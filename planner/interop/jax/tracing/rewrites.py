@@ -30,7 +30,7 @@ def rewritten(eqn: Any, constants: Sequence[tuple[Any, ...] | None]) -> Any:
     return load("jax").make_jaxpr(function)(*[jaxprs.bare(var.aval) for var in eqn.invars])
 
 
-def chosen(eqn: Any, platform: str) -> tuple[Any, list[int]] | None:
+def only_body(eqn: Any, platform: str) -> tuple[Any, list[int]] | None:
     """Return the only one of an equation's jaxprs that runs, and which operands it takes."""
     params, every = eqn.params, list(range(len(eqn.invars)))
     if eqn.primitive.name == "custom_linear_solve":  # the other jaxprs are for derivatives

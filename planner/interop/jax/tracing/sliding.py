@@ -73,12 +73,8 @@ def slid_dims(call: Call) -> Iterator[tuple[int, int, int, int]]:
                         yield operand, dim, result, dim
     elif window := windows.WINDOWS.get(call.primitive.name):
         for slide in window.slides(call):
-            yield (
-                0,
-                slide.dim,
-                len(call.shapes) - 1 if slide.by_kernel else len(call.shapes),
-                slide.driver,
-            )
+            last_operand, result = len(call.shapes) - 1, len(call.shapes)
+            yield 0, slide.dim, last_operand if slide.by_kernel else result, slide.driver
 
 
 def add(
@@ -112,6 +108,7 @@ def _add_window(
     operands: Sequence[Traced],
     ranks: Sequence[Shape],
 ) -> Traced:
+    """Add an op that slides a window. Each rank runs it on its own part, with that part's halos."""
     window, first = windows.WINDOWS[call.primitive.name], operands[0]
     slides = {slide.dim: slide for slide in window.slides(call)}
     patches = patchwork.joined(builder.patches_of(first))

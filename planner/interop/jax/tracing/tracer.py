@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from planner.graph.description import Graph, Value
-from planner.graph.structure import Link
+from planner.graph.structure import DimPair
 from planner.interop.jax import jaxprs
 from planner.interop.jax.halos.patchwork import Traced
 from planner.interop.jax.places import place_of
@@ -40,12 +40,12 @@ class Tracer:
         self._mesh, self._axis_names, self._survey = mesh, axis_names, survey
         self._flow = ControlFlow(self.builder, self.inline)
         self._enclosing: list[Any] = []  # the equation being added, after those that it is inside
-        self._uses: list[Sequence[Any]] = []
-        self._links: list[Link] = []
+        self._uses: list[Sequence[Any]] = []  # the operands and results of each call, in turn
+        self._links: list[DimPair] = []
         self._literals: dict[Traced, Hashable] = {}
         self._known: dict[Traced, Elements] = {}  # see `Call.constants`
         self._fixed: set[Traced] = set()  # the values that depend on no input
-        self._seen: dict[Hashable, Sequence[Traced]] = {}
+        self._seen: dict[Hashable, Sequence[Traced]] = {}  # the results of each expression
         self._factors: dict[Hashable, OpFactors | None] = {}
         device = mesh.devices.flat[0]
         is_gpu = device.platform == "gpu"  # JAX's branches for a platform say "cuda" or "rocm"
@@ -84,13 +84,15 @@ class Tracer:
         return made
 
     def _equation(self, eqn: Any, operands: list[Traced]) -> Sequence[Traced]:
+        """Add one equation, and return its results."""
         name, params = eqn.primitive.name, eqn.params
         if (called := jaxprs.called(eqn)) is not None:
             if params.get("differentiated") and params.get("prevent_cse"):  # it is recomputed
                 operands = self._flow.barrier(eqn, operands)
             return self.inline(called, operands)
-        if chosen := rewrites.chosen(eqn, self._platform):
-            return self.inline(chosen[0], [operands[at] for at in chosen[1]])
+        if only := rewrites.only_body(eqn, self._platform):
+            body, taken = only
+            return self.inline(body, [operands[at] for at in taken])
         constants = tuple([self._known.get(traced) for traced in operands])
         if (simpler := rewrites.rewritten(eqn, constants)) is not None:
             return self.inline(simpler, operands)
@@ -149,7 +151,11 @@ class Tracer:
     def _add(
         self, eqn: Any, call: Call, rule: Rule, operands: list[Traced], kind: Hashable
     ) -> Sequence[Traced]:
-        """Add a call. Those of one `kind` have the same factors, unless that is None."""
+        """Add a call. Those of one `kind` have the same factors, unless that is None.
+
+        The first trace adds the op as it is, and notes the dims between which it moves elements.
+        The second gives such an op halos if its dims may be cut, and puts any other op in frames.
+        """
         builder, survey, name = self.builder, self._survey, call.primitive.name
         slid = list(sliding.slid_dims(call)) if rule is not _REPLICATED else []
         ranks: Sequence[Shape] = survey.ranks[len(self._uses)] if survey else ()
