@@ -120,6 +120,23 @@ def what_cannot_be_merged_is_refused(rank):
     refused(lambda: WeightSync(trainer, tied)(), "tied")
 
 
+def an_adapter_on_a_tie_in_separate_memory_is_refused(rank):
+    """The frozen head and embedding stay equal, so only the adapter tells them apart."""
+    tied, rules = tiny(tie_word_embeddings=True), {"mesh": "all=4", "tensors": {"*": "R"}}
+    loose = copy.deepcopy(tied)
+    loose.lm_head.weight = torch.nn.Parameter(loose.lm_head.weight.detach().clone())
+    for module in ("lm_head", "embed_tokens"):
+        trainer = adapted(loose, target_modules=[module])
+        refused(WeightSync(trainer, tied, dst_rules=rules), module, "tied")
+
+    # A target with a head of its own takes each of the two by itself.
+    trainer, target = adapted(loose, target_modules=["lm_head"]), tiny(seed=1)
+    WeightSync(trainer, target, dst_rules=rules)()
+    head = trainer.base_model.model.lm_head
+    assert torch.equal(target.lm_head.weight, head.weight + head.get_delta_weight("default"))
+    assert torch.equal(target.model.embed_tokens.weight, loose.model.embed_tokens.weight)
+
+
 CHECKS = [
     every_kind_of_lora_is_merged,
     only_what_a_forward_uses_is_merged,
@@ -127,6 +144,7 @@ CHECKS = [
     adapters_that_come_later_are_merged_at_the_next_call,
     a_target_with_adapters_takes_them_as_they_are,
     what_cannot_be_merged_is_refused,
+    an_adapter_on_a_tie_in_separate_memory_is_refused,
 ]
 
 

@@ -34,6 +34,7 @@ from planner.model.live.held import names_in
 from planner.model.live.messages import document_text, with_repeats, without_repeats
 from planner.model.live.pairing import LiveEnds, paired
 from planner.model.names import is_adapter
+from planner.model.pieces import Box
 from planner.model.plans.plan import scratch_limit
 from planner.model.plans.value import ModelPlan
 from planner.model.rules.rules import Rules
@@ -125,9 +126,9 @@ class WeightSync:
         ends = self.plan.ends
         assert isinstance(ends, LiveEnds)
         self._wire, self._copies = wire, ends.copies
-        self._compare(ends.copies.names)
+        compared = self._compare(ends.copies.names)
         self._loose_ties = ends.copies.loose_ties()
-        self._job = _LiveJob(self.plan, wire.size)
+        self._job = _LiveJob(self.plan, wire.size, _tied_arrays(compared))
         transport = StagingTransport(wire, MergingArrays(wire.default_device()))
         self._run = TorchPrepared(transport, self._job, (), True, "C")
 
@@ -137,10 +138,13 @@ class WeightSync:
         self._run(self._src, out=self._dst)
         self._job.has_run = True
 
-    def _compare(self, names: list[str]) -> None:
-        """Refuse a source in which the copies of these tensors differ."""
-        if names:
-            check_equal(on_every_rank(self._wire, lambda: self._checksums(names)))
+    def _compare(self, names: list[str]) -> list[Sequence[Checksum]]:
+        """Refuse a source in which copies of these tensors differ. Return each rank's checksums."""
+        if not names:
+            return []
+        by_rank = on_every_rank(self._wire, lambda: self._checksums(names))
+        check_equal(by_rank)
+        return by_rank
 
     def _checksums(self, names: list[str]) -> list[Checksum]:
         if self._src is None:
@@ -181,6 +185,15 @@ def _planned(reports: list[_Report], rank: int, max_scratch: int | str) -> Model
     return ModelPlan(ends, topology, scratch_limit(topology, max_scratch))
 
 
+def _tied_arrays(by_rank: list[Sequence[Checksum]]) -> set[str]:
+    """Return the source's arrays that were compared with one of another name, as a tied head is."""
+    holders: dict[tuple[str, Box], set[str]] = {}
+    for own in by_rank:
+        for it in own:
+            holders.setdefault((it.tensor, it.box), set()).add(it.array)
+    return {name for names in holders.values() if len(names) > 1 for name in names}
+
+
 def _refuse_overlap(sources: dict[str, Any], targets: dict[str, Any]) -> None:
     """Refuse a target that would change a source while that is being sent."""
     by_storage: dict[Any, list[str]] = {}
@@ -196,9 +209,9 @@ def _refuse_overlap(sources: dict[str, Any], targets: dict[str, Any]) -> None:
 class _LiveJob(RepeatedJob):
     """A model plan whose arrays are looked up at each run, where a fault reaches every rank."""
 
-    def __init__(self, plan: ModelPlan, size: int) -> None:
+    def __init__(self, plan: ModelPlan, size: int, tied: set[str]) -> None:
         super().__init__(plan)
-        self._size = size
+        self._size, self._tied = size, tied
 
     @cached_property
     def subject(self) -> Subject:
@@ -210,9 +223,11 @@ class _LiveJob(RepeatedJob):
     ) -> tuple[Sequence[Any], Sequence[Any] | None]:
         sources, targets = ([port.tensor for port in own] for own in ports)
         # Every rank that has a module reads it, since FSDP1's state_dict() is collective.
+        old = []
         if given is not None:
             given.gather_adapters()
-        old = [] if given is None else given.tensors(sources)
+            old = given.tensors(sources)
+            given.refuse_adapters_on(self._tied)  # the checksums are of the weights without them
         new = [] if out is None else out.tensors(targets)
         if not self.has_run:
             _refuse_overlap(dict(zip(sources, old)), dict(zip(targets, new)))
