@@ -8,14 +8,13 @@ look through this process's modules for those that hold the same memory, and wat
 from __future__ import annotations
 
 import gc
-import sys
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from planner.errors import PlanError
+from planner.backends.torch.arrays import Tensor
 from planner.extras import load
 from planner.interop.torch.internals import (
     holders_of,
@@ -23,8 +22,6 @@ from planner.interop.torch.internals import (
     share_a_version,
     storage_of,
 )
-
-Tensor = Any
 
 
 @dataclass(slots=True)
@@ -37,6 +34,7 @@ class Owners:
     """The modules whose memory the plain `tensors` of a dict share. It keeps none of them alive.
 
     `from_model` tells that the dict is the very one that a module's `state_dict()` returned.
+    `left_before` is a name whose memory its model had left already, or None.
     """
 
     def __init__(self, tensors: Mapping[str, Tensor], from_model: bool) -> None:
@@ -53,11 +51,11 @@ class Owners:
                 owned.add(id(storage))
             elif issubclass(type(tensor), parameter):
                 others.append(tensor)
-        strays = {name: tensors[name] for name, it in storages.items() if id(it) not in owned}
-        self.left_before = _first_left_behind(strays, others)
+        unowned = {name: tensors[name] for name, it in storages.items() if id(it) not in owned}
+        self.left_before = _first_left_behind(unowned, others)
         # gc.freeze() hides modules from the search. Then all that shows is that something other
         # than the dict holds the memory.
-        shared = strays.keys() - _unshared(strays) if from_model else ()
+        shared = unowned.keys() - _unshared(unowned) if from_model else ()
         self._hidden = {name: weakref.ref(storages[name]) for name in shared}
 
     def first_left(self, tensors: Mapping[str, Tensor]) -> str | None:
@@ -82,22 +80,6 @@ class Owners:
         return next(iter(_unshared(hidden)), None)
 
 
-def refuse_running_engine(given: Any, tensors: Iterable[Tensor], what: str) -> None:
-    """Refuse to write the memory of a model that vLLM has finished loading.
-
-    vLLM keeps a list of its layers, which `gc.freeze()` does not hide. It puts them in eval mode
-    once it has repacked their weights, so a loader of one's own may still fill them before that.
-    """
-    reload = sys.modules.get("vllm.model_executor.model_loader.reload.layerwise")
-    running = [it for it in getattr(reload, "LAYERWISE_INFO", ()) if not it.training]
-    memory = {storage_of(it) for layer in running for it in layer.parameters(recurse=False)}
-    if any(given is it for it in running) or (memory - {None}) & set(map(storage_of, tensors)):
-        raise PlanError(
-            f"{what} has the parameters of a running vLLM, which has repacked them for its "
-            "kernels, so writing them would give wrong tokens; use planner.interop.vllm.EngineSync"
-        )
-
-
 def _unshared(tensors: Mapping[str, Tensor]) -> list[str]:
     """Return the names of the tensors whose memory nothing but these tensors holds."""
     storages = _storages(tensors)
@@ -110,7 +92,7 @@ def _storages(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
     return {name: found for name, it in tensors.items() if (found := storage_of(it)) is not None}
 
 
-def _first_left_behind(strays: Mapping[str, Tensor], in_models: list[Tensor]) -> str | None:
+def _first_left_behind(unowned: Mapping[str, Tensor], in_models: list[Tensor]) -> str | None:
     """Return a name whose tensor was detached from a parameter that has other memory by now.
 
     `model.to(...)` keeps each Parameter and changes its memory. The two still count their in-place
@@ -118,7 +100,7 @@ def _first_left_behind(strays: Mapping[str, Tensor], in_models: list[Tensor]) ->
     """
     # Inference tensors count nothing.
     in_models = [tensor for tensor in in_models if not tensor.is_inference()]
-    strays = {name: tensor for name, tensor in strays.items() if not tensor.is_inference()}
-    if not share_a_version(strays.values(), in_models):
+    unowned = {name: tensor for name, tensor in unowned.items() if not tensor.is_inference()}
+    if not share_a_version(unowned.values(), in_models):
         return None
-    return next((name for name, it in strays.items() if share_a_version([it], in_models)), None)
+    return next((name for name, it in unowned.items() if share_a_version([it], in_models)), None)
