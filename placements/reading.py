@@ -10,10 +10,10 @@ from placements.errors import PlacementError, brief, is_sequence, keyed, listed,
 from placements.limits import MAX_BLOCKS, MAX_BYTES, MAX_DIMS
 from placements.mesh import ProcessMesh
 from placements.placement import Partial, Placement, Replicate, Shard, StridedShard
+from placements.regions import Shape
 from placements.split import RULES, Cut, DimSplit
 
 Partials = tuple[tuple[int, str], ...]  # (axis, op), in mesh order
-Shape = tuple[int, ...]
 Cuts = tuple[tuple[Cut, int], ...]  # each with its block size, or 0
 
 

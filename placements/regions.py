@@ -13,7 +13,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+Shape = tuple[int, ...]
 Run = tuple[int, int]
+Box = tuple[Run, ...]
 Runs = tuple[Run, ...]
 Region = tuple[Runs, ...]
 Stretch = tuple[int, int, int]  # (start in one array, start in another, length)
@@ -124,6 +126,41 @@ def box_shape(box: Sequence[Run]) -> tuple[int, ...]:
 def box_index(box: Sequence[Run]) -> Any:
     """Return the index that views a box. The ellipsis keeps a 0-d array an array."""
     return (*[slice(start, stop) for start, stop in box], ...)
+
+
+def whole_box(shape: Sequence[int]) -> Box:
+    """Return the box that is all of a tensor."""
+    return tuple([(0, length) for length in shape])
+
+
+def box_region(box: Sequence[Run]) -> Region:
+    """Return a box in the form of `Layout.owned`."""
+    return tuple([(run,) for run in box])
+
+
+def shared_box(one: Box, other: Box) -> Box | None:
+    """Return what two boxes have in common, or None if that is no element."""
+    shared = tuple([(max(a, c), min(b, d)) for (a, b), (c, d) in zip(one, other)])
+    return shared if all(low < high for low, high in shared) else None
+
+
+def relative_box(part: Box, box: Box) -> Box:
+    """Return a part of a box, counted from the box's own corner."""
+    return tuple([(low - first, high - first) for (low, high), (first, _) in zip(part, box)])
+
+
+def hull(region: Region) -> Box:
+    """Return the smallest box around a region that is not empty.
+
+    >>> hull((((0, 2), (6, 8)), ((1, 3),)))
+    ((0, 8), (1, 3))
+    """
+    return tuple([(runs[0][0], runs[-1][1]) for runs in region])
+
+
+def c_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    """Return the strides of an array in C order, in elements."""
+    return tuple([math.prod(shape[dim + 1 :]) for dim in range(len(shape))])
 
 
 def common_stretches(first: Runs, second: Runs) -> list[Stretch]:

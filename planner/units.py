@@ -1,12 +1,11 @@
 """Sizes, times and tables as people write and read them."""
 
-import numbers
 import re
 import unicodedata
 from collections.abc import Container, Sequence
 from fractions import Fraction
 
-from placements.errors import brief
+from placements.errors import brief, is_whole_number
 from planner.errors import PlanError, within
 
 _BINARY = ("B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB")
@@ -30,6 +29,11 @@ def seconds_text(seconds: float) -> str:
     """Return a time to three digits."""
     unit, scale = ("s", 1) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("us", 1e6)
     return f"{_three_digits(seconds * scale)} {unit}"
+
+
+def counted(count: int, noun: str) -> str:
+    """Return a number with its noun, as in "1 rank" or "4,096 ranks"."""
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def parse_bytes(text: str) -> int:
@@ -57,7 +61,7 @@ def byte_count(size: object, what: str) -> int:
             return parse_bytes(size)
     if isinstance(size, float) and size.is_integer():
         size = int(size)
-    if isinstance(size, bool) or not isinstance(size, numbers.Integral) or int(size) < 0:
+    if not is_whole_number(size) or size < 0:
         raise PlanError(
             f'{what} must be a whole number of bytes, or text such as "1GiB", not {brief(size)}'
         )

@@ -13,7 +13,8 @@ from placements.errors import PlacementError, brief
 from placements.layout import Layout
 from placements.mesh import ProcessMesh, default_names
 from placements.placement import Placement
-from placements.reading import Shape, read_shape
+from placements.reading import read_shape
+from placements.regions import Shape
 from placements.strided import as_order, check_one_meaning
 from placements.text.notation import Suffixes
 

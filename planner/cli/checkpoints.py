@@ -13,7 +13,7 @@ from planner.checkpoint.conversion import Summary
 from planner.checkpoint.errors import CheckpointError
 from planner.checkpoint.output.streaming import Progress
 from planner.cli import FAILED_CHECK, options
-from planner.units import bytes_text, parse_bytes, printable
+from planner.units import bytes_text, counted, parse_bytes, printable
 
 partial_option = click.option(
     "--allow-partial", is_flag=True, help="Accept files that hold only a part of their model."
@@ -102,6 +102,5 @@ def summary_text(summary: Summary) -> str:
     """Return a checkpoint's size in words."""
     tensors, files = summary.tensors, summary.files
     return (
-        f"{tensors} tensor{'s' * (tensors != 1)} ({bytes_text(summary.nbytes)}) "
-        f"in {files} file{'s' * (files != 1)}"
+        f"{counted(tensors, 'tensor')} ({bytes_text(summary.nbytes)}) in {counted(files, 'file')}"
     )

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 from placements import Layout, Partial, PlacementError, ProcessMesh
 from placements.errors import brief
-from placements.reading import Shape, read_shape
+from placements.reading import read_shape
+from placements.regions import Shape
 from placements.text.description import Description
 from placements.text.frameworks import fields, hlo, shardy
 from placements.text.pairs import borrowed_mesh

@@ -14,7 +14,7 @@ from planner.explain.log import Findings, Occurrences, Reshard
 from planner.plan.json_format import plan_table
 from planner.plan.printout import ratio_text, steps_text, tensor_text
 from planner.plan.value import Plan
-from planner.units import bytes_text, printable, table_text
+from planner.units import bytes_text, counted, printable, table_text
 
 FORMAT_VERSION = 1
 
@@ -137,7 +137,7 @@ def warning_text(
 def summary_text(findings: Findings) -> str:
     """Return the counts of what was found and of what was left out."""
     total = sum(seen.count for seen in findings.warnings.values())
-    lines = [f"{total} warning{'s' * (total != 1)}, {len(findings.warnings)} distinct"]
+    lines = [f"{counted(total, 'warning')}, {len(findings.warnings)} distinct"]
     if not (total or findings.unreadable):
         lines = ["no 'Involuntary full rematerialization' warning found; XLA writes them to stderr"]
     if seen := findings.unreadable:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from placements.regions import box_shape
-from planner.model.pieces import Box, Boxes, Piece, StoredArray, pieces_within, place_of, whole_box
+from placements.regions import Box, box_shape, whole_box
+from planner.model.pieces import Boxes, Piece, StoredArray, pieces_within, place_of
 
 # Copies a piece's box of its tensor into an array of that shape, and casts if the types differ.
 Read = Callable[[Piece, NDArray[Any]], None]

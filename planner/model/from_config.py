@@ -8,13 +8,14 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from placements.errors import brief
+from placements.regions import Shape
 from planner.errors import PlanError
 from planner.model.families import ModelConfig, checked_config, family_of, read_config
 from planner.model.families.config import is_config
 from planner.model.families.family import Expected
 from planner.model.names import in_tower
 from planner.model.rules.scales import block_counts, configured_block
-from planner.model.tensors import Shape, Spec, model_specs
+from planner.model.tensors import Spec, model_specs
 
 _INSTEAD = "give the model's safetensors files, or a JSON of its tensors' shapes"
 _EXEMPT = ("modules_to_not_convert", "ignored_layers", "exclude_modules", "ignore")

@@ -17,6 +17,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
+from placements.regions import Shape
 from planner.errors import PlanError
 from planner.model.families import Config, families_of, read_config
 from planner.model.families.family import Family, InMemory
@@ -24,7 +25,7 @@ from planner.model.names import is_training_state, unwrapped
 from planner.model.pieces import Piece, carried, whole_piece
 from planner.model.rules.patterns import numbers_apart, one_of_each_kind, with_numbers
 from planner.model.rules.scales import block_of
-from planner.model.tensors import Shape, Spec
+from planner.model.tensors import Spec
 
 _SCALES = "_scale_inv"  # ends the name of the scales of a stack of experts
 

@@ -10,10 +10,19 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from placements.regions import Region, Run, box_shape, flat_range
+from placements.regions import (
+    Box,
+    Region,
+    Run,
+    box_region,
+    box_shape,
+    c_strides,
+    flat_range,
+    relative_box,
+    whole_box,
+)
 from planner.errors import PlanError
 
-Box = tuple[Run, ...]
 _FEW_TO_TRY = 8
 
 
@@ -105,32 +114,6 @@ class StoredArray(NamedTuple):
     def is_padded(self) -> bool:
         """Whether some element is in no piece."""
         return sum(math.prod(piece.shape) for piece in self.pieces) < math.prod(self.shape)
-
-
-def c_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    """Return the strides of an array in C order, in elements."""
-    return tuple([math.prod(shape[dim + 1 :]) for dim in range(len(shape))])
-
-
-def whole_box(shape: Sequence[int]) -> Box:
-    """Return the box that is all of a tensor."""
-    return tuple([(0, length) for length in shape])
-
-
-def box_region(box: Box) -> Region:
-    """Return a box in the form of `Layout.owned`."""
-    return tuple([(run,) for run in box])
-
-
-def shared_box(one: Box, other: Box) -> Box | None:
-    """Return what two boxes have in common, or None if that is no element."""
-    shared = tuple([(max(a, c), min(b, d)) for (a, b), (c, d) in zip(one, other)])
-    return shared if all(low < high for low, high in shared) else None
-
-
-def relative_box(part: Box, box: Box) -> Box:
-    """Return a part of a box, counted from the box's own corner."""
-    return tuple([(low - first, high - first) for (low, high), (first, _) in zip(part, box)])
 
 
 def whole_piece(tensor: str, shape: Sequence[int]) -> Piece:

@@ -10,6 +10,7 @@ import numpy as np
 from placements.dtypes import as_dtype
 from placements.errors import brief
 from placements.reading import read_shape
+from placements.regions import Shape
 from planner.errors import PlanError, within
 from planner.files import check_keys
 
@@ -19,7 +20,6 @@ ON_PURPOSE = (
     "if a part of the model is what you want, add --allow-partial (allow_partial=True), and "
     "replace any --hf by --merge"
 )
-Shape = tuple[int, ...]
 DType = np.dtype[Any]
 Spec = tuple[Shape, DType]
 

@@ -21,10 +21,10 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from placements.regions import Shape, c_strides
 from planner.errors import PlanError
 from planner.extras import load
-from planner.model.pieces import Piece, c_strides, carried, whole_piece
-from planner.model.tensors import Shape
+from planner.model.pieces import Piece, carried, whole_piece
 
 Tensor = Any
 _MOST_PIECES = 2**20  # of one copy

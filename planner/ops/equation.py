@@ -8,8 +8,8 @@ from string import ascii_letters
 from typing import NamedTuple
 
 from placements.errors import brief
+from placements.regions import Shape
 from planner.errors import PlanError
-from planner.ops.factors import Shape
 
 MAX_OPERANDS = 31  # what numpy.einsum takes in every version
 BROADCAST = "1"

@@ -33,9 +33,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from placements.reductions import OPS
+from placements.regions import Shape
 from planner.errors import PlanError
 
-Shape = tuple[int, ...]
 Dim = tuple[int, ...]  # positions in `OpFactors.factors`, major first; () is a dim of length 1
 Dims = tuple[Dim, ...]  # one tensor
 

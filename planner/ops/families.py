@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Hashable, Mapping, Sequence
 
+from placements.regions import Shape
 from planner.errors import PlanError
-from planner.ops.factors import ANY_PARTIAL, SUMS, Dim, Dims, Factor, Linear, OpFactors, Shape
+from planner.ops.factors import ANY_PARTIAL, SUMS, Dim, Dims, Factor, Linear, OpFactors
 
 MOVES = (Linear((0,), ANY_PARTIAL),)  # for an op that only moves its first operand's elements
 

@@ -13,10 +13,10 @@ from placements import Layout
 from placements.dtypes import as_dtype
 from placements.errors import brief, whole
 from placements.reductions import working_dtype
-from placements.regions import run_indices
+from placements.regions import Shape, run_indices
 from planner.backends.numpy_arrays import Array
 from planner.errors import PlanError
-from planner.ops.factors import OpFactors, Shape
+from planner.ops.factors import OpFactors
 
 
 class NoRuleError(PlanError, TypeError):

@@ -24,7 +24,7 @@ from planner.plan.printout import (
     tensor_text,
 )
 from planner.steps.step import Step
-from planner.units import bytes_text
+from planner.units import bytes_text, counted
 
 if TYPE_CHECKING:
     from planner.plan.value import Plan
@@ -76,7 +76,7 @@ def _who_talks(step: Step) -> str:
     else:
         groups = step.groups()
         texts = [_group_text(group) for group in groups[: _MOST_LISTED + 1]]
-        start = f"{len(groups)} group{'s' * (len(groups) > 1)} of {len(groups[0])}"
+        start = f"{counted(len(groups), 'group')} of {len(groups[0])}"
         between, few = " ", _FEW_GROUPS
     shown, rest = f"{start}: {between.join(texts[:few])}", between.join(texts[few:_MOST_LISTED])
     summary = f"and {len(texts) - few} more"

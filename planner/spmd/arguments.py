@@ -13,10 +13,10 @@ from numpy.lib.array_utils import byte_bounds
 
 from placements.dtypes import as_dtype
 from placements.errors import brief
+from placements.regions import Shape
 from planner.backends.numpy_arrays import Array, overlap, repeats_memory
 from planner.errors import PlanError
 
-Shape = tuple[int, ...]
 DType = np.dtype[Any]
 # Where pieces are to go: one array's shape, a list's shapes, or neither for an empty list.
 Room = tuple[Shape | None, tuple[Shape, ...] | None]

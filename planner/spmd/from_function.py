@@ -13,9 +13,10 @@ import numpy as np
 from placements import PlacementError
 from placements.errors import brief, is_sequence
 from placements.reading import read_shape
+from placements.regions import Shape
 from planner.backends.numpy_arrays import Array
 from planner.errors import PlanError
-from planner.spmd.arguments import Shape, readable
+from planner.spmd.arguments import readable
 
 
 class TensorFunction:

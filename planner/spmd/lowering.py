@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from placements.regions import Region
+from placements.regions import Region, box_region, whole_box
 from planner.backends.interpreter import Program
 from planner.backends.numpy_arrays import ARRAYS, Array, overlap
 from planner.program.all_reduce import all_reduce
@@ -52,7 +52,7 @@ class _Operand(NamedTuple):
         writer.copy(holder.region, holder, Holder.packed(flat.buffer, holder.region, flat.offset))
 
     def _holder(self, writer: Writer) -> Holder:
-        region = tuple([((0, length),) for length in self.shape])
+        region = box_region(whole_box(self.shape))
         return Holder.strided(Buffer(self.name, writer.dtype), region, self.strides)
 
 

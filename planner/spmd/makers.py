@@ -11,14 +11,14 @@ from numpy.typing import ArrayLike
 from placements import Layout, PlacementError
 from placements.dtypes import as_numpy_dtype
 from placements.reading import read_shape
-from placements.regions import cut_out, run_indices
+from placements.regions import Shape, cut_out, run_indices
 from planner.backends.numpy_arrays import Array, checked_shard
 from planner.errors import PlanError
 from planner.program.jobs import full_layout_text
 from planner.search.reshard import plan_reshard
 from planner.spmd import lowering, world
 from planner.spmd.agreement import Side
-from planner.spmd.arguments import DType, Shape, checksum_of, dtype_name, readable
+from planner.spmd.arguments import DType, checksum_of, dtype_name, readable
 from planner.spmd.from_function import TensorFunction
 from planner.spmd.moving import among, plan_side
 from planner.spmd.targets import (

@@ -11,7 +11,7 @@ from functools import lru_cache
 from typing import Any
 
 from placements import ProcessMesh
-from placements.errors import brief, listed, whole
+from placements.errors import brief, is_number, listed, whole
 from placements.ranks import ranks_text
 from planner.errors import PlanError
 from planner.spmd.hub_link import HubLink
@@ -189,7 +189,7 @@ def _seconds(timeout: Timeout | None, default: float) -> float:
     if timeout is None:
         return default
     seconds: Any = timeout.total_seconds() if isinstance(timeout, datetime.timedelta) else timeout
-    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not seconds > 0:
+    if not (is_number(seconds) and seconds > 0):
         raise PlanError(f"timeout must be a timedelta or seconds above 0, not {brief(timeout)}")
     return float(min(seconds, 1e18))
 

@@ -18,6 +18,7 @@ from placements import Layout
 from placements.holdings import addend_total, index_in_grid, overlap_table
 from placements.kept import kept
 from placements.mesh import Ints
+from placements.regions import Shape
 from placements.spans import Span, axis_spans, group_size
 from placements.split import DimSplit, totals
 from planner.steps.inference import Action
@@ -25,7 +26,6 @@ from planner.steps.routing import Load, shares
 from planner.steps.seating import Seating, seating_of
 
 _MOST_PAIRS = 2**21  # of ranks in one unit. Past this, the count rank by rank needs less memory
-Shape = tuple[int, ...]
 SELF = -1  # in place of a tier's index: each rank is paired with itself alone
 
 

@@ -13,7 +13,8 @@ from placements.errors import PlacementError, brief
 from placements.limits import MAX_DIMS, MAX_RANKS
 from placements.mesh import Ints, ProcessMesh
 from placements.placement import Partial
-from placements.reading import Shape, read_mapping
+from placements.reading import read_mapping
+from placements.regions import Shape
 from placements.spans import Span, axes_within, refined_for
 from placements.text.description import Description, Placed, joined_shape
 from placements.text.frameworks import fields

@@ -6,7 +6,8 @@ import re
 from placements.errors import PlacementError, brief
 from placements.limits import MAX_DIMS
 from placements.mesh import ProcessMesh
-from placements.reading import Shape, read_mapping
+from placements.reading import read_mapping
+from placements.regions import Shape
 from placements.text.description import Description, Placed, PrintedMesh
 from placements.text.frameworks import fields
 from placements.text.frameworks.meshes import find_mesh

@@ -4,7 +4,8 @@ import re
 
 from placements.errors import PlacementError
 from placements.mesh import ProcessMesh
-from placements.reading import Shape, read_mapping
+from placements.reading import read_mapping
+from placements.regions import Shape
 from placements.text.description import Description, Placed, joined_shape
 from placements.text.frameworks import fields
 from placements.text.frameworks.meshes import find_mesh

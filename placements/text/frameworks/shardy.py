@@ -7,8 +7,9 @@ from placements.errors import PlacementError, brief
 from placements.limits import MAX_AXES, MAX_DIMS
 from placements.mesh import ProcessMesh
 from placements.placement import Partial, Replicate
-from placements.reading import Shape, read_mapping
+from placements.reading import read_mapping
 from placements.reductions import UNREDUCED_OPS
+from placements.regions import Shape
 from placements.spans import Span, axes_within, axis_spans, refined_for
 from placements.text.description import Description, Placed, PrintedMesh
 from placements.text.frameworks import fields

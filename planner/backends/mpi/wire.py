@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import numbers
 import os
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from placements.errors import brief
+from placements.errors import brief, is_number
 from placements.ranks import ranks_text
 from planner.backends.custom import nonempty_bytes, wrong_size
 from planner.backends.mpi import groups, style
@@ -80,8 +79,7 @@ class Wire:
             comm = mpi.COMM_WORLD
             check_launcher(comm)
         check_communicator(comm)
-        number = isinstance(timeout, numbers.Real) and not isinstance(timeout, bool)
-        if timeout is not None and not (number and timeout > 0):
+        if timeout is not None and not (is_number(timeout) and timeout > 0):
             raise PlanError(f"timeout must be some seconds above 0, or None, not {brief(timeout)}")
         self.timeout = float("inf") if timeout is None else float(timeout)
         self.comm = comm.Dup()

@@ -23,7 +23,7 @@ from planner.checkpoint.budget import PER_TENSOR, Budget
 from planner.checkpoint.chunks.table import Chunk, Chunks, boxes_of_stretch, chunk_bytes
 from planner.checkpoint.errors import CheckpointError, tensor_named
 from planner.checkpoint.folders.file_notes import shared_metadata
-from planner.checkpoint.formats.tensorfile import byte_count, check_name, held_type, written_shape
+from planner.checkpoint.formats.tensorfile import check_name, data_size, held_type, written_shape
 from planner.checkpoint.storage.checksums import PER_STRETCH, RangeChecksum
 from planner.checkpoint.storage.descriptors import Inputs
 from planner.checkpoint.storage.files import Stamp, stamp_of
@@ -194,7 +194,7 @@ class Contents:
             )
         for start, lengths in boxes_of_stretch(shape, first, first + count):
             self.add_box(name, file, offset, start, lengths)
-            offset += byte_count(code, lengths)
+            offset += data_size(code, lengths)
 
     def add_whole(
         self,

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from placements.regions import Shape
 from planner.checkpoint.chunks.contents import Contents
 from planner.checkpoint.chunks.laid_out import LaidOut
 from planner.checkpoint.chunks.strided import MAX_REPEATED_BYTES, extent
 from planner.checkpoint.chunks.table import FIELDS, FILE, LENGTH, OFFSET, STRIDES, Chunk
 from planner.checkpoint.errors import CheckpointError, tensor_named, truncated
-from planner.checkpoint.formats.tensorfile import Shape, byte_count
+from planner.checkpoint.formats.tensorfile import data_size
 
 _MOST_CUT_DIMS = 8
 
@@ -39,7 +40,7 @@ def faults(contents: Contents) -> list[str]:
             if cover_fault:
                 raise CheckpointError(f"{tensor_named(name)} {cover_fault}")
             # All rows are screened at once. Only a tensor with a doubtful one is gone through.
-            lengths = boxes[:, len(chunks.shape) :].prod(axis=1) * byte_count(chunks.code, ())
+            lengths = boxes[:, len(chunks.shape) :].prod(axis=1) * data_size(chunks.code, ())
             lengths = np.where(table[:, LENGTH], table[:, LENGTH], lengths)
             outside = (table[:, OFFSET] > sizes[table[:, FILE]] - lengths) | (lengths < 0)
             if (outside | (table[:, OFFSET] < 0) | (table[:, STRIDES] > 0)).any():
@@ -70,10 +71,10 @@ def check_in_file(contents: Contents, name: str, chunk: Chunk) -> None:
     if not contents.need_data:
         return
     code, path = contents.tensors[name].code, contents.inputs.paths[chunk.file]
-    size, count = contents.inputs.size(chunk.file), byte_count(code, chunk.shape)
+    size, count = contents.inputs.size(chunk.file), data_size(code, chunk.shape)
     length = chunk.length or count
     if chunk.strides is not None and not chunk.length:
-        length = byte_count(code, (extent(chunk.shape, chunk.strides),))
+        length = data_size(code, (extent(chunk.shape, chunk.strides),))
     if min(chunk.offset, length, *chunk.strides or ()) < 0:
         raise CheckpointError(f"{tensor_named(name)} in {path} has a negative offset or stride")
     if chunk.offset + length > size:

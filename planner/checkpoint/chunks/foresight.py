@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from placements.regions import Region
+from placements.regions import Region, box_region, hull
 from planner.checkpoint.chunks.pieces import split_array
 from planner.checkpoint.chunks.reading import TensorReader
-from planner.checkpoint.chunks.slabs import hull, region_of, slabs_of_box
+from planner.checkpoint.chunks.slabs import slabs_of_box
 from planner.checkpoint.chunks.source import Source
 from planner.model.pieces import Piece, StoredArray, whole_piece
 
@@ -55,6 +55,6 @@ def _regions(source: Source, part: Part) -> Iterator[tuple[str, Region]]:
     name, region = (part.tensor, part.region) if isinstance(part, Piece) else part
     if all(len(runs) == 1 for runs in region):
         most = _SLAB_BYTES // source.stored_dtype(name).itemsize
-        yield from ((name, region_of(slab)) for slab in slabs_of_box(hull(region), most))
+        yield from ((name, box_region(slab)) for slab in slabs_of_box(hull(region), most))
     else:
         yield name, region

@@ -9,11 +9,12 @@ from __future__ import annotations
 from array import array
 
 from placements import Layout
+from placements.regions import Shape
 from planner.checkpoint.budget import PER_SHARD
 from planner.checkpoint.chunks.contents import Contents
 from planner.checkpoint.chunks.table import Chunks
 from planner.checkpoint.errors import CheckpointError, tensor_named
-from planner.checkpoint.formats.tensorfile import Shape, written_shape
+from planner.checkpoint.formats.tensorfile import written_shape
 
 Place = tuple[int, int, Shape | None]  # a file's number, a byte offset, and strides as in a Chunk
 

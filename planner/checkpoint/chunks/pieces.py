@@ -9,11 +9,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from placements.regions import Region, box_shape
+from placements.regions import Region, Shape, box_shape, c_strides
 from planner.checkpoint.chunks.contents import Contents
 from planner.checkpoint.chunks.slabs import slabs
-from planner.checkpoint.chunks.table import Chunk, c_strides
-from planner.checkpoint.formats.tensorfile import Shape, byte_count
+from planner.checkpoint.chunks.table import Chunk
+from planner.checkpoint.formats.tensorfile import data_size
 from planner.model.pieces import Boxes, Piece, StoredArray, boxes_of, pieces_within, place_of
 
 
@@ -22,7 +22,7 @@ def add_pieces(contents: Contents, pieces: Sequence[Piece], chunks: Sequence[Chu
     parts = [tuple([(at, at + n) for at, n in zip(it.start, it.shape)]) for it in chunks]
     boxes = Boxes(parts)
     for piece in pieces:
-        itemsize = byte_count(contents.tensors[piece.tensor].code, ())
+        itemsize = data_size(contents.tensors[piece.tensor].code, ())
         for number in boxes.meeting(place_of(piece)):
             chunk = chunks[number]
             for part in pieces_within(piece, parts[number]):
@@ -42,7 +42,7 @@ def chunks_of_shard(
     >>> [(it.offset, it.start) for it in chunks_of_shard((rows, columns), "U8", 0, 100, (3, 1))]
     [(100, (0, 0)), (106, (6, 0))]
     """
-    itemsize = byte_count(code, ())
+    itemsize = data_size(code, ())
     for box, in_shard in boxes_of(region):
         skipped = sum([index * stride for index, stride in zip(in_shard, strides)])
         start = tuple([low for low, _ in box])

@@ -16,16 +16,27 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from placements.regions import Region, Run, Runs, Stretch, box_index, box_shape, region_shape
+from placements.regions import (
+    Region,
+    Run,
+    Runs,
+    Shape,
+    Stretch,
+    box_index,
+    box_shape,
+    c_strides,
+    hull,
+    region_shape,
+)
 from planner.checkpoint.chunks.addends import reduced
 from planner.checkpoint.chunks.contents import Contents
 from planner.checkpoint.chunks.coverage import check_in_file
 from planner.checkpoint.chunks.laid_out import LaidOut, Place
-from planner.checkpoint.chunks.slabs import Array, copy_spans, holdings, hull, shaped, slabs
+from planner.checkpoint.chunks.slabs import Array, copy_spans, holdings, shaped, slabs
 from planner.checkpoint.chunks.strided import extent, read_spans
-from planner.checkpoint.chunks.table import Chunk, c_strides, in_c_order
+from planner.checkpoint.chunks.table import Chunk, in_c_order
 from planner.checkpoint.errors import CheckpointError, tensor_named
-from planner.checkpoint.formats.tensorfile import Shape, dtype_of
+from planner.checkpoint.formats.tensorfile import dtype_of
 from planner.checkpoint.storage.checksums import Checksum, failed_checksum
 from planner.model.pieces import Boxes
 

@@ -18,11 +18,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from placements import Layout
-from placements.regions import Region, Run, Stretch, box_index, box_shape, region_shape
-from planner.checkpoint.formats.tensorfile import Shape
+from placements.regions import (
+    Box,
+    Region,
+    Shape,
+    Stretch,
+    box_index,
+    box_shape,
+    region_shape,
+    whole_box,
+)
 
 Array = NDArray[Any]
-Slab = tuple[Run, ...]
+Slab = Box
 
 _FEW_BOXES, _BATCH = 32, 512
 _SHORT_BOX = 64  # elements; a longer box is quicker to copy as a slice
@@ -60,25 +68,6 @@ def holdings(layout: Layout) -> list[Holding]:
             found[key] = Holding(region, region_shape(region), key[: len(partial)], [])
         found[key].ranks.append(rank)
     return list(found.values())
-
-
-def whole_box(shape: Shape) -> Slab:
-    """Return the box of all of an array."""
-    return tuple([(0, length) for length in shape])
-
-
-def region_of(box: Sequence[Run]) -> Region:
-    """Return a box as a region, which has a list of runs for each dim."""
-    return tuple([(run,) for run in box])
-
-
-def hull(region: Region) -> Slab:
-    """Return the smallest box around a region that is not empty.
-
-    >>> hull((((0, 2), (6, 8)), ((1, 3),)))
-    ((0, 8), (1, 3))
-    """
-    return tuple([(runs[0][0], runs[-1][1]) for runs in region])
 
 
 def slabs(shape: Shape, most: int) -> Iterator[Slab]:

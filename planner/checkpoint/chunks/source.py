@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from placements import Layout, ProcessMesh
+from placements.regions import Shape
 from planner.checkpoint.budget import Budget
 from planner.checkpoint.chunks.contents import Contents
 from planner.checkpoint.chunks.coverage import check_complete
@@ -22,7 +23,7 @@ from planner.checkpoint.errors import CheckpointError, file_errors
 from planner.checkpoint.folders.finding import Found, find, unrecognised
 from planner.checkpoint.folders.same_model import check_same_model
 from planner.checkpoint.formats.manifest import Tensor
-from planner.checkpoint.formats.tensorfile import Shape, code_of, dtype_of
+from planner.checkpoint.formats.tensorfile import code_of, dtype_of
 from planner.checkpoint.storage.files import is_url
 from planner.errors import PlanError
 from planner.model.casts import cast_into

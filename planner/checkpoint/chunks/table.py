@@ -6,7 +6,6 @@ have a million chunks, so they are rows of integers, and become objects one tens
 
 from __future__ import annotations
 
-import math
 from array import array
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -14,9 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from placements.regions import flat_range, region_shape
-from planner.checkpoint.chunks.slabs import region_of, whole_box
-from planner.checkpoint.formats.tensorfile import Shape
+from placements.regions import Shape, box_region, c_strides, flat_range, region_shape, whole_box
 
 # A row has these fields, and then the box's start and its shape.
 FILE, OFFSET, LENGTH, STRIDES, FIELDS = range(5)
@@ -96,11 +93,6 @@ def chunk_bytes(dims: int) -> int:
     return 8 * (FIELDS + 2 * dims)
 
 
-def c_strides(shape: Sequence[int]) -> Shape:
-    """Return the strides, in elements, of an array in C order."""
-    return tuple([math.prod(shape[dim + 1 :]) for dim in range(len(shape))])
-
-
 def in_c_order(shape: Sequence[int], strides: Sequence[int]) -> bool:
     """Tell whether an array's elements are consecutive. A dim of length 1 may have any stride."""
     return all(n == 1 or a == b for n, a, b in zip(shape, strides, c_strides(shape), strict=True))
@@ -114,5 +106,5 @@ def boxes_of_stretch(shape: Shape, first: int, stop: int) -> Iterator[tuple[Shap
     >>> list(boxes_of_stretch((3, 4), 2, 9))
     [((0, 2), (1, 2)), ((1, 0), (1, 4)), ((2, 0), (1, 1))]
     """
-    for region in flat_range(region_of(whole_box(shape)), first, stop):
+    for region in flat_range(box_region(whole_box(shape)), first, stop):
         yield tuple([runs[0][0] for runs in region]), region_shape(region)

@@ -11,10 +11,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from placements.regions import box_shape
+from placements.regions import box_region, box_shape
 from planner.checkpoint.chunks.contents import Contents
 from planner.checkpoint.chunks.reading import Buffers, TensorReader
-from planner.checkpoint.chunks.slabs import Array, bits, region_of
+from planner.checkpoint.chunks.slabs import Array, bits
 from planner.checkpoint.errors import tensor_named
 from planner.checkpoint.formats.tensorfile import FLOATS
 from planner.errors import PlanError
@@ -75,6 +75,6 @@ def _sample(contents: Contents, name: str, buffers: Buffers) -> Array:
     box += [(0, min(length, _SAMPLE)) for length in shape[-1:]]
     reader = TensorReader(contents, name, buffers, 0)
     values = np.empty(box_shape(box), reader.dtype)
-    reader.read(region_of(box), bits(values))
+    reader.read(box_region(box), bits(values))
     with np.errstate(invalid="ignore"):
         return values.astype(np.float64)

@@ -11,11 +11,11 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
+from placements.regions import Shape
 from planner.checkpoint.chunks.contents import Contents
 from planner.checkpoint.errors import CheckpointError
 from planner.checkpoint.formats.deepspeed_states import add_share
 from planner.checkpoint.formats.flat_buffers import Flat, ZeroGroup, add_part
-from planner.checkpoint.formats.tensorfile import Shape
 from planner.checkpoint.formats.unpickling.values import count, sequence
 
 

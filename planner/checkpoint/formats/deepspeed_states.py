@@ -6,6 +6,7 @@ import math
 import re
 from typing import Any
 
+from placements.regions import Shape
 from planner.checkpoint.chunks.contents import Contents
 from planner.checkpoint.errors import CheckpointError, tensor_named
 from planner.checkpoint.formats.flat_buffers import Flat, add_part, flat_buffer, share_of
@@ -15,7 +16,6 @@ from planner.checkpoint.formats.pickled import (
     add_view,
     open_torch_file,
 )
-from planner.checkpoint.formats.tensorfile import Shape
 from planner.checkpoint.formats.unpickling.torch_file import TorchFile, is_tensor
 from planner.checkpoint.formats.unpickling.trees import OPAQUE
 from planner.checkpoint.formats.unpickling.values import count, counts, fields, sequence, text

@@ -11,6 +11,7 @@ import posixpath
 import re
 from typing import Any
 
+from placements.regions import Shape
 from planner.checkpoint.chunks.contents import Contents
 from planner.checkpoint.errors import CheckpointError, missing_file, tensor_named
 from planner.checkpoint.folders.names import in_folder
@@ -22,7 +23,6 @@ from planner.checkpoint.formats.deepspeed_states import (
 )
 from planner.checkpoint.formats.flat_buffers import flat_buffer
 from planner.checkpoint.formats.pickled import add_view, open_torch_file
-from planner.checkpoint.formats.tensorfile import Shape
 from planner.checkpoint.formats.unpickling.torch_file import is_tensor
 from planner.checkpoint.formats.unpickling.values import count, fields, sequence, text
 from planner.checkpoint.storage.files import exists, is_folder, listing

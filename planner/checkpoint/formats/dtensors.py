@@ -7,12 +7,12 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from placements import Layout, Placement, ProcessMesh, Replicate, Shard, StridedShard
-from placements.regions import Region
+from placements.regions import Region, Shape
 from placements.strided import as_order, check_one_meaning
 from planner.checkpoint.chunks.contents import Contents
 from planner.checkpoint.chunks.pieces import chunks_of_shard
 from planner.checkpoint.errors import CheckpointError, tensor_named
-from planner.checkpoint.formats.tensorfile import Shape, written_shape
+from planner.checkpoint.formats.tensorfile import written_shape
 from planner.checkpoint.formats.unpickling.torch_file import (
     TorchFile,
     View,

@@ -9,10 +9,11 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from placements.regions import Shape
 from planner.checkpoint.chunks.contents import Contents
 from planner.checkpoint.chunks.table import in_c_order
 from planner.checkpoint.errors import CheckpointError, tensor_named
-from planner.checkpoint.formats.tensorfile import Shape, byte_count
+from planner.checkpoint.formats.tensorfile import data_size
 from planner.checkpoint.formats.unpickling.torch_file import TorchFile
 
 
@@ -76,5 +77,5 @@ def flat_buffer(file: int, saved: TorchFile, value: Any, name: str) -> Flat:
 def add_part(contents: Contents, name: str, flat: Flat, at: int, first: int, size: int) -> None:
     """Note that `size` elements of a buffer, from `at` on, are a tensor's from `first` on."""
     if size > 0:
-        offset = flat.offset + byte_count(flat.code, (at,))
+        offset = flat.offset + data_size(flat.code, (at,))
         contents.add_stretch(name, flat.file, offset, first, size)

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from placements.errors import brief
+from placements.regions import Shape
 from planner.checkpoint.chunks.contents import Contents
 from planner.checkpoint.chunks.laid_out import type_text
 from planner.checkpoint.chunks.pieces import add_pieces
@@ -25,13 +26,7 @@ from planner.checkpoint.folders.file_notes import shared_metadata
 from planner.checkpoint.folders.names import read_json_at
 from planner.checkpoint.formats.manifest import FORMS_VERSION, Tensor, are_checksums, section_lines
 from planner.checkpoint.formats.save_id import check_id, save_digest
-from planner.checkpoint.formats.tensorfile import (
-    Header,
-    Shape,
-    held_type,
-    read_header,
-    written_shape,
-)
+from planner.checkpoint.formats.tensorfile import Header, held_type, read_header, written_shape
 from planner.checkpoint.storage.checksums import RangeChecksum
 from planner.checkpoint.storage.files import exists
 from planner.files import check_keys

@@ -9,11 +9,12 @@ from __future__ import annotations
 import posixpath
 import re
 
+from placements.regions import Shape
 from planner.checkpoint.chunks.contents import Contents
 from planner.checkpoint.errors import CheckpointError, missing_rank_file, tensor_named
 from planner.checkpoint.folders.file_notes import missing_numbered, recorded_offsets
 from planner.checkpoint.folders.names import in_folder
-from planner.checkpoint.formats.tensorfile import Entry, Shape, read_header, written_shape
+from planner.checkpoint.formats.tensorfile import Entry, read_header, written_shape
 from planner.checkpoint.storage.files import listing
 
 _SHARD_FILE = re.compile(r"shard-([0-9]{1,9})-(model-[0-9]+-of-[0-9]+\.safetensors)")

@@ -11,8 +11,9 @@ import posixpath
 import re
 from typing import Any, NamedTuple
 
+from placements.regions import Shape, c_strides
 from planner.checkpoint.chunks.contents import Contents
-from planner.checkpoint.chunks.table import boxes_of_stretch, c_strides, in_c_order
+from planner.checkpoint.chunks.table import boxes_of_stretch, in_c_order
 from planner.checkpoint.errors import (
     CheckpointError,
     missing_rank_file,
@@ -22,7 +23,7 @@ from planner.checkpoint.errors import (
 from planner.checkpoint.folders.names import in_folder, inside
 from planner.checkpoint.formats.paddle_save import leaves
 from planner.checkpoint.formats.pickled import open_file
-from planner.checkpoint.formats.tensorfile import CODES, Shape, byte_count, read_header
+from planner.checkpoint.formats.tensorfile import CODES, data_size, read_header
 from planner.checkpoint.formats.unpickling.machine import Machine
 from planner.checkpoint.formats.unpickling.torch_file import CODE_OF_DTYPE, View
 from planner.checkpoint.formats.unpickling.values import counts, described, fields, sequence, text
@@ -165,4 +166,4 @@ def _add_shard(contents: Contents, shard: _Shard, shape: Shape, path: str, view:
     offset = view.offset
     for within, lengths in boxes_of_stretch(shape, first, stop):
         contents.add_box(name, file, offset, list(map(sum, zip(shard.start, within))), lengths)
-        offset += byte_count(code, lengths)
+        offset += data_size(code, lengths)

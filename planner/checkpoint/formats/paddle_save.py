@@ -6,8 +6,8 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from placements.regions import c_strides
 from planner.checkpoint.chunks.contents import Contents
-from planner.checkpoint.chunks.table import c_strides
 from planner.checkpoint.errors import CheckpointError, tensor_named
 from planner.checkpoint.folders.names import PADDLE_SUFFIXES
 from planner.checkpoint.formats.pickled import (
@@ -15,7 +15,7 @@ from planner.checkpoint.formats.pickled import (
     add_view,
     open_file,
 )
-from planner.checkpoint.formats.tensorfile import byte_count
+from planner.checkpoint.formats.tensorfile import data_size
 from planner.checkpoint.formats.unpickling.machine import Machine
 from planner.checkpoint.formats.unpickling.torch_file import View
 from planner.checkpoint.formats.unpickling.trees import Tree
@@ -115,7 +115,7 @@ def _view(value: Any, what: str) -> View:
         return View(_CODES[kind], shape, c_strides(shape), 0)
     if is_a(data, "encode"):
         raise PlanError(f"{what} is stored as text, as protocol 2 has it; {_SAVE_AGAIN}")
-    if not isinstance(data, Span) or data.length != byte_count(_CODES[kind], shape):
+    if not isinstance(data, Span) or data.length != data_size(_CODES[kind], shape):
         raise CheckpointError(
             f"{what} has {described(data)} for its {math.prod(shape)} elements of {_CODES[kind]}"
         )

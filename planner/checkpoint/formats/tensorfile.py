@@ -17,6 +17,7 @@ import numpy as np
 from placements.dtypes import as_dtype
 from placements.errors import brief
 from placements.limits import MAX_BYTES, MAX_DIMS
+from placements.regions import Shape
 from planner.checkpoint.budget import Budget
 from planner.checkpoint.errors import CheckpointError, lfs_pointer, tensor_named, truncated
 from planner.checkpoint.folders.names import PICKLE_STARTS
@@ -27,7 +28,6 @@ from planner.files import parse_json
 MAX_HEADER_BYTES = 100_000_000  # the safetensors library's own limit
 METADATA = "__metadata__"
 
-Shape = tuple[int, ...]
 
 # Each code's bits and numpy type. Types under 8 bits are handled as the bytes that hold them.
 CODES = {
@@ -184,7 +184,7 @@ def written_shape(code: str, shape: Shape) -> list[int]:
     return list(shape) if bits >= 8 else [*shape[:-1], shape[-1] * 8 // bits]
 
 
-def byte_count(code: str, shape: Shape) -> int:
+def data_size(code: str, shape: Shape) -> int:
     """Return the size of a tensor's data."""
     return math.prod(shape) * max(CODES[code][0] // 8, 1)
 
@@ -196,10 +196,10 @@ def _entry(path: str, name: str, fields: object, base: int) -> Entry:
     if not isinstance(fields, dict) or not _are_counts(offsets) or len(offsets) != 2:
         raise CheckpointError(f"{what} needs a dtype, a shape and two data_offsets")
     code, shape = held_type(fields.get("dtype"), fields.get("shape"), what)
-    if offsets[1] - offsets[0] != byte_count(code, shape):
+    if offsets[1] - offsets[0] != data_size(code, shape):
         raise CheckpointError(
             f"{what} has {offsets[1] - offsets[0]} bytes, and {code}{fields['shape']} takes "
-            f"{byte_count(code, shape)}"
+            f"{data_size(code, shape)}"
         )
     return Entry(code, shape, base + offsets[0], base + offsets[1])
 
@@ -226,7 +226,7 @@ def header_bytes(
         text += f'"{METADATA}":{encode(metadata)},'.encode()
     end = 0
     for name, code, shape in tensors:
-        start, end = end, end + byte_count(code, shape)
+        start, end = end, end + data_size(code, shape)
         lengths = ",".join(map(str, written_shape(code, shape)))
         fields = f'"dtype":"{code}","shape":[{lengths}],"data_offsets":[{start},{end}]'
         text += f"{encode(name)}:{{{fields}}},".encode()

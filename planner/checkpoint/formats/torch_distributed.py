@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+from placements.regions import Shape
 from planner.checkpoint.budget import PER_TENSOR
 from planner.checkpoint.chunks.contents import Contents
 from planner.checkpoint.chunks.table import Chunk
@@ -36,13 +37,7 @@ from planner.checkpoint.formats.pickled import (
     open_torch_file,
     stretch_of,
 )
-from planner.checkpoint.formats.tensorfile import (
-    Entry,
-    Shape,
-    byte_count,
-    read_header,
-    written_shape,
-)
+from planner.checkpoint.formats.tensorfile import Entry, data_size, read_header, written_shape
 from planner.checkpoint.formats.unpickling.archive import MAGIC
 from planner.checkpoint.formats.unpickling.chunk_lists import ChunkRun, MetadataMachine, Places
 from planner.checkpoint.formats.unpickling.torch_file import TorchFile, code_named
@@ -169,7 +164,7 @@ def _tie_if_same(contents: Contents, name: str, first: str) -> None:
         return
     one, other = contents.tensors[name], contents.tensors[first]
     # Chunks in safetensors have no room for a zip, and all have the place of their file's header.
-    are_zips = len(one) > 0 and all(it.length != byte_count(one.code, it.shape) for it in one)
+    are_zips = len(one) > 0 and all(it.length != data_size(one.code, it.shape) for it in one)
     if are_zips and (one.code, one.shape, list(one)) == (other.code, other.shape, list(other)):
         del contents.tensors[name]
         contents.add_alias(name, first)
@@ -270,7 +265,7 @@ def _add_value(
 
 def _locate(contents: Contents, headers: _Headers, name: str, chunk: Chunk) -> Chunk:
     """Find a chunk's elements in the output of torch.save that holds them."""
-    if chunk.length == byte_count(contents.tensors[name].code, chunk.shape):  # no room for a zip
+    if chunk.length == data_size(contents.tensors[name].code, chunk.shape):  # no room for a zip
         return _locate_in_safetensors(contents, headers, name, chunk)
     region = stretch_of(contents, chunk.file, chunk.offset, chunk.offset + chunk.length)
     what = f"{region.what} (the chunk of {tensor_named(name)} at byte {chunk.offset})"

@@ -9,6 +9,7 @@ from functools import cache
 from typing import TYPE_CHECKING, TypeVar
 
 from placements import Layout
+from placements.regions import Shape
 from planner.checkpoint.budget import Budget
 from planner.checkpoint.chunks.contents import Contents, Padded
 from planner.checkpoint.chunks.coverage import check_complete
@@ -20,7 +21,7 @@ from planner.checkpoint.chunks.table import Chunk, Chunks
 from planner.checkpoint.errors import CheckpointError, tensor_named
 from planner.checkpoint.folders.finding import Found, find
 from planner.checkpoint.formats.megatron import for_rank_folders
-from planner.checkpoint.formats.tensorfile import Shape, code_of, dtype_of, written_shape
+from planner.checkpoint.formats.tensorfile import code_of, dtype_of, written_shape
 from planner.checkpoint.storage.files import is_folder
 from planner.errors import PlanError
 from planner.model.names import is_training_state, unwrapped

@@ -11,6 +11,7 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 from placements import Layout
+from placements.regions import Shape
 from planner.checkpoint.budget import PER_SHARD, PER_TENSOR, Budget
 from planner.checkpoint.chunks.contents import Contents
 from planner.checkpoint.chunks.coverage import check_complete
@@ -23,7 +24,7 @@ from planner.checkpoint.folders.file_notes import check_offset, recorded_offsets
 from planner.checkpoint.folders.names import SUFFIX, is_pickle
 from planner.checkpoint.folders.rank_names import files_by_rank
 from planner.checkpoint.formats import FORMATS
-from planner.checkpoint.formats.tensorfile import Shape, dtype_of, read_header
+from planner.checkpoint.formats.tensorfile import dtype_of, read_header
 from planner.checkpoint.storage.checksums import PER_STRETCH
 from planner.errors import PlanError
 from planner.model.rules.quantised import check_not_packed

@@ -10,21 +10,21 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from placements.regions import box_shape
+from placements.regions import Box, box_shape, c_strides, whole_box
 from planner.checkpoint.chunks.contents import Contents
 from planner.checkpoint.chunks.laid_out import LaidOut
 from planner.checkpoint.chunks.pieces import add_pieces, chunks_of_shard
 from planner.checkpoint.chunks.reading import located
-from planner.checkpoint.chunks.slabs import holdings, slabs_of_box, whole_box
+from planner.checkpoint.chunks.slabs import holdings, slabs_of_box
 from planner.checkpoint.chunks.source import PieceReader, Source, whole_tensor
-from planner.checkpoint.chunks.table import Chunk, c_strides
+from planner.checkpoint.chunks.table import Chunk
 from planner.checkpoint.errors import CheckpointError, tensor_named
-from planner.checkpoint.formats.tensorfile import byte_count
+from planner.checkpoint.formats.tensorfile import data_size
 from planner.checkpoint.inputs.selection import keep_only, names_text, rename
 from planner.checkpoint.storage.checksums import RangeChecksum
 from planner.model.logical import Model
 from planner.model.names import is_optimizer_state, is_training_state
-from planner.model.pieces import Box, Piece
+from planner.model.pieces import Piece
 
 if TYPE_CHECKING:
     from planner.model.rules.rules import Placing, Rules
@@ -141,7 +141,7 @@ def _chunks_of(contents: Contents, name: str) -> Iterator[Chunk]:
         raise CheckpointError(f"{tensor_named(name)} is a stack of addends; --merge it first")
     checksums = iter(tensor.checksums.split())
     for shard in holdings(tensor.layout):
-        checksum, size = next(checksums, ""), byte_count(tensor.code, shard.shape)
+        checksum, size = next(checksums, ""), data_size(tensor.code, shard.shape)
         if not size:
             continue
         for file, offset, strides in map(tensor.place, shard.ranks):

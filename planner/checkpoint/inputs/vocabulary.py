@@ -8,17 +8,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from placements.regions import box_shape
+from placements.regions import box_region, box_shape, hull, whole_box
 from planner.checkpoint.chunks.contents import Contents, Padded
 from planner.checkpoint.chunks.reading import TensorReader
-from planner.checkpoint.chunks.slabs import (
-    Slab,
-    bits,
-    hull,
-    region_of,
-    slabs_of_box,
-    whole_box,
-)
+from planner.checkpoint.chunks.slabs import Slab, bits, slabs_of_box
 from planner.checkpoint.chunks.source import Source, whole_tensor
 from planner.checkpoint.errors import CheckpointError, tensor_named
 from planner.checkpoint.formats.manifest import Tensor
@@ -57,7 +50,7 @@ def _is_zero_padding(source: Source, padded: Padded) -> bool:
 def _is_zero(reader: TensorReader, box: Slab) -> bool:
     for slab in slabs_of_box(box, _SLAB_ELEMENTS):
         values = np.empty(box_shape(slab), reader.dtype)
-        reader.read(region_of(slab), bits(values))
+        reader.read(box_region(slab), bits(values))
         if values.any():
             return False
     return True

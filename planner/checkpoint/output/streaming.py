@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from placements import Layout
-from placements.regions import Region, box_shape
+from placements.regions import Region, box_shape, hull, whole_box
 from planner.checkpoint.budget import PER_RUN
 from planner.checkpoint.chunks.addends import filler
 from planner.checkpoint.chunks.laid_out import LaidOut
@@ -20,12 +20,10 @@ from planner.checkpoint.chunks.slabs import (
     copy_spans,
     extra_runs,
     holdings,
-    hull,
     part_of,
     shaped,
     slabs,
     slabs_of_box,
-    whole_box,
 )
 from planner.checkpoint.chunks.source import PieceReader, Source
 from planner.checkpoint.errors import tensor_named

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from placements import Layout
 from placements.errors import brief
+from placements.regions import Shape
 from planner.checkpoint.errors import CheckpointError, tensor_named
 from planner.checkpoint.formats.manifest import Tensor
-from planner.checkpoint.formats.tensorfile import CODES, Shape
+from planner.checkpoint.formats.tensorfile import CODES
 from planner.checkpoint.storage.files import PathLike
 from planner.errors import PlanError
 

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from placements import Layout, ProcessMesh
+from placements.regions import Shape
 from planner.checkpoint.budget import PER_ENTRY, PER_RUN, PER_SHARD, PER_TENSOR
 from planner.checkpoint.chunks.slabs import holdings
 from planner.checkpoint.chunks.source import Source
@@ -17,7 +18,7 @@ from planner.checkpoint.errors import CheckpointError, tensor_named
 from planner.checkpoint.folders.names import INDEX, MANIFEST, rank_file
 from planner.checkpoint.formats.manifest import Tensor, manifest_lines
 from planner.checkpoint.formats.save_id import id_of_rank, save_digest, with_room_for_id
-from planner.checkpoint.formats.tensorfile import Shape, byte_count, header_bytes
+from planner.checkpoint.formats.tensorfile import data_size, header_bytes
 from planner.checkpoint.output.interface import Receipts, Sink, Writer
 from planner.checkpoint.output.streaming import Progress, Stream
 from planner.checkpoint.output.targets import held_by, in_file_order, layouts_for
@@ -173,7 +174,7 @@ class FormsWriter(_RankWriter):
         _check_readable(source, [name for _, name in named], tables)
         self._stream = Stream(source, 1, progress, arrays)
         self._stream.total = sum(
-            byte_count(source.array_code(array), array.shape) for array in arrays
+            data_size(source.array_code(array), array.shape) for array in arrays
         )
         self._arrays: dict[int, list[StoredArray]] = {rank: [] for rank in self._ranks}
         for array, ranks in self._listed():
@@ -250,7 +251,7 @@ def _array_checksums(
 
 def size_of(held: Held) -> int:
     """Return about how large a safetensors file is."""
-    return sum(_ENTRY_BYTES + len(name) + byte_count(code, shape) for name, code, shape in held)
+    return sum(_ENTRY_BYTES + len(name) + data_size(code, shape) for name, code, shape in held)
 
 
 def start_file(sink: Sink, file: str, held: Held, metadata: Mapping[str, str]) -> None:

@@ -15,13 +15,13 @@ from planner.checkpoint.chunks.laid_out import LaidOut, type_text
 from planner.checkpoint.chunks.source import Source
 from planner.checkpoint.chunks.table import Chunks
 from planner.checkpoint.errors import CheckpointError
-from planner.checkpoint.formats.tensorfile import byte_count
+from planner.checkpoint.formats.tensorfile import data_size
 from planner.checkpoint.inputs.given import Input
 from planner.checkpoint.inputs.selection import names_text
 from planner.checkpoint.storage.files import one_view
 from planner.cli import FAILED_CHECK
 from planner.cli.checkpoints import checking, input_options, print_notes
-from planner.units import bytes_text, printable
+from planner.units import bytes_text, counted, printable
 
 _MOST_ROWS, _MOST_FAULTS = 100, 10
 
@@ -72,7 +72,7 @@ def _faults(given: Input, contents: Contents, allow_partial: bool) -> tuple[list
 
 
 def _summary(contents: Contents, everything: bool) -> list[str]:
-    size = sum(byte_count(it.code, it.shape) for it in contents.tensors.values())
+    size = sum(data_size(it.code, it.shape) for it in contents.tensors.values())
     named = ", ".join if everything else names_text
     rows = {
         "format": contents.format,
@@ -90,7 +90,7 @@ def _summary(contents: Contents, everything: bool) -> list[str]:
 def _stored_as(chunks: Chunks) -> str:
     if isinstance(chunks, LaidOut):
         return f"{chunks.layout} on {chunks.layout.mesh}"
-    return f"{len(chunks)} chunk{'s' * (len(chunks) != 1)}"
+    return counted(len(chunks), "chunk")
 
 
 def _table(contents: Contents, everything: bool) -> list[str]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import ipaddress
 import math
-import numbers
 import secrets
 import socket
 import time
@@ -14,7 +13,7 @@ from collections.abc import Iterable
 from types import TracebackType
 from typing import Any, NamedTuple, Self
 
-from placements.errors import brief
+from placements.errors import brief, is_number
 from planner.errors import PlanError
 from planner.interop.torch.weights.together import on_every_rank, wire_or_alone
 from planner.interop.torch.weights.trainer import TrainerWeights
@@ -90,8 +89,7 @@ class EngineSync:
         group: Any = None,
         address: str | None = None,
     ) -> None:
-        is_number = isinstance(timeout, numbers.Real) and not isinstance(timeout, bool)
-        if not (is_number and 0 < timeout < math.inf):
+        if not (is_number(timeout) and 0 < timeout < math.inf):
             raise PlanError(f"timeout must be a positive number of seconds, not {brief(timeout)}")
         self._wire, self._timeout = wire_or_alone(group), float(timeout)
         self._in_flight, self._address = in_flight, address

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from placements import Layout
+from placements.regions import Shape
 from planner.model.casts import is_quantised
 from planner.model.check.finding import (
     GIVE_RULES,
@@ -18,7 +19,6 @@ from planner.model.families.family import Expected
 from planner.model.logical import Model
 from planner.model.rules.patterns import numbers_apart
 from planner.model.rules.scales import block_counts, configured_block
-from planner.model.tensors import Shape
 
 _PADDINGS = (8, 16, 32, 64, *range(128, 8193, 128))
 

@@ -17,13 +17,14 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from placements.regions import Shape
 from planner.errors import PlanError
 from planner.extras import load
 from planner.model.families.family import Expected, Family, InMemory
 from planner.model.families.versions import Saving
 from planner.model.pieces import Piece, whole_piece
 from planner.model.rules.patterns import one_of_each_kind
-from planner.model.tensors import MAX_TENSORS, Shape
+from planner.model.tensors import MAX_TENSORS
 from planner.model.tracing import Trace, Untraceable
 
 # The tables in which transformers has a class for each model_type, the likeliest first.

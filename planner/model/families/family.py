@@ -9,9 +9,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from placements.regions import Shape
 from planner.model.names import HEAD, is_embedding
 from planner.model.pieces import Piece
-from planner.model.tensors import Shape
 
 
 class Expected(NamedTuple):

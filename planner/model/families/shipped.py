@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
+from placements.regions import Shape
 from planner.errors import PlanError
 from planner.model.families.family import Expected, Family, InMemory
 from planner.model.families.files import tables
 from planner.model.families.formulas import evaluate
 from planner.model.names import HEAD
 from planner.model.pieces import Piece, whole_piece
-from planner.model.tensors import MAX_TENSORS, Shape
+from planner.model.tensors import MAX_TENSORS
 
 # What the class has beside the base model. One that is "wrapped" also has a vision tower.
 Task = Literal["generation", "base", "classification", "wrapped"]

@@ -15,10 +15,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from placements.regions import box_index
+from placements.regions import Box, Shape, box_index, relative_box
 from planner.errors import PlanError
-from planner.model.pieces import Box, Piece, StoredArray, relative_box
-from planner.model.tensors import Shape
+from planner.model.pieces import Piece, StoredArray
 
 
 class Cell(NamedTuple):

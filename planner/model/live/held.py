@@ -8,18 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from placements import Layout
-from placements.regions import Region
-from planner.model.pieces import (
-    Boxes,
-    Piece,
-    StoredArray,
-    box_region,
-    boxes_of,
-    carried,
-    place_of,
-    whole_box,
-)
-from planner.model.tensors import Shape
+from placements.regions import Region, Shape, box_region, whole_box
+from planner.model.pieces import Boxes, Piece, StoredArray, boxes_of, carried, place_of
 
 
 class Held(NamedTuple):

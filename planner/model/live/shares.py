@@ -17,10 +17,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from placements import Layout
-from placements.regions import box_shape, region_size
+from placements.regions import Box, box_shape, region_size, relative_box, shared_box, whole_box
 from planner.errors import PlanError
 from planner.model.live.tables import joined_runs, layout_from_regions
-from planner.model.pieces import Box, Piece, StoredArray, relative_box, shared_box, whole_box
+from planner.model.pieces import Piece, StoredArray
 from planner.model.plans.ends import Ends
 from planner.model.stored.both_ways import StoredModel
 from planner.model.sync.flows import Problem

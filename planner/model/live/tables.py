@@ -14,12 +14,12 @@ import numpy as np
 
 from placements import Layout, Placement, ProcessMesh, Replicate, Shard
 from placements.ranks import ranks_text
-from placements.regions import Region, Run, Runs
+from placements.regions import Box, Region, Run, Runs, Shape
 from planner.errors import PlanError
-from planner.model.pieces import Box, StoredArray
+from planner.model.pieces import StoredArray
 from planner.model.stored.both_ways import StoredModel
 from planner.model.stored.flat import flattened_pieces
-from planner.model.tensors import DType, Shape
+from planner.model.tensors import DType
 
 _Regions = dict[int, Region]  # by rank
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
+from placements.regions import Shape
 from planner.errors import PlanError, within
 from planner.model.live.held import Held, Shards, Side, as_placed, names_in, twins_in
 from planner.model.live.naming import Naming
@@ -21,7 +22,6 @@ from planner.model.pieces import Piece, StoredArray
 from planner.model.plans.ends import nearest
 from planner.model.rules.rules import Rules
 from planner.model.stored.both_ways import StoredModel, stored_model
-from planner.model.tensors import Shape
 
 
 class Target:

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from placements.regions import Region, intersect, region_size
-from planner.model.pieces import (
+from placements.regions import (
     Box,
-    Piece,
-    StoredArray,
+    Region,
     box_region,
-    place_of,
+    intersect,
+    region_size,
     shared_box,
     whole_box,
 )
+from planner.model.pieces import Piece, StoredArray, place_of
 from planner.program.instructions import View
 from planner.program.jobs import Port, Strides
 from planner.program.views import Holder

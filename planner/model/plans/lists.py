@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
-from placements.regions import Region, intersect, region_shape, stored_runs
-from planner.model.pieces import Piece, StoredArray, boxes_of, c_strides, relative_box
+from placements.regions import Region, c_strides, intersect, region_shape, relative_box, stored_runs
+from planner.model.pieces import Piece, StoredArray, boxes_of
 from planner.model.plans.ends import SIDES
 from planner.model.sync.phases import Message
 from planner.outputs import Outputs

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from placements.ranks import ranks_text
 from planner.model.plans.costliest import costliest_text
 from planner.plan.printout import ratio_text
-from planner.units import bytes_text, seconds_text, table_text
+from planner.units import bytes_text, counted, seconds_text, table_text
 
 if TYPE_CHECKING:
     from planner.model.plans.value import ModelPlan
@@ -32,13 +32,9 @@ def model_text(plan: ModelPlan, *, top: int = 10, all_ranks: bool = False) -> st
 def headline(plan: ModelPlan) -> str:
     """Return the size of the job."""
     return (
-        f"{_counted(len(plan.tensors), 'tensor')} ({bytes_text(plan.model_bytes)}), "
-        f"{_counted(len(plan.problems), 'distinct problem')}, {_counted(len(plan.ranks), 'rank')}"
+        f"{counted(len(plan.tensors), 'tensor')} ({bytes_text(plan.model_bytes)}), "
+        f"{counted(len(plan.problems), 'distinct problem')}, {counted(len(plan.ranks), 'rank')}"
     )
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def busiest_ranks(plan: ModelPlan) -> list[int]:
@@ -58,9 +54,9 @@ def figure_rows(plan: ModelPlan) -> Iterator[list[str]]:
         yield ["moved", moved]
         if plan.rounds:
             messages = sum(int(phase.counts.sum()) for phase in plan.phases)
-            yield ["messages", f"{messages:,} in {_counted(plan.rounds, 'round')}"]
+            yield ["messages", f"{messages:,} in {counted(plan.rounds, 'round')}"]
         if runs := sum(len(stack.batches) for stack in plan.stacks):
-            yield ["reductions", f"{_counted(runs, 'plan')} for the tensors with a Partial"]
+            yield ["reductions", f"{counted(runs, 'plan')} for the tensors with a Partial"]
         busiest, floor = plan.busiest_bytes, plan.floor_bytes
         yield ["busiest rank", f"{bytes_text(busiest)} ({ranks_text(busiest_ranks(plan))})"]
         ratio = f" (the busiest rank is at {ratio_text(busiest, floor)})" if floor else ""
@@ -106,7 +102,7 @@ def rank_rows(plan: ModelPlan, all_ranks: bool) -> tuple[list[list[str]], str]:
     shown = sorted(shown if all_ranks else shown[:_SOME_RANKS])
     head = ["ranks", "sent", "received", "before", "after", "scratch"]
     hidden = len(plan.ranks) - sum(rows[at][1] for at in shown)
-    left_out = f"and {_counted(hidden, 'rank')} that are no busier" if hidden else ""
+    left_out = f"and {counted(hidden, 'rank')} that are no busier" if hidden else ""
     return [head, *(rows[at][2] for at in shown)], left_out
 
 

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from placements import Layout, Placement, Replicate, Shard
-from placements.regions import flat_range
+from placements.regions import box_region, c_strides, flat_range, whole_box
 from planner.errors import PlanError
-from planner.model.pieces import Piece, StoredArray, box_region, c_strides, whole_box
+from planner.model.pieces import Piece, StoredArray
 from planner.model.rules.cuts import stretches_within
 from planner.model.rules.forms import FlatForm
 from planner.model.rules.stages import axis_named

@@ -19,9 +19,10 @@ import numpy as np
 
 from placements import Layout
 from placements.errors import brief
+from placements.regions import Box
 from placements.split import DimSplit
 from planner.errors import PlanError, within
-from planner.model.pieces import Box, boxes_of
+from planner.model.pieces import boxes_of
 from planner.model.rules.cuts import with_sizes
 from planner.model.rules.forms import Forms, Slot
 from planner.model.rules.scales import Block, block_of

@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from placements import Layout
+from placements.regions import Shape
 from planner.errors import PlanError
 from planner.model.pieces import Piece, StoredArray
 from planner.model.rules.forms import Slot
 from planner.model.stored.flat import flattened_layout, flattened_pieces
 from planner.model.stored.fusing import Part, fused_shape, interleaved, placed_parts
-from planner.model.tensors import Shape, Spec
+from planner.model.tensors import Spec
 
 Place = tuple[int, ...]  # a layer, an expert, both or neither: those that an array stacks
 

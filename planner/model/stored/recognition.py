@@ -11,6 +11,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 
+from placements.regions import Shape
 from planner.errors import PlanError, within
 from planner.model.names import HEAD
 from planner.model.rules.dealing import Dealing
@@ -19,7 +20,7 @@ from planner.model.rules.quantised import check_not_packed
 from planner.model.rules.rules import Rules
 from planner.model.stored.model import StoredModel
 from planner.model.stored.whole_shapes import HeldArray, WholeShapes
-from planner.model.tensors import MAX_TENSORS, Shape, Spec
+from planner.model.tensors import MAX_TENSORS, Spec
 
 Held = Mapping[int, Mapping[str, Spec]]
 

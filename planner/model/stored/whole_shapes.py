@@ -16,13 +16,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from placements import Layout, PlacementError
+from placements.regions import Shape
 from planner.errors import PlanError, within
 from planner.model.families import family_of
 from planner.model.rules.forms import Slot
 from planner.model.rules.quantised import follows_weight
 from planner.model.rules.rules import Rules
 from planner.model.rules.scales import BLOCK_LENGTHS, configured_block, following, weight_of
-from planner.model.tensors import Shape, Spec
+from planner.model.tensors import Spec
 
 _MOST_GUESSES = 20_000
 

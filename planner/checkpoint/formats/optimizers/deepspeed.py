@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from placements.regions import Shape
 from planner.checkpoint.chunks.contents import Contents
 from planner.checkpoint.errors import CheckpointError, UnknownState
 from planner.checkpoint.formats.deepspeed_buffers import Partition, add_buffers
@@ -17,7 +18,6 @@ from planner.checkpoint.formats.optimizers.state_dicts import (
     named_entries,
     states_in_order,
 )
-from planner.checkpoint.formats.tensorfile import Shape
 from planner.checkpoint.formats.unpickling.values import fields
 from planner.model.optimizer_state import state_name
 

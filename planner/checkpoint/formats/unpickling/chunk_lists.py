@@ -14,9 +14,9 @@ from array import array
 from bisect import bisect_right
 from typing import Any, TypeVar
 
+from placements.regions import Shape
 from planner.checkpoint.budget import Budget
 from planner.checkpoint.errors import CheckpointError
-from planner.checkpoint.formats.tensorfile import Shape
 from planner.checkpoint.formats.unpickling.machine import LOOKAHEAD, Machine
 from planner.checkpoint.formats.unpickling.values import FileRange, Record, counts, is_a
 

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from placements.regions import Shape
 from planner.checkpoint.budget import Budget
 from planner.checkpoint.chunks.strided import MAX_REPEATED_BYTES, extent
 from planner.checkpoint.errors import CheckpointError, lfs_pointer, tensor_named
-from planner.checkpoint.formats.tensorfile import CODES, Shape, byte_count, dtype_of
+from planner.checkpoint.formats.tensorfile import CODES, data_size, dtype_of
 from planner.checkpoint.formats.unpickling.archive import MAGIC, Archive
 from planner.checkpoint.formats.unpickling.exact import ExactMachine
 from planner.checkpoint.formats.unpickling.machine import Machine
@@ -148,7 +149,7 @@ class TorchFile:
             if text(key, f"a storage's key in {what}") not in codes:
                 raise CheckpointError(f"{what} has the storage {described(key)}, of no known type")
             elements = int.from_bytes(read(at, min(8, stop - at)), "little")
-            start, at = at + 8, at + 8 + byte_count(codes[key], (elements,))
+            start, at = at + 8, at + 8 + data_size(codes[key], (elements,))
             if at > stop:
                 raise CheckpointError(f"{what} is truncated: it ends at byte {stop}, in a storage")
             self._storages[key] = FileRange(read, start, at, what)
@@ -201,7 +202,7 @@ class TorchFile:
         if 0 in shape:
             return View(code, shape, strides, 0)
         storage = self._find(stored_code, key, elements, what)
-        size, item = storage.stop - storage.start, byte_count(code, ())
+        size, item = storage.stop - storage.start, data_size(code, ())
         needed = first + extent(shape, strides)
         if needed * item > size:
             raise CheckpointError(
@@ -219,7 +220,7 @@ class TorchFile:
     def _find(self, code: str, key: str, elements: int, what: str) -> FileRange:
         storage = self._archive.find(f"data/{key}") if self._archive else self._storages.get(key)
         size = storage.stop - storage.start if storage else 0
-        if storage is None or size != byte_count(code, (elements,)):
+        if storage is None or size != data_size(code, (elements,)):
             raise CheckpointError(
                 f"the storage of {what} has {size} bytes, not {elements} elements of {code}"
             )
@@ -255,4 +256,4 @@ class TorchFile:
         code, shape, _, offset = self.view(value, name)
         if math.prod(shape) != 1:
             return None
-        return np.frombuffer(self._read(offset, byte_count(code, ())), dtype_of(code)).item()
+        return np.frombuffer(self._read(offset, data_size(code, ())), dtype_of(code)).item()

@@ -11,10 +11,10 @@ import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from placements.regions import Shape, c_strides
 from planner.checkpoint.chunks.contents import Contents
-from planner.checkpoint.chunks.table import c_strides
 from planner.checkpoint.formats.pickled import open_torch_file
-from planner.checkpoint.formats.tensorfile import Shape, byte_count, dtype_of
+from planner.checkpoint.formats.tensorfile import data_size, dtype_of
 from planner.checkpoint.formats.unpickling.torch_file import CODE_OF_DTYPE, STORAGES, plain_shape
 from planner.checkpoint.formats.unpickling.values import Record, Span
 from planner.checkpoint.output.torch_files.pickling import call, named, ordered, pickled
@@ -92,7 +92,7 @@ class Original:
         if (shape := plain_shape(value)) is None or math.prod(shape) != 1:
             return value
         code, _, _, offset = self.saved.view(value, "a scalar")
-        stop = offset + byte_count(code, ())
+        stop = offset + data_size(code, ())
         arrays = [bytes_in_file(self._contents, self._file, offset, stop)]
         return tensor_in(Storage(code, 1, lambda: arrays), shape)
 
@@ -133,7 +133,7 @@ class TorchZip:
             key = keys.setdefault(it, str(len(keys)))
             if it.code not in _CLASS_OF:
                 untyped = named("torch.storage.UntypedStorage")
-                return "storage", untyped, key, "cpu", byte_count(it.code, (it.count,))
+                return "storage", untyped, key, "cpu", data_size(it.code, (it.count,))
             kind = named(f"torch.{_CLASS_OF[it.code]}Storage")
             return "storage", kind, key, "cpu", it.count
 
@@ -143,7 +143,7 @@ class TorchZip:
         contents["version"] = b"3\n"
         self._members, end = [], 0
         for name, it in contents.items():
-            size = len(it) if isinstance(it, bytes) else byte_count(it.code, (it.count,))
+            size = len(it) if isinstance(it, bytes) else data_size(it.code, (it.count,))
             content = it if isinstance(it, bytes) else it.content
             self._members.append(member := _Member(f"{folder}/{name}".encode(), end, size, content))
             end += len(_header(member)) + size + len(_descriptor(member, 0))

@@ -10,9 +10,9 @@ from __future__ import annotations
 import re
 from typing import Any
 
+from placements.regions import Shape
 from planner.checkpoint.chunks.source import Source
 from planner.checkpoint.folders.finding import find
-from planner.checkpoint.formats.tensorfile import Shape
 from planner.checkpoint.formats.torch_distributed import KeyPath, key_paths
 from planner.checkpoint.inputs.selection import keep_only, names_text
 from planner.checkpoint.inputs.translation import left_out_notes, store_tied_once, translate

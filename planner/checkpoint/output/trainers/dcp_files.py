@@ -11,11 +11,12 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
+from placements.regions import Shape
 from planner.checkpoint.budget import PER_RUN, PER_TENSOR
 from planner.checkpoint.chunks.pieces import split_array
 from planner.checkpoint.chunks.source import PieceReader, Source
 from planner.checkpoint.folders.names import DCP_METADATA
-from planner.checkpoint.formats.tensorfile import Shape, byte_count
+from planner.checkpoint.formats.tensorfile import data_size
 from planner.checkpoint.formats.torch_distributed import KeyPath
 from planner.checkpoint.formats.unpickling.exact import Size
 from planner.checkpoint.output.interface import Receipts, Sink, Writer
@@ -82,7 +83,7 @@ class DcpWriter(Writer):
             is_copy = isinstance(value, StoredArray)
             self._add(name, None, value, value.shape[0] if is_copy else TorchZip(value).size)
         self._stream = Stream(source, 1, progress, arrays)
-        self._stream.total = sum(byte_count(*it) for it in self._tensors.values()) + sum(
+        self._stream.total = sum(data_size(*it) for it in self._tensors.values()) + sum(
             it.shape[0] for it in values.values() if isinstance(it, StoredArray)
         )
 

@@ -14,6 +14,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from placements.errors import brief
+from placements.regions import Shape
 from planner.checkpoint.folders.assets import assets_in
 from planner.checkpoint.folders.finding import find
 from planner.checkpoint.folders.names import files_beside
@@ -32,7 +33,7 @@ from planner.checkpoint.formats.optimizers.deepspeed import (
     moment_keys,
 )
 from planner.checkpoint.formats.optimizers.state_dicts import numbers_by_group
-from planner.checkpoint.formats.tensorfile import Shape, byte_count
+from planner.checkpoint.formats.tensorfile import data_size
 from planner.checkpoint.formats.unpickling.exact import Size
 from planner.checkpoint.formats.unpickling.torch_file import is_tensor, plain_shape
 from planner.checkpoint.formats.unpickling.values import count, fields, sequence
@@ -172,7 +173,7 @@ class ZeroWriter(RankSavesWriter):
             if is_round_robin:
                 first = [it for _, it in sorted(zip(round_robin(len(old), self._old_ranks), old))]
                 names = [first[number] for number in round_robin(len(old), self._ranks)]
-            multiple = 16 // byte_count(dtypes.get(first[0], "F32"), ()) if is_aligned else 1
+            multiple = 16 // data_size(dtypes.get(first[0], "F32"), ()) if is_aligned else 1
             if aligned_gaps(list(old.values()), multiple) != list(gaps):
                 raise PlanError(f"the parameters in {model.path} are padded in an unknown way")
             shapes = {name: old[name] for name in names}

@@ -11,9 +11,8 @@ import math
 import struct
 from typing import Any
 
-from planner.checkpoint.chunks.table import c_strides
+from placements.regions import Shape, c_strides
 from planner.checkpoint.formats.dtensors import axis_names
-from planner.checkpoint.formats.tensorfile import Shape
 from planner.checkpoint.formats.unpickling.values import Record, described, fields, sequence
 from planner.checkpoint.output.torch_files.pickling import instance
 from planner.checkpoint.output.torch_files.zips import Storage, tensor_in

@@ -9,8 +9,8 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 
+from placements.regions import Shape
 from planner.checkpoint.formats.flat_buffers import share_of
-from planner.checkpoint.formats.tensorfile import Shape
 
 
 def round_robin(count: int, ranks: int) -> list[int]:

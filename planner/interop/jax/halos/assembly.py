@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from placements.regions import Shape
 from planner.extras import load
 from planner.graph.cuts import Axes, ranks_along
 from planner.graph.strategies import Send, Strategy
@@ -22,7 +23,7 @@ from planner.interop.jax.halos import exchange
 from planner.interop.jax.halos.blocks import Edge, painted
 from planner.interop.jax.halos.exchange import Windows
 from planner.interop.jax.halos.patchwork import Box, covers, margin, overlap, shifted
-from planner.ops.factors import Dim, Factor, Linear, OpFactors, Shape
+from planner.ops.factors import Dim, Factor, Linear, OpFactors
 
 # A dim that is not cut is cropped before halos are sent if less than this share of it is kept.
 # Otherwise it is cropped afterwards, so that XLA can merge the halos of a stencil's many slices.

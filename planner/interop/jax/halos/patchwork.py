@@ -16,8 +16,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from placements.regions import Shape
 from planner.graph.description import Value
-from planner.ops.factors import Shape
 
 Box = tuple[range, ...]
 

@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from placements.regions import Shape
 from planner.extras import load
 from planner.graph.description import Sends
 from planner.graph.strategies import Strategy
 from planner.interop.jax import jaxprs
 from planner.interop.jax.collectives import Rank
 from planner.interop.jax.halos.patchwork import margin
-from planner.ops.factors import Linear, OpFactors, Shape
+from planner.ops.factors import Linear, OpFactors
 
 
 class Call(NamedTuple):

@@ -11,10 +11,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from placements.regions import Shape
 from planner.extras import load
 from planner.interop.jax.rules.calls import Call, Rule, Shards
 from planner.ops import families
-from planner.ops.factors import OpFactors, Shape
+from planner.ops.factors import OpFactors
 
 
 def leading(call: Call) -> OpFactors:

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from placements.regions import Shape
 from planner.extras import load
 from planner.interop.jax.rules.calls import Call, Rule, Shards
 from planner.ops import families
-from planner.ops.factors import OpFactors, Shape
+from planner.ops.factors import OpFactors
 
 
 class Lookup(NamedTuple):

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 from typing import Any
 
+from placements.regions import Shape
 from planner.extras import load
 from planner.interop.jax.halos import blocks
 from planner.interop.jax.rules.calls import Call, Rule, Shards, is_a
 from planner.ops import families
-from planner.ops.factors import Linear, OpFactors, Shape
+from planner.ops.factors import Linear, OpFactors
 
 
 def block(call: Call) -> OpFactors:

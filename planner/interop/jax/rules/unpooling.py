@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from placements.regions import Shape
 from planner.extras import load
 from planner.graph.cuts import Axes, ranks_along
 from planner.graph.strategies import Send, Strategy
@@ -23,7 +24,7 @@ from planner.interop.jax import jaxprs
 from planner.interop.jax.rules.calls import Call, Rule, Shards, identity
 from planner.interop.jax.rules.windows import pooling_slides
 from planner.ops import families
-from planner.ops.factors import Linear, OpFactors, Shape
+from planner.ops.factors import Linear, OpFactors
 
 
 class Halo(NamedTuple):

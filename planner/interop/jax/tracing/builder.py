@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from placements.regions import Shape
 from planner.extras import load
 from planner.graph.description import Graph, Sends, Value
 from planner.graph.strategies import Strategy
@@ -20,7 +21,7 @@ from planner.interop.jax.rules import slices
 from planner.interop.jax.rules.calls import Call, Shards
 from planner.interop.jax.tracing.instructions import Apply, Compute, Constant, Instruction
 from planner.ops import families
-from planner.ops.factors import Linear, OpFactors, Shape
+from planner.ops.factors import Linear, OpFactors
 
 MAX_PATCHES = 9  # as many as padding by wrapping leaves in two dims
 

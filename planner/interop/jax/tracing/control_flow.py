@@ -11,13 +11,14 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from placements.regions import Shape
 from planner.graph.description import Value
 from planner.interop.jax import jaxprs
 from planner.interop.jax.halos.patchwork import Traced
 from planner.interop.jax.tracing.builder import Builder, all_whole, holding
 from planner.interop.jax.tracing.instructions import Barrier, Body, Ops, Scan, Switch, While
 from planner.ops import families
-from planner.ops.factors import OpFactors, Shape
+from planner.ops.factors import OpFactors
 
 
 @functools.lru_cache(maxsize=1024)

@@ -13,6 +13,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from placements.regions import Shape
 from planner.extras import load
 from planner.graph.cuts import ranks_along
 from planner.graph.description import Graph, Value
@@ -21,7 +22,7 @@ from planner.interop.jax import jaxprs
 from planner.interop.jax.halos.blocks import mask_along
 from planner.interop.jax.halos.patchwork import margin, shifted
 from planner.interop.jax.rules.calls import Call, Shards, identity, is_a
-from planner.ops.factors import OpFactors, Shape
+from planner.ops.factors import OpFactors
 
 MOST_SPARE = 0.25  # the share of a frame that may hold nothing
 

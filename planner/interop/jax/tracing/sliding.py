@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from placements.regions import Shape
 from planner.graph.description import Value
 from planner.graph.strategies import Strategy
 from planner.interop.jax.collectives import Rank
@@ -17,7 +18,6 @@ from planner.interop.jax.rules import table, windows
 from planner.interop.jax.rules.calls import Call, Shards, is_a
 from planner.interop.jax.tracing.builder import Builder, holding, is_plain
 from planner.interop.jax.tracing.frames import Survey, frame_of
-from planner.ops.factors import Shape
 
 # For one result: the operands that lie in it, lowest first, and the index at which each begins.
 Placing = list[tuple[int, Sequence[int]]]

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+from placements.regions import Shape
 from planner.graph.description import Graph, Value
 from planner.graph.structure import DimPair
 from planner.interop.jax import jaxprs
@@ -18,7 +19,7 @@ from planner.interop.jax.tracing.builder import Builder, all_whole, holding, on_
 from planner.interop.jax.tracing.control_flow import ControlFlow
 from planner.interop.jax.tracing.frames import Survey
 from planner.interop.jax.tracing.obstacles import obstacle
-from planner.ops.factors import OpFactors, Shape
+from planner.ops.factors import OpFactors
 
 _REPLICATED = Rule(lambda call: None, table.run_whole)
 Elements = tuple[Any, ...]

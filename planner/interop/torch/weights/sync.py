@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from placements.regions import Box
 from planner.backends.torch.arrays import overlap
 from planner.backends.torch.backend import TorchPrepared
 from planner.backends.torch.staging import StagingTransport
@@ -34,7 +35,6 @@ from planner.model.live.held import names_in
 from planner.model.live.messages import document_text, with_repeats, without_repeats
 from planner.model.live.pairing import LiveEnds, paired
 from planner.model.names import is_adapter
-from planner.model.pieces import Box
 from planner.model.plans.plan import scratch_limit
 from planner.model.plans.value import ModelPlan
 from planner.model.rules.rules import Rules

@@ -31,7 +31,7 @@ from planner.model.live.held import Held, Side
 from planner.model.live.messages import with_repeats, without_repeats
 from planner.model.live.shares import Holdings
 from planner.model.live.source import read_source
-from planner.model.live.tables import Tables
+from planner.model.live.tables import LiveModel
 from planner.model.names import is_adapter, is_training_state
 from planner.model.pieces import Piece, StoredArray, carried
 from planner.model.rules.rules import Rules
@@ -111,7 +111,7 @@ class TrainerWeights:
                 raise tie_error(repr(to), repr(name))
         self._list_arrays(side, tables)
 
-    def _list_arrays(self, side: Side, tables: Tables) -> None:
+    def _list_arrays(self, side: Side, tables: LiveModel) -> None:
         """Find the arrays that each rank sends, and those that are taken for copies."""
         arrays: dict[int, list[StoredArray]] = {rank: [] for rank in tables.ranks}
         compared = list(tables.unread)
