@@ -197,6 +197,17 @@ def test_a_head_that_is_tied_by_default_reaches_the_last_stage(tmp_path, family,
     assert np.array_equal(load_sharded(folder, rules, rank=1)[name], model[name])
 
 
+def test_rules_that_were_loaded_with_no_config_take_the_checkpoints(tmp_path):
+    """The head is stored, so only the config says that the last stage needs the embedding."""
+    name, model = "model.embed_tokens.weight", llama()
+    model["lm_head.weight"] = model[name]
+    folder = saved(tmp_path / "in", model, CONFIG | {"tie_word_embeddings": True})
+    rules = Rules.load("llama-tp:pp=2")
+    assert np.array_equal(load_sharded(folder, rules, rank=1)[name], model[name])
+    convert(folder, tmp_path / "out", to=rules)
+    assert np.array_equal(read_ranks(tmp_path / "out")[1][name], model[name])
+
+
 def test_transposed_weights_need_rules_of_their_own(tmp_path, fails):
     model = {name: a.T.copy() if "proj" in name else a for name, a in llama().items()}
     folder, out = saved(tmp_path / "in", model), tmp_path / "out"

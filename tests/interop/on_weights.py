@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
 from planner import PlanError
 from planner.checkpoint import convert, read_layouts, save_sharded
 from planner.interop.torch import WeightSync, load
+from planner.model import Rules
 from tests.interop.devices import DEVICE
 from tests.interop.forking import forked
 from tests.interop.live_models import assert_same, blank, grid, sharded, tiny, vllm_rank
@@ -185,6 +186,18 @@ def a_target_under_fsdp_forgets_what_it_gathered(rank):
             torch.testing.assert_close(target(tokens).logits, model(tokens).logits)
 
 
+def rules_with_no_config_take_the_models(rank):
+    """vLLM holds Phi-3 in another way, which only the config can tell these rules."""
+    model = tiny()
+    expected, text = engine(model, [2, 3])
+    rules, dst = Rules.load(f"{text},heads=4,kv_heads=2,vocab=101"), blank(expected)
+    src = sharded(model, grid(all=4)).state_dict()
+    WeightSync(src, dst, dst_rules=rules, config=model.config)()
+    assert_same(dst, expected)
+    other = model.config.to_dict() | {"model_type": "phi3"}
+    refused(lambda: WeightSync(src, dst, dst_rules=rules, config=other), "dst_rules", "phi3")
+
+
 def faults_are_the_same_on_every_rank(rank):
     model = tiny()
     state, (expected, rules) = sharded(model, grid(all=4)).state_dict(), engine(model, [2, 3])
@@ -306,6 +319,7 @@ CHECKS = [
     trainers_and_engines_on_other_ranks_and_in_a_subgroup,
     dtensors_are_targets_too,
     a_target_under_fsdp_forgets_what_it_gathered,
+    rules_with_no_config_take_the_models,
     faults_are_the_same_on_every_rank,
     checkpoints_fill_live_tensors,
     dtensors_are_saved_without_layouts,

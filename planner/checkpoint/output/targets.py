@@ -15,22 +15,22 @@ from planner.checkpoint.storage.files import PathLike
 from planner.errors import PlanError
 
 if TYPE_CHECKING:
-    from planner.model.families import Config
+    from planner.model.families import ModelConfig
     from planner.model.rules.rules import Rules
 
 RulesLike: TypeAlias = "Rules | PathLike"
 Layouts: TypeAlias = "Mapping[str, Layout] | RulesLike"
 
 
-def as_rules(rules: RulesLike, config: Config) -> Rules:
-    """Return rules. Those given by name take their sizes from a config, or a model's folder."""
+def as_rules(rules: RulesLike, config: ModelConfig) -> Rules:
+    """Return rules that follow the checkpoint's config, unless they have one of their own."""
     from planner.model.rules.rules import Rules
 
     if isinstance(rules, str) or hasattr(rules, "__fspath__"):
         return Rules.load(rules, config=config)
     if not isinstance(rules, Rules):
         raise PlanError(f"expected Rules, a rules file or a dict of Layouts, not {brief(rules)}")
-    return rules
+    return rules.for_config(config)
 
 
 def checked_layouts(layouts: object) -> dict[str, Layout]:

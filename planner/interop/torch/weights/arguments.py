@@ -43,10 +43,12 @@ def config_as_dict(config: Any) -> ModelConfig | None:
 
 
 def rules_from(rules: Any, config: Any, what: str) -> Rules | None:
-    """Return a rules argument as Rules: from a name, a path or a document, with the config."""
-    if rules is None or isinstance(rules, Rules):
-        return rules
+    """Return a rules argument as Rules, which follow the config unless they have their own."""
+    if rules is None:
+        return None
     with within(what):
+        if isinstance(rules, Rules):
+            return rules.for_config(read_config(config))
         if isinstance(rules, Mapping):
             return Rules(rules, config=config)
         return Rules.load(rules, config=config)
