@@ -37,8 +37,8 @@ class Layout:
 
     mesh: ProcessMesh
     dtype: np.dtype[Any]
-    dim_splits: tuple[DimSplit, ...]
-    partial_axes: reading.Partials
+    dim_splits: tuple[DimSplit, ...]  # each dim's length and the axes that cut it, major first
+    partial_axes: reading.Partials  # (axis, op) for each Partial axis of more than one rank
 
     def __init__(
         self,

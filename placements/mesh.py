@@ -31,7 +31,7 @@ class ProcessMesh:
 
     shape: tuple[int, ...]
     dim_names: tuple[str, ...]
-    # Consecutive ids are always a range, so a huge mesh costs nothing to build or compare.
+    # In row-major order. Consecutive ids are always a range, so a huge mesh costs nothing.
     rank_ids: Ranks
 
     def __init__(self, mesh: ArrayLike, dim_names: Sequence[str] | None = None) -> None:

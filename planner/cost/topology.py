@@ -123,6 +123,7 @@ class Topology:
 
     @classmethod
     def from_table(cls, document: object) -> Topology:
+        """Read and check the dict that a topology file or a stored plan holds."""
         table = check_keys(document, "a topology", ["level"], ["version", "flops_per_s"])
         check_version(table.get("version", 1), "topology", FORMAT_VERSION)
         levels = table["level"]

@@ -32,6 +32,7 @@ class GraphPlan:
 
     `shared[v]` has the moves whose results all readers of value v may use, in the order they run.
     `private[op, slot]` has those that are made for one operand and then dropped, to save memory.
+    `cost` is the figure that was minimised, and `is_tied` says that repeated layers were cut alike.
     """
 
     def __init__(

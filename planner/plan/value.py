@@ -35,10 +35,11 @@ class Plan:
     _: KW_ONLY
     topology: Topology | None = None
     stopped_early: bool = False
-    tiling: Rounds = ()
+    tiling: Rounds = ()  # how each dim is cut into rounds to fit max_scratch; empty for one
 
     @property
     def layouts(self) -> list[Layout]:
+        """The source, and then the layout after each step."""
         return [self.src, *(step.layout for step in self.steps)]
 
     @property
@@ -48,6 +49,7 @@ class Plan:
 
     @property
     def is_custom(self) -> bool:
+        """Whether a custom collective does any step."""
         return any(step.custom for step in self.steps)
 
     @property

@@ -41,7 +41,7 @@ class Step:
     kind: str
     before: Layout
     layout: Layout
-    tiers: tuple[int, ...] = ()
+    tiers: tuple[int, ...] = ()  # the topology's `units`, so that routing prefers a near sender
     custom: str | None = None  # the name of the CustomCollective that does it, if one does
     custom_seconds: float = 0.0  # that collective's own estimate
 
@@ -161,6 +161,7 @@ class Step:
 
     @property
     def label(self) -> str:
+        """The kind, with the name of its custom collective if it has one."""
         return self.kind if self.custom is None else f"{self.kind} ({self.custom})"
 
     def __repr__(self) -> str:

@@ -52,6 +52,11 @@ class ModelPlan:
     """What every rank sends and receives to move a model. Get one from `plan_model`.
 
     Figures for each rank are dicts by rank id, over all the ranks of both sides.
+
+    These attributes are internal. `problems` has each distinct pair of layouts with the names of
+    its tensors, and `moved_each`, by a problem's first name, the bytes that one of them moves.
+    Tensors with a Partial take the ordinary plans in `stacks`. The rest are only copied: their
+    bytes are joined into `flows`, and sent in `phases`. `planner.model.sync` explains those two.
     """
 
     def __init__(self, ends: Ends, topology: Topology | None, limit: int) -> None:
@@ -189,12 +194,14 @@ class ModelPlan:
         return digest.digest()
 
     def rounds_of(self, rank: int) -> Iterator[list[Message]]:
+        """Yield a rank's messages, as one list for each round."""
         seat, first = self.ranks.index(rank), 0
         for phase in self.phases:
             yield from phase.messages(seat, first)
             first += phase.rounds
 
     def check_listable(self) -> None:
+        """Refuse a plan with reductions, which lists of messages cannot express."""
         if self.stacks:
             raise PlanError(
                 f"tensor {brief(self.stacks[0].batches[0][0])} has a Partial, and lists of "

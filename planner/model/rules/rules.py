@@ -74,7 +74,7 @@ class Rules:
         document = expanded(inherited(written), config, sizes)
         table = check_keys(document, "the top level", ["mesh", "tensors"], (*_OPTIONAL, *KEYS))
         check_version(read_number(table.get("version", 1), "version", 1), "rules", FORMAT_VERSION)
-        self.origin = ""
+        self.origin = ""  # the file's name and a colon, to start an error with
         self._written, self._sizes = written, sizes
         self._config, self._run = checked_config(config), run
         self.named_sizes = named = Sizes(table.get("sizes", {}), config, run)

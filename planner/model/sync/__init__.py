@@ -13,7 +13,15 @@ The modules take that through these stages:
 `reductions` handles tensors with a Partial, which take ordinary plans. `bounds` has the figures
 that a plan is compared with. `balance` and `rank_sets` are tools for the others.
 
-A model may use any rank ids, so arrays here are indexed by *seat*: a rank's index in the sorted
-list of the model's ranks. On ranks 4, 5 and 9, rank 9 has seat 2.
-docs/internals/search.md has the glossary.
+The modules use these words:
+
+    seat        A rank's index among the model's sorted ranks. On ranks 4, 5 and 9, rank 9 has
+                seat 2. A model may use any rank ids, so arrays here are indexed by seat.
+    flow        All the bytes, of any tensors, that one set of seats holds and another set wants,
+                laid end to end.
+    byte range  A run of a flow's bytes, with one sender and one receiver.
+    stripe      A share of what a set of seats wants, which enters each node through one seat, its
+                gateway. If two nodes of two ranks all want 100 bytes, there are two stripes of 50.
+    phase       Byte ranges that may all travel at once. Up to three run in turn: from the holders,
+                relayed to other nodes, and passed on inside each node.
 """
