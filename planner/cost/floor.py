@@ -1,4 +1,21 @@
-"""The floor: a lower bound on the traffic of any plan. docs/reference/plans.md has the proof."""
+"""The floor: a lower bound on the traffic of any plan.
+
+In any plan, a rank's total bytes sent, or received, are at most the traffic, since each step's are
+at most that step's. So a bound on one rank's total is a bound on traffic. The data is arbitrary, so
+it cannot be compressed. The floor is the largest of these, and 0 for a Partial target.
+
+1. Need. With no Partial, a rank must receive what it needs and lacks.
+2. Supply. An element of a source array, or of one addend, must leave the ranks that hold it if any
+   other rank needs it. So one of r holders sends at least 1/r of such elements.
+3. Each result. With p > 1 addends, every element of a target shard depends on an addend that the
+   rank lacks. So the rank receives at least its whole target shard.
+4. All results. Take one element, to be reduced from p addends onto r replicas. Before any rank has
+   the result, at least p-1 messages have joined the addends, and after that each of the other r-1
+   replicas needs one more. If none of the r replicas holds an addend, it takes one message more:
+   either the first rank with the result is not one of them, or all p addends had to travel to it.
+   For a tensor of N bytes, of which A are such elements, one of the W ranks receives at least
+   (N(p+r-2) + A)/W.
+"""
 
 from typing import NamedTuple
 

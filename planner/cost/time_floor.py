@@ -1,6 +1,24 @@
 """The time floor: a lower bound on any plan's estimated time.
 
-docs/reference/plans.md has the proof.
+`floor_seconds` bounds the estimate, not the real time. It is 0 if the floor is. Otherwise it is a
+latency plus the largest of three transfer times. For each level it takes the lowest latency and the
+highest bandwidth of any kind of step and protocol. A step's estimate is a latency plus its slowest
+transfer, so a plan's is at least any one step's latency plus the sum of the transfers on any one
+link.
+
+1. One rank. A step charges a rank's bytes to its link inside the node or to its share of the link
+   out, and a ring or a tree charges no fewer in all. So `floor_bytes` takes at least as long as it
+   would over both links at once, or over the first alone if all the ranks are in one node.
+2. One unit. If a rank wants an element, and its node lacks that element or one of its addends, then
+   a value for it must enter the node. Direct messages, rings and trees all charge the node's link
+   for each such value. That link has its bandwidth, and no more than its ranks' limits add up to.
+   The same holds for racks.
+3. All units. If an element's addends lie in no fewer than p > 1 nodes, and its replicas in no fewer
+   than r, then it crosses between nodes at least p+r-2 times, as in that bound of floor.py. The
+   busiest node takes at least the mean.
+
+The latency is the lowest of any level, and no less than its `min_latency_s`. If bound 2 or 3 is not
+zero for a level, some step must use that level, and the latency is the lowest from there outward.
 """
 
 from __future__ import annotations
