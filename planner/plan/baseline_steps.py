@@ -69,7 +69,9 @@ def replicating_steps(src: Layout, dst: Layout, topology: Topology | None) -> tu
 def paddle_layouts(src: Layout, dst: Layout) -> Iterator[Layout]:
     """Yield the layouts that Paddle 3.3's rule passes through, one axis at a time."""
     yield src
-    if src.mesh.ndim == 1 and group_action(src, dst):
+    # Only on a mesh of one axis does Paddle go from one shard to another without gathering.
+    direct = group_action(src, dst) if src.mesh.ndim == 1 else None
+    if direct and direct[0].name == "all_to_all":
         yield dst
         return
     dims, partials = list(src.dim_splits), src.partial_status

@@ -87,6 +87,20 @@ def test_paddles_rule_takes_the_recorded_steps():
         assert (steps if case["status"] == "ok" else steps[: len(case["steps"])]) == case["steps"]
 
 
+@pytest.mark.parametrize(
+    ("src", "dst", "kinds"),
+    [
+        ("S(0)", "P", ["all_gather", "to_partial"]),  # Paddle 3.3.1 was seen to send the shards
+        ("S(0)", "S(1)", ["all_to_all"]),
+        ("P", "S(1)", ["reduce_scatter"]),
+        ("R", "P", ["to_partial"]),
+    ],
+)
+def test_paddles_rule_on_one_axis(src, dst, kinds):
+    plan = paddle_rule(*(parse_layout(text, mesh="x=2", shape=(8, 8)) for text in (src, dst)))
+    assert [step.kind for step in plan.steps] == kinds
+
+
 def test_paddles_rule_costs_what_was_recorded():
     for case in PEERS[::5]:
         assert (
