@@ -13,7 +13,9 @@ _SHORT_CELL = 24  # characters; a longer cell may wrap
 _FEW_LINES = 4
 _LONG_STRETCH = re.compile(r"\S{17,}")  # with no space, so a browser would not break it well
 # A word or a number such as 1.5, with the marks that follow it. No real word has 40 letters.
-_PIECE = re.compile(r"(?:\w|(?<=\d)\.(?=\d)){1,40}\W{0,4}|\W{1,4}")
+_PIECE = re.compile(r"(?:\w|(?<=\d)[.-](?=\d)){1,40}\W{0,4}|\W{1,4}")
+# A number with its unit, or a range such as 0-3. A browser would break a line inside either.
+_FIGURE = re.compile(r"\b(?:\d[\d.,]{0,9} (?:[KMGTPE]iB|B|[mun]?s)|\d{1,9}-\d{1,9})\b")
 _PAGE_STYLE = (
     "body{margin:0;background:#fff;color-scheme:light dark}"
     "@media(prefers-color-scheme:dark){body{background:#12161b}}"
@@ -47,7 +49,8 @@ def pieces(value: object, longest: int = 300) -> list[str]:
 
 def flowing(value: object, longest: int = 300) -> str:
     """Return any value as HTML whose lines break between words and numbers."""
-    return "<wbr>".join(map(escape, pieces(value, longest)))
+    html = "<wbr>".join(map(escape, pieces(value, longest)))
+    return _FIGURE.sub(r'<span class="figure">\g<0></span>', html)
 
 
 def tag(name: str, value: object, longest: int = 300) -> str:

@@ -51,7 +51,8 @@ FAULTS = """() => {
     // A <wbr> inside a word would make two texts of it.
     const before = node.previousSibling?.nodeName === "WBR" && node.previousSibling.previousSibling;
     if (before && /\\w$/.test(before.textContent) && /^\\w/.test(node.data)) faults.push(node.data);
-    for (const word of node.data.matchAll(/\\d+([.,]\\d+)?(?= )|\\w+/g)) {
+    const words = /[\\d.]+ [KMGT]iB|\\d+-\\d+|\\d+([.,]\\d+)?(?= )|\\w+/g;
+    for (const word of node.data.matchAll(words)) {
       range.setStart(node, word.index);
       range.setEnd(node, word.index + word[0].length);
       const lines = new Set([...range.getClientRects()].map(box => Math.round(box.top)));
@@ -315,6 +316,14 @@ def test_a_model(opened, tmp_path, ranks):
         ["layers.{3, 7, 11, 15, 19, 23, 27, 31, ...}.weight", "10"],
         ["layers.{2, 6, 10, 14, 18, 22, 26, 30, ...}.weight", "10"],
     ]
+
+
+def test_the_readmes_model(opened, tmp_path):
+    config = {"model_type": "llama", "vocab_size": 99, "hidden_size": 64, "intermediate_size": 96}
+    config |= {"num_hidden_layers": 2, "num_attention_heads": 32}
+    (path := tmp_path / "config.json").write_text(json.dumps(config))
+    page = opened("model", path, "--src", "megatron:pp=2,tp=2", "--dst", "vllm:tp=4@4-7")
+    assert "pp=0-1" in page.inner_text("body")
 
 
 def last_table(page):
