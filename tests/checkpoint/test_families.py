@@ -35,7 +35,7 @@ def random_model(config):
 
 def test_a_model_that_nothing_describes_is_refused_and_each_way_out_works(tmp_path):
     folder, config = unpack("trainer_bert", tmp_path), tmp_path / "config.json"
-    with pytest.raises(PlanError, match=r"\[hf\].*--assets.*--unchecked"):
+    with pytest.raises(PlanError, match=r"hf extra.*--assets.*--unchecked"):
         convert(folder, tmp_path / "out", hf=True, config=config)
     assert not (tmp_path / "out").exists()
     expected = read(tmp_path / "expected.safetensors")

@@ -291,5 +291,5 @@ def test_an_output_has_one_spelling(tmp_path, store, out):
 def test_without_fsspec_the_error_names_both_packages(monkeypatch, fails, no_drivers, plain):
     monkeypatch.setitem(sys.modules, "fsspec", None)
     extras.load.cache_clear()
-    fails(2, ["pip install '.[storage]' s3fs"], "verify", "s3://runs/a")
+    fails(2, ["pip install 'fsspec>=2025.3' s3fs"], "verify", "s3://runs/a")
     assert verify(f"file://{plain}").tensors == 3

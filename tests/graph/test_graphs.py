@@ -207,5 +207,5 @@ def test_bad_input_is_refused():
 
 def test_a_missing_solver_names_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "highspy", None)
-    with pytest.raises(PlanError, match=r"pip install '\.\[graph\]'"):
+    with pytest.raises(PlanError, match="the graph extra, run: pip install 'highspy"):
         load.__wrapped__("highspy")

@@ -18,6 +18,7 @@ from planner.backends.mpi.persistent import REQUESTS
 from planner.backends.numpy_arrays import address_of, bytes_at
 from planner.backends.transport import Messages, doubling_hops, in_parts
 from planner.errors import PlanError
+from planner.extras import installing
 
 SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE")  # set by launchers
 RANK_VARIABLES = ("PMI_RANK", "PMIX_RANK")
@@ -36,7 +37,7 @@ def load_mpi() -> Any:
     except (ImportError, RuntimeError) as error:
         raise PlanError(
             f"running on MPI needs mpi4py and an MPI library ({str(error).splitlines()[0]}); "
-            "in the checkout run: pip install '.[mpi]', and pip install mpich if you have no MPI"
+            f"for the mpi extra, run: {installing('mpi')}, and pip install mpich if you have no MPI"
         ) from None
     return MPI
 

@@ -23,6 +23,7 @@ from planner.checkpoint.inputs.by_rules import check_agreement, contents_by_rule
 from planner.checkpoint.output.targets import RulesLike, as_rules, check_packing
 from planner.checkpoint.storage.files import PathLike, is_folder, path_text
 from planner.errors import PlanError
+from planner.extras import installing
 from planner.model.families import read_config
 from planner.model.families.family import Expected, Family
 from planner.model.names import HEAD
@@ -82,7 +83,7 @@ class Input:
         family.tensors = {name: Expected(shape) for name, (shape, _) in shapes.items()}
         family.if_renamed = (
             ". Or the tensors have the names that transformers gives them in memory, which the "
-            "files of --assets do not show and pip install '.[hf]' does"
+            f"files of --assets do not show and the hf extra does: {installing('hf')}"
         )
         if HEAD not in str(list(shapes)):
             family.tie_by_usual_names(self.config, shapes)
