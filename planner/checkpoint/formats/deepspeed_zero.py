@@ -34,6 +34,7 @@ from planner.checkpoint.formats.unpickling.values import count, fields, sequence
 from planner.checkpoint.storage.files import listing
 from planner.errors import PlanError
 from planner.model.names import is_step
+from planner.units import counted
 
 _ANY = ("_optim_states.pt", "model_states.pt")
 _NOT_DATA_PARALLEL = (
@@ -70,7 +71,7 @@ def read(folder: str, contents: Contents) -> None:
                 f"{optimizers[rank]} does not belong with {optimizers[min(parts)]}, which is of "
                 f"stage {first.stage} on {first.ranks} ranks, in {len(first.buffers)} buffers"
             )
-    contents.parallelism = f"ZeRO stage {first.stage} on {first.ranks} ranks"
+    contents.parallelism = f"ZeRO stage {first.stage} on {counted(first.ranks, 'rank')}"
     pattern = re.sub("zero_pp_rank_[0-9]+(?=[^/]*$)", "zero_pp_rank_{rank}", optimizers[min(parts)])
     note_missing_ranks(contents, parts, first.ranks, pattern)
     # In stage 3 each rank has a file of model states. In the others there is just one.

@@ -31,6 +31,7 @@ from planner.checkpoint.storage.checksums import RangeChecksum
 from planner.checkpoint.storage.files import exists
 from planner.files import check_keys
 from planner.model.pieces import Piece, place_of, without_steps
+from planner.units import counted
 
 
 class Listed(NamedTuple):
@@ -76,7 +77,7 @@ def read_forms_manifest(path: str, document: dict[str, Any], contents: Contents)
     """Describe the logical tensors, given the `manifest_document`."""
     files = document["files"]
     contents.metadata = shared_metadata(document["metadata"])
-    contents.parallelism = f"stored forms on {len(files)} {'rank' if len(files) == 1 else 'ranks'}"
+    contents.parallelism = f"stored forms on {counted(len(files), 'rank')}"
     for name, entry in document["tensors"].items():
         fields = check_keys(entry, what := f"{tensor_named(name)} in {path}", ["dtype", "shape"])
         held_type(fields["dtype"], fields["shape"], what)

@@ -16,6 +16,7 @@ from planner.checkpoint.folders.file_notes import missing_numbered, recorded_off
 from planner.checkpoint.folders.names import in_folder
 from planner.checkpoint.formats.tensorfile import Entry, read_header, written_shape
 from planner.checkpoint.storage.files import listing
+from planner.units import counted
 
 _SHARD_FILE = re.compile(r"shard-([0-9]{1,9})-(model-[0-9]+-of-[0-9]+\.safetensors)")
 
@@ -52,7 +53,7 @@ def read(path: str, contents: Contents) -> None:
         for name, entry, start in _shards(file, contents):
             contents.add_box(name, contents.add_file(file), entry.start, start, entry.shape)
     numbers = {int(match[1]) for match in matches}
-    contents.parallelism = f"{max(numbers)} ranks or more"
+    contents.parallelism = f"{counted(max(numbers), 'rank')} or more"
     contents.shapes_recorded = False
     for number in sorted(numbers - {0, 1}):
         if number - 1 not in numbers:

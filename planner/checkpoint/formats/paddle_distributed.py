@@ -29,6 +29,7 @@ from planner.checkpoint.formats.unpickling.torch_file import CODE_OF_DTYPE, View
 from planner.checkpoint.formats.unpickling.values import counts, described, fields, sequence, text
 from planner.checkpoint.storage.files import exists, is_folder, listing
 from planner.errors import PlanError
+from planner.units import counted
 
 _METADATA = re.compile(r"([0-9]{1,9})\.metadata")
 _DATA_FILE = re.compile(r"([0-9]{1,9})_([0-9]{1,9})\.(distcp|safetensors)")
@@ -85,7 +86,7 @@ def read(path: str, contents: Contents) -> None:
                     f"{tensor_named(shard.name)} is not in {file}, as {metadata} says"
                 )
             _add_shard(contents, shard, shapes[shard], file, views[shard.name])
-    contents.parallelism, contents.transposed = f"{ranks} ranks", True
+    contents.parallelism, contents.transposed = counted(ranks, "rank"), True
 
 
 def _metadata_file(path: str) -> str:

@@ -53,6 +53,7 @@ from planner.checkpoint.formats.unpickling.values import (
 )
 from planner.checkpoint.storage.files import absolute, exists, is_folder, listing
 from planner.errors import PlanError
+from planner.units import counted
 
 _RANK_METADATA = re.compile(r"__([0-9]{1,9})\.metadata")
 _DATA_FILE = re.compile(r"__([0-9]{1,9})_[0-9]+\.distcp")
@@ -85,7 +86,7 @@ def read(path: str, contents: Contents) -> None:
         contents.outer_prefix = "model."  # accelerate saves {"model": state_dict}
     contents.locate = partial(_locate, contents, {})
     ranks = [_add_listed(it, contents) for it in _metadata_files(path, folder, contents)]
-    contents.parallelism = f"{max(ranks)} ranks"
+    contents.parallelism = counted(max(ranks), "rank")
     if exists(common := in_folder(folder, MEGATRON_VALUES)):
         saved = open_torch_file(common, contents)[1]
         contents.args |= saved_args(saved)

@@ -20,6 +20,7 @@ from planner.checkpoint.formats.unpickling.torch_file import is_tensor
 from planner.checkpoint.storage.files import listing
 from planner.errors import PlanError
 from planner.model.names import is_step
+from planner.units import counted
 
 _RANK_FILE = re.compile(r"(.*rank[-_.]?)([0-9]{1,9})((?:[^0-9].*)?\.(?:pt|pth|bin))", re.IGNORECASE)
 _MOST_STEPS = 8  # an optimizer has one for each parameter
@@ -75,8 +76,8 @@ def read(path: str, contents: Contents) -> None:
     if max(files) >= ranks:
         raise CheckpointError(f"{path} has {files[max(files)]}, in a checkpoint of {ranks} ranks")
     note_missing_ranks(contents, files, ranks, posixpath.join(path, pattern))
-    contents.parallelism = (
-        f"{ranks} ranks, mesh {widest.mesh}" if widest.ranks else f"{ranks} ranks"
+    contents.parallelism = counted(ranks, "rank") + (
+        f", mesh {widest.mesh}" if widest.ranks else ""
     )
     if (of_optimizer := pattern.replace("model", "optim", 1)) in sets:
 
