@@ -40,7 +40,8 @@ def test_a_hugging_face_folder_has_its_index_config_and_tokenizer(tmp_path):
         "weight_map": {name: file for file, held in files.items() for name in held},
     }
     dtypes = dict.fromkeys(["dtype", "torch_dtype"], "bfloat16")
-    assert json.loads((out / "config.json").read_text()) == CONFIG | dtypes
+    named = {"architectures": ["LlamaForCausalLM"]}
+    assert json.loads((out / "config.json").read_text()) == CONFIG | dtypes | named
     assert {name: text for name, text in snapshot(out).items() if len(text) < 9} == {
         "generation_config.json": b"theirs",
         "tokenizer.json": b"given",

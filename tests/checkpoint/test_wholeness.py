@@ -208,6 +208,21 @@ def test_rules_that_were_loaded_with_no_config_take_the_checkpoints(tmp_path):
     assert np.array_equal(read_ranks(tmp_path / "out")[1][name], model[name])
 
 
+@pytest.mark.parametrize("stated", [None, ["FSDPLlamaForCausalLM"]])
+def test_hf_names_the_class_by_which_an_engine_chooses_its_code(tmp_path, stated):
+    folder = saved(tmp_path / "in", llama(), CONFIG | {"architectures": stated})
+    convert(folder, tmp_path / "out", hf=True)
+    written = json.loads((tmp_path / "out/config.json").read_text())
+    assert written["architectures"] == ["LlamaForCausalLM"]
+
+
+def test_hf_does_not_call_a_tied_classifier_a_language_model(tmp_path):
+    model = without(llama(), "lm_head") | {"score.weight": np.ones((2, 16), "float32")}
+    folder = saved(tmp_path / "in", model, CONFIG | {"tie_word_embeddings": True})
+    convert(folder, tmp_path / "out", hf=True)
+    assert "architectures" not in json.loads((tmp_path / "out/config.json").read_text())
+
+
 def test_transposed_weights_need_rules_of_their_own(tmp_path, fails):
     model = {name: a.T.copy() if "proj" in name else a for name, a in llama().items()}
     folder, out = saved(tmp_path / "in", model), tmp_path / "out"

@@ -37,7 +37,7 @@ from tests.families.tiny import MODEL_TYPES, tiny
 
 PREFIXES = ["model.", "app.model.", "module._orig_mod.", "state_dict.model."]
 LEAST = 245
-TRIALS = ("hf", "a_weight_gone", "from_config", "auto", "load", "as_dcp")
+TRIALS = ("hf", "class_unnamed", "a_weight_gone", "from_config", "auto", "load", "as_dcp")
 
 
 def published(state):
@@ -85,6 +85,18 @@ class Trials:
         assert not report["missing_keys"], sorted(report["missing_keys"])[:4]
         ours, theirs = (it.config.get_text_config().to_dict() for it in (loaded, self.model))
         assert ours.get("rope_parameters") == theirs.get("rope_parameters")
+
+    def class_unnamed(self):
+        """A config that was saved by itself names no class. We may name only the right one."""
+        name = type(self.model).__name__
+        if not self.model.can_generate():
+            return
+        config = json.loads((self.bare / "config.json").read_text())
+        config |= {"architectures": None}
+        (path := self.home / "unnamed.json").write_text(json.dumps(config))
+        convert(self.bare, out := self.home / "hf-unnamed", hf=True, config=path)
+        found = json.loads((out / "config.json").read_text())["architectures"]
+        assert found == [name] or (found is None and not name.endswith("ForCausalLM")), found
 
     def a_weight_gone(self):
         weights = dict(self.model.named_parameters(remove_duplicate=False))

@@ -5,11 +5,22 @@
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 
 from planner.interop.vllm import EngineSync
+from tests.checkpoint.stores import reshard
 from tests.interop.vllm_ranks import SYNCED, answers, cold_start, engine, on_two_ranks
 
 from tests.interop.vllm_models import FAMILIES, saved, tiny, under_fsdp2  # isort: skip
+
+
+def test_the_readmes_conversion_for_vllm_answers_as_the_saved_model(tmp_path):
+    model, step = tiny("llama", seed=1, dtype=torch.float32), tmp_path / "step-1"
+    dcp.save(model.state_dict(), checkpoint_id=step)
+    model.config.save_pretrained(step)  # which, unlike the model's own method, names no class
+    assert reshard("convert", step, tmp_path / "out", "--hf", "--dtype", "bf16") == 0
+    right = cold_start(saved(tmp_path / "right", tiny("llama", seed=1)))
+    assert cold_start(tmp_path / "out") == right
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tomllib
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from importlib import resources
 from typing import Any
 
@@ -20,9 +20,11 @@ from planner.checkpoint.inputs.translation import left_out_notes, store_tied_onc
 from planner.errors import PlanError
 from planner.model.check import Disagreement, findings, judged
 from planner.model.families import read_config
+from planner.model.families.family import Family
 from planner.model.families.files import model_types, tables
 from planner.model.logical import logical
 from planner.model.names import HEAD, is_training_state
+from planner.model.rules.patterns import numbers_apart
 
 DEFAULT_SHARD_BYTES = 5 * 10**9
 _IN_ROPE_ITSELF = {"rope_theta", "partial_rotary_factor"}
@@ -70,12 +72,27 @@ def fit_to_transformers(
     if model.family.unknown and all(name.startswith(outer) for name in source.tensors):
         rename(source, {name: name.removeprefix(outer) for name in source.tensors})
     notes += left_out_notes([name for name in model.aside if not is_training_state(name)])
-    document = for_both_versions(document)
+    document = _with_class(for_both_versions(document), model.family, source.tensors)
     heads = [name for name in model.family.tensors if name.endswith(HEAD)]
     if len(heads) == 1 and not model.family.unknown and document.get("text_config"):
         # Version 4 ties by this key alone, where 5 goes by the outer one in most families.
         is_tied = heads[0] not in source.tensors
         document["text_config"] = document["text_config"] | {"tie_word_embeddings": is_tied}
+    return document
+
+
+def _with_class(document: dict[str, Any], family: Family, names: Iterable[str]) -> dict[str, Any]:
+    """Name the model's class as `save_pretrained` does, since an engine chooses its code by it.
+
+    A config that was saved by itself names none, and fully_shard puts FSDP before the name.
+    Classes that do not generate text can have the same tensors, so none of those is guessed.
+    """
+    if isinstance(stated := document.get("architectures"), list) and stated:
+        return document | {"architectures": [str(it).removeprefix("FSDP") for it in stated]}
+    others = (it for it in names if it.endswith(".weight") and it not in family.tensors)
+    has_other_head = any(not numbers_apart(name)[1] for name in others)  # such as a classifier's
+    if family.generator and not family.unknown and not has_other_head:
+        return document | {"architectures": [family.generator]}
     return document
 
 

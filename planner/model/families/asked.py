@@ -19,7 +19,7 @@ from unittest import mock
 
 from placements.regions import Shape
 from planner.errors import PlanError
-from planner.extras import load
+from planner.extras import installing, load
 from planner.model.families.family import Expected, Family, InMemory
 from planner.model.families.versions import Saving
 from planner.model.pieces import Piece, whole_piece
@@ -51,7 +51,8 @@ def classes_of(document: Mapping[str, Any]) -> list[str]:
         load("torch")
     except PlanError:
         raise Unbuildable(
-            "transformers, which could describe it, is not installed (pip install '.[hf]')"
+            f"transformers, which could describe it, is not installed (for the hf extra, run: "
+            f"{installing('hf')})"
         ) from None
     model_type = document["model_type"]
     if model_type not in transformers.CONFIG_MAPPING:
@@ -78,6 +79,8 @@ class AskedFamily(Family):
     def __init__(self, document: Mapping[str, Any], class_name: str) -> None:
         super().__init__(document)
         self.class_name, safe = class_name, _safe(document)
+        if class_name.endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")):
+            self.generator = class_name
         try:
             with _quietly_and_offline():
                 self._describe(_built(safe, class_name))

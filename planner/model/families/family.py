@@ -49,7 +49,8 @@ class Family:
     This class itself knows no other names. Its subclasses read a file of ours, or ask transformers.
 
     name        the model's type
-    class_name  its class in transformers, if known
+    class_name  its class, if transformers was asked
+    generator   the name of its class, if that is known and generates text
     tensors     what its files hold, and each tensor that is tied to one of those
     ties        for each such tensor, the one that is saved in its place
     unknown     why `tensors` is not all of the model, or "" if it is
@@ -60,7 +61,7 @@ class Family:
     def __init__(self, config: Mapping[str, Any], unknown: str = "") -> None:
         types = [str(config.get(key)) for key in ("wrapper_type", "model_type") if config.get(key)]
         self.name, self.class_name, self.unknown = next(iter(types), ""), "", unknown
-        self.if_renamed = ""
+        self.generator = self.if_renamed = ""
         self.tensors: dict[str, Expected] = {}
         self.ties: dict[str, str] = {}
         self.is_transposed = False  # whether the weights of its layers are [in, out]

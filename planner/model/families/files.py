@@ -7,12 +7,13 @@ A family is one TOML file in this folder:
     prefix             what stands before every name but the output head's, as in "model."
     embedding          the tensor that a tied head shares, if not embed_tokens.weight
     head               the output head, if not lm_head.weight
+    generator          the class that generates text, if it is not the type's name and ForCausalLM
     optional           true if a model need not have any of its tensors
     inputs             other tensors that are used before the first layer
     transposed         true if the layers' weights are [in, out]
-    wrapper            the multimodal model around it: its `model_type`, the `prefix` that it puts
-                       before the names, the file of its `tower`, which has a [projector] too, and
-                       `starts`, the other ways in which a name may start
+    wrapper            the multimodal model around it: its `model_type` and `generator`, the
+                       `prefix` that it puts before the names, the file of its `tower`, which has a
+                       [projector] too, and `starts`, the other ways in which a name may start
     [defaults]         what transformers assumes for a key that a config leaves out
     [nested_defaults]  the same for the main sizes, which only a `text_config` leaves out
     [sizes]            formulas over the config's keys and earlier sizes

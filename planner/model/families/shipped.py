@@ -105,7 +105,11 @@ class ShippedFamily(Family):
             self.tensors[head] = Expected(shape, ("vocab", "hidden"), is_optional)
             if config.get("tie_word_embeddings"):
                 self.ties[head] = prefix + own.embedding
+        if task == "generation":
+            usual = self.name.title().replace("_", "") + "ForCausalLM"  # a_b gives ABForCausalLM
+            self.generator = own.tables.get("generator", usual)
         if task == "wrapped":
+            self.generator = own.tables["wrapper"]["generator"]
             self._add_tower(own.tables["wrapper"], config.get("vision_config") or {}, hidden)
 
     def _add_tower(self, wrapper: Mapping[str, Any], config: Any, text_hidden: int | None) -> None:
