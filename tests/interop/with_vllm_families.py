@@ -13,6 +13,10 @@ from tests.interop.vllm_ranks import SYNCED, answers, cold_start, engine, on_two
 
 from tests.interop.vllm_models import FAMILIES, saved, tiny, under_fsdp2  # isort: skip
 
+# To cache a prefix, Mamba 2 needs its state from the middle of a prompt, and vLLM's kernel for CPUs
+# gives only the last. So with the cache, even a cold start can fail.
+OPTIONS = {"granitemoehybrid": {"enable_prefix_caching": False}}
+
 
 def test_the_readmes_conversion_for_vllm_answers_as_the_saved_model(tmp_path):
     model, step = tiny("llama", seed=1, dtype=torch.float32), tmp_path / "step-1"
@@ -25,13 +29,14 @@ def test_the_readmes_conversion_for_vllm_answers_as_the_saved_model(tmp_path):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_synced_engine_answers_as_a_cold_start(tmp_path, family):
+    options = OPTIONS.get(family, {})
     old = saved(tmp_path / "old", tiny(family, seed=0))
-    right = cold_start(saved(tmp_path / "new", tiny(family, seed=1)))
+    right = cold_start(saved(tmp_path / "new", tiny(family, seed=1)), **options)
 
     def work(rank):
         # For some families vLLM runs transformers' own classes, and alters them as it starts.
         trainer = under_fsdp2(tiny(family, seed=1, dtype=torch.float32))
-        former, llm = under_fsdp2(tiny(family, seed=0)), engine(old, **SYNCED)
+        former, llm = under_fsdp2(tiny(family, seed=0)), engine(old, **SYNCED, **options)
         before = answers(llm)  # which also fills the prefix cache
         assert before != right[rank]
         with EngineSync(trainer, [llm]) as sync:
