@@ -95,7 +95,15 @@ def test_the_output_may_not_overlap_the_input(tmp_path, plain, sharded, fails):
     assert snapshot(tmp_path) == before
 
 
-@pytest.mark.parametrize("start", ["nothing", "empty folder", "checkpoint", "no-exchange"])
+@pytest.mark.parametrize(
+    "start",
+    [
+        "checkpoint",
+        pytest.param("nothing", marks=pytest.mark.thorough),
+        pytest.param("empty folder", marks=pytest.mark.thorough),
+        pytest.param("no-exchange", marks=pytest.mark.thorough),
+    ],
+)
 def test_a_kill_at_any_moment_leaves_the_old_or_the_new(tmp_path, plain, start):
     out, rules = tmp_path / "out", small_rules(tmp_path, 2)
     replacing = start in ("checkpoint", "no-exchange")

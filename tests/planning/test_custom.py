@@ -95,6 +95,7 @@ def test_a_stored_plan_with_one_opens():
     assert plan.estimated_seconds == pytest.approx(1e-7)
 
 
+@pytest.mark.thorough
 def test_on_mpi():
     assert launch(4, "tests.mpi.custom").count("custom collectives ran") == 4
 

@@ -101,7 +101,12 @@ def script_of(page, folder):
     return "\n".join(lines), missing
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def quick_or_thorough(page):
+    is_quick = page.name in ("README.md", "tutorial.md")
+    return pytest.param(page, id=page.name, marks=() if is_quick else pytest.mark.thorough)
+
+
+@pytest.mark.parametrize("page", [quick_or_thorough(page) for page in PAGES])
 def test_examples_run(page, tmp_path):
     script, missing = script_of(page, tmp_path)
     (tmp_path / "page.py").write_text(script)
