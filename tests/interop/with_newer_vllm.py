@@ -7,6 +7,7 @@ cannot generate, so we compare what the layers hold.
 from unittest import mock
 
 import pytest
+import torch
 
 from planner.interop.vllm import EngineSync
 from planner.interop.vllm.reloading import _can_reload_directly
@@ -32,14 +33,27 @@ def let_start_without_triton(monkeypatch):
     monkeypatch.setattr(platform, "uses_standalone_cpu_model_runner", staticmethod(lambda: True))
 
 
+def choose_who_keeps_weights(monkeypatch, the_layers):
+    """A direct reload needs them in their layers, as on a GPU. On most CPUs a kernel takes them."""
+    pack = utils.dispatch_cpu_unquantized_gemm
+
+    def pack_as_chosen(layer, remove_weight):
+        is_taken = remove_weight and not the_layers
+        pack(layer, is_taken)
+        if is_taken and layer.weight.ndim == 2:  # this CPU has no kernel for bfloat16
+            weight = layer.weight.detach()
+            layer.cpu_linear = lambda x, _, bias: torch.nn.functional.linear(x, weight, bias)
+            layer.weight = torch.nn.Parameter(weight.new_empty(0), requires_grad=False)
+
+    monkeypatch.setattr(utils, pack.__name__, pack_as_chosen)
+
+
 @pytest.mark.parametrize(
     ("family", "is_direct"), [("llama4_text", True), ("deepseek_v3", True), ("qwen3_moe", False)]
 )
 def test_a_synced_engine_holds_what_a_cold_start_does(tmp_path, monkeypatch, family, is_direct):
     assert vllm.__version__.startswith("0.36.")
-    if is_direct:  # for which a layer must keep its weight, as it does on a GPU
-        pack = utils.dispatch_cpu_unquantized_gemm
-        monkeypatch.setattr(utils, pack.__name__, lambda layer, *_, **__: pack(layer, False))
+    choose_who_keeps_weights(monkeypatch, the_layers=is_direct)
     let_start_without_triton(monkeypatch)
     old = saved(tmp_path / "old", tiny(family, seed=0))
     right = cold_start(saved(tmp_path / "new", tiny(family, seed=1)), held)
